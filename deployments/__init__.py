@@ -1,0 +1,1 @@
+"""The Serve application, its wire protocols, and the command line."""

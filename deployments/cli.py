@@ -1,0 +1,149 @@
+"""The `omni` command. Ray and torch are imported only by the commands that need them."""
+
+import contextlib
+import enum
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import omni
+from omni.admission import admit
+from omni.config import load_config, parse_override
+from omni.events import collect
+from omni.families import build_graph, fetch_models
+from omni.media.encode import format_of
+
+app = typer.Typer(
+    help="Serve models that listen, think and speak.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+class Runtime(enum.StrEnum):
+    ray = "ray"
+    local = "local"
+
+
+_MODEL_HELP = "lite, a hub id or folder, a pipeline YAML file, or module:attribute."
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="STAGE.KEY=VALUE", help="Change a setting; may be repeated."),
+]
+RayAddress = Annotated[str | None, typer.Option(help="Use this Ray cluster rather than start one.")]
+
+
+@app.command()
+def run(
+    text: Annotated[str | None, typer.Argument(help="What to ask.")] = None,
+    audio: Annotated[list[Path] | None, typer.Option(help="A recording to send.")] = None,
+    image: Annotated[list[Path] | None, typer.Option(help="A picture, for models that see.")] = None,
+    video: Annotated[list[Path] | None, typer.Option(help="A video, for models that see.")] = None,
+    model: Annotated[str, typer.Option(help=_MODEL_HELP)] = "lite",
+    voice: Annotated[str | None, typer.Option(help="Who speaks; lite has ljspeech and john.")] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="Where the speech goes.")] = Path(
+        "reply.wav"
+    ),
+    settings: Settings = None,
+    ray_address: RayAddress = None,
+    runtime: Annotated[Runtime, typer.Option(help="local runs the stages in this process.")] = Runtime.ray,
+) -> None:
+    """Ask one question: print the answer as it comes, and save its speech."""
+    media = {"audio": audio, "image": image, "video": video}
+    parts: list[Any] = [{"type": kind, kind: path} for kind, paths in media.items() for path in paths or ()]
+    if not (text or parts):
+        raise omni.InvalidRequest('there is nothing to ask; try: omni run "Why is the sky blue?"')
+    request = omni.Request(
+        messages=[{"role": "user", "content": parts + ([text] if text else [])}], voice=voice
+    )
+    format_of(output)
+    if output.is_dir() or not output.parent.is_dir():
+        raise omni.InvalidRequest(f"cannot write {output}; name a file in a folder that exists")
+    config = load_config(model, dict(map(parse_override, settings or ())))
+    graph = build_graph(config)
+    admit(request, graph, config)  # refuse what can be refused before the wait
+    fetch_models(graph)
+
+    _note(f"Starting {config.served_name} ...")
+    started, events = time.monotonic(), []
+    with omni.Pipeline(config, runtime=runtime.value, ray_address=ray_address) as pipeline:
+        ready = time.monotonic() - started
+        with pipeline.stream(request) as stream:
+            for event in stream:
+                events.append(event)
+                if isinstance(event, omni.Transcript):
+                    _note(f"Heard: {_printable(event.text) or '(no speech)'}")
+                elif isinstance(event, omni.TextDelta):
+                    print(_printable(event.text), end="", flush=True)
+        print(flush=True)
+        _report(collect(events), output, ready)
+
+
+def _report(reply: omni.Reply, output: Path, ready: float) -> None:
+    times = {"ready": ready, "first text": reply.timings.first_text, "first audio": reply.timings.first_audio}
+    figures = [f"{name} {seconds:.2f} s" for name, seconds in times.items() if seconds is not None]
+    cut = " (cut off by the token limit)" if reply.finish_reason == "length" else ""
+    _note(
+        ", ".join(
+            [*figures, f"total {reply.timings.total:.2f} s", f"{reply.usage.completion_tokens} tokens{cut}"]
+        )
+    )
+    if reply.audio is None:
+        _note(f"The reply has no speech, so {output} was not written.")
+        return
+    try:
+        reply.audio.save(output)
+    except OSError as error:
+        raise omni.OmniError(f"cannot write {output}: {error.strerror}") from None
+    _note(f"Wrote {output} ({reply.audio.duration:.1f} s of speech).")
+
+
+@app.command()
+def serve(
+    model: Annotated[str, typer.Argument(help=_MODEL_HELP)] = "lite",
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
+    served_model_name: Annotated[str | None, typer.Option(help="The model's name in requests.")] = None,
+    settings: Settings = None,
+    ray_address: RayAddress = None,
+) -> None:
+    """Serve the OpenAI API and Serve handles, until Ctrl-C."""
+    overrides = dict(map(parse_override, settings or ()))
+    config = load_config(
+        model, overrides | ({"served_model_name": served_model_name} if served_model_name else {})
+    )
+    fetch_models(build_graph(config))  # here, where the progress bars can be seen
+    _note(f"Starting {config.served_name} ...")
+    from deployments.server import serving
+
+    with serving(config, host, port, ray_address, _note) as url:
+        _note(f"Serving {config.served_name} at {url}/v1 (Ctrl-C stops it)")
+        while True:
+            time.sleep(3600)
+
+
+def _note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def _printable(text: str) -> str:
+    """A model can be made to write control characters, which a terminal would obey."""
+    return "".join(c for c in text if c in "\n\t" or not (c < " " or "\x7f" <= c < "\xa0"))
+
+
+def main() -> None:
+    signal.signal(
+        signal.SIGTERM, lambda number, _: sys.exit(128 + number)
+    )  # unwinds, so that everything is stopped
+    with contextlib.suppress(AttributeError):
+        sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    try:
+        app()
+    except omni.OmniError as error:
+        _note(f"error: {error}")
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""OpenAI's HTTP protocol, as a translation of the one event stream."""

@@ -1,0 +1,154 @@
+"""Check a request against a pipeline, without any model, and turn it into stage inputs."""
+
+import secrets
+from typing import Any
+
+from pydantic import ValidationError
+
+from omni import payload
+from omni.config import Config
+from omni.errors import InvalidRequest, explain, quote
+from omni.graph import Graph
+from omni.messages import FRONT, Job, Route
+from omni.payload import Payload
+from omni.request import MEDIA_INPUTS, Request
+from omni.sampling import TextSampling
+
+THINKER = "thinker"  # the stage that plain sampling fields and `usage` refer to
+_PLAIN_FIELDS = (Request.model_fields.keys() & TextSampling.model_fields.keys()) - {"seed"}
+_OPENAI_VOICES = frozenset(
+    [
+        "alloy",
+        "ash",
+        "ballad",
+        "cedar",
+        "coral",
+        "echo",
+        "fable",
+        "marin",
+        "nova",
+        "onyx",
+        "sage",
+        "shimmer",
+        "verse",
+    ]
+)
+
+
+def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, Payload]:
+    """The job, with no replicas chosen yet, and its packed inputs."""
+    inputs = _chat_inputs(request, graph, config) if request.messages else {}
+    for name, value in request.inputs.items():
+        if name in inputs:
+            raise InvalidRequest(f"inputs.{name} is already given by messages; send one of them", "inputs")
+        if name not in graph.inputs:
+            known = ", ".join(graph.inputs)
+            raise InvalidRequest(f"this pipeline has no input {quote(name)}; it takes: {known}", "inputs")
+        inputs[name] = value
+    if not inputs:
+        raise InvalidRequest("the request is empty; give it messages or inputs", "messages")
+
+    wanted = request.modalities
+    if wanted and "clips" in inputs and "transcript" in graph.outputs:
+        wanted = [*wanted, "transcript"]  # it is made anyway
+    route = graph.route(inputs, wanted)
+    packed = _checked_inputs(inputs, graph, route)
+    if payload.size(packed) > config.limits.max_input_mb * 2**20:
+        raise InvalidRequest(
+            f"the request is over {config.limits.max_input_mb:g} MB; send less or raise limits.max_input_mb"
+        )
+    seed = secrets.randbits(52) if request.seed is None else request.seed  # 52 bits survive JSON
+    voice = resolve_voice(request.voice, graph, config)
+    return Job(seed, voice, merge_sampling(request, graph, config), route, {}), packed
+
+
+def _chat_inputs(request: Request, graph: Graph, config: Config) -> Payload:
+    """`messages` with a bare {"type": KIND} for each media part, and the media in lists of their own."""
+    if "messages" not in graph.inputs:
+        raise InvalidRequest(
+            f"this pipeline takes no messages, but inputs: {', '.join(graph.inputs)}", "messages"
+        )
+    if not any(part["type"] != "text" or part["text"].strip() for part in request.messages[-1].content):
+        raise InvalidRequest("the last message is empty; give it text or audio", "messages")
+    inputs: Payload = {"messages": []}
+    for turn in request.messages:
+        parts = []
+        for part in turn.content:
+            kind = part["type"]
+            if kind != "text":
+                if MEDIA_INPUTS[kind] not in graph.inputs:
+                    taken = ["text", *(kind for kind, port in MEDIA_INPUTS.items() if port in graph.inputs)]
+                    message = (
+                        f"{config.served_name} does not take {kind} input; send only {' and '.join(taken)}"
+                    )
+                    raise InvalidRequest(message, "messages", "unsupported_modality")
+                if turn.role != "user":
+                    raise InvalidRequest(
+                        f"{kind} belongs in a user message, not the {turn.role}'s", "messages"
+                    )
+                inputs.setdefault(MEDIA_INPUTS[kind], []).append(part[kind])
+            parts.append(part if kind == "text" else {"type": kind})
+        inputs["messages"].append(
+            {"role": "system" if turn.role == "developer" else turn.role, "content": parts}
+        )
+    if config.system_prompt is not None and inputs["messages"][0]["role"] != "system":
+        inputs["messages"].insert(
+            0, {"role": "system", "content": [{"type": "text", "text": config.system_prompt}]}
+        )
+    return inputs
+
+
+def _checked_inputs(inputs: Payload, graph: Graph, route: Route) -> Payload:
+    entries = route.targets(FRONT)
+    # Messages may serve only to carry media, as when just the transcript is wanted.
+    carriers = {"messages"} if inputs.keys() & MEDIA_INPUTS.values() else set()
+    for name in inputs.keys() - carriers - frozenset().union(*entries.values()):
+        raise InvalidRequest(f"{quote(name)} plays no part in the outputs asked for; leave it out", "inputs")
+    try:
+        for stage, ports in entries.items():
+            for port in ports:
+                graph.stages[stage].inputs[port].check(port, inputs[port])
+        return payload.pack(inputs)
+    except TypeError as error:
+        raise InvalidRequest(f"input {error}", "inputs") from None
+
+
+def resolve_voice(asked: str | None, graph: Graph, config: Config) -> str | None:
+    """The graph's name for a voice. Names are matched in any case."""
+    own = {name.lower(): name for name in graph.voices}
+    aliases = {name.lower(): voice for name, voice in config.voices.items()}
+    if asked is None or (asked.lower() in _OPENAI_VOICES and asked.lower() not in own | aliases):
+        asked = config.voice or next(iter(graph.voices), None)
+        if asked is None:
+            return None
+    voice = own.get(aliases.get(asked.lower(), asked).lower())
+    if voice is None:
+        choices = ", ".join([*graph.voices, *config.voices]) or "none"
+        raise InvalidRequest(
+            f"unknown voice {quote(asked)}; the voices are: {choices}", "voice", "unknown_voice"
+        )
+    return voice
+
+
+def merge_sampling(request: Request, graph: Graph, config: Config) -> dict[str, dict[str, Any]]:
+    """By stage: `sampling` over the plain fields over the config. The stage adds its checkpoint's defaults."""
+    plain = {name: value for name in _PLAIN_FIELDS if (value := getattr(request, name)) is not None}
+    if plain and THINKER not in graph.stages:
+        raise InvalidRequest(f"{min(plain)} is meant for a thinker, and this pipeline has none", min(plain))
+    for name in request.sampling.keys() - graph.stages.keys():
+        stages = ", ".join(graph.stages)
+        raise InvalidRequest(f"sampling names no stage {quote(name)}; the stages are: {stages}", "sampling")
+    merged = {}
+    for name, spec in graph.stages.items():
+        values = config.stage(name).sampling | (plain if name == THINKER else {})
+        if request.seed is not None:
+            values.pop("seed", None)
+        values |= {key: value for key, value in request.sampling.get(name, {}).items() if value is not None}
+        try:
+            merged[name] = spec.sampling.model_validate(values).model_dump(exclude_unset=True)
+        except ValidationError as error:
+            message, param = explain(error, f"sampling.{name}.")
+            raise InvalidRequest(
+                f"{message} ({name} takes: {', '.join(spec.sampling.model_fields)})", param
+            ) from None
+    return merged

@@ -1,0 +1,175 @@
+"""The one validated configuration behind the flags, pipeline YAML files and Serve's `args`."""
+
+import copy
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from omni.errors import ConfigError, explain, quote
+
+FORMAT_VERSION = 1
+MAX_FILE_BYTES = 1 << 20
+PLACEMENT_KEYS = frozenset({"replicas", "num_gpus", "accelerator_type", "resources", "threads", "sampling"})
+
+
+def _from_path(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Name = Annotated[str, Field(min_length=1, max_length=4096), BeforeValidator(_from_path)]
+Seconds = Annotated[float, Field(gt=0, le=86_400)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class StageConfig(_Strict):
+    replicas: int = Field(1, ge=1, le=64)
+    num_gpus: float | None = Field(None, ge=0, le=1)  # None leaves it to placement
+    accelerator_type: Name | None = None
+    resources: dict[Name, Annotated[float, Field(gt=0)]] = {}
+    threads: int | None = Field(None, ge=1, le=256)
+    sampling: dict[str, Any] = {}
+    # A stage takes those of the following that its spec lists under `settings`.
+    model: Name | None = None
+    revision: Name | None = None
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    kv_cache_mb: float = Field(512, gt=0, le=1 << 20)
+    max_batch: int = Field(32, ge=1, le=1024)
+    prefill_chunk: int = Field(256, ge=1, le=1 << 16)
+
+
+class Limits(_Strict):
+    max_requests: int = Field(128, ge=1, le=4096)
+    max_input_mb: float = Field(128, gt=0, le=2048)
+    max_unread_mb: float = Field(256, gt=0, le=1 << 16)
+    max_audio_seconds: Seconds = 3600
+    request_timeout: Seconds = 900
+    placement_timeout: Seconds = 10
+    start_timeout: Seconds = 1800
+
+
+class Config(_Strict):
+    version: Literal[1] = 1
+    model: Name = "lite"
+    served_model_name: Name | None = None
+    system_prompt: str | None = None
+    voice: Name | None = None
+    voices: dict[Name, Name] = {}  # a name for requests -> one of the family's voices
+    limits: Limits = Limits()
+    stages: dict[str, StageConfig] = {}
+
+    def stage(self, name: str) -> StageConfig:
+        return self.stages.get(name, StageConfig())
+
+    @property
+    def served_name(self) -> str:
+        return self.served_model_name or (Path(self.model).name if os.path.isabs(self.model) else self.model)
+
+
+def load_config(model: str | os.PathLike[str] = "lite", overrides: Mapping[str, Any] | None = None) -> Config:
+    """Build the config for MODEL. An override's key is `KEY`, `STAGE.KEY` or any longer dotted path."""
+    overrides = dict(overrides or {})
+    model = os.fspath(overrides.pop("model", model)) if overrides.get("model") else os.fspath(model)
+    data: dict[str, Any] = {"model": model}
+    if model.lower().endswith((".yaml", ".yml")):
+        data = _read_file(Path(model).expanduser())
+        _anchor_paths(data, Path(model).expanduser().parent)
+        data.setdefault("served_model_name", model)
+    for key, value in overrides.items():
+        path = key.split(".")
+        if path[0] not in Config.model_fields and (len(path) > 1 or isinstance(value, dict)):
+            path.insert(0, "stages")
+        for part in reversed(path):
+            value = {part: value}
+        _merge(data, value)
+    _anchor_paths(data, Path.cwd())
+    try:
+        return Config.model_validate(data)
+    except ValidationError as error:
+        raise ConfigError(f"bad configuration: {explain(error)[0]}") from None
+
+
+def parse_override(text: str) -> tuple[str, Any]:
+    """Split `--set KEY=VALUE`. Lists and mappings are YAML; the field's own type reads any other value."""
+    key, equals, value = text.partition("=")
+    key = key.strip()
+    if not (key and equals):
+        raise ConfigError(f"--set takes STAGE.KEY=VALUE, such as thinker.max_batch=8, not {quote(text)}")
+    if key == "system_prompt" or not (value.startswith(("[", "{")) or value == "null"):
+        return key, value
+    try:
+        return key, yaml.safe_load(value)
+    except yaml.YAMLError as error:
+        raise ConfigError(f"the value of --set {key} is not valid YAML: {error}") from None
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """PyYAML keeps the last of two equal keys, which would drop a setting without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(
+                    problem=f"{quote(key.value)} is set twice", problem_mark=key.start_mark
+                )
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise ConfigError(f"{path} is over 1 MB, too large for a pipeline file")
+        data = yaml.load(path.read_bytes(), _UniqueKeyLoader)  # given bytes, PyYAML detects BOMs and UTF-16
+    except OSError as error:
+        raise ConfigError(f"cannot read the pipeline file {path}: {error.strerror}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid YAML in UTF-8 or UTF-16: {error}") from None
+    if not isinstance(data, dict):
+        raise ConfigError(f"{path} must hold a mapping, such as `model: lite`")
+    if "applications" in data:
+        raise ConfigError(f"{path} is a Ray Serve file; start it with `serve deploy {path}`")
+    if str(data.pop("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
+        raise ConfigError(f"{path} is not in format version {FORMAT_VERSION}; upgrade ray-omni to read it")
+    return _without_blanks(data)
+
+
+def _without_blanks(data: dict[str, Any], depth: int = 0) -> dict[str, Any]:
+    """A key left with no value, as when its lines are commented out, keeps its default."""
+    return {
+        key: _without_blanks(value, depth + 1) if isinstance(value, dict) and depth < 2 else value
+        for key, value in data.items()
+        if value is not None
+    }
+
+
+def _merge(target: dict[str, Any], update: Mapping[str, Any]) -> None:
+    for key, value in update.items():
+        if isinstance(value, dict) and isinstance(target.get(key), dict):
+            target[key] = dict(target[key])  # a YAML anchor may share it with another stage
+            _merge(target[key], value)
+        else:
+            target[key] = copy.deepcopy(value)
+
+
+def _anchor_paths(data: dict[str, Any], base: Path) -> None:
+    """Make local models and voices absolute, since actors do not share the caller's working folder."""
+    stages, voices = data.get("stages"), data.get("voices")
+    slots = [(data, "model"), (data, "voice")]
+    slots += [(stage, "model") for stage in stages.values()] if isinstance(stages, dict) else []
+    slots += [(voices, name) for name in voices] if isinstance(voices, dict) else []
+    for holder, key in slots:
+        value = holder.get(key) if isinstance(holder, dict) else None
+        if isinstance(value, str | os.PathLike):
+            path = os.path.abspath(base / os.path.expanduser(value))
+            # A folder that merely shares a family's or a voice's name is not meant.
+            is_model = os.path.isfile(os.path.join(path, "config.json")) or path.endswith(".onnx")
+            if os.path.exists(path) and (is_model or os.sep in os.fspath(value)):
+                holder[key] = path

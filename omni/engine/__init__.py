@@ -1,0 +1,1 @@
+"""Autoregressive decoding: scheduler, paged KV cache, decoder and sampler."""

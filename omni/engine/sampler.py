@@ -1,0 +1,49 @@
+"""Choose one token. The noise comes from a seed alone, so neither batch mates nor timing can change it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from omni.sampling import TokenSampling
+
+_GREEDY_BELOW = 1e-5  # dividing by less would overflow
+
+
+def sample(
+    logits: Tensor, settings: TokenSampling, seed: int, prompt: Sequence[int] = (), reply: Sequence[int] = ()
+) -> Tensor:
+    """logits [vocabulary] -> a 0-d token id, on the same device."""
+    scores = adjust(logits, settings, prompt, reply)
+    if settings.temperature < _GREEDY_BELOW:
+        return scores.argmax()
+    # The Gumbel-max trick. Rounding in the logits almost never changes its winner, as it would a running sum's.
+    generator = torch.Generator(scores.device).manual_seed(seed)
+    uniform = torch.rand(scores.shape, generator=generator, device=scores.device).clamp_(min=1e-20)
+    return (scores - uniform.log_().neg_().log_()).argmax()
+
+
+def adjust(logits: Tensor, settings: TokenSampling, prompt: Sequence[int], reply: Sequence[int]) -> Tensor:
+    """Penalties, temperature, top-k and top-p, in transformers' order. `logits` is left as it is.
+
+    The repetition penalty covers prompt and reply, as in transformers; OpenAI's two cover the reply.
+    """
+    scores = logits.float()
+    if settings.repetition_penalty != 1 and (prompt or reply):
+        seen = torch.tensor([*prompt, *reply], device=scores.device)
+        old, penalty = scores[seen], settings.repetition_penalty
+        scores = scores.index_put((seen,), torch.where(old < 0, old * penalty, old / penalty))
+    if (settings.frequency_penalty or settings.presence_penalty) and reply:
+        counts = torch.bincount(torch.tensor(reply), minlength=len(scores)).to(scores.device)
+        scores = scores - settings.frequency_penalty * counts - settings.presence_penalty * (counts > 0)
+    if settings.temperature < _GREEDY_BELOW:
+        return scores
+    scores = scores / settings.temperature
+    if 0 < settings.top_k < len(scores):
+        scores.masked_fill_(scores < scores.topk(settings.top_k).values[-1], -torch.inf)
+    if settings.top_p < 1:
+        ascending, order = scores.sort()
+        tail = ascending.softmax(0).cumsum(0) <= 1 - settings.top_p
+        tail[-1] = False
+        scores.scatter_(0, order, ascending.masked_fill_(tail, -torch.inf))
+    return scores

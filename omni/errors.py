@@ -1,0 +1,64 @@
+"""Every error that the library raises on purpose.
+
+OmniError
+├── ConfigError      a pipeline cannot be built or started as described
+├── InvalidRequest   the caller's mistake (HTTP 400)
+├── Overloaded       too many requests, or too much unread output (HTTP 429)
+├── RequestTimeout   the request outlived its deadline (HTTP 504)
+├── Cancelled        the stream or the pipeline was closed
+└── StageError       a stage raised while working on the request (HTTP 500)
+    └── StageDied    a stage that the request needs is gone (HTTP 503)
+"""
+
+from pydantic import ValidationError
+
+
+class OmniError(Exception):
+    pass
+
+
+class ConfigError(OmniError):
+    pass
+
+
+class InvalidRequest(OmniError):
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+class Overloaded(OmniError):
+    pass
+
+
+class RequestTimeout(OmniError):
+    pass
+
+
+class Cancelled(OmniError):
+    pass
+
+
+class StageError(OmniError):
+    pass
+
+
+class StageDied(StageError):
+    pass
+
+
+def quote(value: object) -> str:
+    """A user's value, escaped and short enough for a message or a log line."""
+    text = repr(value)
+    return text if len(text) <= 120 else text[:117] + "..."
+
+
+def explain(error: ValidationError, prefix: str = "") -> tuple[str, str]:
+    """The first problem that pydantic found, as (message, name of the field)."""
+    first = error.errors(include_input=False)[0]
+    field = prefix + ".".join(quote(part).strip("'") for part in first["loc"])
+    if first["type"] == "extra_forbidden":
+        return f"{field} is not supported; remove it or check its spelling", field
+    reason = first["msg"].removeprefix("Value error, ")
+    return (f"{field}: {reason}" if field else reason), field

@@ -1,0 +1,92 @@
+"""Model files from a folder or the Hugging Face hub. The cache is asked first, so a start needs no network."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from omni.errors import ConfigError
+
+_CHECKPOINT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "model*.safetensors"]
+
+
+def fetch_file(model: str, name: str, revision: str | None = None) -> Path:
+    if _is_folder(model):
+        if not (path := Path(model, name)).is_file():
+            raise ConfigError(f"the folder {model} has no {name}")
+        return path
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    with _explained(f"{model} ({name})"):
+        cached = try_to_load_from_cache(model, name, revision=revision)
+        return Path(cached if isinstance(cached, str) else hf_hub_download(model, name, revision=revision))
+
+
+def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
+    path = fetch_file(model, "config.json", revision)
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"{path} is not a JSON object: {error}") from None
+
+
+def fetch_checkpoint(model: str, revision: str | None = None) -> Path:
+    """The folder with a checkpoint's configs, tokenizer and safetensors weights."""
+    folder = fetch_file(model, "config.json", revision).parent
+    if not _is_folder(model) and not _is_complete(folder):
+        from huggingface_hub import snapshot_download
+
+        with _explained(model):
+            found = snapshot_download(
+                model, revision=revision, allow_patterns=_CHECKPOINT_FILES, ignore_patterns="*/*"
+            )
+        folder = Path(str(found))
+    if not _is_complete(folder):
+        hint = "" if _is_folder(model) else "; if it has them on the hub, check the network and try again"
+        raise ConfigError(f"the model {model} lacks safetensors weights or a tokenizer{hint}")
+    return folder
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    names = (
+        set(json.loads(index.read_bytes())["weight_map"].values())
+        if index.is_file()
+        else {"model.safetensors"}
+    )
+    return [folder / name for name in sorted(names)]
+
+
+def _is_complete(folder: Path) -> bool:
+    has_vocabulary = any(
+        (folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")
+    )
+    return has_vocabulary and all(
+        path.is_file() for path in [folder / "tokenizer_config.json", *weight_files(folder)]
+    )
+
+
+def _is_folder(model: str) -> bool:
+    if model.startswith(("/", ".", "~")) and not os.path.isdir(model):
+        raise ConfigError(f"the model folder {model} does not exist")
+    return os.path.isabs(model)  # the config has made every local model absolute
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
+        raise ConfigError(
+            f"the model {what} is not in the local cache, and the Hugging Face hub is out of reach or refused it; "
+            "connect once to download it, or name a local folder"
+        ) from error
+    except Exception as error:  # the hub's client raises its own errors, the HTTP library's and OSError
+        reason = " ".join(str(error).split())[:300]
+        raise ConfigError(
+            f"cannot download the model {what}; check its name and your access: {reason}"
+        ) from error

@@ -1,0 +1,76 @@
+"""What stages and the front of a pipeline say to each other."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from omni.errors import OmniError
+from omni.payload import Payload
+
+FRONT = ""  # stands for the caller's side wherever a stage's name could
+
+
+class Address(NamedTuple):
+    stage: str
+    replica: int = 0
+
+
+@dataclass(frozen=True)
+class Route:
+    """The part of the graph that one request uses."""
+
+    stages: tuple[str, ...]
+    edges: dict[tuple[str, str], frozenset[str]]  # (source, target) -> the ports it carries
+    outputs: dict[tuple[str, str], str]  # (stage, port) -> the name the caller asked for it by
+
+    def sources(self, stage: str) -> list[str]:
+        return [source for source, target in self.edges if target == stage]
+
+    def targets(self, stage: str) -> dict[str, frozenset[str]]:
+        return {target: ports for (source, target), ports in self.edges.items() if source == stage}
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a stage must know of a request, beside its inputs, to give the same reply again."""
+
+    seed: int
+    voice: str | None
+    sampling: dict[str, dict[str, Any]]  # by stage; only what the config or the request set
+    route: Route
+    replicas: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Message:
+    request_id: str
+    attempt: int  # grows over a pipeline's life, so it also tells apart two uses of one id
+
+
+@dataclass(frozen=True)
+class Chunk(Message):
+    source: str
+    offset: int  # how many chunks came before it on this edge
+    payload: Payload  # packed
+    end: bool = False
+    job: Job | None = None  # on an edge's first chunk, so no stage hears of a request before it has work
+
+
+@dataclass(frozen=True)
+class Abort(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class Accepted(Message):
+    source: str
+
+
+@dataclass(frozen=True)
+class Finished(Message):
+    source: str
+    summary: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Failed(Message):
+    error: OmniError

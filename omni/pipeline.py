@@ -1,0 +1,93 @@
+"""A running pipeline."""
+
+import atexit
+import contextlib
+import os
+import uuid
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from omni.admission import admit
+from omni.client import Client
+from omni.config import Config, load_config
+from omni.errors import ConfigError, quote
+from omni.families import build_graph, check_config, fetch_models
+from omni.graph import Graph
+from omni.request import Request
+from omni.runtime.router import Router, Runtime
+from omni.stream import Stream
+
+
+class Pipeline(Client):
+    """Starts every stage and returns when all are warm.
+
+    `model` is a family's name, a hub id or folder, a pipeline YAML file, `module:attribute` or a Graph.
+    `overrides` holds what `--set` would: {"thinker.model": ..., "voice": ...}.
+    The `ray` runtime uses the cluster that this process is connected to, or `ray_address`, or starts one.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | Graph | Config = "lite",
+        *,
+        runtime: Literal["ray", "local"] = "ray",
+        overrides: Mapping[str, Any] | None = None,
+        ray_address: str | None = None,
+    ) -> None:
+        if runtime not in ("ray", "local"):
+            raise ConfigError(f"runtime is 'ray' or 'local', not {quote(runtime)}")
+        if runtime == "local" and ray_address:
+            raise ConfigError("the local runtime uses no cluster; leave out ray_address")
+        if isinstance(model, Config):
+            overrides, model = model.model_dump(exclude_unset=True) | dict(overrides or {}), model.model
+        if isinstance(model, Graph):
+            self.config, self.graph = load_config("graph", overrides), model
+            check_config(self.graph, self.config)
+        else:
+            self.config = load_config(model, overrides)
+            self.graph = build_graph(self.config)
+        fetch_models(self.graph)
+
+        self._id = uuid.uuid4().hex[:8]
+        with contextlib.ExitStack() as undo:
+            self._runtime = self._make_runtime(runtime, ray_address)
+            undo.callback(self._runtime.close)
+            self._router = Router(self._runtime, self.config.limits)
+            undo.callback(self._router.close)
+            self._runtime.start(self._router)
+            self._undo = undo.pop_all()
+        atexit.register(self.close)
+
+    def _make_runtime(self, kind: str, ray_address: str | None) -> Runtime:
+        if kind == "local":
+            from omni.runtime.local import LocalRuntime
+
+            return LocalRuntime(self.graph, self.config)
+        from omni.runtime.distributed import RayRuntime
+
+        return RayRuntime(self.graph, self.config, ray_address)
+
+    def _submit(self, request: Request) -> Stream:
+        job, inputs = admit(request, self.graph, self.config)
+        return self._router.submit(request.id or uuid.uuid4().hex, job, inputs)
+
+    def stats(self) -> dict[str, Any]:
+        stages = [
+            {"name": address.stage, "pipeline": self._id, "replica": address.replica}
+            | self._runtime.stats(address)
+            | {"state": self._router.state(address)}
+            for address in self._runtime.addresses
+        ]
+        return {"requests": self._router.running, "stages": stages}
+
+    @property
+    def healthy(self) -> bool:
+        """Whether every stage has a replica that is ready."""
+        ready = {
+            address.stage for address in self._runtime.addresses if self._router.state(address) == "ready"
+        }
+        return ready == self.graph.stages.keys()
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        self._undo.close()

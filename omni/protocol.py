@@ -1,0 +1,135 @@
+"""The stage protocol. A stage knows nothing of Ray, threads or its neighbours."""
+
+import hashlib
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from omni.config import StageConfig
+from omni.errors import quote
+from omni.payload import Payload, pack
+from omni.ports import Port
+from omni.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class StageContext:
+    name: str
+    config: StageConfig
+    threads: int
+    gpu_share: float  # the part of a GPU that placement gave this stage; 0 on the CPU
+    gpu_index: int = 0
+
+    @property
+    def device(self) -> str:
+        if not self.gpu_share:
+            return "cpu"
+        import torch
+
+        # Ray hands out whatever GPUs it was told of, so torch has the last word.
+        return f"cuda:{self.gpu_index}" if torch.cuda.is_available() else "cpu"
+
+
+@dataclass(eq=False)
+class Task:
+    """One request inside one stage."""
+
+    id: str
+    stage: str
+    seed: int
+    voice: str | None
+    sampling: dict[str, Any]  # only what the config or the request set
+    wanted: frozenset[str]  # the outputs that somebody is waiting for
+    declared: Mapping[str, Port]
+    inbox: deque[Payload] = field(default_factory=deque)
+    input_ended: bool = False
+    state: Any = None  # the stage's own
+    # What the running step has produced. The host sends it if the step succeeds, and discards it if not.
+    emitted: list[Payload] = field(default_factory=list)
+    outcome: dict[str, Any] | BaseException | None = None
+
+    def emit(self, /, **values: Any) -> None:
+        """Send one chunk. Its arrays and tensors must not change until the step returns."""
+        for name, value in values.items():
+            if name not in self.declared:
+                raise TypeError(
+                    f"{quote(name)} is not a declared output; those are: {', '.join(self.declared)}"
+                )
+            self.declared[name].check(name, value)
+        self.emitted.append(pack({name: value for name, value in values.items() if name in self.wanted}))
+
+    def finish(self, *, reason: str = "stop", prompt_tokens: int = 0, completion_tokens: int = 0) -> None:
+        self.outcome = {
+            "reason": reason,
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+        }
+
+    def fail(self, error: BaseException) -> None:
+        """End this request with an error, and leave the rest of the batch alone."""
+        self.outcome = error
+
+    def seed_at(self, *position: int) -> int:
+        """A seed that depends on the request's seed, the stage and `position` alone, so replies replay."""
+        digest = hashlib.blake2b(repr((self.seed, self.stage, position)).encode(), digest_size=8).digest()
+        return int.from_bytes(digest) >> 1
+
+
+class Stage:
+    """Load and warm up in `__init__`. All methods but `prepare` run on one thread."""
+
+    max_batch = 1
+
+    def __init__(self, context: StageContext) -> None:
+        self.context = context
+
+    def prepare(self, task: Task, inputs: Payload) -> Payload:
+        """Check and convert a request's whole input, off the step loop; raise InvalidRequest to refuse it.
+
+        A stage that overrides this sees a request only once all of its input has come, as one payload.
+        """
+        return inputs
+
+    def open(self, task: Task) -> None:
+        """Set up `task.state`."""
+
+    def receive(self, task: Task, payload: Payload) -> None:
+        task.inbox.append(payload)
+
+    def ready(self, task: Task) -> bool:
+        """Whether a step would get anywhere with this task."""
+        return bool(task.inbox) or task.input_ended
+
+    def schedule(self, tasks: Sequence[Task]) -> list[Task]:
+        """Choose the next batch from `tasks`, which come longest-waiting first."""
+        return list(islice(filter(self.ready, tasks), self.max_batch))
+
+    def step(self, batch: Sequence[Task]) -> None:
+        """Do a bounded piece of work, calling `emit` and `finish` on the tasks.
+
+        Change a task's state only after all that can raise: a failed batch is retried task by task.
+        """
+        raise NotImplementedError
+
+    def drop(self, task: Task) -> None:
+        """Free what the task holds. Called once for each opened task, however it ended."""
+
+    def stats(self) -> dict[str, Any]:
+        """Extra fields for /stats. `queued` counts open tasks that wait for room."""
+        return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageSpec:
+    """A stage as the graph sees it. It is cheap: only `load` touches weights."""
+
+    name: str
+    load: Callable[[StageContext], Stage]
+    inputs: Mapping[str, Port]
+    outputs: Mapping[str, Port]
+    sampling: type[Sampling] = Sampling  # what a request may set
+    settings: frozenset[str] = frozenset()  # the keys of StageConfig it reads, beside those of placement
+    size: int = 0  # bytes of weights; a stage with none gets no GPU unless the config asks
+    fetch: Callable[[], object] | None = None  # downloads; runs first, where the user can see progress

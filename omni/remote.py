@@ -1,0 +1,102 @@
+"""A running Serve deployment, behind the interface of a Pipeline."""
+
+import asyncio
+import atexit
+import contextlib
+import threading
+import uuid
+from typing import Any
+
+from omni.client import Client
+from omni.errors import Cancelled, ConfigError, OmniError, Overloaded, StageDied
+from omni.request import Request
+from omni.stream import Mailbox, Stream
+
+CALL_SECONDS = 30
+
+
+def connect(app: str = "omni", *, ray_address: str | None = None) -> Client:
+    """Reach the Serve application `app`, on the cluster of this process, at `ray_address` or on this machine."""
+    return _Deployment(app, ray_address)
+
+
+class _Deployment(Client):
+    """Handles are used on a loop of our own, since their blocking forms refuse to run inside Jupyter's."""
+
+    def __init__(self, app: str, ray_address: str | None) -> None:
+        from ray import serve
+        from ray.serve.exceptions import RayServeException
+
+        from omni.runtime import cluster
+
+        self._open: dict[Mailbox, Any] = {}  # -> the future that fills it
+        self._closed = False
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(cluster.connection(ray_address or "auto"))
+            try:
+                self._handle = serve.get_app_handle(app)
+            except RayServeException as error:
+                raise ConfigError(
+                    f"no Serve application is named {app!r}; start one with `omni serve`"
+                ) from error
+            self._loop = asyncio.new_event_loop()
+            threading.Thread(target=self._loop.run_forever, name="omni-connect", daemon=True).start()
+            undo.callback(self._loop.call_soon_threadsafe, self._loop.stop)
+            self._undo = undo.pop_all()
+        atexit.register(self.close)
+
+    def _run(self, coroutine: Any) -> Any:
+        if self._closed:
+            coroutine.close()
+            raise Cancelled("the connection is closed; connect again")
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def _submit(self, request: Request) -> Stream:
+        request_id, mailbox = request.id or uuid.uuid4().hex, Mailbox()
+        future = self._open[mailbox] = self._run(
+            self._pump(request.model_copy(update={"id": request_id}), mailbox)
+        )
+        future.add_done_callback(lambda _: self._open.pop(mailbox, None))
+        return Stream(request_id, mailbox, future.cancel)
+
+    async def _pump(self, request: Request, mailbox: Mailbox) -> None:
+        events = None
+        try:
+            events = self._handle.options(stream=True).stream.remote(request)
+            async for event in events:
+                if mailbox.ended:  # the stream was dropped
+                    break
+                mailbox.accept()
+                mailbox.put(event)
+        except Exception as error:
+            mailbox.fail(_translate(error))
+        finally:
+            if events is not None:
+                events.cancel()
+
+    def stats(self) -> dict[str, Any]:
+        async def call() -> Any:
+            return await self._handle.stats.remote()
+
+        return dict(self._run(call()).result(CALL_SECONDS))
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        if not self._closed:
+            for mailbox, future in list(self._open.items()):
+                mailbox.fail(Cancelled("the connection was closed"))
+                future.cancel()
+            self._run(asyncio.sleep(0.1)).result(CALL_SECONDS)  # lets the cancellations reach Serve
+            self._closed = True
+            self._undo.close()
+
+
+def _translate(error: Exception) -> OmniError:
+    from ray.serve.exceptions import BackPressureError
+
+    cause = getattr(error, "cause", error)  # Ray wraps what the replica raised
+    if isinstance(cause, OmniError):
+        return cause
+    if isinstance(cause, BackPressureError):
+        return Overloaded(str(cause))
+    return StageDied(f"the deployment failed: {type(cause).__name__}: {cause}")

@@ -1,0 +1,127 @@
+"""The one request type."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from omni import sampling as kinds
+from omni.errors import InvalidRequest, explain, quote
+from omni.events import Audio
+
+MAX_MESSAGES = 2048
+MAX_PARTS = 256  # in one message
+MAX_FILE_BYTES = 2 << 30
+MEDIA_INPUTS = {"audio": "clips", "image": "images", "video": "videos"}  # kind of part -> a stage's input
+
+_Word = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class Turn(BaseModel):
+    """One chat message. Its parts become {"type": "text", "text": ...} or {"type": KIND, KIND: source}."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    role: Literal["system", "developer", "user", "assistant"]
+    content: list[dict[str, Any]]
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _normalise(cls, content: Any) -> list[dict[str, Any]]:
+        parts = [content] if isinstance(content, str) else content
+        if not isinstance(parts, list | tuple) or len(parts) > MAX_PARTS:
+            raise ValueError(f"must be a string or a list of at most {MAX_PARTS} parts")
+        return [_part({"type": "text", "text": part} if isinstance(part, str) else part) for part in parts]
+
+
+def _part(part: Any) -> dict[str, Any]:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind not in ("text", "input_audio", "audio_url", "image_url", "video_url", *MEDIA_INPUTS):
+        raise ValueError(f"parts of type {quote(kind)} are not supported; use text or input_audio")
+    if part.keys() != {"type", kind}:
+        raise ValueError(f"a part of type {kind} has the keys type and {kind}, not {quote(list(part))}")
+    value = part[kind]
+    if kind == "text":
+        if not isinstance(value, str):
+            raise ValueError("a part's text must be a string")
+        value.encode()  # a lone surrogate raises a ValueError here, and not later in the tokenizer
+        return {"type": "text", "text": value}
+    if kind == "input_audio":  # `format` is only a label; the bytes say what they are
+        if not (isinstance(value, dict) and isinstance(value.get("data"), str)):
+            raise ValueError("input_audio needs `data`, the file in base64")
+        return {"type": "audio", "audio": {"base64": value["data"]}}
+    if kind.endswith("_url"):
+        kind, url = kind.removesuffix("_url"), value.get("url") if isinstance(value, dict) else value
+        header, _, data = url.partition(",") if isinstance(url, str) else ("", "", "")
+        if not (header.startswith("data:") and header.endswith(";base64")):
+            raise ValueError(f"{kind}_url must be a base64 data: URL; other URLs are not fetched")
+        return {"type": kind, kind: {"base64": data}}
+    return {"type": kind, kind: _source(kind, value)}
+
+
+def _source(kind: str, value: Any) -> Any:
+    """Files are read here, in the caller's process. Decoding is left to the stages."""
+    if isinstance(value, str | os.PathLike):
+        path = Path(value).expanduser()
+        try:
+            if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
+                raise ValueError(f"{quote(str(path))} is not a file, or is over 2 GB")
+            return path.read_bytes()
+        except OSError as error:
+            raise ValueError(f"cannot read {quote(str(path))}: {error.strerror}") from None
+    if kind == "audio" and isinstance(value, Audio):
+        return {"samples": np.asarray(value.samples), "sample_rate": value.sample_rate}
+    if isinstance(value, bytes) or (isinstance(value, dict) and value.keys() & {"base64", "samples"}):
+        return value
+    other = " or an omni.Audio" if kind == "audio" else ""
+    raise ValueError(f"{kind} must be a path or a file's bytes{other}, not {type(value).__name__}")
+
+
+class Request(BaseModel):
+    """Plain sampling fields mean the thinker's; `sampling` sets any stage's. `seed` reaches every stage."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    id: Annotated[str, Field(pattern=r"^[!-~]{1,128}$")] | None = None
+    messages: list[Turn] = Field([], max_length=MAX_MESSAGES)
+    inputs: dict[str, Any] = {}
+    modalities: Annotated[list[_Word], Field(min_length=1, max_length=64)] | None = None
+    voice: _Word | None = None
+    seed: kinds.Seed | None = None
+    sampling: dict[_Word, dict[str, Any]] = {}
+
+    temperature: kinds.Temperature | None = None
+    top_k: kinds.TopK | None = None
+    top_p: kinds.TopP | None = None
+    repetition_penalty: kinds.RepetitionPenalty | None = None
+    frequency_penalty: kinds.Penalty | None = None
+    presence_penalty: kinds.Penalty | None = None
+    max_tokens: kinds.TokenCount | None = None
+    stop: kinds.Stop | None = None
+
+    def __init__(self, /, **fields: Any) -> None:
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            raise InvalidRequest(*explain(error)) from None
+
+
+RequestLike = Request | Mapping[str, Any] | str | None
+
+
+def as_request(request: RequestLike, **fields: Any) -> Request:
+    """A Request, its fields as a dict, or one user message as a string; `fields` go on top."""
+    if isinstance(request, Request):
+        return Request(**{**dict(request), **fields}) if fields else request
+    if isinstance(request, str):
+        request = {"messages": [{"role": "user", "content": request}]}
+    if request is not None and not (
+        isinstance(request, Mapping) and all(isinstance(k, str) for k in request)
+    ):
+        raise InvalidRequest(
+            f"a request is an omni.Request, a dict or a string, not {type(request).__name__}"
+        )
+    return Request(**{**(request or {}), **fields})

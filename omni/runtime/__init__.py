@@ -1,0 +1,1 @@
+"""Runs stages: on Ray actors, or on threads of this process."""

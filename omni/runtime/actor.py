@@ -1,0 +1,82 @@
+"""One stage in a Ray actor."""
+
+import copy
+import os
+import queue
+import sys
+from typing import Any
+
+import ray
+from ray import cloudpickle
+
+from omni.config import StageConfig
+from omni.errors import ConfigError
+from omni.messages import FRONT, Address, Message
+from omni.protocol import StageContext
+from omni.runtime import cluster
+from omni.runtime.host import Host
+from omni.runtime.local import start_error
+from omni.runtime.threads import thread_count, wait_passively
+
+HEARTBEAT_SECONDS = 0.5
+
+
+@ray.remote(concurrency_groups={"poll": 1})
+class StageActor:
+    """Not async and not threaded, so calls from one sender keep their order. Steps run on the host's thread."""
+
+    def __init__(self) -> None:
+        self._outbox: queue.SimpleQueue[list[Message]] = queue.SimpleQueue()
+        self._crash: str | None = None
+
+    def load(
+        self,
+        name: str,
+        spec: bytes,
+        path: list[str],
+        config: StageConfig,
+        gpu_share: float,
+        peers: dict[Address, Any],
+    ) -> ConfigError | None:
+        """`spec` comes pickled, since unpickling it may import torch, which reads the thread settings once."""
+        cluster.restore_home()
+        wait_passively()
+        threads = thread_count(config)
+        os.environ["OMP_NUM_THREADS"] = str(threads)  # Ray sets it to 1 for an actor that reserves no cores
+        sys.path += [folder for folder in path if folder not in sys.path]
+        self._peers = peers
+        try:
+            context = StageContext(name, config, threads, gpu_share)
+            self._host = Host(cloudpickle.loads(spec), context, self._send, self._crashed)
+        except Exception as error:
+            return start_error(name, error)
+        self._place = {
+            "node": ray.get_runtime_context().get_node_id(),
+            "gpu_ids": list(map(str, ray.get_gpu_ids())),
+        }
+        return None
+
+    def deliver(self, messages: list[Message]) -> None:
+        self._host.deliver(messages)
+
+    @ray.method(concurrency_group="poll")
+    def poll(self, wait: bool = True) -> tuple[list[Message], dict[str, Any], str | None]:
+        """What is waiting for the front, the statistics, and why the stage crashed if it did. Also the heartbeat."""
+        messages: list[Message] = []
+        try:
+            messages += self._outbox.get(wait, HEARTBEAT_SECONDS)
+            for _ in range(self._outbox.qsize()):
+                messages += self._outbox.get()
+        except queue.Empty:
+            pass
+        return messages, self._host.stats | self._place, self._crash
+
+    def _send(self, address: Address, messages: list[Message]) -> None:
+        if address.stage == FRONT:
+            self._outbox.put(copy.deepcopy(messages))  # the stage may reuse its buffers before the next poll
+        else:
+            self._peers[address].deliver.remote(messages)  # a dead peer is for the front to notice
+
+    def _crashed(self, reason: str) -> None:
+        self._crash = reason
+        self._outbox.put([])

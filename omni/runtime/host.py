@@ -1,0 +1,261 @@
+"""Drives one stage: takes messages, steps, and sends on what the steps made. Both runtimes use it."""
+
+import logging
+import os
+import queue
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from omni.errors import InvalidRequest, OmniError, StageError
+from omni.messages import FRONT, Abort, Accepted, Address, Chunk, Failed, Finished, Job, Message
+from omni.payload import Payload, join, unpack
+from omni.protocol import Stage, StageContext, StageSpec, Task
+
+Send = Callable[[Address, list[Message]], None]  # never blocks, and is done with the messages when it returns
+
+PREPARE_THREADS = 2
+REMEMBERED_ENDS = 16_384  # a late chunk trails its request's end by one upstream step, far fewer than this
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Entry:
+    task: Task
+    attempt: int
+    job: Job
+    expected: dict[str, int]  # source -> its next offset; a source leaves when it ends
+    sent: dict[str, int] = field(default_factory=dict)  # target -> its next offset
+    gathered: list[Payload] = field(default_factory=list)  # input held for `prepare`
+    preparing: Future[Payload] | None = None
+    opened: bool = False
+
+
+class Host:
+    """The constructor returns once the stage has loaded. All state belongs to the step thread."""
+
+    def __init__(
+        self, spec: StageSpec, context: StageContext, send: Send, on_crash: Callable[[str], object]
+    ) -> None:
+        self._spec = spec
+        self._send = send
+        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._entries: dict[str, _Entry] = {}  # least recently stepped first
+        self._ended: OrderedDict[str, int] = OrderedDict()  # request id -> the last attempt that ended here
+        self._outgoing: dict[Address, list[Message]] = {}
+        self._counts = {"steps": 0, "chunks_received": 0, "chunks_sent": 0}
+        self._fixed = {"pid": os.getpid(), "gpu_share": context.gpu_share, "kv_blocks_used": 0}
+        self._running = True
+        self._pool = ThreadPoolExecutor(PREPARE_THREADS, f"{spec.name}-prepare")
+        loaded: Future[None] = Future()
+        self._thread = threading.Thread(
+            target=self._run, args=(context, loaded, on_crash), name=spec.name, daemon=True
+        )
+        self._thread.start()
+        try:
+            loaded.result()
+        except BaseException:  # Ctrl-C too
+            self.stop(0)
+            raise
+
+    def deliver(self, messages: Sequence[Message]) -> None:
+        self._inbox.put(partial(self._receive_all, messages))
+
+    def stop(self, timeout: float) -> None:
+        self._running = False
+        self._inbox.put(lambda: None)
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._thread.join(timeout)
+
+    def _run(self, context: StageContext, loaded: Future[None], on_crash: Callable[[str], object]) -> None:
+        try:
+            # Loaded here because OpenMP keeps a pool for each thread that uses it, and slows down with two.
+            self._stage = self._spec.load(context)
+            self._prepares = type(self._stage).prepare is not Stage.prepare
+            self.stats = self._measure()
+        except BaseException as error:
+            loaded.set_exception(error)
+            return
+        loaded.set_result(None)
+        try:
+            idle = True
+            while self._running:
+                if idle:
+                    self._inbox.get()()
+                for _ in range(self._inbox.qsize()):
+                    self._inbox.get()()
+                self._flush()  # an acceptance must not wait for the step
+                batch = self._stage.schedule([entry.task for entry in self._entries.values() if entry.opened])
+                idle = not batch
+                if batch:
+                    self._step(batch)
+                for entry in list(self._entries.values()):
+                    self._forward(entry)
+                self._flush()
+            for entry in list(self._entries.values()):
+                self._end(entry)
+        except BaseException as error:  # `schedule`, `drop` or `stats` raised: no one request is to blame
+            log.exception("stage %s crashed", self._spec.name)
+            on_crash(f"{type(error).__name__}: {error}")
+
+    def _receive_all(self, messages: Sequence[Message]) -> None:
+        for message in messages:
+            entry = self._entries.get(message.request_id)
+            if message.attempt <= self._ended.get(message.request_id, -1):
+                continue  # late
+            if entry and message.attempt < entry.attempt:
+                continue  # stale
+            if entry and (message.attempt > entry.attempt or isinstance(message, Abort)):
+                self._end(entry)
+            if isinstance(message, Chunk):
+                self._receive(message)
+            else:
+                self._remember_end(message.request_id, message.attempt)
+
+    def _receive(self, chunk: Chunk) -> None:
+        entry = self._entries.get(chunk.request_id)
+        if entry is None:
+            if chunk.job is None:
+                return
+            entry = self._entries[chunk.request_id] = self._new_entry(chunk, chunk.job)
+        expected = entry.expected.get(chunk.source)
+        if expected is None or chunk.offset < expected:
+            return  # a repeat
+        self._counts["chunks_received"] += 1
+        with self._isolated(entry):
+            if chunk.offset > expected:
+                raise RuntimeError(f"chunk {expected} from {chunk.source} was lost")
+            entry.expected[chunk.source] += 1
+            if chunk.end:
+                del entry.expected[chunk.source]
+            payload = unpack(chunk.payload)
+            for port, value in payload.items():
+                self._spec.inputs[port].check(port, value)
+            if not self._prepares:
+                self._feed(entry, payload)
+                return
+            entry.gathered.append(payload)
+            if not entry.expected:
+                entry.preparing = self._pool.submit(self._stage.prepare, entry.task, join(entry.gathered))
+                entry.preparing.add_done_callback(lambda _: self._inbox.put(partial(self._prepared, entry)))
+                entry.gathered = []
+
+    def _new_entry(self, chunk: Chunk, job: Job) -> _Entry:
+        name, outputs = self._spec.name, self._spec.outputs
+        sampling = dict(job.sampling.get(name, {}))
+        seed = sampling.pop("seed", None)
+        wanted = frozenset().union(*job.route.targets(name).values())
+        task = Task(
+            chunk.request_id, name, job.seed if seed is None else seed, job.voice, sampling, wanted, outputs
+        )
+        return _Entry(task, chunk.attempt, job, dict.fromkeys(job.route.sources(name), 0))
+
+    def _prepared(self, entry: _Entry) -> None:
+        future, entry.preparing = entry.preparing, None
+        if future is not None and self._entries.get(entry.task.id) is entry:
+            with self._isolated(entry):
+                self._feed(entry, future.result())
+
+    def _feed(self, entry: _Entry, payload: Payload) -> None:
+        if not entry.opened:
+            self._stage.open(entry.task)
+            entry.opened = True
+            if FRONT in entry.job.route.sources(self._spec.name):
+                self._tell(Accepted(entry.task.id, entry.attempt, self._spec.name))
+        entry.task.input_ended = not entry.expected
+        if payload:
+            self._stage.receive(entry.task, payload)
+
+    @contextmanager
+    def _isolated(self, entry: _Entry) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            entry.task.fail(error)
+        self._forward(entry)
+
+    def _step(self, batch: Sequence[Task]) -> None:
+        self._counts["steps"] += 1
+        try:
+            self._stage.step(batch)
+        except (Exception, SystemExit) as error:
+            for task in batch:
+                task.emitted, task.outcome = [], None
+            if len(batch) == 1:
+                batch[0].fail(error)
+            else:
+                for task in batch:
+                    self._step([task])
+        for task in batch:
+            self._entries[task.id] = self._entries.pop(task.id)
+
+    def _forward(self, entry: _Entry) -> None:
+        """Queue what the task has emitted, and end it if it has an outcome."""
+        task, name, outcome = entry.task, self._spec.name, entry.task.outcome
+        if not task.emitted and outcome is None:
+            return
+        for target, ports in entry.job.route.targets(name).items():
+            payloads = [
+                {port: value for port, value in sent.items() if port in ports} for sent in task.emitted
+            ]
+            pieces = [(payload, False) for payload in payloads if payload]
+            if isinstance(outcome, dict) and target != FRONT:
+                pieces.append(({}, True))
+            for payload, end in pieces:
+                offset = entry.sent.get(target, 0)
+                entry.sent[target] = offset + 1
+                job = entry.job if offset == 0 and target != FRONT else None
+                address = Address(target, entry.job.replicas.get(target, 0))
+                self._tell(Chunk(task.id, entry.attempt, name, offset, payload, end, job), address)
+                self._counts["chunks_sent"] += target != FRONT
+        task.emitted = []
+        if outcome is not None:
+            self._end(entry)
+            if isinstance(outcome, dict):
+                self._tell(Finished(task.id, entry.attempt, name, outcome))
+            else:
+                self._tell(Failed(task.id, entry.attempt, self._explain(task, outcome)))
+
+    def _explain(self, task: Task, error: BaseException) -> OmniError:
+        """An error that any process can unpickle, whatever the stage raised."""
+        if isinstance(error, InvalidRequest):
+            return InvalidRequest(str(error), error.param, error.code)
+        log.error("stage %s failed on request %s", task.stage, task.id, exc_info=error)
+        return StageError(f"stage {task.stage} failed on request {task.id}: {type(error).__name__}: {error}")
+
+    def _end(self, entry: _Entry) -> None:
+        del self._entries[entry.task.id]
+        self._remember_end(entry.task.id, entry.attempt)
+        if entry.preparing:
+            entry.preparing.cancel()
+        if entry.opened:
+            self._stage.drop(entry.task)
+
+    def _remember_end(self, request_id: str, attempt: int) -> None:
+        self._ended[request_id] = attempt
+        self._ended.move_to_end(request_id)
+        if len(self._ended) > REMEMBERED_ENDS:
+            self._ended.popitem(last=False)
+
+    def _tell(self, message: Message, address: Address | None = None) -> None:
+        self._outgoing.setdefault(address or Address(FRONT), []).append(message)
+
+    def _flush(self) -> None:
+        """One call per receiver. Statistics come first, so a request that has ended is no longer counted."""
+        before, self.stats = self.stats, self._measure()
+        if any(before[key] != self.stats[key] for key in ("active", "queued")):
+            self._outgoing.setdefault(Address(FRONT), [])  # has the front fetch them
+        outgoing, self._outgoing = self._outgoing, {}
+        for address, messages in outgoing.items():
+            self._send(address, messages)
+
+    def _measure(self) -> dict[str, Any]:
+        own = self._stage.stats()
+        queued = own.get("queued", 0) + sum(not entry.opened for entry in self._entries.values())
+        return self._fixed | self._counts | own | {"active": len(self._entries) - queued, "queued": queued}

@@ -1,0 +1,75 @@
+"""The stages on threads of this process, for debuggers and fast tests. It never imports Ray."""
+
+import os
+import pickle
+import socket
+from functools import partial
+from typing import Any
+
+from omni.config import Config
+from omni.errors import ConfigError, OmniError
+from omni.graph import Graph
+from omni.messages import FRONT, Address, Message
+from omni.protocol import StageContext
+from omni.runtime import placement
+from omni.runtime.host import Host
+from omni.runtime.router import Router
+from omni.runtime.threads import thread_count, wait_passively
+
+STOP_SECONDS = 10
+
+
+class LocalRuntime:
+    def __init__(self, graph: Graph, config: Config) -> None:
+        self._graph = graph
+        self._config = config
+        self._hosts: dict[Address, Host] = {}
+        self._last_stats: dict[Address, dict[str, Any]] = {}
+        self.addresses = placement.addresses(graph, config)
+
+    def start(self, router: Router) -> None:
+        self._router = router
+        wait_passively()
+        gpus = _count_gpus()
+        slots = placement.plan(self._graph, self._config, gpus)
+        if (needed := placement.gpus_needed(slots)) > gpus:
+            raise ConfigError(
+                f"the stages' num_gpus settings need {needed} GPU(s), and this machine has {gpus}"
+            )
+        for address in self.addresses:
+            settings, slot = self._config.stage(address.stage), slots[address]
+            context = StageContext(address.stage, settings, thread_count(settings), slot.share, slot.gpu or 0)
+            spec = self._graph.stages[address.stage]
+            try:
+                self._hosts[address] = Host(spec, context, self.send, partial(router.set_state, address))
+            except Exception as error:
+                raise start_error(address.stage, error) from error
+
+    def send(self, address: Address, messages: list[Message]) -> None:
+        messages = pickle.loads(pickle.dumps(messages, protocol=5))  # as on Ray, stages share no memory
+        if address.stage == FRONT:
+            self._router.receive(messages)
+        elif host := self._hosts.get(address):
+            host.deliver(messages)
+
+    def stats(self, address: Address) -> dict[str, Any]:
+        host = self._hosts.get(address)
+        return (host.stats if host else self._last_stats[address]) | {"node": socket.gethostname()}
+
+    def close(self) -> None:
+        for address, host in list(self._hosts.items()):
+            host.stop(STOP_SECONDS)
+            self._last_stats[address] = self._hosts.pop(address).stats  # lets go of the weights
+
+
+def start_error(stage: str, error: BaseException) -> ConfigError:
+    reason = error if isinstance(error, OmniError) else f"{type(error).__name__}: {error}"
+    return ConfigError(f"stage {stage} could not start: {reason}")
+
+
+def _count_gpus() -> int:
+    if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd"))):
+        return 0  # saves importing torch to be told so
+    import torch
+
+    return torch.cuda.device_count()

@@ -1,0 +1,23 @@
+"""How the stages' thread pools share a machine's cores."""
+
+import os
+
+from omni.config import StageConfig
+
+MAX_DEFAULT_THREADS = 8  # a decode step is bound by memory, so more threads only add waiting
+
+# Every stage gets all the cores, so an idle pool must sleep: pools that spin slow each other fivefold.
+# A short spin still bridges the gaps between the operators of one step, where a wake-up costs more.
+# OpenMP reads these when torch is first imported.
+_PASSIVE = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
+
+
+def wait_passively() -> None:
+    if not os.environ.keys() & _PASSIVE.keys():
+        os.environ.update(_PASSIVE)
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+
+def thread_count(config: StageConfig) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return config.threads or min(cores, MAX_DEFAULT_THREADS)

@@ -1,0 +1,1 @@
+"""Model families. Each is found through the `omni.families` entry points."""

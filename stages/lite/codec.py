@@ -1,0 +1,55 @@
+"""Piper latents to sound, in windows that start small and grow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from omni import InvalidRequest, Stage, StageContext, Task
+from stages.lite.halves import CodecHalf
+from stages.lite.voices import Voice
+
+FIRST_WINDOW, MAX_WINDOW = 32, 256  # frames; 32 are 0.37 s of sound
+
+
+@dataclass
+class _State:
+    frame: int = 0  # within the utterance at the head of the inbox
+    window: int = FIRST_WINDOW
+    text_end: int = 0
+
+
+class Codec(Stage):
+    """Each chunk of latents is an utterance of its own. Its windows add up to one decode of the whole."""
+
+    def __init__(self, context: StageContext, voices: dict[str, Voice]) -> None:
+        super().__init__(context)
+        self.voices = {name: CodecHalf(*voice.fetch(), context) for name, voice in voices.items()}
+        for voice in self.voices.values():
+            voice.samples(np.zeros((FIRST_WINDOW, voice.channels), np.float32), 0, FIRST_WINDOW)
+
+    def open(self, task: Task) -> None:
+        task.state = _State()
+
+    def step(self, batch: Sequence[Task]) -> None:
+        (task,) = batch
+        if not task.inbox:
+            task.finish()
+            return
+        state, voice = task.state, self.voices[str(task.voice)]
+        latents = np.asarray(task.inbox[0]["latents"])
+        if not len(latents) or latents.shape[1] != voice.channels:
+            raise InvalidRequest(
+                f"latents must be [frames, {voice.channels}], not {list(latents.shape)}", "inputs"
+            )
+        stop = state.frame + state.window
+        if stop + voice.reach >= len(latents):  # the rest is decoded anyway, as context
+            stop = len(latents)
+        samples = voice.samples(latents, state.frame, stop)
+        state.text_end = max(
+            [state.text_end, *(end for frame, end in task.inbox[0].get("marks", ()) if frame <= stop)]
+        )
+        task.emit(audio={"samples": samples, "sample_rate": voice.sample_rate, "text_end": state.text_end})
+        state.frame, state.window = stop % len(latents), min(2 * state.window, MAX_WINDOW)
+        if not state.frame:
+            task.inbox.popleft()

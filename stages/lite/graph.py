@@ -1,0 +1,102 @@
+"""listener -> thinker -> talker -> codec. Each stage's module is imported only where that stage runs."""
+
+import importlib.util
+from functools import partial
+
+from omni import Config, ConfigError, Graph, Port, Stage, StageContext, StageSpec, hub
+from omni.engine import architectures
+from omni.sampling import TextSampling
+from stages.lite import voices
+from stages.lite.voices import SpeechSampling, Voice
+
+LISTENER = "openai/whisper-base"
+THINKER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_SOURCE = frozenset({"model", "revision"})
+_SPEECH = {"latents": Port("float32", (-1, -1)), "marks": Port("list", optional=True)}
+
+
+def build(config: Config) -> Graph:
+    for module in ("onnx", "onnxruntime", "piper"):
+        if importlib.util.find_spec(module) is None:
+            raise ConfigError(f"the lite pipeline needs {module}; install ray-omni with the extra [lite]")
+    ears, mind = config.stage("listener"), config.stage("thinker")
+    listener = (ears.model or LISTENER, ears.revision)
+    thinker = (mind.model or (THINKER if config.model == "lite" else config.model), mind.revision)
+    thinker_config, listener_config = hub.read_config(*thinker), hub.read_config(*listener)
+    architectures.check_supported(thinker[0], thinker_config)
+    if listener_config.get("model_type") != "whisper":
+        raise ConfigError(f"the listener must be a Whisper model, and {listener[0]} is not")
+    speakers = voices.configured(config)
+    stages = [
+        StageSpec(
+            name="listener",
+            load=partial(_listener, listener, config.limits.max_audio_seconds),
+            fetch=partial(hub.fetch_checkpoint, *listener),
+            inputs={"clips": Port("list")},
+            outputs={"transcript": Port("text"), "transcripts": Port("list")},
+            settings=_SOURCE | {"dtype"},
+            size=_whisper_bytes(listener_config),
+        ),
+        StageSpec(
+            name="thinker",
+            load=partial(_thinker, thinker),
+            fetch=partial(hub.fetch_checkpoint, *thinker),
+            inputs={"messages": Port("list"), "transcripts": Port("list", optional=True)},
+            outputs={"text": Port("text"), "tokens": Port("list")},
+            sampling=TextSampling,
+            settings=_SOURCE | {"dtype", "kv_cache_mb", "max_batch", "prefill_chunk"},
+            size=architectures.weight_bytes(thinker_config),
+        ),
+        StageSpec(
+            name="talker",
+            load=partial(_talker, speakers),
+            fetch=lambda: [voice.fetch() for voice in speakers.values()],
+            inputs={"text": Port("text")},
+            outputs=_SPEECH,
+            sampling=SpeechSampling,
+            settings=_SOURCE,
+            size=56_000_000 * len(speakers),  # as for a medium voice
+        ),
+        StageSpec(
+            name="codec",
+            load=partial(_codec, speakers),
+            inputs=_SPEECH,
+            outputs={"audio": Port("audio")},
+            size=7_000_000 * len(speakers),
+        ),
+    ]
+    return Graph(stages, outputs=["transcript", "text", "audio"], voices=list(speakers))
+
+
+def _whisper_bytes(config: dict[str, int]) -> int:
+    width = config["d_model"]
+    return (
+        2
+        * width
+        * (config["vocab_size"] + width * (12 * config["encoder_layers"] + 16 * config["decoder_layers"]))
+    )
+
+
+def _listener(source: tuple[str, str | None], max_seconds: float, context: StageContext) -> Stage:
+    from stages.lite.listener import Listener
+
+    return Listener(context, hub.fetch_checkpoint(*source), max_seconds)
+
+
+def _thinker(source: tuple[str, str | None], context: StageContext) -> Stage:
+    from stages.lite.thinker import ChatThinker
+
+    return ChatThinker(context, hub.fetch_checkpoint(*source))
+
+
+def _talker(speakers: dict[str, Voice], context: StageContext) -> Stage:
+    from stages.lite.talker import Talker
+
+    return Talker(context, speakers)
+
+
+def _codec(speakers: dict[str, Voice], context: StageContext) -> Stage:
+    from stages.lite.codec import Codec
+
+    return Codec(context, speakers)

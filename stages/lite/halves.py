@@ -1,0 +1,150 @@
+"""Cut a Piper voice in two where its vocoder begins: phonemes to latents, and latents to samples."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+# onnxruntime reports to its makers unless this is set before it is first imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import numpy as np
+import onnx
+import onnxruntime
+from numpy.typing import NDArray
+from onnx import TensorProto, helper
+from onnx.utils import Extractor
+from piper import PiperConfig, PiperVoice
+
+from omni import ConfigError, StageContext
+
+_NOISE_POOL = 131_071  # a prime, so that a draw longer than this does not repeat in step with its channels
+_FIRST_VOCODER_WEIGHT = "dec.conv_pre.weight"
+
+
+class TalkerHalf:
+    def __init__(self, path: Path, settings: dict[str, Any], context: StageContext) -> None:
+        model, cut = _load(path)
+        half = Extractor(model).extract_model([value.name for value in model.graph.input], [cut])
+        self._noises = _feed_noise_in(half.graph)
+        self._session = _session(half, context)
+        self._speaker = _speaker(model, settings)
+        self._voice = PiperVoice(self._session, PiperConfig.from_dict(settings))
+
+    def phonemes(self, text: str) -> list[list[str]]:
+        """One list for each sentence."""
+        return [sentence for sentence in self._voice.phonemize(text) if sentence]
+
+    def latents(
+        self, phonemes: list[str], seed: int, temperature: float, speed: float
+    ) -> NDArray[np.float32]:
+        """[frames, channels]"""
+        voice, random = self._voice.config, np.random.default_rng(seed)
+        ids = self._voice.phonemes_to_ids(phonemes)
+        scales = [
+            voice.noise_scale * temperature,
+            voice.length_scale / speed,
+            voice.noise_w_scale * temperature,
+        ]
+        feed = {
+            "input": np.array([ids], np.int64),
+            "input_lengths": np.array([len(ids)], np.int64),
+            "scales": np.array(scales, np.float32),
+            **{name: random.standard_normal(_NOISE_POOL, np.float32) for name in self._noises},
+        }
+        return np.ascontiguousarray(self._session.run(None, feed | self._speaker)[0][0].T)
+
+
+class CodecHalf:
+    """A sample depends on `reach` frames to either side, so with that much context a window is exact."""
+
+    def __init__(self, path: Path, settings: dict[str, Any], context: StageContext) -> None:
+        model, self._cut = _load(path)
+        self._speaker = _speaker(model, settings)
+        half = Extractor(model).extract_model([self._cut, *self._speaker], [model.graph.output[0].name])
+        self.reach, self.hop = _geometry(half.graph, self._cut)
+        self.channels = next(w.dims[1] for w in half.graph.initializer if w.name == _FIRST_VOCODER_WEIGHT)
+        self.sample_rate: int = settings["audio"]["sample_rate"]
+        self._session = _session(half, context)
+
+    def samples(self, latents: NDArray[np.float32], start: int, stop: int) -> NDArray[np.float32]:
+        """The sound of frames start to stop of `latents` [frames, channels]."""
+        first = max(0, start - self.reach)
+        window = np.ascontiguousarray(latents[first : stop + self.reach].T)[None]
+        sound = self._session.run(None, {self._cut: window} | self._speaker)[0].reshape(-1)
+        return sound[(start - first) * self.hop : (stop - first) * self.hop]
+
+
+def _load(path: Path) -> tuple[onnx.ModelProto, str]:
+    """The model, and the name of the tensor that enters the vocoder."""
+    model = onnx.load(path, load_external_data=False)
+    cut = next((node.input[0] for node in model.graph.node if _FIRST_VOCODER_WEIGHT in node.input), None)
+    if cut is None:
+        raise ConfigError(f"{path} is not a Piper (VITS) voice: it has no weight {_FIRST_VOCODER_WEIGHT}")
+    del model.graph.value_info[:]
+    model.graph.value_info.append(
+        helper.make_tensor_value_info(cut, TensorProto.FLOAT, [1, "channels", "frames"])
+    )
+    return model, cut
+
+
+def _speaker(model: onnx.ModelProto, settings: dict[str, Any]) -> dict[str, NDArray[Any]]:
+    many = any(value.name == "sid" for value in model.graph.input)
+    return {"sid": np.array([settings.get("default_speaker_id", 0)], np.int64)} if many else {}
+
+
+def _feed_noise_in(graph: onnx.GraphProto) -> list[str]:
+    """Replace each random node by a read from a new input, so that a seed decides it. Returns those inputs.
+
+    The noise's shape is known only inside the graph, so the input is a flat pool that is read round and round.
+    """
+    nodes, pools = [], []
+    for node in graph.node:
+        if node.op_type != "RandomNormalLike":
+            nodes.append(node)
+            continue
+        pool, like = f"noise{len(pools)}", node.input[0]
+        pools.append(pool)
+        graph.input.append(helper.make_tensor_value_info(pool, TensorProto.FLOAT, [_NOISE_POOL]))
+        for name, value in {"zero": 0, "one": 1, "length": _NOISE_POOL}.items():
+            graph.initializer.append(helper.make_tensor(f"{pool}/{name}", TensorProto.INT64, [], [value]))
+        nodes += [
+            helper.make_node("Size", [like], [f"{pool}/size"]),
+            helper.make_node("Shape", [like], [f"{pool}/shape"]),
+            helper.make_node("Range", [f"{pool}/zero", f"{pool}/size", f"{pool}/one"], [f"{pool}/count"]),
+            helper.make_node("Mod", [f"{pool}/count", f"{pool}/length"], [f"{pool}/index"]),
+            helper.make_node("Gather", [pool, f"{pool}/index"], [f"{pool}/flat"]),
+            helper.make_node("Reshape", [f"{pool}/flat", f"{pool}/shape"], node.output),
+        ]
+    rebuilt = onnx.GraphProto(node=nodes)
+    del graph.node[:]
+    graph.node.extend(rebuilt.node)
+    return pools
+
+
+def _geometry(graph: onnx.GraphProto, start: str) -> tuple[int, int]:
+    """(frames of context, samples per frame), from the convolutions on the longest path."""
+    seen = {start: (0.0, 1)}  # tensor -> (reach in frames, its steps per frame)
+    for node in graph.node:
+        if not (known := [seen[name] for name in node.input if name in seen]):
+            continue
+        reach, rate = max(known)
+        if node.op_type in ("Conv", "ConvTranspose"):
+            first = {attribute.name: attribute.ints[0] for attribute in node.attribute if attribute.ints}
+            rate *= first.get("strides", 1)
+            reach += (first["kernel_shape"] - 1) * first.get("dilations", 1) / 2 / rate
+        seen |= dict.fromkeys(node.output, (reach, rate))
+    reach, rate = seen[graph.output[0].name]
+    return math.ceil(reach), rate
+
+
+def _session(model: onnx.ModelProto, context: StageContext) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = context.threads
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the stages share the cores
+    options.log_severity_level = 3
+    providers: list[Any] = ["CPUExecutionProvider"]
+    if context.gpu_share and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+        cuda = {"device_id": context.gpu_index, "cudnn_conv_algo_search": "HEURISTIC"}  # shapes keep changing
+        providers.insert(0, ("CUDAExecutionProvider", cuda))
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers)

@@ -1,0 +1,139 @@
+"""Speech to text with Whisper, one window of up to 30 s a step."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from numpy.typing import NDArray
+
+from omni import Stage, StageContext, Task
+from omni.engine.autoregressive import device_and_dtype
+from omni.media.decode import decode_audio
+from omni.payload import Payload
+
+RATE = 16_000
+WINDOW = 30 * RATE
+_FRAME = RATE // 50
+_PAUSE = 15  # frames; a long recording is cut at the quietest stretch of this length
+_QUIET = 1e-4  # RMS, -80 dB: a few steps of 16-bit audio
+_NO_SPEECH, _UNSURE = 0.6, -1.0  # Whisper's own thresholds
+
+
+@dataclass
+class _State:
+    clips: deque[deque[NDArray[np.float32]]]  # the windows still to hear
+    words: list[str]  # of the clip in progress
+
+
+class Listener(Stage):
+    """Emits each clip's text as `transcript`, and as a one-item list, `transcripts`, which joins into one per clip."""
+
+    def __init__(self, context: StageContext, folder: Path, max_seconds: float) -> None:
+        super().__init__(context)
+        self.max_seconds = max_seconds
+        self.device, self.dtype = device_and_dtype(context)
+        transformers.logging.disable_progress_bar()
+        whisper = transformers.WhisperForConditionalGeneration
+        self.model = whisper.from_pretrained(folder, dtype=self.dtype).to(self.device).eval()
+        self.features = transformers.WhisperFeatureExtractor.from_pretrained(folder)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self.rules = self.model.generation_config
+        self._transcribe(np.zeros(RATE // 10, np.float32))
+
+    def prepare(self, task: Task, inputs: Payload) -> Payload:
+        clips, allowed = deque[deque[NDArray[np.float32]]](), self.max_seconds
+        for number, source in enumerate(inputs["clips"], 1):
+            samples = decode_audio(source, RATE, allowed, f"audio part {number}")
+            allowed -= len(samples) / RATE
+            clips.append(deque(windows(samples)))
+        task.state = _State(clips, [])
+        return {}
+
+    def step(self, batch: Sequence[Task]) -> None:
+        (task,) = batch
+        state: _State = task.state
+        if state.clips and state.clips[0]:
+            state.words.append(self._transcribe(state.clips[0].popleft()))
+        if state.clips and not state.clips[0]:
+            text = " ".join(filter(None, state.words))
+            task.emit(transcript=text, transcripts=[text])
+            state.clips.popleft()
+            state.words = []
+        if not state.clips:
+            task.finish()
+
+    def stats(self) -> dict[str, Any]:
+        return {"device": str(self.device)}
+
+    @torch.inference_mode()
+    def _transcribe(self, samples: NDArray[np.float32]) -> str:
+        """Greedy decoding. It is our own loop because `generate` does not tell how likely silence was."""
+        mel = self.features(samples, sampling_rate=RATE, return_tensors="pt").input_features
+        heard = self.model.model.encoder(mel.to(self.device, self.dtype)).last_hidden_state
+        cache = None
+
+        def logits_after(*tokens: int) -> torch.Tensor:
+            nonlocal cache
+            ids = torch.tensor([tokens], device=self.device)
+            out = self.model.model.decoder(ids, encoder_hidden_states=heard, cache=cache, use_cache=True)
+            cache = out.cache
+            return self.model.proj_out(out.last_hidden_state[0, -1]).float()
+
+        rules = self.rules
+        first = logits_after(rules.decoder_start_token_id)
+        no_speech = float(first.softmax(0)[rules.no_timestamps_token_id - 1])  # the token just before it
+        feed = [rules.no_timestamps_token_id]
+        if getattr(rules, "is_multilingual", False):
+            languages = list(rules.lang_to_id.values())
+            feed = [languages[int(first[languages].argmax())], rules.task_to_id["transcribe"], *feed]
+        tokens: list[int] = []
+        scores: list[float] = []
+        # Whisper can loop; no language needs this many tokens a second.
+        for _ in range(min(16 + 20 * len(samples) // RATE, self.model.config.max_target_positions - 5)):
+            logits = logits_after(*feed)
+            logits[rules.eos_token_id + 1 :] = -torch.inf  # control tokens and timestamps
+            logits[
+                list(rules.suppress_tokens or ())
+                + ([] if tokens else list(rules.begin_suppress_tokens or ()))
+            ] = -torch.inf
+            feed = [int(logits.argmax())]
+            scores.append(float(logits.log_softmax(0)[feed[0]]))
+            if feed[0] == rules.eos_token_id:
+                break
+            tokens += feed
+        self.debug = (no_speech, np.mean(scores), self.tokenizer.decode(tokens))
+        if no_speech > _NO_SPEECH and np.mean(scores) < _UNSURE:
+            return ""
+        return str(self.tokenizer.decode(tokens)).strip()
+
+
+def windows(samples: NDArray[np.float32]) -> Iterator[NDArray[np.float32]]:
+    """Cut a recording at pauses into windows that Whisper can take, leaving out those with no sound of speech."""
+    start = 0
+    while start < len(samples):
+        stop = min(start + WINDOW, len(samples))
+        if stop < len(samples):
+            earliest = stop - WINDOW // 3
+            quiet = np.convolve(_levels(samples[earliest:stop]), np.ones(_PAUSE), "valid")
+            stop = earliest + (int(quiet.argmin()) + _PAUSE // 2) * _FRAME
+        if _may_be_speech(_levels(samples[start:stop])):
+            yield samples[start:stop]
+        start = stop
+
+
+def _levels(samples: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Each frame's RMS, without any DC offset."""
+    return samples[: len(samples) // _FRAME * _FRAME].reshape(-1, _FRAME).std(1)
+
+
+def _may_be_speech(levels: NDArray[np.float32]) -> bool:
+    """Whisper makes words of silence, hum and hiss. Those are steady, while speech rises and falls."""
+    if len(levels) < 5:
+        return False
+    loud = np.sort(levels)[-5]  # a tenth of a second, so a click does not count
+    return bool(loud > _QUIET and loud > 1.5 * np.quantile(levels, 0.1))

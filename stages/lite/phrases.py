@@ -1,0 +1,109 @@
+"""Cut streaming text into phrases to speak, and strip from them what is not meant to be heard."""
+
+from dataclasses import dataclass
+
+import regex
+
+FIRST_LIMIT = 64  # characters before speech starts even without a clause
+MIN_LIMIT, MAX_LIMIT = 32, 280
+# Text is written many times faster than it is spoken. A phrase at most this many times as long as
+# all before it is ready before they have been played.
+GROWTH = 4
+CLAUSES_UNTIL = 48  # characters; after them whole sentences are spoken, which sounds better
+
+_ABBREVIATION = regex.compile(
+    r"(?:^|[^\w.'’])(?:"
+    r"(?i:mr|mrs|ms|dr|prof|sr|jr|st|mt|vs|fig|approx|dept|capt|lt|sgt|rev|gov|sen|hon|vol|inc|ltd|corp|ave|blvd|cf)"
+    r"|Gen|Col|Rep|Co|Ft|Rd|Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sept?|Oct|Nov|Dec|Ph\.D"
+    r"|\p{Lu}|(?:\p{L}\.)+\p{L}"  # an initial; e.g, U.S, a.m
+    r")$"
+)
+_LIST_NUMBER = regex.compile(r"(?:^|\n)[\s>#*_]*\d{1,3}$")
+# A mark with its closing quotes or emphasis, then the start of the next word: only that shows it is no decimal point.
+_BREAK = regex.compile(
+    r"""(?P<mark>[.!?…]+|[,;:—])["'”’)\]*_`]*[^\S\n]+(?=(?P<next>\S))|(?P<hard>[\n。！？；])"""
+)
+_WORD = regex.compile(r"[\p{L}\p{N}]")
+
+
+@dataclass(frozen=True)
+class Phrase:
+    start: int  # in the whole text
+    text: str
+    starts_line: bool
+
+
+class Phraser:
+    """A cut depends only on the text up to the character after it, so never on how the text arrived."""
+
+    def __init__(self) -> None:
+        self._text = ""  # not yet cut
+        self._start = 0
+        self._spoken = 0  # characters in phrases with words
+        self._starts_line = True
+
+    def push(self, text: str) -> None:
+        self._text += text
+
+    def pop(self, ended: bool) -> Phrase | None:
+        """The next phrase, if the text so far decides it."""
+        limit = min(max(GROWTH * self._spoken, MIN_LIMIT), MAX_LIMIT) if self._spoken else FIRST_LIMIT
+        cut = self._find_cut(self._text[: limit + 1], limit) or (len(self._text) if ended else 0)
+        if not cut:
+            return None
+        phrase = Phrase(self._start, self._text[:cut], self._starts_line)
+        self._text, self._start = self._text[cut:], self._start + cut
+        self._starts_line = phrase.text.endswith("\n") or (self._starts_line and phrase.text.isspace())
+        self._spoken += len(speakable(phrase))
+        return phrase
+
+    def _find_cut(self, text: str, limit: int) -> int:
+        clause = 0
+        for found in _BREAK.finditer(text):
+            before, mark = text[: found.start()], found["mark"]
+            if found["hard"]:
+                return int(found.end())
+            if mark in ",;:—":
+                clause = found.end()
+                if self._spoken < CLAUSES_UNTIL and _WORD.search(before):
+                    return int(clause)
+            elif _ends_sentence(before, mark, found["next"]):
+                return int(found.end())
+        if len(text) <= limit:
+            return 0
+        return clause or text.rfind(" ", 0, limit) + 1 or limit
+
+
+def _ends_sentence(before: str, mark: str, following: str) -> bool:
+    if following.islower():
+        return False
+    if mark != ".":
+        return True
+    numbered = following.isdigit() and before.lower().endswith((" no", " pp", " p"))
+    return not (numbered or _ABBREVIATION.search(before) or _LIST_NUMBER.search(before))
+
+
+_LINE_MARKS = regex.compile(r"^\s*(?:(?:```|~~~).*|(?:(?:#{1,6}|[-+*•]|\[[ xX]\])\s+|>\s*)+)")
+_SILENT = [
+    (regex.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"\]\([^)\s]*\)?|!(?=\[)", ""),  # a link's address; its label is kept
+        (r"</?(?:br|b|i|u|em|strong|p|code|sub|sup)\s*/?>", " "),
+        (r"(?<=\d) ?\* ?(?=\d)", " times "),
+        (
+            r"[©®™]|[\p{Extended_Pictographic}\p{Regional_Indicator}\p{Emoji_Modifier}\u200d\ufe0f\u20e3\ufffd]",
+            " ",
+        ),
+        (r"[\U000e0020-\U000e007f]|[*`\[\]\\]|~~", ""),  # brackets too: Piper reads [[...]] as phonemes
+        (r"[_|•\p{Cc}]|(?<!\w)#+(?!\d)|[-=]{3,}", " "),
+    ]
+]
+
+
+def speakable(phrase: Phrase) -> str:
+    """The phrase without Markdown marks and emoji; empty if no word is left."""
+    text = _LINE_MARKS.sub("", phrase.text) if phrase.starts_line else phrase.text
+    for pattern, replacement in _SILENT:
+        text = pattern.sub(replacement, text)
+    text = regex.sub(r" (?=[.,!?;:](?: |$))", "", " ".join(text.split()))
+    return text if _WORD.search(text) else ""

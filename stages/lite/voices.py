@@ -1,0 +1,57 @@
+"""Which Piper voices a pipeline has, and where their files are."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from omni import Config, ConfigError, hub
+from omni.sampling import Sampling
+
+REPOSITORY = "rhasspy/piper-voices"
+BUILT_IN = {"ljspeech": "en_US-ljspeech-medium", "john": "en_US-john-medium"}
+_PIPER_NAME = re.compile(r"(([a-z]+)_[A-Z]+)-(\w+)-(x_low|low|medium|high)")
+
+
+class SpeechSampling(Sampling):
+    temperature: float = Field(
+        1.0, ge=0, le=2
+    )  # scales the voice's own noise; 0 gives the same speech for any seed
+    speed: float = Field(1.0, ge=0.25, le=4)
+
+
+@dataclass(frozen=True)
+class Voice:
+    repository: str  # a hub id or a folder
+    file: str
+    revision: str | None = None
+
+    def fetch(self) -> tuple[Path, dict[str, Any]]:
+        """The ONNX file and its settings."""
+        settings = hub.fetch_file(self.repository, f"{self.file}.json", self.revision)
+        return hub.fetch_file(self.repository, self.file, self.revision), json.loads(settings.read_bytes())
+
+
+def configured(config: Config) -> dict[str, Voice]:
+    """The two built-in voices, and every other that `voice` or `voices` names."""
+    talker = config.stage("talker")
+    known = {name.lower() for name in [*BUILT_IN, *config.voices]}
+    extra = [name for name in config.voices.values() if name.lower() not in BUILT_IN]
+    extra += [config.voice] if config.voice and config.voice.lower() not in known else []
+    voices = {}
+    for name, source in (BUILT_IN | {name: name for name in extra}).items():
+        if found := _PIPER_NAME.fullmatch(source):
+            locale, language, speaker, quality = found.groups()
+            file = f"{language}/{locale}/{speaker}/{quality}/{source}.onnx"
+            voices[name] = Voice(talker.model or REPOSITORY, file, talker.revision)
+        elif source.endswith(".onnx") and Path(source).is_file():
+            voices[name] = Voice(str(Path(source).parent), Path(source).name)
+        else:
+            raise ConfigError(
+                f"unknown voice {source!r}; use ljspeech, john, a Piper name such as en_GB-cori-high, "
+                "or the path of an .onnx file"
+            )
+    return voices
