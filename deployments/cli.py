@@ -46,9 +46,7 @@ def run(
     video: Annotated[list[Path] | None, typer.Option(help="A video, for models that see.")] = None,
     model: Annotated[str, typer.Option(help=_MODEL_HELP)] = "lite",
     voice: Annotated[str | None, typer.Option(help="Who speaks; lite has ljspeech and john.")] = None,
-    output: Annotated[Path, typer.Option("--output", "-o", help="Where the speech goes.")] = Path(
-        "reply.wav"
-    ),
+    output: Annotated[Path, typer.Option("--output", "-o", help="Where the speech goes.")] = Path("reply.wav"),
     settings: Settings = None,
     ray_address: RayAddress = None,
     runtime: Annotated[Runtime, typer.Option(help="local runs the stages in this process.")] = Runtime.ray,
@@ -58,9 +56,7 @@ def run(
     parts: list[Any] = [{"type": kind, kind: path} for kind, paths in media.items() for path in paths or ()]
     if not (text or parts):
         raise omni.InvalidRequest('there is nothing to ask; try: omni run "Why is the sky blue?"')
-    request = omni.Request(
-        messages=[{"role": "user", "content": parts + ([text] if text else [])}], voice=voice
-    )
+    request = omni.Request(messages=[{"role": "user", "content": parts + ([text] if text else [])}], voice=voice)
     format_of(output)
     if output.is_dir() or not output.parent.is_dir():
         raise omni.InvalidRequest(f"cannot write {output}; name a file in a folder that exists")
@@ -88,11 +84,7 @@ def _report(reply: omni.Reply, output: Path, ready: float) -> None:
     times = {"ready": ready, "first text": reply.timings.first_text, "first audio": reply.timings.first_audio}
     figures = [f"{name} {seconds:.2f} s" for name, seconds in times.items() if seconds is not None]
     cut = " (cut off by the token limit)" if reply.finish_reason == "length" else ""
-    _note(
-        ", ".join(
-            [*figures, f"total {reply.timings.total:.2f} s", f"{reply.usage.completion_tokens} tokens{cut}"]
-        )
-    )
+    _note(", ".join([*figures, f"total {reply.timings.total:.2f} s", f"{reply.usage.completion_tokens} tokens{cut}"]))
     if reply.audio is None:
         _note(f"The reply has no speech, so {output} was not written.")
         return
@@ -114,9 +106,7 @@ def serve(
 ) -> None:
     """Serve the OpenAI API and Serve handles, until Ctrl-C."""
     overrides = dict(map(parse_override, settings or ()))
-    config = load_config(
-        model, overrides | ({"served_model_name": served_model_name} if served_model_name else {})
-    )
+    config = load_config(model, overrides | ({"served_model_name": served_model_name} if served_model_name else {}))
     fetch_models(build_graph(config))  # here, where the progress bars can be seen
     _note(f"Starting {config.served_name} ...")
     from deployments.server import serving
@@ -137,9 +127,7 @@ def _printable(text: str) -> str:
 
 
 def main() -> None:
-    signal.signal(
-        signal.SIGTERM, lambda number, _: sys.exit(128 + number)
-    )  # unwinds, so that everything is stopped
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds, so that everything is stopped
     with contextlib.suppress(AttributeError):
         sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:

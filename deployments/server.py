@@ -51,16 +51,12 @@ def _check_free(host: str, port: int) -> None:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-        raise omni.ConfigError(
-            f"cannot listen on {host}:{port} ({reason}); choose another --host or --port"
-        ) from None
+        raise omni.ConfigError(f"cannot listen on {host}:{port} ({reason}); choose another --host or --port") from None
 
 
 def _check_vacant() -> None:
     if APP_NAME in serve.status().applications:
-        raise omni.ConfigError(
-            f"this cluster already serves an application named {APP_NAME}; delete it first"
-        )
+        raise omni.ConfigError(f"this cluster already serves an application named {APP_NAME}; delete it first")
 
 
 def _root_cause(report: str) -> str:

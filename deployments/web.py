@@ -24,9 +24,7 @@ def create_app(pipeline: omni.Pipeline) -> FastAPI:
     @app.post("/v1/chat/completions")
     async def chat_completions(http: Request) -> Response:
         body = await _read_body(http, pipeline.config.limits.max_input_mb)
-        call = await asyncio.to_thread(
-            lambda: parse_chat(_parse_json(body), name, list(pipeline.graph.stages))
-        )
+        call = await asyncio.to_thread(lambda: parse_chat(_parse_json(body), name, list(pipeline.graph.stages)))
         return await chat.complete(pipeline, call)
 
     @app.get("/v1/models")
@@ -56,9 +54,7 @@ def create_app(pipeline: omni.Pipeline) -> FastAPI:
 
 
 async def _read_body(http: Request, max_mb: float) -> bytearray:
-    too_large = HTTPException(
-        413, f"the request body is over {max_mb:g} MB; send less or raise limits.max_input_mb"
-    )
+    too_large = HTTPException(413, f"the request body is over {max_mb:g} MB; send less or raise limits.max_input_mb")
     declared = http.headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > max_mb * 2**20:
         raise too_large
@@ -74,6 +70,4 @@ def _parse_json(body: bytearray) -> Any:
     try:
         return json.loads(body)
     except (ValueError, RecursionError) as error:
-        raise omni.InvalidRequest(
-            f"the request body is not valid JSON: {error}", code="invalid_json"
-        ) from None
+        raise omni.InvalidRequest(f"the request body is not valid JSON: {error}", code="invalid_json") from None

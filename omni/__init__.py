@@ -28,9 +28,9 @@ from omni.functions import stage
 from omni.graph import Graph
 from omni.pipeline import Pipeline
 from omni.ports import Port
+from omni.protocol import Stage, StageContext, StageSpec, Task
 from omni.remote import connect
 from omni.request import Request
-from omni.protocol import Stage, StageContext, StageSpec, Task
 from omni.stream import Stream
 
 __all__ = [

@@ -65,9 +65,7 @@ def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, Payload]
 def _chat_inputs(request: Request, graph: Graph, config: Config) -> Payload:
     """`messages` with a bare {"type": KIND} for each media part, and the media in lists of their own."""
     if "messages" not in graph.inputs:
-        raise InvalidRequest(
-            f"this pipeline takes no messages, but inputs: {', '.join(graph.inputs)}", "messages"
-        )
+        raise InvalidRequest(f"this pipeline takes no messages, but inputs: {', '.join(graph.inputs)}", "messages")
     if not any(part["type"] != "text" or part["text"].strip() for part in request.messages[-1].content):
         raise InvalidRequest("the last message is empty; give it text or audio", "messages")
     inputs: Payload = {"messages": []}
@@ -78,23 +76,15 @@ def _chat_inputs(request: Request, graph: Graph, config: Config) -> Payload:
             if kind != "text":
                 if MEDIA_INPUTS[kind] not in graph.inputs:
                     taken = ["text", *(kind for kind, port in MEDIA_INPUTS.items() if port in graph.inputs)]
-                    message = (
-                        f"{config.served_name} does not take {kind} input; send only {' and '.join(taken)}"
-                    )
+                    message = f"{config.served_name} does not take {kind} input; send only {' and '.join(taken)}"
                     raise InvalidRequest(message, "messages", "unsupported_modality")
                 if turn.role != "user":
-                    raise InvalidRequest(
-                        f"{kind} belongs in a user message, not the {turn.role}'s", "messages"
-                    )
+                    raise InvalidRequest(f"{kind} belongs in a user message, not the {turn.role}'s", "messages")
                 inputs.setdefault(MEDIA_INPUTS[kind], []).append(part[kind])
             parts.append(part if kind == "text" else {"type": kind})
-        inputs["messages"].append(
-            {"role": "system" if turn.role == "developer" else turn.role, "content": parts}
-        )
+        inputs["messages"].append({"role": "system" if turn.role == "developer" else turn.role, "content": parts})
     if config.system_prompt is not None and inputs["messages"][0]["role"] != "system":
-        inputs["messages"].insert(
-            0, {"role": "system", "content": [{"type": "text", "text": config.system_prompt}]}
-        )
+        inputs["messages"].insert(0, {"role": "system", "content": [{"type": "text", "text": config.system_prompt}]})
     return inputs
 
 
@@ -124,9 +114,7 @@ def resolve_voice(asked: str | None, graph: Graph, config: Config) -> str | None
     voice = own.get(aliases.get(asked.lower(), asked).lower())
     if voice is None:
         choices = ", ".join([*graph.voices, *config.voices]) or "none"
-        raise InvalidRequest(
-            f"unknown voice {quote(asked)}; the voices are: {choices}", "voice", "unknown_voice"
-        )
+        raise InvalidRequest(f"unknown voice {quote(asked)}; the voices are: {choices}", "voice", "unknown_voice")
     return voice
 
 
@@ -148,7 +136,5 @@ def merge_sampling(request: Request, graph: Graph, config: Config) -> dict[str, 
             merged[name] = spec.sampling.model_validate(values).model_dump(exclude_unset=True)
         except ValidationError as error:
             message, param = explain(error, f"sampling.{name}.")
-            raise InvalidRequest(
-                f"{message} ({name} takes: {', '.join(spec.sampling.model_fields)})", param
-            ) from None
+            raise InvalidRequest(f"{message} ({name} takes: {', '.join(spec.sampling.model_fields)})", param) from None
     return merged

@@ -112,9 +112,7 @@ def collect(events: Sequence[Event]) -> Reply:
     return Reply(
         request_id=done.request_id,
         text="".join(event.text for event in events if isinstance(event, TextDelta)),
-        audio=Audio(np.concatenate([event.samples for event in sound]), sound[0].sample_rate)
-        if sound
-        else None,
+        audio=Audio(np.concatenate([event.samples for event in sound]), sound[0].sample_rate) if sound else None,
         transcript="\n".join(heard) if heard else None,
         outputs=join({event.name: event.value} for event in events if isinstance(event, TensorDelta)),
         finish_reason=done.finish_reason,

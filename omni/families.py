@@ -48,9 +48,7 @@ def _find(model: str) -> Any:
     model_type = hub.read_config(model).get("model_type")
     if model_type not in families:
         supported = ", ".join(sorted(families.keys() - {"lite"}))
-        raise ConfigError(
-            f"{model} has the architecture {quote(model_type)}; those supported are: {supported}"
-        )
+        raise ConfigError(f"{model} has the architecture {quote(model_type)}; those supported are: {supported}")
     return _load(families[model_type])
 
 
@@ -58,9 +56,7 @@ def _load(entry: EntryPoint) -> Any:
     if entry.module.startswith("stages."):
         loaded = getattr(sys.modules.get("stages"), "__file__", None)
         if clash := (loaded if loaded and not _is_ours(loaded) else shadowing_file(sys.path, ["stages"])):
-            raise ConfigError(
-                f"{clash} hides ray-omni's own `stages` package; rename it, or run from another folder"
-            )
+            raise ConfigError(f"{clash} hides ray-omni's own `stages` package; rename it, or run from another folder")
     return entry.load()
 
 
@@ -93,9 +89,7 @@ def _import_attribute(model: str) -> Any:
 def check_config(graph: Graph, config: Config) -> None:
     for name, stage in config.stages.items():
         if name not in graph.stages:
-            raise ConfigError(
-                f"{config.served_name} has no stage {quote(name)}; it has: {', '.join(graph.stages)}"
-            )
+            raise ConfigError(f"{config.served_name} has no stage {quote(name)}; it has: {', '.join(graph.stages)}")
         allowed = PLACEMENT_KEYS | graph.stages[name].settings
         for key in stage.model_fields_set - allowed:
             raise ConfigError(f"stage {name} has no setting {key}; it has: {', '.join(sorted(allowed))}")

@@ -76,12 +76,8 @@ class _FunctionStage(Stage):
 
     @staticmethod
     def _named(task: Task, result: Any) -> dict[str, Any]:
-        if len(task.declared) == 1 and not (
-            isinstance(result, dict) and result.keys() == task.declared.keys()
-        ):
+        if len(task.declared) == 1 and not (isinstance(result, dict) and result.keys() == task.declared.keys()):
             return dict.fromkeys(task.declared, result)
         if not isinstance(result, dict):
-            raise TypeError(
-                f"a stage with several outputs returns a dict of them, not {type(result).__name__}"
-            )
+            raise TypeError(f"a stage with several outputs returns a dict of them, not {type(result).__name__}")
         return result

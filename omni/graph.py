@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
 
 from omni.errors import ConfigError, InvalidRequest, quote
 from omni.messages import FRONT, Route
@@ -29,7 +30,7 @@ class Graph:
         self.stages = {spec.name: spec for spec in stages}
         self.voices = tuple(voices)
         self._feeds: dict[str, dict[str, str]] = {name: {} for name in names}  # stage -> input -> source
-        for source, target in zip(names, names[1:], strict=False) if edges is None else edges:
+        for source, target in pairwise(names) if edges is None else edges:
             self._connect(source, target)
         try:
             order = TopologicalSorter({name: feeds.values() for name, feeds in self._feeds.items()})
@@ -45,19 +46,13 @@ class Graph:
         edge = f"edge {source} -> {target}"
         for name in (source, target):
             if name not in self.stages:
-                raise ConfigError(
-                    f"{edge}: no stage is named {quote(name)}; there are {', '.join(self.stages)}"
-                )
+                raise ConfigError(f"{edge}: no stage is named {quote(name)}; there are {', '.join(self.stages)}")
         made, taken = self.stages[source].outputs, self.stages[target].inputs
         if not made.keys() & taken.keys():
-            raise ConfigError(
-                f"{edge} carries nothing: {source} makes {list(made)}, {target} takes {list(taken)}"
-            )
+            raise ConfigError(f"{edge} carries nothing: {source} makes {list(made)}, {target} takes {list(taken)}")
         for port in made.keys() & taken.keys():
             if not taken[port].accepts(made[port]):
-                raise ConfigError(
-                    f"{edge}: {quote(port)} leaves as {made[port]} but must arrive as {taken[port]}"
-                )
+                raise ConfigError(f"{edge}: {quote(port)} leaves as {made[port]} but must arrive as {taken[port]}")
             if (other := self._feeds[target].setdefault(port, source)) != source:
                 raise ConfigError(f"{edge}: {quote(port)} already comes from {other}; rename one of them")
 
@@ -119,9 +114,7 @@ class Graph:
             edges[name, FRONT] = edges.get((name, FRONT), frozenset()) | {port}
         return Route(tuple(name for name in self.stages if name in needed), edges, outputs)
 
-    def _missing(
-        self, goal: str, stage: str, given: Collection[str], runnable: Collection[str]
-    ) -> InvalidRequest:
+    def _missing(self, goal: str, stage: str, given: Collection[str], runnable: Collection[str]) -> InvalidRequest:
         """Follow the first unmet input upstream, to the one that the request should have brought."""
         inputs, feeds = self.stages[stage].inputs, self._feeds[stage]
         unmet = [port for port in inputs if port not in given and feeds.get(port) not in runnable]

@@ -39,9 +39,7 @@ def fetch_checkpoint(model: str, revision: str | None = None) -> Path:
         from huggingface_hub import snapshot_download
 
         with _explained(model):
-            found = snapshot_download(
-                model, revision=revision, allow_patterns=_CHECKPOINT_FILES, ignore_patterns="*/*"
-            )
+            found = snapshot_download(model, revision=revision, allow_patterns=_CHECKPOINT_FILES, ignore_patterns="*/*")
         folder = Path(str(found))
     if not _is_complete(folder):
         hint = "" if _is_folder(model) else "; if it has them on the hub, check the network and try again"
@@ -51,21 +49,13 @@ def fetch_checkpoint(model: str, revision: str | None = None) -> Path:
 
 def weight_files(folder: Path) -> list[Path]:
     index = folder / "model.safetensors.index.json"
-    names = (
-        set(json.loads(index.read_bytes())["weight_map"].values())
-        if index.is_file()
-        else {"model.safetensors"}
-    )
+    names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.is_file() else {"model.safetensors"}
     return [folder / name for name in sorted(names)]
 
 
 def _is_complete(folder: Path) -> bool:
-    has_vocabulary = any(
-        (folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")
-    )
-    return has_vocabulary and all(
-        path.is_file() for path in [folder / "tokenizer_config.json", *weight_files(folder)]
-    )
+    has_vocabulary = any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model"))
+    return has_vocabulary and all(path.is_file() for path in [folder / "tokenizer_config.json", *weight_files(folder)])
 
 
 def _is_folder(model: str) -> bool:
@@ -87,6 +77,4 @@ def _explained(what: str) -> Iterator[None]:
         ) from error
     except Exception as error:  # the hub's client raises its own errors, the HTTP library's and OSError
         reason = " ".join(str(error).split())[:300]
-        raise ConfigError(
-            f"cannot download the model {what}; check its name and your access: {reason}"
-        ) from error
+        raise ConfigError(f"cannot download the model {what}; check its name and your access: {reason}") from error

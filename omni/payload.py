@@ -39,9 +39,7 @@ class _Saved:
 
 
 def is_tensor(value: object) -> bool:
-    kind = getattr(
-        sys.modules.get("torch"), "Tensor", None
-    )  # another thread may be half-way through the import
+    kind = getattr(sys.modules.get("torch"), "Tensor", None)  # another thread may be half-way through the import
     return kind is not None and isinstance(value, kind)
 
 
@@ -58,9 +56,7 @@ def pack(value: Any, key: str = "", depth: int = 0) -> Any:
         return {name: pack(item, f"{key}.{name}" if key else name, depth + 1) for name, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(pack(item, f"{key}[{i}]", depth + 1) for i, item in enumerate(value))
-    if (
-        type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic)
-    ) and not value.dtype.hasobject:
+    if (type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic)) and value.dtype.kind in "biufcSU":
         return np.asarray(value, order="C") if isinstance(value, np.ndarray) else value
     if is_tensor(value) and not (value.is_meta or value.is_nested):
         return _pack_tensor(value)

@@ -83,9 +83,7 @@ class Pipeline(Client):
     @property
     def healthy(self) -> bool:
         """Whether every stage has a replica that is ready."""
-        ready = {
-            address.stage for address in self._runtime.addresses if self._router.state(address) == "ready"
-        }
+        ready = {address.stage for address in self._runtime.addresses if self._router.state(address) == "ready"}
         return ready == self.graph.stages.keys()
 
     def close(self) -> None:

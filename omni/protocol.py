@@ -54,9 +54,7 @@ class Task:
         """Send one chunk. Its arrays and tensors must not change until the step returns."""
         for name, value in values.items():
             if name not in self.declared:
-                raise TypeError(
-                    f"{quote(name)} is not a declared output; those are: {', '.join(self.declared)}"
-                )
+                raise TypeError(f"{quote(name)} is not a declared output; those are: {', '.join(self.declared)}")
             self.declared[name].check(name, value)
         self.emitted.append(pack({name: value for name, value in values.items() if name in self.wanted}))
 

@@ -36,9 +36,7 @@ class _Deployment(Client):
             try:
                 self._handle = serve.get_app_handle(app)
             except RayServeException as error:
-                raise ConfigError(
-                    f"no Serve application is named {app!r}; start one with `omni serve`"
-                ) from error
+                raise ConfigError(f"no Serve application is named {app!r}; start one with `omni serve`") from error
             self._loop = asyncio.new_event_loop()
             threading.Thread(target=self._loop.run_forever, name="omni-connect", daemon=True).start()
             undo.callback(self._loop.call_soon_threadsafe, self._loop.stop)
@@ -53,14 +51,12 @@ class _Deployment(Client):
 
     def _submit(self, request: Request) -> Stream:
         request_id, mailbox = request.id or uuid.uuid4().hex, Mailbox()
-        future = self._open[mailbox] = self._run(
-            self._pump(request.model_copy(update={"id": request_id}), mailbox)
-        )
+        future = self._open[mailbox] = self._run(self._pump(request.model_copy(update={"id": request_id}), mailbox))
         future.add_done_callback(lambda _: self._open.pop(mailbox, None))
         return Stream(request_id, mailbox, future.cancel)
 
     async def _pump(self, request: Request, mailbox: Mailbox) -> None:
-        events = None
+        events: Any = None
         try:
             events = self._handle.options(stream=True).stream.remote(request)
             async for event in events:

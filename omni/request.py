@@ -118,10 +118,6 @@ def as_request(request: RequestLike, **fields: Any) -> Request:
         return Request(**{**dict(request), **fields}) if fields else request
     if isinstance(request, str):
         request = {"messages": [{"role": "user", "content": request}]}
-    if request is not None and not (
-        isinstance(request, Mapping) and all(isinstance(k, str) for k in request)
-    ):
-        raise InvalidRequest(
-            f"a request is an omni.Request, a dict or a string, not {type(request).__name__}"
-        )
+    if request is not None and not (isinstance(request, Mapping) and all(isinstance(k, str) for k in request)):
+        raise InvalidRequest(f"a request is an omni.Request, a dict or a string, not {type(request).__name__}")
     return Request(**{**(request or {}), **fields})

@@ -57,9 +57,7 @@ class _EventResponse(StreamingResponse):
 
 
 async def _lines(events: omni.Stream, call: ChatCall) -> AsyncIterator[str]:
-    head = _head("chat.completion.chunk", events.request_id, call) | (
-        {"usage": None} if call.include_usage else {}
-    )
+    head = _head("chat.completion.chunk", events.request_id, call) | ({"usage": None} if call.include_usage else {})
     resampler = Resampler(RATE)
 
     def line(delta: dict[str, Any], finish_reason: str | None = None) -> str:
@@ -70,9 +68,7 @@ async def _lines(events: omni.Stream, call: ChatCall) -> AsyncIterator[str]:
     try:
         async for event in events:
             if isinstance(event, omni.TextDelta):
-                yield line(
-                    {"audio": {"transcript": event.text}} if call.audio_format else {"content": event.text}
-                )
+                yield line({"audio": {"transcript": event.text}} if call.audio_format else {"content": event.text})
             elif isinstance(event, omni.AudioDelta):
                 if len(samples := resampler.push(event.samples, event.sample_rate)):
                     yield line({"audio": {"data": _base64(pcm16(samples))}})

@@ -19,9 +19,7 @@ _STATUS = {
 
 
 def unknown_model(asked: str, served: str) -> omni.InvalidRequest:
-    return omni.InvalidRequest(
-        f"unknown model {quote(asked)}; this server has {served!r}", "model", "model_not_found"
-    )
+    return omni.InvalidRequest(f"unknown model {quote(asked)}; this server has {served!r}", "model", "model_not_found")
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
@@ -33,9 +31,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         status = 404 if code == "model_not_found" else status
     elif isinstance(error, HTTPException):
         message, status = error.detail, error.status_code
-    kind = (
-        "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
-    )
+    kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 

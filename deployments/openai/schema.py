@@ -85,20 +85,12 @@ def parse_chat(data: Any, served: str, stages: list[str]) -> ChatCall:
         raise unknown_model(str(body.model), served)
 
     audio = body.audio or _AudioOptions()
-    audio_format = (
-        (audio.format or ("pcm16" if body.stream else "wav")) if "audio" in body.modalities else None
-    )
+    audio_format = (audio.format or ("pcm16" if body.stream else "wav")) if "audio" in body.modalities else None
     if body.audio and not audio_format:
-        raise omni.InvalidRequest(
-            'audio is set, but modalities lacks "audio"; add it or remove audio', "modalities"
-        )
+        raise omni.InvalidRequest('audio is set, but modalities lacks "audio"; add it or remove audio', "modalities")
     if body.stream and audio_format not in (None, "pcm16"):
-        raise omni.InvalidRequest(
-            f"streamed audio is pcm16, not {audio_format}; set audio.format", "audio.format"
-        )
-    _alias(
-        fields, "voice", "audio.voice", audio.voice.id if isinstance(audio.voice, _VoiceId) else audio.voice
-    )
+        raise omni.InvalidRequest(f"streamed audio is pcm16, not {audio_format}; set audio.format", "audio.format")
+    _alias(fields, "voice", "audio.voice", audio.voice.id if isinstance(audio.voice, _VoiceId) else audio.voice)
     _alias(fields, "max_tokens", "max_completion_tokens", body.max_completion_tokens)
     _alias(fields, "sampling", "sampling_params_list", _by_stage(body.sampling_params_list, stages) or None)
     request = omni.Request(

@@ -4,29 +4,45 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omni.engine.cache import Layout, Prefill
+from omni.engine.cache import BLOCK_SIZE, Context, Layout, Pages
 
 
 def paged_attention(query: Tensor, key_value: Tensor, cache: Tensor, layout: Layout) -> Tensor:
     """Store this step's keys and values, then attend.
 
-    query [rows, heads, dim]; key_value [rows, 2 * kv_heads, dim]; cache [2 * kv_heads, blocks, slots, dim].
-    Returns [rows, heads, dim].
+    query [rows, heads, dim]; key_value [rows, 2 * kv_heads, dim]; cache [2 * kv_heads, slots, dim].
+    Returns [rows, heads * dim].
     """
-    cache[:, layout.write_block, layout.write_slot] = key_value.transpose(0, 1)
-    if not layout.prefills:
-        return _attend_singles(query, cache, layout)
-    parts = [_attend_singles(query[: layout.singles], cache, layout)] if layout.singles else []
-    return torch.cat(parts + [_attend_prefill(query[piece.rows], cache, piece) for piece in layout.prefills])
+    cache.index_copy_(1, layout.slots, key_value.transpose(0, 1))
+    parts = [_attend_pages(query[: layout.pages.rows], cache, layout.pages)] if layout.pages else []
+    parts += [_attend_context(query[context.rows], cache, context) for context in layout.contexts]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def _attend_singles(query: Tensor, cache: Tensor, layout: Layout) -> Tensor:
+def _gather(cache: Tensor, blocks: Tensor) -> Tensor:
+    return cache.unflatten(1, (-1, BLOCK_SIZE)).index_select(1, blocks)  # [2 * kv_heads, blocks, slots, dim]
+
+
+def _attend_context(query: Tensor, cache: Tensor, context: Context) -> Tensor:
+    if isinstance(context.blocks, slice):
+        seen = cache.narrow(1, context.blocks.start * BLOCK_SIZE, context.length)
+    else:
+        seen = _gather(cache, context.blocks).flatten(1, 2).narrow(1, 0, context.length)
+    keys, values = seen.unsqueeze(0).chunk(2, 1)  # each [1, kv_heads, length, dim]
+    if context.mask is None:  # the heads that share a key pass as its rows, so that it is read once
+        grouped = query.view(1, keys.shape[1], -1, keys.shape[3])
+        return F.scaled_dot_product_attention(grouped, keys, values).reshape(1, -1)
+    out = F.scaled_dot_product_attention(query.transpose(0, 1)[None], keys, values, context.mask, enable_gqa=True)
+    return out[0].transpose(0, 1).flatten(1)
+
+
+def _attend_pages(query: Tensor, cache: Tensor, pages: Pages) -> Tensor:
     """Score each page against its owner's query, then take one softmax over all of an owner's pages."""
-    rows, heads, dim = query.shape
-    owner = layout.owner
-    keys, values = cache.index_select(1, layout.pages).chunk(2)  # each [kv_heads, pages, slots, dim]
+    rows, _, dim = query.shape
+    owner = pages.owner
+    keys, values = _gather(cache, pages.blocks).chunk(2)
     grouped = query.view(rows, len(keys), -1, dim).transpose(0, 1)  # [kv_heads, rows, group, dim]
-    scores = torch.add(layout.bias, grouped.index_select(1, owner) @ keys.mT, alpha=dim**-0.5)  # float32
+    scores = torch.add(pages.bias, grouped.index_select(1, owner) @ keys.mT, alpha=dim**-0.5)  # float32
     page_top = scores.amax(-1, keepdim=True)  # [kv_heads, pages, group, 1]
     top = page_top.new_full((*grouped.shape[:3], 1), -torch.inf)
     top.scatter_reduce_(1, owner.view(1, -1, 1, 1).expand_as(page_top), page_top, "amax")
@@ -34,14 +50,4 @@ def _attend_singles(query: Tensor, cache: Tensor, layout: Layout) -> Tensor:
     # The last column sums the weights, so one pass gathers both numerator and denominator.
     paged = torch.cat([weights.to(values.dtype) @ values, weights.sum(-1, keepdim=True)], -1)
     sums = paged.new_zeros((*grouped.shape[:3], dim + 1)).index_add_(1, owner, paged)
-    return (sums[..., :dim] / sums[..., dim:]).transpose(0, 1).reshape(rows, heads, dim).to(query.dtype)
-
-
-def _attend_prefill(query: Tensor, cache: Tensor, piece: Prefill) -> Tensor:
-    keys, values = (
-        cache.index_select(1, piece.pages).flatten(1, 2)[None].chunk(2, 1)
-    )  # [1, kv_heads, context, dim]
-    out = F.scaled_dot_product_attention(
-        query.transpose(0, 1)[None], keys, values, piece.mask, enable_gqa=True
-    )
-    return out[0].transpose(0, 1)
+    return (sums[..., :dim] / sums[..., dim:]).transpose(0, 1).reshape(rows, -1).to(query.dtype)

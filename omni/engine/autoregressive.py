@@ -47,10 +47,8 @@ class AutoregressiveStage(Stage):
         config = context.config
         self.decoder = decoder
         self.cache = decoder.new_cache(config.kv_cache_mb)
-        self.scheduler = scheduler.Scheduler(
-            self.cache.blocks, BLOCK_SIZE, config.max_batch, config.prefill_chunk
-        )
-        self.padded = decoder.device.type == "cuda"  # on the CPU, padding is only more work
+        self.scheduler = scheduler.Scheduler(self.cache.blocks, BLOCK_SIZE, config.max_batch, config.prefill_chunk)
+        self.bucketed = decoder.device.type == "cuda"
         self._warm_up()
 
     def embed(self, task: Task, rows: range) -> Tensor:
@@ -71,11 +69,9 @@ class AutoregressiveStage(Stage):
 
     @torch.inference_mode()
     def step(self, batch: Sequence[Task]) -> None:
-        spans = sorted(
-            ((task, self.scheduler.span(task.state)) for task in batch), key=lambda s: len(s[1]) > 1
-        )
-        layout = self.cache.lay_out([(rows, task.state.blocks) for task, rows in spans], self.padded)
-        padding = len(layout.write_slot) - sum(len(rows) for _, rows in spans)
+        spans = sorted(((task, self.scheduler.span(task.state)) for task in batch), key=lambda s: len(s[1]) > 1)
+        layout = self.cache.lay_out([(rows, task.state.blocks) for task, rows in spans], self.bucketed)
+        padding = len(layout.slots) - sum(len(rows) for _, rows in spans)
         x = torch.cat([self.embed(task, rows) for task, rows in spans]).to(self.decoder.dtype)
         positions = torch.tensor([row for _, rows in spans for row in rows] + [0] * padding, device=x.device)
         x = torch.nn.functional.pad(x, (0, 0, 0, padding))
@@ -108,9 +104,5 @@ class AutoregressiveStage(Stage):
     @torch.inference_mode()
     def _warm_up(self) -> None:
         for rows in (range(8), range(8, 9)):
-            x = torch.zeros(
-                len(rows), self.decoder.width, dtype=self.decoder.dtype, device=self.decoder.device
-            )
-            self.decoder(
-                x, torch.tensor(rows, device=x.device), self.cache, self.cache.lay_out([(rows, [0])])
-            )
+            x = torch.zeros(len(rows), self.decoder.width, dtype=self.decoder.dtype, device=self.decoder.device)
+            self.decoder(x, torch.tensor(rows, device=x.device), self.cache, self.cache.lay_out([(rows, [0])]))

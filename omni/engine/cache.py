@@ -8,30 +8,36 @@ from torch import Tensor
 
 BLOCK_SIZE = 32
 
+Span = tuple[range, list[int]]  # a sequence's new rows, and its blocks
+
 
 @dataclass(frozen=True)
-class Prefill:
-    """Several rows of one sequence."""
+class Context:
+    """What one sequence's rows attend to."""
 
     rows: slice  # within the step
-    pages: Tensor  # [pages] its blocks, in order
-    mask: Tensor  # [rows, pages * BLOCK_SIZE] True where a row may look
+    blocks: Tensor | slice  # a slice when they lie side by side, which saves gathering them
+    length: int
+    mask: Tensor | None  # [rows, length] True where a row may look; a single row sees everything
+
+
+@dataclass(frozen=True)
+class Pages:
+    """The blocks of sequences with one row each, listed flat, so the work follows the sum of their contexts."""
+
+    blocks: Tensor  # [pages]
+    owner: Tensor  # [pages] the row that reads each page
+    bias: Tensor  # [pages, 1, BLOCK_SIZE] 0 for a filled slot, -inf for an empty one
+    rows: int
 
 
 @dataclass(frozen=True)
 class Layout:
-    """One step's rows: first `singles` sequences with one row each, then the prefills.
+    """One step's rows: first those of `pages`, then those of `contexts`."""
 
-    The singles' blocks are listed flat, so the work follows the sum of their contexts.
-    """
-
-    write_block: Tensor  # [rows]
-    write_slot: Tensor  # [rows]
-    singles: int
-    pages: Tensor  # [pages]
-    owner: Tensor  # [pages] the row that reads each page
-    bias: Tensor  # [pages, 1, BLOCK_SIZE] 0 for a filled slot, -inf for an empty one
-    prefills: tuple[Prefill, ...]
+    slots: Tensor  # [rows] where each row's key and value go: block * BLOCK_SIZE + slot
+    pages: Pages | None
+    contexts: tuple[Context, ...]
 
 
 def bucket(count: int) -> int:
@@ -51,53 +57,55 @@ class KVCache:
         block_bytes = layers * 2 * kv_heads * BLOCK_SIZE * head_dim * dtype.itemsize
         self.blocks = max(1, int(megabytes * 2**20) // block_bytes - 1)
         self._scratch = self.blocks  # one more block, where padding writes and reads
-        # [layers, key heads then value heads, blocks, slots, head_dim]; on the CPU, untouched pages cost nothing
-        shape = (layers, 2 * kv_heads, self.blocks + 1, BLOCK_SIZE, head_dim)
+        # [layers, key heads then value heads, blocks * BLOCK_SIZE, head_dim]. On the CPU, untouched pages are free.
+        shape = (layers, 2 * kv_heads, (self.blocks + 1) * BLOCK_SIZE, head_dim)
         self.data = torch.empty(shape, dtype=dtype, device=device)
-        self.data[:, :, self._scratch] = 0
+        self.data[:, :, -BLOCK_SIZE:] = 0
         self.layers = self.data.unbind()
 
-    def lay_out(self, spans: Sequence[tuple[range, list[int]]], padded: bool = False) -> Layout:
-        """`spans` holds each sequence's (new rows, blocks), those with one row first.
+    def lay_out(self, spans: Sequence[Span], bucketed: bool = False) -> Layout:
+        """`spans` with one row come first.
 
-        With `padded`, a step of singles is filled up to a power of two of rows and of pages, so that
-        a few shapes cover every decode step.
+        With `bucketed`, those go through flat pages, and a step of nothing else is padded to a power of two
+        of rows and of pages, so that a few shapes cover every decode step. A GPU needs that; on the CPU, one
+        fused call for each sequence is faster.
         """
-        singles = [span for span in spans if len(span[0]) == 1]
-        if padded and len(singles) == len(spans):
-            spans = singles = singles + [(range(1), [self._scratch])] * (bucket(len(singles)) - len(singles))
-        write_block = [blocks[row // BLOCK_SIZE] for rows, blocks in spans for row in rows]
-        write_slot = [row % BLOCK_SIZE for rows, _ in spans for row in rows]
-        # Attention reads whole blocks, and a masked NaN left by another request would still poison the sum.
-        if fresh := [block for block, slot in zip(write_block, write_slot, strict=True) if slot == 0]:
-            self.data.index_fill_(2, self._tensor(fresh), 0)
+        singles = [span for span in spans if bucketed and len(span[0]) == 1]
+        others = spans[len(singles) :]
+        if not others:
+            singles += [(range(1), [self._scratch])] * (bucket(len(singles)) - len(singles))
+        slots = [
+            blocks[row // BLOCK_SIZE] * BLOCK_SIZE + row % BLOCK_SIZE
+            for rows, blocks in [*singles, *others]
+            for row in rows
+        ]
+        # Pages are read whole, and a masked NaN left by another request would still poison the sum.
+        if bucketed and (fresh := [slot // BLOCK_SIZE for slot in slots if slot % BLOCK_SIZE == 0]):
+            self.data.unflatten(2, (-1, BLOCK_SIZE)).index_fill_(2, self._tensor(fresh), 0)
+        contexts, start = [], len(singles)
+        for rows, blocks in others:
+            contexts.append(self._context(slice(start, start := start + len(rows)), rows, blocks))
+        return Layout(self._tensor(slots), self._pages(singles) if singles else None, tuple(contexts))
 
+    def _context(self, place: slice, rows: range, blocks: list[int]) -> Context:
+        used = blocks[: -(-rows.stop // BLOCK_SIZE)]
+        run = range(used[0], used[0] + len(used))
+        mask = None
+        if len(rows) > 1:
+            mask = torch.ones(len(rows), rows.stop, dtype=torch.bool, device=self.data.device).tril_(rows.start)
+        return Context(place, slice(run.start, run.stop) if used == list(run) else self._tensor(used), rows.stop, mask)
+
+    def _pages(self, singles: Sequence[Span]) -> Pages:
         pages = [  # (block, owner, filled slots)
             (blocks[start // BLOCK_SIZE], owner, rows.stop - start)
             for owner, (rows, blocks) in enumerate(singles)
             for start in range(0, rows.stop, BLOCK_SIZE)
         ]
-        if padded and pages:
-            pages += [(self._scratch, 0, 0)] * (bucket(len(pages)) - len(pages))
-        blocks, owner, filled = self._tensor(pages).view(-1, 3).T.contiguous()
+        pages += [(self._scratch, 0, 0)] * (bucket(len(pages)) - len(pages))
+        blocks, owner, filled = self._tensor(pages).T.contiguous()
         empty = torch.arange(BLOCK_SIZE, device=self.data.device) >= filled[:, None, None]
         bias = torch.zeros_like(empty, dtype=torch.float32).masked_fill_(empty, -torch.inf)
-
-        prefills, row = [], len(singles)
-        for rows, own in spans[len(singles) :]:
-            used = own[: -(-rows.stop // BLOCK_SIZE)]
-            mask = torch.ones(len(rows), len(used) * BLOCK_SIZE, dtype=torch.bool, device=self.data.device)
-            prefills.append(Prefill(slice(row, row + len(rows)), self._tensor(used), mask.tril_(rows.start)))
-            row += len(rows)
-        return Layout(
-            self._tensor(write_block),
-            self._tensor(write_slot),
-            len(singles),
-            blocks,
-            owner,
-            bias,
-            tuple(prefills),
-        )
+        return Pages(blocks, owner, bias, len(singles))
 
     def _tensor(self, values: Sequence[object]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.data.device)

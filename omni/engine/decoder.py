@@ -1,15 +1,17 @@
-"""The one transformer decoder: embeddings in, hidden states out, over the paged cache."""
+"""The one transformer decoder: embeddings in, hidden states out, over the paged cache.
+
+On a CPU, half of a decode step is the cost of calling operators, so the code below calls few.
+"""
 
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from omni.engine.attention import paged_attention
 from omni.engine.cache import KVCache, Layout
-from omni.engine.linear import Linear, linear
+from omni.engine.layers import Function, fused, gated_mlp, rms_norm
 from omni.engine.weights import Weights
 
 Attention = Callable[[Tensor, Tensor, Tensor, Layout], Tensor]
@@ -25,12 +27,9 @@ class Decoder:
         self.heads: int = config.num_attention_heads
         self.kv_heads: int = config.num_key_value_heads
         self.head_dim: int = getattr(config, "head_dim", None) or self.width // self.heads
-        self.eps: float = config.rms_norm_eps
         self.attention: Attention = paged_attention
-        self.layers = [
-            _Layer(self, config, weights, f"{prefix}layers.{i}.") for i in range(config.num_hidden_layers)
-        ]
-        self.final_norm = weights.take(f"{prefix}norm.weight").to(dtype)
+        self.layers = [_Layer(self, config, weights, f"{prefix}layers.{i}.") for i in range(config.num_hidden_layers)]
+        self.final_norm = rms_norm(weights.take(f"{prefix}norm.weight"), config.rms_norm_eps, dtype)
         frequencies, self._rope_gain = _rope_frequencies(config, self.head_dim)
         self._frequencies = frequencies.to(self.device)
 
@@ -45,64 +44,43 @@ class Decoder:
         Returns the final, normed hidden states, and for each n in `taps` the states after n layers.
         Nothing here reads a tensor's values on the host, so a CUDA graph can capture it.
         """
-        angles = positions[:, None, None].float() * self._frequencies  # [rows, 1, head_dim / 2]
+        angles = positions[:, None, None, None].float() * self._frequencies  # [rows, 1, 1, head_dim / 2]
         cos, sin = ((wave * self._rope_gain).to(self.dtype) for wave in (angles.cos(), angles.sin()))
-        cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+        sin = torch.cat([-sin, sin], 2)
         tapped = {0: x} if 0 in taps else {}
-        for done, (layer, pages) in enumerate(zip(self.layers, cache.layers, strict=True), 1):
-            x = x + self._attend(layer, self._norm(x, layer.attention_norm), cos, sin, pages, layout)
-            x = x + layer.mlp(self._norm(x, layer.mlp_norm))
+        for done, (layer, stored) in enumerate(zip(self.layers, cache.layers, strict=True), 1):
+            x = layer.out(self._attend(layer, layer.attention_norm(x), cos, sin, stored, layout)).add_(x)
+            x = layer.mlp(layer.mlp_norm(x)).add_(x)
             if done in taps:
                 tapped[done] = x
-        return self._norm(x, self.final_norm), tapped
+        return self.final_norm(x), tapped
 
-    def _attend(
-        self, layer: "_Layer", x: Tensor, cos: Tensor, sin: Tensor, pages: Tensor, layout: Layout
-    ) -> Tensor:
-        qkv = layer.qkv(x).view(len(x), -1, self.head_dim)  # [rows, heads + 2 * kv_heads, head_dim]
-        query_key = qkv[:, : self.heads + self.kv_heads]
+    def _attend(self, layer: "_Layer", x: Tensor, cos: Tensor, sin: Tensor, stored: Tensor, layout: Layout) -> Tensor:
+        rows, turned = x.shape[0], self.heads + self.kv_heads
+        qkv = layer.qkv(x).view(rows, -1, self.head_dim)  # [rows, heads + 2 * kv_heads, head_dim]
+        query_key = qkv.narrow(1, 0, turned)
         if layer.qk_norm is not None:
-            query_key.copy_(self._norm(query_key, layer.qk_norm))
-        swapped = query_key.roll(self.head_dim // 2, -1)
-        query_key.mul_(cos).addcmul_(swapped, sin)
-        return layer.out(self.attention(qkv[:, : self.heads], qkv[:, self.heads :], pages, layout).flatten(1))
-
-    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return F.rms_norm(x, x.shape[-1:], eps=self.eps) * weight
+            query_key.copy_(layer.qk_norm(query_key))
+        halves = query_key.view(rows, turned, 2, -1)
+        swapped = halves.flip(2)
+        halves.mul_(cos).addcmul_(swapped, sin)
+        query, key_value = qkv.split_with_sizes((self.heads, 2 * self.kv_heads), 1)
+        return self.attention(query, key_value, stored, layout)
 
 
 class _Layer:
     def __init__(self, decoder: Decoder, config: Any, weights: Weights, prefix: str) -> None:
-        dtype, attention = decoder.dtype, f"{prefix}self_attn."
-        self.attention_norm = weights.take(f"{prefix}input_layernorm.weight").to(dtype)
-        self.mlp_norm = weights.take(f"{prefix}post_attention_layernorm.weight").to(dtype)
+        dtype, eps, attention = decoder.dtype, config.rms_norm_eps, f"{prefix}self_attn."
+        self.attention_norm = rms_norm(weights.take(f"{prefix}input_layernorm.weight"), eps, dtype)
+        self.mlp_norm = rms_norm(weights.take(f"{prefix}post_attention_layernorm.weight"), eps, dtype)
         self.qkv = fused(weights, dtype, *(f"{attention}{name}_proj" for name in "qkv"))
         self.out = fused(weights, dtype, f"{attention}o_proj")
-        self.qk_norm: Tensor | None = None  # [heads + kv_heads, head_dim]
+        self.qk_norm: Function | None = None
         if config.model_type.startswith("qwen3"):
-            query, key = (weights.take(f"{attention}{name}_norm.weight").to(dtype) for name in "qk")
-            self.qk_norm = torch.cat([query.expand(decoder.heads, -1), key.expand(decoder.kv_heads, -1)])
-        self.mlp = _gated_mlp(weights, dtype, f"{prefix}mlp.")
-
-
-def _gated_mlp(weights: Weights, dtype: torch.dtype, prefix: str) -> Linear:
-    gate_up = fused(weights, dtype, f"{prefix}gate_proj", f"{prefix}up_proj")
-    down = fused(weights, dtype, f"{prefix}down_proj")
-
-    def mlp(x: Tensor) -> Tensor:
-        gate, up = gate_up(x).chunk(2, -1)
-        return down(F.silu(gate).mul_(up))
-
-    return mlp
-
-
-def fused(weights: Weights, dtype: torch.dtype, *names: str) -> Linear:
-    """The named linear layers as one product, their outputs side by side."""
-    weight = torch.cat([weights.take(f"{name}.weight") for name in names])
-    bias = (
-        torch.cat([weights.take(f"{name}.bias") for name in names]) if f"{names[0]}.bias" in weights else None
-    )
-    return linear(weight, bias, dtype)
+            query, key = (weights.take(f"{attention}{name}_norm.weight") for name in "qk")
+            by_head = torch.cat([query.expand(decoder.heads, -1), key.expand(decoder.kv_heads, -1)])
+            self.qk_norm = rms_norm(by_head, eps, dtype)
+        self.mlp = gated_mlp(weights, dtype, f"{prefix}mlp.")
 
 
 def _rope_frequencies(config: Any, head_dim: int) -> tuple[Tensor, float]:

@@ -16,9 +16,7 @@ class ChatTokenizer:
 
     def __init__(self, tokenizer: Any) -> None:
         if not tokenizer.chat_template:
-            raise ConfigError(
-                f"{tokenizer.name_or_path} has no chat template; choose an instruction-tuned model"
-            )
+            raise ConfigError(f"{tokenizer.name_or_path} has no chat template; choose an instruction-tuned model")
         self._tokenizer = tokenizer
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()
@@ -46,13 +44,9 @@ class ChatTokenizer:
             return [hide(item) for item in value] if isinstance(value, list | tuple) else value
 
         try:
-            text = self._tokenizer.apply_chat_template(
-                hide(messages), add_generation_prompt=True, tokenize=False
-            )
+            text = self._tokenizer.apply_chat_template(hide(messages), add_generation_prompt=True, tokenize=False)
         except TemplateError as error:
-            raise InvalidRequest(
-                f"the model's chat template refuses these messages: {error}", "messages"
-            ) from None
+            raise InvalidRequest(f"the model's chat template refuses these messages: {error}", "messages") from None
         if mark not in text:
             return _encode(self._backend, text)
         tokens = []

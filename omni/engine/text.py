@@ -55,9 +55,7 @@ class Detokenizer:
         safe = self._find_stop(text)
         self.stopped = safe is not None
         if safe is None:
-            open_ends = (
-                at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stop)
-            )
+            open_ends = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stop))
             safe = next(open_ends, len(text))
         released = []
         while self._held and len(self._held[0].text) <= safe:

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoTokenizer
 from omni.engine import scheduler
 from omni.engine.autoregressive import AutoregressiveStage, Piece, device_and_dtype
 from omni.engine.decoder import Decoder
-from omni.engine.linear import linear
+from omni.engine.layers import linear
 from omni.engine.prompt import ChatTokenizer
 from omni.engine.sampler import sample
 from omni.engine.text import Detokenizer, Release
@@ -73,9 +73,7 @@ class Thinker(AutoregressiveStage):
         room = min(self.context_length, self.scheduler.capacity) - len(prompt)
         if room < 1:
             raise self._too_long(f"the prompt has {len(prompt)} tokens", "shorten it")
-        max_tokens = settings.max_tokens or min(
-            room, max(DEFAULT_MAX_TOKENS, len(forced), settings.min_tokens)
-        )
+        max_tokens = settings.max_tokens or min(room, max(DEFAULT_MAX_TOKENS, len(forced), settings.min_tokens))
         if max_tokens > room:
             asked = f"the prompt has {len(prompt)} tokens and max_tokens is {max_tokens}"
             raise self._too_long(asked, f"lower max_tokens to {room}")
@@ -95,7 +93,9 @@ class Thinker(AutoregressiveStage):
     def _too_long(self, problem: str, fix: str) -> InvalidRequest:
         limit = f"the model's context is {self.context_length} tokens; {fix}"
         if self.scheduler.capacity < self.context_length:
-            limit = f"the KV cache holds {self.scheduler.capacity} tokens; {fix} or raise {self.context.name}.kv_cache_mb"
+            limit = (
+                f"the KV cache holds {self.scheduler.capacity} tokens; {fix} or raise {self.context.name}.kv_cache_mb"
+            )
         return InvalidRequest(f"{problem}, but {limit}", "messages", "context_length_exceeded")
 
     def open(self, task: Task) -> None:

@@ -36,9 +36,7 @@ def decode_audio(source: Any, rate: int, max_seconds: float, what: str = "the au
         try:
             samples = _from_file(file_bytes(source, what), rate, max_seconds, what)
         except (av.FFmpegError, OSError, ValueError):
-            raise _refusal(
-                f"{what} cannot be decoded; send a whole WAV, MP3, FLAC, Ogg, M4A or WebM file"
-            ) from None
+            raise _refusal(f"{what} cannot be decoded; send a whole WAV, MP3, FLAC, Ogg, M4A or WebM file") from None
     if not len(samples):
         raise _refusal(f"{what} holds no samples; send a recording that has some")
     if not np.isfinite(samples).all():
@@ -49,9 +47,7 @@ def decode_audio(source: Any, rate: int, max_seconds: float, what: str = "the au
 def _from_array(source: dict[str, Any], rate: int, max_seconds: float, what: str) -> NDArray[np.float32]:
     samples, own_rate = np.asarray(source["samples"]), source.get("sample_rate")
     if samples.ndim != 1 or not (samples.dtype.kind == "f" or samples.dtype == np.int16):
-        raise _refusal(
-            f"{what} must be a 1-D array of floats or int16, not {samples.dtype} {list(samples.shape)}"
-        )
+        raise _refusal(f"{what} must be a 1-D array of floats or int16, not {samples.dtype} {list(samples.shape)}")
     own_rate = _checked_rate(own_rate, what)
     _check_length(len(samples) / own_rate, max_seconds, what)
     samples = (samples / 32768 if samples.dtype == np.int16 else samples).astype(np.float32)
@@ -84,9 +80,7 @@ def _checked_rate(rate: Any, what: str) -> int:
 
 def _check_length(seconds: float, max_seconds: float, what: str) -> None:
     if seconds > max_seconds + 1e-6:
-        raise _refusal(
-            f"{what} takes the request past its limit on audio; send less or raise limits.max_audio_seconds"
-        )
+        raise _refusal(f"{what} takes the request past its limit on audio; send less or raise limits.max_audio_seconds")
 
 
 def _refusal(message: str) -> InvalidRequest:

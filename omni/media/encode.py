@@ -4,6 +4,7 @@ import io
 import os
 import wave
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,9 +29,7 @@ def pcm16(samples: NDArray[np.float32]) -> bytes:
 def format_of(path: str | os.PathLike[str]) -> str:
     suffix = Path(path).suffix.lower().removeprefix(".")
     if suffix not in FILE_FORMATS:
-        raise InvalidRequest(
-            f"cannot write {quote(os.fspath(path))}; end its name in .{', .'.join(FILE_FORMATS)}"
-        )
+        raise InvalidRequest(f"cannot write {quote(os.fspath(path))}; end its name in .{', .'.join(FILE_FORMATS)}")
     return suffix
 
 
@@ -47,9 +46,7 @@ def encode(samples: NDArray[np.float32], rate: int, format: str) -> bytes:
     import av
 
     container_name, codec = _CODECS[format]
-    frame = av.AudioFrame.from_ndarray(
-        np.frombuffer(pcm or b"\0\0", "<i2")[None], format="s16", layout="mono"
-    )
+    frame = av.AudioFrame.from_ndarray(np.frombuffer(pcm or b"\0\0", "<i2")[None], format="s16", layout="mono")
     frame.sample_rate = rate
     with av.open(file, "w", container_name) as container:
         stream = container.add_stream(
@@ -65,7 +62,7 @@ class Resampler:
 
     def __init__(self, rate: int) -> None:
         self._rate = rate
-        self._stream = None
+        self._stream: Any = None
 
     def push(self, samples: NDArray[np.float32], rate: int) -> NDArray[np.float32]:
         if rate == self._rate:

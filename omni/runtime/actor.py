@@ -2,8 +2,9 @@
 
 import copy
 import os
-import queue
 import sys
+import threading
+from collections import deque
 from typing import Any
 
 import ray
@@ -11,22 +12,26 @@ from ray import cloudpickle
 
 from omni.config import StageConfig
 from omni.errors import ConfigError
-from omni.messages import FRONT, Address, Message
+from omni.messages import FRONT, Address, Chunk, Message
 from omni.protocol import StageContext
 from omni.runtime import cluster
 from omni.runtime.host import Host
 from omni.runtime.local import start_error
 from omni.runtime.threads import thread_count, wait_passively
 
-HEARTBEAT_SECONDS = 0.5
+HEARTBEAT_SECONDS = 0.8
+# A trip to the client costs about a third of a small model's decode step, so after a reply's
+# first words, text waits this long for company. Nothing else waits.
+GATHER_SECONDS = 0.1
 
 
-@ray.remote(concurrency_groups={"poll": 1})
+@ray.remote(concurrency_groups={"poll": 1}, enable_task_events=False)  # type: ignore[call-overload]
 class StageActor:
     """Not async and not threaded, so calls from one sender keep their order. Steps run on the host's thread."""
 
     def __init__(self) -> None:
-        self._outbox: queue.SimpleQueue[list[Message]] = queue.SimpleQueue()
+        self._outbox: deque[Message] = deque()
+        self._filled, self._urgent = threading.Event(), threading.Event()
         self._crash: str | None = None
 
     def load(
@@ -62,21 +67,25 @@ class StageActor:
     @ray.method(concurrency_group="poll")
     def poll(self, wait: bool = True) -> tuple[list[Message], dict[str, Any], str | None]:
         """What is waiting for the front, the statistics, and why the stage crashed if it did. Also the heartbeat."""
-        messages: list[Message] = []
-        try:
-            messages += self._outbox.get(wait, HEARTBEAT_SECONDS)
-            for _ in range(self._outbox.qsize()):
-                messages += self._outbox.get()
-        except queue.Empty:
-            pass
+        if wait:
+            self._urgent.wait(GATHER_SECONDS)
+            self._filled.wait(HEARTBEAT_SECONDS)
+        self._urgent.clear()
+        self._filled.clear()
+        messages = [self._outbox.popleft() for _ in range(len(self._outbox))]
         return messages, self._host.stats | self._place, self._crash
 
     def _send(self, address: Address, messages: list[Message]) -> None:
         if address.stage == FRONT:
-            self._outbox.put(copy.deepcopy(messages))  # the stage may reuse its buffers before the next poll
+            self._outbox += copy.deepcopy(messages)  # the stage may reuse its buffers before the next poll
+            self._filled.set()
+            if not (
+                messages and all(isinstance(m, Chunk) and m.offset and m.payload.keys() == {"text"} for m in messages)
+            ):
+                self._urgent.set()
         else:
             self._peers[address].deliver.remote(messages)  # a dead peer is for the front to notice
 
     def _crashed(self, reason: str) -> None:
         self._crash = reason
-        self._outbox.put([])
+        self._send(Address(FRONT), [])

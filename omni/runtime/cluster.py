@@ -19,6 +19,13 @@ from omni.families import shadowing_file
 
 _REAL_HOME = "OMNI_REAL_HOME"
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # on every system, makes the node's address 127.0.0.1
+# Ray's housekeeping runs ten times a second by default, and each time it stalls the stages' threads.
+_CALM = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+}
 _EXIT_SECONDS = 3
 
 _lock = threading.Lock()
@@ -87,9 +94,7 @@ def connection(address: str | None = None, **head_options: Any) -> Iterator[None
         elif address not in (None, "auto") and not _users:
             current = ray.get_runtime_context().gcs_address
             if str(address).replace("localhost", "127.0.0.1") != current:
-                raise ConfigError(
-                    f"this process is connected to Ray at {current}, not {address}; drop the address"
-                )
+                raise ConfigError(f"this process is connected to Ray at {current}, not {address}; drop the address")
         _users += 1
     try:
         yield
@@ -109,7 +114,11 @@ def _start(undo: contextlib.ExitStack, head_options: Mapping[str, Any]) -> None:
     roots: set[psutil.Process] = set()
     undo.callback(_shut_down, roots)
     try:
-        with _environment(private_environment(Path(home))), _harmless_folder():
+        with (
+            _environment(private_environment(Path(home)) | {k: os.environ.get(k, v) for k, v in _CALM.items()}),
+            _harmless_folder(),
+            _plain_sigterm(),
+        ):
             ray.init(
                 "local",
                 include_dashboard=False,
@@ -129,11 +138,9 @@ def _join(undo: contextlib.ExitStack, address: str) -> None:
         if address == "auto":
             address = get_ray_address_from_environment(address, None)
         if _listens_on_loopback_alone(address):
-            _use_loopback(
-                undo
-            )  # or Ray would rewrite 127.0.0.1 to the outward address, where nothing listens
+            _use_loopback(undo)  # or Ray would rewrite 127.0.0.1 to the outward address, where nothing listens
         undo.callback(ray.shutdown)
-        with _harmless_folder():
+        with _harmless_folder(), _plain_sigterm():
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise ConfigError(f"cannot join the Ray cluster at {address}; is it running? {error}") from error
@@ -181,6 +188,15 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 def _harmless_folder() -> contextlib.AbstractContextManager[object]:
     """Ray puts the working folder first on every worker's path, where a user's stages.py would hide ours."""
     return contextlib.chdir(os.sep) if shadowing_file([os.getcwd()]) else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _plain_sigterm() -> Iterator[None]:
+    """Ray's C++ handler prints a stack dump. Put back the program's own, or else Ray's Python one, which exits."""
+    before = signal.getsignal(signal.SIGTERM)
+    yield
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, before if callable(before) else signal.getsignal(signal.SIGTERM))
 
 
 def _shut_down(roots: set[psutil.Process]) -> None:

@@ -52,16 +52,12 @@ class RayRuntime:
             except Exception as error:
                 raise start_error(name, error) from error
             loading[
-                actor.load.remote(
-                    name, spec, path, self._config.stage(name), slots[address].share, self._actors
-                )
+                actor.load.remote(name, spec, path, self._config.stage(name), slots[address].share, self._actors)
             ] = name
         self._await_loading(loading)
         for address, actor in self._actors.items():
             self._stats[address] = ray.get(actor.poll.remote(wait=False), timeout=60)[1]
-            thread = threading.Thread(
-                target=self._listen, args=(address, router), name="omni-listen", daemon=True
-            )
+            thread = threading.Thread(target=self._listen, args=(address, router), name="omni-listen", daemon=True)
             thread.start()
             self._listeners.append(thread)
 
@@ -118,9 +114,7 @@ class RayRuntime:
                         messages, self._stats[address], crash = ray.get(poll, timeout=1)
                         break
                     except GetTimeoutError:
-                        silent += (
-                            1  # counted and not clocked, so that a stall of this process is not blamed on it
-                        )
+                        silent += 1  # counted and not clocked, so that a stall of this process is not blamed on it
                         if silent == SILENT_SECONDS:
                             router.set_state(address, f"no heartbeat for {SILENT_SECONDS} s")
                         if self._closed:
@@ -175,9 +169,7 @@ def _shortage(needs: dict[Address, dict[str, float]], waited: float) -> str:
     short = [name for name, amount in wanted.items() if amount > free.get(name, 0)]
     lines = []
     for name in short or wanted:
-        users = ", ".join(
-            f"{address.stage} {need[name]:g}" for address, need in needs.items() if name in need
-        )
+        users = ", ".join(f"{address.stage} {need[name]:g}" for address, need in needs.items() if name in need)
         lines.append(
             f"{name}: {wanted[name]:g} needed ({users}), {free.get(name, 0):g} free of {present.get(name, 0):g}"
         )

@@ -4,6 +4,7 @@ import logging
 import os
 import queue
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -40,23 +41,19 @@ class _Entry:
 class Host:
     """The constructor returns once the stage has loaded. All state belongs to the step thread."""
 
-    def __init__(
-        self, spec: StageSpec, context: StageContext, send: Send, on_crash: Callable[[str], object]
-    ) -> None:
+    def __init__(self, spec: StageSpec, context: StageContext, send: Send, on_crash: Callable[[str], object]) -> None:
         self._spec = spec
         self._send = send
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._entries: dict[str, _Entry] = {}  # least recently stepped first
         self._ended: OrderedDict[str, int] = OrderedDict()  # request id -> the last attempt that ended here
         self._outgoing: dict[Address, list[Message]] = {}
-        self._counts = {"steps": 0, "chunks_received": 0, "chunks_sent": 0}
+        self._counts = {"steps": 0, "busy_seconds": 0.0, "chunks_received": 0, "chunks_sent": 0}
         self._fixed = {"pid": os.getpid(), "gpu_share": context.gpu_share, "kv_blocks_used": 0}
         self._running = True
         self._pool = ThreadPoolExecutor(PREPARE_THREADS, f"{spec.name}-prepare")
         loaded: Future[None] = Future()
-        self._thread = threading.Thread(
-            target=self._run, args=(context, loaded, on_crash), name=spec.name, daemon=True
-        )
+        self._thread = threading.Thread(target=self._run, args=(context, loaded, on_crash), name=spec.name, daemon=True)
         self._thread.start()
         try:
             loaded.result()
@@ -94,7 +91,9 @@ class Host:
                 batch = self._stage.schedule([entry.task for entry in self._entries.values() if entry.opened])
                 idle = not batch
                 if batch:
+                    started = time.perf_counter()
                     self._step(batch)
+                    self._counts["busy_seconds"] += time.perf_counter() - started
                 for entry in list(self._entries.values()):
                     self._forward(entry)
                 self._flush()
@@ -130,7 +129,7 @@ class Host:
         self._counts["chunks_received"] += 1
         with self._isolated(entry):
             if chunk.offset > expected:
-                raise RuntimeError(f"chunk {expected} from {chunk.source} was lost")
+                raise RuntimeError(f"chunk {expected} of its input was lost")
             entry.expected[chunk.source] += 1
             if chunk.end:
                 del entry.expected[chunk.source]
@@ -151,9 +150,7 @@ class Host:
         sampling = dict(job.sampling.get(name, {}))
         seed = sampling.pop("seed", None)
         wanted = frozenset().union(*job.route.targets(name).values())
-        task = Task(
-            chunk.request_id, name, job.seed if seed is None else seed, job.voice, sampling, wanted, outputs
-        )
+        task = Task(chunk.request_id, name, job.seed if seed is None else seed, job.voice, sampling, wanted, outputs)
         return _Entry(task, chunk.attempt, job, dict.fromkeys(job.route.sources(name), 0))
 
     def _prepared(self, entry: _Entry) -> None:
@@ -201,9 +198,7 @@ class Host:
         if not task.emitted and outcome is None:
             return
         for target, ports in entry.job.route.targets(name).items():
-            payloads = [
-                {port: value for port, value in sent.items() if port in ports} for sent in task.emitted
-            ]
+            payloads = [{port: value for port, value in sent.items() if port in ports} for sent in task.emitted]
             pieces = [(payload, False) for payload in payloads if payload]
             if isinstance(outcome, dict) and target != FRONT:
                 pieces.append(({}, True))

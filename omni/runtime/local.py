@@ -33,9 +33,7 @@ class LocalRuntime:
         gpus = _count_gpus()
         slots = placement.plan(self._graph, self._config, gpus)
         if (needed := placement.gpus_needed(slots)) > gpus:
-            raise ConfigError(
-                f"the stages' num_gpus settings need {needed} GPU(s), and this machine has {gpus}"
-            )
+            raise ConfigError(f"the stages' num_gpus settings need {needed} GPU(s), and this machine has {gpus}")
         for address in self.addresses:
             settings, slot = self._config.stage(address.stage), slots[address]
             context = StageContext(address.stage, settings, thread_count(settings), slot.share, slot.gpu or 0)

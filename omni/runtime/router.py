@@ -115,13 +115,9 @@ class Router:
                 )
             job = replace(job, replicas=self._choose_replicas(job))
             flight = self._flights[request_id] = _Flight(request_id, next(self._attempts), job)
-        stream = Stream(
-            request_id, flight.mailbox, partial(self._fail, flight, Cancelled("the stream was closed"))
-        )
+        stream = Stream(request_id, flight.mailbox, partial(self._fail, flight, Cancelled("the stream was closed")))
         for name, ports in job.route.targets(FRONT).items():
-            chunk = Chunk(
-                request_id, flight.attempt, FRONT, 0, {port: inputs[port] for port in ports}, True, job
-            )
+            chunk = Chunk(request_id, flight.attempt, FRONT, 0, {port: inputs[port] for port in ports}, True, job)
             self._runtime.send(Address(name, job.replicas[name]), [chunk])
         return stream
 
@@ -161,9 +157,7 @@ class Router:
                 return
             self._dead[address] = failure
             for flight in [flight for flight in self._flights.values() if address in flight.unfinished]:
-                self._fail(
-                    flight, StageDied(f"stage {address.stage} died during request {flight.id}: {failure}")
-                )
+                self._fail(flight, StageDied(f"stage {address.stage} died during request {flight.id}: {failure}"))
 
     def _fail(self, flight: _Flight, error: OmniError) -> None:
         with self._lock:
@@ -180,7 +174,9 @@ class Router:
                 for flight in list(self._flights.values()):
                     # A mailbox that has ended belongs to a dropped stream, and keeps its own error.
                     if flight.mailbox.ended or time.monotonic() - flight.started > timeout:
-                        late = f"request {flight.id} took over {timeout:g} s; ask for less or raise limits.request_timeout"
+                        late = (
+                            f"request {flight.id} took over {timeout:g} s; ask for less or raise limits.request_timeout"
+                        )
                         self._fail(flight, RequestTimeout(late))
 
     def close(self) -> None:

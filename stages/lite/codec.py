@@ -39,16 +39,12 @@ class Codec(Stage):
         state, voice = task.state, self.voices[str(task.voice)]
         latents = np.asarray(task.inbox[0]["latents"])
         if not len(latents) or latents.shape[1] != voice.channels:
-            raise InvalidRequest(
-                f"latents must be [frames, {voice.channels}], not {list(latents.shape)}", "inputs"
-            )
+            raise InvalidRequest(f"latents must be [frames, {voice.channels}], not {list(latents.shape)}", "inputs")
         stop = state.frame + state.window
         if stop + voice.reach >= len(latents):  # the rest is decoded anyway, as context
             stop = len(latents)
         samples = voice.samples(latents, state.frame, stop)
-        state.text_end = max(
-            [state.text_end, *(end for frame, end in task.inbox[0].get("marks", ()) if frame <= stop)]
-        )
+        state.text_end = max([state.text_end, *(end for frame, end in task.inbox[0].get("marks", ()) if frame <= stop)])
         task.emit(audio={"samples": samples, "sample_rate": voice.sample_rate, "text_end": state.text_end})
         state.frame, state.window = stop % len(latents), min(2 * state.window, MAX_WINDOW)
         if not state.frame:

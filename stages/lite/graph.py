@@ -71,11 +71,7 @@ def build(config: Config) -> Graph:
 
 def _whisper_bytes(config: dict[str, int]) -> int:
     width = config["d_model"]
-    return (
-        2
-        * width
-        * (config["vocab_size"] + width * (12 * config["encoder_layers"] + 16 * config["decoder_layers"]))
-    )
+    return 2 * width * (config["vocab_size"] + width * (12 * config["encoder_layers"] + 16 * config["decoder_layers"]))
 
 
 def _listener(source: tuple[str, str | None], max_seconds: float, context: StageContext) -> Stage:

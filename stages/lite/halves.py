@@ -35,9 +35,7 @@ class TalkerHalf:
         """One list for each sentence."""
         return [sentence for sentence in self._voice.phonemize(text) if sentence]
 
-    def latents(
-        self, phonemes: list[str], seed: int, temperature: float, speed: float
-    ) -> NDArray[np.float32]:
+    def latents(self, phonemes: list[str], seed: int, temperature: float, speed: float) -> NDArray[np.float32]:
         """[frames, channels]"""
         voice, random = self._voice.config, np.random.default_rng(seed)
         ids = self._voice.phonemes_to_ids(phonemes)
@@ -82,9 +80,7 @@ def _load(path: Path) -> tuple[onnx.ModelProto, str]:
     if cut is None:
         raise ConfigError(f"{path} is not a Piper (VITS) voice: it has no weight {_FIRST_VOCODER_WEIGHT}")
     del model.graph.value_info[:]
-    model.graph.value_info.append(
-        helper.make_tensor_value_info(cut, TensorProto.FLOAT, [1, "channels", "frames"])
-    )
+    model.graph.value_info.append(helper.make_tensor_value_info(cut, TensorProto.FLOAT, [1, "channels", "frames"]))
     return model, cut
 
 
@@ -98,7 +94,8 @@ def _feed_noise_in(graph: onnx.GraphProto) -> list[str]:
 
     The noise's shape is known only inside the graph, so the input is a flat pool that is read round and round.
     """
-    nodes, pools = [], []
+    nodes = []
+    pools: list[str] = []
     for node in graph.node:
         if node.op_type != "RandomNormalLike":
             nodes.append(node)

@@ -21,7 +21,9 @@ WINDOW = 30 * RATE
 _FRAME = RATE // 50
 _PAUSE = 15  # frames; a long recording is cut at the quietest stretch of this length
 _QUIET = 1e-4  # RMS, -80 dB: a few steps of 16-bit audio
-_NO_SPEECH, _UNSURE = 0.6, -1.0  # Whisper's own thresholds
+# Whisper rates noise above 0.7 for "no speech" and speech below 0.3. Only a sure sentence overrules
+# that rating: its usual test, a mean log-probability over -1, lets the lone "you" of room noise through.
+_NO_SPEECH, _UNSURE, _FEW = 0.6, -0.5, 4
 
 
 @dataclass
@@ -98,18 +100,16 @@ class Listener(Stage):
             logits = logits_after(*feed)
             logits[rules.eos_token_id + 1 :] = -torch.inf  # control tokens and timestamps
             logits[
-                list(rules.suppress_tokens or ())
-                + ([] if tokens else list(rules.begin_suppress_tokens or ()))
+                list(rules.suppress_tokens or ()) + ([] if tokens else list(rules.begin_suppress_tokens or ()))
             ] = -torch.inf
             feed = [int(logits.argmax())]
             scores.append(float(logits.log_softmax(0)[feed[0]]))
             if feed[0] == rules.eos_token_id:
                 break
             tokens += feed
-        self.debug = (no_speech, np.mean(scores), self.tokenizer.decode(tokens))
-        if no_speech > _NO_SPEECH and np.mean(scores) < _UNSURE:
+        if no_speech > _NO_SPEECH and (np.mean(scores) < _UNSURE or len(tokens) < _FEW):
             return ""
-        return str(self.tokenizer.decode(tokens)).strip()
+        return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)).strip()
 
 
 def windows(samples: NDArray[np.float32]) -> Iterator[NDArray[np.float32]]:

@@ -20,9 +20,8 @@ _ABBREVIATION = regex.compile(
 )
 _LIST_NUMBER = regex.compile(r"(?:^|\n)[\s>#*_]*\d{1,3}$")
 # A mark with its closing quotes or emphasis, then the start of the next word: only that shows it is no decimal point.
-_BREAK = regex.compile(
-    r"""(?P<mark>[.!?…]+|[,;:—])["'”’)\]*_`]*[^\S\n]+(?=(?P<next>\S))|(?P<hard>[\n。！？；])"""
-)
+_BREAK = regex.compile(r"""(?P<mark>[.!?…]+|[,;:—])["'”’)\]*_`]*[^\S\n]+(?=(?P<next>\S))|(?P<hard>[\n。！？；])""")
+_OPEN_ADDRESS = regex.compile(r"\]\([^)\s]*\Z")
 _WORD = regex.compile(r"[\p{L}\p{N}]")
 
 
@@ -31,6 +30,7 @@ class Phrase:
     start: int  # in the whole text
     text: str
     starts_line: bool
+    in_address: bool  # whether it begins inside a link's address
 
 
 class Phraser:
@@ -41,6 +41,7 @@ class Phraser:
         self._start = 0
         self._spoken = 0  # characters in phrases with words
         self._starts_line = True
+        self._in_address = False
 
     def push(self, text: str) -> None:
         self._text += text
@@ -51,9 +52,10 @@ class Phraser:
         cut = self._find_cut(self._text[: limit + 1], limit) or (len(self._text) if ended else 0)
         if not cut:
             return None
-        phrase = Phrase(self._start, self._text[:cut], self._starts_line)
+        phrase = Phrase(self._start, self._text[:cut], self._starts_line, self._in_address)
         self._text, self._start = self._text[cut:], self._start + cut
         self._starts_line = phrase.text.endswith("\n") or (self._starts_line and phrase.text.isspace())
+        self._in_address = bool(_OPEN_ADDRESS.search("](" * self._in_address + phrase.text))
         self._spoken += len(speakable(phrase))
         return phrase
 
@@ -102,7 +104,7 @@ _SILENT = [
 
 def speakable(phrase: Phrase) -> str:
     """The phrase without Markdown marks and emoji; empty if no word is left."""
-    text = _LINE_MARKS.sub("", phrase.text) if phrase.starts_line else phrase.text
+    text = _LINE_MARKS.sub("", phrase.text) if phrase.starts_line else "](" * phrase.in_address + phrase.text
     for pattern, replacement in _SILENT:
         text = pattern.sub(replacement, text)
     text = regex.sub(r" (?=[.,!?;:](?: |$))", "", " ".join(text.split()))

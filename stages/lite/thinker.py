@@ -14,7 +14,5 @@ class ChatThinker(Thinker):
                 parts = [part["text"] if part["type"] == "text" else next(heard) for part in turn["content"]]
                 messages.append({"role": turn["role"], "content": "\n".join(filter(None, parts))})
         except (KeyError, TypeError, StopIteration):
-            raise InvalidRequest(
-                "give messages as the request's `messages`, not among its inputs", "inputs"
-            ) from None
+            raise InvalidRequest("give messages as the request's `messages`, not among its inputs", "inputs") from None
         return self.begin(task, self.encode(messages))

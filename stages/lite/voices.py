@@ -17,9 +17,7 @@ _PIPER_NAME = re.compile(r"(([a-z]+)_[A-Z]+)-(\w+)-(x_low|low|medium|high)")
 
 
 class SpeechSampling(Sampling):
-    temperature: float = Field(
-        1.0, ge=0, le=2
-    )  # scales the voice's own noise; 0 gives the same speech for any seed
+    temperature: float = Field(1.0, ge=0, le=2)  # scales the voice's own noise; 0 gives the same speech for any seed
     speed: float = Field(1.0, ge=0.25, le=4)
 
 

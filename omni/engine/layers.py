@@ -1,4 +1,4 @@
-"""Matrix products, in the fastest form that changes no result."""
+"""The decoder's building blocks, as plain functions, each in the fastest form that changes no result."""
 
 import functools
 import warnings
@@ -8,12 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Linear = Callable[[Tensor], Tensor]
+from omni.engine.weights import Weights
+
+Function = Callable[[Tensor], Tensor]
 
 _HALF_STEP = 2.0**-25  # the most that float16 rounds a number below its normal range, 6e-5
 
 
-def linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Linear:
+def linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Function:
     """`weight` [out, in] is as the checkpoint stores it; the product is in `dtype`.
 
     A CPU decode step is bound by reading the weights. Those that a checkpoint holds in 16 bits are kept
@@ -25,6 +27,33 @@ def linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Linear:
         product = torch.ops.quantized.linear_dynamic_fp16.default
         return lambda x: product(x, packed)
     return functools.partial(F.linear, weight=weight.to(dtype), bias=bias)
+
+
+def fused(weights: Weights, dtype: torch.dtype, *names: str) -> Function:
+    """The named linear layers as one product, their outputs side by side."""
+    weight = torch.cat([weights.take(f"{name}.weight") for name in names])
+    bias = torch.cat([weights.take(f"{name}.bias") for name in names]) if f"{names[0]}.bias" in weights else None
+    return linear(weight, bias, dtype)
+
+
+def gated_mlp(weights: Weights, dtype: torch.dtype, prefix: str) -> Function:
+    gate_up = fused(weights, dtype, f"{prefix}gate_proj", f"{prefix}up_proj")
+    down = fused(weights, dtype, f"{prefix}down_proj")
+
+    def mlp(x: Tensor) -> Tensor:
+        gate, up = gate_up(x).chunk(2, -1)
+        return down(F.silu(gate).mul_(up))
+
+    return mlp
+
+
+def rms_norm(weight: Tensor, eps: float, dtype: torch.dtype) -> Function:
+    weight, width = weight.to(dtype), weight.shape[-1]
+    if dtype != torch.float32 or weight.device.type != "cpu":
+        return lambda x: F.rms_norm(x, (width,), eps=eps).mul_(weight)
+    # On the CPU, F.rms_norm is a dozen operators. The same in four, as hypot(|x|, floor) = sqrt(width * (mean + eps)).
+    gain, floor = weight * width**0.5, torch.tensor((width * eps) ** 0.5)
+    return lambda x: (x * gain).div_(torch.linalg.vector_norm(x, 2, -1, True).hypot_(floor))
 
 
 def _fits_float16(weight: Tensor) -> bool:

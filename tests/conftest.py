@@ -1,0 +1,53 @@
+"""One Ray cluster and one copy of each real model serve the whole run."""
+
+import os
+
+from omni.runtime.threads import wait_passively
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # the oracles import onnxruntime themselves
+os.environ.pop("RAY_ADDRESS", None)  # tests never join somebody's cluster
+wait_passively()
+
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+import omni  # noqa: E402
+from omni.runtime import cluster  # noqa: E402
+from tests.support import free_port  # noqa: E402
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    """Started as the product starts its own. The GPUs are logical ones."""
+    with cluster.connection(num_gpus=4, resources={"microphone": 1}):
+        yield
+
+
+@pytest.fixture(scope="session")
+def serve_url(ray_cluster):
+    from ray import serve
+
+    port = free_port()
+    serve.start(http_options={"host": "127.0.0.1", "port": port})
+    return f"http://127.0.0.1:{port}"
+
+
+@pytest.fixture(scope="module", params=["local", "ray"])
+def runtime(request):
+    if request.param == "ray":
+        request.getfixturevalue("ray_cluster")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def lite():
+    with omni.Pipeline("lite", runtime="local") as pipeline:
+        yield pipeline
+
+
+@pytest.fixture(scope="session")
+def question(lite):
+    return lite.generate(inputs={"text": "What is the capital of France?"}, voice="john", seed=1).audio

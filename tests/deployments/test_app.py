@@ -1,0 +1,130 @@
+"""The application with toy stages, under another name and prefix, and inside a user's own."""
+
+import asyncio
+import base64
+import contextlib
+import json
+import time
+
+import httpx
+import numpy as np
+import psutil
+import pytest
+from ray import serve
+
+import omni
+from deployments.app import build
+from tests import toys
+from tests.support import by_name, eventually, is_idle
+
+ARGS = {"model": "tests.toys:graph", "limits": {"max_requests": 10, "max_input_mb": 1}}
+
+
+@pytest.fixture(scope="module")
+def handle(serve_url):
+    yield serve.run(build(ARGS), name="toy", route_prefix="/some/where")
+    serve.delete("toy")
+
+
+@pytest.fixture
+def http(handle, serve_url):
+    with httpx.Client(base_url=f"{serve_url}/some/where", timeout=30, trust_env=False) as http:
+        yield http
+        eventually(lambda: is_idle(http.get("/stats").json()))
+
+
+def body(prompt, **fields):
+    return {"messages": [{"role": "user", "content": prompt}], "modalities": ["text", "audio"], **fields}
+
+
+def stream(http, prompt):
+    return http.stream("POST", "/v1/chat/completions", json=body(prompt, stream=True))
+
+
+def parse(response):
+    *lines, end = [line.removeprefix("data: ") for line in response.iter_lines() if line]
+    assert end == "[DONE]"
+    return [json.loads(line) for line in lines]
+
+
+def test_every_sample_reaches_a_slow_reader_once(http):
+    with stream(http, "2000") as response:
+        time.sleep(2)
+        choices = [chunk["choices"][0] for chunk in parse(response)]
+    audio = [choice["delta"].get("audio", {}) for choice in choices]
+    pcm = b"".join(base64.b64decode(delta.get("data", "")) for delta in audio)
+    np.testing.assert_array_equal(np.frombuffer(pcm, "<i2"), np.arange(2000 * toys.RUN))
+    assert "".join(delta.get("transcript", "") for delta in audio) == toys.text(2000)
+    assert [choice["finish_reason"] for choice in choices] == [None] * (len(choices) - 1) + ["stop"]
+
+
+def test_streams_run_together_up_to_the_limit_and_end_with_their_connections(http):
+    with contextlib.ExitStack() as open_streams:
+        assert [open_streams.enter_context(stream(http, toys.ENDLESS)).status_code for _ in range(10)] == [200] * 10
+        refused = http.post("/v1/chat/completions", json=body("1"))
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+        assert http.get("/health").status_code == 200
+
+
+def test_giving_up_on_a_whole_reply_stops_it(http):
+    with pytest.raises(httpx.ReadTimeout):
+        http.post("/v1/chat/completions", json=body(toys.ENDLESS), timeout=0.5)
+
+
+def test_cancelling_through_a_handle_or_connect_stops_the_work(http, handle):
+    events = handle.options(stream=True).stream.remote(toys.ENDLESS)
+    assert next(events).text == "0 "
+    events.cancel()
+
+    async def in_a_notebook():
+        with remote.stream(toys.ENDLESS) as events:
+            assert next(events).text == "0 "
+
+    with omni.connect("toy") as remote:
+        asyncio.run(in_a_notebook())
+        assert next(remote.stream(toys.ENDLESS)).text == "0 "
+        eventually(lambda: is_idle(remote.stats()))
+        with pytest.raises(omni.InvalidRequest, match="no output 'smell'") as refusal:
+            remote.generate("1", modalities=["smell"])
+        assert refusal.value.param == "modalities"
+    with pytest.raises(omni.ConfigError, match="no Serve application is named 'absent'"):
+        omni.connect("absent")
+
+
+def test_errors_have_openais_shape(http):
+    with stream(http, "9 0 3") as response:
+        assert parse(response)[-1]["error"]["type"] == "server_error"
+    for response, status in [
+        (http.post("/v1/chat/completions", json=body("9 0 3")), 500),
+        (http.post("/v1/chat/completions", content=b" " * 2**21), 413),
+        (http.post("/v1/chat/completions", content=iter([b" " * 2**20] * 2)), 413),
+        (http.post("/v1/chat/completions", json=body("1", stream=True, audio={"format": "mp3"})), 400),
+        (http.get("/v1/nothing"), 404),
+    ]:
+        assert response.status_code == status and response.json()["error"]["message"]
+
+
+def test_it_binds_into_a_users_own_application(serve_url):
+    @serve.deployment(ray_actor_options={"num_cpus": 0}, graceful_shutdown_wait_loop_s=0.1)
+    class Shouter:
+        def __init__(self, pipeline):
+            self.pipeline = pipeline
+
+        async def __call__(self, request):
+            return (await self.pipeline.generate.remote(request.query_params["n"])).text + "!"
+
+    serve.run(Shouter.bind(build(ARGS)), name="mine", route_prefix="/shout")
+    try:
+        assert httpx.get(f"{serve_url}/shout?n=3", trust_env=False).text == "0 1 2 !"
+    finally:
+        serve.delete("mine")
+
+
+def test_a_stage_that_dies_mid_stream(http):
+    """Last, since it leaves the application without a codec."""
+    with stream(http, toys.ENDLESS) as response:
+        psutil.Process(by_name(http.get("/stats").json())["codec"]["pid"]).kill()
+        assert "codec died" in parse(response)[-1]["error"]["message"]
+    assert (http.get("/health").status_code, http.get("/health/live").status_code) == (503, 200)
+    assert http.post("/v1/chat/completions", json=body("1")).status_code == 503
+    assert http.post("/v1/chat/completions", json=body("1", modalities=["text"])).status_code == 200

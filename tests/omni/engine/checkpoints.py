@@ -1,0 +1,68 @@
+"""Tiny random checkpoints of the true architectures, and transformers' answers on them."""
+
+import torch
+import transformers
+from tokenizers.pre_tokenizers import ByteLevel
+
+import omni
+from omni.sampling import TextSampling
+from stages.lite.thinker import ChatThinker
+
+CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+)
+LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 4.0, "low_freq_factor": 1.0,
+               "high_freq_factor": 4.0, "original_max_position_embeddings": 64}  # fmt: skip
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 128}
+VARIANTS = {
+    "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3_ROPE}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True, "rope_parameters": YARN}),
+    "qwen3": ("qwen3", {"head_dim": 32}),
+}
+
+
+def build(variant, folder, dtype=torch.float32):
+    vocabulary = {token: i for i, token in enumerate(sorted(ByteLevel.alphabet()) + CONTROLS)}
+    tokenizer = transformers.Qwen2Tokenizer(vocabulary, [], eos_token=CONTROLS[2], extra_special_tokens=CONTROLS)
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(folder)
+    model_type, extra = VARIANTS[variant]
+    config = transformers.AutoConfig.for_model(
+        model_type, vocab_size=len(tokenizer), hidden_size=64, intermediate_size=96, num_hidden_layers=3,
+        num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=512,
+        eos_token_id=tokenizer.eos_token_id, **extra,
+    )  # fmt: skip
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():  # large enough that every part changes the tokens
+        noise = torch.randn(weight.shape, generator=generator)
+        weight.data = 1 + 0.3 * noise if "norm" in name else 0.2 * noise
+    model.to(dtype).save_pretrained(folder, max_shard_size="100KB")
+    return folder
+
+
+def oracle(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def reference(folder, prompt, max_tokens, **options):
+    """transformers' greedy reply, without its end token."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    inputs = tokenizer.apply_chat_template(
+        [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
+    )
+    tokens = oracle(folder).generate(**inputs, max_new_tokens=max_tokens, do_sample=False, **options)
+    return [token for token in tokens[0, inputs["input_ids"].shape[1] :].tolist() if token != tokenizer.eos_token_id]
+
+
+def thinker(folder, **settings):
+    spec = omni.StageSpec(
+        name="thinker",
+        load=lambda context: ChatThinker(context, folder),
+        inputs={"messages": omni.Port("list")},
+        outputs={"text": omni.Port("text"), "tokens": omni.Port("list")},
+        sampling=TextSampling,
+        settings=frozenset(settings),
+    )
+    return omni.Pipeline(omni.Graph([spec]), runtime="local", overrides={"thinker": settings})

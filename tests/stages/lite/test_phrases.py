@@ -1,0 +1,94 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stages.lite.phrases import MAX_LIMIT, Phraser, speakable
+
+OPENING = "This opening sentence is long enough to be past the start. "
+
+
+def cut(pieces):
+    phraser, phrases = Phraser(), []
+    for piece in [*pieces, None]:
+        phraser.push(piece or "")
+        while phrase := phraser.pop(ended=piece is None):
+            phrases.append(phrase)
+    return phrases
+
+
+def heard(text):
+    return [words for phrase in cut([text]) if (words := speakable(phrase))]
+
+
+def test_speech_starts_at_the_first_clause_and_goes_on_by_sentences():
+    phraser = Phraser()
+    phraser.push("Well, I")
+    assert phraser.pop(ended=False).text == "Well, "
+    assert heard(OPENING + "Later, clauses stay whole! Do they? Yes.")[1:] == [
+        "Later, clauses stay whole!",
+        "Do they?",
+        "Yes.",
+    ]
+
+
+@pytest.mark.parametrize(
+    "sentence",
+    [
+        "Dr. Smith met Mrs. Jones at St. Paul's.",
+        "It costs $3.50 or 1,000.25 yen at 10:30.",
+        "The U.S. Army, e.g. Bravo company, left at 5 p.m. Monday.",
+        "J. R. R. Tolkien wrote No. 5, etc. and more.",
+        "1. Boil the water.",
+        "See example.com now.",
+    ],
+)
+def test_abbreviations_and_decimals_end_no_sentence(sentence):
+    assert heard(f"{OPENING}{sentence} Next.")[1:] == [sentence, "Next."]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("## A **bold** and _quiet_ `plan`", "A bold and quiet plan"),
+        ("- one\n* two\n> three\n\n---\n| a | b |\n|---|:-:|", "one two three a b"),
+        ("See [the docs](https://example.com/a_b) ![a cat](c.png).", "See the docs a cat."),
+        ("See [this](https://example.com/" + "long/" * 30 + ") now.", "See this now."),
+        ("```python\nrun\n```", "run"),
+        ("Hi 👋🏽 there 👨‍👩‍👧 🇫🇷 ❤️!", "Hi there!"),
+        ("🙂🙂", ""),
+        ("C# is #1 and 2 * 3 is -6", "C# is #1 and 2 times 3 is -6"),
+        ("[[h@loU]]", "h@loU"),
+    ],
+)
+def test_markdown_and_emoji_are_not_read(text, words):
+    assert " ".join(heard(text)) == words
+
+
+fragments = [
+    "Dr",
+    "word",
+    "Word",
+    "3",
+    ".",
+    ". ",
+    ", ",
+    " ",
+    "\n",
+    "**",
+    '"',
+    "?",
+    "🙂",
+    "。",
+    "](",
+    ")",
+    "x" * 40,
+]
+
+
+@given(st.lists(st.sampled_from(fragments), max_size=80))
+def test_cuts_depend_on_the_text_and_not_on_how_it_arrived(pieces):
+    text = "".join(pieces)
+    phrases = cut([text])
+    assert cut(pieces) == cut(text) == phrases
+    assert "".join(phrase.text for phrase in phrases) == text
+    assert all(len(phrase.text) <= MAX_LIMIT + 1 and text.startswith(phrase.text, phrase.start) for phrase in phrases)

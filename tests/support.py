@@ -1,0 +1,59 @@
+import socket
+import time
+
+import jiwer
+import numpy as np
+import psutil
+import regex
+
+import omni
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+def by_name(stats):
+    return {stage["name"]: stage for stage in stats["stages"]}
+
+
+def is_idle(stats):
+    busy = any(stage["active"] or stage["queued"] or stage["kv_blocks_used"] for stage in stats["stages"])
+    return not (busy or stats["requests"])
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def spoken(*parts):
+    """A request with one user message of audio and text."""
+    content = [part if isinstance(part, str) else {"type": "audio", "audio": part} for part in parts]
+    return {"messages": [{"role": "user", "content": content}]}
+
+
+def word_error_rate(said, heard):
+    said, heard = (" ".join(regex.findall(r"[\p{L}\p{N}']+", text.lower())) for text in (said, heard))
+    return jiwer.wer(said, heard)
+
+
+def assert_same_reply(one, other):
+    assert (one.text, one.usage, one.finish_reason) == (other.text, other.usage, other.finish_reason)
+    assert one.audio.samples.shape == other.audio.samples.shape
+    np.testing.assert_allclose(one.audio.samples, other.audio.samples, atol=1e-4, rtol=0)
+
+
+def of_kind(events, kind: type[omni.Event]):
+    return [event for event in events if isinstance(event, kind)]
