@@ -10,9 +10,8 @@ _ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with 
 
 def check_supported(model: str, config: dict[str, Any]) -> None:
     if config.get("model_type") not in SUPPORTED:
-        raise ConfigError(
-            f"{model} has the architecture {quote(config.get('model_type'))}; those supported are: {', '.join(SUPPORTED)}"
-        )
+        found = quote(config.get("model_type"))
+        raise ConfigError(f"{model} has the architecture {found}; those supported are: {', '.join(SUPPORTED)}")
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     for feature, present in {

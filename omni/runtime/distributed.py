@@ -1,6 +1,7 @@
 """The stages on Ray actors: reserve room, start them, and listen to each."""
 
 import contextlib
+import contextvars
 import os
 import sys
 import threading
@@ -132,7 +133,9 @@ class RayRuntime:
 
     def send(self, address: Address, messages: list[Message]) -> None:
         if ray.is_initialized():  # or Ray would start a cluster of its own to make the call
-            self._actors[address].deliver.remote(messages)
+            # In an empty context, or Ray counts the call as a child of the Serve request that made it,
+            # and a client's disconnect cancels the very abort that it causes.
+            contextvars.Context().run(self._actors[address].deliver.remote, messages)
 
     def stats(self, address: Address) -> dict[str, Any]:
         return self._stats[address]

@@ -73,16 +73,16 @@ def test_giving_up_on_a_whole_reply_stops_it(http):
 
 def test_cancelling_through_a_handle_or_connect_stops_the_work(http, handle):
     events = handle.options(stream=True).stream.remote(toys.ENDLESS)
-    assert next(events).text == "0 "
+    assert next(events).index == 0
     events.cancel()
 
     async def in_a_notebook():
         with remote.stream(toys.ENDLESS) as events:
-            assert next(events).text == "0 "
+            assert next(events).index == 0
 
     with omni.connect("toy") as remote:
         asyncio.run(in_a_notebook())
-        assert next(remote.stream(toys.ENDLESS)).text == "0 "
+        assert next(remote.stream(toys.ENDLESS)).index == 0
         eventually(lambda: is_idle(remote.stats()))
         with pytest.raises(omni.InvalidRequest, match="no output 'smell'") as refusal:
             remote.generate("1", modalities=["smell"])

@@ -118,7 +118,7 @@ def test_a_signal_leaves_no_process_and_no_noise(command, number):
         eventually(lambda: len(family()) > 3, 60)
         # A terminal sends Ctrl-C to the whole group.
         os.killpg(process.pid, number) if number == signal.SIGINT else process.send_signal(number)
-        assert process.wait(60) == 128 + number
+        assert process.wait(60) in (128 + number, number)  # the second while Ray starts
         eventually(lambda: not family(), 5)
         assert not process.stdout.read().strip("0123456789 \n")
 

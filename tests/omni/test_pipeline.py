@@ -79,7 +79,7 @@ def test_closing_or_dropping_a_stream_stops_every_stage(pipeline):
         stream.close()
     with pytest.raises(omni.Cancelled):
         list(stream)
-    assert next(pipeline.stream(toys.ENDLESS)).text == "0 "
+    assert next(pipeline.stream(toys.ENDLESS)).index == 0
     assert pipeline.generate("2", id="again").text == toys.text(2)  # nothing of the earlier ones leaks in
 
 
@@ -89,7 +89,7 @@ def test_the_async_forms_and_the_plain_forms_inside_a_running_loop(pipeline):
         assert [reply.text for reply in replies] == [toys.text(n) for n in range(1, 9)]
         assert pipeline.generate("2").text == toys.text(2)
         async with pipeline.astream(toys.ENDLESS) as events:
-            assert (await anext(events)).text == "0 "
+            assert (await anext(events)).index == 0
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(pipeline.agenerate(toys.ENDLESS), 0.1)
 
@@ -100,7 +100,7 @@ def test_an_id_in_use_is_refused(pipeline):
     with pipeline.stream(toys.ENDLESS, id="twin") as first:
         with pytest.raises(omni.InvalidRequest, match="'twin' is in use"):
             pipeline.generate("1", id="twin")
-        assert next(first).text == "0 "
+        assert next(first).index == 0
 
 
 def test_limits():
