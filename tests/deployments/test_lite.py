@@ -120,7 +120,9 @@ def test_speech_whole_and_streamed_is_the_pipelines_at_24_khz(client, lite, ques
 
 
 def test_the_sdk_can_assemble_a_streamed_reply(client):
-    with client.chat.completions.stream(**said("What is the capital of France?"), audio={"voice": "alloy", "format": "pcm16"}, **SPEECH) as stream:
+    with client.chat.completions.stream(
+        **said("What is the capital of France?"), audio={"voice": "alloy", "format": "pcm16"}, **SPEECH
+    ) as stream:
         audio = stream.get_final_completion().choices[0].message.audio
     assert audio.transcript == "The capital of France is Paris." and audio.id.count("audio_") == 1
 
