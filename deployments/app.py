@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from fastapi import FastAPI
@@ -18,7 +19,14 @@ _SPARE_CALLS = 64
 
 def build(args: Mapping[str, Any] | None = None) -> serve.Application:
     """`args` holds the keys of a pipeline YAML file, or `--set` keys such as `thinker.model`."""
-    config = load_config("lite", args)
+    return bind(load_config("lite", args), wait=True)
+
+
+def bind(config: omni.Config, wait: bool) -> serve.Application:
+    """With `wait`, Serve sees a replica only once it is warm, as updates and autoscaling need.
+
+    Without, the routes answer while the stages load, and the caller awaits the handle's `started`.
+    """
     deployment = serve.deployment(
         name="Omni",
         max_ongoing_requests=config.limits.max_requests + _SPARE_CALLS,
@@ -27,12 +35,22 @@ def build(args: Mapping[str, Any] | None = None) -> serve.Application:
         graceful_shutdown_wait_loop_s=0.2,
         ray_actor_options={"num_cpus": 0},
     )(serve.ingress()(Replica))
-    return deployment.bind(config)
+    return deployment.bind(config, wait)
+
+
+class _StartingPipeline(omni.Pipeline):
+    def _start(self) -> None:
+        self.started = ThreadPoolExecutor(1).submit(super()._start)
 
 
 class Replica:
-    def __init__(self, config: omni.Config) -> None:
-        self._pipeline = omni.Pipeline(config)
+    def __init__(self, config: omni.Config, wait: bool) -> None:
+        self._pipeline = _StartingPipeline(config)
+        if wait:
+            self._pipeline.started.result()
+
+    async def started(self) -> None:
+        await asyncio.wrap_future(self._pipeline.started)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self._pipeline)
@@ -45,12 +63,19 @@ class Replica:
             async for event in events:
                 yield event
 
+    async def relay(self, request: RequestLike) -> AsyncIterator[omni.Event | None]:
+        """`stream` for omni.connect: None comes first, when the prompt is accepted."""
+        async with self._pipeline.astream(request) as events:
+            yield None
+            async for event in events:
+                yield event
+
     async def stats(self) -> dict[str, Any]:
         return self._pipeline.stats()
 
     async def check_health(self) -> None:
         """After three failures Serve replaces the replica, and with it the dead stage."""
-        if not self._pipeline.healthy:
+        if self._pipeline.started.done() and not self._pipeline.healthy:
             raise omni.StageDied("a stage of the pipeline is dead")
 
     async def __del__(self) -> None:

@@ -1,17 +1,16 @@
 """Run the application on Serve for as long as a block lasts."""
 
 import contextlib
-import logging
 import os
-import re
 import socket
 from collections.abc import Callable, Iterator
 
 from ray import serve
+from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
 
 import omni
-from deployments.app import build
+from deployments.app import bind
 from omni.runtime import cluster
 
 APP_NAME = "omni"
@@ -25,7 +24,6 @@ def serving(
     own_cluster = (ray_address or os.environ.get("RAY_ADDRESS") or "local") == "local"
     if own_cluster:
         _check_free(host, port)
-    logging.getLogger("ray.serve").disabled = True
     with cluster.connection(ray_address), contextlib.ExitStack() as undo:
         if running := _get_global_client(raise_if_no_controller_running=False):
             _check_vacant()
@@ -40,9 +38,9 @@ def serving(
         if host not in ("127.0.0.1", "localhost", "::1"):
             warn(f"warning: anyone who can reach {host}:{port} can use this server; it asks for no key.")
         try:
-            serve.run(build(config.model_dump(exclude_unset=True)), name=APP_NAME)
-        except RuntimeError as error:
-            raise omni.ConfigError(_root_cause(str(error))) from None
+            serve.run(bind(config, wait=False), name=APP_NAME).started.remote().result()
+        except (RuntimeError, RayError) as error:
+            raise omni.ConfigError(str(getattr(error, "cause", error))) from None
         yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
@@ -57,9 +55,3 @@ def _check_free(host: str, port: int) -> None:
 def _check_vacant() -> None:
     if APP_NAME in serve.status().applications:
         raise omni.ConfigError(f"this cluster already serves an application named {APP_NAME}; delete it first")
-
-
-def _root_cause(report: str) -> str:
-    """Serve hands back the replica's whole traceback as text."""
-    found = re.findall(r"^omni\.errors\.\w+: (.*)", report, re.MULTILINE)
-    return found[-1] if found else report

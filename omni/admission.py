@@ -52,6 +52,8 @@ def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, Payload]
     if wanted and "clips" in inputs and "transcript" in graph.outputs:
         wanted = [*wanted, "transcript"]  # it is made anyway
     route = graph.route(inputs, wanted)
+    for name in _plain_sampling(request) if THINKER not in route.stages else ():
+        raise InvalidRequest(f"{name} is meant for a thinker, and this request uses none; leave it out", name)
     packed = _checked_inputs(inputs, graph, route)
     if payload.size(packed) > config.limits.max_input_mb * 2**20:
         raise InvalidRequest(
@@ -99,7 +101,7 @@ def _checked_inputs(inputs: Payload, graph: Graph, route: Route) -> Payload:
             for port in ports:
                 graph.stages[stage].inputs[port].check(port, inputs[port])
         return payload.pack(inputs)
-    except TypeError as error:
+    except (TypeError, UnicodeError) as error:
         raise InvalidRequest(f"input {error}", "inputs") from None
 
 
@@ -118,19 +120,18 @@ def resolve_voice(asked: str | None, graph: Graph, config: Config) -> str | None
     return voice
 
 
+def _plain_sampling(request: Request) -> dict[str, Any]:
+    return {name: value for name in sorted(_PLAIN_FIELDS) if (value := getattr(request, name)) is not None}
+
+
 def merge_sampling(request: Request, graph: Graph, config: Config) -> dict[str, dict[str, Any]]:
     """By stage: `sampling` over the plain fields over the config. The stage adds its checkpoint's defaults."""
-    plain = {name: value for name in _PLAIN_FIELDS if (value := getattr(request, name)) is not None}
-    if plain and THINKER not in graph.stages:
-        raise InvalidRequest(f"{min(plain)} is meant for a thinker, and this pipeline has none", min(plain))
     for name in request.sampling.keys() - graph.stages.keys():
         stages = ", ".join(graph.stages)
         raise InvalidRequest(f"sampling names no stage {quote(name)}; the stages are: {stages}", "sampling")
     merged = {}
     for name, spec in graph.stages.items():
-        values = config.stage(name).sampling | (plain if name == THINKER else {})
-        if request.seed is not None:
-            values.pop("seed", None)
+        values = config.stage(name).sampling | (_plain_sampling(request) if name == THINKER else {})
         values |= {key: value for key, value in request.sampling.get(name, {}).items() if value is not None}
         try:
             merged[name] = spec.sampling.model_validate(values).model_dump(exclude_unset=True)

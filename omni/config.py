@@ -75,7 +75,7 @@ class Config(_Strict):
 def load_config(model: str | os.PathLike[str] = "lite", overrides: Mapping[str, Any] | None = None) -> Config:
     """Build the config for MODEL. An override's key is `KEY`, `STAGE.KEY` or any longer dotted path."""
     overrides = dict(overrides or {})
-    model = os.fspath(overrides.pop("model", model)) if overrides.get("model") else os.fspath(model)
+    model = os.fspath(overrides.pop("model") if isinstance(overrides.get("model"), str | os.PathLike) else model)
     data: dict[str, Any] = {"model": model}
     if model.lower().endswith((".yaml", ".yml")):
         data = _read_file(Path(model).expanduser())

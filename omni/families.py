@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.machinery
+import inspect
 import os
 import sys
 from collections.abc import Iterable
@@ -22,11 +23,19 @@ PACKAGES = ("omni", "stages", "deployments")
 
 def build_graph(config: Config) -> Graph:
     found = _find(config.model)
-    graph = found(config) if callable(found) else found
+    graph = found(config) if _takes_one_argument(found) else found
     if not isinstance(graph, Graph):
         raise ConfigError(f"{config.model} must be an omni.Graph, or a function from the config to one")
     check_config(graph, config)
     return graph
+
+
+def _takes_one_argument(found: Any) -> bool:
+    try:
+        inspect.signature(found).bind(None)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def fetch_models(graph: Graph) -> None:
@@ -93,6 +102,8 @@ def check_config(graph: Graph, config: Config) -> None:
         allowed = PLACEMENT_KEYS | graph.stages[name].settings
         for key in stage.model_fields_set - allowed:
             raise ConfigError(f"stage {name} has no setting {key}; it has: {', '.join(sorted(allowed))}")
+        if "seed" in stage.sampling:
+            raise ConfigError(f"a seed belongs to a request, so that its reply can be replayed; remove {name}'s")
     try:
         merge_sampling(Request(), graph, config)
         for voice in (None, *config.voices):

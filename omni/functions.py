@@ -21,14 +21,18 @@ def stage(
     """Declare a stage.
 
     A function gets its inputs as keyword arguments: whole, or as each chunk arrives with `per_chunk`.
+    A required input is None when its source has sent nothing, or the chunk came from another source.
     It returns or yields a dict of outputs, or the bare value if there is one output; None sends nothing.
     """
 
     def declare(target: Callable[..., Any]) -> StageSpec:
         is_stage = inspect.isclass(target) and issubclass(target, Stage)
+        required = [name for name, port in _ports(inputs).items() if not port.optional]
         return StageSpec(
             name=name or target.__name__.lower(),
-            load=target if is_stage else partial(_FunctionStage, function=target, per_chunk=per_chunk),
+            load=target
+            if is_stage
+            else partial(_FunctionStage, function=target, per_chunk=per_chunk, required=required),
             inputs=_ports(inputs),
             outputs=_ports(outputs),
             size=size,
@@ -44,10 +48,13 @@ def _ports(declared: Mapping[str, Port | str]) -> dict[str, Port]:
 class _FunctionStage(Stage):
     """One step is one call or one yield. `task.state` is the generator in progress, if any."""
 
-    def __init__(self, context: StageContext, function: Callable[..., Any], per_chunk: bool) -> None:
+    def __init__(
+        self, context: StageContext, function: Callable[..., Any], per_chunk: bool, required: list[str]
+    ) -> None:
         super().__init__(context)
         self.function = function
         self.per_chunk = per_chunk
+        self.absent = dict.fromkeys(required)
 
     def ready(self, task: Task) -> bool:
         return task.state is not None or task.input_ended or (self.per_chunk and bool(task.inbox))
@@ -57,7 +64,7 @@ class _FunctionStage(Stage):
         result = None
         if task.state is None and task.inbox:
             count = 1 if self.per_chunk else len(task.inbox)
-            result = self.function(**join(task.inbox.popleft() for _ in range(count)))
+            result = self.function(**self.absent | join(task.inbox.popleft() for _ in range(count)))
             if isinstance(result, Generator):
                 task.state = result
         if task.state is not None:

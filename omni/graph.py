@@ -98,7 +98,8 @@ class Graph:
                     "modalities",
                 )
             if producer[0] in runnable:
-                outputs[producer] = output
+                if outputs.setdefault(producer, output) != output:
+                    raise InvalidRequest(f"{outputs[producer]} and {output} are one output; ask once", "modalities")
             elif wanted is not None:
                 raise self._missing(output, producer[0], given, runnable)
         if not outputs:

@@ -54,9 +54,13 @@ class Pipeline(Client):
             undo.callback(self._runtime.close)
             self._router = Router(self._runtime, self.config.limits)
             undo.callback(self._router.close)
-            self._runtime.start(self._router)
+            self._start()
             self._undo = undo.pop_all()
         atexit.register(self.close)
+
+    def _start(self) -> None:
+        self._runtime.start(self._router)
+        self._router.started = True
 
     def _make_runtime(self, kind: str, ray_address: str | None) -> Runtime:
         if kind == "local":

@@ -55,6 +55,8 @@ class Port:
         found = type(value).__name__
         if self.type in _PYTHON_TYPES:
             fits = isinstance(value, _PYTHON_TYPES[self.type])
+            if fits and self.type == "text":
+                value.encode()  # raises for a lone surrogate
         elif self.type == "audio":
             fits = isinstance(value, dict) and isinstance(value.get("sample_rate"), int)
             if fits:

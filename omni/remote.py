@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import threading
 import uuid
+import weakref
 from typing import Any
 
 from omni.client import Client
@@ -53,17 +54,16 @@ class _Deployment(Client):
         request_id, mailbox = request.id or uuid.uuid4().hex, Mailbox()
         future = self._open[mailbox] = self._run(self._pump(request.model_copy(update={"id": request_id}), mailbox))
         future.add_done_callback(lambda _: self._open.pop(mailbox, None))
-        return Stream(request_id, mailbox, future.cancel)
+        stream = Stream(request_id, mailbox, future.cancel)
+        weakref.finalize(stream, self._loop.call_soon_threadsafe, future.cancel)
+        return stream
 
     async def _pump(self, request: Request, mailbox: Mailbox) -> None:
         events: Any = None
         try:
-            events = self._handle.options(stream=True).stream.remote(request)
+            events = self._handle.options(stream=True).relay.remote(request)
             async for event in events:
-                if mailbox.ended:  # the stream was dropped
-                    break
-                mailbox.accept()
-                mailbox.put(event)
+                mailbox.accept() if event is None else mailbox.put(event)
         except Exception as error:
             mailbox.fail(_translate(error))
         finally:

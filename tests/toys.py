@@ -1,5 +1,7 @@
 """A pipeline with no models, whose right output is known: the numbers up to N, as text and as a ramp."""
 
+import dataclasses
+import os
 import time
 
 import numpy as np
@@ -30,6 +32,17 @@ def codec(codes):
 
 graph = omni.Graph([thinker, talker, codec])
 ENDLESS = "100000 0.02"
+
+
+def gated(config):
+    """A stage that loads until the file named by the system prompt exists, and then fails."""
+
+    def load(context):
+        for _ in range(600):
+            time.sleep(0 if os.path.exists(config.system_prompt) else 0.1)
+        raise OSError("no weights")
+
+    return omni.Graph([dataclasses.replace(thinker, load=load)])
 
 
 def text(count):

@@ -77,6 +77,8 @@ class Thinker(AutoregressiveStage):
         if max_tokens > room:
             asked = f"the prompt has {len(prompt)} tokens and max_tokens is {max_tokens}"
             raise self._too_long(asked, f"lower max_tokens to {room}")
+        if settings.min_tokens > max_tokens:
+            raise InvalidRequest(f"min_tokens must be at most {max_tokens}", f"sampling.{task.stage}.min_tokens")
         if len(forced) > max_tokens or any(token >= len(self.table) for token in forced):
             message = f"forced_tokens must be at most {max_tokens} ids below {len(self.table)}"
             raise InvalidRequest(message, f"sampling.{task.stage}.forced_tokens")

@@ -86,6 +86,7 @@ def connection(address: str | None = None, **head_options: Any) -> Iterator[None
             _teardown.close()  # somebody else has shut Ray down
             with contextlib.ExitStack() as undo:
                 address = address or os.environ.get("RAY_ADDRESS") or "local"
+                _keep_quiet(undo)
                 if address == "local":
                     _start(undo, head_options)
                 else:
@@ -132,10 +133,12 @@ def _start(undo: contextlib.ExitStack, head_options: Mapping[str, Any]) -> None:
 
 def _join(undo: contextlib.ExitStack, address: str) -> None:
     import ray
-    from ray._private.services import get_ray_address_from_environment
+    from ray._private.services import find_gcs_addresses, get_ray_address_from_environment
 
     try:
         if address == "auto":
+            if len(found := sorted(find_gcs_addresses())) > 1 and not os.environ.get("RAY_ADDRESS"):
+                raise ConfigError(f"several Ray clusters run here ({', '.join(found)}); name one as ray_address")
             address = get_ray_address_from_environment(address, None)
         if _listens_on_loopback_alone(address):
             _use_loopback(undo)  # or Ray would rewrite 127.0.0.1 to the outward address, where nothing listens
@@ -159,6 +162,16 @@ def _listens_on_loopback_alone(address: str) -> bool:
     if not bound:
         raise ConnectionError("nothing listens on that port")
     return not any(ip.is_unspecified for ip in bound)
+
+
+def _keep_quiet(undo: contextlib.ExitStack) -> None:
+    """`log_to_driver=False` still lets through Serve's own lines, and the raylet's reports of dead workers."""
+    from ray._private import worker
+
+    serve_log = logging.getLogger("ray.serve")
+    for holder, name, value in [(worker, "_worker_logs_enabled", False), (serve_log, "disabled", True)]:
+        undo.callback(setattr, holder, name, getattr(holder, name))
+        setattr(holder, name, value)
 
 
 def _use_loopback(undo: contextlib.ExitStack) -> None:

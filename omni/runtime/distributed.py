@@ -25,6 +25,7 @@ from omni.runtime.local import start_error
 from omni.runtime.router import Router
 
 SILENT_SECONDS = 4  # a stage that sends no heartbeat for this long counts as dead until it sends one
+_NOT_STARTED = {"pid": None, "node": None, "active": 0, "queued": 0, "kv_blocks_used": 0, "steps": 0}
 
 
 class RayRuntime:
@@ -138,7 +139,7 @@ class RayRuntime:
             contextvars.Context().run(self._actors[address].deliver.remote, messages)
 
     def stats(self, address: Address) -> dict[str, Any]:
-        return self._stats[address]
+        return self._stats.get(address, _NOT_STARTED)
 
     def close(self) -> None:
         self._closed = True

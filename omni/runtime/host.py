@@ -99,7 +99,7 @@ class Host:
                 self._flush()
             for entry in list(self._entries.values()):
                 self._end(entry)
-        except BaseException as error:  # `schedule`, `drop` or `stats` raised: no one request is to blame
+        except BaseException as error:  # `schedule` or `stats` raised: no one request is to blame
             log.exception("stage %s crashed", self._spec.name)
             on_crash(f"{type(error).__name__}: {error}")
 
@@ -230,7 +230,10 @@ class Host:
         if entry.preparing:
             entry.preparing.cancel()
         if entry.opened:
-            self._stage.drop(entry.task)
+            try:
+                self._stage.drop(entry.task)
+            except Exception:
+                log.exception("stage %s failed to drop request %s", self._spec.name, entry.task.id)
 
     def _remember_end(self, request_id: str, attempt: int) -> None:
         self._ended[request_id] = attempt

@@ -8,12 +8,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
-import numpy as np
-
 from omni import payload
 from omni.admission import THINKER
 from omni.config import Limits
-from omni.errors import Cancelled, InvalidRequest, OmniError, Overloaded, RequestTimeout, StageDied, quote
+from omni.errors import Cancelled, InvalidRequest, OmniError, Overloaded, RequestTimeout, StageDied, StageError, quote
 from omni.events import AudioDelta, Done, Event, TensorDelta, TextDelta, Timings, Transcript, Usage
 from omni.messages import FRONT, Abort, Accepted, Address, Chunk, Failed, Finished, Job, Message
 from omni.stream import Mailbox, Stream
@@ -69,7 +67,8 @@ class _Flight:
         if name in ("text", "transcript") and isinstance(value, str):
             return TextDelta(*head, value) if name == "text" else Transcript(*head, value)
         if name == "audio" and isinstance(value, dict) and value.keys() >= {"samples", "sample_rate"}:
-            samples = np.asarray(value["samples"])
+            samples = value["samples"]
+            samples = samples.detach().numpy() if payload.is_tensor(samples) else samples
             offset, self._samples = self._samples, self._samples + len(samples)
             return AudioDelta(*head, samples, value["sample_rate"], offset, value.get("text_end", 0))
         return TensorDelta(*head, name, value)
@@ -87,6 +86,7 @@ class Router:
     """Safe to call from any thread."""
 
     def __init__(self, runtime: Runtime, limits: Limits) -> None:
+        self.started = False
         self._runtime = runtime
         self._limits = limits
         self._lock = threading.RLock()
@@ -101,12 +101,16 @@ class Router:
         return len(self._flights)
 
     def state(self, address: Address) -> str:
-        return "dead" if address in self._dead or self._closed.is_set() else "ready"
+        if address in self._dead or self._closed.is_set():
+            return "dead"
+        return "ready" if self.started else "starting"
 
     def submit(self, request_id: str, job: Job, inputs: payload.Payload) -> Stream:
         with self._lock:
             if self._closed.is_set():
                 raise Cancelled("the pipeline is closed; make a new one")
+            if not self.started:
+                raise StageDied("the stages are still starting; try again when /health answers 200")
             if request_id in self._flights:
                 raise InvalidRequest(f"the id {quote(request_id)} is in use by a running request", "id")
             if len(self._flights) >= self._limits.max_requests:
@@ -141,7 +145,11 @@ class Router:
                 if isinstance(message, Failed):
                     self._fail(flight, message.error)
                     continue
-                flight.take(message)
+                try:
+                    flight.take(message)
+                except Exception as error:
+                    self._fail(flight, StageError(f"the output of request {flight.id} cannot be read: {error!r}"))
+                    continue
                 if not flight.unfinished:
                     del self._flights[flight.id]
                     flight.mailbox.put(flight.done())

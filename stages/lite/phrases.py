@@ -20,7 +20,9 @@ _ABBREVIATION = regex.compile(
 )
 _LIST_NUMBER = regex.compile(r"(?:^|\n)[\s>#*_]*\d{1,3}$")
 # A mark with its closing quotes or emphasis, then the start of the next word: only that shows it is no decimal point.
-_BREAK = regex.compile(r"""(?P<mark>[.!?…]+|[,;:—])["'”’)\]*_`]*[^\S\n]+(?=(?P<next>\S))|(?P<hard>[\n。！？；])""")
+_BREAK = regex.compile(
+    r"""(?P<mark>[.!?…]+|[,;:])["'”’)\]*_`]*[^\S\n]+(?=(?P<next>\S))|(?P<mark>—) ?(?=\w)|(?P<hard>[\n。！？；])"""
+)
 _OPEN_ADDRESS = regex.compile(r"\]\([^)\s]*\Z")
 _WORD = regex.compile(r"[\p{L}\p{N}]")
 
@@ -91,7 +93,8 @@ _SILENT = [
     for pattern, replacement in [
         (r"\]\([^)\s]*\)?|!(?=\[)", ""),  # a link's address; its label is kept
         (r"</?(?:br|b|i|u|em|strong|p|code|sub|sup)\s*/?>", " "),
-        (r"(?<=\d) ?\* ?(?=\d)", " times "),
+        (r"(?<=\d)\*\*(?=\d)", " to the power of "),
+        (r"(?<=\d)\*(?=\d)|(?<=\w) \* (?=\w)", " times "),
         (
             r"[©®™]|[\p{Extended_Pictographic}\p{Regional_Indicator}\p{Emoji_Modifier}\u200d\ufe0f\u20e3\ufffd]",
             " ",

@@ -13,7 +13,8 @@ import pytest
 from ray import serve
 
 import omni
-from deployments.app import build
+from deployments.app import bind, build
+from omni.config import load_config
 from tests import toys
 from tests.support import by_name, eventually, is_idle
 
@@ -118,6 +119,21 @@ def test_it_binds_into_a_users_own_application(serve_url):
         assert httpx.get(f"{serve_url}/shout?n=3", trust_env=False).text == "0 1 2 !"
     finally:
         serve.delete("mine")
+
+
+def test_health_answers_while_a_stage_loads_and_a_failed_start_says_why(serve_url, tmp_path):
+    config = load_config("tests.toys:gated", {"system_prompt": str(tmp_path / "gate")})
+    started = serve.run(bind(config, wait=False), name="slow", route_prefix="/slow").started.remote()
+    try:
+        with httpx.Client(base_url=f"{serve_url}/slow", trust_env=False) as http:
+            assert (http.get("/health").status_code, http.get("/health/live").status_code) == (503, 200)
+            assert http.get("/stats").json()["stages"][0]["state"] == "starting"
+            assert http.post("/v1/chat/completions", json=body("1", modalities=["text"])).status_code == 503
+        (tmp_path / "gate").touch()
+        with pytest.raises(omni.ConfigError, match="no weights"):
+            started.result()
+    finally:
+        serve.delete("slow")
 
 
 def test_a_stage_that_dies_mid_stream(http):

@@ -21,7 +21,7 @@ limits:
 stages:
   thinker:
     max_batch: 4
-    sampling: {temperature: 0.5, top_k: 3, seed: 9}
+    sampling: {temperature: 0.5, top_k: 3}
 """
 
 
@@ -42,7 +42,7 @@ def test_a_pipeline_file_with_flags_on_top(tmp_path, encoding):
     config = load_config(tmp_path / "my.yaml", {"thinker.sampling.top_k": "7"})
     graph = build_graph(config)
     job, inputs = admit(as_request("Hi"), graph, config)
-    assert (job.voice, job.sampling["thinker"]) == ("john", {"temperature": 0.5, "top_k": 7, "seed": 9})
+    assert (job.voice, job.sampling["thinker"]) == ("john", {"temperature": 0.5, "top_k": 7})
     assert inputs["messages"][0] == {"role": "system", "content": [{"type": "text", "text": "Sé breve."}]}
     request = as_request("Hi", seed=1, top_k=1, temperature=1, sampling={"thinker": {"top_k": 2}}, voice="Alloy")
     job, _ = admit(request, graph, config)
@@ -79,6 +79,9 @@ def test_bad_files(tmp_path, text, message):
         ("lite", {"codec.max_batch": 2}, "codec has no setting max_batch"),
         ("lite", {"talker.replicas": 0}, "greater than or equal to 1"),
         ("lite", {"talker.sampling.top_k": 2}, "talker.top_k is not supported"),
+        ("lite", {"talker.sampling.seed": 2}, "belongs to a request"),
+        ("lite", {"model": [1]}, "valid string"),
+        ("os:getcwd", {}, "must be an omni.Graph"),
         ("lite", {"voice": "bob"}, "unknown voice 'bob'"),
         (
             "lite",

@@ -104,3 +104,13 @@ def test_a_chain_may_reuse_a_name():
     step = [stage(name=name, inputs={"x": "any"}, outputs={"x": "any"})(lambda x: x + 1) for name in "abc"]
     with omni.Pipeline(Graph(step), runtime="local") as pipeline:
         assert pipeline.generate(inputs={"x": 0}).outputs == {"x": 3}
+
+
+def test_a_per_chunk_function_with_two_sources_gets_each_in_turn():
+    @stage(inputs={"doubled": "float32", "total": "any"}, outputs={"seen": "list"}, per_chunk=True)
+    def watch(doubled, total):
+        return ["total" if doubled is None else "row"]
+
+    edges = [("rows", "double"), ("rows", "add"), ("double", "watch"), ("add", "watch")]
+    with omni.Pipeline(Graph([rows, double, add, watch], edges), runtime="local") as pipeline:
+        assert sorted(pipeline.generate(inputs={"n": 2}).outputs["seen"]) == ["row", "row", "total"]

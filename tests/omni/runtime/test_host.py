@@ -2,6 +2,7 @@ import queue
 import threading
 
 import pytest
+import torch
 
 import omni
 from omni.config import StageConfig
@@ -112,3 +113,18 @@ def test_a_stage_whose_loop_breaks_is_dead(runtime):
         with pytest.raises(omni.StageDied, match="oops"):
             pipeline.generate(inputs={"x": 1})
         eventually(lambda: not pipeline.healthy)
+
+
+def test_neither_odd_audio_nor_a_failing_clean_up_kills_a_stage():
+    @omni.stage(inputs={"x": "any"}, outputs={"audio": "audio"})
+    def careless(x):
+        try:
+            while True:
+                yield {"samples": torch.ones(2, requires_grad=True) * x, "sample_rate": 8000}
+        finally:
+            raise OSError("clean-up")
+
+    with omni.Pipeline(omni.Graph([careless]), runtime="local") as pipeline:
+        for x in (1, 2):
+            with pipeline.stream(inputs={"x": x}) as events:
+                assert next(events).samples.tolist() == [x, x]

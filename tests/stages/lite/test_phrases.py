@@ -57,6 +57,8 @@ def test_abbreviations_and_decimals_end_no_sentence(sentence):
         ("Hi 👋🏽 there 👨‍👩‍👧 🇫🇷 ❤️!", "Hi there!"),
         ("🙂🙂", ""),
         ("C# is #1 and 2 * 3 is -6", "C# is #1 and 2 times 3 is -6"),
+        ("2**3 or 3 * x", "2 to the power of 3 or 3 times x"),
+        ("Well—that", "Well— that"),
         ("[[h@loU]]", "h@loU"),
     ],
 )
