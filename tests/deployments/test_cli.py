@@ -175,12 +175,12 @@ def test_serve_deploy_on_a_head_node_with_its_dashboard(tmp_path, short_folder):
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_a_clean_install_runs_outside_the_checkout(tmp_path, source):
-    url = f"git+{ROOT.as_uri()}"
+    url = f"ray-omni[lite] @ git+file://localhost{ROOT}"  # pip 23 refuses the form with no host
     if source == "wheel":
         subprocess.run([sys.executable, "-m", "build", "--wheel", "-o", tmp_path, ROOT], check=True)
-        url = next(tmp_path.glob("*.whl")).as_uri()
+        url = f"{next(tmp_path.glob('*.whl'))}[lite]"
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
-    install = run(tmp_path / "env/bin/pip", "install", "-c", ROOT / "constraints.txt", f"ray-omni[lite] @ {url}")
+    install = run(tmp_path / "env/bin/pip", "install", "-c", ROOT / "constraints.txt", url)
     assert install.returncode == 0, install.stderr
     result = run(tmp_path / "env/bin/omni", "run", "What is the capital of France?", cwd=tmp_path)
     assert "Paris" in result.stdout and (tmp_path / "reply.wav").exists(), result.stderr
