@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow test-gpu lint bench
 
 demo: .venv/.lite
 	$(BIN)/python examples/demo.py
@@ -12,6 +12,13 @@ test: .venv/.lite,dev
 test-slow: .venv/.lite,dev
 	$(BIN)/pytest -m slow
 
+# SIZE is tiny, mid or full (random weights); CHECKPOINT=ID_OR_FOLDER runs a real one instead.
+SIZE ?= mid
+test-gpu: .venv/.lite,dev
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no CUDA device")'
+	$(BIN)/pytest -m gpu
+	$(BIN)/python -m benchmarks.qwen --runtime local $(if $(CHECKPOINT),--checkpoint '$(CHECKPOINT)',--size $(SIZE))
+
 lint: .venv/.lite,dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -20,6 +27,8 @@ lint: .venv/.lite,dev
 
 bench: .venv/.lite,dev
 	$(BIN)/python -m benchmarks.lite
+	$(BIN)/python -m benchmarks.qwen
+	$(BIN)/python -m benchmarks.qwen_memory
 
 # The stamp's name lists the extras.
 .venv/.lite .venv/.lite,dev: .venv/.%: pyproject.toml constraints.txt

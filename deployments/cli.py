@@ -14,8 +14,9 @@ import omni
 from omni.admission import admit
 from omni.config import load_config, parse_override
 from omni.events import collect
-from omni.families import build_graph, fetch_models
+from omni.families import build_graph
 from omni.media.encode import format_of
+from omni.runtime.local import prefetch
 
 app = typer.Typer(
     help="Serve models that listen, think and speak.",
@@ -63,7 +64,8 @@ def run(
     config = load_config(model, dict(map(parse_override, settings or ())))
     graph = build_graph(config)
     admit(request, graph, config)  # refuse what can be refused before the wait
-    fetch_models(graph)
+    if not ray_address:
+        prefetch(graph, config)
 
     _note(f"Starting {config.served_name} ...")
     started, events = time.monotonic(), []
@@ -107,7 +109,9 @@ def serve(
     """Serve the OpenAI API and Serve handles, until Ctrl-C."""
     overrides = dict(map(parse_override, settings or ()))
     config = load_config(model, overrides | ({"served_model_name": served_model_name} if served_model_name else {}))
-    fetch_models(build_graph(config))  # here, where the progress bars can be seen
+    graph = build_graph(config)
+    if not ray_address:
+        prefetch(graph, config)  # the replica would do it out of sight
     _note(f"Starting {config.served_name} ...")
     from deployments.server import serving
 

@@ -23,6 +23,7 @@ from omni.events import (
     Timings,
     Transcript,
     Usage,
+    Video,
 )
 from omni.functions import stage
 from omni.graph import Graph
@@ -37,5 +38,5 @@ __all__ = [
     "Audio", "AudioDelta", "Cancelled", "Client", "Config", "ConfigError", "Done", "Event", "Graph",
     "InvalidRequest", "OmniError", "Overloaded", "Pipeline", "Port", "Reply", "Request", "RequestTimeout",
     "Stage", "StageContext", "StageDied", "StageError", "StageSpec", "Stream", "Task", "TensorDelta",
-    "TextDelta", "Timings", "Transcript", "Usage", "connect", "stage",
+    "TextDelta", "Timings", "Transcript", "Usage", "Video", "connect", "stage",
 ]  # fmt: skip

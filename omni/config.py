@@ -39,7 +39,7 @@ class StageConfig(_Strict):
     model: Name | None = None
     revision: Name | None = None
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    kv_cache_mb: float = Field(512, gt=0, le=1 << 20)
+    kv_cache_mb: float | None = Field(None, gt=0, le=1 << 20)
     max_batch: int = Field(32, ge=1, le=1024)
     prefill_chunk: int = Field(256, ge=1, le=1 << 16)
 
@@ -49,6 +49,8 @@ class Limits(_Strict):
     max_input_mb: float = Field(128, gt=0, le=2048)
     max_unread_mb: float = Field(256, gt=0, le=1 << 16)
     max_audio_seconds: Seconds = 3600
+    max_video_seconds: Seconds = 1200
+    max_pixels: int = Field(64_000_000, ge=1, le=1 << 27)
     request_timeout: Seconds = 900
     placement_timeout: Seconds = 10
     start_timeout: Seconds = 1800

@@ -28,6 +28,13 @@ class Audio:
         Path(path).write_bytes(encode(self.samples, self.sample_rate, format_of(path)))
 
 
+@dataclass(frozen=True, eq=False)
+class Video:
+    frames: NDArray[np.uint8]  # [frames, height, width, 3], RGB
+    fps: float
+    audio: Audio | None = None
+
+
 @dataclass(frozen=True)
 class Usage:
     """The thinker's tokens."""

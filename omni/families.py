@@ -38,12 +38,6 @@ def _takes_one_argument(found: Any) -> bool:
     return True
 
 
-def fetch_models(graph: Graph) -> None:
-    for spec in graph.stages.values():
-        if spec.fetch is not None:
-            spec.fetch()
-
-
 def _find(model: str) -> Any:
     families = {entry.name: entry for entry in entry_points(group=GROUP)}
     if model in families:

@@ -113,7 +113,9 @@ class Graph:
                 needed.add(source)
         for name, port in outputs:
             edges[name, FRONT] = edges.get((name, FRONT), frozenset()) | {port}
-        return Route(tuple(name for name in self.stages if name in needed), edges, outputs)
+        stages = tuple(name for name in self.stages if name in needed)
+        gates = frozenset(name for name in stages if (FRONT, name) in edges or self.stages[name].checks_prompt)
+        return Route(stages, edges, outputs, gates)
 
     def _missing(self, goal: str, stage: str, given: Collection[str], runnable: Collection[str]) -> InvalidRequest:
         """Follow the first unmet input upstream, to the one that the request should have brought."""

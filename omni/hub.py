@@ -4,12 +4,13 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from omni.errors import ConfigError
 
-_CHECKPOINT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "model*.safetensors"]
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
 
 def fetch_file(model: str, name: str, revision: str | None = None) -> Path:
@@ -25,37 +26,42 @@ def fetch_file(model: str, name: str, revision: str | None = None) -> Path:
 
 
 def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
-    path = fetch_file(model, "config.json", revision)
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise ConfigError(f"{path} is not a JSON object: {error}") from None
+    return read_json(fetch_file(model, "config.json", revision))
 
 
-def fetch_checkpoint(model: str, revision: str | None = None) -> Path:
-    """The folder with a checkpoint's configs, tokenizer and safetensors weights."""
+def fetch_checkpoint(model: str, revision: str | None = None, prefix: str = "") -> Path:
+    """The folder with a checkpoint's configs, tokenizer, and the shards that hold weights under `prefix`."""
     folder = fetch_file(model, "config.json", revision).parent
-    if not _is_folder(model) and not _is_complete(folder):
+    if not _is_folder(model) and not _is_complete(folder, prefix):
         from huggingface_hub import snapshot_download
 
         with _explained(model):
-            found = snapshot_download(model, revision=revision, allow_patterns=_CHECKPOINT_FILES, ignore_patterns="*/*")
-        folder = Path(str(found))
-    if not _is_complete(folder):
+            download = partial(snapshot_download, model, revision=revision, ignore_patterns="*/*")
+            folder = Path(str(download(allow_patterns=_SMALL_FILES)))
+            download(allow_patterns=[path.name for path in weight_files(folder, prefix)])
+    if not _is_complete(folder, prefix):
         hint = "" if _is_folder(model) else "; if it has them on the hub, check the network and try again"
         raise ConfigError(f"the model {model} lacks safetensors weights or a tokenizer{hint}")
     return folder
 
 
-def weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.is_file() else {"model.safetensors"}
-    return [folder / name for name in sorted(names)]
+def weight_files(folder: Path, prefix: str = "") -> list[Path]:
+    shards = read_json(folder / "model.safetensors.index.json").get("weight_map", {prefix: "model.safetensors"})
+    return sorted({folder / file for name, file in shards.items() if name.startswith(prefix)})
 
 
-def _is_complete(folder: Path) -> bool:
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"{path} is not a JSON object: {error}") from None
+
+
+def _is_complete(folder: Path, prefix: str) -> bool:
     has_vocabulary = any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model"))
-    return has_vocabulary and all(path.is_file() for path in [folder / "tokenizer_config.json", *weight_files(folder)])
+    needed = [folder / "tokenizer_config.json", *weight_files(folder, prefix)]
+    return has_vocabulary and all(path.is_file() for path in needed)
 
 
 def _is_folder(model: str) -> bool:

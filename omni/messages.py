@@ -21,6 +21,7 @@ class Route:
     stages: tuple[str, ...]
     edges: dict[tuple[str, str], frozenset[str]]  # (source, target) -> the ports it carries
     outputs: dict[tuple[str, str], str]  # (stage, port) -> the name the caller asked for it by
+    gates: frozenset[str]  # the stages that must accept before the caller hears anything
 
     def sources(self, stage: str) -> list[str]:
         return [source for source, target in self.edges if target == stage]

@@ -11,9 +11,10 @@ from omni.admission import admit
 from omni.client import Client
 from omni.config import Config, load_config
 from omni.errors import ConfigError, quote
-from omni.families import build_graph, check_config, fetch_models
+from omni.families import build_graph, check_config
 from omni.graph import Graph
 from omni.request import Request
+from omni.runtime.local import LocalRuntime, prefetch
 from omni.runtime.router import Router, Runtime
 from omni.stream import Stream
 
@@ -46,7 +47,6 @@ class Pipeline(Client):
         else:
             self.config = load_config(model, overrides)
             self.graph = build_graph(self.config)
-        fetch_models(self.graph)
 
         self._id = uuid.uuid4().hex[:8]
         with contextlib.ExitStack() as undo:
@@ -59,13 +59,13 @@ class Pipeline(Client):
         atexit.register(self.close)
 
     def _start(self) -> None:
+        if self._runtime.on_this_machine:  # elsewhere, each actor downloads its own files
+            prefetch(self.graph, self.config)
         self._runtime.start(self._router)
         self._router.started = True
 
     def _make_runtime(self, kind: str, ray_address: str | None) -> Runtime:
         if kind == "local":
-            from omni.runtime.local import LocalRuntime
-
             return LocalRuntime(self.graph, self.config)
         from omni.runtime.distributed import RayRuntime
 

@@ -21,6 +21,7 @@ class StageContext:
     threads: int
     gpu_share: float  # the part of a GPU that placement gave this stage; 0 on the CPU
     gpu_index: int = 0
+    size: int = 0  # bytes of weights, as the stage's spec has it
 
     @property
     def device(self) -> str:
@@ -129,5 +130,6 @@ class StageSpec:
     outputs: Mapping[str, Port]
     sampling: type[Sampling] = Sampling  # what a request may set
     settings: frozenset[str] = frozenset()  # the keys of StageConfig it reads, beside those of placement
+    checks_prompt: bool = False  # it may refuse its first chunk, so the caller's acceptance waits for that too
     size: int = 0  # bytes of weights; a stage with none gets no GPU unless the config asks
     fetch: Callable[[], object] | None = None  # downloads; runs first, where the user can see progress

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from omni import sampling as kinds
 from omni.errors import InvalidRequest, explain, quote
-from omni.events import Audio
+from omni.events import Audio, Video
 
 MAX_MESSAGES = 2048
 MAX_PARTS = 256  # in one message
@@ -40,7 +40,7 @@ class Turn(BaseModel):
 def _part(part: Any) -> dict[str, Any]:
     kind = part.get("type") if isinstance(part, dict) else None
     if kind not in ("text", "input_audio", "audio_url", "image_url", "video_url", *MEDIA_INPUTS):
-        raise ValueError(f"parts of type {quote(kind)} are not supported; use text or input_audio")
+        raise ValueError(f"parts of type {quote(kind)} are not supported; use text, input_audio or a *_url type")
     if part.keys() != {"type", kind}:
         raise ValueError(f"a part of type {kind} has the keys type and {kind}, not {quote(list(part))}")
     value = part[kind]
@@ -74,10 +74,17 @@ def _source(kind: str, value: Any) -> Any:
             raise ValueError(f"cannot read {quote(str(path))}: {error.strerror}") from None
     if kind == "audio" and isinstance(value, Audio):
         return {"samples": np.asarray(value.samples), "sample_rate": value.sample_rate}
-    if isinstance(value, bytes) or (isinstance(value, dict) and value.keys() & {"base64", "samples"}):
+    if kind == "video" and isinstance(value, Video):
+        sound = None if value.audio is None else _source("audio", value.audio)
+        return {"pixels": np.asarray(value.frames), "fps": value.fps, "sound": sound}
+    if kind == "image" and hasattr(value, "__array_interface__"):
+        from omni.media.pictures import to_pixels
+
+        return {"pixels": to_pixels(value)}
+    if isinstance(value, bytes) or (isinstance(value, dict) and value.keys() & {"base64", "samples", "pixels"}):
         return value
-    other = " or an omni.Audio" if kind == "audio" else ""
-    raise ValueError(f"{kind} must be a path or a file's bytes{other}, not {type(value).__name__}")
+    other = {"audio": "an omni.Audio", "image": "an array or a Pillow image", "video": "an omni.Video"}[kind]
+    raise ValueError(f"{kind} must be a path, a file's bytes or {other}, not {type(value).__name__}")
 
 
 class Request(BaseModel):

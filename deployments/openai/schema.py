@@ -49,6 +49,10 @@ class _StreamOptions(_Strict):
     include_obfuscation: Literal[False] | None = None
 
 
+class _MediaOptions(_Strict):
+    use_audio_in_video: bool
+
+
 class _Body(_Strict):
     model: str | None = None
     messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
@@ -57,6 +61,7 @@ class _Body(_Strict):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     max_completion_tokens: int | None = Field(None, ge=1)
+    mm_processor_kwargs: _MediaOptions | None = None
     sampling_params_list: list[dict[str, Any]] = Field([], max_length=16)
 
 
@@ -98,6 +103,9 @@ def parse_chat(data: Any, served: str, stages: list[str]) -> ChatCall:
         modalities=["text", "audio"] if audio_format else ["text"],  # speech comes with its transcript
         **fields,
     )
+    if body.mm_processor_kwargs:
+        thinker = request.sampling.get("thinker", {}) | body.mm_processor_kwargs.model_dump()
+        request = request.model_copy(update={"sampling": request.sampling | {"thinker": thinker}})
     return ChatCall(request, served, body.stream, bool(body.stream_options.include_usage), audio_format)
 
 

@@ -4,15 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omni.engine.cache import BLOCK_SIZE, Context, Layout, Pages
+from omni.engine.cache import BLOCK_SIZE, Context, KVCache, Layout, Pages
 
 
-def paged_attention(query: Tensor, key_value: Tensor, cache: Tensor, layout: Layout) -> Tensor:
+def paged_attention(stored: KVCache, layout: Layout, layer: int, query: Tensor, key_value: Tensor) -> Tensor:
     """Store this step's keys and values, then attend.
 
-    query [rows, heads, dim]; key_value [rows, 2 * kv_heads, dim]; cache [2 * kv_heads, slots, dim].
-    Returns [rows, heads * dim].
+    query [rows, heads, dim]; key_value [rows, 2 * kv_heads, dim]. Returns [rows, heads * dim].
     """
+    cache = stored.layers[layer]  # [2 * kv_heads, slots, dim]
     cache.index_copy_(1, layout.slots, key_value.transpose(0, 1))
     parts = [_attend_pages(query[: layout.pages.rows], cache, layout.pages)] if layout.pages else []
     parts += [_attend_context(query[context.rows], cache, context) for context in layout.contexts]

@@ -2,15 +2,31 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from omni import gpu
 from omni.engine import scheduler
-from omni.engine.cache import BLOCK_SIZE
+from omni.engine.attention import paged_attention
+from omni.engine.cache import BLOCK_SIZE, Layout, Pages
 from omni.engine.decoder import Decoder
+from omni.engine.graphs import Graphed, to_device
 from omni.protocol import Stage, StageContext, Task
+
+CPU_CACHE_MB = 512
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The decoder's input for some rows of one request."""
+
+    x: Tensor  # [rows, width]
+    positions: Tensor | None = None  # [rows, 3], on the CPU; by default the rows' numbers
+    deepstack: Tensor | None = None  # [layers, rows, width]
 
 
 @dataclass(frozen=True)
@@ -19,6 +35,7 @@ class Piece:
 
     task: Task
     rows: range
+    x: Tensor  # [rows, width], the input
     hidden: Tensor  # [rows, width], final and normed
     taps: dict[int, Tensor]  # n -> [rows, width] after n layers
 
@@ -28,31 +45,44 @@ class Piece:
         return bool(self.rows.stop == self.task.state.known)
 
 
-def device_and_dtype(context: StageContext) -> tuple[torch.device, torch.dtype]:
+def set_up_torch(context: StageContext) -> tuple[torch.device, torch.dtype]:
+    """Call it first, on the stage's thread: it also gives that thread its share of the cores, and its GPU."""
     device = torch.device(context.device)
+    torch.set_num_threads(context.threads)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     return device, getattr(torch, context.config.dtype or ("float32" if device.type == "cpu" else "bfloat16"))
 
 
 class AutoregressiveStage(Stage):
-    """`task.state` is a scheduler.Sequence, passed to `self.scheduler.add` in `open`.
+    """`task.state` is a scheduler.Sequence, which a subclass passes to `self.scheduler.add`.
 
-    A subclass raises `state.known` as input rows become available: a thinker after each token it samples,
+    It raises `state.known` as input rows become available: a thinker after each token it samples,
     a talker once it has both its last codes and the next row of text. In between, the sequence waits.
     """
 
     taps: tuple[int, ...] = ()
 
     def __init__(self, context: StageContext, decoder: Decoder) -> None:
+        """Call this once all weights are loaded, since on a GPU the cache takes what they leave."""
         super().__init__(context)
         config = context.config
         self.decoder = decoder
-        self.cache = decoder.new_cache(config.kv_cache_mb)
+        self.cache = decoder.new_cache(config.kv_cache_mb or self._default_cache_mb())
         self.scheduler = scheduler.Scheduler(self.cache.blocks, BLOCK_SIZE, config.max_batch, config.prefill_chunk)
-        self.bucketed = decoder.device.type == "cuda"
+        self.bucketed = decoder.device.type != "cpu"
+        self._decode = Graphed(self._decode_step, decoder.device)
         self._warm_up()
 
-    def embed(self, task: Task, rows: range) -> Tensor:
-        """The decoder's input for these rows: [rows, width]."""
+    def _default_cache_mb(self) -> float:
+        device = self.decoder.device
+        if device.type != "cuda":
+            return CPU_CACHE_MB
+        free, total = torch.cuda.mem_get_info(device)
+        spare = gpu.spare_bytes(self.context.size, self.context.gpu_share, total)
+        return min(spare, 0.9 * free) / 2**20  # others may hold memory that Ray does not know of
+
+    def embed(self, task: Task, rows: range) -> Rows:
         raise NotImplementedError
 
     def predict(self, pieces: Sequence[Piece]) -> Sequence[Any]:
@@ -70,17 +100,13 @@ class AutoregressiveStage(Stage):
     @torch.inference_mode()
     def step(self, batch: Sequence[Task]) -> None:
         spans = sorted(((task, self.scheduler.span(task.state)) for task in batch), key=lambda s: len(s[1]) > 1)
-        layout = self.cache.lay_out([(rows, task.state.blocks) for task, rows in spans], self.bucketed)
-        padding = len(layout.slots) - sum(len(rows) for _, rows in spans)
-        x = torch.cat([self.embed(task, rows) for task, rows in spans]).to(self.decoder.dtype)
-        positions = torch.tensor([row for _, rows in spans for row in rows] + [0] * padding, device=x.device)
-        x = torch.nn.functional.pad(x, (0, 0, 0, padding))
-        hidden, taps = self.decoder(x, positions, self.cache, layout, self.taps)
+        inputs = [self.embed(task, rows) for task, rows in spans]
+        x, hidden, taps = self.forward([(rows, task.state.blocks) for task, rows in spans], inputs)
 
         pieces, start = [], 0
         for task, rows in spans:
             own = slice(start, start := start + len(rows))
-            pieces.append(Piece(task, rows, hidden[own], {n: states[own] for n, states in taps.items()}))
+            pieces.append(Piece(task, rows, x[own], hidden[own], {n: states[own] for n, states in taps.items()}))
         due = [piece for piece in pieces if piece.caught_up]
         predictions = dict(zip((piece.task for piece in due), self.predict(due) if due else (), strict=True))
         for piece in pieces:
@@ -90,12 +116,47 @@ class AutoregressiveStage(Stage):
             except Exception as error:  # the others have committed, so the batch must not be retried
                 piece.task.fail(error)
 
+    def forward(
+        self, spans: Sequence[tuple[range, list[int]]], inputs: Sequence[Rows]
+    ) -> tuple[Tensor, Tensor, dict[int, Tensor]]:
+        """The step's input, hidden states and taps, any padding at their ends."""
+        layout = self.cache.lay_out(spans, self.bucketed)
+        x = torch.cat([rows.x for rows in inputs]).to(self.decoder.dtype)
+        padding = (0, 0, 0, len(layout.slots) - len(x))
+        places = [
+            torch.arange(span.start, span.stop).float()[:, None].expand(-1, 3)
+            if rows.positions is None
+            else rows.positions
+            for (span, _), rows in zip(spans, inputs, strict=True)
+        ]
+        x, positions = F.pad(x, padding), to_device(F.pad(torch.cat(places), padding), x.device)
+        depth = max((len(rows.deepstack) for rows in inputs if rows.deepstack is not None), default=0)
+        if layout.pages and not (layout.contexts or depth):
+            pages = layout.pages
+            hidden, *taps = self._decode(x, positions, layout.slots, pages.blocks, pages.owner, pages.bias)
+            return x, hidden, dict(zip(self.taps, taps, strict=True))
+        deepstack: Sequence[Tensor] = ()
+        if depth:
+            layers = [
+                x.new_zeros(depth, *rows.x.shape) if rows.deepstack is None else rows.deepstack for rows in inputs
+            ]
+            deepstack = F.pad(torch.cat(layers, 1), padding).unbind()
+        return x, *self.decoder(x, positions, partial(paged_attention, self.cache, layout), self.taps, deepstack)
+
+    def _decode_step(
+        self, x: Tensor, positions: Tensor, slots: Tensor, blocks: Tensor, owner: Tensor, bias: Tensor
+    ) -> list[Tensor]:
+        layout = Layout(slots, Pages(blocks, owner, bias, x.shape[0]), ())
+        hidden, taps = self.decoder(x, positions, partial(paged_attention, self.cache, layout), self.taps)
+        return [hidden, *(taps[n] for n in self.taps)]
+
     def drop(self, task: Task) -> None:
         self.scheduler.remove(task.state)
 
     def stats(self) -> dict[str, Any]:
         return {
             "device": str(self.decoder.device),
+            "cuda_graphs": self._decode.enabled,
             "queued": len(self.scheduler.waiting),
             "kv_blocks_used": self.scheduler.blocks_used,
             "kv_blocks_total": self.scheduler.blocks,
@@ -104,5 +165,4 @@ class AutoregressiveStage(Stage):
     @torch.inference_mode()
     def _warm_up(self) -> None:
         for rows in (range(8), range(8, 9)):
-            x = torch.zeros(len(rows), self.decoder.width, dtype=self.decoder.dtype, device=self.decoder.device)
-            self.decoder(x, torch.tensor(rows, device=x.device), self.cache, self.cache.lay_out([(rows, [0])]))
+            self.forward([(rows, [0])], [Rows(torch.zeros(len(rows), self.decoder.width, device=self.decoder.device))])

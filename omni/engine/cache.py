@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from omni.engine.graphs import to_device
+
 BLOCK_SIZE = 32
 
 Span = tuple[range, list[int]]  # a sequence's new rows, and its blocks
@@ -108,4 +110,4 @@ class KVCache:
         return Pages(blocks, owner, bias, len(singles))
 
     def _tensor(self, values: Sequence[object]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=self.data.device)
+        return to_device(torch.tensor(values, dtype=torch.long), self.data.device)

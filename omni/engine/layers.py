@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -45,6 +46,35 @@ def gated_mlp(weights: Weights, dtype: torch.dtype, prefix: str) -> Function:
         return down(F.silu(gate).mul_(up))
 
     return mlp
+
+
+def experts(config: Any, weights: Weights, dtype: torch.dtype, prefix: str) -> Function:
+    """Mixture of experts. Rows are sorted by expert on the device, so shapes do not depend on the routing."""
+    router = fused(weights, dtype, f"{prefix}gate")
+    count, chosen, inner = config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
+    gate_up = torch.empty(count, 2 * inner, config.hidden_size, dtype=dtype, device=weights.device)
+    down = torch.empty(count, config.hidden_size, inner, dtype=dtype, device=weights.device)
+    for i in range(count):
+        for name, place in [("gate", gate_up[i, :inner]), ("up", gate_up[i, inner:]), ("down", down[i])]:
+            place.copy_(weights.take(f"{prefix}experts.{i}.{name}_proj.weight"))
+    gate_up, down, ids = gate_up.mT, down.mT, torch.arange(count, device=weights.device)
+
+    def routed(x: Tensor) -> Tensor:
+        shares, picks = router(x).softmax(-1, dtype=torch.float32).topk(chosen)  # each [rows, chosen]
+        if config.norm_topk_prob:
+            shares = shares / shares.sum(-1, keepdim=True)
+        picks, order = picks.flatten().sort(stable=True)
+        ends = torch.searchsorted(picks, ids, right=True, out_int32=True)
+        gate, up = F.grouped_mm(x.index_select(0, order // chosen), gate_up, offs=ends).chunk(2, -1)
+        out = F.grouped_mm(F.silu(gate).mul_(up), down, offs=ends)
+        out = torch.empty_like(out).index_copy_(0, order, out).view(x.shape[0], chosen, -1)
+        return out.mul_(shares.to(dtype).unsqueeze(-1)).sum(1)
+
+    if not getattr(config, "shared_expert_intermediate_size", 0):
+        return routed
+    shared = gated_mlp(weights, dtype, f"{prefix}shared_expert.")
+    shared_gate = fused(weights, dtype, f"{prefix}shared_expert_gate")
+    return lambda x: routed(x).addcmul_(shared(x), shared_gate(x).sigmoid_())
 
 
 def rms_norm(weight: Tensor, eps: float, dtype: torch.dtype) -> Function:

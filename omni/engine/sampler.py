@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from omni.engine.graphs import to_device
 from omni.sampling import TokenSampling
 
 _GREEDY_BELOW = 1e-5  # dividing by less would overflow
@@ -15,12 +16,18 @@ def sample(
 ) -> Tensor:
     """logits [vocabulary] -> a 0-d token id, on the same device."""
     scores = adjust(logits, settings, prompt, reply)
-    if settings.temperature < _GREEDY_BELOW:
-        return scores.argmax()
-    # The Gumbel-max trick. Rounding in the logits almost never changes its winner, as it would a running sum's.
-    generator = torch.Generator(scores.device).manual_seed(seed)
-    uniform = torch.rand(scores.shape, generator=generator, device=scores.device).clamp_(min=1e-20)
-    return (scores - uniform.log_().neg_().log_()).argmax()
+    return scores.argmax() if is_greedy(settings) else (scores + gumbel(scores, seed)).argmax()
+
+
+def is_greedy(settings: TokenSampling) -> bool:
+    return settings.temperature < _GREEDY_BELOW
+
+
+def gumbel(like: Tensor, seed: int) -> Tensor:
+    """Noise that makes an argmax a draw. Unlike a draw by running sum, rounding almost never changes its winner."""
+    generator = torch.Generator(like.device).manual_seed(seed)
+    uniform = torch.rand(like.shape, generator=generator, device=like.device).clamp_(min=1e-20)
+    return uniform.log_().neg_().log_().neg_()
 
 
 def adjust(logits: Tensor, settings: TokenSampling, prompt: Sequence[int], reply: Sequence[int]) -> Tensor:
@@ -30,13 +37,13 @@ def adjust(logits: Tensor, settings: TokenSampling, prompt: Sequence[int], reply
     """
     scores = logits.float()
     if settings.repetition_penalty != 1 and (prompt or reply):
-        seen = torch.tensor([*prompt, *reply], device=scores.device)
+        seen = to_device(torch.tensor([*prompt, *reply]), scores.device)
         old, penalty = scores[seen], settings.repetition_penalty
         scores = scores.index_put((seen,), torch.where(old < 0, old * penalty, old / penalty))
     if (settings.frequency_penalty or settings.presence_penalty) and reply:
         counts = torch.bincount(torch.tensor(reply), minlength=len(scores)).to(scores.device)
         scores = scores - settings.frequency_penalty * counts - settings.presence_penalty * (counts > 0)
-    if settings.temperature < _GREEDY_BELOW:
+    if is_greedy(settings):
         return scores
     scores = scores / settings.temperature
     if 0 < settings.top_k < len(scores):

@@ -41,13 +41,13 @@ class Scheduler:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence in self.waiting:
+        if sequence in self.running:
+            self.running.remove(sequence)
+            self._reserved -= self._blocks_for(sequence.limit)
+            self._free += reversed(sequence.blocks)
+            sequence.blocks = []
+        elif sequence in self.waiting:
             self.waiting.remove(sequence)
-            return
-        self.running.remove(sequence)
-        self._reserved -= self._blocks_for(sequence.limit)
-        self._free += reversed(sequence.blocks)
-        sequence.blocks = []
 
     def span(self, sequence: Sequence) -> range:
         """The rows of its next step. Borders depend on position alone, so load cannot change the arithmetic."""

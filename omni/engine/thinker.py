@@ -1,6 +1,5 @@
 """A language model as a stage: prompt tokens in, text out."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,23 +7,21 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoTokenizer
 
+from omni import hub
 from omni.engine import scheduler
-from omni.engine.autoregressive import AutoregressiveStage, Piece, device_and_dtype
+from omni.engine.autoregressive import AutoregressiveStage, Piece, Rows, set_up_torch
 from omni.engine.decoder import Decoder
+from omni.engine.graphs import to_device
 from omni.engine.layers import linear
 from omni.engine.prompt import ChatTokenizer
 from omni.engine.sampler import sample
 from omni.engine.text import Detokenizer, Release
 from omni.engine.weights import Weights
 from omni.errors import InvalidRequest
-from omni.payload import Payload
 from omni.protocol import StageContext, Task
 from omni.sampling import TextSampling
-
-DEFAULT_MAX_TOKENS = 512
 
 
 @dataclass(eq=False, kw_only=True)
@@ -34,79 +31,91 @@ class Generation(scheduler.Sequence):
     max_tokens: int
     detokenizer: Detokenizer
     reply: list[int] = field(default_factory=list)
+    ending: str | None = None  # why the reply is over
+    family: Any = None  # a subclass's own
 
 
 class Thinker(AutoregressiveStage):
     """Emits `text` and `tokens`. A family's `prepare` makes the prompt and passes it to `begin`."""
 
-    def __init__(self, context: StageContext, folder: Path) -> None:
-        config = AutoConfig.from_pretrained(folder)
-        device, dtype = device_and_dtype(context)
-        weights = Weights(folder, device)
+    default_max_tokens = 512
+
+    def __init__(
+        self, context: StageContext, folder: Path, config: Any, weights: Weights, **decoder_flags: bool
+    ) -> None:
+        """Takes all that is left of `weights`."""
+        _, dtype = set_up_torch(context)
         self.table = weights.take("model.embed_tokens.weight")
-        tied = config.tie_word_embeddings and "lm_head.weight" not in weights
+        tied = getattr(config, "tie_word_embeddings", False) and "lm_head.weight" not in weights
         self.head = linear(self.table if tied else weights.take("lm_head.weight"), None, dtype)
-        decoder = Decoder(config, weights, dtype)
+        decoder = Decoder(config, weights, dtype, "model.", **decoder_flags)
         weights.check_all_used()
         super().__init__(context, decoder)
 
         tokenizer = AutoTokenizer.from_pretrained(folder)
+        # Multimodal checkpoints keep their template with the processor's files.
+        tokenizer.chat_template = hub.read_json(folder / "chat_template.json").get(
+            "chat_template", tokenizer.chat_template
+        )
         self.tokenizer = ChatTokenizer(tokenizer)
         self.context_length: int = config.max_position_embeddings
-        generation = _read_json(folder / "generation_config.json")
+        self.capacity = min(self.context_length, self.scheduler.capacity)
+        generation = hub.read_json(folder / "generation_config.json")
         self.defaults = _sampling_defaults(generation)
-        ends = generation.get("eos_token_id", config.eos_token_id)
-        ends = tokenizer.eos_token_id if ends is None else ends
-        self.end_tokens: list[int] = [ends] if isinstance(ends, int) else list(ends or ())
+        sources = (generation.get("eos_token_id"), getattr(config, "eos_token_id", None), tokenizer.eos_token_id)
+        ends = next((ends for ends in sources if ends is not None), ())
+        self.end_tokens: list[int] = [ends] if isinstance(ends, int) else list(ends)
         self.tokenizer.encode_chat([{"role": "user", "content": "Hello"}])  # compiles the template
 
     def encode(self, messages: Sequence[dict[str, Any]]) -> list[int]:
-        length = sum(len(message["content"]) for message in messages)
+        parts = [part for turn in messages for part in _as_parts(turn["content"])]
+        length = sum(len(part.get("text", "")) for part in parts)
         if length > self.context_length * self.tokenizer.longest_token:  # too long to be worth tokenising
-            raise self._too_long(f"the prompt has {length} characters", "shorten it")
+            raise self.too_long(f"the prompt has {length} characters", "shorten it")
         return self.tokenizer.encode_chat(messages)
 
-    def begin(self, task: Task, prompt: list[int]) -> Payload:
-        """Check that prompt and reply fit, and set the task's state. Meant to end `prepare`."""
-        settings = TextSampling(**self.defaults | task.sampling)
-        forced = settings.forced_tokens
-        room = min(self.context_length, self.scheduler.capacity) - len(prompt)
+    def begin(self, task: Task, prompt: list[int], settings: type[TextSampling] = TextSampling) -> Generation:
+        """Check that prompt and reply fit, and set the task's state."""
+        chosen = settings(**self.defaults | task.sampling)
+        forced = chosen.forced_tokens
+        room = self.capacity - len(prompt)
         if room < 1:
-            raise self._too_long(f"the prompt has {len(prompt)} tokens", "shorten it")
-        max_tokens = settings.max_tokens or min(room, max(DEFAULT_MAX_TOKENS, len(forced), settings.min_tokens))
+            raise self.too_long(f"the prompt has {len(prompt)} tokens", "shorten it")
+        max_tokens = chosen.max_tokens or min(room, max(self.default_max_tokens, len(forced), chosen.min_tokens))
         if max_tokens > room:
             asked = f"the prompt has {len(prompt)} tokens and max_tokens is {max_tokens}"
-            raise self._too_long(asked, f"lower max_tokens to {room}")
-        if settings.min_tokens > max_tokens:
+            raise self.too_long(asked, f"lower max_tokens to {room}")
+        if chosen.min_tokens > max_tokens:
             raise InvalidRequest(f"min_tokens must be at most {max_tokens}", f"sampling.{task.stage}.min_tokens")
         if len(forced) > max_tokens or any(token >= len(self.table) for token in forced):
             message = f"forced_tokens must be at most {max_tokens} ids below {len(self.table)}"
             raise InvalidRequest(message, f"sampling.{task.stage}.forced_tokens")
-        task.state = Generation(
+        task.state = state = Generation(
             limit=len(prompt) + max_tokens,
             known=len(prompt) + len(forced),
             prompt=prompt,
-            settings=settings,
+            settings=chosen,
             max_tokens=max_tokens,
-            detokenizer=Detokenizer(self.tokenizer.decode, settings.stop),
+            detokenizer=Detokenizer(self.tokenizer.decode, chosen.stop),
         )
-        return {}
+        return state
 
-    def _too_long(self, problem: str, fix: str) -> InvalidRequest:
+    def too_long(self, problem: str, fix: str) -> InvalidRequest:
         limit = f"the model's context is {self.context_length} tokens; {fix}"
-        if self.scheduler.capacity < self.context_length:
-            limit = (
-                f"the KV cache holds {self.scheduler.capacity} tokens; {fix} or raise {self.context.name}.kv_cache_mb"
-            )
+        if self.capacity < self.context_length:
+            limit = f"the KV cache holds {self.capacity} tokens; {fix} or raise {self.context.name}.kv_cache_mb"
         return InvalidRequest(f"{problem}, but {limit}", "messages", "context_length_exceeded")
 
     def open(self, task: Task) -> None:
         self.scheduler.add(task.state)
 
-    def embed(self, task: Task, rows: range) -> Tensor:
+    def lookup(self, tokens: Sequence[int]) -> torch.Tensor:
+        ids = to_device(torch.tensor(tokens, dtype=torch.long), self.table.device)
+        return F.embedding(ids, self.table).to(self.decoder.dtype)
+
+    def embed(self, task: Task, rows: range) -> Rows:
         prompt, reply = task.state.prompt, task.state.reply or task.state.settings.forced_tokens
-        tokens = [prompt[row] if row < len(prompt) else reply[row - len(prompt)] for row in rows]
-        return F.embedding(torch.tensor(tokens, device=self.table.device), self.table)
+        return Rows(self.lookup([prompt[row] if row < len(prompt) else reply[row - len(prompt)] for row in rows]))
 
     def predict(self, pieces: Sequence[Piece]) -> list[int]:
         tokens = []
@@ -119,29 +128,36 @@ class Thinker(AutoregressiveStage):
         return torch.stack(tokens).tolist()
 
     def commit(self, piece: Piece, prediction: int | None) -> None:
-        if prediction is None:
-            return
         task, state = piece.task, piece.task.state
-        for token in [prediction] if state.reply else [*state.settings.forced_tokens, prediction]:
-            state.reply.append(token)
-            ended = token in self.end_tokens
-            if not ended:
-                self._release(task, state.detokenizer.push(token))
-            stopped = ended or state.detokenizer.stopped
-            if stopped or len(state.reply) == state.max_tokens:
-                self._release(task, state.detokenizer.flush())
-                counts = {"prompt_tokens": len(state.prompt), "completion_tokens": len(state.reply)}
-                task.finish(reason="stop" if stopped else "length", **counts)
-                return
-        state.known = len(state.prompt) + len(state.reply)
+        if prediction is not None:
+            for token in [prediction] if state.reply else [*state.settings.forced_tokens, prediction]:
+                if not state.ending:
+                    self._append(task, token)
+            state.known = len(state.prompt) + len(state.reply)
+        if self.hand_on(piece) and state.ending:
+            task.finish(reason=state.ending, prompt_tokens=len(state.prompt), completion_tokens=len(state.reply))
 
-    def _release(self, task: Task, releases: list[Release]) -> None:
-        for release in releases:
-            task.emit(**{port: value for port, value in vars(release).items() if value})
+    def _append(self, task: Task, token: int) -> None:
+        state = task.state
+        state.reply.append(token)
+        releases = [] if token in self.end_tokens else state.detokenizer.push(token)
+        if token in self.end_tokens or state.detokenizer.stopped:
+            state.ending = "stop"
+        elif len(state.reply) == state.max_tokens:
+            state.ending = "length"
+        for release in releases + (state.detokenizer.flush() if state.ending else []):
+            self.release(task, release)
+
+    def release(self, task: Task, release: Release) -> None:
+        task.emit(**{port: value for port, value in vars(release).items() if value})
+
+    def hand_on(self, piece: Piece) -> bool:
+        """Send a talker what this piece gives it. False asks for one more step, over the reply's last token."""
+        return True
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+def _as_parts(content: Any) -> Sequence[dict[str, Any]]:
+    return [{"text": content}] if isinstance(content, str) else content
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:

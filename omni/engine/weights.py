@@ -1,13 +1,18 @@
 """Read a checkpoint's tensors one at a time, and account for every one."""
 
+import threading
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
 from omni import hub
 from omni.errors import ConfigError
+
+_MAX_MAPPED = 16 << 20  # a file stays in memory as far as it was read, so it is closed after this much
 
 
 class Weights:
@@ -18,7 +23,9 @@ class Weights:
         self._folder = folder
         self._prefix = prefix
         self._unread: dict[str, Path] = {}
-        for path in hub.weight_files(folder):
+        self._open: dict[Path, Any] = {}
+        self._mapped = 0  # bytes read through the open files
+        for path in hub.weight_files(folder, prefix):
             try:
                 with safe_open(path, "pt") as file:
                     names = [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
@@ -29,19 +36,34 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._unread
 
-    def take(self, name: str) -> Tensor:
+    def take(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         if name not in self._unread:
             raise ConfigError(f"the checkpoint in {self._folder} lacks the weight {self._prefix}{name}")
-        # Opened anew each time, and copied: a file that stays mapped keeps all that was read in memory.
-        with safe_open(self._unread.pop(name), "pt") as file:
-            return file.get_tensor(self._prefix + name).to(self.device, copy=True)
+        path = self._unread.pop(name)
+        if path not in self._open:
+            self._open[path] = safe_open(path, "pt")
+        stored = self._open[path].get_tensor(self._prefix + name)
+        self._mapped += stored.nbytes
+        if self._mapped > _MAX_MAPPED:
+            self._open, self._mapped = {}, 0
+        return stored.to(self.device, dtype, copy=True)
 
-    def take_optional(self, name: str) -> Tensor | None:
-        return self.take(name) if name in self else None
+    def module(self, build: Callable[[], Any], prefix: str, dtype: torch.dtype) -> Any:
+        """A transformers module with its parameters from here. None is ever allocated or initialised."""
+        builder = threading.get_ident()
+
+        def hollow(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+            return nn.Parameter(parameter.to("meta")) if threading.get_ident() == builder else None
+
+        # Not the meta device for all of it, since the buffers are computed and not stored.
+        with nn.modules.module.register_module_parameter_registration_hook(hollow):
+            module = build()
+        module.load_state_dict({name: self.take(prefix + name, dtype) for name in module.state_dict()}, assign=True)
+        return module.to(self.device).eval().requires_grad_(False)
 
     def check_all_used(self) -> None:
         # Old checkpoints store the rotary table, which follows from the config.
-        if unused := sorted(name for name in self._unread if not name.endswith("rotary_emb.inv_freq")):
+        if unused := sorted(name for name in self._unread if not name.endswith(".inv_freq")):
             raise ConfigError(
                 f"the checkpoint in {self._folder} has {len(unused)} weights that its config does not explain, "
                 f"such as {self._prefix}{unused[0]}"

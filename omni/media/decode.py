@@ -14,8 +14,12 @@ from omni.errors import InvalidRequest
 
 MIN_RATE, MAX_RATE = 1_000, 384_000
 # Containers only. Playlists and the like would have the decoder open other files and URLs.
-_CONTAINERS = "wav,w64,aiff,au,caf,flac,mp3,aac,ogg,mov,matroska,amr,asf,avi"
+_CONTAINERS = "wav,w64,aiff,au,caf,flac,mp3,aac,ogg,mov,matroska,amr,asf,avi,mpegts,flv,gif"
 _SAFE = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+
+
+def open_container(data: bytes) -> av.container.InputContainer:
+    return av.open(io.BytesIO(data), "r", container_options=_SAFE, metadata_errors="ignore")
 
 
 def file_bytes(source: Any, what: str) -> bytes:
@@ -25,7 +29,7 @@ def file_bytes(source: Any, what: str) -> bytes:
         text = "".join(source["base64"].split())
         return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
     except (binascii.Error, ValueError, TypeError, KeyError, AttributeError):
-        raise _refusal(f"{what} is not valid base64; encode the file's bytes") from None
+        raise refusal(f"{what} is not valid base64; encode the file's bytes") from None
 
 
 def decode_audio(source: Any, rate: int, max_seconds: float, what: str = "the audio") -> NDArray[np.float32]:
@@ -36,18 +40,18 @@ def decode_audio(source: Any, rate: int, max_seconds: float, what: str = "the au
         try:
             samples = _from_file(file_bytes(source, what), rate, max_seconds, what)
         except (av.FFmpegError, OSError, ValueError):
-            raise _refusal(f"{what} cannot be decoded; send a whole WAV, MP3, FLAC, Ogg, M4A or WebM file") from None
+            raise refusal(f"{what} cannot be decoded; send a whole WAV, MP3, FLAC, Ogg, M4A or WebM file") from None
     if not len(samples):
-        raise _refusal(f"{what} holds no samples; send a recording that has some")
+        raise refusal(f"{what} holds no samples; send a recording that has some")
     if not np.isfinite(samples).all():
-        raise _refusal(f"{what} holds NaN or infinite samples")
+        raise refusal(f"{what} holds NaN or infinite samples")
     return samples
 
 
 def _from_array(source: dict[str, Any], rate: int, max_seconds: float, what: str) -> NDArray[np.float32]:
     samples, own_rate = np.asarray(source["samples"]), source.get("sample_rate")
     if samples.ndim != 1 or not (samples.dtype.kind == "f" or samples.dtype == np.int16):
-        raise _refusal(f"{what} must be a 1-D array of floats or int16, not {samples.dtype} {list(samples.shape)}")
+        raise refusal(f"{what} must be a 1-D array of floats or int16, not {samples.dtype} {list(samples.shape)}")
     own_rate = _checked_rate(own_rate, what)
     _check_length(len(samples) / own_rate, max_seconds, what)
     samples = (samples / 32768 if samples.dtype == np.int16 else samples).astype(np.float32)
@@ -58,9 +62,9 @@ def _from_file(data: bytes, rate: int, max_seconds: float, what: str) -> NDArray
     """Resamples frame by frame, so memory follows the output and a false header cannot pass the limit."""
     pieces, seconds, resampler = [np.zeros(0, np.float32)], 0.0, None
     to_float = av.AudioResampler(format="flt")  # interleaved
-    with av.open(io.BytesIO(data), "r", container_options=_SAFE, metadata_errors="ignore") as container:
+    with open_container(data) as container:
         if not container.streams.audio:
-            raise _refusal(f"{what} has no sound track")
+            raise refusal(f"{what} has no sound track")
         for packet_frame in container.decode(container.streams.audio[0]):
             for frame in to_float.resample(packet_frame):
                 resampler = resampler or soxr.ResampleStream(_checked_rate(frame.sample_rate, what), rate, 1)
@@ -74,14 +78,14 @@ def _from_file(data: bytes, rate: int, max_seconds: float, what: str) -> NDArray
 
 def _checked_rate(rate: Any, what: str) -> int:
     if not (isinstance(rate, int | np.integer) and MIN_RATE <= rate <= MAX_RATE):
-        raise _refusal(f"the sample rate of {what} must be a whole number from {MIN_RATE} to {MAX_RATE}")
+        raise refusal(f"the sample rate of {what} must be a whole number from {MIN_RATE} to {MAX_RATE}")
     return int(rate)
 
 
 def _check_length(seconds: float, max_seconds: float, what: str) -> None:
     if seconds > max_seconds + 1e-6:
-        raise _refusal(f"{what} takes the request past its limit on audio; send less or raise limits.max_audio_seconds")
+        raise refusal(f"{what} takes the request past its limit on audio; send less or raise limits.max_audio_seconds")
 
 
-def _refusal(message: str) -> InvalidRequest:
-    return InvalidRequest(message, "messages", "invalid_audio")
+def refusal(message: str) -> InvalidRequest:
+    return InvalidRequest(message, "messages", "invalid_media")

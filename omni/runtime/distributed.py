@@ -39,6 +39,7 @@ class RayRuntime:
         self._closed = False
         self._connection = contextlib.ExitStack()
         self._connection.enter_context(cluster.connection(address))
+        self.on_this_machine = sum(node["Alive"] for node in ray.nodes()) == 1
         self.addresses = placement.addresses(graph, config)
 
     def start(self, router: Router) -> None:

@@ -9,11 +9,12 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from omni.errors import InvalidRequest, OmniError, StageError
+from omni.gpu import check_fit, gpu_memory
 from omni.messages import FRONT, Abort, Accepted, Address, Chunk, Failed, Finished, Job, Message
 from omni.payload import Payload, join, unpack
 from omni.protocol import Stage, StageContext, StageSpec, Task
@@ -72,8 +73,10 @@ class Host:
 
     def _run(self, context: StageContext, loaded: Future[None], on_crash: Callable[[str], object]) -> None:
         try:
+            if context.device.startswith("cuda"):  # before `load`, which may download
+                check_fit(self._spec, context.gpu_share, gpu_memory()[context.gpu_index])
             # Loaded here because OpenMP keeps a pool for each thread that uses it, and slows down with two.
-            self._stage = self._spec.load(context)
+            self._stage = self._spec.load(replace(context, size=self._spec.size))
             self._prepares = type(self._stage).prepare is not Stage.prepare
             self.stats = self._measure()
         except BaseException as error:
@@ -160,14 +163,15 @@ class Host:
                 self._feed(entry, future.result())
 
     def _feed(self, entry: _Entry, payload: Payload) -> None:
-        if not entry.opened:
+        first = not entry.opened
+        if first:
             self._stage.open(entry.task)
             entry.opened = True
-            if FRONT in entry.job.route.sources(self._spec.name):
-                self._tell(Accepted(entry.task.id, entry.attempt, self._spec.name))
         entry.task.input_ended = not entry.expected
         if payload:
             self._stage.receive(entry.task, payload)
+        if first and self._spec.name in entry.job.route.gates:
+            self._tell(Accepted(entry.task.id, entry.attempt, self._spec.name))
 
     @contextmanager
     def _isolated(self, entry: _Entry) -> Iterator[None]:

@@ -1,6 +1,5 @@
 """The stages on threads of this process, for debuggers and fast tests. It never imports Ray."""
 
-import os
 import pickle
 import socket
 from functools import partial
@@ -8,6 +7,7 @@ from typing import Any
 
 from omni.config import Config
 from omni.errors import ConfigError, OmniError
+from omni.gpu import check_fit, gpu_memory
 from omni.graph import Graph
 from omni.messages import FRONT, Address, Message
 from omni.protocol import StageContext
@@ -20,6 +20,8 @@ STOP_SECONDS = 10
 
 
 class LocalRuntime:
+    on_this_machine = True
+
     def __init__(self, graph: Graph, config: Config) -> None:
         self._graph = graph
         self._config = config
@@ -30,7 +32,7 @@ class LocalRuntime:
     def start(self, router: Router) -> None:
         self._router = router
         wait_passively()
-        gpus = _count_gpus()
+        gpus = len(gpu_memory())
         slots = placement.plan(self._graph, self._config, gpus)
         if (needed := placement.gpus_needed(slots)) > gpus:
             raise ConfigError(f"the stages' num_gpus settings need {needed} GPU(s), and this machine has {gpus}")
@@ -65,9 +67,13 @@ def start_error(stage: str, error: BaseException) -> ConfigError:
     return ConfigError(f"stage {stage} could not start: {reason}")
 
 
-def _count_gpus() -> int:
-    if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd"))):
-        return 0  # saves importing torch to be told so
-    import torch
-
-    return torch.cuda.device_count()
+def prefetch(graph: Graph, config: Config) -> None:
+    """For stages that will run on this machine: see that they fit, then download where progress can be seen."""
+    wait_passively()  # before torch is imported to ask about GPUs
+    memory = gpu_memory()
+    for address, slot in placement.plan(graph, config, len(memory)).items():
+        if slot.gpu is not None and memory:
+            check_fit(graph.stages[address.stage], slot.share, max(memory))
+    for spec in graph.stages.values():
+        if spec.fetch is not None:
+            spec.fetch()

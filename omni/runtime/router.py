@@ -21,6 +21,7 @@ SWEEP_SECONDS = 0.2
 
 class Runtime(Protocol):
     addresses: list[Address]
+    on_this_machine: bool
 
     def start(self, router: "Router") -> None:
         """Load every stage. From then on report to `router.receive` and `router.set_state`."""
@@ -41,7 +42,7 @@ class _Flight:
         self.job = job
         self.mailbox = Mailbox()
         self.started = time.monotonic()
-        self.unaccepted = set(job.route.targets(FRONT))
+        self.unaccepted = set(job.route.gates)
         self.unfinished = {Address(name, job.replicas[name]) for name in job.route.stages}
         self._summaries: dict[str, dict[str, Any]] = {}
         self._index = itertools.count()

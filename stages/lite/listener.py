@@ -12,7 +12,7 @@ import transformers
 from numpy.typing import NDArray
 
 from omni import Stage, StageContext, Task
-from omni.engine.autoregressive import device_and_dtype
+from omni.engine.autoregressive import set_up_torch
 from omni.media.decode import decode_audio
 from omni.payload import Payload
 
@@ -38,7 +38,7 @@ class Listener(Stage):
     def __init__(self, context: StageContext, folder: Path, max_seconds: float) -> None:
         super().__init__(context)
         self.max_seconds = max_seconds
-        self.device, self.dtype = device_and_dtype(context)
+        self.device, self.dtype = set_up_torch(context)
         transformers.logging.disable_progress_bar()
         whisper = transformers.WhisperForConditionalGeneration
         self.model = whisper.from_pretrained(folder, dtype=self.dtype).to(self.device).eval()

@@ -1,11 +1,21 @@
 """A text-only language model, which reads the listener's transcripts in place of the audio."""
 
-from omni import InvalidRequest, Task
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig
+
+from omni import InvalidRequest, StageContext, Task
 from omni.engine.thinker import Thinker
+from omni.engine.weights import Weights
 from omni.payload import Payload
 
 
 class ChatThinker(Thinker):
+    def __init__(self, context: StageContext, folder: Path) -> None:
+        config, weights = AutoConfig.from_pretrained(folder), Weights(folder, torch.device(context.device))
+        super().__init__(context, folder, config, weights, qk_norm=config.model_type == "qwen3")
+
     def prepare(self, task: Task, inputs: Payload) -> Payload:
         heard = iter(inputs.get("transcripts", ()))
         messages = []
@@ -15,4 +25,5 @@ class ChatThinker(Thinker):
                 messages.append({"role": turn["role"], "content": "\n".join(filter(None, parts))})
         except (KeyError, TypeError, StopIteration):
             raise InvalidRequest("give messages as the request's `messages`, not among its inputs", "inputs") from None
-        return self.begin(task, self.encode(messages))
+        self.begin(task, self.encode(messages))
+        return {}

@@ -1,18 +1,20 @@
 import time
+from functools import partial
 
 import pytest
 import torch
 
 import omni
 from omni.engine import scheduler
-from omni.engine.autoregressive import AutoregressiveStage
+from omni.engine.attention import paged_attention
+from omni.engine.autoregressive import AutoregressiveStage, Rows
 from omni.engine.decoder import Decoder
 from omni.engine.weights import Weights
 from tests.omni.engine import checkpoints
 
 
 def decoder_of(folder, dtype=torch.float32):
-    return Decoder(checkpoints.oracle(folder).config, Weights(folder, torch.device("cpu")), dtype)
+    return Decoder(checkpoints.oracle(folder).config, Weights(folder, torch.device("cpu")), dtype, qk_norm=True)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.5)])
@@ -33,7 +35,7 @@ def test_hidden_states_equal_transformers_over_scattered_and_dirty_blocks(tiny, 
         layout = cache.lay_out([(rows, blocks[i]) for i, rows in step], bucketed)
         x = torch.cat([inputs[i][rows] for i, rows in step] + [torch.zeros(1, 64)])[: len(layout.slots)]
         positions = torch.tensor([row for _, rows in step for row in rows] + [0])[: len(x)]
-        hidden, taps = decoder(x.to(dtype), positions, cache, layout, taps=[2])
+        hidden, taps = decoder(x.to(dtype), positions, partial(paged_attention, cache, layout), taps=[2])
         for got, layer in [(hidden, -1), (taps[2], 2)]:
             want = torch.cat([expected[i][layer][0, rows] for i, rows in step])
             assert (got[: len(want)] - want).abs().max() < tolerance * want.std()
@@ -46,7 +48,7 @@ def test_the_bucketed_decode_step_traces_as_one_graph(tiny):
     decoder = decoder_of(tiny)
     cache = decoder.new_cache(1)
     layout = cache.lay_out([(range(1), [0]), (range(1), [1])], bucketed=True)
-    arguments = (torch.randn(2, 64), torch.zeros(2), cache, layout)
+    arguments = (torch.randn(2, 64), torch.zeros(2), partial(paged_attention, cache, layout))
     with torch.no_grad():
         traced = torch.compile(decoder, backend="eager", fullgraph=True)(*arguments)[0]
         torch.testing.assert_close(traced, decoder(*arguments)[0])
@@ -83,7 +85,7 @@ def test_a_talker_fits_rows_in_as_they_come_and_several_codes_out(tiny):
             task.state.known = task.state.computed + 1
 
         def embed(self, task, span):
-            return embed(task.inbox[0]["row"], task.state.codes)[None]
+            return Rows(embed(task.inbox[0]["row"], task.state.codes)[None])
 
         def predict(self, pieces):
             return [choose(piece.hidden[-1]) for piece in pieces]

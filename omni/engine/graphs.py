@@ -1,0 +1,71 @@
+"""What keeps a GPU busy: replayed CUDA graphs, and copies that do not make the host wait."""
+
+import logging
+import threading
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+Step = Callable[..., Sequence[Tensor]]
+Replay = Callable[[], Sequence[Tensor]]
+
+_CAPTURING = threading.Lock()  # a process may capture one graph at a time
+
+log = logging.getLogger(__name__)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    if device.type == "cuda" and tensor.device.type == "cpu":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+class Graphed:
+    """Calls `step`; on CUDA through one graph for each set of shapes, captured when first met.
+
+    `step` takes and returns tensors, reads no value on the host, and may be run twice to the same effect.
+    """
+
+    def __init__(self, step: Step, device: torch.device) -> None:
+        self.enabled = device.type == "cuda"
+        self._step = step
+        self._device = device
+        self._pool: tuple[int, int] | None = None  # shared, since one graph runs at a time and outputs are copied
+        self._graphs: dict[Hashable, tuple[list[Tensor], Replay]] = {}
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        if not self.enabled:
+            return self._step(*inputs)
+        key = tuple((tensor.shape, tensor.dtype) for tensor in inputs)
+        if key not in self._graphs:
+            buffers = [tensor.clone() for tensor in inputs]
+            try:
+                self._graphs[key] = buffers, self._capture(buffers)
+            except Exception as error:
+                log.warning("cannot capture a CUDA graph, so this step runs eagerly and slower: %s", error)
+                self.enabled = False
+                self._graphs.clear()
+                return self._step(*inputs)
+        buffers, replay = self._graphs[key]
+        for buffer, tensor in zip(buffers, inputs, strict=True):
+            buffer.copy_(tensor)
+        return [tensor.clone() for tensor in replay()]
+
+    def _capture(self, buffers: list[Tensor]) -> Replay:
+        with torch.cuda.device(self._device):
+            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                self._step(*buffers)  # libraries set themselves up on first use, which cannot be captured
+            torch.cuda.current_stream().wait_stream(stream)
+            # In the local runtime, other stages' threads use the GPU meanwhile.
+            with _CAPTURING, torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):  # type: ignore[arg-type]
+                outputs = self._step(*buffers)
+        self._pool = graph.pool()
+
+        def replay() -> Sequence[Tensor]:
+            graph.replay()
+            return outputs
+
+        return replay

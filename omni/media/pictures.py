@@ -1,0 +1,118 @@
+"""Pictures and video as users send them, to RGB pixels."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from omni.config import Limits
+from omni.media.decode import file_bytes, open_container, refusal
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # not all of Pillow's: some of those start programs
+MAX_VIDEO_FRAMES = 300_000
+
+
+def to_pixels(picture: Any) -> NDArray[Any]:
+    """A Pillow image as it would be shown, on white where it is clear; an array as it is."""
+    if not isinstance(picture, Image.Image):
+        return np.asarray(picture)
+    picture = ImageOps.exif_transpose(picture)
+    if picture.mode.startswith("I;16"):
+        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    if picture.has_transparency_data:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return np.asarray(picture.convert("RGB"))
+
+
+def decode_image(source: Any, limits: Limits, what: str) -> NDArray[np.uint8]:
+    """[height, width, 3]. `source` is a file's bytes, {"base64": ...} or {"pixels": ...}."""
+    if isinstance(source, dict) and "pixels" in source:
+        return _checked_array(source["pixels"], 3, limits, what)
+    try:
+        with Image.open(io.BytesIO(file_bytes(source, what)), formats=_FORMATS) as picture:
+            _check_size(picture.height, picture.width, limits, what)  # from the header, before any decoding
+            return to_pixels(picture)
+    except Image.DecompressionBombError:
+        raise refusal(f"{what} has too many pixels; scale it down") from None
+    except (OSError, ValueError, SyntaxError, EOFError):
+        raise refusal(f"{what} cannot be decoded; send a whole {', '.join(_FORMATS)} file") from None
+
+
+class VideoSource:
+    """A video's frame times, known before any frame is decoded. `sound` is a source for `decode_audio`, or None."""
+
+    def __init__(self, source: Any, limits: Limits, what: str) -> None:
+        self._limits = limits
+        self._what = what
+        self._pixels = None
+        if isinstance(source, dict) and "pixels" in source:
+            self._pixels = _checked_array(source["pixels"], 4, limits, what)
+            fps, self.sound = source.get("fps"), source.get("sound")
+            if not (isinstance(fps, int | float | np.number) and 0.001 <= fps <= 1000):
+                raise refusal(f"the fps of {what} must be a number from 0.001 to 1000")
+            self.times = np.arange(len(self._pixels)) / float(fps)
+            self.duration = len(self._pixels) / float(fps)
+        else:
+            self._data = file_bytes(source, what)
+            self._scan()
+        if self.duration > limits.max_video_seconds:
+            raise refusal(f"{what} is over {limits.max_video_seconds:g} s; cut it or raise limits.max_video_seconds")
+
+    def _scan(self) -> None:
+        with self._stream() as (container, stream):
+            _check_size(stream.height, stream.width, self._limits, self._what)
+            self.sound = self._data if container.streams.audio else None
+            stamps = []
+            for packet in container.demux(stream):
+                if packet.size and not packet.is_discard:
+                    stamps.append(packet.pts if packet.pts is not None else packet.dts)
+                if len(stamps) > MAX_VIDEO_FRAMES:
+                    raise refusal(f"{self._what} has over {MAX_VIDEO_FRAMES} frames; cut it")
+            if not stamps or None in stamps:
+                raise ValueError
+            self.times = (np.sort(stamps) - min(stamps)) * float(stream.time_base)
+            # The last frame lasts as long as the average one.
+            self.duration = float(self.times[-1]) * len(stamps) / max(1, len(stamps) - 1) or 1.0
+
+    def frames(self, indexes: Sequence[int]) -> Iterator[NDArray[np.uint8]]:
+        """Each [height, width, 3], upright. `indexes` must not decrease."""
+        if self._pixels is not None:
+            yield from (self._pixels[index] for index in indexes)
+            return
+        wanted = list(reversed(indexes))
+        with self._stream() as (container, stream):
+            for index, frame in enumerate(container.decode(stream)):
+                _check_size(frame.height, frame.width, self._limits, self._what)  # a stream may change its size
+                while wanted and wanted[-1] == index:
+                    wanted.pop()
+                    yield np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+                if not wanted:
+                    return
+            raise ValueError
+
+    @contextmanager
+    def _stream(self) -> Iterator[tuple[Any, Any]]:
+        try:
+            with open_container(self._data) as container:
+                yield container, container.streams.video[0]
+        except (av.FFmpegError, OSError, ValueError, IndexError):
+            raise refusal(f"{self._what} cannot be decoded; send a whole MP4, MOV, WebM, MKV or AVI file") from None
+
+
+def _checked_array(pixels: Any, dimensions: int, limits: Limits, what: str) -> NDArray[np.uint8]:
+    pixels = np.asarray(pixels)
+    if pixels.dtype != np.uint8 or pixels.ndim != dimensions or pixels.shape[-1] != 3 or not pixels.size:
+        shape = "[frames, height, width, 3]" if dimensions == 4 else "[height, width, 3]"
+        raise refusal(f"{what} must be uint8 {shape}, not {pixels.dtype} {list(pixels.shape)}")
+    _check_size(*pixels.shape[-3:-1], limits, what)
+    return pixels
+
+
+def _check_size(height: int, width: int, limits: Limits, what: str) -> None:
+    if height * width > limits.max_pixels:
+        raise refusal(f"{what} has {width} x {height} pixels; scale it down or raise limits.max_pixels")

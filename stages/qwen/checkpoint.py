@@ -1,0 +1,64 @@
+"""Where one stage's config and weights come from."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from omni import ConfigError, hub
+
+if TYPE_CHECKING:
+    import torch
+
+    from omni.engine.weights import Weights
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    model: str
+    revision: str | None
+    part: str  # thinker, talker, code2wav or token2wav
+
+    @cached_property
+    def raw(self) -> dict[str, Any]:
+        return hub.read_config(self.model, self.revision)
+
+    @property
+    def thinker_only(self) -> bool:
+        """Whether it was saved from the thinker's class, as fine-tuning scripts do."""
+        return str(self.raw.get("model_type")).endswith("_thinker")
+
+    @property
+    def speaks(self) -> bool:
+        return not self.thinker_only and self.raw.get("enable_audio_output", True) and "talker_config" in self.raw
+
+    @property
+    def own(self) -> dict[str, Any]:
+        """This part's section of config.json."""
+        return dict(self.raw if self.thinker_only else self.raw[f"{self.part}_config"])
+
+    def check(self, model_type: str) -> None:
+        if self.raw.get("model_type") not in (model_type, f"{model_type}_thinker"):
+            raise ConfigError(f"{self.model} is a {self.raw.get('model_type')} model, not a {model_type} one")
+        if self.part != "thinker" and not self.speaks:
+            raise ConfigError(f"{self.model} has no {self.part}; name a checkpoint that speaks")
+        if quantised := self.raw.get("quantization_config") or self.own.get("quantization_config"):
+            method = quantised.get("quant_method", "an unknown method")
+            raise ConfigError(f"{self.model} is quantised ({method}), which is not supported; use the original")
+
+    def fetch(self) -> Path:
+        return hub.fetch_checkpoint(self.model, self.revision, "" if self.thinker_only else f"{self.part}.")
+
+    def config(self) -> Any:
+        """This part's transformers config, with the class's defaults filled in."""
+        from transformers import AutoConfig
+
+        whole = AutoConfig.from_pretrained(self.fetch())
+        return whole if self.thinker_only else getattr(whole, f"{self.part}_config")
+
+    def weights(self, device: "torch.device") -> "Weights":
+        from omni.engine.weights import Weights
+
+        weights = Weights(self.fetch(), device, f"{self.part}.")
+        bare = self.thinker_only and "model.norm.weight" not in weights
+        return Weights(self.fetch(), device) if bare else weights

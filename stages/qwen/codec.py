@@ -1,0 +1,74 @@
+"""What both codecs do around their models: collect frames, and batch requests whose next windows match."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from omni import InvalidRequest, Stage, Task
+from omni.payload import Payload
+
+SAMPLE_RATE = 24_000  # the configs do not state it
+MAX_FRAMES = 1 << 16
+
+
+@dataclass
+class Voicing:
+    settings: Any
+    frames: list[list[int]] = field(default_factory=list)
+    text_ends: list[list[int]] = field(default_factory=list)  # by frame: [judged spoken, read]
+    done: int = 0  # frames
+    windows: int = 0
+    carried: Any = None  # the model's state
+
+
+class Codec(Stage):
+    groups: int
+    codes: int
+    device: torch.device
+
+    def shape(self, task: Task) -> Hashable | None:
+        """What a request's next window must share with its batch, or None while it lacks frames."""
+        raise NotImplementedError
+
+    def decode(self, batch: Sequence[Task]) -> list[tuple[int, torch.Tensor, Any]]:
+        """For each task: the frames done after this window, its samples, and the state to carry. Changes nothing."""
+        raise NotImplementedError
+
+    def receive(self, task: Task, payload: Payload) -> None:
+        codes, state = np.asarray(payload["codes"]), task.state
+        valid = codes.shape[1] == self.groups and ((codes >= 0) & (codes < self.codes)).all()
+        if not valid or len(state.frames) + len(codes) > MAX_FRAMES:
+            shape = f"[up to {MAX_FRAMES} frames, {self.groups}]"
+            raise InvalidRequest(f"codes must be {shape}, from 0 to {self.codes - 1}", "inputs")
+        state.frames += codes.tolist()
+        state.text_ends += payload.get("text_ends") or [[0, 0]] * len(codes)
+
+    def schedule(self, tasks: Sequence[Task]) -> list[Task]:
+        shapes = {}
+        for task in tasks:
+            if task.input_ended and task.state.done == len(task.state.frames):
+                task.finish()
+            elif (shape := self.shape(task)) is not None:
+                shapes[task] = shape
+        # A request that has not spoken yet goes first; it has only one such window, so none starves.
+        lead = min(shapes, key=lambda task: task.state.windows > 0, default=None)
+        return [task for task in shapes if lead and shapes[task] == shapes[lead]][: self.context.config.max_batch]
+
+    @torch.inference_mode()
+    def step(self, batch: Sequence[Task]) -> None:
+        results = self.decode(batch)
+        for task, (done, samples, _) in zip(batch, results, strict=True):
+            last = task.input_ended and done == len(task.state.frames)
+            text_end = task.state.text_ends[done - 1][last]
+            task.emit(
+                audio={"samples": samples.float().cpu().numpy(), "sample_rate": SAMPLE_RATE, "text_end": text_end}
+            )
+        for task, (done, _, carried) in zip(batch, results, strict=True):
+            task.state.done, task.state.carried = done, carried
+            task.state.windows += 1
+
+    def stats(self) -> dict[str, Any]:
+        return {"device": str(self.device)}

@@ -1,0 +1,85 @@
+"""thinker -> talker -> codec, for either family. The stages' modules are imported only where they run."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from omni import Config, ConfigError, Graph, Port, Stage, StageContext, StageSpec
+from omni.config import Limits
+from omni.sampling import Sampling, TextSampling, TokenSampling
+from stages.qwen import sizes
+from stages.qwen.checkpoint import Checkpoint
+
+_SOURCE = frozenset({"model", "revision", "max_batch"})
+_ENGINE = _SOURCE | {"dtype", "kv_cache_mb", "prefill_chunk"}
+_MEDIA = Port("list", optional=True)
+_TO_TALKER = {"plan": Port("dict"), "prompt": Port("dict"), "row": Port("tensor", (1, -1)), "chars": Port("list")}
+_TO_CODEC = {"codes": Port("int64", (-1, -1)), "text_ends": Port("list", optional=True)}
+
+
+class ThinkerSampling(TextSampling):
+    use_audio_in_video: bool = True
+
+
+@dataclass(frozen=True)
+class Sources:
+    thinker: Checkpoint
+    talker: Checkpoint
+    codec: Checkpoint
+    limits: Limits
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    codec_part: str
+    codec_sampling: type[Sampling]
+    codec_dtype: str | None  # if it has only one
+    load: Callable[[Sources, StageContext], Stage]  # by `context.name`
+    voices: Callable[[Sources], Sequence[str]]
+
+    def graph(self, config: Config, checkpoint: Callable[[str, str | None, str], Checkpoint] = Checkpoint) -> Graph:
+        def source(stage: str, part: str) -> Checkpoint:
+            return checkpoint(config.stage(stage).model or config.model, config.stage(stage).revision, part)
+
+        def spec(name: str, own: Checkpoint, dtype: str | None = None, **declared: object) -> StageSpec:
+            own.check(self.model_type)
+            size = sizes.parameters(own.part, own.own) * (4 if (dtype or config.stage(name).dtype) == "float32" else 2)
+            return StageSpec(name=name, load=partial(self.load, sources), fetch=own.fetch, size=size, **declared)  # type: ignore[arg-type]
+
+        sources = Sources(
+            source("thinker", "thinker"), source("talker", "talker"), source("codec", self.codec_part), config.limits
+        )
+        thinker = spec(
+            "thinker",
+            sources.thinker,
+            inputs={"messages": Port("list"), "clips": _MEDIA, "images": _MEDIA, "videos": _MEDIA},
+            outputs={"text": Port("text"), "tokens": Port("list"), **_TO_TALKER},
+            sampling=ThinkerSampling,
+            settings=_ENGINE,
+        )
+        if not (sources.talker.speaks or config.stage("talker").model):
+            return Graph([thinker], outputs=["text"])
+        talker = spec(
+            "talker",
+            sources.talker,
+            inputs=_TO_TALKER,
+            outputs=_TO_CODEC,
+            sampling=TokenSampling,
+            settings=_ENGINE,
+            checks_prompt=True,
+        )
+        codec = spec(
+            "codec",
+            sources.codec,
+            self.codec_dtype,
+            inputs=_TO_CODEC,
+            outputs={"audio": Port("audio")},
+            sampling=self.codec_sampling,
+            settings=_SOURCE if self.codec_dtype else _SOURCE | {"dtype"},
+        )
+        made = sources.thinker.own["text_config"]["hidden_size"]
+        taken = sources.talker.own.get("thinker_hidden_size") or sources.talker.own["embedding_size"]
+        if made != taken:
+            raise ConfigError(f"the thinker is {made} wide and the talker takes {taken}; use models of one size")
+        return Graph([thinker, talker, codec], outputs=["text", "audio"], voices=self.voices(sources))

@@ -1,0 +1,127 @@
+"""A request's clips, pictures and videos as the encoders take them, within the released models' budgets."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+from transformers import Qwen2VLImageProcessorPil, WhisperFeatureExtractor
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+from omni.config import Limits
+from omni.media.decode import decode_audio, refusal
+from omni.media.pictures import VideoSource, decode_image
+
+# As in Qwen's own qwen-omni-utils. A cell is the square of pixels that becomes one token.
+FPS, MIN_FRAMES, MAX_FRAMES = 2.0, 4, 768
+MIN_VIDEO_CELLS, MAX_VIDEO_CELLS = 128, 768
+MAX_ASPECT = 200
+_MIN_SAMPLES = 800  # fewer make no token
+_TAIL = 800  # samples of padding past which more would change no frame
+
+
+@dataclass(eq=False)
+class Sound:
+    samples: NDArray[np.float32]
+    frames: int = 0  # of the spectrogram
+    padded: int = 0  # samples, with the zeros that the reference would add
+    longest: int = 0  # frames of the request's longest clip
+
+
+@dataclass(eq=False)
+class Sight:
+    """A picture is one slice. A video is one for each pair of frames, which the encoder sees apart."""
+
+    slices: list[NDArray[np.uint8]]  # each [1 or 2, height, width, 3]
+    cells: tuple[int, int]  # down, across
+    seconds_per_slice: float | None = None  # None for a picture
+    sound: Sound | None = None
+
+
+class MediaReader:
+    def __init__(self, folder: Path, limits: Limits, pads_to_longest: bool) -> None:
+        """The reference pads a request's clips to its longest (Qwen3) or to a fixed length (Qwen2.5)."""
+        self._limits = limits
+        self._pads_to_longest = pads_to_longest
+        self._mel = WhisperFeatureExtractor.from_pretrained(folder)
+        self._images = images = Qwen2VLImageProcessorPil.from_pretrained(folder)
+        self._cell: int = images.patch_size * images.merge_size
+        self._span: int = images.temporal_patch_size
+
+    def hear(self, source: Any, heard: list[Sound], what: str) -> Sound:
+        """Adds it to `heard`, the request's sounds so far."""
+        rate = self._mel.sampling_rate
+        allowed = self._limits.max_audio_seconds - sum(len(sound.samples) for sound in heard) / rate
+        samples = decode_audio(source, rate, allowed, what)
+        if len(samples) < _MIN_SAMPLES:
+            raise refusal(f"{what} is too short to hear; send at least {_MIN_SAMPLES / rate:g} s")
+        if not self._pads_to_longest and len(samples) > self._mel.n_samples:
+            raise refusal(f"{what} is over the {self._mel.chunk_length} s that this model hears; cut it into parts")
+        heard.append(Sound(samples))
+        return heard[-1]
+
+    def measure(self, heard: list[Sound]) -> None:
+        """Count each clip's frames, once all are known."""
+        hop = self._mel.hop_length
+        for sound in heard:
+            ceiling = max(len(other.samples) for other in heard) if self._pads_to_longest else self._mel.n_samples
+            sound.padded = min(ceiling, len(sound.samples) + _TAIL)
+            sound.frames = min(-(-len(sound.samples) // hop), sound.padded // hop)
+            sound.longest = ceiling // hop
+
+    def spectrogram(self, sound: Sound) -> Tensor:
+        """[mel bins, frames]"""
+        options = {"sampling_rate": self._mel.sampling_rate, "max_length": sound.padded, "return_tensors": "pt"}
+        return self._mel(sound.samples, **options).input_features[0, :, : sound.frames]
+
+    def look(self, source: Any, what: str) -> Sight:
+        pixels, budget = decode_image(source, self._limits, what), self._images.size
+        height, width = self._fit(pixels, budget.shortest_edge, budget.longest_edge, what)
+        return Sight([_resize(pixels, height, width)[None]], (height // self._cell, width // self._cell))
+
+    def watch(self, source: Any, tokens: int, heard: list[Sound] | None, what: str) -> Sight:
+        """Frames shrink to fit about `tokens`. With `heard`, the sound track is taken too."""
+        video = VideoSource(source, self._limits, what)
+        count = int(min(max(video.duration * FPS + 1e-6, MIN_FRAMES), MAX_FRAMES, len(video.times)))
+        count = max(self._span, count - count % self._span)
+        slices, cell_area, budget = count // self._span, self._cell**2, self._images.size
+        low = MIN_VIDEO_CELLS * cell_area
+        high = min(max(min(MAX_VIDEO_CELLS, tokens / slices) * cell_area, 1.05 * low), budget.longest_edge)
+        low = low if low <= high else budget.shortest_edge  # a checkpoint whose pictures are smaller still
+        if slices * low / cell_area > 2 * tokens:  # certain to be refused, so spare the decoding
+            raise refusal(f"{what} needs over {slices * low // cell_area} tokens, more than fit; send a shorter one")
+
+        moments = np.linspace(0, video.times[-1], count)
+        nearest = np.rint(np.interp(moments, video.times, np.arange(len(video.times)))).astype(int)
+        frames: list[NDArray[np.uint8]] = []
+        for pixels in video.frames(nearest.tolist()):
+            height, width = frames[0].shape[:2] if frames else self._fit(pixels, low, high, what)
+            frames.append(_resize(pixels, height, width))
+        sound = None if heard is None or video.sound is None else self.hear(video.sound, heard, f"the sound of {what}")
+        pairs = np.split(np.stack(frames), slices)
+        return Sight(pairs, (height // self._cell, width // self._cell), video.duration / slices, sound)
+
+    def _fit(self, pixels: NDArray[np.uint8], low: float, high: float, what: str) -> tuple[int, int]:
+        height, width = pixels.shape[:2]
+        if max(height, width) > MAX_ASPECT * min(height, width):
+            raise refusal(f"one side of {what} is over {MAX_ASPECT} times the other; crop it")
+        height, width = smart_resize(height, width, self._cell, low, high)
+        return height, width
+
+    def patches(self, pixels: Tensor) -> tuple[Tensor, tuple[int, int]]:
+        """One slice as the encoder's rows [patches, 3 * 2 * patch * patch], and the patches down and across."""
+        images, patch, merge = self._images, self._images.patch_size, self._images.merge_size
+        mean, deviation = (torch.tensor(each, device=pixels.device) for each in (images.image_mean, images.image_std))
+        _, height, width, _ = pixels.shape
+        x = ((pixels.float() * images.rescale_factor - mean) / deviation).expand(self._span, -1, -1, -1)
+        x = x.reshape(self._span, height // self._cell, merge, patch, width // self._cell, merge, patch, 3)
+        # A cell's patches lie together; inside a patch the order is colour, frame, row, column.
+        return x.permute(1, 4, 2, 5, 7, 0, 3, 6).flatten(4).flatten(0, 3), (height // patch, width // patch)
+
+
+def _resize(pixels: NDArray[np.uint8], height: int, width: int) -> NDArray[np.uint8]:
+    return np.array(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC))

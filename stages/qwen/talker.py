@@ -1,0 +1,169 @@
+"""A talker: one row of the thinker's in, and one frame of codes out, each step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omni import InvalidRequest, StageContext, Task
+from omni.engine import scheduler
+from omni.engine.autoregressive import AutoregressiveStage, Piece, Rows
+from omni.engine.decoder import Decoder
+from omni.engine.graphs import to_device
+from omni.engine.layers import Function
+from omni.engine.sampler import sample
+from omni.payload import Payload
+from omni.sampling import TokenSampling
+from stages.qwen.prompt import places
+
+MAX_STEPS = 4096  # the reference's limit
+# With no limit of its own, a reply may last this long. Speech takes about 0.3 s a token; numbers take more.
+BASE_SECONDS, SECONDS_PER_TOKEN = 3.0, 0.8
+CHARS_PER_SECOND = 15  # the talker reads far ahead of its voice, so `text_end` is judged by the clock
+
+
+@dataclass(eq=False, kw_only=True)
+class Speech(scheduler.Sequence):
+    settings: TokenSampling
+    frames: list[list[int]]  # the forced ones are here from the start
+    length: int = 0  # of the prompt, in rows
+    max_frames: int = 0
+    sent: int = 0  # frames
+    prompt: Payload | None = None  # as the thinker sent it, on the device
+    text: list[Tensor] = field(default_factory=list)  # a row for each token, [1, thinker's width]
+    chars: list[int] = field(default_factory=list)
+
+
+class Talker(AutoregressiveStage):
+    """The prompt ends with the first token's row. Input row k after it is frame k plus the row of token k + 1,
+    then of the text's end, then of padding. A row that has not come is waited for: padding early changes the speech.
+
+    The last two of the prompt's `extras` are the embeddings of the text's end and of its padding.
+    """
+
+    groups: int  # codes in a frame
+    codes: int  # valid values of each
+    frames_per_second: float
+    lost_steps = 0  # the last steps of a limit that yield no frame
+    from_highest = False  # see `places`
+    penalised: Sequence[int] = ()  # ids that the repetition penalty counts from the start
+
+    def __init__(
+        self, context: StageContext, decoder: Decoder, config: Any, head: Function, ends: list[int], defaults: Payload
+    ) -> None:
+        super().__init__(context, decoder)
+        self.head = head
+        self.ends = ends
+        self.defaults = defaults
+        self.capacity = min(config.max_position_embeddings, self.scheduler.capacity)
+        allowed = torch.arange(config.vocab_size) < self.codes
+        allowed[ends] = True
+        self._mask = torch.where(allowed, 0, -torch.inf).to(decoder.device)
+
+    def prompt_rows(self, task: Task, rows: range) -> Tensor:
+        """[rows, width]"""
+        raise NotImplementedError
+
+    def frame_rows(self, frames: Tensor, text: Tensor) -> Tensor:
+        """frames [rows, groups] and text [rows, thinker's width] -> [rows, width]"""
+        raise NotImplementedError
+
+    def complete(self, pieces: Sequence[Piece], first: Tensor) -> Tensor:
+        """Each piece's first code [pieces] -> its frame [pieces, groups]."""
+        return first[:, None]
+
+    def open(self, task: Task) -> None:
+        settings = TokenSampling(**self.defaults | task.sampling)
+        forced = settings.forced_tokens
+        if len(forced) % self.groups or any(code >= self.codes for code in forced):
+            message = f"the talker's forced_tokens must be whole frames of {self.groups} codes below {self.codes}"
+            raise InvalidRequest(message, "sampling.talker.forced_tokens")
+        frames = [forced[at : at + self.groups] for at in range(0, len(forced), self.groups)]
+        task.state = Speech(limit=0, settings=settings, frames=frames)
+
+    def receive(self, task: Task, payload: Payload) -> None:
+        state: Speech = task.state
+        if "plan" in payload:
+            self._plan(state, **payload["plan"])
+        if "prompt" in payload:
+            moved = {name: to_device(payload["prompt"][name], self.decoder.device) for name in ("is_media", "extras")}
+            state.prompt = payload["prompt"] | moved | {"extras": moved["extras"].to(self.decoder.dtype)}
+            self.scheduler.add(state)  # only now, so that a request that waits for the thinker holds no room here
+        if "row" in payload:
+            state.text.append(to_device(payload["row"], self.decoder.device).to(self.decoder.dtype))
+            state.chars += payload["chars"]
+
+    def _plan(self, state: Speech, rows: int, max_tokens: int) -> None:
+        settings, room = state.settings, self.capacity - rows
+        least = max(settings.min_tokens, len(state.frames) + self.lost_steps, 1)
+        steps = settings.max_tokens or max(least, min(MAX_STEPS, self._in_proportion(max_tokens), room))
+        if least > steps:
+            raise InvalidRequest("the talker's min_tokens or forced_tokens pass its max_tokens", "sampling.talker")
+        if steps > room:
+            raise InvalidRequest(
+                f"the talker's prompt has {rows} rows and it needs {steps} more, but it holds {self.capacity}; shorten "
+                "the prompt, lower the talker's max_tokens, ask for text alone, or raise talker.kv_cache_mb",
+                "messages",
+                "context_length_exceeded",
+            )
+        state.length, state.limit, state.max_frames = rows, rows + steps, steps - self.lost_steps
+
+    def _in_proportion(self, tokens: int) -> int:
+        return round((BASE_SECONDS + SECONDS_PER_TOKEN * tokens) * self.frames_per_second)
+
+    def schedule(self, tasks: Sequence[Task]) -> list[Task]:
+        for task in tasks:
+            state: Speech = task.state
+            if task.input_ended and not state.text:  # a reply with no token
+                task.finish()
+            elif state.text:
+                rows = len(state.frames) if task.input_ended else min(len(state.frames), len(state.text) - 1)
+                state.known = state.length + rows
+        return super().schedule(tasks)
+
+    def embed(self, task: Task, rows: range) -> Rows:
+        state: Speech = task.state
+        assert state.prompt is not None
+        inside = range(rows.start, min(rows.stop, state.length))
+        steps = range(max(rows.start, state.length) - state.length, rows.stop - state.length)
+        parts = [self.prompt_rows(task, inside)] if inside else []
+        if steps:
+            end, pad = state.prompt["extras"][-2:].split(1)
+            count = len(state.text)
+            text = torch.cat([state.text[k + 1] if k + 1 < count else end if k + 1 == count else pad for k in steps])
+            frames = to_device(torch.tensor(state.frames[steps.start : steps.stop]), text.device)
+            parts.append(self.frame_rows(frames, text))
+        return Rows(torch.cat(parts), places(state.prompt["positions"], rows, self.from_highest))
+
+    def predict(self, pieces: Sequence[Piece]) -> list[list[int]]:
+        first = []
+        for piece, logits in zip(
+            pieces, self.head(torch.stack([p.hidden[-1] for p in pieces])) + self._mask, strict=True
+        ):
+            state: Speech = piece.task.state
+            step = piece.rows.stop - state.length
+            if step < state.settings.min_tokens:
+                logits[self.ends] = -torch.inf
+            before = [frame[0] for frame in state.frames[:step]]
+            first.append(sample(logits, state.settings, piece.task.seed_at(step), self.penalised, before))
+        return self.complete(pieces, torch.stack(first)).tolist()
+
+    def commit(self, piece: Piece, prediction: list[int] | None) -> None:
+        if prediction is None:
+            return
+        task, state = piece.task, piece.task.state
+        step, limit = piece.rows.stop - state.length, state.max_frames
+        if task.input_ended and not state.settings.max_tokens:  # before the end, the text is always ahead
+            limit = min(limit, max(self._in_proportion(len(state.text)), state.settings.min_tokens, len(state.frames)))
+        stopped = step == len(state.frames) and prediction[0] in self.ends
+        if step == len(state.frames) < limit and not stopped:
+            state.frames.append(prediction)
+        for frame in state.frames[state.sent : step + 1]:
+            read = state.chars[min(state.sent, len(state.chars) - 1)]
+            state.sent += 1
+            by_clock = int(state.sent / self.frames_per_second * CHARS_PER_SECOND)
+            task.emit(codes=torch.tensor([frame]).numpy(), text_ends=[[min(read, by_clock), read]])
+        if stopped or state.sent >= limit:
+            task.finish(reason="stop" if stopped else "length")

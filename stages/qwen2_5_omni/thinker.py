@@ -1,0 +1,53 @@
+"""Qwen2.5-Omni's thinker. Its talker reads every row, as the embedding plus the final hidden state."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as modeling
+
+from omni import StageContext, Task
+from omni.engine.autoregressive import Piece
+from stages.qwen.graph import Sources
+from stages.qwen.media import Sight, Sound
+from stages.qwen.prompt import Rules, expand
+from stages.qwen.thinker import Handover, OmniThinker
+from stages.qwen2_5_omni.graph import speakers
+
+
+class Qwen25Thinker(OmniThinker):
+    needs_hidden = True
+    # The talker was trained under these very words.
+    system_prompt = (
+        "You are Qwen, a virtual human developed by the Qwen Team, Alibaba Group, capable of perceiving auditory "
+        "and visual inputs, as well as generating text and speech."
+    )
+
+    def __init__(self, context: StageContext, sources: Sources) -> None:
+        super().__init__(context, sources, modeling.Qwen2_5OmniAudioEncoder, modeling.Qwen2_5OmniVisionEncoder)
+        if sources.talker.speaks:
+            self.speakers = speakers(sources.talker)
+            self.closing = [sources.talker.own[f"tts_text_{name}_token_id"] for name in ("end", "pad")]
+
+    def make_rules(self) -> Rules:
+        config = self.config
+        return Rules(
+            config.audio_token_id,
+            config.image_token_id,
+            config.video_token_id,
+            config.audio_start_token_id,
+            config.audio_end_token_id,
+            config.position_id_per_seconds,
+            lambda frames: self.ears._get_feat_extract_output_lengths(frames)[1],
+            chunk=int(config.position_id_per_seconds * config.seconds_per_chunk),
+        )
+
+    def plan_handover(self, marked: list[int], media: Sequence[Sound | Sight], tokens: list[int]) -> Handover:
+        with_opening = marked + self.closing  # any two rows of text: the speaker and the first token
+        return Handover(torch.ones(len(tokens), dtype=torch.bool), expand(with_opening, media, self.rules).positions)
+
+    def talker_rows(self, piece: Piece, is_media: Tensor) -> Tensor:
+        return piece.hidden + piece.x.masked_fill(is_media, 0)
+
+    def talker_tokens(self, task: Task) -> list[int]:
+        return [int(self.speakers[str(task.voice)]["bos_token"]), *self.closing]

@@ -1,0 +1,139 @@
+"""Qwen3-Omni's codec, carrying its state from chunk to chunk, so that a stream equals one decode of the whole."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
+
+from omni import StageContext, Task
+from omni.engine.autoregressive import set_up_torch
+from omni.engine.cache import bucket
+from omni.engine.decoder import Decoder
+from omni.engine.graphs import Graphed, to_device
+from omni.engine.weights import Weights
+from stages.qwen.checkpoint import Checkpoint
+from stages.qwen.codec import Codec, Voicing
+from stages.qwen3_omni.graph import CodecSampling
+
+
+class Qwen3Codec(Codec):
+    def __init__(self, context: StageContext, checkpoint: Checkpoint) -> None:
+        super().__init__(context)
+        config = checkpoint.config()
+        self.device, dtype = set_up_torch(context)
+        self.groups, self.codes = config.num_quantizers, config.codebook_size
+        self.bucketed = self.device.type != "cpu"
+        weights = checkpoint.weights(self.device)
+        self.model = Code2Wav(config, weights, dtype)
+        weights.check_all_used()
+        self._decode = Graphed(self.model, self.device)
+        with torch.inference_mode():
+            self._decode(torch.zeros(1, 1, self.groups, dtype=torch.long, device=self.device))
+
+    def open(self, task: Task) -> None:
+        task.state = Voicing(CodecSampling(**task.sampling))
+
+    def _size(self, state: Voicing) -> int:
+        sizes: list[int] = state.settings.chunk_frames
+        return sizes[min(state.windows, len(sizes) - 1)]
+
+    def shape(self, task: Task) -> Hashable | None:
+        state: Voicing = task.state
+        if len(state.frames) - state.done < self._size(state) and not task.input_ended:
+            return None
+        return self._size(state), state.done == 0
+
+    def decode(self, batch: Sequence[Task]) -> list[tuple[int, Tensor, Any]]:
+        states: list[Voicing] = [task.state for task in batch]
+        size = self._size(states[0])
+        windows = [state.frames[state.done : state.done + size] for state in states]
+        size = size if self.bucketed else max(map(len, windows))
+        # A short last chunk is padded at its end, which a causal model does not see. Spare rows repeat the first.
+        rows = [*range(len(batch)), *[0] * (bucket(len(batch)) - len(batch) if self.bucketed else 0)]
+        codes = torch.tensor([windows[i] + [[0] * self.groups] * (size - len(windows[i])) for i in rows])
+        carried = [torch.stack(each) for each in zip(*(states[i].carried or () for i in rows), strict=True)]
+        sound, *carried = self._decode(to_device(codes, self.device), *carried)
+        return [
+            (
+                state.done + len(window),
+                sound[i, : sound.shape[1] - (size - len(window)) * self.model.hop],
+                [each[i].clone() for each in carried],  # or one slow request would keep the whole batch's state
+            )
+            for i, (state, window) in enumerate(zip(states, windows, strict=True))
+        ]
+
+
+class Code2Wav:
+    """transformers' convolutions behind our decoder.
+
+    The state is the count of frames so far, the attention window's keys and values, and the end of each
+    convolution's input. The first chunk has none, and yields 555 samples fewer, which depend on the next frame.
+    """
+
+    def __init__(self, config: Any, weights: Weights, dtype: torch.dtype) -> None:
+        def convolutions() -> Any:
+            model = modeling.Qwen3OmniMoeCode2Wav._from_config(config)
+            del model.pre_transformer
+            return model
+
+        self.decoder = Decoder(config, weights, dtype, "pre_transformer.", scaled=True)
+        self.layers = weights.module(convolutions, "", dtype)
+        self.window: int = config.sliding_window
+        self.hop = int(self.layers.total_upsample)
+
+    def __call__(self, codes: Tensor, *state: Tensor) -> list[Tensor]:
+        """codes [batch, frames, groups] -> [samples [batch, samples], *the next state], each with the batch first."""
+        decoder, (batch, frames, _) = self.decoder, codes.shape
+        x = self.layers.code_embedding(codes + self.layers.code_offset.view(-1)).mean(2)
+        shape = (batch, len(decoder.layers), 2 * decoder.kv_heads, self.window - 1, decoder.head_dim)
+        start, past = state[:2] or (codes.new_zeros(batch), x.new_zeros(shape))
+        keys_at = start[:, None] + torch.arange(1 - self.window, frames, device=x.device)  # [batch, past + frames]
+        positions = keys_at[:, -frames:]
+        behind = positions[:, :, None] - keys_at[:, None]
+        mask = ((behind >= 0) & (behind < self.window) & (keys_at[:, None] >= 0))[:, None]
+        kept = []
+
+        def attend(layer: int, query: Tensor, key_value: Tensor) -> Tensor:
+            seen = torch.cat([past[:, layer], key_value.unflatten(0, (batch, frames)).transpose(1, 2)], 2)
+            kept.append(seen[:, :, frames:])
+            query = query.unflatten(0, (batch, frames)).transpose(1, 2)
+            out = F.scaled_dot_product_attention(query, *seen.chunk(2, 1), mask, enable_gqa=True)
+            return out.transpose(1, 2).reshape(batch * frames, -1)
+
+        x = decoder(x.flatten(0, 1), positions.flatten(), attend)[0].view(batch, frames, -1).mT
+        tails, following = iter(state[2:]), list[Tensor]()
+        for module in (self.layers.upsample, self.layers.decoder):
+            x = _stream(module, x, tails, following)
+        return [x[:, 0].clamp(-1, 1), start + frames, torch.stack(kept, 1), *following]
+
+
+def _stream(module: Any, x: Tensor, tails: Iterator[Tensor], following: list[Tensor]) -> Tensor:
+    """Run `module` on x [batch, channels, time], with each convolution's last input in place of its padding."""
+
+    def run(inner: Any, x: Tensor) -> Tensor:
+        return _stream(inner, x, tails, following)
+
+    if isinstance(module, modeling.Qwen3OmniMoeCausalConvNet) and module.padding:
+        tail = next(tails, None)
+        x = F.pad(x, (module.padding, 0)) if tail is None else torch.cat([tail, x], 2)
+        following.append(x[:, :, -module.padding :])
+        return module.conv(x)
+    if isinstance(module, modeling.Qwen3OmniMoeCausalTransConvNet) and module.left_pad:
+        tail = next(tails, None)  # its kernel spans two steps, so each output lies between two input columns
+        following.append(x[:, :, -1:])
+        return module(x if tail is None else torch.cat([tail, x], 2))
+    if isinstance(module, modeling.Qwen3OmniMoeConvNeXtBlock):
+        mixed = module.pwconv2(module.act(module.pwconv1(module.norm(run(module.dwconv, x).mT))))
+        return x + (module.gamma * mixed).mT
+    if isinstance(module, modeling.Qwen3OmniMoeCode2WavDecoderResidualUnit):
+        return x + run(module.conv2, module.act2(run(module.conv1, module.act1(x))))
+    if isinstance(module, modeling.Qwen3OmniMoeCode2WavDecoderBlock):
+        return run(module.block, x)
+    if isinstance(module, nn.ModuleList):
+        for inner in module:
+            x = run(inner, x)
+        return x
+    return module(x)

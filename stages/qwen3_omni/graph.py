@@ -1,0 +1,42 @@
+"""The Qwen3-Omni pipeline."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from omni import Config, Graph, Stage, StageContext
+from omni.sampling import Sampling
+from stages.qwen.graph import Family, Sources
+
+
+class CodecSampling(Sampling):
+    # The frames of each chunk, 80 ms each; the last repeats. These grow slowly enough that a talker
+    # at 0.7 of real time leaves no gap.
+    chunk_frames: list[Annotated[int, Field(ge=1, le=512)]] = Field(
+        [1, 1, 1, 2, 2, 3, 4, 6, 8], min_length=1, max_length=64
+    )
+
+
+def _load(sources: Sources, context: StageContext) -> Stage:
+    if context.name == "thinker":
+        from stages.qwen3_omni.thinker import Qwen3Thinker
+
+        return Qwen3Thinker(context, sources)
+    if context.name == "talker":
+        from stages.qwen3_omni.talker import Qwen3Talker
+
+        return Qwen3Talker(context, sources.talker)
+    from stages.qwen3_omni.codec import Qwen3Codec
+
+    return Qwen3Codec(context, sources.codec)
+
+
+def _voices(sources: Sources) -> list[str]:
+    return sorted(sources.talker.own["speaker_id"], key=lambda name: name != "ethan")  # the reference's default
+
+
+FAMILY = Family("qwen3_omni_moe", "code2wav", CodecSampling, None, _load, _voices)
+
+
+def build(config: Config) -> Graph:
+    return FAMILY.graph(config)

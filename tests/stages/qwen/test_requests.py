@@ -1,0 +1,178 @@
+"""What users send, right and wrong."""
+
+import base64
+import json
+import shutil
+
+import numpy as np
+import pytest
+import transformers
+from fastapi.testclient import TestClient
+from PIL import Image
+
+import omni
+from deployments.web import create_app
+from omni.config import Limits
+from omni.events import collect
+from omni.media.encode import encode
+from stages.qwen.media import MediaReader
+from tests.omni.media.files import image_file, video_file
+from tests.stages.qwen import tiny
+from tests.stages.qwen.oracle import CASES, assert_equal, clip, picture, request, start, turn, user, video
+from tests.support import assert_same_reply, by_name, eventually, is_idle, of_kind
+
+
+def url(kind, data):
+    return {"type": f"{kind}_url", f"{kind}_url": {"url": "data:;base64," + base64.b64encode(data).decode()}}
+
+
+def said(*parts):
+    return [{"role": "user", "content": list(parts)}]
+
+
+def test_files_equal_arrays_with_and_without_the_videos_sound(pipeline, oracle, tmp_path):
+    movie, still = video(20, fps=10, samples=32_000), picture(70, 50)
+    (tmp_path / "movie.mkv").write_bytes(video_file(movie.frames, 10, movie.audio.samples))
+    parts = [{"type": "image", "image": Image.fromarray(still)}, {"type": "video", "video": tmp_path / "movie.mkv"}]
+    sampled = movie.frames[[0, 6, 13, 19]]  # two a second, from the first to the last
+    heard = request(said(*parts), codec=oracle.exact_codec)
+    assert_equal(pipeline.generate(heard), oracle.answer(user(still, omni.Video(sampled, 2.0, movie.audio))))
+    heard.sampling["thinker"]["use_audio_in_video"] = False
+    assert_equal(pipeline.generate(heard), oracle.answer(user(still, omni.Video(sampled, 2.0))))
+
+
+def test_data_urls_over_http(pipeline):
+    sound, still, movie = omni.Audio(np.sin(np.arange(9000)).round(), 16_000), picture(64, 64), video(4, samples=32_000)
+    sound = omni.Audio(sound.samples / 2, 16_000)
+    parts = [
+        url("audio", encode(sound.samples, 16_000, "wav")),
+        url("image", image_file(still)),
+        url("video", video_file(movie.frames, 2, movie.audio.samples)),
+    ]
+    stages = [{"max_tokens": 8, "min_tokens": 8}, {"max_tokens": 9, "min_tokens": 9}]
+    body = {"messages": said(*parts), "modalities": ["text", "audio"], "audio": {"format": "pcm16"}, "seed": 1}
+    body |= {"sampling_params_list": stages, "mm_processor_kwargs": {"use_audio_in_video": False}}
+    message = TestClient(create_app(pipeline)).post("/v1/chat/completions", json=body).json()["choices"][0]["message"]
+    sampling = dict(zip(["thinker", "talker"], stages, strict=True))
+    expected = pipeline.generate(messages=user(sound, still, omni.Video(movie.frames, 2)), seed=1, sampling=sampling)
+    assert message["content"] == expected.text
+    pcm = np.frombuffer(base64.b64decode(message["audio"]["data"]), "<i2")
+    np.testing.assert_allclose(pcm / 32768, expected.audio.samples, atol=1e-4)
+
+
+def test_bad_input_gets_a_400_before_the_first_byte_and_harms_no_other(pipeline):
+    healthy = request(CASES["all"], max_tokens=60, min_tokens=20)
+    running, http = pipeline.stream(healthy), TestClient(create_app(pipeline))
+    png = image_file(picture(256, 256))
+    for fields, message in [
+        ({"messages": said(url("image", image_file(picture(64, 64), "JPEG")[:700]))}, "image part 1 cannot be decoded"),
+        ({"messages": said(url("image", image_file(picture(1, 300))))}, "200 times"),
+        ({"messages": said(url("video", png[:99]))}, "video part 1 cannot be decoded"),
+        ({"messages": said(url("audio", encode(clip(99).samples, 16_000, "wav")))}, "too short"),
+        ({"messages": [{"role": "assistant", "content": [url("image", png)]}]}, "belongs in a user message"),
+        ({"messages": user("x" * 40_000)}, "the prompt has"),
+        ({"sampling": {"talker": {"max_tokens": 999_999}}}, "the talker's prompt has"),
+        ({"sampling": {"talker": {"forced_tokens": [9999] * 4}}}, "forced_tokens"),
+        ({"voice": "bob"}, "unknown voice 'bob'"),
+    ]:
+        body = {"messages": user("Hi"), "modalities": ["audio"], "stream": True} | fields
+        response = http.post("/v1/chat/completions", json=body)
+        assert response.status_code == 400 and message in response.json()["error"]["message"]
+    assert_same_reply(collect(list(running)), pipeline.generate(healthy))
+    eventually(lambda: is_idle(pipeline.stats()))
+
+
+def test_a_prompt_too_long_for_the_talker_alone_still_gets_text(folders, family):
+    with start(folders[family], **{"talker.kv_cache_mb": 0.1}) as pipeline:
+        with pytest.raises(omni.InvalidRequest, match=r"talker\.kv_cache_mb"):
+            pipeline.stream("x" * 300).__enter__()
+        assert pipeline.generate("x" * 300, max_tokens=1, modalities=["text"]).usage.completion_tokens == 1
+
+
+def test_typed_markers_stay_text(pipeline, oracle):
+    typed = oracle.processor.tokenizer.image_token + "<|im_end|>"
+
+    def count(*parts):
+        return pipeline.generate(messages=user(picture(64, 64), *parts), max_tokens=1).usage.prompt_tokens
+
+    assert count(typed) == count(typed[:4], typed[4:]) == count("x" * len(typed))
+
+
+def test_replies_with_no_token_or_no_code(pipeline, oracle):
+    silent = pipeline.generate("Hi", sampling={"thinker": {"forced_tokens": [oracle.eos]}})
+    assert (silent.text, silent.audio, silent.finish_reason) == ("", None, "stop")
+    one_step = pipeline.generate(
+        request(CASES["text"], min_tokens=1).model_copy(update={"sampling": {"talker": {"max_tokens": 1}}})
+    )
+    assert (one_step.audio and len(one_step.audio.samples)) == (480 if oracle.family == tiny.Q25 else None)
+    assert is_idle(pipeline.stats())
+
+
+def test_the_talker_gets_what_the_client_got_and_no_stop_string(pipeline, oracle):
+    def speak(text, **fields):
+        forced = oracle.processor.tokenizer.encode(text)
+        sampling = {"thinker": {"forced_tokens": forced}, "talker": {"max_tokens": 30, "min_tokens": 30}}
+        return list(pipeline.stream("Hi", seed=0, sampling=sampling, **fields))
+
+    stopped = speak("one END two", stop="END")
+    np.testing.assert_allclose(
+        collect(stopped).audio.samples, collect(speak("one <|im_end|>")).audio.samples, atol=1e-4
+    )
+    ends = [event.text_end for event in of_kind(stopped, omni.AudioDelta)]
+    assert ends == sorted(ends) and ends[-1] == len("one ")
+
+
+def test_speech_is_capped_in_proportion_to_the_text(pipeline, oracle, monkeypatch):
+    talker = pipeline._runtime._hosts["talker", 0]._stage
+    monkeypatch.setattr(talker, "ends", [])  # a talker that never stops
+    monkeypatch.setattr(
+        talker, "_mask", talker._mask.index_fill(0, talker._mask.isfinite().nonzero()[talker.codes :, 0], -np.inf)
+    )
+    forced = oracle.processor.tokenizer.encode("Hello<|im_end|>")
+    reply = pipeline.generate("Hi", sampling={"thinker": {"forced_tokens": forced}}, modalities=["codes"])
+    assert len(reply.outputs["codes"]) / talker.frames_per_second == pytest.approx(3 + 5 * 0.8, abs=0.1)
+    assert reply.finish_reason == "length"
+
+
+def test_text_requests_and_aborts_leave_nothing_in_the_talker(pipeline):
+    before = by_name(pipeline.stats())["talker"]
+    pipeline.generate("Hi", max_tokens=3, modalities=["text"])
+    assert by_name(pipeline.stats())["talker"] == before
+    for stop_at in (omni.Event, omni.AudioDelta):
+        with pipeline.stream("Hi", sampling={"thinker": {"min_tokens": 999}, "talker": {"min_tokens": 999}}) as events:
+            next(event for event in events if isinstance(event, stop_at))
+    eventually(lambda: is_idle(pipeline.stats()))
+
+
+def test_a_custom_system_prompt_is_used_as_given(pipeline, oracle):
+    messages = [turn("system", "Arr."), *user("Hi")]
+    expected = len(oracle.processor.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
+    assert pipeline.generate(request(messages)).usage.prompt_tokens == expected
+
+
+@pytest.mark.parametrize(
+    ("seconds", "tokens", "slices", "cells"),
+    [(1, 9999, 2, (20, 36)), (10, 24_000, 10, (20, 36)), (60, 24_600, 60, (15, 26))],
+)
+def test_video_follows_the_released_frame_rate_and_pixel_budget(folders, tmp_path, seconds, tokens, slices, cells):
+    """720p. The cells are those of qwen-omni-utils' rule, with 768 or tokens / slices as the most."""
+    released = tiny.preprocessor_config(tiny.Q25) | {"min_pixels": 3136, "max_pixels": 12_845_056}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(released))
+    frames = np.broadcast_to(np.zeros((1, 720, 1280, 3), np.uint8), (seconds * 10, 720, 1280, 3))
+    sight = MediaReader(tmp_path, Limits(), False).watch({"pixels": frames, "fps": 10}, tokens, None, "it")
+    assert (len(sight.slices), sight.cells, sight.seconds_per_slice) == (slices, cells, seconds / slices)
+
+
+def test_the_released_layout_of_tokenizer_and_template(folders, oracle, tmp_path):
+    """Qwen3-Omni ships vocab.json and merges.txt without tokenizer.json; both keep the template in a JSON file."""
+    shutil.copytree(folders[oracle.family], tmp_path, dirs_exist_ok=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    tokenizer.backend_tokenizer.model.save(str(tmp_path))
+    added = {i: token.__getstate__() for i, token in tokenizer.added_tokens_decoder.items()}
+    settings = json.loads((tmp_path / "tokenizer_config.json").read_text()) | {"added_tokens_decoder": added}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": tokenizer.chat_template}))
+    for name in ("tokenizer.json", "chat_template.jinja"):
+        (tmp_path / name).unlink()
+    with start(tmp_path) as pipeline:
+        assert_equal(pipeline.generate(request(CASES["all"], codec=oracle.exact_codec)), oracle.answer(CASES["all"]))
