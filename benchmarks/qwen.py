@@ -53,7 +53,7 @@ def mid_size(config: dict) -> dict:
     talker["code_predictor_config"]["num_code_groups"] = 16
     codec = {"hidden_size": 384, "intermediate_size": 1152, "num_hidden_layers": 3, "decoder_dim": 512, "head_dim": 64}
     config["code2wav_config"].update(codec, num_attention_heads=6, num_key_value_heads=6, num_quantizers=16)
-    config["code2wav_config"].update(sliding_window=72, layer_types=None)
+    config["code2wav_config"].update(sliding_window=72)
     return config
 
 
@@ -137,13 +137,14 @@ def compare(family: str, folder: str, runtime: str, with_weights: bool) -> None:
         first, theirs = median(firsts), SECONDS / reference
         print(f"  first audio       {first:.2f} s against {reference:.2f} s: {reference / first:.1f}x sooner")
         print(f"  real-time factor  {median(totals) / SECONDS:.2f} against {reference / SECONDS:.2f}")
+        busy = {stage["name"]: stage["busy_seconds"] / (ROUNDS + 1) for stage in pipeline.stats()["stages"]}
+        print("  seconds a reply  ", ", ".join(f"{name} {seconds:.1f}" for name, seconds in busy.items()))
         same = sum(ours == other for ours, other in zip(replies[0].outputs["tokens"], tokens, strict=False))
         print(f"  same tokens       {same} of {len(tokens)}")
         for name, codec in [("streaming", {})] + [("wait_for_all", {"wait_for_all": True})] * (family == Q25):
             rate = crowd(pipeline, TOGETHER, steps, **codec)[0]
-            print(
-                f"  {TOGETHER} at once, {name}: {rate:.2f} s of speech a second against {theirs:.2f}: {rate / theirs:.2f}x"
-            )
+            figures = f"{rate:.2f} s of speech a second against {theirs:.2f}: {rate / theirs:.2f}x"
+            print(f"  {TOGETHER} at once, {name}: {figures}")
         listeners = int(all(smooths))
         while 0 < listeners < 128 and crowd(pipeline, 2 * listeners, steps)[1]:
             listeners *= 2

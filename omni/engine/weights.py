@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from omni import hub
 from omni.errors import ConfigError
 
-_MAX_MAPPED = 16 << 20  # a file stays in memory as far as it was read, so it is closed after this much
+_PIECE = 8 << 20  # values; a file stays in memory as far as it was read, so it is closed after this many
 
 
 class Weights:
@@ -24,7 +24,7 @@ class Weights:
         self._prefix = prefix
         self._unread: dict[str, Path] = {}
         self._open: dict[Path, Any] = {}
-        self._mapped = 0  # bytes read through the open files
+        self._mapped = 0  # values read through the open files
         for path in hub.weight_files(folder, prefix):
             try:
                 with safe_open(path, "pt") as file:
@@ -39,20 +39,28 @@ class Weights:
     def take(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         if name not in self._unread:
             raise ConfigError(f"the checkpoint in {self._folder} lacks the weight {self._prefix}{name}")
-        path = self._unread.pop(name)
+        path, name = self._unread.pop(name), self._prefix + name
+        stored = self._read(path, name)
+        tensor = torch.empty(stored.shape, dtype=dtype or stored.dtype, device=self.device)
+        for start in range(0, tensor.numel(), _PIECE):
+            piece = self._read(path, name).view(-1)[start : start + _PIECE] if start else stored.view(-1)[:_PIECE]
+            tensor.view(-1)[start : start + _PIECE] = piece
+            self._mapped += piece.numel()
+            if self._mapped >= _PIECE:
+                self._open, self._mapped = {}, 0
+        return tensor
+
+    def _read(self, path: Path, name: str) -> Tensor:
+        """A view of the mapped file, which takes no memory until it is touched."""
         if path not in self._open:
             self._open[path] = safe_open(path, "pt")
-        stored = self._open[path].get_tensor(self._prefix + name)
-        self._mapped += stored.nbytes
-        if self._mapped > _MAX_MAPPED:
-            self._open, self._mapped = {}, 0
-        return stored.to(self.device, dtype, copy=True)
+        return self._open[path].get_tensor(name)
 
     def module(self, build: Callable[[], Any], prefix: str, dtype: torch.dtype) -> Any:
         """A transformers module with its parameters from here. None is ever allocated or initialised."""
         builder = threading.get_ident()
 
-        def hollow(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        def hollow(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
             return nn.Parameter(parameter.to("meta")) if threading.get_ident() == builder else None
 
         # Not the meta device for all of it, since the buffers are computed and not stored.

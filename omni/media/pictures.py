@@ -109,7 +109,7 @@ def _checked_array(pixels: Any, dimensions: int, limits: Limits, what: str) -> N
     if pixels.dtype != np.uint8 or pixels.ndim != dimensions or pixels.shape[-1] != 3 or not pixels.size:
         shape = "[frames, height, width, 3]" if dimensions == 4 else "[height, width, 3]"
         raise refusal(f"{what} must be uint8 {shape}, not {pixels.dtype} {list(pixels.shape)}")
-    _check_size(*pixels.shape[-3:-1], limits, what)
+    _check_size(pixels.shape[-3], pixels.shape[-2], limits, what)
     return pixels
 
 

@@ -1,5 +1,6 @@
 """Where one stage's config and weights come from."""
 
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -53,6 +54,7 @@ class Checkpoint:
         """This part's transformers config, with the class's defaults filled in."""
         from transformers import AutoConfig
 
+        logging.getLogger("transformers.modeling_rope_utils").setLevel(logging.ERROR)  # it doubts the released keys
         whole = AutoConfig.from_pretrained(self.fetch())
         return whole if self.thinker_only else getattr(whole, f"{self.part}_config")
 

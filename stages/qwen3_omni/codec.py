@@ -100,7 +100,8 @@ class Code2Wav:
             seen = torch.cat([past[:, layer], key_value.unflatten(0, (batch, frames)).transpose(1, 2)], 2)
             kept.append(seen[:, :, frames:])
             query = query.unflatten(0, (batch, frames)).transpose(1, 2)
-            out = F.scaled_dot_product_attention(query, *seen.chunk(2, 1), mask, enable_gqa=True)
+            keys, values = seen.chunk(2, 1)
+            out = F.scaled_dot_product_attention(query, keys, values, mask, enable_gqa=True)
             return out.transpose(1, 2).reshape(batch * frames, -1)
 
         x = decoder(x.flatten(0, 1), positions.flatten(), attend)[0].view(batch, frames, -1).mT

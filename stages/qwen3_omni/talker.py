@@ -114,7 +114,8 @@ class CodePredictor:
                 seen = cache[layer, :, :, :stop]
                 seen[:, :, stop - new :] = key_value.unflatten(0, (batch, new)).transpose(1, 2)
                 query = query.unflatten(0, (batch, new)).transpose(1, 2)
-                out = F.scaled_dot_product_attention(query, *seen.chunk(2, 1), is_causal=new > 1, enable_gqa=True)
+                keys, values = seen.chunk(2, 1)
+                out = F.scaled_dot_product_attention(query, keys, values, is_causal=new > 1, enable_gqa=True)
                 return out.transpose(1, 2).reshape(batch * new, -1)
 
             positions = torch.arange(stop - new, stop, device=x.device).repeat(batch)
