@@ -131,5 +131,6 @@ class StageSpec:
     sampling: type[Sampling] = Sampling  # what a request may set
     settings: frozenset[str] = frozenset()  # the keys of StageConfig it reads, beside those of placement
     checks_prompt: bool = False  # it may refuse its first chunk, so the caller's acceptance waits for that too
+    cores: float = 1.0  # the part of the machine's cores that its threads use by default
     size: int = 0  # bytes of weights; a stage with none gets no GPU unless the config asks
     fetch: Callable[[], object] | None = None  # downloads; runs first, where the user can see progress

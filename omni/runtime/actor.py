@@ -40,13 +40,14 @@ class StageActor:
         spec: bytes,
         path: list[str],
         config: StageConfig,
+        cores: float,
         gpu_share: float,
         peers: dict[Address, Any],
     ) -> ConfigError | None:
         """`spec` comes pickled, since unpickling it may import torch, which reads the thread settings once."""
         cluster.restore_home()
         wait_passively()
-        threads = thread_count(config)
+        threads = thread_count(config, cores)
         os.environ["OMP_NUM_THREADS"] = str(threads)  # Ray sets it to 1 for an actor that reserves no cores
         sys.path += [folder for folder in path if folder not in sys.path]
         self._peers = peers

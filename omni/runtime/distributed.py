@@ -54,9 +54,8 @@ class RayRuntime:
                 spec = cloudpickle.dumps(self._graph.stages[name])
             except Exception as error:
                 raise start_error(name, error) from error
-            loading[
-                actor.load.remote(name, spec, path, self._config.stage(name), slots[address].share, self._actors)
-            ] = name
+            settings, cores = self._config.stage(name), self._graph.stages[name].cores
+            loading[actor.load.remote(name, spec, path, settings, cores, slots[address].share, self._actors)] = name
         self._await_loading(loading)
         for address, actor in self._actors.items():
             self._stats[address] = ray.get(actor.poll.remote(wait=False), timeout=60)[1]

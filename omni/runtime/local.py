@@ -38,8 +38,10 @@ class LocalRuntime:
             raise ConfigError(f"the stages' num_gpus settings need {needed} GPU(s), and this machine has {gpus}")
         for address in self.addresses:
             settings, slot = self._config.stage(address.stage), slots[address]
-            context = StageContext(address.stage, settings, thread_count(settings), slot.share, slot.gpu or 0)
             spec = self._graph.stages[address.stage]
+            context = StageContext(
+                address.stage, settings, thread_count(settings, spec.cores), slot.share, slot.gpu or 0
+            )
             try:
                 self._hosts[address] = Host(spec, context, self.send, partial(router.set_state, address))
             except Exception as error:

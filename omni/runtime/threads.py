@@ -6,7 +6,7 @@ from omni.config import StageConfig
 
 MAX_DEFAULT_THREADS = 8  # a decode step is bound by memory, so more threads only add waiting
 
-# Every stage gets all the cores, so an idle pool must sleep: pools that spin slow each other fivefold.
+# The stages' pools overlap, so an idle pool must sleep: pools that spin slow each other fivefold.
 # A short spin still bridges the gaps between the operators of one step, where a wake-up costs more.
 # OpenMP reads these when torch is first imported.
 _PASSIVE = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
@@ -18,6 +18,6 @@ def wait_passively() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 
-def thread_count(config: StageConfig) -> int:
+def thread_count(config: StageConfig, part: float) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return config.threads or min(cores, MAX_DEFAULT_THREADS)
+    return config.threads or min(max(1, int(cores * part)), MAX_DEFAULT_THREADS)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from omni import Config, ConfigError, Graph, Port, Stage, StageContext, StageSpec
 from omni.config import Limits
@@ -10,6 +11,9 @@ from omni.sampling import Sampling, TextSampling, TokenSampling
 from stages.qwen import sizes
 from stages.qwen.checkpoint import Checkpoint
 
+# Talker and codec are both busy for all of a reply. Were each to use every core, its threads would keep
+# waiting for one that has been put aside, and the first audio would take nearly three times as long.
+_CORES = 0.5
 _SOURCE = frozenset({"model", "revision", "max_batch"})
 _ENGINE = _SOURCE | {"dtype", "kv_cache_mb", "prefill_chunk"}
 _MEDIA = Port("list", optional=True)
@@ -42,14 +46,16 @@ class Family:
         def source(stage: str, part: str) -> Checkpoint:
             return checkpoint(config.stage(stage).model or config.model, config.stage(stage).revision, part)
 
-        def spec(name: str, own: Checkpoint, dtype: str | None = None, **declared: object) -> StageSpec:
+        def spec(name: str, own: Checkpoint, dtype: str | None = None, **declared: Any) -> StageSpec:
             own.check(self.model_type)
             size = sizes.parameters(own.part, own.own) * (4 if (dtype or config.stage(name).dtype) == "float32" else 2)
-            return StageSpec(name=name, load=partial(self.load, sources), fetch=own.fetch, size=size, **declared)  # type: ignore[arg-type]
+            load, cores = partial(self.load, sources), _CORES if speaks else 1
+            return StageSpec(name=name, load=load, fetch=own.fetch, size=size, cores=cores, **declared)
 
         sources = Sources(
             source("thinker", "thinker"), source("talker", "talker"), source("codec", self.codec_part), config.limits
         )
+        speaks = sources.talker.speaks or config.stage("talker").model
         thinker = spec(
             "thinker",
             sources.thinker,
@@ -58,7 +64,7 @@ class Family:
             sampling=ThinkerSampling,
             settings=_ENGINE,
         )
-        if not (sources.talker.speaks or config.stage("talker").model):
+        if not speaks:
             return Graph([thinker], outputs=["text"])
         talker = spec(
             "talker",

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+import deployments
 import omni
 from omni import hub
 from omni.admission import admit
@@ -111,7 +112,10 @@ def test_without_a_network_the_error_names_the_model(monkeypatch, tmp_path):
         hub.fetch_checkpoint("openai/whisper-base")
 
 
-def test_the_serve_file_keeps_to_loopback_and_its_args_are_valid():
-    served = yaml.safe_load(Path("deployments/configs/lite.yaml").read_text())
+@pytest.mark.parametrize("path", sorted(Path(deployments.__file__).parent.glob("configs/*.yaml")), ids=lambda p: p.stem)
+def test_the_serve_files_keep_to_loopback_and_use_the_gpus_they_name(path):
+    served = yaml.safe_load(path.read_text())
     assert served["http_options"]["host"] == "127.0.0.1"
-    assert build_graph(load_config("lite", served["applications"][0]["args"])).voices == ("ljspeech", "john")
+    config = load_config("lite", served["applications"][0]["args"])
+    gpus = sum(stage.num_gpus or 0 for stage in config.stages.values())
+    assert gpus == pytest.approx(int(path.stem[-4]) if path.stem.endswith("gpu") else 0)

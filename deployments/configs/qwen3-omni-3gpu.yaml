@@ -1,0 +1,16 @@
+# serve deploy deployments/configs/qwen3-omni-3gpu.yaml
+# Three GPUs of 80 GB. On mixed GPUs, give each stage an accelerator_type. docs/qwen.md has the arithmetic. Not yet run on a GPU.
+http_options:
+  host: 127.0.0.1  # without this line, Serve listens on every interface
+  port: 8000
+
+applications:
+  - name: omni
+    route_prefix: /
+    import_path: deployments.app:build
+    args:
+      model: Qwen/Qwen3-Omni-30B-A3B-Instruct
+      stages:
+        thinker: {num_gpus: 1}
+        talker: {num_gpus: 1}
+        codec: {num_gpus: 1}
