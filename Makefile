@@ -14,10 +14,12 @@ test-slow: .venv/.lite,dev
 
 # SIZE is tiny, mid or full (random weights); CHECKPOINT=ID_OR_FOLDER runs a real one instead.
 SIZE ?= mid
+# With RUNTIME=local the benchmark needs no Ray, but its stages share one interpreter.
+RUNTIME ?= ray
 test-gpu: .venv/.lite,dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no CUDA device")'
 	$(BIN)/pytest -m gpu
-	$(BIN)/python -m benchmarks.qwen --runtime local $(if $(CHECKPOINT),--checkpoint '$(CHECKPOINT)',--size $(SIZE))
+	$(BIN)/python -m benchmarks.qwen --runtime $(RUNTIME) $(if $(CHECKPOINT),--checkpoint '$(CHECKPOINT)',--size $(SIZE))
 
 lint: .venv/.lite,dev
 	$(BIN)/ruff check .
@@ -27,6 +29,7 @@ lint: .venv/.lite,dev
 
 bench: .venv/.lite,dev
 	$(BIN)/python -m benchmarks.lite
+	$(BIN)/python -m benchmarks.scheduling
 	$(BIN)/python -m benchmarks.qwen
 	$(BIN)/python -m benchmarks.qwen_memory
 

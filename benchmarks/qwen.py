@@ -131,7 +131,8 @@ def compare(family: str, folder: str, runtime: str, with_weights: bool) -> None:
         from tests.stages.qwen.hollow import Hollow
 
         model = FAMILY.graph(load_config(folder), Hollow)
-    with omni.Pipeline(model, runtime=runtime) as pipeline:
+    uncached = {"thinker.prefix_cache": False, "talker.prefix_cache": False}  # as the reference is
+    with omni.Pipeline(model, runtime=runtime, overrides=uncached) as pipeline:
         listen(pipeline, steps)
         firsts, totals, smooths, replies = zip(*(listen(pipeline, steps) for _ in range(ROUNDS)), strict=True)
         first, theirs = median(firsts), SECONDS / reference

@@ -1,16 +1,21 @@
 """The Ray Serve application. One replica is one whole pipeline."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from fastapi import FastAPI
+from pydantic import SecretStr
 from ray import serve
 
 import omni
+from deployments.kserve.grpc import Service
+from deployments.kserve.model import Model
 from deployments.web import create_app
 from omni.config import load_config
+from omni.graph import Signature
 from omni.request import RequestLike
 
 # Serve lets this many calls past the pipeline's own limit, so that /health and refusals get through at full load.
@@ -18,11 +23,22 @@ _SPARE_CALLS = 64
 
 
 def build(args: Mapping[str, Any] | None = None) -> serve.Application:
-    """`args` holds the keys of a pipeline YAML file, or `--set` keys such as `thinker.model`."""
-    return bind(load_config("lite", args), wait=True)
+    """`args` holds the keys of a pipeline YAML file, or `--set` keys such as `thinker.model`.
+
+    Its `model` may also be an omni.Graph.
+    """
+    args = dict(args or {})
+    graph = args.pop("model") if isinstance(args.get("model"), omni.Graph) else None
+    return bind(load_config("graph" if graph else "lite", args), wait=True, graph=graph)
 
 
-def bind(config: omni.Config, wait: bool) -> serve.Application:
+def with_key(config: omni.Config) -> omni.Config:
+    """The config, with the key from OMNI_API_KEY if it has none."""
+    key = config.server.api_key or SecretStr(os.environ.get("OMNI_API_KEY", "")) or None
+    return config.model_copy(update={"server": config.server.model_copy(update={"api_key": key})})
+
+
+def bind(config: omni.Config, wait: bool, graph: omni.Graph | None = None) -> serve.Application:
     """With `wait`, Serve sees a replica only once it is warm, as updates and autoscaling need.
 
     Without, the routes answer while the stages load, and the caller awaits the handle's `started`.
@@ -35,7 +51,7 @@ def bind(config: omni.Config, wait: bool) -> serve.Application:
         graceful_shutdown_wait_loop_s=0.2,
         ray_actor_options={"num_cpus": 0},
     )(serve.ingress()(Replica))
-    return deployment.bind(config, wait)
+    return deployment.bind(with_key(config), wait, graph)
 
 
 class _StartingPipeline(omni.Pipeline):
@@ -43,9 +59,11 @@ class _StartingPipeline(omni.Pipeline):
         self.started = ThreadPoolExecutor(1).submit(super()._start)
 
 
-class Replica:
-    def __init__(self, config: omni.Config, wait: bool) -> None:
-        self._pipeline = _StartingPipeline(config)
+class Replica(Service):
+    def __init__(self, config: omni.Config, wait: bool, graph: omni.Graph | None) -> None:
+        settings = config.model_dump(exclude_unset=True)
+        self._pipeline = _StartingPipeline(graph, overrides=settings) if graph else _StartingPipeline(config)
+        self._model = Model(self._pipeline)
         if wait:
             self._pipeline.started.result()
 
@@ -69,6 +87,12 @@ class Replica:
             yield None
             async for event in events:
                 yield event
+
+    async def cancel(self, request_id: str) -> bool:
+        return self._pipeline.cancel(request_id)
+
+    async def signature(self) -> Signature:
+        return self._pipeline.signature()
 
     async def stats(self) -> dict[str, Any]:
         return self._pipeline.stats()

@@ -13,6 +13,7 @@ import typer
 import omni
 from omni.admission import admit
 from omni.config import load_config, parse_override
+from omni.control.registry import registered
 from omni.events import collect
 from omni.families import build_graph
 from omni.media.encode import format_of
@@ -31,7 +32,7 @@ class Runtime(enum.StrEnum):
     local = "local"
 
 
-_MODEL_HELP = "lite, a hub id or folder, a pipeline YAML file, or module:attribute."
+_MODEL_HELP = "lite, echo, a hub id or folder, a pipeline YAML file, or module:attribute."
 Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="STAGE.KEY=VALUE", help="Change a setting; may be repeated."),
@@ -102,21 +103,29 @@ def serve(
     model: Annotated[str, typer.Argument(help=_MODEL_HELP)] = "lite",
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
+    api_key: Annotated[str | None, typer.Option(help="Ask clients for this key; OMNI_API_KEY sets it too.")] = None,
+    grpc_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="Also serve gRPC, on every interface.")
+    ] = None,
+    name: Annotated[str, typer.Option(help="The Serve application's name.")] = "omni",
+    route_prefix: Annotated[str, typer.Option(help="The path that the routes lie under.")] = "/",
     served_model_name: Annotated[str | None, typer.Option(help="The model's name in requests.")] = None,
     settings: Settings = None,
     ray_address: RayAddress = None,
 ) -> None:
-    """Serve the OpenAI API and Serve handles, until Ctrl-C."""
+    """Serve the OpenAI API, the Open Inference Protocol and Serve handles, until Ctrl-C."""
+    flags = {"served_model_name": served_model_name, "server.api_key": api_key}
     overrides = dict(map(parse_override, settings or ()))
-    config = load_config(model, overrides | ({"served_model_name": served_model_name} if served_model_name else {}))
+    config = load_config(model, overrides | {key: value for key, value in flags.items() if value is not None})
+    registered(config)
     graph = build_graph(config)
     if not ray_address:
         prefetch(graph, config)  # the replica would do it out of sight
     _note(f"Starting {config.served_name} ...")
-    from deployments.server import serving
+    from deployments.server import Place, serving
 
-    with serving(config, host, port, ray_address, _note) as url:
-        _note(f"Serving {config.served_name} at {url}/v1 (Ctrl-C stops it)")
+    with serving(config, Place(host, port, grpc_port, name, route_prefix), ray_address, _note) as url:
+        _note(f"Serving {config.served_name} at {url}/{'v1' if 'messages' in graph.inputs else 'v2'} (Ctrl-C stops it)")
         while True:
             time.sleep(3600)
 

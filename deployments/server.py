@@ -2,56 +2,90 @@
 
 import contextlib
 import os
+import re
 import socket
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
 
 import omni
-from deployments.app import bind
+from deployments.app import bind, with_key
+from deployments.kserve import grpc
+from omni.errors import quote
 from omni.runtime import cluster
 
-APP_NAME = "omni"
+
+@dataclass(frozen=True)
+class Place:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    grpc_port: int | None = None
+    name: str = "omni"  # of the Serve application
+    route_prefix: str = "/"
 
 
 @contextlib.contextmanager
-def serving(
-    config: omni.Config, host: str, port: int, ray_address: str | None, warn: Callable[[str], None]
-) -> Iterator[str]:
+def serving(config: omni.Config, place: Place, ray_address: str | None, warn: Callable[[str], None]) -> Iterator[str]:
     """Yields the server's URL once every stage is ready."""
+    config, host, port = with_key(config), place.host, place.port
+    if not re.fullmatch(r"/|(/[\w.-]+)+", place.route_prefix):
+        raise omni.ConfigError(f"--route-prefix is a path such as /echo, not {quote(place.route_prefix)}")
+    grpc_options = _grpc_options(config, place.grpc_port)
     own_cluster = (ray_address or os.environ.get("RAY_ADDRESS") or "local") == "local"
     if own_cluster:
         _check_free(host, port)
+        if place.grpc_port:
+            _check_free("127.0.0.1", place.grpc_port, "--grpc-port")
     with cluster.connection(ray_address), contextlib.ExitStack() as undo:
         if running := _get_global_client(raise_if_no_controller_running=False):
-            _check_vacant()
+            _check_vacant(place, running.get_serve_details()["applications"])
+            if grpc_options:
+                raise omni.ConfigError(
+                    "Serve already runs on this cluster, with its own gRPC port or none; drop --grpc-port"
+                )
             if (running.http_config.host, running.http_config.port) != (host, port):
                 host, port = str(running.http_config.host), running.http_config.port
                 warn(f"Serve already runs on this cluster, so its address {host}:{port} is kept.")
-            undo.callback(serve.delete, APP_NAME)
         else:
-            serve.start(http_options={"host": host, "port": port})
-            if not own_cluster:
-                undo.callback(serve.delete, APP_NAME)
-        if host not in ("127.0.0.1", "localhost", "::1"):
-            warn(f"warning: anyone who can reach {host}:{port} can use this server; it asks for no key.")
+            serve.start(http_options={"host": host, "port": port}, grpc_options=grpc_options)
+        if not own_cluster or running:
+            undo.callback(serve.delete, place.name)
+        if host not in ("127.0.0.1", "localhost", "::1") and not config.server.api_key:
+            warn(f"warning: anyone who can reach {host}:{port} can use this server; give it an --api-key.")
         try:
-            serve.run(bind(config, wait=False), name=APP_NAME).started.remote().result()
+            handle = serve.run(bind(config, wait=False), name=place.name, route_prefix=place.route_prefix)
+            handle.started.remote().result()
         except (RuntimeError, RayError) as error:
             raise omni.ConfigError(str(getattr(error, "cause", error))) from None
-        yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        yield (f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}") + place.route_prefix.rstrip("/")
 
 
-def _check_free(host: str, port: int) -> None:
+def _grpc_options(config: omni.Config, port: int | None) -> dict[str, Any] | None:
+    if port is None:
+        return None
+    if not config.server.api_key:
+        raise omni.ConfigError("Serve opens the gRPC port on every interface, so --grpc-port needs an --api-key")
+    grpc.messages()
+    return {"port": port, "grpc_servicer_functions": [grpc.SERVICER], "enable_reflection": False}
+
+
+def _check_free(host: str, port: int, flags: str = "--host or --port") -> None:
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-        raise omni.ConfigError(f"cannot listen on {host}:{port} ({reason}); choose another --host or --port") from None
+        raise omni.ConfigError(f"cannot listen on {host}:{port} ({reason}); choose another {flags}") from None
 
 
-def _check_vacant() -> None:
-    if APP_NAME in serve.status().applications:
-        raise omni.ConfigError(f"this cluster already serves an application named {APP_NAME}; delete it first")
+def _check_vacant(place: Place, details: dict[str, Any]) -> None:
+    if place.name in details:
+        raise omni.ConfigError(f"this cluster already serves an application named {place.name}; choose another --name")
+    for name, application in details.items():
+        if application.get("route_prefix") == place.route_prefix:
+            raise omni.ConfigError(
+                f"the application {name} has the path {place.route_prefix}; choose another --route-prefix"
+            )

@@ -1,7 +1,12 @@
 """ray-omni: multistage omni models, one Ray actor per stage. Importing it loads neither torch nor Ray."""
 
+from omni import controllers
 from omni.client import Client
 from omni.config import Config
+from omni.control.call import Call
+from omni.control.controller import controller
+from omni.control.run import Run
+from omni.driver import drive
 from omni.errors import (
     Cancelled,
     ConfigError,
@@ -15,12 +20,16 @@ from omni.errors import (
 from omni.events import (
     Audio,
     AudioDelta,
+    Choice,
     Done,
     Event,
+    Logprob,
     Reply,
+    StepStats,
     TensorDelta,
     TextDelta,
     Timings,
+    ToolCall,
     Transcript,
     Usage,
     Video,
@@ -35,8 +44,9 @@ from omni.request import Request
 from omni.stream import Stream
 
 __all__ = [
-    "Audio", "AudioDelta", "Cancelled", "Client", "Config", "ConfigError", "Done", "Event", "Graph",
-    "InvalidRequest", "OmniError", "Overloaded", "Pipeline", "Port", "Reply", "Request", "RequestTimeout",
-    "Stage", "StageContext", "StageDied", "StageError", "StageSpec", "Stream", "Task", "TensorDelta",
-    "TextDelta", "Timings", "Transcript", "Usage", "Video", "connect", "stage",
+    "Audio", "AudioDelta", "Call", "Cancelled", "Choice", "Client", "Config", "ConfigError", "Done", "Event",
+    "Graph", "InvalidRequest", "Logprob", "OmniError", "Overloaded", "Pipeline", "Port", "Reply", "Request",
+    "RequestTimeout", "Run", "Stage", "StageContext", "StageDied", "StageError", "StageSpec", "StepStats",
+    "Stream", "Task", "TensorDelta", "TextDelta", "Timings", "ToolCall", "Transcript", "Usage", "Video",
+    "connect", "controller", "controllers", "drive", "stage",
 ]  # fmt: skip

@@ -1,6 +1,9 @@
 """Check a request against a pipeline, without any model, and turn it into stage inputs."""
 
+import contextlib
+import json
 import secrets
+from collections.abc import Collection
 from typing import Any
 
 from pydantic import ValidationError
@@ -11,28 +14,22 @@ from omni.errors import InvalidRequest, explain, quote
 from omni.graph import Graph
 from omni.messages import FRONT, Job, Route
 from omni.payload import Payload
-from omni.request import MEDIA_INPUTS, Request
+from omni.request import MEDIA_INPUTS, Request, Turn
 from omni.sampling import TextSampling
 
 THINKER = "thinker"  # the stage that plain sampling fields and `usage` refer to
-_PLAIN_FIELDS = (Request.model_fields.keys() & TextSampling.model_fields.keys()) - {"seed"}
+PLAIN_FIELDS = (Request.model_fields.keys() & TextSampling.model_fields.keys()) - {"seed"}
+_ASKS_NOTHING: dict[str, list[Any]] = {
+    "n": [1],
+    "beam_width": [1],
+    "logprobs": [False],
+    "top_logprobs": [0],
+    "tool_choice": ["auto", "none"],
+    "parallel_tool_calls": [True, False],
+}
 _OPENAI_VOICES = frozenset(
-    [
-        "alloy",
-        "ash",
-        "ballad",
-        "cedar",
-        "coral",
-        "echo",
-        "fable",
-        "marin",
-        "nova",
-        "onyx",
-        "sage",
-        "shimmer",
-        "verse",
-    ]
-)
+    ["alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage", "shimmer", "verse"]
+)  # fmt: skip
 
 
 def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, Payload]:
@@ -45,6 +42,8 @@ def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, Payload]
             known = ", ".join(graph.inputs)
             raise InvalidRequest(f"this pipeline has no input {quote(name)}; it takes: {known}", "inputs")
         inputs[name] = value
+    if request.tools and not request.messages:
+        raise InvalidRequest("tools need messages; add those or leave out tools", "tools")
     if not inputs:
         raise InvalidRequest("the request is empty; give it messages or inputs", "messages")
 
@@ -52,25 +51,45 @@ def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, Payload]
     if wanted and "clips" in inputs and "transcript" in graph.outputs:
         wanted = [*wanted, "transcript"]  # it is made anyway
     route = graph.route(inputs, wanted)
-    for name in _plain_sampling(request) if THINKER not in route.stages else ():
+    for name in _effective(_plain_sampling(request)) if THINKER not in route.stages else ():
         raise InvalidRequest(f"{name} is meant for a thinker, and this request uses none; leave it out", name)
     packed = _checked_inputs(inputs, graph, route)
     if payload.size(packed) > config.limits.max_input_mb * 2**20:
         raise InvalidRequest(
             f"the request is over {config.limits.max_input_mb:g} MB; send less or raise limits.max_input_mb"
         )
-    seed = secrets.randbits(52) if request.seed is None else request.seed  # 52 bits survive JSON
-    voice = resolve_voice(request.voice, graph, config)
-    return Job(seed, voice, merge_sampling(request, graph, config), route, {}), packed
+    sampling = merge_sampling(request, graph, config)
+    for name in route.stages:
+        _check_choices(sampling[name], own_sampling(request).get(name, {}), route.targets(name).keys() - {FRONT})
+    return Job(draw_seed(request), resolve_voice(request.voice, graph, config), sampling, route, {}), packed
+
+
+def draw_seed(request: Request) -> int:
+    return secrets.randbits(52) if request.seed is None else request.seed  # 52 bits survive JSON
+
+
+def _check_choices(merged: dict[str, Any], own: dict[str, Any], followers: set[str]) -> None:
+    if merged.get("n", 1) > 1 and followers:
+        problem = f"n above 1 gives several texts, and stage {min(followers)} takes one"
+        raise InvalidRequest(f'{problem}; ask for modalities ["text"], or leave out n', "n")
+    if merged.get("beam_width", 1) > 1 and own.get("temperature"):
+        raise InvalidRequest("beam search does not sample; leave out temperature or beam_width", "temperature")
 
 
 def _chat_inputs(request: Request, graph: Graph, config: Config) -> Payload:
     """`messages` with a bare {"type": KIND} for each media part, and the media in lists of their own."""
     if "messages" not in graph.inputs:
         raise InvalidRequest(f"this pipeline takes no messages, but inputs: {', '.join(graph.inputs)}", "messages")
-    if not any(part["type"] != "text" or part["text"].strip() for part in request.messages[-1].content):
+    last = request.messages[-1]
+    if last.role != "tool" and not any(part["type"] != "text" or part["text"].strip() for part in last.content):
         raise InvalidRequest("the last message is empty; give it text or audio", "messages")
     inputs: Payload = {"messages": []}
+    if request.tools:
+        inputs["tools"] = [tool.model_dump(exclude_none=True) for tool in request.tools]
+    if "tools" not in graph.inputs and (
+        request.tools or any(t.tool_calls or t.role == "tool" for t in request.messages)
+    ):
+        raise InvalidRequest(f"{config.served_name} takes no tools; leave them out", "tools", "unsupported_parameter")
     for turn in request.messages:
         parts = []
         for part in turn.content:
@@ -84,10 +103,22 @@ def _chat_inputs(request: Request, graph: Graph, config: Config) -> Payload:
                     raise InvalidRequest(f"{kind} belongs in a user message, not the {turn.role}'s", "messages")
                 inputs.setdefault(MEDIA_INPUTS[kind], []).append(part[kind])
             parts.append(part if kind == "text" else {"type": kind})
-        inputs["messages"].append({"role": "system" if turn.role == "developer" else turn.role, "content": parts})
+        role = "system" if turn.role == "developer" else turn.role
+        inputs["messages"].append({"role": role, "content": parts, **_tool_fields(turn)})
     if config.system_prompt is not None and inputs["messages"][0]["role"] != "system":
         inputs["messages"].insert(0, {"role": "system", "content": [{"type": "text", "text": config.system_prompt}]})
     return inputs
+
+
+def _tool_fields(turn: Turn) -> dict[str, Any]:
+    fields = turn.model_dump(include={"tool_calls", "tool_call_id", "name"}, exclude_none=True)
+    for call in fields["tool_calls"]:
+        # Templates write arguments as JSON themselves. What is not JSON stays as the model wrote it.
+        with contextlib.suppress(ValueError, TypeError, RecursionError):
+            arguments = payload.pack(json.loads(call["function"]["arguments"]), depth=8)
+            json.dumps(arguments, ensure_ascii=False).encode()
+            call["function"]["arguments"] = arguments
+    return {key: value for key, value in fields.items() if value}
 
 
 def _checked_inputs(inputs: Payload, graph: Graph, route: Route) -> Payload:
@@ -121,18 +152,30 @@ def resolve_voice(asked: str | None, graph: Graph, config: Config) -> str | None
 
 
 def _plain_sampling(request: Request) -> dict[str, Any]:
-    return {name: value for name in sorted(_PLAIN_FIELDS) if (value := getattr(request, name)) is not None}
+    return {name: value for name in sorted(PLAIN_FIELDS) if (value := getattr(request, name)) is not None}
+
+
+def _effective(values: dict[str, Any], taken: Collection[str] = ()) -> dict[str, Any]:
+    """Clients send n=1 and the like unasked, also to stages that have no such setting."""
+    return {key: value for key, value in values.items() if key in taken or value not in _ASKS_NOTHING.get(key, ())}
+
+
+def own_sampling(request: Request) -> dict[str, dict[str, Any]]:
+    """By stage, what the request itself sets: `sampling` over the plain fields."""
+    own = {THINKER: plain} if (plain := _plain_sampling(request)) else {}
+    for name, values in request.sampling.items():
+        own[name] = own.get(name, {}) | {key: value for key, value in values.items() if value is not None}
+    return own
 
 
 def merge_sampling(request: Request, graph: Graph, config: Config) -> dict[str, dict[str, Any]]:
-    """By stage: `sampling` over the plain fields over the config. The stage adds its checkpoint's defaults."""
+    """By stage: the request's over the config's. The stage adds its checkpoint's defaults."""
     for name in request.sampling.keys() - graph.stages.keys():
         stages = ", ".join(graph.stages)
         raise InvalidRequest(f"sampling names no stage {quote(name)}; the stages are: {stages}", "sampling")
-    merged = {}
+    merged, own = {}, own_sampling(request)
     for name, spec in graph.stages.items():
-        values = config.stage(name).sampling | (_plain_sampling(request) if name == THINKER else {})
-        values |= {key: value for key, value in request.sampling.get(name, {}).items() if value is not None}
+        values = config.stage(name).sampling | _effective(own.get(name, {}), spec.sampling.model_fields)
         try:
             merged[name] = spec.sampling.model_validate(values).model_dump(exclude_unset=True)
         except ValidationError as error:

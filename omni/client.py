@@ -4,25 +4,32 @@ from abc import ABC, abstractmethod
 from typing import Any, Self
 
 from omni.events import Reply, collect
+from omni.graph import Signature
 from omni.request import Request, RequestLike, as_request
+from omni.shaping import Shaper
 from omni.stream import Stream
+
+_PLAIN = {"stream_step": 1, "output_kind": "delta"}  # these shape the reading, and not the work
 
 
 class Client(ABC):
     """Each call takes a Request, a dict of its fields or a string, and further fields by keyword."""
 
     def stream(self, request: RequestLike = None, /, **fields: Any) -> Stream:
-        return self._submit(as_request(request, **fields))
+        request = as_request(request, **fields)
+        stream = self._submit(request.model_copy(update=_PLAIN))
+        stream._shaper = Shaper(request.stream_step, request.output_kind == "cumulative")
+        return stream
 
     def astream(self, request: RequestLike = None, /, **fields: Any) -> Stream:
         return self.stream(request, **fields)
 
     def generate(self, request: RequestLike = None, /, **fields: Any) -> Reply:
-        with self.stream(request, **fields) as events:
+        with self._submit(as_request(request, **fields).model_copy(update=_PLAIN)) as events:
             return collect(list(events))
 
     async def agenerate(self, request: RequestLike = None, /, **fields: Any) -> Reply:
-        async with self.astream(request, **fields) as events:
+        async with self._submit(as_request(request, **fields).model_copy(update=_PLAIN)) as events:
             return collect([event async for event in events])
 
     def __enter__(self) -> Self:
@@ -33,6 +40,14 @@ class Client(ABC):
 
     @abstractmethod
     def _submit(self, request: Request) -> Stream: ...
+
+    @abstractmethod
+    def cancel(self, request_id: str) -> bool:
+        """End a request with Cancelled. False if none with that id is running."""
+
+    @abstractmethod
+    def signature(self) -> Signature:
+        """The inputs and outputs, as declared."""
 
     @abstractmethod
     def stats(self) -> dict[str, Any]:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
 
 from omni.errors import ConfigError, explain, quote
+from omni.sampling import Width
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
@@ -42,6 +43,21 @@ class StageConfig(_Strict):
     kv_cache_mb: float | None = Field(None, gt=0, le=1 << 20)
     max_batch: int = Field(32, ge=1, le=1024)
     prefill_chunk: int = Field(256, ge=1, le=1 << 16)
+    scheduler_policy: Literal["guaranteed_no_evict", "max_utilization"] = "guaranteed_no_evict"
+    prefix_cache: bool = True
+    max_beam_width: Width = 8
+
+
+class ControllerConfig(BaseModel):
+    """Its other keys are the controller's options."""
+
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+    use: Name  # a shipped controller's name, or module:attribute
+
+
+class ServerConfig(_Strict):
+    api_key: Annotated[SecretStr, Field(min_length=1, max_length=1024)] | None = None
 
 
 class Limits(_Strict):
@@ -63,6 +79,8 @@ class Config(_Strict):
     system_prompt: str | None = None
     voice: Name | None = None
     voices: dict[Name, Name] = {}  # a name for requests -> one of the family's voices
+    controllers: dict[Name, ControllerConfig] = {}
+    server: ServerConfig = ServerConfig()
     limits: Limits = Limits()
     stages: dict[str, StageConfig] = {}
 

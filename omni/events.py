@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,7 @@ class Usage:
 
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    cached_tokens: int = 0  # of the prompt's, those that came from the prefix cache
 
     @property
     def total_tokens(self) -> int:
@@ -56,6 +58,41 @@ class Timings:
     total: float
 
 
+@dataclass(frozen=True)
+class Logprob:
+    token: int
+    bytes: bytes  # may be a part of a character
+    logprob: float
+    top: tuple["Logprob", ...] = ()  # the likeliest tokens at this place
+
+    @property
+    def text(self) -> str:
+        return self.bytes.decode(errors="replace")
+
+
+@dataclass(frozen=True)
+class Ending:
+    finish_reason: str
+    cumulative_logprob: float | None = None  # of all tokens made, the end token too
+
+
+@dataclass(frozen=True)
+class StepStats:
+    """One step of one stage. The counts are of requests."""
+
+    stage: str
+    replica: int
+    step: int
+    batch: int
+    active: int
+    queued: int
+    paused: int
+    tokens: int  # rows computed
+    kv_blocks_used: int
+    kv_blocks_total: int
+    seconds: float
+
+
 @dataclass(frozen=True, eq=False)
 class Event:
     request_id: str
@@ -65,6 +102,21 @@ class Event:
 @dataclass(frozen=True, eq=False)
 class TextDelta(Event):
     text: str
+    tokens: tuple[int, ...] = ()
+    logprobs: tuple[Logprob, ...] = ()  # one for each token, if asked for
+    choice: int = 0  # which of the `n` replies
+
+
+@dataclass(frozen=True, eq=False)
+class ToolCall(Event):
+    id: str
+    name: str
+    arguments: str  # JSON, unless the model wrote something else or was cut off
+    choice: int = 0
+
+    def as_dict(self) -> dict[str, Any]:
+        """As an entry of a message's `tool_calls`."""
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,20 +144,38 @@ class TensorDelta(Event):
 
 @dataclass(frozen=True, eq=False)
 class Done(Event):
-    finish_reason: str  # "stop", or "length" if a token limit cut the reply short
+    finish_reason: str  # "stop", "tool_calls", or "length" if a token limit cut the reply short
     usage: Usage
     timings: Timings
     seed: int  # send it again for the same reply
+    endings: tuple[Ending, ...] = ()  # one for each choice of a thinker
 
 
 @dataclass(frozen=True, eq=False)
-class Reply:
-    request_id: str
+class Choice:
     text: str
+    tokens: tuple[int, ...]
+    logprobs: tuple[Logprob, ...]
+    tool_calls: tuple[ToolCall, ...]
+    finish_reason: str
+    cumulative_logprob: float | None
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to send back in the next request."""
+        calls = {"tool_calls": [call.as_dict() for call in self.tool_calls]} if self.tool_calls else {}
+        return {"role": "assistant", "content": self.text, **calls}
+
+
+@dataclass(frozen=True, eq=False)
+class Reply(Choice):
+    """Its own text is that of the first of `choices`."""
+
+    request_id: str
+    choices: tuple[Choice, ...]
     audio: Audio | None
     transcript: str | None
     outputs: dict[str, Any]
-    finish_reason: str
     usage: Usage
     timings: Timings
     seed: int
@@ -116,14 +186,33 @@ def collect(events: Sequence[Event]) -> Reply:
     assert isinstance(done, Done)
     sound = [event for event in events if isinstance(event, AudioDelta)]
     heard = [event.text for event in events if isinstance(event, Transcript)]
+    first, *others = done.endings or [Ending(done.finish_reason)]
+    endings = [replace(first, finish_reason=done.finish_reason), *others]  # speech may have been cut short
+    choices = tuple(_choice(events, number, ending) for number, ending in enumerate(endings))
     return Reply(
+        **vars(choices[0]),
         request_id=done.request_id,
-        text="".join(event.text for event in events if isinstance(event, TextDelta)),
+        choices=choices,
         audio=Audio(np.concatenate([event.samples for event in sound]), sound[0].sample_rate) if sound else None,
         transcript="\n".join(heard) if heard else None,
         outputs=join({event.name: event.value} for event in events if isinstance(event, TensorDelta)),
-        finish_reason=done.finish_reason,
         usage=done.usage,
         timings=done.timings,
         seed=done.seed,
     )
+
+
+def merge_text(deltas: Sequence[TextDelta]) -> TextDelta:
+    return replace(
+        deltas[-1],
+        text="".join(delta.text for delta in deltas),
+        tokens=tuple(chain.from_iterable(delta.tokens for delta in deltas)),
+        logprobs=tuple(chain.from_iterable(delta.logprobs for delta in deltas)),
+    )
+
+
+def _choice(events: Sequence[Event], number: int, ending: Ending) -> Choice:
+    own = [event for event in events if isinstance(event, TextDelta | ToolCall) and event.choice == number]
+    said = merge_text([TextDelta("", 0, ""), *(event for event in own if isinstance(event, TextDelta))])
+    calls = tuple(event for event in own if isinstance(event, ToolCall))
+    return Choice(said.text, said.tokens, said.logprobs, calls, ending.finish_reason, ending.cumulative_logprob)

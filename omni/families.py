@@ -43,14 +43,14 @@ def _find(model: str) -> Any:
     if model in families:
         return _load(families[model])
     if ":" in model and not os.path.isdir(model):
-        return _import_attribute(model)
+        return import_attribute(model)
     if "/" not in model and not os.path.isdir(model):
         raise ConfigError(
-            f"unknown model {quote(model)}; give lite, a hub id, a folder, a pipeline YAML file or module:attribute"
+            f"unknown model {quote(model)}; give lite, echo, a hub id, a folder, a YAML file or module:attribute"
         )
     model_type = hub.read_config(model).get("model_type")
     if model_type not in families:
-        supported = ", ".join(sorted(families.keys() - {"lite"}))
+        supported = ", ".join(sorted(families.keys() - {"lite", "echo"}))
         raise ConfigError(f"{model} has the architecture {quote(model_type)}; those supported are: {supported}")
     return _load(families[model_type])
 
@@ -76,7 +76,7 @@ def _is_ours(file: str) -> bool:
     return Path(file).resolve().parent.parent == Path(__file__).resolve().parent.parent
 
 
-def _import_attribute(model: str) -> Any:
+def import_attribute(model: str) -> Any:
     module, _, attribute = model.partition(":")
     package = module.partition(".")[0]
     if package in PACKAGES and (clash := shadowing_file([os.getcwd()], [package])):

@@ -1,12 +1,22 @@
 """A pipeline's stages and edges, and the way of one request through them."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
 from omni.errors import ConfigError, InvalidRequest, quote
 from omni.messages import FRONT, Route
+from omni.ports import TEXT_INFO, Port
 from omni.protocol import StageSpec
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A graph as callers see it: the inputs that no edge brings, and the outputs given by default."""
+
+    inputs: dict[str, Port]
+    outputs: dict[str, Port]
 
 
 class Graph:
@@ -58,7 +68,7 @@ class Graph:
 
     def _loose_ends(self) -> list[str]:
         carried = {(source, port) for feeds in self._feeds.values() for port, source in feeds.items()}
-        ends = [(name, port) for name, spec in self.stages.items() for port in spec.outputs]
+        ends = [(name, port) for name, spec in self.stages.items() for port in spec.outputs if port != TEXT_INFO]
         ends = [end for end in ends if end not in carried]
         ports = [port for _, port in ends]
         plain = [end for end in ends if ports.count(end[1]) == 1 and self._producer(end[1]) == end]
@@ -75,6 +85,24 @@ class Graph:
     @property
     def inputs(self) -> list[str]:
         return list(dict.fromkeys(port for spec in self.stages.values() for port in spec.inputs))
+
+    @property
+    def signature(self) -> Signature:
+        inputs: dict[str, Port] = {}
+        for name, spec in self.stages.items():
+            for port, kind in spec.inputs.items():
+                if port not in self._feeds[name] and (port not in inputs or inputs[port].optional):
+                    inputs[port] = kind
+        producers = {output: self._producer(output) for output in self.outputs}
+        return Signature(inputs, {name: self.stages[at[0]].outputs[at[1]] for name, at in producers.items() if at})
+
+    def outputs_of(self, stage: str) -> list[str]:
+        """The names to ask for a stage's work by: the graph's own outputs if it makes any, or else all of its."""
+        if stage not in self.stages:
+            raise InvalidRequest(f"no stage is named {quote(stage)}; there are {', '.join(self.stages)}")
+        ports = [port for port in self.stages[stage].outputs if port != TEXT_INFO]
+        names = [port if self._producer(port) == (stage, port) else f"{stage}.{port}" for port in ports]
+        return [name for name in names if name in self.outputs] or names
 
     def route(self, given: Collection[str], wanted: Sequence[str] | None = None) -> Route:
         """The stages that turn the `given` inputs into the `wanted` outputs, and no others.
@@ -112,7 +140,8 @@ class Graph:
                 edges[source, name] = edges.get((source, name), frozenset()) | {port}
                 needed.add(source)
         for name, port in outputs:
-            edges[name, FRONT] = edges.get((name, FRONT), frozenset()) | {port}
+            beside = {TEXT_INFO} & self.stages[name].outputs.keys() if outputs[name, port] == "text" else set()
+            edges[name, FRONT] = edges.get((name, FRONT), frozenset()) | {port} | beside
         stages = tuple(name for name in self.stages if name in needed)
         gates = frozenset(name for name in stages if (FRONT, name) in edges or self.stages[name].checks_prompt)
         return Route(stages, edges, outputs, gates)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -29,10 +29,10 @@ def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
     return read_json(fetch_file(model, "config.json", revision))
 
 
-def fetch_checkpoint(model: str, revision: str | None = None, prefix: str = "") -> Path:
-    """The folder with a checkpoint's configs, tokenizer, and the shards that hold weights under `prefix`."""
+def fetch_checkpoint(model: str, revision: str | None = None, prefix: str = "", needed: Sequence[str] = ()) -> Path:
+    """The folder with a checkpoint's configs, tokenizer, `needed` files, and the shards with weights under `prefix`."""
     folder = fetch_file(model, "config.json", revision).parent
-    if not _is_folder(model) and not _is_complete(folder, prefix):
+    if not _is_folder(model) and not (_is_complete(folder, prefix) and all((folder / n).is_file() for n in needed)):
         from huggingface_hub import snapshot_download
 
         with _explained(model):
@@ -42,6 +42,9 @@ def fetch_checkpoint(model: str, revision: str | None = None, prefix: str = "") 
     if not _is_complete(folder, prefix):
         hint = "" if _is_folder(model) else "; if it has them on the hub, check the network and try again"
         raise ConfigError(f"the model {model} lacks safetensors weights or a tokenizer{hint}")
+    for name in needed:
+        if not (folder / name).is_file():
+            raise ConfigError(f"the model {model} lacks {name}; copy it from the checkpoint that it was made from")
     return folder
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from omni.errors import OmniError
+from omni.events import StepStats
 from omni.payload import Payload
 
 FRONT = ""  # stands for the caller's side wherever a stage's name could
@@ -39,6 +40,7 @@ class Job:
     sampling: dict[str, dict[str, Any]]  # by stage; only what the config or the request set
     route: Route
     replicas: dict[str, int]
+    watched: bool = False  # whether the front wants to hear of each step
 
 
 @dataclass(frozen=True)
@@ -75,3 +77,10 @@ class Finished(Message):
 @dataclass(frozen=True)
 class Failed(Message):
     error: OmniError
+
+
+@dataclass(frozen=True)
+class Stepped(Message):
+    """Names one of the requests in the step."""
+
+    stats: StepStats

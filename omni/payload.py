@@ -58,11 +58,13 @@ def pack(value: Any, key: str = "", depth: int = 0) -> Any:
         return type(value)(pack(item, f"{key}[{i}]", depth + 1) for i, item in enumerate(value))
     if (type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic)) and value.dtype.kind in "biufcSU":
         return np.asarray(value, order="C") if isinstance(value, np.ndarray) else value
+    if type(value) is np.ndarray and value.dtype == object and all(isinstance(item, bytes) for item in value.flat):
+        return value
     if is_tensor(value) and not (value.is_meta or value.is_nested):
         return _pack_tensor(value)
     raise TypeError(
         f"{quote(key)} holds an unsupported {type(value).__name__}; payloads carry tensors and arrays "
-        "of numbers, lists, scalars, None, strings, bytes and dicts of these"
+        "of numbers or byte strings, lists, scalars, None, strings, bytes and dicts of these"
     )
 
 
@@ -114,7 +116,7 @@ class _Alias:
 
 
 def _writable(array: NDArray[Any]) -> NDArray[Any]:
-    if array.nbytes < _COPY_BELOW:
+    if array.nbytes < _COPY_BELOW or array.dtype == object:
         return array.copy()
     # Ray marks shared memory read-only, but each message has one reader, so nobody else sees a write.
     return array if array.flags.writeable else np.asarray(_Alias(array))
@@ -125,7 +127,7 @@ def size(packed: Any) -> int:
     if isinstance(packed, _Dense | _Saved):
         return size(packed.data)
     if isinstance(packed, np.ndarray):
-        return packed.nbytes
+        return packed.nbytes + (sum(map(len, packed.flat)) if packed.dtype == object else 0)
     if isinstance(packed, dict):
         return sum(map(size, packed.values()))
     if isinstance(packed, list | tuple):

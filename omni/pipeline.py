@@ -4,18 +4,22 @@ import atexit
 import contextlib
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from omni.admission import admit
 from omni.client import Client
 from omni.config import Config, load_config
+from omni.control.registry import choose, registered
+from omni.control.runner import Runner
 from omni.errors import ConfigError, quote
+from omni.events import StepStats
 from omni.families import build_graph, check_config
-from omni.graph import Graph
+from omni.graph import Graph, Signature
 from omni.request import Request
 from omni.runtime.local import LocalRuntime, prefetch
 from omni.runtime.router import Router, Runtime
+from omni.runtime.watch import watching
 from omni.stream import Stream
 
 
@@ -25,6 +29,7 @@ class Pipeline(Client):
     `model` is a family's name, a hub id or folder, a pipeline YAML file, `module:attribute` or a Graph.
     `overrides` holds what `--set` would: {"thinker.model": ..., "voice": ...}.
     The `ray` runtime uses the cluster that this process is connected to, or `ray_address`, or starts one.
+    `on_exit` says what leaving the `with` block does to running requests; an exception always cancels them.
     """
 
     def __init__(
@@ -34,7 +39,9 @@ class Pipeline(Client):
         runtime: Literal["ray", "local"] = "ray",
         overrides: Mapping[str, Any] | None = None,
         ray_address: str | None = None,
+        on_exit: Literal["cancel", "finish"] = "cancel",
     ) -> None:
+        self._on_exit = _checked_choice("on_exit", on_exit)
         if runtime not in ("ray", "local"):
             raise ConfigError(f"runtime is 'ray' or 'local', not {quote(runtime)}")
         if runtime == "local" and ray_address:
@@ -48,11 +55,14 @@ class Pipeline(Client):
             self.config = load_config(model, overrides)
             self.graph = build_graph(self.config)
 
+        self._controllers = registered(self.config)
         self._id = uuid.uuid4().hex[:8]
         with contextlib.ExitStack() as undo:
             self._runtime = self._make_runtime(runtime, ray_address)
             undo.callback(self._runtime.close)
             self._router = Router(self._runtime, self.config.limits)
+            self._runner = Runner(self._router, self.graph, self.config)
+            undo.callback(self._runner.close)
             undo.callback(self._router.close)
             self._start()
             self._undo = undo.pop_all()
@@ -72,8 +82,20 @@ class Pipeline(Client):
         return RayRuntime(self.graph, self.config, ray_address)
 
     def _submit(self, request: Request) -> Stream:
-        job, inputs = admit(request, self.graph, self.config)
-        return self._router.submit(request.id or uuid.uuid4().hex, job, inputs)
+        request_id = request.id or uuid.uuid4().hex
+        if request.controller is not None:
+            return self._runner.start(request_id, request, choose(request.controller, self._controllers))
+        return self._router.submit(request_id, *admit(request, self.graph, self.config))
+
+    def cancel(self, request_id: str) -> bool:
+        return self._router.cancel(request_id)
+
+    def signature(self) -> Signature:
+        return self.graph.signature
+
+    def watch(self, callback: Callable[[StepStats], object]) -> contextlib.AbstractContextManager[None]:
+        """Within the block, `callback` hears of every step that works on a request submitted in it."""
+        return watching(self._router, callback)
 
     def stats(self) -> dict[str, Any]:
         stages = [
@@ -93,3 +115,25 @@ class Pipeline(Client):
     def close(self) -> None:
         atexit.unregister(self.close)
         self._undo.close()
+
+    def shutdown(self, running: Literal["cancel", "finish"] = "finish", timeout: float | None = None) -> None:
+        """Refuse new requests, let the running ones finish or cancel them, and stop the stages.
+
+        What is left after `timeout` seconds, by default `limits.request_timeout`, is cancelled.
+        Replies that have finished can still be read afterwards.
+        """
+        waits = _checked_choice("running", running) == "finish"
+        try:
+            if waits:
+                self._router.drain(self.config.limits.request_timeout if timeout is None else timeout)
+        finally:
+            self.close()
+
+    def __exit__(self, *failure: object) -> None:
+        self.shutdown("cancel" if any(failure) else self._on_exit)
+
+
+def _checked_choice(name: str, value: Literal["cancel", "finish"]) -> Literal["cancel", "finish"]:
+    if value not in ("cancel", "finish"):
+        raise ConfigError(f"{name} is 'cancel' or 'finish', not {quote(value)}")
+    return value

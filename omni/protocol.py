@@ -9,6 +9,7 @@ from typing import Any
 
 from omni.config import StageConfig
 from omni.errors import quote
+from omni.events import Usage
 from omni.payload import Payload, pack
 from omni.ports import Port
 from omni.sampling import Sampling
@@ -59,12 +60,18 @@ class Task:
             self.declared[name].check(name, value)
         self.emitted.append(pack({name: value for name, value in values.items() if name in self.wanted}))
 
-    def finish(self, *, reason: str = "stop", prompt_tokens: int = 0, completion_tokens: int = 0) -> None:
-        self.outcome = {
-            "reason": reason,
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-        }
+    def finish(
+        self,
+        *,
+        reason: str = "stop",
+        prompt_tokens: int = 0,
+        completion_tokens: int = 0,
+        cached_tokens: int = 0,
+        choices: Sequence[tuple[str, float | None]] = (),
+    ) -> None:
+        """All but `reason` count only in the thinker. `choices` has each reply's reason and log-probability."""
+        usage = Usage(prompt_tokens, completion_tokens, cached_tokens)
+        self.outcome = {"reason": reason, "usage": usage, "choices": choices}
 
     def fail(self, error: BaseException) -> None:
         """End this request with an error, and leave the rest of the batch alone."""
@@ -116,7 +123,7 @@ class Stage:
         """Free what the task holds. Called once for each opened task, however it ended."""
 
     def stats(self) -> dict[str, Any]:
-        """Extra fields for /stats. `queued` counts open tasks that wait for room."""
+        """Extra fields for /stats. `queued` and `paused` count open tasks that wait for room."""
         return {}
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from omni.client import Client
 from omni.errors import Cancelled, ConfigError, OmniError, Overloaded, StageDied
+from omni.graph import Signature
 from omni.request import Request
 from omni.stream import Mailbox, Stream
 
@@ -70,11 +71,20 @@ class _Deployment(Client):
             if events is not None:
                 events.cancel()
 
-    def stats(self) -> dict[str, Any]:
-        async def call() -> Any:
-            return await self._handle.stats.remote()
+    def cancel(self, request_id: str) -> bool:
+        return self._call("cancel", request_id)
 
-        return dict(self._run(call()).result(CALL_SECONDS))
+    def signature(self) -> Signature:
+        return self._call("signature")
+
+    def stats(self) -> dict[str, Any]:
+        return self._call("stats")
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        async def call() -> Any:
+            return await getattr(self._handle, method).remote(*arguments)
+
+        return self._run(call()).result(CALL_SECONDS)
 
     def close(self) -> None:
         atexit.unregister(self.close)

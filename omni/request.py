@@ -1,12 +1,13 @@
 """The one request type."""
 
+import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from omni import sampling as kinds
 from omni.errors import InvalidRequest, explain, quote
@@ -14,19 +15,70 @@ from omni.events import Audio, Video
 
 MAX_MESSAGES = 2048
 MAX_PARTS = 256  # in one message
+MAX_TOOLS = 128
 MAX_FILE_BYTES = 2 << 30
 MEDIA_INPUTS = {"audio": "clips", "image": "images", "video": "videos"}  # kind of part -> a stage's input
 
 _Word = Annotated[str, Field(min_length=1, max_length=256)]
 
 
-class Turn(BaseModel):
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class _Function(_Strict):
+    name: str = Field(pattern=r"^[\w.-]{1,128}$")
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.strict:
+            raise ValueError("strict is not supported, since arguments are not held to the schema; remove it")
+        try:
+            json.dumps([self.description, self.parameters], ensure_ascii=False, allow_nan=False).encode()
+        except (TypeError, RecursionError) as error:
+            raise ValueError(f"parameters must be plain JSON: {error}") from None
+        return self
+
+
+class Tool(_Strict):
+    type: Literal["function"]
+    function: _Function
+
+
+class _Invocation(_Strict):
+    name: str = Field(max_length=1024)
+    arguments: str = Field(max_length=1 << 24)
+
+
+class _PastCall(_Strict):
+    id: _Word
+    type: Literal["function"] = "function"
+    index: int | None = None  # clients that join a stream's deltas leave it in
+    function: _Invocation
+
+
+class Turn(_Strict):
     """One chat message. Its parts become {"type": "text", "text": ...} or {"type": KIND, KIND: source}."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: list[dict[str, Any]]
+    tool_calls: list[_PastCall] = Field([], max_length=MAX_TOOLS)
+    tool_call_id: _Word | None = None
+    name: _Word | None = None  # of the tool that answers
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_tools(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            for key, role in [("tool_calls", "assistant"), ("tool_call_id", "tool"), ("name", "tool")]:
+                if data.get(key) and data.get("role") != role:
+                    raise ValueError(f"{key} is supported only in a message with the role {role}; remove it")
+            if data.get("tool_calls") and data.get("content") is None:
+                return data | {"content": ""}
+        return data
 
     @field_validator("content", mode="before")
     @classmethod
@@ -87,10 +139,8 @@ def _source(kind: str, value: Any) -> Any:
     raise ValueError(f"{kind} must be a path, a file's bytes or {other}, not {type(value).__name__}")
 
 
-class Request(BaseModel):
+class Request(_Strict):
     """Plain sampling fields mean the thinker's; `sampling` sets any stage's. `seed` reaches every stage."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     id: Annotated[str, Field(pattern=r"^[!-~]{1,128}$")] | None = None
     messages: list[Turn] = Field([], max_length=MAX_MESSAGES)
@@ -99,6 +149,10 @@ class Request(BaseModel):
     voice: _Word | None = None
     seed: kinds.Seed | None = None
     sampling: dict[_Word, dict[str, Any]] = {}
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    controller: _Word | Callable[..., Any] | None = None  # a name from the config or, from Python, the controller
+    stream_step: int = Field(1, ge=1, le=4096)
+    output_kind: Literal["delta", "cumulative"] = "delta"
 
     temperature: kinds.Temperature | None = None
     top_k: kinds.TopK | None = None
@@ -108,6 +162,12 @@ class Request(BaseModel):
     presence_penalty: kinds.Penalty | None = None
     max_tokens: kinds.TokenCount | None = None
     stop: kinds.Stop | None = None
+    logprobs: bool | None = None
+    top_logprobs: kinds.TopLogprobs | None = None
+    n: kinds.Width | None = None
+    beam_width: kinds.Width | None = None
+    tool_choice: kinds.ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
 
     def __init__(self, /, **fields: Any) -> None:
         try:

@@ -1,10 +1,12 @@
 """What a request may set for a stage. Each stage names one of these models, or its own."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 MAX_TOKENS = 1 << 20
+MAX_STOP_LENGTH = 256
+MAX_WIDTH = 64
 
 
 def _as_list(value: Any) -> Any:
@@ -18,8 +20,13 @@ TopP = Annotated[float, Field(ge=0, le=1)]
 RepetitionPenalty = Annotated[float, Field(ge=0.01, le=10)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenCount = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
+Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
+TopLogprobs = Annotated[int, Field(ge=0, le=20)]
+ToolChoice = Literal["auto", "none"]
 Stop = Annotated[
-    list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=16), BeforeValidator(_as_list)
+    list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]],
+    Field(max_length=16),
+    BeforeValidator(_as_list),
 ]
 
 
@@ -45,3 +52,16 @@ class TokenSampling(Sampling):
 
 class TextSampling(TokenSampling):
     stop: Stop = Field([])
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    n: Width = 1
+    beam_width: Width = 1
+    length_penalty: float = Field(1.0, ge=-4, le=4)  # a beam is ranked by its log-probability / length ** this
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
+        return self

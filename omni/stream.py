@@ -9,7 +9,8 @@ from functools import partial
 from typing import Self
 
 from omni.errors import Cancelled, OmniError
-from omni.events import Done, Event
+from omni.events import Done, Event, Usage
+from omni.shaping import Shaper
 
 
 class Mailbox:
@@ -18,6 +19,7 @@ class Mailbox:
     def __init__(self) -> None:
         self.unread_bytes = 0
         self.accepted = False
+        self.usage = Usage()  # so far, for a reply that is cancelled before its Done
         self._events: deque[tuple[Event, int]] = deque()
         self._error: OmniError | None = None
         self.ended = False
@@ -91,6 +93,8 @@ class Stream:
         self.request_id = request_id
         self._mailbox = mailbox
         self._cancel = cancel
+        self._shaper = Shaper()
+        self._ready: deque[Event | OmniError] = deque()
 
     def close(self) -> None:
         """Stop the work in every stage. Does nothing once the reply has ended."""
@@ -134,13 +138,38 @@ class Stream:
         return self
 
     def __next__(self) -> Event:
-        self._mailbox.wait(for_event=True)
-        if (event := self._mailbox.take()) is None:
+        while not self._fill():
+            self._mailbox.wait(for_event=True)
+        if not self._ready:
             raise StopIteration
-        return event
+        return self._pop()
 
     async def __anext__(self) -> Event:
-        await self._mailbox.wait_async(for_event=True)
-        if (event := self._mailbox.take()) is None:
+        while not self._fill():
+            await self._mailbox.wait_async(for_event=True)
+        if not self._ready:
             raise StopAsyncIteration
-        return event
+        return self._pop()
+
+    def poll(self) -> Event | None:
+        """The next event if it has come, without waiting."""
+        return self._pop() if self._fill() and self._ready else None
+
+    def _fill(self) -> bool:
+        """Whether there is no need to wait: something is ready, or nothing more will be."""
+        while not self._ready:
+            ended = self._mailbox.ended  # read first, or the last events could slip in after an empty take
+            try:
+                event = self._mailbox.take()
+            except OmniError as error:
+                self._ready += [*self._shaper.flush(), error]
+                break
+            if event is None:
+                return ended
+            self._ready += self._shaper.push(event)
+        return True
+
+    def _pop(self) -> Event:
+        if isinstance(ready := self._ready.popleft(), OmniError):
+            raise ready
+        return ready

@@ -1,5 +1,6 @@
 import socket
 import time
+from dataclasses import replace
 
 import jiwer
 import numpy as np
@@ -50,7 +51,8 @@ def word_error_rate(said, heard):
 
 
 def assert_same_reply(one, other):
-    assert (one.text, one.usage, one.finish_reason) == (other.text, other.usage, other.finish_reason)
+    assert (one.text, one.finish_reason) == (other.text, other.finish_reason)
+    assert replace(one.usage, cached_tokens=0) == replace(other.usage, cached_tokens=0)
     assert one.audio.samples.shape == other.audio.samples.shape
     np.testing.assert_allclose(one.audio.samples, other.audio.samples, atol=1e-4, rtol=0)
 

@@ -35,10 +35,31 @@ def test_the_sample_pipeline_file_loads(tmp_path):
     [
         (blocks("README.md", "python")[0], "Paris"),
         (blocks("docs/python.md", "python")[0], "Good morning"),
-        (blocks("docs/python.md", "python")[1], "{'total': 12.0}"),
+        (blocks("docs/python.md", "python")[1], "1 stop"),
+        (blocks("docs/stages.md", "python")[0], "{'total': 12.0}"),
+        (blocks("docs/stages.md", "python")[1], "[-2.  1.]"),
+        (blocks("docs/generation.md", "python")[0], "StepStats(stage='thinker'"),
+        (blocks("docs/controllers.md", "python")[0], "Paris"),
+        (blocks("docs/controllers.md", "python")[1], "The capital of France is a secret."),
         ((ROOT / "examples/demo.py").read_text(), "Answer: The capital of France is Paris."),
     ],
-    ids=["readme", "routes", "stages", "demo"],
+    ids=["readme", "routes", "drive", "function", "class", "watch", "controller", "guard", "demo"],
 )
 def test_examples_run(tmp_path, code, output):
     assert output in subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+
+
+@pytest.mark.slow
+def test_the_triton_example_runs_against_echo(ray_cluster, serve_url):
+    from ray import serve
+
+    from deployments.app import build
+
+    serve.run(build({"model": "echo"}), name="echo", route_prefix="/echo")
+    try:
+        code = blocks("docs/stages.md", "python")[2].replace(
+            "127.0.0.1:8000", serve_url.removeprefix("http://") + "/echo"
+        )
+        assert "[b'Hello']" in subprocess.check_output([sys.executable, "-c", code], text=True)
+    finally:
+        serve.delete("echo")

@@ -11,6 +11,6 @@ applications:
     args:
       model: Qwen/Qwen3-Omni-30B-A3B-Instruct
       stages:
-        thinker: {num_gpus: 0.88}
-        talker: {num_gpus: 0.1}
-        codec: {num_gpus: 0.02}
+        thinker: {num_gpus: 0.86}
+        talker: {num_gpus: 0.11}
+        codec: {num_gpus: 0.03}

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 import omni
 from deployments.openai import errors
 from deployments.openai.schema import ChatCall
+from omni.events import Ending
 from omni.media.encode import Resampler, encode, pcm16
 
 RATE = 24_000  # OpenAI's pcm16 has no header, and clients assume this
@@ -28,19 +29,27 @@ async def complete(pipeline: omni.Pipeline, call: ChatCall) -> Response:
 
 
 def _whole(reply: omni.Reply, call: ChatCall) -> Response:
-    message: dict[str, Any] = {"role": "assistant", "content": reply.text, "refusal": None}
-    if call.audio_format:
+    choices: list[dict[str, Any]] = [
+        {
+            "index": index,
+            "message": choice.message
+            | {"content": choice.text or (None if choice.tool_calls else ""), "refusal": None},
+            "logprobs": _logprobs(choice.logprobs) if choice.logprobs or call.request.logprobs else None,
+            **_ending(choice),
+        }
+        for index, choice in enumerate(reply.choices)
+    ]
+    if call.audio_format and (reply.audio or not reply.tool_calls):
         audio, resampler = reply.audio or omni.Audio(np.zeros(0, np.float32), RATE), Resampler(RATE)
         samples = np.concatenate([resampler.push(audio.samples, audio.sample_rate), resampler.flush()])
-        message["audio"] = {
+        choices[0]["message"]["audio"] = {
             "id": f"audio_{reply.request_id}",
             "data": _base64(encode(samples, RATE, call.audio_format)),
             "transcript": reply.text,
             "expires_at": int(time.time()),  # it is not kept
         }
-    choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": reply.finish_reason}
     head = _head("chat.completion", reply.request_id, call)
-    return JSONResponse(head | {"choices": [choice], "usage": _usage(reply.usage)})
+    return JSONResponse(head | {"choices": choices, "usage": _usage(reply.usage)})
 
 
 class _EventResponse(StreamingResponse):
@@ -60,15 +69,27 @@ async def _lines(events: omni.Stream, call: ChatCall) -> AsyncIterator[str]:
     head = _head("chat.completion.chunk", events.request_id, call) | ({"usage": None} if call.include_usage else {})
     resampler = Resampler(RATE)
 
-    def line(delta: dict[str, Any], finish_reason: str | None = None) -> str:
-        return _event(head | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]})
+    calls: list[int] = []  # how many each choice has made
 
-    opening = {"audio": {"id": f"audio_{events.request_id}"}} if call.audio_format else {"content": ""}
-    yield line({"role": "assistant", **opening})
+    def line(delta: dict[str, Any], choice: int = 0, **more: Any) -> str:
+        lines: list[dict[str, Any]] = []
+        while len(calls) <= choice:  # the SDK needs choices to begin in order
+            opening = {"audio": {"id": f"audio_{events.request_id}"}} if call.audio_format else {"content": ""}
+            lines.append({"index": len(calls), "delta": {"role": "assistant"} | opening})
+            calls.append(0)
+        lines += [{"index": choice, "delta": delta} | more] if delta or more else []
+        return "".join(_event(head | {"choices": [{"finish_reason": None} | each]}) for each in lines)
+
+    yield line({})
     try:
         async for event in events:
             if isinstance(event, omni.TextDelta):
-                yield line({"audio": {"transcript": event.text}} if call.audio_format else {"content": event.text})
+                said = {"audio": {"transcript": event.text}} if call.audio_format else {"content": event.text}
+                yield line(said, event.choice, logprobs=_logprobs(event.logprobs) if event.logprobs else None)
+            elif isinstance(event, omni.ToolCall):
+                number = calls[event.choice] if event.choice < len(calls) else 0
+                yield line({"tool_calls": [event.as_dict() | {"index": number}]}, event.choice)
+                calls[event.choice] += 1
             elif isinstance(event, omni.AudioDelta):
                 if len(samples := resampler.push(event.samples, event.sample_rate)):
                     yield line({"audio": {"data": _base64(pcm16(samples))}})
@@ -77,7 +98,10 @@ async def _lines(events: omni.Stream, call: ChatCall) -> AsyncIterator[str]:
                     yield line({"audio": {"data": _base64(pcm16(samples))}})
                 if call.audio_format:
                     yield line({"audio": {"expires_at": int(time.time())}})
-                yield line({}, event.finish_reason)
+                for choice, ending in enumerate(event.endings or [Ending(event.finish_reason)]):
+                    yield line(
+                        {}, choice, **_ending(ending) | ({} if choice else {"finish_reason": event.finish_reason})
+                    )
                 if call.include_usage:
                     yield _event(head | {"choices": [], "usage": _usage(event.usage)})
     except omni.OmniError as error:
@@ -89,8 +113,24 @@ def _head(kind: str, request_id: str, call: ChatCall) -> dict[str, Any]:
     return {"id": f"chatcmpl-{request_id}", "object": kind, "created": int(time.time()), "model": call.model}
 
 
-def _usage(usage: omni.Usage) -> dict[str, int]:
-    return vars(usage) | {"total_tokens": usage.total_tokens}
+def _ending(ending: omni.Choice | Ending) -> dict[str, Any]:
+    total = {} if ending.cumulative_logprob is None else {"cumulative_logprob": ending.cumulative_logprob}
+    return {"finish_reason": ending.finish_reason, **total}
+
+
+def _logprobs(logprobs: Sequence[omni.Logprob]) -> dict[str, Any]:
+    def entry(each: omni.Logprob) -> dict[str, Any]:
+        return {"token": each.text, "bytes": list(each.bytes), "logprob": max(each.logprob, -9999.0)}
+
+    return {
+        "content": [entry(each) | {"top_logprobs": list(map(entry, each.top))} for each in logprobs],
+        "refusal": None,
+    }
+
+
+def _usage(usage: omni.Usage) -> dict[str, Any]:
+    counts = {name: getattr(usage, name) for name in ("prompt_tokens", "completion_tokens", "total_tokens")}
+    return counts | {"prompt_tokens_details": {"cached_tokens": usage.cached_tokens}}
 
 
 def _event(body: dict[str, Any]) -> str:

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from fastapi import Request, Response
+from starlette._utils import get_route_path
 from starlette.exceptions import HTTPException
 
 import omni
@@ -35,7 +36,9 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-async def handle(_: Request, error: Exception) -> Response:
+async def handle(request: Request, error: Exception) -> Response:
     status, body = describe(error)
+    if get_route_path(request.scope).startswith("/v2"):  # KServe's shape
+        body = {"error": body["error"]["message"]}
     headers = {"Retry-After": "1"} if status in (429, 503) else getattr(error, "headers", None)
     return Response(json.dumps(body), status, headers, "application/json")

@@ -14,19 +14,15 @@ from omni.request import MAX_MESSAGES
 _WIRE_PARTS = ("text", "input_audio", "audio_url", "image_url", "video_url")
 _PASSED_ON = frozenset(
     ["temperature", "top_k", "top_p", "repetition_penalty", "frequency_penalty", "presence_penalty",
-     "max_tokens", "stop", "seed", "voice", "sampling"]
+     "max_tokens", "stop", "seed", "voice", "sampling", "n", "beam_width", "logprobs", "top_logprobs",
+     "tools", "tool_choice", "parallel_tool_calls", "controller", "stream_step"]
 )  # fmt: skip
 _INERT = frozenset(  # these cannot change a reply
-    ["user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls",
+    ["user", "metadata", "store", "service_tier", "safety_identifier",
      "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"]
 )  # fmt: skip
 _OFF: dict[str, Any] = {  # features that we lack, with the value that does not ask for them
-    "n": 1,
-    "logprobs": False,
-    "top_logprobs": 0,
     "logit_bias": {},
-    "tools": [],
-    "tool_choice": "none",
     "response_format": {"type": "text"},
 }
 
@@ -128,11 +124,14 @@ def _message(message: dict[str, Any], index: int) -> dict[str, Any]:
     message = {key: value for key, value in message.items() if key == "content" or value not in (None, [])}
     if message.get("role") == "assistant" and isinstance(message.get("audio"), dict):
         message["content"] = message.get("content") or message["audio"].get("transcript")
-        if not message["content"]:
+        if not (message["content"] or message.get("tool_calls")):
             problem = "earlier audio is not kept by its id; send its transcript as the message's content"
             raise omni.InvalidRequest(problem, f"messages.{index}.audio")
         del message["audio"]
-    content = message.get("content")
+    content, calls = message.get("content"), message.get("tool_calls")
+    for call in calls if isinstance(calls, list) else ():
+        if isinstance(call, dict) and isinstance(call.get("function"), dict):
+            call["function"].pop("parsed_arguments", None)  # the SDK's own addition
     for part in content if isinstance(content, list) else ():
         kind = part.get("type") if isinstance(part, dict) else None
         if kind not in _WIRE_PARTS:

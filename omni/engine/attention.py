@@ -32,6 +32,11 @@ def _attend_context(query: Tensor, cache: Tensor, context: Context) -> Tensor:
     if context.mask is None:  # the heads that share a key pass as its rows, so that it is read once
         grouped = query.view(1, keys.shape[1], -1, keys.shape[3])
         return F.scaled_dot_product_attention(grouped, keys, values).reshape(1, -1)
+    if context.folded:  # the same for several rows
+        group = query.shape[1] // keys.shape[1]
+        grouped = query.transpose(0, 1).reshape(1, keys.shape[1], -1, keys.shape[3])
+        out = F.scaled_dot_product_attention(grouped, keys, values, context.mask.repeat(group, 1))
+        return out.reshape(query.shape[1], len(query), -1).transpose(0, 1).flatten(1)
     out = F.scaled_dot_product_attention(query.transpose(0, 1)[None], keys, values, context.mask, enable_gqa=True)
     return out[0].transpose(0, 1).flatten(1)
 
@@ -42,7 +47,8 @@ def _attend_pages(query: Tensor, cache: Tensor, pages: Pages) -> Tensor:
     owner = pages.owner
     keys, values = _gather(cache, pages.blocks).chunk(2)
     grouped = query.view(rows, len(keys), -1, dim).transpose(0, 1)  # [kv_heads, rows, group, dim]
-    scores = torch.add(pages.bias, grouped.index_select(1, owner) @ keys.mT, alpha=dim**-0.5)  # float32
+    # In float32: Qwen2's keys reach the hundreds, where a 16-bit score is off by more than the softmax can bear.
+    scores = torch.add(pages.bias, grouped.float().index_select(1, owner) @ keys.float().mT, alpha=dim**-0.5)
     page_top = scores.amax(-1, keepdim=True)  # [kv_heads, pages, group, 1]
     top = page_top.new_full((*grouped.shape[:3], 1), -torch.inf)
     top.scatter_reduce_(1, owner.view(1, -1, 1, 1).expand_as(page_top), page_top, "amax")

@@ -31,13 +31,15 @@ class Rows:
 
 @dataclass(frozen=True)
 class Piece:
-    """What one step computed for one request."""
+    """What one step computed for one request: in its first lane, but for `last`."""
 
     task: Task
     rows: range
     x: Tensor  # [rows, width], the input
     hidden: Tensor  # [rows, width], final and normed
     taps: dict[int, Tensor]  # n -> [rows, width] after n layers
+    lanes: list[int]
+    last: Tensor  # [lanes, width], each lane's last hidden state
 
     @property
     def caught_up(self) -> bool:
@@ -62,14 +64,21 @@ class AutoregressiveStage(Stage):
     """
 
     taps: tuple[int, ...] = ()
+    keeps_states = False  # whether `keep` fills `cache.states`
 
     def __init__(self, context: StageContext, decoder: Decoder) -> None:
         """Call this once all weights are loaded, since on a GPU the cache takes what they leave."""
         super().__init__(context)
         config = context.config
         self.decoder = decoder
-        self.cache = decoder.new_cache(config.kv_cache_mb or self._default_cache_mb())
-        self.scheduler = scheduler.Scheduler(self.cache.blocks, BLOCK_SIZE, config.max_batch, config.prefill_chunk)
+        self.cache = decoder.new_cache(
+            config.kv_cache_mb or self._default_cache_mb(), decoder.width * self.keeps_states
+        )
+        overcommit = config.scheduler_policy == "max_utilization"
+        self.scheduler = scheduler.Scheduler(
+            self.cache.blocks, BLOCK_SIZE, config.max_batch, config.prefill_chunk, overcommit, config.prefix_cache
+        )
+        self._tokens = self._step_tokens = 0
         self.bucketed = decoder.device.type != "cpu"
         self._decode = Graphed(self._decode_step, decoder.device)
         self._warm_up()
@@ -82,8 +91,12 @@ class AutoregressiveStage(Stage):
         spare = gpu.spare_bytes(self.context.size, self.context.gpu_share, total)
         return min(spare, 0.9 * free) / 2**20  # others may hold memory that Ray does not know of
 
-    def embed(self, task: Task, rows: range) -> Rows:
+    def embed(self, task: Task, rows: range, lane: int) -> Rows:
+        """May be asked for the same rows again, after a pause, and never for rows from the prefix cache."""
         raise NotImplementedError
+
+    def keep(self, piece: Piece) -> None:
+        """Write to `cache.states`, before others can share the piece's blocks."""
 
     def predict(self, pieces: Sequence[Piece]) -> Sequence[Any]:
         """For pieces that have caught up, what each predicts. Changes no state, since it may be run again."""
@@ -100,18 +113,22 @@ class AutoregressiveStage(Stage):
     @torch.inference_mode()
     def step(self, batch: Sequence[Task]) -> None:
         spans = sorted(((task, self.scheduler.span(task.state)) for task in batch), key=lambda s: len(s[1]) > 1)
-        inputs = [self.embed(task, rows) for task, rows in spans]
-        x, hidden, taps = self.forward([(rows, task.state.blocks) for task, rows in spans], inputs)
+        work = [(task, rows, task.state.tables(rows)) for task, rows in spans]
+        inputs = [self.embed(task, rows, lane) for task, rows, tables in work for lane in tables]
+        x, hidden, taps = self.forward([(rows, table) for _, rows, tables in work for table in tables.values()], inputs)
 
         pieces, start = [], 0
-        for task, rows in spans:
-            own = slice(start, start := start + len(rows))
-            pieces.append(Piece(task, rows, x[own], hidden[own], {n: states[own] for n, states in taps.items()}))
+        for task, rows, tables in work:
+            own, start = slice(start, start + len(rows)), start + len(rows) * len(tables)
+            tapped, last = {n: states[own] for n, states in taps.items()}, hidden[own.stop - 1 : start : len(rows)]
+            pieces.append(Piece(task, rows, x[own], hidden[own], tapped, list(tables), last))
+            self.keep(pieces[-1])
         due = [piece for piece in pieces if piece.caught_up]
         predictions = dict(zip((piece.task for piece in due), self.predict(due) if due else (), strict=True))
+        self._tokens, self._step_tokens = self._tokens + start, start
         for piece in pieces:
-            piece.task.state.computed = piece.rows.stop
             try:
+                self.scheduler.advance(piece.task.state, piece.rows)
                 self.commit(piece, predictions.get(piece.task))
             except Exception as error:  # the others have committed, so the batch must not be retried
                 piece.task.fail(error)
@@ -154,10 +171,16 @@ class AutoregressiveStage(Stage):
         self.scheduler.remove(task.state)
 
     def stats(self) -> dict[str, Any]:
+        paused = sum(sequence.reached > 0 for sequence in self.scheduler.waiting)
         return {
             "device": str(self.decoder.device),
             "cuda_graphs": self._decode.enabled,
-            "queued": len(self.scheduler.waiting),
+            "queued": len(self.scheduler.waiting) - paused,
+            "paused": paused,
+            "pauses": self.scheduler.pauses,
+            "tokens": self._tokens,
+            "step_tokens": self._step_tokens,
+            "kv_blocks_cached": self.scheduler.pool.kept,
             "kv_blocks_used": self.scheduler.blocks_used,
             "kv_blocks_total": self.scheduler.blocks,
         }

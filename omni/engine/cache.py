@@ -1,6 +1,6 @@
 """The paged KV cache, and the index tensors that tell one step where to write and read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +21,7 @@ class Context:
     blocks: Tensor | slice  # a slice when they lie side by side, which saves gathering them
     length: int
     mask: Tensor | None  # [rows, length] True where a row may look; a single row sees everything
+    folded: bool  # CUDA's fused kernels take a mask or shared key heads, not both
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ def bucket(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
+def _slots(rows: Iterable[int], blocks: list[int]) -> list[int]:
+    return [blocks[row // BLOCK_SIZE] * BLOCK_SIZE + row % BLOCK_SIZE for row in rows]
+
+
 class KVCache:
     def __init__(
         self,
@@ -55,8 +60,9 @@ class KVCache:
         head_dim: int,
         dtype: torch.dtype,
         device: torch.device,
+        state_width: int = 0,
     ) -> None:
-        block_bytes = layers * 2 * kv_heads * BLOCK_SIZE * head_dim * dtype.itemsize
+        block_bytes = (layers * 2 * kv_heads * head_dim + state_width) * BLOCK_SIZE * dtype.itemsize
         self.blocks = max(1, int(megabytes * 2**20) // block_bytes - 1)
         self._scratch = self.blocks  # one more block, where padding writes and reads
         # [layers, key heads then value heads, blocks * BLOCK_SIZE, head_dim]. On the CPU, untouched pages are free.
@@ -64,6 +70,16 @@ class KVCache:
         self.data = torch.empty(shape, dtype=dtype, device=device)
         self.data[:, :, -BLOCK_SIZE:] = 0
         self.layers = self.data.unbind()
+        # [slots, state_width]: what a talker reads of each row. It lies here so that it is reused with its block.
+        self.states = torch.empty(shape[2], state_width, dtype=dtype, device=device)
+
+    def slots(self, rows: Iterable[int], blocks: list[int]) -> Tensor:
+        return self._tensor(_slots(rows, blocks))
+
+    def copy(self, sources: list[int], targets: list[int]) -> None:
+        """Copy blocks' keys and values. All are read before any is written."""
+        paged = self.data.unflatten(2, (-1, BLOCK_SIZE))
+        paged.index_copy_(2, self._tensor(targets), paged.index_select(2, self._tensor(sources)))
 
     def lay_out(self, spans: Sequence[Span], bucketed: bool = False) -> Layout:
         """`spans` with one row come first.
@@ -76,26 +92,24 @@ class KVCache:
         others = spans[len(singles) :]
         if not others:
             singles += [(range(1), [self._scratch])] * (bucket(len(singles)) - len(singles))
-        slots = [
-            blocks[row // BLOCK_SIZE] * BLOCK_SIZE + row % BLOCK_SIZE
-            for rows, blocks in [*singles, *others]
-            for row in rows
-        ]
+        slots = [slot for span in [*singles, *others] for slot in _slots(*span)]
         # Pages are read whole, and a masked NaN left by another request would still poison the sum.
         if bucketed and (fresh := [slot // BLOCK_SIZE for slot in slots if slot % BLOCK_SIZE == 0]):
             self.data.unflatten(2, (-1, BLOCK_SIZE)).index_fill_(2, self._tensor(fresh), 0)
         contexts, start = [], len(singles)
         for rows, blocks in others:
-            contexts.append(self._context(slice(start, start := start + len(rows)), rows, blocks))
+            contexts.append(self._context(slice(start, start := start + len(rows)), rows, blocks, bucketed))
         return Layout(self._tensor(slots), self._pages(singles) if singles else None, tuple(contexts))
 
-    def _context(self, place: slice, rows: range, blocks: list[int]) -> Context:
+    def _context(self, place: slice, rows: range, blocks: list[int], folded: bool) -> Context:
         used = blocks[: -(-rows.stop // BLOCK_SIZE)]
         run = range(used[0], used[0] + len(used))
         mask = None
         if len(rows) > 1:
             mask = torch.ones(len(rows), rows.stop, dtype=torch.bool, device=self.data.device).tril_(rows.start)
-        return Context(place, slice(run.start, run.stop) if used == list(run) else self._tensor(used), rows.stop, mask)
+        return Context(
+            place, slice(run.start, run.stop) if used == list(run) else self._tensor(used), rows.stop, mask, folded
+        )
 
     def _pages(self, singles: Sequence[Span]) -> Pages:
         pages = [  # (block, owner, filled slots)

@@ -50,8 +50,8 @@ class Decoder:
         self._frequencies = frequencies.to(self.device)
         self._axes = torch.tensor(_rope_axes(config, len(frequencies), interleaved), device=self.device)
 
-    def new_cache(self, megabytes: float) -> KVCache:
-        return KVCache(megabytes, len(self.layers), self.kv_heads, self.head_dim, self.dtype, self.device)
+    def new_cache(self, megabytes: float, state_width: int = 0) -> KVCache:
+        return KVCache(megabytes, len(self.layers), self.kv_heads, self.head_dim, self.dtype, self.device, state_width)
 
     def __call__(
         self,

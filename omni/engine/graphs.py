@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,6 +33,7 @@ class Graphed:
         self._step = step
         self._device = device
         self._pool: tuple[int, int] | None = None  # shared, since one graph runs at a time and outputs are copied
+        self._stream: Any = None  # one for all captures, or the pool's memory is not reused between them
         self._graphs: dict[Hashable, tuple[list[Tensor], Replay]] = {}
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
@@ -54,7 +56,8 @@ class Graphed:
 
     def _capture(self, buffers: list[Tensor]) -> Replay:
         with torch.cuda.device(self._device):
-            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+            graph = torch.cuda.CUDAGraph()
+            stream = self._stream = self._stream or torch.cuda.Stream()
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 self._step(*buffers)  # libraries set themselves up on first use, which cannot be captured

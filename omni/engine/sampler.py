@@ -10,6 +10,8 @@ from omni.sampling import TokenSampling
 
 _GREEDY_BELOW = 1e-5  # dividing by less would overflow
 
+Score = list[tuple[int, float]]  # (token, log-probability): the chosen token's, then the likeliest ones'
+
 
 def sample(
     logits: Tensor, settings: TokenSampling, seed: int, prompt: Sequence[int] = (), reply: Sequence[int] = ()
@@ -17,6 +19,13 @@ def sample(
     """logits [vocabulary] -> a 0-d token id, on the same device."""
     scores = adjust(logits, settings, prompt, reply)
     return scores.argmax() if is_greedy(settings) else (scores + gumbel(scores, seed)).argmax()
+
+
+def score(logits: Tensor, token: int, top: int) -> Score:
+    """From the model's own distribution, before penalties and temperature."""
+    logprobs = logits.float().log_softmax(0)
+    values, ids = logprobs.topk(top)
+    return [(token, float(logprobs[token])), *zip(ids.tolist(), values.tolist(), strict=True)]
 
 
 def is_greedy(settings: TokenSampling) -> bool:

@@ -1,31 +1,69 @@
-"""Continuous batching over paged KV blocks. It counts rows and blocks, and never sees a tensor."""
+"""Continuous batching over paged KV blocks. It counts rows and blocks, and never sees a tensor.
 
+Sequences are admitted in order of arrival, and the oldest is never paused, so each finishes in its turn.
+"""
+
+import hashlib
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
+
+from omni.engine.blocks import BlockPool
 
 
 @dataclass(eq=False)
 class Sequence:
-    """0 <= computed <= known <= limit, in input rows. With computed == known it waits for its next row."""
+    """0 <= computed <= known <= limit, in input rows. With computed == known it waits for its next row.
+
+    From the row `fork` on it may run in several lanes, which advance together: beams, or the replies of n > 1.
+    """
 
     limit: int
     known: int = 0
     computed: int = 0
-    blocks: list[int] = field(default_factory=list)
+    blocks: list[int] = field(default_factory=list)  # up to the fork, if there are lanes
+    fork: int = 0  # a multiple of the block size
+    lanes: dict[int, list[int]] = field(default_factory=dict)
+    # All that decides a block's rows, beside the rows before them; None for rows that are not to be shared.
+    content: Callable[[range], bytes | None] = lambda rows: None
+    reusable: int = 1 << 62  # rows from here on are computed even if the prefix cache has them
+    keys: list[bytes] = field(default_factory=list)
+    reached: int = 0  # the furthest that `computed` has been
+    reused: int = 0  # rows that it never had to compute
+
+    def tables(self, rows: range) -> dict[int, list[int]]:
+        """By lane, the blocks that `rows` and all before them lie in."""
+        if not self.lanes or rows.start < self.fork:
+            return {0: self.blocks}
+        return {lane: self.blocks + own for lane, own in self.lanes.items()}
 
 
 class Scheduler:
-    """Admits in order of arrival, and only a sequence whose worst case fits, so none is ever evicted."""
+    """Admits a sequence when its worst case fits, or with `overcommit` when its known rows do.
 
-    def __init__(self, blocks: int, block_size: int, max_batch: int, prefill_chunk: int) -> None:
+    An overcommitted cache can run out. Then the youngest sequence is paused, and later computed again.
+    """
+
+    def __init__(
+        self,
+        blocks: int,
+        block_size: int,
+        max_batch: int,
+        prefill_chunk: int,
+        overcommit: bool = False,
+        prefix_cache: bool = True,
+    ) -> None:
         self.blocks = blocks
         self.block_size = block_size
         self.max_batch = max_batch
         self.prefill_chunk = prefill_chunk
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # least recently scheduled first
-        self._reserved = 0
-        self._free = list(reversed(range(blocks)))  # a stack, so that little of the cache is ever touched
+        self.overcommit = overcommit
+        self.prefix_cache = prefix_cache
+        self.pool = BlockPool(blocks)
+        self.waiting: deque[Sequence] = deque()  # oldest first, and all younger than the running ones
+        self.running: list[Sequence] = []  # oldest first
+        self.pauses = 0
+        self._turns: list[Sequence] = []  # the running ones, least recently scheduled first
 
     @property
     def capacity(self) -> int:
@@ -33,47 +71,132 @@ class Scheduler:
 
     @property
     def blocks_used(self) -> int:
-        return self.blocks - len(self._free)
+        return self.blocks - self.pool.available
 
     def add(self, sequence: Sequence) -> None:
-        if sequence.limit > self.capacity:
+        if self._need(sequence, sequence.limit) > self.blocks:
             raise ValueError(f"a sequence of {sequence.limit} rows can never fit a cache of {self.capacity}")
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
             self.running.remove(sequence)
-            self._reserved -= self._blocks_for(sequence.limit)
-            self._free += reversed(sequence.blocks)
-            sequence.blocks = []
+            self._turns.remove(sequence)
+            self._release(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
+    def close_lane(self, sequence: Sequence, lane: int) -> None:
+        """Without its last lane a sequence is a plain one again, computed up to the fork."""
+        self.pool.release(sequence.lanes.pop(lane))
+        if not sequence.lanes:
+            sequence.computed = sequence.fork
+
     def span(self, sequence: Sequence) -> range:
-        """The rows of its next step. Borders depend on position alone, so load cannot change the arithmetic."""
+        """The rows of its next step, which end at a border that depends on position alone."""
         border = (sequence.computed // self.prefill_chunk + 1) * self.prefill_chunk
+        if sequence.lanes and sequence.computed < sequence.fork:
+            border = min(border, sequence.fork)
         return range(sequence.computed, min(sequence.known, sequence.limit, border))
 
-    def schedule(self) -> list[Sequence]:
-        """The next batch, with blocks for each span. It holds at most `prefill_chunk` rows of prefill."""
-        while self.waiting and self._reserved + self._blocks_for(self.waiting[0].limit) <= self.blocks:
-            self._reserved += self._blocks_for(self.waiting[0].limit)
-            self.running.append(self.waiting.popleft())
-        batch: list[Sequence] = []
-        passed: list[Sequence] = []
-        budget = self.prefill_chunk
-        for sequence in self.running:
-            rows = self.span(sequence)
-            cost = len(rows) if len(rows) > 1 else 0
-            if not rows or cost > budget or len(batch) == self.max_batch:
-                passed.append(sequence)
-                continue
-            budget -= cost
-            batch.append(sequence)
-            while len(sequence.blocks) < self._blocks_for(rows.stop):
-                sequence.blocks.append(self._free.pop())
-        self.running = passed + batch
-        return batch
+    def advance(self, sequence: Sequence, rows: range) -> None:
+        """Record a step, and offer the blocks that it filled to others."""
+        sequence.reused += max(0, rows.start - sequence.reached)
+        sequence.computed, sequence.reached = rows.stop, max(sequence.reached, rows.stop)
+        for index in range(rows.start // self.block_size, min(rows.stop // self.block_size, len(sequence.blocks))):
+            if key := self._key(sequence, index):
+                self.pool.publish(sequence.blocks[index], key)
 
-    def _blocks_for(self, rows: int) -> int:
-        return -(-rows // self.block_size)
+    def schedule(self) -> list[Sequence]:
+        """The next batch, with blocks for each span. It is empty only if nothing can run."""
+        while True:
+            while self.waiting and self._admits(self.waiting[0]):
+                self.running.append(self.waiting.popleft())
+                self._turns.append(self.running[-1])
+            chosen = self._choose()
+            batch = [sequence for sequence in list(self.running) if sequence in chosen and self._grow(sequence)]
+            if batch or not chosen:
+                self._turns.sort(key=lambda sequence: sequence in chosen)
+                return batch
+
+    def _admits(self, sequence: Sequence) -> bool:
+        if not self.overcommit:
+            return sum(self._need(each, each.limit) for each in [*self.running, sequence]) <= self.blocks
+        self._reuse(sequence)
+        # A block of headroom for each, or a paused sequence would come back only to be paused again.
+        wanted = sum(self._lack(each, each.known + self.block_size) for each in [*self.running, sequence])
+        if wanted > self.pool.available:
+            self._release(sequence)
+            return False
+        return True
+
+    def _choose(self) -> set[Sequence]:
+        """At most `max_batch` lanes and `prefill_chunk` rows of prefill, unless one sequence alone has more."""
+        chosen: set[Sequence] = set()
+        lanes = prefill = 0
+        for sequence in self._turns:
+            self._reuse(sequence)  # at every turn, since requests that came together fill the cache for each other
+            rows = self.span(sequence)
+            width = len(sequence.lanes) if sequence.lanes and rows.start >= sequence.fork else 1
+            cost = width * len(rows) if len(rows) > 1 else 0
+            full = (lanes and lanes + width > self.max_batch) or (
+                cost and prefill and prefill + cost > self.prefill_chunk
+            )
+            if rows and not full:
+                chosen.add(sequence)
+                lanes, prefill = lanes + width, prefill + cost
+        return chosen
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Give it the blocks of its span. False if it was paused instead."""
+        stop = self.span(sequence).stop
+        while sequence in self.running and self._lack(sequence, stop) > self.pool.available:
+            youngest = self.running[-1]
+            self.remove(youngest)
+            self.waiting.appendleft(youngest)
+            self.pauses += 1
+        if sequence not in self.running:
+            return False
+        trunk, each = self._shape(sequence, stop)
+        for blocks, count in [(sequence.blocks, trunk), *((own, each) for own in sequence.lanes.values())]:
+            blocks.extend(self.pool.take() for _ in range(count - len(blocks)))
+        return True
+
+    def _reuse(self, sequence: Sequence) -> None:
+        """Skip the blocks that the cache has. The last known row is always computed, for what it predicts."""
+        stop = min(sequence.known - 1, sequence.reusable, sequence.fork if sequence.lanes else sequence.limit)
+        while sequence.computed == len(sequence.blocks) * self.block_size <= stop - self.block_size:
+            key = self._key(sequence, len(sequence.blocks))
+            if key is None or (block := self.pool.share(key)) is None:
+                return
+            sequence.blocks.append(block)
+            sequence.computed += self.block_size
+
+    def _key(self, sequence: Sequence, index: int) -> bytes | None:
+        """A hash of all rows up to the block's end. A strong one, since a collision would mix two users' prompts."""
+        keys = sequence.keys
+        while self.prefix_cache and len(keys) <= index:
+            content = sequence.content(range(len(keys) * self.block_size, (len(keys) + 1) * self.block_size))
+            if content is None:
+                break
+            keys.append(hashlib.sha256((keys[-1] if keys else bytes(32)) + content).digest())
+        return keys[index] if index < len(keys) else None
+
+    def _release(self, sequence: Sequence) -> None:
+        for blocks in [*sequence.lanes.values(), sequence.blocks]:
+            self.pool.release(blocks)
+            blocks.clear()
+        sequence.computed = 0
+
+    def _shape(self, sequence: Sequence, rows: int) -> tuple[int, int]:
+        """The blocks that `rows` rows take before the fork, and in each lane."""
+        count = -(-min(rows, sequence.limit) // self.block_size)
+        trunk = min(count, sequence.fork // self.block_size) if sequence.lanes else count
+        return trunk, count - trunk
+
+    def _need(self, sequence: Sequence, rows: int) -> int:
+        trunk, each = self._shape(sequence, rows)
+        return trunk + each * len(sequence.lanes)
+
+    def _lack(self, sequence: Sequence, rows: int) -> int:
+        return self._need(sequence, rows) - len(sequence.blocks) - sum(map(len, sequence.lanes.values()))

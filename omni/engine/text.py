@@ -10,6 +10,7 @@ _BROKEN = "\ufffd"  # what a tokenizer makes of an incomplete UTF-8 sequence
 class Release:
     tokens: list[int]
     text: str
+    start: int = 0  # the first token's place in the reply
 
 
 class Detokenizer:

@@ -1,42 +1,36 @@
 """A language model as a stage: prompt tokens in, text out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from transformers import AutoTokenizer
 
 from omni import hub
-from omni.engine import scheduler
 from omni.engine.autoregressive import AutoregressiveStage, Piece, Rows, set_up_torch
+from omni.engine.beams import BeamSearch, Pick
+from omni.engine.cache import BLOCK_SIZE
+from omni.engine.calls import Call, CallSplitter
 from omni.engine.decoder import Decoder
+from omni.engine.generation import Draft, Generation
 from omni.engine.graphs import to_device
 from omni.engine.layers import linear
 from omni.engine.prompt import ChatTokenizer
-from omni.engine.sampler import sample
+from omni.engine.sampler import Score, adjust, sample, score
 from omni.engine.text import Detokenizer, Release
 from omni.engine.weights import Weights
 from omni.errors import InvalidRequest
+from omni.payload import Payload
 from omni.protocol import StageContext, Task
-from omni.sampling import TextSampling
-
-
-@dataclass(eq=False, kw_only=True)
-class Generation(scheduler.Sequence):
-    prompt: list[int]
-    settings: TextSampling
-    max_tokens: int
-    detokenizer: Detokenizer
-    reply: list[int] = field(default_factory=list)
-    ending: str | None = None  # why the reply is over
-    family: Any = None  # a subclass's own
+from omni.sampling import MAX_STOP_LENGTH, TextSampling
 
 
 class Thinker(AutoregressiveStage):
-    """Emits `text` and `tokens`. A family's `prepare` makes the prompt and passes it to `begin`."""
+    """Emits `architectures.THINKER_OUTPUTS`. A family's `prepare` makes the prompt and passes it to `begin`."""
 
     default_max_tokens = 512
 
@@ -67,38 +61,87 @@ class Thinker(AutoregressiveStage):
         self.end_tokens: list[int] = [ends] if isinstance(ends, int) else list(ends)
         self.tokenizer.encode_chat([{"role": "user", "content": "Hello"}])  # compiles the template
 
-    def encode(self, messages: Sequence[dict[str, Any]]) -> list[int]:
+    def encode(self, task: Task, messages: Sequence[dict[str, Any]], tools: list[Any] | None) -> list[int]:
+        if not self.tokenizer.has_tools and (tools or any(map(_is_tool_turn, messages))):
+            problem = (
+                "this model's chat template has no tools in the <tool_call> form; leave out tools and tool messages"
+            )
+            raise InvalidRequest(problem, "tools", "unsupported_parameter")
         parts = [part for turn in messages for part in _as_parts(turn["content"])]
-        length = sum(len(part.get("text", "")) for part in parts)
-        if length > self.context_length * self.tokenizer.longest_token:  # too long to be worth tokenising
-            raise self.too_long(f"the prompt has {length} characters", "shorten it")
-        return self.tokenizer.encode_chat(messages)
+        self.check_characters(sum(len(part.get("text", "")) for part in parts) + len(str(tools)))
+        return self.tokenizer.encode_chat(messages, None if task.sampling.get("tool_choice") == "none" else tools)
 
-    def begin(self, task: Task, prompt: list[int], settings: type[TextSampling] = TextSampling) -> Generation:
-        """Check that prompt and reply fit, and set the task's state."""
+    def check_characters(self, count: int) -> None:
+        if count > self.context_length * self.tokenizer.longest_token:  # too long to be worth tokenising
+            raise self.too_long(f"the prompt has about {count} characters", "shorten it")
+
+    def begin(
+        self, task: Task, prompt: list[int], inputs: Payload, settings: type[TextSampling] = TextSampling
+    ) -> Generation:
+        """Check that prompt and replies fit, and set the task's state."""
         chosen = settings(**self.defaults | task.sampling)
-        forced = chosen.forced_tokens
-        room = self.capacity - len(prompt)
+        width = self._width(task, chosen)
+        fork = (len(prompt) - 1) // BLOCK_SIZE * BLOCK_SIZE  # each lane has the prompt's last block to itself
+        lane_rows = (self.scheduler.capacity - fork) // BLOCK_SIZE // width * BLOCK_SIZE
+        max_tokens = self._max_tokens(task, chosen, len(prompt), min(self.capacity, fork + lane_rows) - len(prompt))
+        search = None
+        if chosen.beam_width > 1:
+            chosen = chosen.model_copy(update={"temperature": 0})  # whatever the defaults say
+            ends = partial(self._ends_beam, chosen.stop, max_tokens)
+            search = BeamSearch(width, chosen.length_penalty, len(self.end_tokens), ends)
+
+        has_tools = inputs.get("tools") or any(map(_is_tool_turn, inputs.get("messages", ())))
+
+        def draft() -> Draft:
+            detokenizer = Detokenizer(self.tokenizer.decode, chosen.stop)
+            return Draft(chosen, max_tokens, self.end_tokens, detokenizer, CallSplitter() if has_tools else None)
+
+        task.state = state = Generation(
+            limit=len(prompt) + max_tokens,
+            known=len(prompt) + len(chosen.forced_tokens),
+            fork=fork,
+            lanes={lane: [] for lane in range(width)} if width > 1 else {},
+            prompt=prompt,
+            settings=chosen,
+            max_tokens=max_tokens,
+            drafts=[draft() for _ in range(chosen.n)],
+            search=search,
+        )
+        if chosen.logprobs and chosen.forced_tokens:
+            state.reusable = len(prompt) - 1
+        return state
+
+    def _width(self, task: Task, chosen: TextSampling) -> int:
+        most = self.context.config.max_beam_width
+        for name in ("n", "beam_width"):
+            if getattr(chosen, name) > most:
+                raise InvalidRequest(
+                    f"{name} must be at most {most}; lower it or raise {task.stage}.max_beam_width", name
+                )
+        if 1 < chosen.beam_width < chosen.n:
+            raise InvalidRequest("n is how many of the beams to return, so it must be at most beam_width", "n")
+        if chosen.beam_width > 1 and chosen.forced_tokens:
+            raise InvalidRequest("beam search takes no forced reply; leave out one of them", "beam_width")
+        return max(chosen.n, chosen.beam_width)
+
+    def _max_tokens(self, task: Task, chosen: TextSampling, prompt: int, room: int) -> int:
+        forced, width = chosen.forced_tokens, max(chosen.n, chosen.beam_width)
+        asked = f"the prompt has {prompt} tokens" + (f", and {width} replies share the cache" if width > 1 else "")
         if room < 1:
-            raise self.too_long(f"the prompt has {len(prompt)} tokens", "shorten it")
+            raise self.too_long(asked, "shorten it")
         max_tokens = chosen.max_tokens or min(room, max(self.default_max_tokens, len(forced), chosen.min_tokens))
         if max_tokens > room:
-            asked = f"the prompt has {len(prompt)} tokens and max_tokens is {max_tokens}"
-            raise self.too_long(asked, f"lower max_tokens to {room}")
+            raise self.too_long(f"{asked} and max_tokens is {max_tokens}", f"lower max_tokens to {room}")
         if chosen.min_tokens > max_tokens:
             raise InvalidRequest(f"min_tokens must be at most {max_tokens}", f"sampling.{task.stage}.min_tokens")
         if len(forced) > max_tokens or any(token >= len(self.table) for token in forced):
             message = f"forced_tokens must be at most {max_tokens} ids below {len(self.table)}"
             raise InvalidRequest(message, f"sampling.{task.stage}.forced_tokens")
-        task.state = state = Generation(
-            limit=len(prompt) + max_tokens,
-            known=len(prompt) + len(forced),
-            prompt=prompt,
-            settings=chosen,
-            max_tokens=max_tokens,
-            detokenizer=Detokenizer(self.tokenizer.decode, chosen.stop),
-        )
-        return state
+        return max_tokens
+
+    def _ends_beam(self, stops: Sequence[str], max_tokens: int, tokens: Sequence[int]) -> bool:
+        tail = self.tokenizer.decode(list(tokens[-4 * MAX_STOP_LENGTH :])) if stops else ""
+        return tokens[-1] in self.end_tokens or len(tokens) == max_tokens or any(stop in tail for stop in stops)
 
     def too_long(self, problem: str, fix: str) -> InvalidRequest:
         limit = f"the model's context is {self.context_length} tokens; {fix}"
@@ -107,53 +150,138 @@ class Thinker(AutoregressiveStage):
         return InvalidRequest(f"{problem}, but {limit}", "messages", "context_length_exceeded")
 
     def open(self, task: Task) -> None:
+        task.state.content = partial(self.content, task.state)
         self.scheduler.add(task.state)
 
-    def lookup(self, tokens: Sequence[int]) -> torch.Tensor:
+    def drop(self, task: Task) -> None:
+        super().drop(task)
+        del task.state.content  # a cycle, which would keep the request's media until the collector runs
+
+    def content(self, state: Generation, rows: range) -> bytes:
+        """What the prefix cache knows these rows by."""
+        return state.token_bytes(rows)
+
+    def lookup(self, tokens: Sequence[int]) -> Tensor:
         ids = to_device(torch.tensor(tokens, dtype=torch.long), self.table.device)
         return F.embedding(ids, self.table).to(self.decoder.dtype)
 
-    def embed(self, task: Task, rows: range) -> Rows:
-        prompt, reply = task.state.prompt, task.state.reply or task.state.settings.forced_tokens
-        return Rows(self.lookup([prompt[row] if row < len(prompt) else reply[row - len(prompt)] for row in rows]))
+    def embed(self, task: Task, rows: range, lane: int) -> Rows:
+        return Rows(self.lookup(task.state.tokens(rows, lane)))
 
-    def predict(self, pieces: Sequence[Piece]) -> list[int]:
-        tokens = []
-        for piece, logits in zip(pieces, self.head(torch.stack([p.hidden[-1] for p in pieces])), strict=True):
-            state = piece.task.state
-            reply = state.reply or state.settings.forced_tokens
-            if len(reply) < state.settings.min_tokens:
-                logits[self.end_tokens] = -torch.inf
-            tokens.append(sample(logits, state.settings, piece.task.seed_at(len(reply)), state.prompt, reply))
-        return torch.stack(tokens).tolist()
+    def predict(self, pieces: Sequence[Piece]) -> list[list[Pick]]:
+        by_piece = self.head(torch.cat([piece.last for piece in pieces])).split([len(p.lanes) for p in pieces])
+        drawn = [
+            self._draw(piece.task, lane, row)
+            for piece, logits in zip(pieces, by_piece, strict=True)
+            if not piece.task.state.search
+            for lane, row in zip(piece.lanes, logits, strict=True)
+        ]
+        tokens = iter(torch.stack(drawn).tolist() if drawn else ())  # one wait for the device, for all of them
+        predictions = []
+        for piece, logits in zip(pieces, by_piece, strict=True):
+            state: Generation = piece.task.state
+            picks = self._search(state, logits) if state.search else [Pick(lane, next(tokens)) for lane in piece.lanes]
+            if state.settings.logprobs:
+                rows, top = dict(zip(piece.lanes, logits, strict=True)), state.settings.top_logprobs
+                picks = [pick._replace(score=score(rows[pick.lane], pick.token, top)) for pick in picks]
+            predictions.append(picks)
+        return predictions
 
-    def commit(self, piece: Piece, prediction: int | None) -> None:
+    def _draw(self, task: Task, lane: int, logits: Tensor) -> Tensor:
+        state, reply = task.state, task.state.reply(lane)
+        seed = task.seed_at(len(reply), lane) if lane else task.seed_at(len(reply))
+        return sample(self._allowed(state, reply, logits), state.settings, seed, state.prompt, reply)
+
+    def _search(self, state: Generation, logits: Tensor) -> list[Pick]:
+        assert state.search
+        rows = [
+            adjust(self._allowed(state, beam.tokens, row), state.settings, state.prompt, beam.tokens)
+            for beam, row in zip(state.search.live, logits.float().log_softmax(1), strict=True)
+        ]
+        return state.search.candidates(torch.stack(rows))
+
+    def _allowed(self, state: Generation, reply: Sequence[int], logits: Tensor) -> Tensor:
+        banned = self.end_tokens if len(reply) < state.settings.min_tokens else []
+        if state.settings.tool_choice == "none":
+            banned = banned + self.tokenizer.call_tokens
+        return logits.index_fill(0, to_device(torch.tensor(banned), logits.device), -torch.inf) if banned else logits
+
+    def commit(self, piece: Piece, prediction: list[Pick] | None) -> None:
         task, state = piece.task, piece.task.state
-        if prediction is not None:
-            for token in [prediction] if state.reply else [*state.settings.forced_tokens, prediction]:
-                if not state.ending:
-                    self._append(task, token)
-            state.known = len(state.prompt) + len(state.reply)
-        if self.hand_on(piece) and state.ending:
-            task.finish(reason=state.ending, prompt_tokens=len(state.prompt), completion_tokens=len(state.reply))
+        if state.settings.logprobs:
+            self._score_forced(piece)
+        if prediction is not None and not state.ended:
+            (self._extend_beams if state.search else self._extend_drafts)(task, prediction)
+            state.known = len(state.prompt) + len(state.reply(next(iter(state.lanes), 0)))
+        if self.hand_on(piece) and state.ended:
+            task.finish(
+                reason=state.drafts[0].ending,
+                prompt_tokens=len(state.prompt),
+                completion_tokens=sum(len(draft.tokens) for draft in state.drafts),
+                cached_tokens=state.cached_tokens,
+                choices=[(draft.ending, draft.cumulative_logprob) for draft in state.drafts],
+            )
 
-    def _append(self, task: Task, token: int) -> None:
-        state = task.state
-        state.reply.append(token)
-        releases = [] if token in self.end_tokens else state.detokenizer.push(token)
-        if token in self.end_tokens or state.detokenizer.stopped:
-            state.ending = "stop"
-        elif len(state.reply) == state.max_tokens:
-            state.ending = "length"
-        for release in releases + (state.detokenizer.flush() if state.ending else []):
-            self.release(task, release)
+    def _score_forced(self, piece: Piece) -> None:
+        state: Generation = piece.task.state
+        for token in state.settings.forced_tokens[len(state.forced_scores) :]:
+            row = len(state.prompt) - 1 + len(state.forced_scores)  # the one that predicts it
+            if row not in piece.rows:
+                return
+            logits = self.head(piece.hidden[row - piece.rows.start][None])[0]
+            state.forced_scores.append(score(logits, token, state.settings.top_logprobs))
 
-    def release(self, task: Task, release: Release) -> None:
-        task.emit(**{port: value for port, value in vars(release).items() if value})
+    def _extend_drafts(self, task: Task, picks: list[Pick]) -> None:
+        state: Generation = task.state
+        for pick in picks:
+            draft = state.drafts[pick.lane]
+            forced = [] if draft.tokens else state.settings.forced_tokens
+            scores = state.forced_scores if forced and state.settings.logprobs else [None] * len(forced)
+            self._append(task, pick.lane, [*forced, pick.token], [*scores, pick.score])
+            if draft.ending and state.lanes:
+                self.scheduler.close_lane(state, pick.lane)
+
+    def _extend_beams(self, task: Task, picks: list[Pick]) -> None:
+        state, search = task.state, task.state.search
+        parents = search.advance(picks)
+        if parents is None:
+            # A talker that needs the winner's hidden states has them computed again, as for a forced reply.
+            state.search = None
+            for lane in list(state.lanes):
+                self.scheduler.close_lane(state, lane)
+            for choice, beam in enumerate(search.finished[: len(state.drafts)]):
+                self._append(task, choice, beam.tokens, beam.scores)
+            for draft in state.drafts:  # one that the search did not fill
+                draft.ending = draft.ending or "stop"
+        elif moved := [(parent, lane) for lane, parent in enumerate(parents) if parent != lane]:
+            sources, targets = zip(*moved, strict=True)
+            self.cache.copy(*([block for lane in lanes for block in state.lanes[lane]] for lanes in (sources, targets)))
+
+    def _append(self, task: Task, choice: int, tokens: Sequence[int], scores: Sequence[Score | None]) -> None:
+        state, draft = task.state, task.state.drafts[choice]
+        for token, scored in zip(tokens, scores, strict=True):
+            for at, made in enumerate(() if draft.ending else draft.append(token, scored)):
+                info = {"choice": choice, "prompt_tokens": len(state.prompt), "cached_tokens": state.cached_tokens}
+                if isinstance(made, Call):
+                    name = f"call_{task.seed_at(len(state.prompt), choice, len(draft.tokens), at):016x}"
+                    task.emit(text_info=info | {"call": {"id": name, **vars(made)}})
+                else:
+                    self.release(task, made, info)
+
+    def release(self, task: Task, release: Release, info: dict[str, Any]) -> None:
+        scores = task.state.drafts[info["choice"]].scores[release.start : release.start + len(release.tokens)]
+        logprobs = [[(token, self.tokenizer.token_bytes(token), value) for token, value in each] for each in scores]
+        plain = {"text": release.text, "tokens": [] if info["choice"] else release.tokens}
+        info |= {"tokens": release.tokens, "logprobs": logprobs}
+        task.emit(**{port: value for port, value in plain.items() if value}, text_info=info)
 
     def hand_on(self, piece: Piece) -> bool:
-        """Send a talker what this piece gives it. False asks for one more step, over the reply's last token."""
+        """Send a talker what this piece gives it. False asks for more steps, up to the reply's last token."""
         return True
+
+
+def _is_tool_turn(turn: dict[str, Any]) -> bool:
+    return turn["role"] == "tool" or "tool_calls" in turn
 
 
 def _as_parts(content: Any) -> Sequence[dict[str, Any]]:

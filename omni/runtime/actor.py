@@ -12,7 +12,8 @@ from ray import cloudpickle
 
 from omni.config import StageConfig
 from omni.errors import ConfigError
-from omni.messages import FRONT, Address, Chunk, Message
+from omni.messages import FRONT, Address, Chunk, Message, Stepped
+from omni.ports import TEXT_INFO
 from omni.protocol import StageContext
 from omni.runtime import cluster
 from omni.runtime.host import Host
@@ -80,9 +81,7 @@ class StageActor:
         if address.stage == FRONT:
             self._outbox += copy.deepcopy(messages)  # the stage may reuse its buffers before the next poll
             self._filled.set()
-            if not (
-                messages and all(isinstance(m, Chunk) and m.offset and m.payload.keys() == {"text"} for m in messages)
-            ):
+            if not (messages and all(map(_can_wait, messages))):
                 self._urgent.set()
         else:
             self._peers[address].deliver.remote(messages)  # a dead peer is for the front to notice
@@ -90,3 +89,9 @@ class StageActor:
     def _crashed(self, reason: str) -> None:
         self._crash = reason
         self._send(Address(FRONT), [])
+
+
+def _can_wait(message: Message) -> bool:
+    if isinstance(message, Chunk):
+        return message.offset > 0 and message.payload.keys() <= {"text", TEXT_INFO}
+    return isinstance(message, Stepped)

@@ -25,7 +25,7 @@ from omni.runtime.local import start_error
 from omni.runtime.router import Router
 
 SILENT_SECONDS = 4  # a stage that sends no heartbeat for this long counts as dead until it sends one
-_NOT_STARTED = {"pid": None, "node": None, "active": 0, "queued": 0, "kv_blocks_used": 0, "steps": 0}
+_NOT_STARTED = {"pid": None, "node": None, "active": 0, "queued": 0, "paused": 0, "kv_blocks_used": 0, "steps": 0}
 
 
 class RayRuntime:
@@ -129,7 +129,7 @@ class RayRuntime:
         except Exception as error:
             crash = f"its output cannot be read ({type(error).__name__}: {error})"
         if crash:
-            self._stats[address] |= {"active": 0, "queued": 0, "kv_blocks_used": 0}
+            self._stats[address] |= {"active": 0, "queued": 0, "paused": 0, "kv_blocks_used": 0}
             router.set_state(address, crash)
 
     def send(self, address: Address, messages: list[Message]) -> None:

@@ -14,8 +14,9 @@ from functools import partial
 from typing import Any
 
 from omni.errors import InvalidRequest, OmniError, StageError
+from omni.events import StepStats
 from omni.gpu import check_fit, gpu_memory
-from omni.messages import FRONT, Abort, Accepted, Address, Chunk, Failed, Finished, Job, Message
+from omni.messages import FRONT, Abort, Accepted, Address, Chunk, Failed, Finished, Job, Message, Stepped
 from omni.payload import Payload, join, unpack
 from omni.protocol import Stage, StageContext, StageSpec, Task
 
@@ -49,8 +50,8 @@ class Host:
         self._entries: dict[str, _Entry] = {}  # least recently stepped first
         self._ended: OrderedDict[str, int] = OrderedDict()  # request id -> the last attempt that ended here
         self._outgoing: dict[Address, list[Message]] = {}
-        self._counts = {"steps": 0, "busy_seconds": 0.0, "chunks_received": 0, "chunks_sent": 0}
-        self._fixed = {"pid": os.getpid(), "gpu_share": context.gpu_share, "kv_blocks_used": 0}
+        self._counts = {"steps": 0, "busy_seconds": 0.0, "step_seconds": 0.0, "chunks_received": 0, "chunks_sent": 0}
+        self._fixed = {"pid": os.getpid(), "gpu_share": context.gpu_share, "kv_blocks_used": 0, "paused": 0}
         self._running = True
         self._pool = ThreadPoolExecutor(PREPARE_THREADS, f"{spec.name}-prepare")
         loaded: Future[None] = Future()
@@ -96,7 +97,7 @@ class Host:
                 if batch:
                     started = time.perf_counter()
                     self._step(batch)
-                    self._counts["busy_seconds"] += time.perf_counter() - started
+                    self._record(batch, time.perf_counter() - started)
                 for entry in list(self._entries.values()):
                     self._forward(entry)
                 self._flush()
@@ -196,6 +197,19 @@ class Host:
         for task in batch:
             self._entries[task.id] = self._entries.pop(task.id)
 
+    def _record(self, batch: Sequence[Task], seconds: float) -> None:
+        self._counts["step_seconds"] = seconds
+        self._counts["busy_seconds"] += seconds
+        entries = (self._entries[task.id] for task in batch)
+        if entry := next((each for each in entries if each.job.watched), None):
+            name, now = self._spec.name, self._measure()
+            counts = {
+                key: now.get(key, 0) for key in ("active", "queued", "paused", "kv_blocks_used", "kv_blocks_total")
+            }
+            replica, tokens = entry.job.replicas[name], now.get("step_tokens", 0)
+            stats = StepStats(name, replica, now["steps"], len(batch), tokens=tokens, seconds=seconds, **counts)
+            self._tell(Stepped(entry.task.id, entry.attempt, stats))
+
     def _forward(self, entry: _Entry) -> None:
         """Queue what the task has emitted, and end it if it has an outcome."""
         task, name, outcome = entry.task, self._spec.name, entry.task.outcome
@@ -251,7 +265,7 @@ class Host:
     def _flush(self) -> None:
         """One call per receiver. Statistics come first, so a request that has ended is no longer counted."""
         before, self.stats = self.stats, self._measure()
-        if any(before[key] != self.stats[key] for key in ("active", "queued")):
+        if any(before[key] != self.stats[key] for key in ("active", "queued", "paused")):
             self._outgoing.setdefault(Address(FRONT), [])  # has the front fetch them
         outgoing, self._outgoing = self._outgoing, {}
         for address, messages in outgoing.items():
@@ -260,4 +274,5 @@ class Host:
     def _measure(self) -> dict[str, Any]:
         own = self._stage.stats()
         queued = own.get("queued", 0) + sum(not entry.opened for entry in self._entries.values())
-        return self._fixed | self._counts | own | {"active": len(self._entries) - queued, "queued": queued}
+        active = len(self._entries) - queued - own.get("paused", 0)
+        return self._fixed | self._counts | own | {"active": active, "queued": queued}

@@ -5,6 +5,8 @@ import socket
 from functools import partial
 from typing import Any
 
+import psutil
+
 from omni.config import Config
 from omni.errors import ConfigError, OmniError
 from omni.gpu import check_fit, gpu_memory
@@ -76,6 +78,12 @@ def prefetch(graph: Graph, config: Config) -> None:
     for address, slot in placement.plan(graph, config, len(memory)).items():
         if slot.gpu is not None and memory:
             check_fit(graph.stages[address.stage], slot.share, max(memory))
+    weights, room = sum(spec.size for spec in graph.stages.values()), psutil.virtual_memory().total
+    if not memory and weights > room:
+        raise ConfigError(
+            f"{config.served_name} has {weights / 1e9:.0f} GB of weights, and this machine has {room / 1e9:.0f} GB "
+            "of memory and no GPU that torch can use; choose a smaller model or a larger machine"
+        )
     for spec in graph.stages.values():
         if spec.fetch is not None:
             spec.fetch()

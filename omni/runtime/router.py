@@ -1,20 +1,21 @@
-"""The front of a pipeline: sends requests in, turns what comes back into events, and ends each request once."""
+"""The front of a pipeline: sends requests in, hands on what comes back, and ends each request once."""
 
 import itertools
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
 from omni import payload
-from omni.admission import THINKER
 from omni.config import Limits
 from omni.errors import Cancelled, InvalidRequest, OmniError, Overloaded, RequestTimeout, StageDied, StageError, quote
-from omni.events import AudioDelta, Done, Event, TensorDelta, TextDelta, Timings, Transcript, Usage
-from omni.messages import FRONT, Abort, Accepted, Address, Chunk, Failed, Finished, Job, Message
-from omni.stream import Mailbox, Stream
+from omni.events import Done, StepStats
+from omni.messages import FRONT, Abort, Address, Chunk, Failed, Job, Message, Stepped
+from omni.runtime.flight import Flight, StageFlight
+from omni.stream import Stream
 
 SWEEP_SECONDS = 0.2
 
@@ -33,65 +34,17 @@ class Runtime(Protocol):
     def close(self) -> None: ...
 
 
-class _Flight:
-    """One running request."""
-
-    def __init__(self, request_id: str, attempt: int, job: Job) -> None:
-        self.id = request_id
-        self.attempt = attempt
-        self.job = job
-        self.mailbox = Mailbox()
-        self.started = time.monotonic()
-        self.unaccepted = set(job.route.gates)
-        self.unfinished = {Address(name, job.replicas[name]) for name in job.route.stages}
-        self._summaries: dict[str, dict[str, Any]] = {}
-        self._index = itertools.count()
-        self._samples = 0
-        self._first: dict[str, float] = {}
-
-    def take(self, message: Message) -> None:
-        if isinstance(message, Chunk):
-            for port, value in message.payload.items():
-                name = self.job.route.outputs[message.source, port]
-                self.mailbox.put(self._event(name, payload.unpack(value)), payload.size(value) + 200)
-        elif isinstance(message, Accepted):
-            self.unaccepted.discard(message.source)
-            if not self.unaccepted:
-                self.mailbox.accept()
-        elif isinstance(message, Finished):
-            self._summaries[message.source] = message.summary
-            self.unfinished.discard(Address(message.source, self.job.replicas[message.source]))
-
-    def _event(self, name: str, value: Any) -> Event:
-        self._first.setdefault(name, time.monotonic() - self.started)
-        head = (self.id, next(self._index))
-        if name in ("text", "transcript") and isinstance(value, str):
-            return TextDelta(*head, value) if name == "text" else Transcript(*head, value)
-        if name == "audio" and isinstance(value, dict) and value.keys() >= {"samples", "sample_rate"}:
-            samples = value["samples"]
-            samples = samples.detach().numpy() if payload.is_tensor(samples) else samples
-            offset, self._samples = self._samples, self._samples + len(samples)
-            return AudioDelta(*head, samples, value["sample_rate"], offset, value.get("text_end", 0))
-        return TensorDelta(*head, name, value)
-
-    def done(self) -> Done:
-        thinker = self._summaries.get(THINKER, {})
-        usage = Usage(thinker.get("prompt_tokens", 0), thinker.get("completion_tokens", 0))
-        reasons = (self._summaries[name]["reason"] for name in self.job.route.stages)
-        timings = Timings(self._first.get("text"), self._first.get("audio"), time.monotonic() - self.started)
-        reason = next((reason for reason in reasons if reason != "stop"), "stop")
-        return Done(self.id, next(self._index), reason, usage, timings, self.job.seed)
-
-
 class Router:
     """Safe to call from any thread."""
 
     def __init__(self, runtime: Runtime, limits: Limits) -> None:
         self.started = False
+        self.watchers: list[Callable[[StepStats], object]] = []  # they must not block
+        self._draining = False
         self._runtime = runtime
         self._limits = limits
         self._lock = threading.RLock()
-        self._flights: dict[str, _Flight] = {}
+        self._flights: dict[str, Flight] = {}
         self._attempts = itertools.count()
         self._dead: dict[Address, str] = {}  # -> why
         self._closed = threading.Event()
@@ -99,28 +52,40 @@ class Router:
 
     @property
     def running(self) -> int:
-        return len(self._flights)
+        return sum(not flight.nested for flight in list(self._flights.values()))
 
     def state(self, address: Address) -> str:
         if address in self._dead or self._closed.is_set():
             return "dead"
         return "ready" if self.started else "starting"
 
-    def submit(self, request_id: str, job: Job, inputs: payload.Payload) -> Stream:
+    def _check_room(self, request_id: str, nested: bool) -> None:
+        if self._closed.is_set() or (self._draining and not nested):
+            raise Cancelled("the pipeline is closed; make a new one")
+        if not self.started:
+            raise StageDied("the stages are still starting; try again when /health answers 200")
+        if request_id in self._flights:
+            raise InvalidRequest(f"the id {quote(request_id)} is in use by a running request", "id")
+        if self.running >= self._limits.max_requests and not nested:
+            raise Overloaded(f"{self.running} requests are running; try again shortly or raise limits.max_requests")
+
+    def _stream(self, flight: Flight) -> Stream:
+        self._flights[flight.id] = flight
+        return Stream(flight.id, flight.mailbox, partial(self.fail, flight, Cancelled("the stream was closed")))
+
+    def open(self, request_id: str) -> tuple[Flight, Stream]:
+        """A request whose events the caller makes, and ends with `finish` or `fail`. All limits hold for it."""
         with self._lock:
-            if self._closed.is_set():
-                raise Cancelled("the pipeline is closed; make a new one")
-            if not self.started:
-                raise StageDied("the stages are still starting; try again when /health answers 200")
-            if request_id in self._flights:
-                raise InvalidRequest(f"the id {quote(request_id)} is in use by a running request", "id")
-            if len(self._flights) >= self._limits.max_requests:
-                raise Overloaded(
-                    f"{len(self._flights)} requests are running; try again shortly or raise limits.max_requests"
-                )
-            job = replace(job, replicas=self._choose_replicas(job))
-            flight = self._flights[request_id] = _Flight(request_id, next(self._attempts), job)
-        stream = Stream(request_id, flight.mailbox, partial(self._fail, flight, Cancelled("the stream was closed")))
+            self._check_room(request_id, nested=False)
+            flight = Flight(request_id, next(self._attempts))
+            return flight, self._stream(flight)
+
+    def submit(self, request_id: str, job: Job, inputs: payload.Payload, nested: bool = False) -> Stream:
+        with self._lock:
+            self._check_room(request_id, nested)
+            job = replace(job, replicas=self._choose_replicas(job), watched=bool(self.watchers))
+            flight = StageFlight(request_id, next(self._attempts), job, nested)
+            stream = self._stream(flight)
         for name, ports in job.route.targets(FRONT).items():
             chunk = Chunk(request_id, flight.attempt, FRONT, 0, {port: inputs[port] for port in ports}, True, job)
             self._runtime.send(Address(name, job.replicas[name]), [chunk])
@@ -140,23 +105,48 @@ class Router:
     def receive(self, messages: list[Message]) -> None:
         with self._lock:
             for message in messages:
+                if isinstance(message, Stepped):
+                    for watcher in list(self.watchers):
+                        watcher(message.stats)
+                    continue
                 flight = self._flights.get(message.request_id)
-                if flight is None or flight.attempt != message.attempt:
+                if not isinstance(flight, StageFlight) or flight.attempt != message.attempt:
                     continue
                 if isinstance(message, Failed):
-                    self._fail(flight, message.error)
+                    self.fail(flight, message.error)
                     continue
                 try:
                     flight.take(message)
                 except Exception as error:
-                    self._fail(flight, StageError(f"the output of request {flight.id} cannot be read: {error!r}"))
+                    self.fail(flight, StageError(f"the output of request {flight.id} cannot be read: {error!r}"))
                     continue
-                if not flight.unfinished:
-                    del self._flights[flight.id]
-                    flight.mailbox.put(flight.done())
-                elif flight.mailbox.unread_bytes > self._limits.max_unread_mb * 2**20:
-                    unread = f"over {self._limits.max_unread_mb:g} MB of the reply lies unread"
-                    self._fail(flight, Overloaded(f"{unread}; read faster or raise limits.max_unread_mb"))
+                if flight.unfinished:
+                    self.check_unread(flight)
+                else:
+                    self.finish(flight, flight.done())
+
+    def check_unread(self, flight: Flight) -> None:
+        if flight.mailbox.unread_bytes > self._limits.max_unread_mb * 2**20:
+            unread = f"over {self._limits.max_unread_mb:g} MB of the reply lies unread"
+            self.fail(flight, Overloaded(f"{unread}; read faster or raise limits.max_unread_mb"))
+
+    def finish(self, flight: Flight, done: Done) -> None:
+        with self._lock:
+            if self._flights.get(flight.id) is flight:
+                del self._flights[flight.id]
+                flight.mailbox.put(done)
+
+    def cancel(self, request_id: str) -> bool:
+        with self._lock:
+            if flight := self._flights.get(request_id):
+                self.fail(flight, Cancelled(f"request {request_id} was cancelled"))
+            return flight is not None
+
+    def drain(self, timeout: float) -> None:
+        """Refuse new requests, and wait for the running ones."""
+        self._draining, deadline = True, time.monotonic() + timeout
+        while self._flights and time.monotonic() < deadline:
+            time.sleep(0.01)
 
     def set_state(self, address: Address, failure: str | None) -> None:
         """Mark a stage dead for the reason given, or alive again."""
@@ -166,13 +156,14 @@ class Router:
                 return
             self._dead[address] = failure
             for flight in [flight for flight in self._flights.values() if address in flight.unfinished]:
-                self._fail(flight, StageDied(f"stage {address.stage} died during request {flight.id}: {failure}"))
+                self.fail(flight, StageDied(f"stage {address.stage} died during request {flight.id}: {failure}"))
 
-    def _fail(self, flight: _Flight, error: OmniError) -> None:
+    def fail(self, flight: Flight, error: OmniError) -> None:
         with self._lock:
             if self._flights.get(flight.id) is flight:
                 del self._flights[flight.id]
                 flight.mailbox.fail(error)
+                flight.on_abort()
                 for address in flight.unfinished:
                     self._runtime.send(address, [Abort(flight.id, flight.attempt)])
 
@@ -186,10 +177,10 @@ class Router:
                         late = (
                             f"request {flight.id} took over {timeout:g} s; ask for less or raise limits.request_timeout"
                         )
-                        self._fail(flight, RequestTimeout(late))
+                        self.fail(flight, RequestTimeout(late))
 
     def close(self) -> None:
         with self._lock:
             self._closed.set()
             for flight in list(self._flights.values()):
-                self._fail(flight, Cancelled("the pipeline was closed"))
+                self.fail(flight, Cancelled("the pipeline was closed"))

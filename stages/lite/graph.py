@@ -13,7 +13,8 @@ LISTENER = "openai/whisper-base"
 THINKER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _SOURCE = frozenset({"model", "revision"})
-_SPEECH = {"latents": Port("float32", (-1, -1)), "marks": Port("list", optional=True)}
+_OPTIONAL = Port("list", optional=True)
+_SPEECH = {"latents": Port("float32", (-1, -1)), "marks": _OPTIONAL}
 
 
 def build(config: Config) -> Graph:
@@ -42,10 +43,10 @@ def build(config: Config) -> Graph:
             name="thinker",
             load=partial(_thinker, thinker),
             fetch=partial(hub.fetch_checkpoint, *thinker),
-            inputs={"messages": Port("list"), "transcripts": Port("list", optional=True)},
-            outputs={"text": Port("text"), "tokens": Port("list")},
+            inputs={"messages": Port("list"), "transcripts": _OPTIONAL, "tools": _OPTIONAL},
+            outputs=architectures.THINKER_OUTPUTS,
             sampling=TextSampling,
-            settings=_SOURCE | {"dtype", "kv_cache_mb", "max_batch", "prefill_chunk"},
+            settings=architectures.THINKER_SETTINGS,
             size=architectures.weight_bytes(thinker_config),
         ),
         StageSpec(

@@ -22,8 +22,8 @@ class ChatThinker(Thinker):
         try:
             for turn in inputs["messages"]:
                 parts = [part["text"] if part["type"] == "text" else next(heard) for part in turn["content"]]
-                messages.append({"role": turn["role"], "content": "\n".join(filter(None, parts))})
+                messages.append(turn | {"content": "\n".join(filter(None, parts))})
         except (KeyError, TypeError, StopIteration):
             raise InvalidRequest("give messages as the request's `messages`, not among its inputs", "inputs") from None
-        self.begin(task, self.encode(messages))
+        self.begin(task, self.encode(task, messages, inputs.get("tools")), inputs)
         return {}

@@ -48,7 +48,8 @@ class Checkpoint:
             raise ConfigError(f"{self.model} is quantised ({method}), which is not supported; use the original")
 
     def fetch(self) -> Path:
-        return hub.fetch_checkpoint(self.model, self.revision, "" if self.thinker_only else f"{self.part}.")
+        needed = ["preprocessor_config.json"] if self.part == "thinker" else []
+        return hub.fetch_checkpoint(self.model, self.revision, "" if self.thinker_only else f"{self.part}.", needed)
 
     def config(self) -> Any:
         """This part's transformers config, with the class's defaults filled in."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from omni import Config, ConfigError, Graph, Port, Stage, StageContext, StageSpec
 from omni.config import Limits
+from omni.engine.architectures import ENGINE_SETTINGS, THINKER_OUTPUTS, THINKER_SETTINGS
 from omni.sampling import Sampling, TextSampling, TokenSampling
 from stages.qwen import sizes
 from stages.qwen.checkpoint import Checkpoint
@@ -15,8 +16,10 @@ from stages.qwen.checkpoint import Checkpoint
 # waiting for one that has been put aside, and the first audio would take nearly three times as long.
 _CORES = 0.5
 _SOURCE = frozenset({"model", "revision", "max_batch"})
-_ENGINE = _SOURCE | {"dtype", "kv_cache_mb", "prefill_chunk"}
-_MEDIA = Port("list", optional=True)
+_TO_THINKER = {
+    **dict.fromkeys(["messages", "clips", "images", "videos", "tools"], Port("list", optional=True)),
+    "text": Port("text", optional=True),  # the reply, given: the way to have a text spoken
+}
 _TO_TALKER = {"plan": Port("dict"), "prompt": Port("dict"), "row": Port("tensor", (1, -1)), "chars": Port("list")}
 _TO_CODEC = {"codes": Port("int64", (-1, -1)), "text_ends": Port("list", optional=True)}
 
@@ -41,6 +44,7 @@ class Family:
     codec_dtype: str | None  # if it has only one
     load: Callable[[Sources, StageContext], Stage]  # by `context.name`
     voices: Callable[[Sources], Sequence[str]]
+    codec_room: int = 1  # the codec's memory, as a multiple of its weights
 
     def graph(self, config: Config, checkpoint: Callable[[str, str | None, str], Checkpoint] = Checkpoint) -> Graph:
         def source(stage: str, part: str) -> Checkpoint:
@@ -49,6 +53,7 @@ class Family:
         def spec(name: str, own: Checkpoint, dtype: str | None = None, **declared: Any) -> StageSpec:
             own.check(self.model_type)
             size = sizes.parameters(own.part, own.own) * (4 if (dtype or config.stage(name).dtype) == "float32" else 2)
+            size *= self.codec_room if name == "codec" else 1
             load, cores = partial(self.load, sources), _CORES if speaks else 1
             return StageSpec(name=name, load=load, fetch=own.fetch, size=size, cores=cores, **declared)
 
@@ -59,10 +64,10 @@ class Family:
         thinker = spec(
             "thinker",
             sources.thinker,
-            inputs={"messages": Port("list"), "clips": _MEDIA, "images": _MEDIA, "videos": _MEDIA},
-            outputs={"text": Port("text"), "tokens": Port("list"), **_TO_TALKER},
+            inputs=_TO_THINKER,
+            outputs=THINKER_OUTPUTS | _TO_TALKER,
             sampling=ThinkerSampling,
-            settings=_ENGINE,
+            settings=THINKER_SETTINGS,
         )
         if not speaks:
             return Graph([thinker], outputs=["text"])
@@ -72,7 +77,7 @@ class Family:
             inputs=_TO_TALKER,
             outputs=_TO_CODEC,
             sampling=TokenSampling,
-            settings=_ENGINE,
+            settings=ENGINE_SETTINGS,
             checks_prompt=True,
         )
         codec = spec(

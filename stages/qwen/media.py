@@ -101,7 +101,8 @@ class MediaReader:
         for pixels in video.frames(nearest.tolist()):
             height, width = frames[0].shape[:2] if frames else self._fit(pixels, low, high, what)
             frames.append(_resize(pixels, height, width))
-        sound = None if heard is None or video.sound is None else self.hear(video.sound, heard, f"the sound of {what}")
+        track = f"the sound of {what} (which use_audio_in_video=false leaves out)"
+        sound = None if heard is None or video.sound is None else self.hear(video.sound, heard, track)
         pairs = np.split(np.stack(frames), slices)
         return Sight(pairs, (height // self._cell, width // self._cell), video.duration / slices, sound)
 

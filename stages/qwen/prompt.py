@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -37,6 +38,11 @@ class Item:
     rows: Tensor  # [tokens], rising
     source: Sound | NDArray[np.uint8]
     features: Tensor | None = None  # [1 + deepstack layers, tokens, width], while it is needed
+    digest: bytes = b""  # of all that decides the features
+
+    @cached_property
+    def span(self) -> range:
+        return range(int(self.rows[0]), int(self.rows[-1]) + 1)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -90,6 +91,7 @@ class Talker(AutoregressiveStage):
         if "prompt" in payload:
             moved = {name: to_device(payload["prompt"][name], self.decoder.device) for name in ("is_media", "extras")}
             state.prompt = payload["prompt"] | moved | {"extras": moved["extras"].to(self.decoder.dtype)}
+            state.content = partial(_content, payload["prompt"])
             self.scheduler.add(state)  # only now, so that a request that waits for the thinker holds no room here
         if "row" in payload:
             state.text.append(to_device(payload["row"], self.decoder.device).to(self.decoder.dtype))
@@ -123,7 +125,7 @@ class Talker(AutoregressiveStage):
                 state.known = state.length + rows
         return super().schedule(tasks)
 
-    def embed(self, task: Task, rows: range) -> Rows:
+    def embed(self, task: Task, rows: range, lane: int) -> Rows:
         state: Speech = task.state
         assert state.prompt is not None
         inside = range(rows.start, min(rows.stop, state.length))
@@ -140,7 +142,7 @@ class Talker(AutoregressiveStage):
     def predict(self, pieces: Sequence[Piece]) -> list[list[int]]:
         first = []
         for piece, logits in zip(
-            pieces, self.head(torch.stack([p.hidden[-1] for p in pieces])) + self._mask, strict=True
+            pieces, self.head(torch.cat([piece.last for piece in pieces])) + self._mask, strict=True
         ):
             state: Speech = piece.task.state
             step = piece.rows.stop - state.length
@@ -167,3 +169,11 @@ class Talker(AutoregressiveStage):
             task.emit(codes=torch.tensor([frame]).numpy(), text_ends=[[min(read, by_clock), read]])
         if stopped or state.sent >= limit:
             task.finish(reason="stop" if stopped else "length")
+
+
+def _content(prompt: Payload, rows: range) -> bytes | None:
+    """The prefix cache knows the thinker's rows by their bits. What follows them belongs to this reply alone."""
+    if rows.stop > len(prompt["rows"]):
+        return None
+    parts = (prompt[name][rows.start : rows.stop] for name in ("rows", "is_media", "positions"))
+    return b"".join(part.contiguous().view(torch.uint8).numpy().tobytes() for part in parts)

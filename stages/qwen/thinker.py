@@ -1,15 +1,19 @@
 """A thinker that hears and sees, and feeds a talker."""
 
+import hashlib
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from omni import InvalidRequest, StageContext, Task
 from omni.engine.autoregressive import Piece, Rows, set_up_torch
+from omni.engine.generation import Generation
 from omni.engine.graphs import to_device
 from omni.engine.text import Release
 from omni.engine.thinker import Thinker
@@ -19,6 +23,7 @@ from stages.qwen.graph import Sources, ThinkerSampling
 from stages.qwen.media import MediaReader, Sight, Sound
 from stages.qwen.prompt import Item, Rules, expand, places
 
+READ_ALOUD = "Read the text aloud."  # the user's turn for a text that comes with no conversation
 VIDEO_PART = 0.75  # of the context; the rest is for sound, text and the reply
 
 
@@ -28,9 +33,8 @@ class Handover:
 
     kept: Tensor  # [prompt tokens] True for the rows that it reads
     positions: Tensor  # [its prompt's rows, 3]
-    prompt_rows: list[Tensor] = field(default_factory=list)
-    reply_rows: deque[Tensor] = field(default_factory=deque)  # computed and not yet sent
-    released: deque[tuple[int, int]] = field(default_factory=deque)  # not yet sent: (token, characters so far)
+    released: deque[tuple[int, int]] = field(default_factory=deque)  # not yet sent: (its row, characters so far)
+    prompt_sent: bool = False
     chars: int = 0
 
 
@@ -38,7 +42,7 @@ class Handover:
 class Scene:
     positions: Tensor  # [prompt tokens, 3]
     is_media: Tensor  # [prompt tokens]
-    items: list[Item]  # those not yet passed
+    items: list[Item]
     handover: Handover | None
 
 
@@ -58,6 +62,7 @@ class OmniThinker(Thinker):
         self.ears = weights.module(lambda: audio._from_config(self.config.audio_config), "audio_tower.", dtype)
         self.eyes = weights.module(lambda: vision._from_config(self.config.vision_config), "visual.", dtype)
         self.config.text_config.tie_word_embeddings = getattr(self.config, "tie_word_embeddings", False)
+        self.keeps_states = sources.talker.speaks
         super().__init__(context, folder, self.config.text_config, weights, **decoder_flags)
         self.rules = self.make_rules()
         self.reader = MediaReader(folder, sources.limits, pads_to_longest=self.rules.chunk is None)
@@ -77,24 +82,51 @@ class OmniThinker(Thinker):
         """Tokens whose embeddings the talker needs beside the rows, since it holds no table of its own."""
         raise NotImplementedError
 
+    def blank_frames(self, sound: Sound) -> int:
+        """The length of a blank clip to encode beside this one, or 0."""
+        return 0
+
     def hear(self, spectrogram: Tensor, sound: Sound) -> Tensor:
         """[tokens, width]"""
         return self.ears(spectrogram, torch.tensor([sound.frames], device=spectrogram.device)).last_hidden_state
 
     def prepare(self, task: Task, inputs: Payload) -> Payload:
-        speaks, messages = "row" in task.wanted, inputs["messages"]
+        speaks, messages = "row" in task.wanted, inputs.get("messages")
+        if "text" in inputs:
+            messages = messages or [{"role": "user", "content": [{"type": "text", "text": READ_ALOUD}]}]
+        elif not messages:
+            raise InvalidRequest("the thinker needs messages, or a text to say among the inputs", "messages")
         if speaks and self.system_prompt and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": [{"type": "text", "text": self.system_prompt}]}, *messages]
-        marked = self.encode([turn | {"content": _merge_text(turn["content"])} for turn in messages])
+        merged = [turn | {"content": _merge_text(turn["content"])} for turn in messages]
+        marked = self.encode(task, merged, inputs.get("tools"))
         media = self._read_media(task, messages, inputs)
         prompt = expand(marked, media, self.rules)
-        state = self.begin(task, prompt.tokens, ThinkerSampling)
+        if "text" in inputs:
+            task.sampling |= self._dictation(inputs["text"], len(prompt.tokens))
+        state = self.begin(task, prompt.tokens, inputs, ThinkerSampling)
         is_media = torch.zeros(len(prompt.tokens), dtype=torch.bool)
         for item in prompt.items:
             is_media[item.rows] = True
+            item.digest = self._digest(item.source) if self.scheduler.prefix_cache else b""
         handover = self.plan_handover(marked, media, prompt.tokens) if speaks else None
         state.family = Scene(prompt.positions, is_media, prompt.items, handover)
         return {}
+
+    def _dictation(self, text: str, prompt: int) -> dict[str, Any]:
+        """The settings that make `text` the whole reply, whatever the defaults are."""
+        self.check_characters(len(text))
+        forced = [*self.tokenizer.encode_text(text), self.end_tokens[0]]
+        if prompt + len(forced) > self.capacity:
+            raise self.too_long(f"the text and its prompt have {prompt + len(forced)} tokens", "shorten it")
+        return {"forced_tokens": forced, "max_tokens": len(forced), "min_tokens": 0, "stop": [], "beam_width": 1}
+
+    def _digest(self, source: Sound | NDArray[np.uint8]) -> bytes:
+        values = source.samples if isinstance(source, Sound) else source
+        facts = (source.frames, source.padded, self.blank_frames(source)) if isinstance(source, Sound) else source.shape
+        digest = hashlib.sha256(repr(facts).encode())
+        digest.update(np.ascontiguousarray(values).data)
+        return digest.digest()
 
     def _read_media(self, task: Task, messages: Sequence[dict[str, Any]], inputs: Payload) -> list[Sound | Sight]:
         kinds = [part["type"] for turn in messages for part in turn["content"] if part["type"] != "text"]
@@ -129,11 +161,16 @@ class OmniThinker(Thinker):
             task.emit(plan={"rows": len(handover.positions), "max_tokens": task.state.max_tokens})
         super().open(task)
 
-    def embed(self, task: Task, rows: range) -> Rows:
+    def content(self, state: Generation, rows: range) -> bytes:
+        """Media rows all have one token, so their content and position count too."""
+        media = b"".join(item.digest for item in _items_in(state.family, rows))
+        return state.token_bytes(rows) + places(state.family.positions, rows).numpy().tobytes() + media
+
+    def embed(self, task: Task, rows: range, lane: int) -> Rows:
         """An item is encoded when the prefill reaches it, so a step's work stays bounded."""
         scene: Scene = task.state.family
-        x, deepstack = super().embed(task, rows).x, None
-        for item in scene.items:
+        x, deepstack = super().embed(task, rows, lane).x, None
+        for item in _items_in(scene, rows):
             first, last = torch.searchsorted(item.rows, torch.tensor([rows.start, rows.stop])).tolist()
             if first == last:
                 continue
@@ -154,41 +191,54 @@ class OmniThinker(Thinker):
         seen = self.eyes(patches.to(dtype), grid_thw=torch.tensor([[1, *grid]], device=device))
         return torch.stack([seen.pooler_output, *seen.get("deepstack_features", ())])
 
-    def release(self, task: Task, release: Release) -> None:
-        super().release(task, release)
+    def keep(self, piece: Piece) -> None:
+        """For every request, since a later one that speaks may reuse these rows."""
+        state, scene, rows = piece.task.state, piece.task.state.family, piece.rows
+        if self.keeps_states and not (state.lanes and rows.start >= state.fork):
+            is_media = scene.is_media[rows.start : rows.stop]
+            mask = to_device(torch.nn.functional.pad(is_media, (0, len(rows) - len(is_media))), piece.x.device)
+            made = self.talker_rows(piece, mask[:, None])
+            self.cache.states.index_copy_(0, self.cache.slots(rows, state.blocks), made)
+        for item in scene.items if rows.start < len(scene.is_media) else ():
+            if item.span.stop <= rows.stop:
+                item.features = None
+
+    def release(self, task: Task, release: Release, info: dict[str, Any]) -> None:
+        super().release(task, release, info)
         if handover := task.state.family.handover:
             handover.chars += len(release.text)
-            handover.released += [(token, handover.chars) for token in release.tokens]
+            first = len(task.state.prompt) + release.start
+            handover.released += [(first + at, handover.chars) for at in range(len(release.tokens))]
 
     def hand_on(self, piece: Piece) -> bool:
-        task, scene, rows = piece.task, piece.task.state.family, piece.rows
-        scene.items = [item for item in scene.items if item.rows[-1] >= rows.stop]
-        handover: Handover | None = scene.handover
-        if handover is None:
-            return True
-        is_media, kept = scene.is_media[rows.start : rows.stop], handover.kept[rows.start : rows.stop]
-        if len(kept) or self.needs_hidden:
-            mask = torch.nn.functional.pad(is_media, (0, len(rows) - len(is_media)))
-            made = self.talker_rows(piece, to_device(mask, piece.x.device)[:, None]).cpu()
-            if len(kept):
-                handover.prompt_rows.append(made[: len(kept)][kept])
-            handover.reply_rows += made[len(kept) :]
-        while handover.released and (handover.reply_rows or not self.needs_hidden):
-            token, chars = handover.released.popleft()
-            if handover.prompt_rows:
-                task.emit(prompt=self._talker_prompt(task, scene, handover))
-                handover.prompt_rows = []
-            row = handover.reply_rows.popleft()[None] if self.needs_hidden else self.lookup([token])
+        task, state, handover = piece.task, piece.task.state, piece.task.state.family.handover
+        while handover and handover.released:
+            at, chars = handover.released[0]
+            if state.computed < (at + 1 if self.needs_hidden else len(state.prompt)):
+                return False
+            if not handover.prompt_sent:
+                task.emit(prompt=self._talker_prompt(task, state.family, handover))
+                handover.prompt_sent = True
+            row = self._states(state, [at]) if self.needs_hidden else self.lookup(state.tokens(range(at, at + 1)))
             task.emit(row=row, chars=[chars])
-        return not handover.released
+            handover.released.popleft()
+        return True
+
+    def _states(self, state: Generation, rows: list[int]) -> Tensor:
+        return self.cache.states.index_select(0, self.cache.slots(rows, state.blocks))
 
     def _talker_prompt(self, task: Task, scene: Scene, handover: Handover) -> Payload:
         return {
-            "rows": torch.cat(handover.prompt_rows),
+            "rows": self._states(task.state, handover.kept.nonzero()[:, 0].tolist()),
             "is_media": scene.is_media[handover.kept],
             "positions": handover.positions,
             "extras": self.lookup(self.talker_tokens(task)),
         }
+
+
+def _items_in(scene: Scene, rows: range) -> list[Item]:
+    items = scene.items if rows.start < len(scene.is_media) else ()
+    return [item for item in items if item.span.start < rows.stop and rows.start < item.span.stop]
 
 
 def _merge_text(parts: Sequence[dict[str, Any]]) -> Any:

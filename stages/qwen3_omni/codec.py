@@ -18,6 +18,10 @@ from stages.qwen.checkpoint import Checkpoint
 from stages.qwen.codec import Codec, Voicing
 from stages.qwen3_omni.graph import CodecSampling
 
+# A graph keeps its memory for good. Larger steps are bound by arithmetic, and gain little from one.
+_GRAPHED_FRAMES, _GRAPHED_TOTAL = 8, 32
+_STEP_FRAMES = 256  # of all requests in a step, unless one alone has more
+
 
 class Qwen3Codec(Codec):
     def __init__(self, context: StageContext, checkpoint: Checkpoint) -> None:
@@ -46,6 +50,10 @@ class Qwen3Codec(Codec):
             return None
         return self._size(state), state.done == 0
 
+    def schedule(self, tasks: Sequence[Task]) -> list[Task]:
+        batch = super().schedule(tasks)
+        return batch and batch[: max(1, _STEP_FRAMES // self._size(batch[0].state))]
+
     def decode(self, batch: Sequence[Task]) -> list[tuple[int, Tensor, Any]]:
         states: list[Voicing] = [task.state for task in batch]
         size = self._size(states[0])
@@ -55,7 +63,8 @@ class Qwen3Codec(Codec):
         rows = [*range(len(batch)), *[0] * (bucket(len(batch)) - len(batch) if self.bucketed else 0)]
         codes = torch.tensor([windows[i] + [[0] * self.groups] * (size - len(windows[i])) for i in rows])
         carried = [torch.stack(each) for each in zip(*(states[i].carried or () for i in rows), strict=True)]
-        sound, *carried = self._decode(to_device(codes, self.device), *carried)
+        graphed = size <= _GRAPHED_FRAMES and len(rows) * size <= _GRAPHED_TOTAL
+        sound, *carried = (self._decode if graphed else self.model)(to_device(codes, self.device), *carried)
         return [
             (
                 state.done + len(window),
@@ -120,11 +129,11 @@ def _stream(module: Any, x: Tensor, tails: Iterator[Tensor], following: list[Ten
     if isinstance(module, modeling.Qwen3OmniMoeCausalConvNet) and module.padding:
         tail = next(tails, None)
         x = F.pad(x, (module.padding, 0)) if tail is None else torch.cat([tail, x], 2)
-        following.append(x[:, :, -module.padding :])
+        following.append(x[:, :, -module.padding :].clone())  # a view would keep all of x alive
         return module.conv(x)
     if isinstance(module, modeling.Qwen3OmniMoeCausalTransConvNet) and module.left_pad:
         tail = next(tails, None)  # its kernel spans two steps, so each output lies between two input columns
-        following.append(x[:, :, -1:])
+        following.append(x[:, :, -1:].clone())
         return module(x if tail is None else torch.cat([tail, x], 2))
     if isinstance(module, modeling.Qwen3OmniMoeConvNeXtBlock):
         mixed = module.pwconv2(module.act(module.pwconv1(module.norm(run(module.dwconv, x).mT))))

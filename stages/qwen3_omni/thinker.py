@@ -38,10 +38,13 @@ class Qwen3Thinker(OmniThinker):
             chunk=None,
         )
 
-    def hear(self, spectrogram: Tensor, sound: Sound) -> Tensor:
+    def blank_frames(self, sound: Sound) -> int:
         """The encoder pads a short clip to the longest beside it, which changes it; a blank clip stands in for that."""
         blank = min(sound.longest, 2 * self.config.audio_config.n_window)
-        if blank <= sound.frames:
+        return blank if blank > sound.frames else 0
+
+    def hear(self, spectrogram: Tensor, sound: Sound) -> Tensor:
+        if not (blank := self.blank_frames(sound)):
             return super().hear(spectrogram, sound)
         lengths = torch.tensor([sound.frames, blank], device=spectrogram.device)
         heard = self.ears(torch.nn.functional.pad(spectrogram, (0, blank)), lengths).last_hidden_state

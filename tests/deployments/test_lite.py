@@ -87,7 +87,7 @@ def test_text_whole_and_streamed(client, lite):
     )
     *chunks, last = client.chat.completions.create(**fields, stream=True, stream_options={"include_usage": True})
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected.text
-    assert (last.choices, last.usage) == ([], whole.usage)
+    assert (last.choices, last.usage.total_tokens, last.usage.prompt_tokens_details.cached_tokens) == ([], 48, 32)
 
 
 def test_speech_whole_and_streamed_is_the_pipelines_at_24_khz(client, lite, question):
@@ -148,7 +148,8 @@ BAD = [
     (said(None), 400, "content"),
     ({"messages": []}, 400, "messages"),
     ({"temperature": -1}, 400, "temperature"),
-    ({"n": 2}, 400, "n is not supported"),
+    ({"n": 2, "modalities": ["audio"]}, 400, "n above 1"),
+    ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "no tools"),
     ({"logit_bias": {"1": 1}}, 400, "logit_bias is not supported"),
     ({"inputs": {"text": "hi"}}, 400, "inputs is not supported"),
     ({"modalities": ["video"]}, 400, "modalities"),

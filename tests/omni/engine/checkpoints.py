@@ -5,12 +5,20 @@ import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
 import omni
+from omni.engine.architectures import THINKER_OUTPUTS, THINKER_SETTINGS
 from omni.sampling import TextSampling
 from stages.lite.thinker import ChatThinker
 
 CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+)
+# Qwen's form of tools, in few words.
+TOOLS_OPENING = "{% if tools %}<|im_start|>system\n<tools>{{ tools | tojson }}</tools><|im_end|>\n{% endif %}"
+TOOL_CALLS = "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+TOOLS_TEMPLATE = TOOLS_OPENING + TEMPLATE.replace(
+    "{{ m.content }}",
+    "{{ '<tool_response>' ~ m.content ~ '</tool_response>' if m.role == 'tool' else m.content }}" + TOOL_CALLS,
 )
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 4.0, "low_freq_factor": 1.0,
                "high_freq_factor": 4.0, "original_max_position_embeddings": 64}  # fmt: skip
@@ -22,10 +30,11 @@ VARIANTS = {
 }
 
 
-def build(variant, folder, dtype=torch.float32):
+def build(variant, folder, dtype=torch.float32, tools=False):
     vocabulary = {token: i for i, token in enumerate(sorted(ByteLevel.alphabet()) + CONTROLS)}
     tokenizer = transformers.Qwen2Tokenizer(vocabulary, [], eos_token=CONTROLS[2], extra_special_tokens=CONTROLS)
-    tokenizer.chat_template = TEMPLATE
+    tokenizer.chat_template = TOOLS_TEMPLATE if tools else TEMPLATE
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"] * tools)
     tokenizer.save_pretrained(folder)
     model_type, extra = VARIANTS[variant]
     config = transformers.AutoConfig.for_model(
@@ -56,13 +65,16 @@ def reference(folder, prompt, max_tokens, **options):
     return [token for token in tokens[0, inputs["input_ids"].shape[1] :].tolist() if token != tokenizer.eos_token_id]
 
 
-def thinker(folder, **settings):
-    spec = omni.StageSpec(
+def spec(folder):
+    return omni.StageSpec(
         name="thinker",
         load=lambda context: ChatThinker(context, folder),
-        inputs={"messages": omni.Port("list")},
-        outputs={"text": omni.Port("text"), "tokens": omni.Port("list")},
+        inputs={"messages": omni.Port("list"), "tools": omni.Port("list", optional=True)},
+        outputs=THINKER_OUTPUTS,
         sampling=TextSampling,
-        settings=frozenset(settings),
+        settings=THINKER_SETTINGS,
     )
-    return omni.Pipeline(omni.Graph([spec]), runtime="local", overrides={"thinker": settings})
+
+
+def thinker(folder, **settings):
+    return omni.Pipeline(omni.Graph([spec(folder)]), runtime="local", overrides={"thinker": settings})

@@ -8,6 +8,7 @@ import omni
 from omni.engine import scheduler
 from omni.engine.attention import paged_attention
 from omni.engine.autoregressive import AutoregressiveStage, Rows
+from omni.engine.cache import KVCache
 from omni.engine.decoder import Decoder
 from omni.engine.weights import Weights
 from tests.omni.engine import checkpoints
@@ -84,7 +85,7 @@ def test_a_talker_fits_rows_in_as_they_come_and_several_codes_out(tiny):
             super().receive(task, payload)
             task.state.known = task.state.computed + 1
 
-        def embed(self, task, span):
+        def embed(self, task, span, lane):
             return Rows(embed(task.inbox[0]["row"], task.state.codes)[None])
 
         def predict(self, pieces):
@@ -105,3 +106,20 @@ def test_a_talker_fits_rows_in_as_they_come_and_several_codes_out(tiny):
     with omni.Pipeline(omni.Graph([source, Talker]), runtime="local") as pipeline:
         for stream in [pipeline.stream(inputs={"pause": pause}) for pause in (0, 0.01)]:
             assert torch.equal(omni.events.collect(list(stream)).outputs["codes"], torch.stack(expected[1:]))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_pages_in_bfloat16_bear_keys_in_the_hundreds(device):
+    noise = torch.Generator().manual_seed(0)
+    query, key_value = (torch.randn(40, heads, 64, generator=noise) for heads in (4, 4))
+    key_value[:, :2] += 100 * torch.randn(2, 64, generator=noise)  # as the bias of Qwen2's keys does
+    query, key_value = query.to(device, torch.bfloat16), key_value.to(device, torch.bfloat16)
+    cache = KVCache(1, 1, 2, 64, torch.bfloat16, torch.device(device))
+    got = [
+        paged_attention(cache, cache.lay_out([(rows, [0, 1])], True), 0, query[rows], key_value[rows])
+        for rows in (range(39), range(39, 40))
+    ]
+    keys, values = key_value.double().transpose(0, 1).chunk(2)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    expected = attend(query.double().transpose(0, 1), keys, values, is_causal=True, enable_gqa=True)
+    torch.testing.assert_close(torch.cat(got).double(), expected.transpose(0, 1).flatten(1), atol=0.02, rtol=0.01)

@@ -1,46 +1,112 @@
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from omni.engine.scheduler import Scheduler, Sequence
+
+SIZE = 4
 
 
 def advance(scheduler):
     batch = scheduler.schedule()
     spans = [scheduler.span(sequence) for sequence in batch]
     for sequence, span in zip(batch, spans, strict=True):
-        sequence.computed = span.stop
+        scheduler.advance(sequence, span)
         sequence.known = max(sequence.known, min(span.stop + 1, sequence.limit))
     return batch, spans
 
 
-@given(
-    st.lists(st.tuples(st.integers(1, 20), st.integers(0, 12), st.booleans()), max_size=20),
-    st.integers(8, 20),
-    st.integers(1, 4),
-    st.integers(1, 9),
-)
-def test_any_mix_finishes_within_its_limits_and_frees_every_block(arrivals, blocks, max_batch, chunk):
-    scheduler, live = Scheduler(blocks, 4, max_batch, chunk), []
-    while arrivals or live:
-        if arrivals:
-            prompt, reply, abort_oldest = arrivals.pop()
-            if abort_oldest and live:
-                scheduler.remove(live.pop(0))
-            live.append(Sequence(limit=prompt + reply, known=prompt))
-            scheduler.add(live[-1])
+class Simulation:
+    """Each slot of a pretend cache holds all the tokens that led to it, so a wrong or stale block shows."""
+
+    def __init__(self, scheduler):
+        self.scheduler, self.slots, self.tokens = scheduler, {}, {}
+
+    def add(self, topic, prompt, reply, width):
+        lanes = {lane: [] for lane in range(width)} if width > 1 else {}
+        sequence = Sequence(limit=prompt + reply, known=prompt, fork=(prompt - 1) // SIZE * SIZE, lanes=lanes)
+        tokens = {lane: [row // 6 and topic for row in range(prompt)] + [10 + lane] * reply for lane in range(width)}
+        sequence.content = lambda rows: bytes(tokens[0][rows.start : rows.stop])
+        try:
+            self.scheduler.add(sequence)
+            self.tokens[sequence] = tokens
+        except ValueError:
+            assert width > 1
+
+    def remove(self, sequence):
+        self.scheduler.remove(sequence)
+        del self.tokens[sequence]
+
+    def step(self):
+        scheduler, oldest = self.scheduler, next(iter(self.tokens))
+        before = oldest.computed
         batch, spans = advance(scheduler)
-        assert 0 < len(batch) <= max_batch
-        assert sum(len(span) for span in spans if len(span) > 1) <= chunk
-        assert all(span[0] // chunk == span[-1] // chunk for span in spans)
-        owned = [block for sequence in live for block in sequence.blocks]
-        assert len(owned) == len(set(owned)) == scheduler.blocks_used
+        assert batch and oldest.computed >= before
+        tables = [sequence.tables(span) for sequence, span in zip(batch, spans, strict=True)]
+        assert sum(map(len, tables)) <= scheduler.max_batch or len(batch) == 1
+        prefills = [len(span) * len(table) for span, table in zip(spans, tables, strict=True) if len(span) > 1]
+        assert sum(prefills) <= scheduler.prefill_chunk or len(prefills) == 1
+        for sequence, span, table in zip(batch, spans, tables, strict=True):
+            for lane, blocks in table.items():
+                for row in range(span.stop):
+                    slot, history = (blocks[row // SIZE], row % SIZE), self.tokens[sequence][lane][: row + 1]
+                    if row in span:
+                        self.slots[slot] = history
+                    assert self.slots[slot] == history
+        held = {block for each in self.tokens for own in [each.blocks, *each.lanes.values()] for block in own}
+        assert len(held) == scheduler.blocks_used and held <= set(range(scheduler.blocks))
         for sequence in batch:
-            assert len(sequence.blocks) == -(-sequence.computed // 4)
             if sequence.computed == sequence.limit:
-                scheduler.remove(sequence)
-                live.remove(sequence)
-    assert scheduler.blocks_used == 0
+                self.remove(sequence)
+
+
+ARRIVAL = st.tuples(st.integers(1, 2), st.integers(1, 20), st.integers(0, 12), st.sampled_from([1, 1, 1, 2, 3]))
+
+
+@settings(max_examples=400)
+@given(
+    st.lists(st.tuples(ARRIVAL, st.none() | st.integers(0, 9), st.integers(0, 3)), max_size=20),
+    st.builds(
+        Scheduler, st.integers(8, 16), st.just(SIZE), st.integers(1, 4), st.integers(1, 9), st.booleans(), st.booleans()
+    ),
+)
+def test_any_mix_reads_its_own_rows_finishes_and_frees_every_block(arrivals, scheduler):
+    simulation = Simulation(scheduler)
+    for arrival, aborted, steps in arrivals:
+        if aborted is not None and aborted < len(simulation.tokens):
+            simulation.remove(list(simulation.tokens)[aborted])
+        simulation.add(*arrival)
+        for _ in range(steps):
+            if simulation.tokens:
+                simulation.step()
+    for _ in range(20 * 32 * 20):
+        if simulation.tokens:
+            simulation.step()
+    assert not simulation.tokens and scheduler.blocks_used == 0
+    assert scheduler.overcommit or not scheduler.pauses
+
+
+@pytest.mark.parametrize(("overcommit", "together", "pauses"), [(False, 1, 0), (True, 4, 3)])
+def test_overcommitting_packs_more_and_pauses_the_youngest(overcommit, together, pauses):
+    simulation = Simulation(Scheduler(8, SIZE, 8, 32, overcommit, prefix_cache=False))
+    for _ in range(4):
+        simulation.add(1, 2, 30, 1)
+    first = next(iter(simulation.tokens))
+    simulation.step()
+    assert len(simulation.scheduler.running) == together
+    while first in simulation.tokens:
+        simulation.step()
+    assert simulation.scheduler.pauses == pauses
+
+
+def test_requests_that_come_together_share_their_prefix():
+    simulation = Simulation(Scheduler(99, SIZE, 8, 8))
+    simulation.add(1, 41, 1, 1)
+    simulation.add(1, 41, 1, 1)
+    sequences = list(simulation.tokens)
+    while simulation.tokens:
+        simulation.step()
+    assert sum(sequence.reused for sequence in sequences) == 40
 
 
 def test_a_sequence_that_waits_for_input_takes_no_slot():

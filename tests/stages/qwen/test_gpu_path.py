@@ -115,6 +115,8 @@ def test_parity_on_cuda_with_graphs(pipeline, oracle, cases, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     assert {stage["device"][:4] for stage in by_name(pipeline.stats()).values()} == {"cuda"}
     assert_parity(pipeline, oracle, cases, 1e-3)
+    if oracle.family == tiny.Q25:  # Qwen3's grouped product has a kernel for bfloat16 alone
+        assert all(graphed.enabled for graphed in graphs_of(pipeline))
 
 
 @pytest.mark.gpu

@@ -81,10 +81,13 @@ def chat_template(family):
         + json.dumps(slots)
         + " %}"
         + fallback
-        + "{% for turn in messages %}{{ '<|im_start|>' ~ turn.role ~ '\\n' }}"
+        + "{% if tools %}{{ '<|im_start|>system\\n' ~ tools | tojson ~ '<|im_end|>\\n' }}{% endif %}"
+        + "{% for turn in messages %}{{ '<|im_start|>' ~ turn.role.replace('tool', 'user') ~ '\\n' }}"
         "{% if turn.content is string %}{{ turn.content }}{% else %}"
         "{% for part in turn.content %}{{ part.text if part.type == 'text' else slots[part.type] }}"
-        "{% endfor %}{% endif %}{{ '<|im_end|>\\n' }}{% endfor %}"
+        "{% endfor %}{% endif %}"
+        "{% for call in turn.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+        "{{ '<|im_end|>\\n' }}{% endfor %}"
         "{{ '<|im_start|>assistant\\n' if add_generation_prompt else '' }}"
     )
 

@@ -1,0 +1,1 @@
+"""The Open Inference Protocol (KServe v2), over HTTP and gRPC, as a translation of the one event stream."""

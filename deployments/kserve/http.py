@@ -1,0 +1,140 @@
+"""The routes under /v2, with the extension for binary tensors."""
+
+import asyncio
+import json
+from typing import Any
+
+from fastapi import APIRouter, Request
+from fastapi.responses import JSONResponse, Response
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+from starlette.exceptions import HTTPException
+
+import omni
+from deployments.bodies import parse_json, read_body
+from deployments.kserve import tensors
+from deployments.kserve.model import SERVER, VERSION, Model
+from deployments.kserve.tensors import Tensor, refusal
+from omni.errors import explain, quote
+
+HEADER = "Inference-Header-Content-Length"
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class _Output(_Strict):
+    name: str
+    parameters: dict[str, Any] = {}
+
+
+class _Input(_Output):
+    datatype: Any = None
+    shape: Any = None
+    data: Any = None
+
+
+class _Form(_Strict):
+    """Checked apart from _Input, so that the error can name the tensor."""
+
+    datatype: str
+    shape: list[StrictInt]
+    binary_data_size: StrictInt | None = Field(None, ge=0)
+
+
+class _Body(_Strict):
+    id: str = Field("", max_length=1024)
+    parameters: dict[str, Any] = {}
+    inputs: list[_Input] = Field([], max_length=1024)
+    outputs: list[_Output] = Field([], max_length=64)
+
+
+def routes(model: Model) -> APIRouter:
+    router = APIRouter(prefix="/v2")
+
+    def check(path: str) -> None:
+        name, _, model_version = path.partition("/versions/")
+        model.check(name, model_version)
+
+    @router.get("")
+    async def server() -> Response:
+        return JSONResponse(SERVER)
+
+    @router.get("/health/live")
+    async def live() -> Response:
+        return JSONResponse({"live": True})
+
+    @router.get("/health/ready")
+    async def ready() -> Response:
+        healthy = model.pipeline.healthy
+        return JSONResponse({"ready": healthy}, 200 if healthy else 503)
+
+    @router.get("/models/{path:path}")
+    async def describe(path: str) -> Response:
+        name, _, last = path.rpartition("/")
+        if path == model.name or last not in ("ready", "config"):
+            check(path)
+            return JSONResponse(model.metadata())
+        check(name)
+        return await ready() if last == "ready" else JSONResponse(model.configuration())
+
+    @router.post("/models/{path:path}/infer")
+    async def infer(path: str, http: Request) -> Response:
+        check(path)
+        if http.headers.get("content-encoding", "identity") != "identity":
+            raise HTTPException(415, "compressed bodies are not supported; turn compression off")
+        data = await read_body(http, model.pipeline.config.limits.max_input_mb)
+        body, request = await asyncio.to_thread(_parse, model, data, http.headers.get(HEADER))
+        return await asyncio.to_thread(_answer, model, body, await model.infer(request))
+
+    return router
+
+
+def _parse(model: Model, data: bytearray, header: str | None) -> tuple[_Body, omni.Request]:
+    if header is not None and not (header.isdecimal() and len(header) < 12 and int(header) <= len(data)):
+        raise omni.InvalidRequest(f"{HEADER} must be the length of the body's JSON part, not {quote(header)}")
+    at = len(data) if header is None else int(header)
+    try:
+        body = _Body.model_validate(parse_json(data[:at]))
+    except ValidationError as error:
+        raise omni.InvalidRequest(*explain(error)) from None
+    given = []
+    for each in body.inputs:
+        try:
+            form = _Form.model_validate(each.parameters | {"datatype": each.datatype, "shape": each.shape})
+        except ValidationError as error:
+            raise refusal(each.name, f"is malformed: {explain(error)[0]}") from None
+        values = each.data
+        if form.binary_data_size is not None:
+            values, at = bytes(data[at : at + form.binary_data_size]), at + form.binary_data_size
+        if not isinstance(values, list | bytes) or at > len(data):
+            raise refusal(each.name, "lacks its values; give a list as data, or as many bytes as binary_data_size")
+        given.append(tensors.read(each.name, form.datatype, form.shape, values))
+    if at < len(data):
+        raise omni.InvalidRequest(f"{len(data) - at} bytes of the body belong to no tensor; check binary_data_size")
+    for output in body.outputs:
+        for key in output.parameters.keys() - {"binary_data"}:
+            raise refusal(output.name, f"has the parameter {quote(key)}, which is not supported; remove it")
+    parameters = {key: value for key, value in body.parameters.items() if key != "binary_data_output"}
+    return body, model.request(given, [output.name for output in body.outputs], parameters)
+
+
+def _answer(model: Model, body: _Body, made: list[Tensor]) -> Response:
+    asked = {output.name: output.parameters for output in body.outputs}
+    outputs, raw = [], []
+    for tensor in made:
+        parameters = {"sample_rate": tensor.sample_rate} if tensor.sample_rate else {}
+        entry: dict[str, Any] = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.values.shape}
+        if asked.get(tensor.name, {}).get("binary_data", body.parameters.get("binary_data_output")):
+            raw.append(tensor.raw())
+            parameters["binary_data_size"] = len(raw[-1])
+        else:
+            entry["data"] = tensor.listed()
+        outputs.append(entry | ({"parameters": parameters} if parameters else {}))
+    head = {"model_name": model.name, "model_version": VERSION, "outputs": outputs} | (
+        {"id": body.id} if body.id else {}
+    )
+    text = json.dumps(head).encode()
+    if not raw:
+        return Response(text, media_type="application/json")
+    return Response(b"".join([text, *raw]), headers={HEADER: str(len(text))}, media_type="application/octet-stream")

@@ -1,0 +1,188 @@
+"""What a controller works with: it submits tasks to stages, and says what reaches the caller."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from omni import payload
+from omni.admission import PLAIN_FIELDS, admit, draw_seed, own_sampling
+from omni.config import Config
+from omni.control.call import Call
+from omni.errors import Overloaded
+from omni.events import (
+    AudioDelta,
+    Choice,
+    Done,
+    Ending,
+    Event,
+    Reply,
+    TensorDelta,
+    TextDelta,
+    Timings,
+    Transcript,
+    Usage,
+)
+from omni.graph import Graph
+from omni.request import Request, as_request
+from omni.runtime.flight import EVENT_BYTES, Flight
+from omni.runtime.router import Router
+from omni.sentences import first_part
+from omni.shaping import Shaper
+from omni.stream import Stream
+
+MAX_CALLS_AT_ONCE = 64
+MAX_CALLS = 4096
+
+
+class Run:
+    """One request under a controller. Text passed to `send` or `say` is spoken if the request asks for audio."""
+
+    def __init__(
+        self,
+        request: Request,
+        defaults: Mapping[str, Mapping[str, Any]],
+        flight: Flight,
+        router: Router,
+        graph: Graph,
+        config: Config,
+    ) -> None:
+        self.request = request
+        self._defaults = defaults
+        self._flight = flight
+        self._router = router
+        self._graph = graph
+        self._config = config
+        self._seed = draw_seed(request)
+        self._wanted = request.modalities or graph.outputs
+        self._calls: list[Call] = []
+        self._ids = itertools.count()
+        self._index = itertools.count()
+        self._first: dict[type, float] = {}
+        self._ending = Ending("stop")
+        self._unspoken = ""
+        self._spoken = 0  # characters put in `_parts`
+        self._parts: asyncio.Queue[tuple[int, str] | None] = asyncio.Queue()
+        self._samples = 0
+
+    def submit(self, stage: str, /, **fields: Any) -> Call:
+        """Start a task that ends at `stage`: the caller's request with `fields` on top.
+
+        Give `messages` or `inputs` to replace what the caller sent. Each task gets the next seed.
+        """
+        if len(self._calls) >= MAX_CALLS or sum(call.running for call in self._calls) >= MAX_CALLS_AT_ONCE:
+            raise Overloaded(f"a controller may run {MAX_CALLS_AT_ONCE} tasks at once, and {MAX_CALLS} in all")
+        request = self._request(len(self._calls), {"modalities": self._graph.outputs_of(stage)} | fields)
+        stream = self._start(request)
+        stream._shaper = Shaper(request.stream_step)
+        call = Call(stream, draw_seed(request), self._flight.mailbox.accept, partial(self.submit, stage, **fields))
+        self._calls.append(call)
+        return call
+
+    def send(self, output: Event | Choice) -> None:
+        """Pass on one of a task's events, or a whole Reply or Choice."""
+        if isinstance(output, Choice):
+            if isinstance(output, Reply) and output.transcript is not None:
+                self._put(Transcript("", 0, output.transcript))
+            self._say(TextDelta("", 0, output.text, output.tokens, output.logprobs), more=False)
+            for call in output.tool_calls:
+                self._put(replace(call, choice=0))
+            if isinstance(output, Reply):
+                for name, value in output.outputs.items():
+                    self._put(TensorDelta("", 0, name, value))
+                if output.audio:
+                    self.send(AudioDelta("", 0, output.audio.samples, output.audio.sample_rate, 0, 0))
+            self._ending = Ending(output.finish_reason, output.cumulative_logprob)
+        elif isinstance(output, Done):
+            self._ending = replace(
+                output.endings[0] if output.endings else self._ending, finish_reason=output.finish_reason
+            )
+        elif isinstance(output, TextDelta):
+            self._say(replace(output, choice=0), more=True)
+        elif isinstance(output, AudioDelta):
+            offset, self._samples = self._samples, self._samples + len(output.samples)
+            self._put(replace(output, offset=offset), output.samples.nbytes)
+        elif isinstance(output, Event):
+            self._put(output, payload.size(getattr(output, "value", None)))
+        else:
+            raise TypeError(f"send takes an event or a reply, not {type(output).__name__}; for a string use say")
+
+    def say(self, text: str, *, more: bool = False) -> None:
+        """Add text to the reply. With `more`, an unfinished sentence waits for its end before it is spoken."""
+        self._say(TextDelta("", 0, text), more)
+
+    def _say(self, delta: TextDelta, more: bool) -> None:
+        if (delta.text or delta.tokens) and "text" in self._wanted:
+            if not self.request.logprobs and not own_sampling(self.request).get("thinker", {}).get("logprobs"):
+                delta = replace(delta, logprobs=())  # the controller's own business
+            self._put(delta, len(delta.text))
+        self._unspoken += delta.text
+        while cut := first_part(self._unspoken, clauses=not self._spoken) if more else len(self._unspoken):
+            part, self._unspoken = self._unspoken[:cut], self._unspoken[cut:]
+            if "audio" in self._wanted and any(map(str.isalnum, part)):
+                self._parts.put_nowait((self._spoken, part))
+            self._spoken += cut
+
+    def _put(self, event: Event, size: int = 0) -> None:
+        self._first.setdefault(type(event), time.monotonic() - self._flight.started)
+        self._flight.mailbox.accept()
+        self._flight.mailbox.put(
+            replace(event, request_id=self._flight.id, index=next(self._index)), size + EVENT_BYTES
+        )
+        self._router.check_unread(self._flight)
+
+    def _request(self, number: int, fields: dict[str, Any]) -> Request:
+        sampling = {stage: dict(values) for stage, values in self._defaults.items()}
+        for layer in (self.request, Request(**fields)):
+            for stage, values in own_sampling(layer).items():
+                sampling[stage] = sampling.get(stage, {}) | values
+        base: dict[str, Any] = {"seed": self._seed + number if self._seed < 1 << 63 else self._seed - number}
+        if fields.keys() & {"messages", "inputs"}:
+            base |= {"messages": [], "inputs": {}, "tools": []}
+        settled = dict.fromkeys([*PLAIN_FIELDS, "id", "controller"]) | {"sampling": sampling}
+        return as_request(self.request, **base | fields | settled)
+
+    def _start(self, request: Request) -> Stream:
+        name = f"{self._flight.id} {next(self._ids)}"  # no caller's id has a space
+        return self._router.submit(name, *admit(request, self._graph, self._config), nested=True)
+
+    async def _speak(self) -> None:
+        """Each part is a request of its own, one after the other."""
+        # A thinker that takes the text as its reply says the first part in the conversation's context.
+        in_context = any({"text", "messages"} <= spec.inputs.keys() for spec in self._graph.stages.values())
+        for number in itertools.count():
+            if (part := await self._parts.get()) is None:
+                return
+            start, text = part
+            context = (
+                {"messages": self.request.messages, "tools": self.request.tools} if in_context and not number else {}
+            )
+            fields = {"inputs": {"text": text}, "modalities": ["audio"], "n": 1, "beam_width": 1, **context}
+            request = self._request(number, fields)
+            if not in_context:
+                request = request.model_copy(update={"sampling": request.sampling | {"thinker": {}}})
+            async with self._start(request) as events:
+                async for event in events:
+                    if isinstance(event, AudioDelta):
+                        self.send(replace(event, text_end=start + event.text_end))
+
+    def _end_text(self, reason: str | None) -> None:
+        self.say("")
+        self._parts.put_nowait(None)
+        self._cancel_calls()
+        self._ending = replace(self._ending, finish_reason=reason or self._ending.finish_reason)
+
+    def _cancel_calls(self) -> None:
+        for call in self._calls:
+            call.cancel()
+
+    def _done(self) -> Done:
+        usage = Usage(*map(sum, zip(*(vars(call.usage).values() for call in self._calls), strict=True)))
+        timings = Timings(
+            self._first.get(TextDelta), self._first.get(AudioDelta), time.monotonic() - self._flight.started
+        )
+        head = (self._flight.id, next(self._index))
+        return Done(*head, self._ending.finish_reason, usage, timings, self._seed, (self._ending,))

@@ -1,0 +1,83 @@
+"""Runs a pipeline's controllers, on one event loop of their own."""
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+import threading
+
+from omni.admission import admit, own_sampling
+from omni.config import Config
+from omni.control.controller import Controller
+from omni.control.run import Run
+from omni.errors import InvalidRequest, OmniError, StageError
+from omni.graph import Graph
+from omni.request import Request
+from omni.runtime.flight import Flight
+from omni.runtime.router import Router
+from omni.stream import Stream
+
+STOP_SECONDS = 5
+
+log = logging.getLogger(__name__)
+
+
+class Runner:
+    def __init__(self, router: Router, graph: Graph, config: Config) -> None:
+        self._router = router
+        self._graph = graph
+        self._config = config
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._serve, name="omni-controllers", daemon=True)
+        self._thread.start()
+
+    def start(self, request_id: str, request: Request, controller: Controller) -> Stream:
+        if any(values.get("n", 1) > 1 for values in own_sampling(request).values()):
+            raise InvalidRequest("a controller gives one reply; leave out n", "n")
+        admit(request, self._graph, self._config)  # what is wrong without a controller is wrong with one
+        flight, stream = self._router.open(request_id)
+        run = Run(request, controller.sampling, flight, self._router, self._graph, self._config)
+        # In an empty context, so that the run is no part of the Serve request that started it.
+        future = contextvars.Context().run(
+            asyncio.run_coroutine_threadsafe, self._run(run, controller, flight), self._loop
+        )
+        flight.on_abort = future.cancel
+        if flight.mailbox.ended:
+            future.cancel()
+        return stream
+
+    async def _run(self, run: Run, controller: Controller, flight: Flight) -> None:
+        async def steer() -> None:
+            try:
+                reason = await controller.function(run, **controller.options)
+            except SystemExit as error:  # it would end the loop, and every other controller with it
+                raise RuntimeError("it called exit") from error
+            if not isinstance(reason, str | None):
+                raise TypeError(f"it returns a finish reason or None, not {type(reason).__name__}; use run.send")
+            run._end_text(reason)
+
+        tasks = [asyncio.create_task(steer()), asyncio.create_task(run._speak())]
+        try:
+            await asyncio.gather(*tasks)
+            flight.mailbox.accept()
+            self._router.finish(flight, run._done())
+        except OmniError as error:
+            self._router.fail(flight, error)
+        except (Exception, asyncio.CancelledError) as error:
+            if not flight.mailbox.ended:
+                log.exception("controller %s failed on request %s", controller.name, flight.id)
+            failure = f"controller {controller.name} failed on request {flight.id}: {type(error).__name__}: {error}"
+            self._router.fail(flight, StageError(failure))
+        finally:
+            for task in tasks:
+                task.cancel()
+            run._cancel_calls()
+
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # which cancels what is left, and closes it
+            runner.get_loop().run_forever()
+
+    def close(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join(STOP_SECONDS)

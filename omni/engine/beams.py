@@ -1,0 +1,66 @@
+"""Beam search by transformers' rules, with its default `early_stopping=False`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from omni.engine.sampler import Score
+
+_DEAD = -1e9
+
+
+class Pick(NamedTuple):
+    """A token for one lane."""
+
+    lane: int
+    token: int
+    score: Score | None = None
+    total: float = 0.0  # of a beam: the sum that the search ranks it by
+
+
+@dataclass(frozen=True)
+class Beam:
+    tokens: tuple[int, ...] = ()
+    scores: tuple[Score | None, ...] = ()
+    total: float = 0.0
+
+
+class BeamSearch:
+    def __init__(
+        self, width: int, length_penalty: float, end_tokens: int, ends: Callable[[Sequence[int]], bool]
+    ) -> None:
+        self.live = [Beam(total=_DEAD if lane else 0) for lane in range(width)]  # alike at first, so one counts
+        self.finished: list[Beam] = []  # best first
+        self._length_penalty = length_penalty
+        self._ends = ends
+        self._considered = max(2, 1 + end_tokens) * width  # enough that `width` of them go on
+
+    def candidates(self, logprobs: Tensor) -> list[Pick]:
+        """logprobs [width, vocabulary] -> the best continuations, best first."""
+        totals = logprobs + torch.tensor([beam.total for beam in self.live], device=logprobs.device)[:, None]
+        best, places = (each.tolist() for each in totals.flatten().topk(self._considered))
+        size = logprobs.shape[1]
+        return [Pick(place // size, place % size, None, total) for place, total in zip(places, best, strict=True)]
+
+    def advance(self, picks: Sequence[Pick]) -> list[int] | None:
+        """For each lane, the lane whose past it now continues. None when the search is over."""
+        width, going = len(self.live), []
+        for rank, pick in enumerate(picks):
+            parent = self.live[pick.lane]
+            beam = Beam((*parent.tokens, pick.token), (*parent.scores, pick.score), pick.total)
+            if not self._ends(beam.tokens):
+                going.append((pick.lane, beam))
+            elif rank < width:
+                self.finished.append(beam)
+        self.finished = sorted(self.finished, key=self._merit, reverse=True)[:width]
+        if not going or (len(self.finished) == width and self._merit(going[0][1]) <= self._merit(self.finished[-1])):
+            return None
+        going += [(going[0][0], replace(going[0][1], total=_DEAD))] * width  # stop strings may have ended most
+        self.live = [beam for _, beam in going[:width]]
+        return [lane for lane, _ in going[:width]]
+
+    def _merit(self, beam: Beam) -> float:
+        return float(beam.total / len(beam.tokens) ** self._length_penalty)
