@@ -45,7 +45,7 @@ def bind(config: omni.Config, wait: bool, graph: omni.Graph | None = None) -> se
     """
     deployment = serve.deployment(
         name="Omni",
-        max_ongoing_requests=config.limits.max_requests + _SPARE_CALLS,
+        max_ongoing_requests=config.limits.max_requests + config.limits.max_sockets + _SPARE_CALLS,
         max_queued_requests=config.limits.max_requests,
         max_constructor_retry_count=1,  # a second try would meet the same config
         graceful_shutdown_wait_loop_s=0.2,

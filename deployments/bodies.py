@@ -1,12 +1,37 @@
-"""Request bodies, read within their limits."""
+"""What clients send, read within its limits."""
 
 import json
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import Request
+from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.exceptions import HTTPException
 
 import omni
+from omni.errors import explain
+
+MAX_NESTING = 64
+MAX_VALUES = 1 << 20  # in one JSON text, counted by commas and brackets; parsing holds the interpreter
+
+Shape = TypeVar("Shape", bound=BaseModel)
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+def validated(shape: type[Shape], data: Any, prefix: str = "") -> Shape:
+    try:
+        return shape.model_validate(data)
+    except ValidationError as error:
+        raise omni.InvalidRequest(*explain(error, prefix)) from None
+
+
+def present(data: Any, what: str = "the request body") -> dict[str, Any]:
+    """A JSON object without its nulls, which clients send for what they leave unset."""
+    if not isinstance(data, dict):
+        raise omni.InvalidRequest(f"{what} must be a JSON object")
+    return {key: value for key, value in data.items() if value is not None}
 
 
 async def read_body(http: Request, max_mb: float) -> bytearray:
@@ -22,8 +47,19 @@ async def read_body(http: Request, max_mb: float) -> bytearray:
     return body
 
 
-def parse_json(body: bytearray) -> Any:
+def parse_json(body: bytes | bytearray, max_values: int = MAX_VALUES) -> Any:
+    if body.count(b",") + body.count(b"[") > max_values:
+        raise omni.InvalidRequest(f"the JSON has over {max_values} values; send less", code="invalid_json")
+    too_deep = omni.InvalidRequest(f"the JSON is nested over {MAX_NESTING} deep; flatten it", code="invalid_json")
     try:
-        return json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise omni.InvalidRequest(f"the request body is not valid JSON: {error}", code="invalid_json") from None
+        data = json.loads(body)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise omni.InvalidRequest(f"this is not valid JSON: {error}", code="invalid_json") from None
+    level = [data]
+    for _ in range(MAX_NESTING + 1):
+        inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        if not (level := [value for values in inner for value in values if isinstance(value, dict | list)]):
+            return data
+    raise too_deep

@@ -32,6 +32,11 @@ class Runtime(enum.StrEnum):
     local = "local"
 
 
+class Dialect(enum.StrEnum):
+    openai = "openai"
+    vllm_omni = "vllm-omni"
+
+
 _MODEL_HELP = "lite, echo, a hub id or folder, a pipeline YAML file, or module:attribute."
 Settings = Annotated[
     list[str] | None,
@@ -104,6 +109,7 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
     api_key: Annotated[str | None, typer.Option(help="Ask clients for this key; OMNI_API_KEY sets it too.")] = None,
+    dialect: Annotated[Dialect | None, typer.Option(help="Whose defaults and stream shape /v1 has.")] = None,
     grpc_port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="Also serve gRPC, on every interface.")
     ] = None,
@@ -114,7 +120,11 @@ def serve(
     ray_address: RayAddress = None,
 ) -> None:
     """Serve the OpenAI API, the Open Inference Protocol and Serve handles, until Ctrl-C."""
-    flags = {"served_model_name": served_model_name, "server.api_key": api_key}
+    flags = {
+        "served_model_name": served_model_name,
+        "server.api_key": api_key,
+        "server.dialect": dialect and dialect.value,
+    }
     overrides = dict(map(parse_override, settings or ()))
     config = load_config(model, overrides | {key: value for key, value in flags.items() if value is not None})
     registered(config)
@@ -126,6 +136,8 @@ def serve(
 
     with serving(config, Place(host, port, grpc_port, name, route_prefix), ray_address, _note) as url:
         _note(f"Serving {config.served_name} at {url}/{'v1' if 'messages' in graph.inputs else 'v2'} (Ctrl-C stops it)")
+        if "messages" in graph.inputs:
+            _note(f"Talk to it at {url}/")
         while True:
             time.sleep(3600)
 

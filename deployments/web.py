@@ -1,45 +1,44 @@
-"""The HTTP routes of a pipeline. Nothing here needs Ray."""
+"""The routes and sockets of a pipeline. Nothing here needs Ray."""
 
 import asyncio
 import time
 
-from fastapi import FastAPI, Request
+from fastapi import APIRouter, FastAPI, Request
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
 
 import omni
-from deployments.bodies import parse_json, read_body
+from deployments import playground
+from deployments.bodies import parse_json, present, read_body
+from deployments.fetch import fetch_media
 from deployments.guard import Guard
 from deployments.kserve import http as kserve
 from deployments.kserve.model import Model
-from deployments.openai import chat, errors
-from deployments.openai.schema import parse_chat
+from deployments.openai import audio, errors
+from deployments.openai.chat import Completion
+from deployments.openai.memory import Transcripts
+from deployments.openai.realtime.session import Session
+from deployments.openai.schema import audio_ids
+from deployments.sockets import Sockets
+from deployments.vllm_omni.chat import VllmCompletion
+from deployments.vllm_omni.speech import SpeechStream
+from deployments.vllm_omni.video import VideoChat
+from omni.request import MEDIA_INPUTS
 
 
 def create_app(pipeline: omni.Pipeline) -> FastAPI:
+    server, transcripts, sockets = pipeline.config.server, Transcripts(), Sockets(pipeline)
     app = FastAPI(openapi_url=None)  # FastAPI's own pages would load scripts from other hosts
     app.add_exception_handler(omni.OmniError, errors.handle)
     app.add_exception_handler(HTTPException, errors.handle)
-    app.add_middleware(Guard, config=pipeline.config.server)
+    app.add_middleware(Guard, config=server)
+    if server.origins:  # outside the guard, since a browser's preflight carries no key
+        app.add_middleware(CORSMiddleware, allow_origins=server.origins, allow_methods=["*"], allow_headers=["*"])
+    for prefix, dialect in [("/v1", server.dialect), ("/vllm-omni/v1", "vllm-omni")]:
+        app.include_router(_version_one(pipeline, dialect, transcripts, sockets), prefix=prefix)
     app.include_router(kserve.routes(Model(pipeline)))
-    name = pipeline.config.served_name
-    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "ray-omni"}
-
-    @app.post("/v1/chat/completions")
-    async def chat_completions(http: Request) -> Response:
-        body = await read_body(http, pipeline.config.limits.max_input_mb)
-        call = await asyncio.to_thread(lambda: parse_chat(parse_json(body), name, list(pipeline.graph.stages)))
-        return await chat.complete(pipeline, call)
-
-    @app.get("/v1/models")
-    async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
-
-    @app.get("/v1/models/{model:path}")
-    async def model(model: str) -> Response:
-        if model != name:
-            raise errors.unknown_model(model, name)
-        return JSONResponse(card)
+    app.add_api_route("/", playground.page)
 
     @app.get("/health")
     async def health() -> Response:
@@ -55,3 +54,38 @@ def create_app(pipeline: omni.Pipeline) -> FastAPI:
         return JSONResponse(pipeline.stats())
 
     return app
+
+
+def _version_one(pipeline: omni.Pipeline, dialect: str, transcripts: Transcripts, sockets: Sockets) -> APIRouter:
+    router, name, graph = APIRouter(), pipeline.config.served_name, pipeline.graph
+    completion = Completion if dialect == "openai" else VllmCompletion
+    router.include_router(audio.routes(pipeline, "mp3" if dialect == "openai" else "wav"))
+    router.add_api_websocket_route("/realtime", sockets.route(Session))
+    router.add_api_websocket_route("/video/chat/stream", sockets.route(VideoChat))
+    router.add_api_websocket_route("/audio/speech/stream", sockets.route(SpeechStream))
+    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "ray-omni"}
+    card["input_modalities"] = [
+        kind for kind, port in ({"text": "messages"} | MEDIA_INPUTS).items() if port in graph.inputs
+    ]
+    card["output_modalities"] = [kind for kind in ("text", "audio") if kind in graph.outputs]
+
+    @router.post("/chat/completions")
+    async def chat_completions(http: Request) -> Response:
+        data = present(await asyncio.to_thread(parse_json, await read_body(http, pipeline.config.limits.max_input_mb)))
+        await fetch_media(data.get("messages"), pipeline.config)
+        earlier = {
+            each: text for each in audio_ids(data.get("messages")) if (text := transcripts.get(each)) is not None
+        }
+        return await (await asyncio.to_thread(completion, data, pipeline, transcripts, earlier)).respond()
+
+    @router.get("/models")
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": [card]})
+
+    @router.get("/models/{model:path}")
+    async def model(model: str) -> Response:
+        if model != name:
+            raise errors.unknown_model(model, name)
+        return JSONResponse(card)
+
+    return router

@@ -27,8 +27,9 @@ _ASKS_NOTHING: dict[str, list[Any]] = {
     "tool_choice": ["auto", "none"],
     "parallel_tool_calls": [True, False],
 }
-_OPENAI_VOICES = frozenset(
-    ["alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage", "shimmer", "verse"]
+_STOCK_VOICES = frozenset(
+    ["default", "alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage",
+     "shimmer", "verse"]
 )  # fmt: skip
 
 
@@ -140,7 +141,7 @@ def resolve_voice(asked: str | None, graph: Graph, config: Config) -> str | None
     """The graph's name for a voice. Names are matched in any case."""
     own = {name.lower(): name for name in graph.voices}
     aliases = {name.lower(): voice for name, voice in config.voices.items()}
-    if asked is None or (asked.lower() in _OPENAI_VOICES and asked.lower() not in own | aliases):
+    if asked is None or (asked.lower() in _STOCK_VOICES and asked.lower() not in own | aliases):
         asked = config.voice or next(iter(graph.voices), None)
         if asked is None:
             return None

@@ -58,10 +58,17 @@ class ControllerConfig(BaseModel):
 
 class ServerConfig(_Strict):
     api_key: Annotated[SecretStr, Field(min_length=1, max_length=1024)] | None = None
+    dialect: Literal["openai", "vllm-omni"] = "openai"
+    origins: list[Annotated[str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[^/\s]+)$")]] = []
+    media_hosts: list[Annotated[str, Field(pattern=r"^([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?$")]] = []
+    media_folder: Name | None = None
+    video_audio: Literal["chunked", "whole"] = "chunked"
+    trim_first_chunk: bool = False
 
 
 class Limits(_Strict):
     max_requests: int = Field(128, ge=1, le=4096)
+    max_sockets: int = Field(128, ge=1, le=4096)
     max_input_mb: float = Field(128, gt=0, le=2048)
     max_unread_mb: float = Field(256, gt=0, le=1 << 16)
     max_audio_seconds: Seconds = 3600
@@ -179,7 +186,9 @@ def _merge(target: dict[str, Any], update: Mapping[str, Any]) -> None:
 
 def _anchor_paths(data: dict[str, Any], base: Path) -> None:
     """Make local models and voices absolute, since actors do not share the caller's working folder."""
-    stages, voices = data.get("stages"), data.get("voices")
+    stages, voices, server = data.get("stages"), data.get("voices"), data.get("server")
+    if isinstance(server, dict) and isinstance(folder := server.get("media_folder"), str | os.PathLike) and folder:
+        server["media_folder"] = os.path.abspath(base / os.path.expanduser(folder))
     slots = [(data, "model"), (data, "voice")]
     slots += [(stage, "model") for stage in stages.values()] if isinstance(stages, dict) else []
     slots += [(voices, name) for name in voices] if isinstance(voices, dict) else []

@@ -104,12 +104,13 @@ def _part(part: Any) -> dict[str, Any]:
     if kind == "input_audio":  # `format` is only a label; the bytes say what they are
         if not (isinstance(value, dict) and isinstance(value.get("data"), str)):
             raise ValueError("input_audio needs `data`, the file in base64")
-        return {"type": "audio", "audio": {"base64": value["data"]}}
+        data = value["data"].partition(",")[2] if value["data"].startswith("data:") else value["data"]
+        return {"type": "audio", "audio": {"base64": data}}
     if kind.endswith("_url"):
         kind, url = kind.removesuffix("_url"), value.get("url") if isinstance(value, dict) else value
         header, _, data = url.partition(",") if isinstance(url, str) else ("", "", "")
         if not (header.startswith("data:") and header.endswith(";base64")):
-            raise ValueError(f"{kind}_url must be a base64 data: URL; other URLs are not fetched")
+            raise ValueError(f"{kind}_url must be a base64 data: URL; a file or a path goes in a part of type {kind}")
         return {"type": kind, kind: {"base64": data}}
     return {"type": kind, kind: _source(kind, value)}
 

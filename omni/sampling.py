@@ -48,10 +48,15 @@ class TokenSampling(Sampling):
     max_tokens: TokenCount | None = None
     min_tokens: int = Field(0, ge=0, le=MAX_TOKENS)
     forced_tokens: list[Annotated[int, Field(ge=0)]] = Field([], max_length=MAX_TOKENS)  # the reply's start
+    # Without max_tokens, a long prompt leaves a short reply. This refuses it instead, once less than the default
+    # limit and less than a quarter of the context is left.
+    keep_room: bool = False
 
 
 class TextSampling(TokenSampling):
     stop: Stop = Field([])
+    stop_token_ids: list[Annotated[int, Field(ge=0)]] = Field([], max_length=256)
+    ignore_eos: bool = False
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     n: Width = 1

@@ -96,6 +96,11 @@ class Stream:
         self._shaper = Shaper()
         self._ready: deque[Event | OmniError] = deque()
 
+    @property
+    def usage(self) -> Usage:
+        """The prompt's tokens, once text has come. Done has the whole count."""
+        return self._mailbox.usage
+
     def close(self) -> None:
         """Stop the work in every stage. Does nothing once the reply has ended."""
         self._mailbox.fail(Cancelled("the stream was closed"))

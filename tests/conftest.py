@@ -11,6 +11,8 @@ wait_passively()
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
+pytest.register_assert_rewrite("tests.deployments.servers")
+
 import omni  # noqa: E402
 from omni.runtime import cluster  # noqa: E402
 from tests.support import free_port  # noqa: E402

@@ -1,10 +1,13 @@
 """A pipeline with no models, whose right output is known: the numbers up to N, as text and as a ramp."""
 
 import dataclasses
+import io
 import os
+import re
 import time
 
 import numpy as np
+from PIL import Image
 
 import omni
 
@@ -51,3 +54,37 @@ def text(count):
 
 def ramp(count):
     return (np.arange(count * RUN) / 32768).astype(np.float32)
+
+
+@omni.stage(
+    name="thinker",
+    inputs={name: omni.Port("list", optional=name != "messages") for name in ("messages", "images", "clips")}
+    | {"gain": omni.Port("float32", (1,), optional=True)},
+    outputs={"text": "text", "sizes": "list"},
+)
+def observer(messages, images=(), clips=(), gain=(0,)):
+    """Says what it was given. The last text lists the sizes of the codec's chunks; a negative one is a wait."""
+    shades = [
+        Image.open(io.BytesIO(image)).getpixel((0, 0))[0] if isinstance(image, bytes) else None for image in images
+    ]
+    yield {"text": f"{len(messages)} messages, shades {shades}, "}
+    for size in map(int, re.findall(r"-?\d+", messages[-1]["content"][-1]["text"])):
+        time.sleep(max(0, -size / 1000))
+        yield {"sizes": [max(0, size)]}
+    yield {"text": f"samples {[len(clip['samples']) for clip in clips]}, gain {gain[0]:g}"}
+
+
+@omni.stage(name="codec", inputs={"sizes": "list"}, outputs={"audio": "audio"})
+class Ramp(omni.Stage):
+    def step(self, batch):
+        (task,) = batch
+        if not task.inbox:
+            return task.finish()
+        start = task.state or 0
+        task.state = start + task.inbox.popleft()["sizes"][0]
+        return task.emit(
+            audio={"samples": np.arange(start, task.state, dtype=np.float32) / 32768, "sample_rate": 24_000}
+        )
+
+
+seeing = omni.Graph([observer, Ramp])

@@ -6,24 +6,21 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+from pydantic import Field, StrictInt, ValidationError
 from starlette.exceptions import HTTPException
 
 import omni
-from deployments.bodies import parse_json, read_body
+from deployments.bodies import Strict, parse_json, read_body, validated
 from deployments.kserve import tensors
 from deployments.kserve.model import SERVER, VERSION, Model
 from deployments.kserve.tensors import Tensor, refusal
 from omni.errors import explain, quote
 
 HEADER = "Inference-Header-Content-Length"
+MAX_VALUES = 1 << 23  # as JSON; larger tensors go in binary
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-
-class _Output(_Strict):
+class _Output(Strict):
     name: str
     parameters: dict[str, Any] = {}
 
@@ -34,7 +31,7 @@ class _Input(_Output):
     data: Any = None
 
 
-class _Form(_Strict):
+class _Form(Strict):
     """Checked apart from _Input, so that the error can name the tensor."""
 
     datatype: str
@@ -42,7 +39,7 @@ class _Form(_Strict):
     binary_data_size: StrictInt | None = Field(None, ge=0)
 
 
-class _Body(_Strict):
+class _Body(Strict):
     id: str = Field("", max_length=1024)
     parameters: dict[str, Any] = {}
     inputs: list[_Input] = Field([], max_length=1024)
@@ -94,10 +91,7 @@ def _parse(model: Model, data: bytearray, header: str | None) -> tuple[_Body, om
     if header is not None and not (header.isdecimal() and len(header) < 12 and int(header) <= len(data)):
         raise omni.InvalidRequest(f"{HEADER} must be the length of the body's JSON part, not {quote(header)}")
     at = len(data) if header is None else int(header)
-    try:
-        body = _Body.model_validate(parse_json(data[:at]))
-    except ValidationError as error:
-        raise omni.InvalidRequest(*explain(error)) from None
+    body = validated(_Body, parse_json(data[:at], MAX_VALUES))
     given = []
     for each in body.inputs:
         try:

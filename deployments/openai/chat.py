@@ -1,116 +1,132 @@
 """A reply as a chat completion, whole or as server-sent events."""
 
 import asyncio
-import base64
-import json
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-from fastapi.responses import JSONResponse, Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from fastapi.responses import JSONResponse, Response
 
 import omni
 from deployments.openai import errors
-from deployments.openai.schema import ChatCall
+from deployments.openai.memory import Transcripts
+from deployments.openai.schema import ChatCall, parse_chat
+from deployments.responses import EventResponse, sse, to_base64
+from deployments.voice import whole_file
 from omni.events import Ending
-from omni.media.encode import Resampler, encode, pcm16
+from omni.media.stream import Encoder
 
-RATE = 24_000  # OpenAI's pcm16 has no header, and clients assume this
-
-
-async def complete(pipeline: omni.Pipeline, call: ChatCall) -> Response:
-    if not call.stream:
-        reply = await pipeline.agenerate(call.request)
-        return await asyncio.to_thread(_whole, reply, call) if call.audio_format else _whole(reply, call)
-    events = await pipeline.astream(call.request).__aenter__()  # a refusal comes before the status line
-    return _EventResponse(events, call)
+Chunk = dict[str, Any]
 
 
-def _whole(reply: omni.Reply, call: ChatCall) -> Response:
-    choices: list[dict[str, Any]] = [
-        {
-            "index": index,
-            "message": choice.message
-            | {"content": choice.text or (None if choice.tool_calls else ""), "refusal": None},
-            "logprobs": _logprobs(choice.logprobs) if choice.logprobs or call.request.logprobs else None,
-            **_ending(choice),
-        }
-        for index, choice in enumerate(reply.choices)
-    ]
-    if call.audio_format and (reply.audio or not reply.tool_calls):
-        audio, resampler = reply.audio or omni.Audio(np.zeros(0, np.float32), RATE), Resampler(RATE)
-        samples = np.concatenate([resampler.push(audio.samples, audio.sample_rate), resampler.flush()])
-        choices[0]["message"]["audio"] = {
-            "id": f"audio_{reply.request_id}",
-            "data": _base64(encode(samples, RATE, call.audio_format)),
-            "transcript": reply.text,
-            "expires_at": int(time.time()),  # it is not kept
-        }
-    head = _head("chat.completion", reply.request_id, call)
-    return JSONResponse(head | {"choices": choices, "usage": _usage(reply.usage)})
+class Completion:
+    """One call of the route. A dialect overrides how its body is read, and how text and speech are sent."""
 
+    def __init__(
+        self, data: Any, pipeline: omni.Pipeline, transcripts: Transcripts, earlier: Mapping[str, str]
+    ) -> None:
+        self.pipeline = pipeline
+        self.call = self.parse(data, earlier)
+        self.encoder = Encoder()
+        self._transcripts = transcripts
+        self._id = ""
+        self._calls: list[int] = []  # how many each choice has made
 
-class _EventResponse(StreamingResponse):
-    def __init__(self, events: omni.Stream, call: ChatCall) -> None:
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(_lines(events, call), headers=headers, media_type="text/event-stream")
-        self._events = events
+    def parse(self, data: Any, earlier: Mapping[str, str]) -> ChatCall:
+        return parse_chat(data, self.pipeline, earlier)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def respond(self) -> Response:
+        if self.call.stream:
+            events = await self.pipeline.astream(self.call.request).__aenter__()  # a refusal comes before the status
+            self._id = events.request_id
+            return EventResponse(events, self._lines(events))
+        reply = await self.pipeline.agenerate(self.call.request)
+        self._id = reply.request_id
+        expiry = self._transcripts.put(self._audio_id, reply.text) if self.call.audio_format else 0
+        return await asyncio.to_thread(lambda: JSONResponse(self.whole(reply, expiry)))
+
+    @property
+    def _audio_id(self) -> str:
+        return f"audio_{self._id}"
+
+    def whole(self, reply: omni.Reply, expiry: int) -> Chunk:
+        choices: list[Chunk] = []
+        for index, choice in enumerate(reply.choices):
+            message = choice.message | {"content": choice.text or (None if choice.tool_calls else ""), "refusal": None}
+            logprobs = logprobs_of(choice.logprobs) if choice.logprobs or self.call.request.logprobs else None
+            choices.append({"index": index, "message": message, "logprobs": logprobs, **_ending(choice)})
+        if self.call.audio_format and (reply.audio or not reply.tool_calls):
+            data, count = whole_file(reply.audio, self.call.audio_format)
+            audio = {"id": self._audio_id, "data": to_base64(data), "transcript": reply.text, "expires_at": expiry}
+            choices[0]["message"]["audio"] = audio
+            choices[0] |= self.about_audio(count)
+        return self._head("chat.completion") | {"choices": choices, "usage": usage_of(reply.usage)}
+
+    def about_audio(self, samples: int) -> Chunk:
+        return {}
+
+    def chunk(self, delta: Chunk, choice: int = 0, **more: Any) -> Chunk:
+        return {"choices": [{"index": choice, "delta": delta, "finish_reason": None} | more]}
+
+    def opening(self) -> Chunk:
+        return {"audio": {"id": self._audio_id}} if self.call.audio_format else {"content": ""}
+
+    def text(self, event: omni.TextDelta) -> Iterator[Chunk]:
+        said = {"audio": {"transcript": event.text}} if self.call.audio_format else {"content": event.text}
+        yield self.chunk(said, event.choice, logprobs=logprobs_of(event.logprobs) if event.logprobs else None)
+
+    def speech(self, pcm: bytes) -> Iterator[Chunk]:
+        yield self.chunk({"audio": {"data": to_base64(pcm)}})
+
+    def closing(self, expiry: int) -> Iterator[Chunk]:
+        if self.call.audio_format:
+            yield self.chunk({"audio": {"expires_at": expiry}})
+
+    async def _lines(self, events: omni.Stream) -> AsyncIterator[str]:
+        head = self._head("chat.completion.chunk") | ({"usage": None} if self.call.include_usage else {})
+        said: list[str] = []
+        yield "".join(sse(head | chunk) for chunk in self._begin(0))
         try:
-            await super().__call__(scope, receive, send)
-        finally:  # here and not in the generator, which a dropped connection may never start or resume
-            self._events.close()
+            async for event in events:
+                if lines := "".join(sse(head | chunk) for chunk in self._chunks(event, said)):
+                    yield lines
+        except omni.OmniError as error:
+            yield sse(errors.describe(error)[1])
+        yield "data: [DONE]\n\n"
 
+    def _begin(self, choice: int) -> Iterator[Chunk]:
+        while len(self._calls) <= choice:  # the SDK needs choices to begin in order
+            yield self.chunk({"role": "assistant"} | self.opening(), len(self._calls))
+            self._calls.append(0)
 
-async def _lines(events: omni.Stream, call: ChatCall) -> AsyncIterator[str]:
-    head = _head("chat.completion.chunk", events.request_id, call) | ({"usage": None} if call.include_usage else {})
-    resampler = Resampler(RATE)
+    def _chunks(self, event: omni.Event, said: list[str]) -> Iterator[Chunk]:
+        if isinstance(event, omni.TextDelta):
+            said.append(event.text)
+            yield from self._begin(event.choice)
+            yield from self.text(event)
+        elif isinstance(event, omni.ToolCall):
+            yield from self._begin(event.choice)
+            yield self.chunk({"tool_calls": [event.as_dict() | {"index": self._calls[event.choice]}]}, event.choice)
+            self._calls[event.choice] += 1
+        elif isinstance(event, omni.AudioDelta):
+            if pcm := self.encoder.push(event.samples, event.sample_rate):
+                yield from self.speech(pcm)
+        elif isinstance(event, omni.Done):
+            if pcm := self.encoder.flush():
+                yield from self.speech(pcm)
+            endings = event.endings or [Ending(event.finish_reason)]
+            yield from self._begin(len(endings) - 1)
+            yield from self.closing(
+                self._transcripts.put(self._audio_id, "".join(said)) if self.call.audio_format else 0
+            )
+            for choice, ending in enumerate(endings):
+                reason = {} if choice else {"finish_reason": event.finish_reason}  # the speech's counts too
+                yield self.chunk({}, choice, **_ending(ending) | reason)
+            if self.call.include_usage:
+                yield {"choices": [], "usage": usage_of(event.usage)}
 
-    calls: list[int] = []  # how many each choice has made
-
-    def line(delta: dict[str, Any], choice: int = 0, **more: Any) -> str:
-        lines: list[dict[str, Any]] = []
-        while len(calls) <= choice:  # the SDK needs choices to begin in order
-            opening = {"audio": {"id": f"audio_{events.request_id}"}} if call.audio_format else {"content": ""}
-            lines.append({"index": len(calls), "delta": {"role": "assistant"} | opening})
-            calls.append(0)
-        lines += [{"index": choice, "delta": delta} | more] if delta or more else []
-        return "".join(_event(head | {"choices": [{"finish_reason": None} | each]}) for each in lines)
-
-    yield line({})
-    try:
-        async for event in events:
-            if isinstance(event, omni.TextDelta):
-                said = {"audio": {"transcript": event.text}} if call.audio_format else {"content": event.text}
-                yield line(said, event.choice, logprobs=_logprobs(event.logprobs) if event.logprobs else None)
-            elif isinstance(event, omni.ToolCall):
-                number = calls[event.choice] if event.choice < len(calls) else 0
-                yield line({"tool_calls": [event.as_dict() | {"index": number}]}, event.choice)
-                calls[event.choice] += 1
-            elif isinstance(event, omni.AudioDelta):
-                if len(samples := resampler.push(event.samples, event.sample_rate)):
-                    yield line({"audio": {"data": _base64(pcm16(samples))}})
-            elif isinstance(event, omni.Done):
-                if len(samples := resampler.flush()):
-                    yield line({"audio": {"data": _base64(pcm16(samples))}})
-                if call.audio_format:
-                    yield line({"audio": {"expires_at": int(time.time())}})
-                for choice, ending in enumerate(event.endings or [Ending(event.finish_reason)]):
-                    yield line(
-                        {}, choice, **_ending(ending) | ({} if choice else {"finish_reason": event.finish_reason})
-                    )
-                if call.include_usage:
-                    yield _event(head | {"choices": [], "usage": _usage(event.usage)})
-    except omni.OmniError as error:
-        yield _event(errors.describe(error)[1])
-    yield "data: [DONE]\n\n"
-
-
-def _head(kind: str, request_id: str, call: ChatCall) -> dict[str, Any]:
-    return {"id": f"chatcmpl-{request_id}", "object": kind, "created": int(time.time()), "model": call.model}
+    def _head(self, kind: str) -> Chunk:
+        return {"id": f"chatcmpl-{self._id}", "object": kind, "created": int(time.time()), "model": self.call.model}
 
 
 def _ending(ending: omni.Choice | Ending) -> dict[str, Any]:
@@ -118,7 +134,7 @@ def _ending(ending: omni.Choice | Ending) -> dict[str, Any]:
     return {"finish_reason": ending.finish_reason, **total}
 
 
-def _logprobs(logprobs: Sequence[omni.Logprob]) -> dict[str, Any]:
+def logprobs_of(logprobs: Sequence[omni.Logprob]) -> dict[str, Any]:
     def entry(each: omni.Logprob) -> dict[str, Any]:
         return {"token": each.text, "bytes": list(each.bytes), "logprob": max(each.logprob, -9999.0)}
 
@@ -128,14 +144,6 @@ def _logprobs(logprobs: Sequence[omni.Logprob]) -> dict[str, Any]:
     }
 
 
-def _usage(usage: omni.Usage) -> dict[str, Any]:
+def usage_of(usage: omni.Usage) -> dict[str, Any]:
     counts = {name: getattr(usage, name) for name in ("prompt_tokens", "completion_tokens", "total_tokens")}
     return counts | {"prompt_tokens_details": {"cached_tokens": usage.cached_tokens}}
-
-
-def _event(body: dict[str, Any]) -> str:
-    return f"data: {json.dumps(body)}\n\n"
-
-
-def _base64(data: bytes) -> str:
-    return base64.b64encode(data).decode()

@@ -1,17 +1,24 @@
 """The body of POST /v1/chat/completions, as an omni.Request."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field
 
 import omni
+from deployments.bodies import Strict, present, validated
 from deployments.openai.errors import unknown_model
-from omni.errors import explain, quote
-from omni.request import MAX_MESSAGES
+from omni.errors import quote
+from omni.request import MAX_MESSAGES, MEDIA_INPUTS
 
 # The parts that carry their data. omni.Request also takes paths, which a remote caller must never reach.
 _WIRE_PARTS = ("text", "input_audio", "audio_url", "image_url", "video_url")
+_THINKER_ONLY = ("min_tokens", "ignore_eos", "stop_token_ids")  # vLLM's, which omni.Request has under `sampling`
+# vLLM-Omni's clients send these for every stage, also those that choose no token.
+_TOKEN_KEYS = frozenset(
+    ["temperature", "top_k", "top_p", "repetition_penalty", "max_tokens", "min_tokens", "stop_token_ids", "ignore_eos"]
+)
 _PASSED_ON = frozenset(
     ["temperature", "top_k", "top_p", "repetition_penalty", "frequency_penalty", "presence_penalty",
      "max_tokens", "stop", "seed", "voice", "sampling", "n", "beam_width", "logprobs", "top_logprobs",
@@ -27,29 +34,25 @@ _OFF: dict[str, Any] = {  # features that we lack, with the value that does not 
 }
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-
-class _VoiceId(_Strict):
+class VoiceId(Strict):
     id: str
 
 
-class _AudioOptions(_Strict):
-    voice: str | _VoiceId | None = None
-    format: Literal["wav", "mp3", "flac", "opus", "aac", "pcm16"] | None = None
+class _AudioOptions(Strict):
+    voice: str | VoiceId | None = None
+    format: Literal["wav", "mp3", "flac", "opus", "aac", "pcm16", "pcm"] | None = None
 
 
-class _StreamOptions(_Strict):
+class _StreamOptions(Strict):
     include_usage: bool | None = None
     include_obfuscation: Literal[False] | None = None
 
 
-class _MediaOptions(_Strict):
+class _MediaOptions(Strict):
     use_audio_in_video: bool
 
 
-class _Body(_Strict):
+class _Body(Strict):
     model: str | None = None
     messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
     modalities: list[Literal["text", "audio"]] = Field(["text"], min_length=1, max_length=2)
@@ -70,18 +73,18 @@ class ChatCall:
     audio_format: str | None  # None for a reply without speech
 
 
-def parse_chat(data: Any, served: str, stages: list[str]) -> ChatCall:
-    if not isinstance(data, dict):
-        raise omni.InvalidRequest("the request body must be a JSON object")
-    data = {key: value for key, value in data.items() if value is not None and key not in _INERT}
+def parse_chat(data: Any, pipeline: omni.Pipeline, earlier: Mapping[str, str], any_format: bool = False) -> ChatCall:
+    """`earlier` has the words of the replies that the messages name by `audio.id`."""
+    served, data = (
+        pipeline.config.served_name,
+        {key: value for key, value in present(data).items() if key not in _INERT},
+    )
     for key, off in _OFF.items():
         if data.pop(key, off) != off:
             raise omni.InvalidRequest(f"{key} is not supported; remove it", key, "unsupported_parameter")
     fields = {key: data.pop(key) for key in _PASSED_ON & data.keys()}
-    try:
-        body = _Body.model_validate(data)
-    except ValidationError as error:
-        raise omni.InvalidRequest(*explain(error)) from None
+    thinker = {key: data.pop(key) for key in _THINKER_ONLY if key in data}
+    body = validated(_Body, data)
     if body.model not in (None, served):
         raise unknown_model(str(body.model), served)
 
@@ -89,18 +92,18 @@ def parse_chat(data: Any, served: str, stages: list[str]) -> ChatCall:
     audio_format = (audio.format or ("pcm16" if body.stream else "wav")) if "audio" in body.modalities else None
     if body.audio and not audio_format:
         raise omni.InvalidRequest('audio is set, but modalities lacks "audio"; add it or remove audio', "modalities")
-    if body.stream and audio_format not in (None, "pcm16"):
+    if body.stream and audio_format not in (None, "pcm16", "pcm") and not any_format:
         raise omni.InvalidRequest(f"streamed audio is pcm16, not {audio_format}; set audio.format", "audio.format")
-    _alias(fields, "voice", "audio.voice", audio.voice.id if isinstance(audio.voice, _VoiceId) else audio.voice)
+    _alias(fields, "voice", "audio.voice", audio.voice.id if isinstance(audio.voice, VoiceId) else audio.voice)
     _alias(fields, "max_tokens", "max_completion_tokens", body.max_completion_tokens)
-    _alias(fields, "sampling", "sampling_params_list", _by_stage(body.sampling_params_list, stages) or None)
+    _alias(fields, "sampling", "sampling_params_list", by_stage(body.sampling_params_list, pipeline.graph) or None)
     request = omni.Request(
-        messages=[_message(message, i) for i, message in enumerate(body.messages)],
+        messages=[_message(message, i, earlier) for i, message in enumerate(body.messages)],
         modalities=["text", "audio"] if audio_format else ["text"],  # speech comes with its transcript
         **fields,
     )
-    if body.mm_processor_kwargs:
-        thinker = request.sampling.get("thinker", {}) | body.mm_processor_kwargs.model_dump()
+    if thinker := thinker | (body.mm_processor_kwargs.model_dump() if body.mm_processor_kwargs else {}):
+        thinker |= request.sampling.get("thinker", {})
         request = request.model_copy(update={"sampling": request.sampling | {"thinker": thinker}})
     return ChatCall(request, served, body.stream, bool(body.stream_options.include_usage), audio_format)
 
@@ -110,22 +113,33 @@ def _alias(fields: dict[str, Any], name: str, other: str, value: Any) -> None:
         raise omni.InvalidRequest(f"{name} and {other} disagree; send one of them", other)
 
 
-def _by_stage(entries: list[dict[str, Any]], stages: list[str]) -> dict[str, dict[str, Any]]:
-    """vLLM-Omni's list starts at the thinker."""
+def by_stage(entries: list[dict[str, Any]], graph: omni.Graph) -> dict[str, dict[str, Any]]:
+    """vLLM-Omni's list starts at the thinker. Keys that can change nothing in their stage are left out."""
+    stages = list(graph.stages)
     names = stages[stages.index("thinker") :] if "thinker" in stages else stages
     if len(entries) > len(names):
         message = f"sampling_params_list has {len(entries)} entries; it takes one each for {', '.join(names)}"
         raise omni.InvalidRequest(message, "sampling_params_list")
-    return dict(zip(names, entries, strict=False))
+    sampling: dict[str, dict[str, Any]] = {}
+    for name, entry in zip(names, entries, strict=False):
+        inert = {"detokenize"} | (_TOKEN_KEYS - graph.stages[name].sampling.model_fields.keys() if sampling else set())
+        sampling[name] = {key: value for key, value in entry.items() if key not in inert}
+    return sampling
 
 
-def _message(message: dict[str, Any], index: int) -> dict[str, Any]:
+def audio_ids(messages: Any) -> list[str]:
+    audio = [each.get("audio") for each in messages if isinstance(each, dict)] if isinstance(messages, list) else []
+    return [each["id"] for each in audio[:MAX_MESSAGES] if isinstance(each, dict) and isinstance(each.get("id"), str)]
+
+
+def _message(message: dict[str, Any], index: int, earlier: Mapping[str, str]) -> dict[str, Any]:
     """Clients send earlier replies back as they got them, with empty fields and the audio."""
     message = {key: value for key, value in message.items() if key == "content" or value not in (None, [])}
     if message.get("role") == "assistant" and isinstance(message.get("audio"), dict):
-        message["content"] = message.get("content") or message["audio"].get("transcript")
-        if not (message["content"] or message.get("tool_calls")):
-            problem = "earlier audio is not kept by its id; send its transcript as the message's content"
+        name = message["audio"].get("id")
+        message["content"] = message.get("content") or message["audio"].get("transcript") or earlier.get(str(name))
+        if message["content"] is None and not message.get("tool_calls"):
+            problem = f"no reply with the audio id {quote(name)} is kept; send its transcript as the message's content"
             raise omni.InvalidRequest(problem, f"messages.{index}.audio")
         del message["audio"]
     content, calls = message.get("content"), message.get("tool_calls")
@@ -134,7 +148,8 @@ def _message(message: dict[str, Any], index: int) -> dict[str, Any]:
             call["function"].pop("parsed_arguments", None)  # the SDK's own addition
     for part in content if isinstance(content, list) else ():
         kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in _WIRE_PARTS:
+        fetched = kind in list(MEDIA_INPUTS) and isinstance(part.get(kind), bytes)  # JSON cannot hold bytes
+        if kind not in _WIRE_PARTS and not fetched:
             problem = f"parts of type {quote(kind)} are not supported; use {', '.join(_WIRE_PARTS)}"
             raise omni.InvalidRequest(problem, f"messages.{index}.content")
     return message

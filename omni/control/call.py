@@ -38,7 +38,7 @@ class Call:
         if self._events and isinstance(done := self._events[-1], Done):
             return done.usage
         made = sum(len(event.tokens) for event in self._events if isinstance(event, TextDelta))
-        return replace(self._stream._mailbox.usage, completion_tokens=made)
+        return replace(self._stream.usage, completion_tokens=made)
 
     def cancel(self) -> None:
         """Stop the work. No further event comes, and awaiting gives what was read, with the reason `cancelled`."""

@@ -67,6 +67,7 @@ class Run:
         self._spoken = 0  # characters put in `_parts`
         self._parts: asyncio.Queue[tuple[int, str] | None] = asyncio.Queue()
         self._samples = 0
+        self._speech_cut = False
 
     def submit(self, stage: str, /, **fields: Any) -> Call:
         """Start a task that ends at `stage`: the caller's request with `fields` on top.
@@ -168,6 +169,8 @@ class Run:
                 async for event in events:
                     if isinstance(event, AudioDelta):
                         self.send(replace(event, text_end=start + event.text_end))
+                    elif isinstance(event, Done) and event.finish_reason == "length":
+                        self._speech_cut = True
 
     def _end_text(self, reason: str | None) -> None:
         self.say("")
@@ -185,4 +188,5 @@ class Run:
             self._first.get(TextDelta), self._first.get(AudioDelta), time.monotonic() - self._flight.started
         )
         head = (self._flight.id, next(self._index))
-        return Done(*head, self._ending.finish_reason, usage, timings, self._seed, (self._ending,))
+        reason = "length" if self._speech_cut and self._ending.finish_reason == "stop" else self._ending.finish_reason
+        return Done(*head, reason, usage, timings, self._seed, (self._ending,))

@@ -1,7 +1,7 @@
 """One request inside a thinker: its prompt, and the replies that grow from it."""
 
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,7 +19,7 @@ class Draft:
 
     settings: TextSampling
     max_tokens: int
-    end_tokens: Collection[int]
+    end_tokens: list[int]
     detokenizer: Detokenizer
     splitter: CallSplitter | None
     tokens: list[int] = field(default_factory=list)

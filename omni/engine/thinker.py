@@ -84,17 +84,20 @@ class Thinker(AutoregressiveStage):
         fork = (len(prompt) - 1) // BLOCK_SIZE * BLOCK_SIZE  # each lane has the prompt's last block to itself
         lane_rows = (self.scheduler.capacity - fork) // BLOCK_SIZE // width * BLOCK_SIZE
         max_tokens = self._max_tokens(task, chosen, len(prompt), min(self.capacity, fork + lane_rows) - len(prompt))
+        if any(token >= len(self.table) for token in chosen.stop_token_ids):
+            raise InvalidRequest(f"stop_token_ids must be below {len(self.table)}", "stop_token_ids")
+        end_tokens = [*(() if chosen.ignore_eos else self.end_tokens), *chosen.stop_token_ids]
         search = None
         if chosen.beam_width > 1:
             chosen = chosen.model_copy(update={"temperature": 0})  # whatever the defaults say
-            ends = partial(self._ends_beam, chosen.stop, max_tokens)
-            search = BeamSearch(width, chosen.length_penalty, len(self.end_tokens), ends)
+            ends = partial(self._ends_beam, chosen.stop, end_tokens, max_tokens)
+            search = BeamSearch(width, chosen.length_penalty, len(end_tokens), ends)
 
         has_tools = inputs.get("tools") or any(map(_is_tool_turn, inputs.get("messages", ())))
 
         def draft() -> Draft:
             detokenizer = Detokenizer(self.tokenizer.decode, chosen.stop)
-            return Draft(chosen, max_tokens, self.end_tokens, detokenizer, CallSplitter() if has_tools else None)
+            return Draft(chosen, max_tokens, end_tokens, detokenizer, CallSplitter() if has_tools else None)
 
         task.state = state = Generation(
             limit=len(prompt) + max_tokens,
@@ -127,7 +130,8 @@ class Thinker(AutoregressiveStage):
     def _max_tokens(self, task: Task, chosen: TextSampling, prompt: int, room: int) -> int:
         forced, width = chosen.forced_tokens, max(chosen.n, chosen.beam_width)
         asked = f"the prompt has {prompt} tokens" + (f", and {width} replies share the cache" if width > 1 else "")
-        if room < 1:
+        wanted = min(self.default_max_tokens, self.capacity // 4) if chosen.keep_room and not chosen.max_tokens else 1
+        if room < wanted:
             raise self.too_long(asked, "shorten it")
         max_tokens = chosen.max_tokens or min(room, max(self.default_max_tokens, len(forced), chosen.min_tokens))
         if max_tokens > room:
@@ -139,9 +143,9 @@ class Thinker(AutoregressiveStage):
             raise InvalidRequest(message, f"sampling.{task.stage}.forced_tokens")
         return max_tokens
 
-    def _ends_beam(self, stops: Sequence[str], max_tokens: int, tokens: Sequence[int]) -> bool:
+    def _ends_beam(self, stops: Sequence[str], ends: list[int], max_tokens: int, tokens: Sequence[int]) -> bool:
         tail = self.tokenizer.decode(list(tokens[-4 * MAX_STOP_LENGTH :])) if stops else ""
-        return tokens[-1] in self.end_tokens or len(tokens) == max_tokens or any(stop in tail for stop in stops)
+        return tokens[-1] in ends or len(tokens) == max_tokens or any(stop in tail for stop in stops)
 
     def too_long(self, problem: str, fix: str) -> InvalidRequest:
         limit = f"the model's context is {self.context_length} tokens; {fix}"
@@ -201,7 +205,7 @@ class Thinker(AutoregressiveStage):
         return state.search.candidates(torch.stack(rows))
 
     def _allowed(self, state: Generation, reply: Sequence[int], logits: Tensor) -> Tensor:
-        banned = self.end_tokens if len(reply) < state.settings.min_tokens else []
+        banned = state.drafts[0].end_tokens if len(reply) < state.settings.min_tokens else []
         if state.settings.tool_choice == "none":
             banned = banned + self.tokenizer.call_tokens
         return logits.index_fill(0, to_device(torch.tensor(banned), logits.device), -torch.inf) if banned else logits

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from omni.errors import InvalidRequest
 
 MIN_RATE, MAX_RATE = 1_000, 384_000
+_SLACK_SECONDS = 0.25  # codecs pad and trim their ends
 # Containers only. Playlists and the like would have the decoder open other files and URLs.
 _CONTAINERS = "wav,w64,aiff,au,caf,flac,mp3,aac,ogg,mov,matroska,amr,asf,avi,mpegts,flv,gif"
 _SAFE = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
@@ -27,7 +28,7 @@ def file_bytes(source: Any, what: str) -> bytes:
         return source
     try:
         text = "".join(source["base64"].split())
-        return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+        return base64.b64decode(text + "=" * (-len(text) % 4), b"-_", validate=True)
     except (binascii.Error, ValueError, TypeError, KeyError, AttributeError):
         raise refusal(f"{what} is not valid base64; encode the file's bytes") from None
 
@@ -65,15 +66,50 @@ def _from_file(data: bytes, rate: int, max_seconds: float, what: str) -> NDArray
     with open_container(data) as container:
         if not container.streams.audio:
             raise refusal(f"{what} has no sound track")
+        if container.duration is None or container.duration / av.time_base > max_seconds:
+            _measure(data, max_seconds, what)
+        promised = _promised_seconds(container, data)
         for packet_frame in container.decode(container.streams.audio[0]):
             for frame in to_float.resample(packet_frame):
                 resampler = resampler or soxr.ResampleStream(_checked_rate(frame.sample_rate, what), rate, 1)
                 seconds += frame.samples / frame.sample_rate
                 _check_length(seconds, max_seconds, what)
                 pieces.append(resampler.resample_chunk(frame.to_ndarray().reshape(frame.samples, -1).mean(1)))
+    if seconds < promised - _SLACK_SECONDS or _is_cut_off(data):
+        raise refusal(f"{what} is cut off; send the whole file")
     if resampler:
         pieces.append(resampler.resample_chunk(pieces[0], last=True))
     return np.concatenate(pieces)
+
+
+def _measure(data: bytes, max_seconds: float, what: str) -> None:
+    """Refuse what is too long by its packets, undecoded. A header may lack the length, or only guess it."""
+    seconds = 0.0
+    with open_container(data) as container:
+        for packet in container.demux(container.streams.audio[0]):
+            seconds += (packet.duration or 0) * float(packet.time_base or 0)
+            _check_length(seconds - _SLACK_SECONDS, max_seconds, what)
+
+
+def _promised_seconds(container: av.container.InputContainer, data: bytes) -> float:
+    """The length in the header, for the formats where that is a record and not a guess."""
+    stream, kind = container.streams.audio[0], container.format.name.split(",")[0]
+    if kind == "matroska" and len(container.streams) == 1:
+        return max(0, (container.duration or 0) - (container.start_time or 0)) / av.time_base
+    start = sum(byte << 7 * at for at, byte in enumerate(data[9:5:-1])) if data[:3] == b"ID3" else 0
+    counted = kind == "mp3" and any(tag in data[start : start + 64] for tag in (b"Xing", b"Info"))
+    return float((stream.duration or 0) * (stream.time_base or 0)) if counted or kind in ("flac", "mov") else 0
+
+
+def _is_cut_off(data: bytes) -> bool:
+    """For the formats whose length the decoder takes from the size of the file."""
+    if data[:4] in (b"RIFF", b"FORM"):
+        size = int.from_bytes(data[4:8], "little" if data[:4] == b"RIFF" else "big")
+        return len(data) + 64 < size < 0x7F000000  # recorders that cannot know the length write a huge one
+    if data[:4] == b"OggS":
+        page = data[data.rfind(b"OggS\0") :]
+        return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
+    return False
 
 
 def _checked_rate(rate: Any, what: str) -> int:

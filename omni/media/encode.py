@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from omni.errors import InvalidRequest, quote
 
-_CODECS = {
+CODECS = {
     "flac": ("flac", "flac"),
     "mp3": ("mp3", "libmp3lame"),
     "opus": ("ogg", "libopus"),
     "aac": ("adts", "aac"),
 }
-FILE_FORMATS = ("wav", *_CODECS)
+FILE_FORMATS = ("wav", *CODECS)
 _OPUS_RATES = (8_000, 12_000, 16_000, 24_000, 48_000)
 
 
@@ -45,7 +45,7 @@ def encode(samples: NDArray[np.float32], rate: int, format: str) -> bytes:
         return file.getvalue()
     import av
 
-    container_name, codec = _CODECS[format]
+    container_name, codec = CODECS[format]
     frame = av.AudioFrame.from_ndarray(np.frombuffer(pcm or b"\0\0", "<i2")[None], format="s16", layout="mono")
     frame.sample_rate = rate
     with av.open(file, "w", container_name) as container:

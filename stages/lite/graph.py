@@ -3,9 +3,11 @@
 import importlib.util
 from functools import partial
 
+from pydantic import Field
+
 from omni import Config, ConfigError, Graph, Port, Stage, StageContext, StageSpec, hub
 from omni.engine import architectures
-from omni.sampling import TextSampling
+from omni.sampling import Sampling, TextSampling
 from stages.lite import voices
 from stages.lite.voices import SpeechSampling, Voice
 
@@ -15,6 +17,11 @@ THINKER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SOURCE = frozenset({"model", "revision"})
 _OPTIONAL = Port("list", optional=True)
 _SPEECH = {"latents": Port("float32", (-1, -1)), "marks": _OPTIONAL}
+
+
+class ListenerSampling(Sampling):
+    language: str = Field("", max_length=16)  # by default it is recognised
+    prompt: str = Field("", max_length=4096)  # earlier text, or names to spell right
 
 
 def build(config: Config) -> Graph:
@@ -36,6 +43,7 @@ def build(config: Config) -> Graph:
             fetch=partial(hub.fetch_checkpoint, *listener),
             inputs={"clips": Port("list")},
             outputs={"transcript": Port("text"), "transcripts": Port("list")},
+            sampling=ListenerSampling,
             settings=_SOURCE | {"dtype"},
             size=_whisper_bytes(listener_config),
         ),

@@ -10,14 +10,18 @@ import numpy as np
 import torch
 import transformers
 from numpy.typing import NDArray
+from tokenizers import Tokenizer
 
-from omni import Stage, StageContext, Task
+from omni import InvalidRequest, Stage, StageContext, Task
 from omni.engine.autoregressive import set_up_torch
+from omni.errors import quote
 from omni.media.decode import decode_audio
 from omni.payload import Payload
+from stages.lite.graph import ListenerSampling
 
 RATE = 16_000
 WINDOW = 30 * RATE
+_CONTEXT = 200  # tokens of a prompt; Whisper has 448 places for it and the transcript
 _FRAME = RATE // 50
 _PAUSE = 15  # frames; a long recording is cut at the quietest stretch of this length
 _QUIET = 1e-4  # RMS, -80 dB: a few steps of 16-bit audio
@@ -30,6 +34,8 @@ _NO_SPEECH, _UNSURE, _FEW = 0.6, -0.5, 4
 class _State:
     clips: deque[deque[NDArray[np.float32]]]  # the windows still to hear
     words: list[str]  # of the clip in progress
+    language: int | None = None
+    context: Sequence[int] = ()
 
 
 class Listener(Stage):
@@ -44,23 +50,35 @@ class Listener(Stage):
         self.model = whisper.from_pretrained(folder, dtype=self.dtype).to(self.device).eval()
         self.features = transformers.WhisperFeatureExtractor.from_pretrained(folder)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self._literal = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
+        self._literal.encode_special_tokens = True
         self.rules = self.model.generation_config
         self._transcribe(np.zeros(RATE // 10, np.float32))
 
     def prepare(self, task: Task, inputs: Payload) -> Payload:
+        settings, language = ListenerSampling(**task.sampling), None
+        if settings.language:
+            known = getattr(self.rules, "lang_to_id", None) or {"<|en|>": None}
+            if (tag := f"<|{settings.language.split('-')[0].lower()}|>") not in known:
+                message = f"the listener knows no language {quote(settings.language)}; give a code such as en or de"
+                raise InvalidRequest(message, "language")
+            language = known[tag]
+        typed = self._literal.encode(" " + settings.prompt.strip(), add_special_tokens=False).ids
+        context = [token for token in typed if token < self.rules.eos_token_id][-_CONTEXT:]  # no timestamps either
+        context = [self.tokenizer.convert_tokens_to_ids("<|startofprev|>"), *context] if settings.prompt else []
         clips, allowed = deque[deque[NDArray[np.float32]]](), self.max_seconds
         for number, source in enumerate(inputs["clips"], 1):
             samples = decode_audio(source, RATE, allowed, f"audio part {number}")
             allowed -= len(samples) / RATE
             clips.append(deque(windows(samples)))
-        task.state = _State(clips, [])
+        task.state = _State(clips, [], language, context)
         return {}
 
     def step(self, batch: Sequence[Task]) -> None:
         (task,) = batch
         state: _State = task.state
         if state.clips and state.clips[0]:
-            state.words.append(self._transcribe(state.clips[0].popleft()))
+            state.words.append(self._transcribe(state.clips[0].popleft(), state.language, state.context))
         if state.clips and not state.clips[0]:
             text = " ".join(filter(None, state.words))
             task.emit(transcript=text, transcripts=[text])
@@ -73,7 +91,9 @@ class Listener(Stage):
         return {"device": str(self.device)}
 
     @torch.inference_mode()
-    def _transcribe(self, samples: NDArray[np.float32]) -> str:
+    def _transcribe(
+        self, samples: NDArray[np.float32], language: int | None = None, context: Sequence[int] = ()
+    ) -> str:
         """Greedy decoding. It is our own loop because `generate` does not tell how likely silence was."""
         mel = self.features(samples, sampling_rate=RATE, return_tensors="pt").input_features
         heard = self.model.model.encoder(mel.to(self.device, self.dtype)).last_hidden_state
@@ -87,16 +107,16 @@ class Listener(Stage):
             return self.model.proj_out(out.last_hidden_state[0, -1]).float()
 
         rules = self.rules
-        first = logits_after(rules.decoder_start_token_id)
+        first = logits_after(*context, rules.decoder_start_token_id)
         no_speech = float(first.softmax(0)[rules.no_timestamps_token_id - 1])  # the token just before it
         feed = [rules.no_timestamps_token_id]
         if getattr(rules, "is_multilingual", False):
             languages = list(rules.lang_to_id.values())
-            feed = [languages[int(first[languages].argmax())], rules.task_to_id["transcribe"], *feed]
+            feed = [language or languages[int(first[languages].argmax())], rules.task_to_id["transcribe"], *feed]
         tokens: list[int] = []
         scores: list[float] = []
         # Whisper can loop; no language needs this many tokens a second.
-        for _ in range(min(16 + 20 * len(samples) // RATE, self.model.config.max_target_positions - 5)):
+        for _ in range(min(16 + 20 * len(samples) // RATE, self.model.config.max_target_positions - 5 - len(context))):
             logits = logits_after(*feed)
             logits[rules.eos_token_id + 1 :] = -torch.inf  # control tokens and timestamps
             logits[

@@ -100,7 +100,8 @@ class Talker(AutoregressiveStage):
     def _plan(self, state: Speech, rows: int, max_tokens: int) -> None:
         settings, room = state.settings, self.capacity - rows
         least = max(settings.min_tokens, len(state.frames) + self.lost_steps, 1)
-        steps = settings.max_tokens or max(least, min(MAX_STEPS, self._in_proportion(max_tokens), room))
+        usual = min(MAX_STEPS, self._in_proportion(max_tokens))
+        steps = settings.max_tokens or max(least, min(usual, max(room, self.capacity // 4 * settings.keep_room)))
         if least > steps:
             raise InvalidRequest("the talker's min_tokens or forced_tokens pass its max_tokens", "sampling.talker")
         if steps > room:

@@ -119,7 +119,8 @@ class OmniThinker(Thinker):
         forced = [*self.tokenizer.encode_text(text), self.end_tokens[0]]
         if prompt + len(forced) > self.capacity:
             raise self.too_long(f"the text and its prompt have {prompt + len(forced)} tokens", "shorten it")
-        return {"forced_tokens": forced, "max_tokens": len(forced), "min_tokens": 0, "stop": [], "beam_width": 1}
+        plain = {"min_tokens": 0, "stop": [], "stop_token_ids": [], "ignore_eos": False, "beam_width": 1, "n": 1}
+        return plain | {"forced_tokens": forced, "max_tokens": len(forced)}
 
     def _digest(self, source: Sound | NDArray[np.uint8]) -> bytes:
         values = source.samples if isinstance(source, Sound) else source

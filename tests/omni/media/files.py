@@ -2,6 +2,7 @@ import io
 
 import av
 import numpy as np
+import soxr
 from PIL import Image
 
 
@@ -27,3 +28,24 @@ def video_file(frames, fps, sound=None, container="matroska", codec="ffv1"):
             output.mux(video.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")))
         output.mux(video.encode(None))
     return file.getvalue()
+
+
+def audio_file(samples, own_rate, container, codec, rate, channels="mono", live=False, cover=False):
+    """`channels` is mono, stereo, or right for stereo with a silent left. A `live` file is written without seeking."""
+
+    class Pipe:
+        write = (file := io.BytesIO()).write
+
+    samples = soxr.resample(samples, own_rate, rate)
+    planes = {"mono": [samples], "stereo": [samples] * 2, "right": [0 * samples, samples]}[channels]
+    layout = "mono" if channels == "mono" else "stereo"
+    with av.open(Pipe() if live else Pipe.file, "w", container) as output:
+        stream = output.add_stream(codec, rate, layout=layout, options={"strict": "-2"})
+        if cover:
+            art = output.add_stream("mjpeg")
+            art.width, art.height, art.pix_fmt, art.disposition = 16, 16, "yuvj420p", av.stream.Disposition.attached_pic
+            output.mux(art.encode(av.VideoFrame(16, 16, "yuvj420p")) + art.encode(None))
+        frame = av.AudioFrame.from_ndarray(np.stack(planes), format="fltp", layout=layout)
+        frame.sample_rate = rate
+        output.mux(stream.encode(frame) + stream.encode(None))
+    return Pipe.file.getvalue()

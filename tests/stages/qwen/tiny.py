@@ -147,7 +147,7 @@ class FrameVideoProcessor:
     video default that the Omni processor passes in, which keeps test prompts short.
     """
 
-    model_input_names = ["pixel_values_videos", "video_grid_thw"]  # noqa: RUF012
+    model_input_names = ["pixel_values_videos", "video_grid_thw"]
 
     def __init__(self, images):
         self.images = images

@@ -1,0 +1,139 @@
+"""/audio/speech, /audio/voices and /audio/transcriptions."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request
+from fastapi.responses import JSONResponse, PlainTextResponse, Response
+from pydantic import AliasChoices, Field
+from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+
+import omni
+from deployments import voice
+from deployments.bodies import Strict, parse_json, present, read_body, validated
+from deployments.openai import errors
+from deployments.openai.schema import VoiceId
+from deployments.responses import EventResponse, sse, to_base64
+from omni.media.stream import Encoder
+from omni.sampling import Seed, TokenCount
+
+Format = Literal["wav", "pcm", "mp3", "opus", "flac", "aac"]
+_MEDIA_TYPES = {"mp3": "audio/mpeg", "opus": "audio/ogg"}
+
+
+class SpeechSettings(Strict):
+    """What the route and vLLM-Omni's socket share."""
+
+    model: str | None = None
+    voice: str | VoiceId | None = Field(None, validation_alias=AliasChoices("voice", "speaker"))
+    response_format: Format | None = None
+    speed: float | None = Field(None, ge=0.25, le=4)
+    seed: Seed | None = None
+    max_new_tokens: TokenCount | None = None
+    sample_rate: Literal[24_000] = 24_000
+    instructions: str = ""
+
+    def request(self, pipeline: omni.Pipeline, text: str) -> tuple[omni.Request, float]:
+        """Also gives the tempo for the encoder."""
+        voice.check_model(pipeline, self.model)
+        if self.instructions:
+            raise omni.InvalidRequest(
+                "instructions is not supported, as these voices take none; remove it", "instructions"
+            )
+        sampling, tempo = voice.pace(pipeline, self.speed)
+        if self.max_new_tokens:
+            sampling["talker"] = sampling.get("talker", {}) | {"max_tokens": self.max_new_tokens}
+        name = self.voice.id if isinstance(self.voice, VoiceId) else self.voice
+        return voice.speech_request(pipeline, text, voice=name, seed=self.seed, sampling=sampling), tempo
+
+
+class _Speech(SpeechSettings):
+    input: str = Field(max_length=voice.MAX_TEXT)
+    stream: bool = False
+    stream_format: Literal["sse", "audio"] | None = None
+
+
+class _Transcription(Strict):
+    model: str | None = None
+    response_format: Literal["json", "text"] = "json"
+    language: str | None = Field(None, pattern=r"^[A-Za-z-]{0,16}$")
+    prompt: str | None = Field(None, max_length=4096)
+    temperature: float = Field(0, ge=0, le=0)
+    stream: Literal["false", "False"] = "false"
+
+
+def routes(pipeline: omni.Pipeline, default_format: Format) -> APIRouter:
+    router, max_mb = APIRouter(prefix="/audio"), pipeline.config.limits.max_input_mb
+
+    @router.post("/speech")
+    async def speech(http: Request) -> Response:
+        body = validated(_Speech, present(await asyncio.to_thread(parse_json, await read_body(http, max_mb))))
+        (request, tempo), format = body.request(pipeline, body.input), body.response_format or default_format
+        mode, media_type = (
+            body.stream_format or ("sse" if body.stream else None),
+            _MEDIA_TYPES.get(format, f"audio/{format}"),
+        )
+        if mode is None and format in ("wav", "flac"):  # their headers hold the length, which some readers need
+            reply = await pipeline.agenerate(request)
+            data, _ = await asyncio.to_thread(voice.whole_file, reply.audio, format, tempo)
+            return Response(data, media_type=media_type)
+        events = await pipeline.astream(request).__aenter__()
+        pieces = voice.encoded(events, Encoder(format, tempo))
+        if mode == "sse":
+            return EventResponse(events, _speech_events(pieces, format))
+        # A failure breaks the connection, since plain bytes have no other way to tell of it.
+        return EventResponse(events, (piece async for piece in pieces if isinstance(piece, bytes)), media_type)
+
+    @router.get("/voices")
+    async def voices() -> Response:
+        own = [name for name in pipeline.graph.voices if name not in pipeline.config.voices.values()]
+        return JSONResponse({"voices": sorted({"default", *own, *pipeline.config.voices}), "uploaded_voices": []})
+
+    @router.post("/transcriptions")
+    async def transcriptions(http: Request) -> Response:
+        file, fields = await _read_form(http, await read_body(http, max_mb))
+        body = validated(_Transcription, fields)
+        voice.check_model(pipeline, body.model)
+        reply = await pipeline.agenerate(voice.transcription_request(pipeline, file, body.language, body.prompt))
+        headers = {"X-Finish-Reason": reply.finish_reason}
+        if body.response_format == "text":
+            return PlainTextResponse(voice.words(reply) + "\n", headers=headers)
+        return JSONResponse({"text": voice.words(reply)}, headers=headers)
+
+    return router
+
+
+async def _speech_events(pieces: AsyncIterator[bytes | omni.Done], format: str) -> AsyncIterator[str]:
+    partial: dict[str, Any] = {}
+    try:
+        async for piece in pieces:
+            if isinstance(piece, bytes):
+                partial = {"partial_audio": True, "action": "discard"}
+                yield sse({"type": "speech.audio.delta", "audio": to_base64(piece), "response_format": format}, True)
+            else:
+                used = piece.usage
+                usage = {"input_tokens": used.prompt_tokens, "output_tokens": used.completion_tokens}
+                yield sse({"type": "speech.audio.done", "usage": usage | {"total_tokens": used.total_tokens}}, True)
+    except omni.OmniError as error:
+        yield sse({"type": "speech.audio.error"} | errors.describe(error)[1] | partial, True)
+
+
+async def _read_form(http: Request, body: bytearray) -> tuple[bytes, dict[str, Any]]:
+    async def pieces() -> AsyncGenerator[bytes]:
+        for start in range(0, len(body), 1 << 20):
+            yield bytes(body[start : start + (1 << 20)])
+            await asyncio.sleep(0)
+
+    if not http.headers.get("content-type", "").startswith("multipart/form-data"):
+        raise omni.InvalidRequest("send the recording as multipart/form-data, in the field `file`", "file")
+    parser = MultiPartParser(http.headers, pieces(), max_files=1, max_fields=32)
+    parser.spool_max_size = len(body) + 1  # a user's recording is never written to disk
+    try:
+        fields: dict[str, Any] = dict(await parser.parse())
+    except (MultiPartException, ValueError) as error:
+        raise omni.InvalidRequest(f"the form cannot be read: {error}") from None
+    if not isinstance(file := fields.pop("file", None), UploadFile):
+        raise omni.InvalidRequest("the form has no file; send the recording in the field `file`", "file")
+    return await file.read(), fields

@@ -1,0 +1,186 @@
+"""One response: a request's events as the protocol's."""
+
+import asyncio
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import omni
+from deployments import voice
+from deployments.openai import errors
+from deployments.openai.realtime.items import Item, Playback, as_messages, new_id, oldest_turns
+from deployments.openai.realtime.settings import Settings
+from deployments.responses import to_base64
+from deployments.sockets import stop
+from omni.media.stream import Encoder
+
+if TYPE_CHECKING:
+    from deployments.openai.realtime.session import Session
+
+_OPENING = "Begin."  # the user's turn, for a conversation that the assistant is to open
+_CUT_SHORT = {"length": "max_output_tokens", "content_filter": "content_filter"}
+
+
+class Response:
+    def __init__(
+        self, session: "Session", settings: Settings, items: list[Item] | None, kept: bool, metadata: Any
+    ) -> None:
+        """`items` stand in for the conversation. Unless `kept`, the output does not enter it."""
+        self.id = new_id("resp")
+        self.message: Item | None = None
+        self._session = session
+        self._settings = settings
+        self._items = items
+        self._kept = kept
+        self._metadata = metadata
+        self._output: list[Item] = []
+        self._playback = Playback()
+        self._tempo = voice.pace(session.pipeline, settings.audio.output.speed)[1]
+        self._encoder = Encoder(settings.audio.output.format.name, self._tempo)
+        self._usage = omni.Usage()
+        self._task: asyncio.Task[None] | None = None
+        self._ending = False
+
+    async def start(self) -> None:
+        await self._session.send("response.created", response=self._body("in_progress"))
+        self._task = self._session.spawn(self._run())
+
+    async def cancel(self, reason: str) -> None:
+        """Of speech, the text keeps what had been sent."""
+        if self._ending:
+            await asyncio.wait([self._task] if self._task else [])
+        else:
+            await stop(self._task)
+            await self._end("cancelled", {"reason": reason})
+
+    async def _run(self) -> None:
+        try:
+            async with await self._submit() as events:
+                async for event in events:
+                    self._usage = replace(events.usage, completion_tokens=self._usage.completion_tokens)
+                    await self._take(event)
+        except omni.OmniError as error:
+            described = errors.describe(error)[1]["error"]
+            await self._end("failed", {"error": {key: described[key] for key in ("type", "code", "message")}})
+
+    async def _submit(self) -> omni.Stream:
+        """Drops the oldest turns until the rest, and a reply of fair length, fit thinker and talker."""
+        session, settings, pipeline = self._session, self._settings, self._session.pipeline
+        items = list(session.conversation.items if self._items is None else self._items)
+        if voice.has_listener(pipeline) and (pending := [task for item in items for task in item.transcribing]):
+            await asyncio.wait(pending)
+        while True:
+            old = [] if settings.retention is None else oldest_turns(items, settings.retention)
+            fields = settings.fields(pipeline)
+            for stage in ("thinker", "talker") if old else ():
+                if voice.takes(pipeline, stage, "keep_room"):
+                    fields["sampling"][stage] = fields["sampling"].get(stage, {}) | {"keep_room": True}
+            messages = [{"role": "system", "content": settings.instructions}] * bool(
+                settings.instructions
+            ) + as_messages(items)
+            if not any(message["role"] == "user" for message in messages):
+                messages.append({"role": "user", "content": _OPENING})
+            try:
+                return await pipeline.astream(messages=messages, **fields).__aenter__()
+            except omni.InvalidRequest as error:
+                if error.code != "context_length_exceeded" or not old:
+                    raise
+            items = [item for item in items if item not in old]
+            if self._items is None:
+                await session.delete(old)
+
+    async def _take(self, event: omni.Event) -> None:
+        if isinstance(event, omni.TextDelta):
+            self._usage = replace(self._usage, completion_tokens=self._usage.completion_tokens + len(event.tokens))
+            if event.text:
+                self._playback.text += event.text
+                kind = "output_audio_transcript" if self._settings.speaks else "output_text"
+                await self._in_part(f"{kind}.delta", delta=event.text)
+        elif isinstance(event, omni.AudioDelta):
+            self._playback.add(event, self._tempo)
+            await self._sound(self._encoder.push(event.samples, event.sample_rate))
+            self._session.spoke()
+        elif isinstance(event, omni.ToolCall):
+            item = Item.of("function_call", status="in_progress", call_id=event.id, name=event.name, arguments="")
+            await self._add(item)
+            place = self._place(item) | {"call_id": event.id}
+            item.body |= {"arguments": event.arguments, "status": "completed"}
+            await self._session.send("response.function_call_arguments.delta", **place, delta=event.arguments)
+            await self._session.send(
+                "response.function_call_arguments.done", **place, name=event.name, arguments=event.arguments
+            )
+        elif isinstance(event, omni.Done):
+            self._usage = event.usage
+            await self._sound(self._encoder.flush())
+            reason = _CUT_SHORT.get(event.finish_reason)
+            await self._end("incomplete" if reason else "completed", {"reason": reason} if reason else {})
+
+    async def _sound(self, data: bytes) -> None:
+        if data:
+            await self._in_part("output_audio.delta", delta=to_base64(data))
+
+    async def _in_part(self, kind: str, **fields: Any) -> None:
+        if self.message is None:
+            self.message = Item.of("message", status="in_progress", role="assistant", content=[])
+            self.message.playback = self._playback if self._settings.speaks else None
+            await self._add(self.message)
+            await self._in_part("content_part.added", part=self._part(""))
+        await self._session.send(f"response.{kind}", **self._place(self.message), content_index=0, **fields)
+
+    async def _add(self, item: Item) -> None:
+        self._output.append(item)
+        place = {"response_id": self.id, "output_index": len(self._output) - 1}
+        await self._session.send("response.output_item.added", **place, item=item.body)
+        if self._kept:
+            await self._session.add(item)
+
+    async def _end(self, status: str, details: dict[str, Any]) -> None:
+        self._ending, session, playback = True, self._session, self._playback
+        if self.message:
+            broken = status in ("cancelled", "failed") and self._settings.speaks
+            text = playback.heard(playback.sent_ms) if broken else playback.text
+            if self._settings.speaks:
+                if not broken:
+                    playback.marks[-1] = (playback.sent_ms, len(text))  # what follows the last word is never voiced
+                await self._in_part("output_audio.done")
+                await self._in_part("output_audio_transcript.done", transcript=text)
+            else:
+                await self._in_part("output_text.done", text=text)
+            await self._in_part("content_part.done", part=(part := self._part(text)))
+            content = [part | {"type": f"output_{part['type']}"}]
+            self.message.body |= {"content": content, "status": "completed" if status == "completed" else "incomplete"}
+        for index, item in enumerate(self._output):
+            await session.send("response.output_item.done", response_id=self.id, output_index=index, item=item.body)
+            if self._kept:
+                await session.announce("done", item)
+        session.responded()
+        await session.send("response.done", response=self._body(status, details))
+        await session.respond_if_owed()
+
+    def _part(self, text: str) -> dict[str, Any]:
+        return {"type": "audio", "transcript": text} if self._settings.speaks else {"type": "text", "text": text}
+
+    def _place(self, item: Item) -> dict[str, Any]:
+        return {"response_id": self.id, "item_id": item.id, "output_index": self._output.index(item)}
+
+    def _body(self, status: str, details: dict[str, Any] | None = None) -> dict[str, Any]:
+        used, shown = self._usage, self._session.shown(self._settings)
+        usage = {
+            "input_tokens": used.prompt_tokens,
+            "output_tokens": used.completion_tokens,
+            "total_tokens": used.total_tokens,
+            "input_token_details": {"cached_tokens": used.cached_tokens},
+            "output_token_details": {"text_tokens": used.completion_tokens},
+        }
+        return {
+            "id": self.id,
+            "object": "realtime.response",
+            "status": status,
+            "status_details": {"type": status, **details} if details else None,
+            "output": [item.body for item in self._output],
+            "conversation_id": self._session.conversation.id if self._kept else None,
+            "output_modalities": shown["output_modalities"],
+            "max_output_tokens": shown["max_output_tokens"],
+            "audio": {"output": {key: shown["audio"]["output"][key] for key in ("format", "voice")}},
+            "usage": None if status == "in_progress" else usage,
+            "metadata": self._metadata,
+        }

@@ -1,0 +1,147 @@
+"""A session's settings, as clients send them and read them back."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator
+
+import omni
+from deployments import voice
+from deployments.bodies import Strict, present, validated
+from deployments.openai.schema import VoiceId
+from omni.admission import merge_sampling, resolve_voice
+from omni.media.stream import PHONE_RATE, RATE
+from omni.sampling import Seed, TokenCount, ToolChoice
+
+_INERT = ("id", "object", "expires_at", "tracing")  # clients send back what they were given
+
+
+class Format(Strict):
+    type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
+    rate: int = Field(RATE, ge=8_000, le=192_000)  # OpenAI has only 24,000; a browser's microphone has its own
+
+    @property
+    def name(self) -> str:
+        return self.type.removeprefix("audio/")
+
+    @property
+    def sample_rate(self) -> int:
+        return self.rate if self.name == "pcm" else PHONE_RATE
+
+
+class Transcription(Strict):
+    model: str | None = None
+    language: str | None = Field(None, pattern=r"^[A-Za-z-]{0,16}$")
+    prompt: str | None = Field(None, max_length=4096)
+
+
+class TurnDetection(Strict):
+    type: Literal["server_vad"] = "server_vad"
+    threshold: float = Field(0.5, ge=0, le=1)
+    prefix_padding_ms: int = Field(300, ge=0, le=10_000)
+    silence_duration_ms: int = Field(500, ge=0, le=10_000)
+    create_response: bool = True
+    interrupt_response: bool = True
+    idle_timeout_ms: None = None
+
+
+class _Input(Strict):
+    format: Format = Format()
+    transcription: Transcription | None = None
+    turn_detection: TurnDetection | None = TurnDetection()
+    noise_reduction: Any = None
+
+    @field_validator("noise_reduction")
+    @classmethod
+    def _refuse(cls, value: Any) -> None:
+        if value is not None:
+            raise ValueError("it is not supported; remove it")
+
+
+class _Output(Strict):
+    format: Format = Format()
+    voice: str | VoiceId | None = None
+    speed: float = Field(1.0, ge=0.25, le=4)
+
+
+class _Audio(Strict):
+    input: _Input = _Input()
+    output: _Output = _Output()
+
+
+class _Tool(Strict):
+    type: Literal["function"] = "function"
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class _Retention(Strict):
+    type: Literal["retention_ratio"]
+    retention_ratio: float = Field(ge=0, le=1)
+
+
+class Settings(Strict):
+    type: Literal["realtime"] = "realtime"
+    model: str | None = None
+    instructions: str = ""
+    output_modalities: list[Literal["text", "audio"]] = Field(["audio"], min_length=1, max_length=2)
+    audio: _Audio = _Audio()
+    tools: list[_Tool] = []
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    max_output_tokens: TokenCount | Literal["inf"] = "inf"
+    truncation: Literal["auto", "disabled"] | _Retention = "auto"
+    include: list[str] = Field([], max_length=0)
+    # Ours, as in chat.
+    seed: Seed | None = None
+    sampling: dict[str, dict[str, Any]] = {}
+    controller: str | None = None
+
+    @property
+    def speaks(self) -> bool:
+        return "audio" in self.output_modalities
+
+    @property
+    def retention(self) -> float | None:
+        """The part of the turns that is kept when they no longer fit."""
+        if isinstance(self.truncation, _Retention):
+            return self.truncation.retention_ratio
+        return 0.75 if self.truncation == "auto" else None
+
+    def updated(self, changes: Any, pipeline: omni.Pipeline, what: str) -> Self:
+        """Checked against the pipeline now, so that a mistake is answered where it is made."""
+        changes = {key: value for key, value in present(changes, what).items() if key not in _INERT}
+        audio = _merged(self.audio.model_dump(), changes.get("audio", {}))
+        new = validated(type(self), self.model_dump() | changes | {"audio": audio}, f"{what}.")
+        voice.check_model(pipeline, new.model)
+        if new.audio.output.format.sample_rate not in (RATE, PHONE_RATE) or new.audio.output.format.rate != RATE:
+            raise omni.InvalidRequest(f"the output's rate is {RATE}", f"{what}.audio.output.format.rate")
+        request = omni.Request(**new.fields(pipeline))
+        resolve_voice(request.voice, pipeline.graph, pipeline.config)
+        merge_sampling(request, pipeline.graph, pipeline.config)
+        return new
+
+    def fields(self, pipeline: omni.Pipeline) -> dict[str, Any]:
+        """Of an omni.Request."""
+        output = self.audio.output
+        paced = voice.pace(pipeline, None if output.speed == 1 else output.speed)[0]
+        tools = [{"type": "function", "function": tool.model_dump(exclude={"type"})} for tool in self.tools]
+        return {
+            "modalities": ["text", "audio"] if self.speaks else ["text"],
+            "voice": output.voice.id if isinstance(output.voice, VoiceId) else output.voice,
+            "max_tokens": None if self.max_output_tokens == "inf" else self.max_output_tokens,
+            "sampling": {stage: paced.get(stage, {}) | self.sampling.get(stage, {}) for stage in paced | self.sampling},
+            "tools": tools,
+            **self.model_dump(include={"tool_choice", "parallel_tool_calls", "seed", "controller"}),
+        }
+
+
+def _merged(old: Any, new: Any) -> Any:
+    """An update names only what changes. A null turns a feature off, and leaves any other setting as it is."""
+    if not isinstance(new, dict):
+        return new
+    switches = ("transcription", "turn_detection")
+    old = old if isinstance(old, dict) else {}
+    return old | {
+        key: _merged(old.get(key), value) for key, value in new.items() if value is not None or key in switches
+    }

@@ -1,0 +1,105 @@
+"""Speaking a text and hearing a recording, as requests to whichever stages a pipeline has for it."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator
+from typing import Any
+
+import numpy as np
+
+import omni
+from deployments.openai.errors import unknown_model
+from omni.media.encode import encode
+from omni.media.stream import RATE, Encoder, decode_raw
+from omni.sentences import first_part
+
+MAX_TEXT = 16_384  # characters
+_PART = 500  # characters that a thinker's talker says in one go, well inside its limit on steps
+_OPENAI_MODELS = re.compile(r"(tts|whisper|gpt)-[\w.-]+")
+_TRANSCRIBER = "You are a speech recognition model."
+
+
+def check_model(pipeline: omni.Pipeline, name: str | None) -> None:
+    """OpenAI's names pass, since voice clients often have them built in."""
+    if name and name != pipeline.config.served_name and not _OPENAI_MODELS.fullmatch(name):
+        raise unknown_model(name, pipeline.config.served_name)
+
+
+def takes(pipeline: omni.Pipeline, stage: str, key: str) -> bool:
+    return stage in pipeline.graph.stages and key in pipeline.graph.stages[stage].sampling.model_fields
+
+
+def has_listener(pipeline: omni.Pipeline) -> bool:
+    return "transcript" in pipeline.graph.outputs
+
+
+def pace(pipeline: omni.Pipeline, speed: float | None) -> tuple[dict[str, dict[str, Any]], float]:
+    """The sampling for a talker that has a speed of its own, and the tempo that is left to the encoder."""
+    if speed is not None and takes(pipeline, "talker", "speed"):
+        return {"talker": {"speed": speed}}, 1
+    return {}, speed or 1
+
+
+def speech_request(pipeline: omni.Pipeline, text: str, **fields: Any) -> omni.Request:
+    if "audio" not in pipeline.graph.outputs or "text" not in pipeline.graph.inputs:
+        raise omni.InvalidRequest(f"{pipeline.config.served_name} cannot speak a text", code="unsupported_modality")
+    if not text.strip():
+        raise omni.InvalidRequest("the text is empty; give something to say", "input")
+
+    async def in_parts(run: omni.Run) -> None:
+        start = stop = 0
+        while stop < len(text):
+            stop += first_part(text[stop:]) or len(text) - stop
+            if stop - start >= _PART or stop == len(text):
+                run.say(text[start:stop])
+                start = stop
+
+    dictated = "text" in pipeline.signature().inputs and "messages" in pipeline.graph.inputs
+    controller = in_parts if dictated and len(text) > _PART else None
+    return omni.Request(inputs={"text": text}, modalities=["audio"], controller=controller, **fields)
+
+
+def transcription_request(
+    pipeline: omni.Pipeline, audio: Any, language: str | None, prompt: str | None
+) -> omni.Request:
+    """The words are the reply's transcript if the pipeline has a listener, and else its text."""
+    clip = {"type": "audio", "audio": audio}
+    if has_listener(pipeline):
+        hints = {key: value for key, value in [("language", language), ("prompt", prompt)] if value}
+        sampling = {"listener": hints} if hints else {}
+        return omni.Request(
+            messages=[{"role": "user", "content": [clip]}], modalities=["transcript"], sampling=sampling
+        )
+    task = "Transcribe the speech into text. Write only the words that are said."
+    task += f" The language is {language}." if language else ""
+    task += f" This came before it: {prompt}" if prompt else ""
+    messages = [{"role": "system", "content": _TRANSCRIBER}, {"role": "user", "content": [clip, task]}]
+    plain = {"temperature": 0, "repetition_penalty": 1, "stop": [], "n": 1}  # whatever the config gives chat
+    return omni.Request(messages=messages, modalities=["text"], **plain)
+
+
+def words(reply: omni.Reply) -> str:
+    return (reply.text if reply.transcript is None else reply.transcript).strip()
+
+
+async def encoded(events: omni.Stream, encoder: Encoder) -> AsyncIterator[bytes | omni.Done]:
+    """The speech as bytes, none of them empty, and then the end."""
+    async for event in events:
+        if isinstance(event, omni.AudioDelta):
+            if data := await asyncio.to_thread(encoder.push, event.samples, event.sample_rate):
+                yield data
+        elif isinstance(event, omni.Done):
+            if data := await asyncio.to_thread(encoder.flush):
+                yield data
+            yield event
+
+
+def whole_file(audio: omni.Audio | None, format: str, speed: float = 1) -> tuple[bytes, int]:
+    """At 24 kHz, with its length in the header. Also gives the number of samples."""
+    audio, encoder = audio or omni.Audio(np.zeros(0, np.float32), RATE), Encoder("pcm", speed)
+    pcm = encoder.push(audio.samples, audio.sample_rate) + encoder.flush()
+    return pcm_file(pcm, format), len(pcm) // 2
+
+
+def pcm_file(pcm: bytes, format: str) -> bytes:
+    return pcm if format in ("pcm", "pcm16") else encode(decode_raw(pcm, "pcm"), RATE, format)

@@ -1,0 +1,162 @@
+"""/v1/realtime on the real models, with the stock client."""
+
+import time
+
+import numpy as np
+import pytest
+import soxr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from deployments.openai.realtime.hearing import Hearing, Started
+from deployments.openai.realtime.settings import Format, TurnDetection
+from omni.media.encode import pcm16
+from omni.media.stream import Encoder, decode_raw
+from tests.deployments.servers import b64, picked, realtime, sound_of
+from tests.support import word_error_rate
+
+SILENCE = bytes(48_000)  # a second
+MANUAL = {"input": {"turn_detection": None, "transcription": {"model": "whisper-1"}}}
+TRANSCRIPT = "conversation.item.input_audio_transcription.completed"
+
+
+@pytest.fixture(scope="module")
+def asked(question):
+    return pcm16(soxr.resample(question.samples, question.sample_rate, 24_000))
+
+
+def test_text_turns_equal_the_pipelines_replies(lite_url, lite):
+    messages = [{"role": "system", "content": "Be brief."}]
+    with realtime(
+        lite_url, instructions="Be brief.", seed=1, max_output_tokens=12, audio={"output": {"voice": "john"}}
+    ) as call:
+        for text in ("What is the capital of France?", "And why is the sky blue?"):
+            messages.append({"role": "user", "content": text})
+            expected = lite.generate(messages=messages, seed=1, max_tokens=12, voice="john")
+            messages.append(expected.message)
+            call.say(text)
+            events = call.respond()
+            assert "".join(picked(events, "response.output_audio_transcript.delta", "delta")) == expected.text
+            samples = soxr.resample(expected.audio.samples, 22_050, 24_000)
+            np.testing.assert_allclose(decode_raw(sound_of(events), "pcm"), samples, atol=1e-4)
+            done = events[-1]["response"]
+            assert (done["usage"]["total_tokens"], done["output"][0]["content"][0]["transcript"]) == (
+                expected.usage.total_tokens,
+                expected.text,
+            )
+        assert (done["status"], done["status_details"]["reason"]) == ("incomplete", "max_output_tokens")
+        order = [event["type"].removeprefix("response.") for event in events if "delta" not in event][2:]
+        assert order == [
+            "created", "output_item.added", "conversation.item.added", "content_part.added", "output_audio.done",
+            "output_audio_transcript.done", "content_part.done", "output_item.done", "conversation.item.done", "done",
+        ]  # fmt: skip
+        aside = call.respond(conversation="none", output_modalities=["text"], input=[], metadata={"a": "b"})
+        assert picked(aside, "response.output_text.done", "text")[0] and not picked(
+            aside, "conversation.item.added", "item"
+        )
+
+
+def test_a_manual_turn_in_g711(lite_url, question):
+    encoder, phone = Encoder("pcmu"), {"format": {"type": "audio/pcmu"}}
+    with realtime(lite_url, audio={"input": MANUAL["input"] | phone, "output": phone}, max_output_tokens=8) as call:
+        call.hear(b"\xff" * 4000)
+        call.send("input_audio_buffer.clear")
+        call.send("input_audio_buffer.commit", event_id="mine")
+        error = call.until("error")[-1]["error"]
+        assert (error["code"], error["event_id"]) == ("input_audio_buffer_commit_empty", "mine")
+        call.hear(encoder.push(question.samples, question.sample_rate) + encoder.flush())
+        call.send("input_audio_buffer.commit")
+        events = call.respond()
+    assert word_error_rate("What is the capital of France?", picked(events, TRANSCRIPT, "transcript")[0]) == 0
+    assert "Paris" in picked(events, "response.output_audio_transcript.done", "transcript")[0]
+    assert 1 < len(sound_of(events)) / 8000 < 4
+
+
+def test_detected_turns_and_talking_over_the_reply(lite_url, asked):
+    with realtime(lite_url, audio={"input": {"transcription": {}}}, max_output_tokens=60) as call:
+        call.say("Why is the sky blue?")
+        events = call.respond()
+        whole = events[-1]["response"]["output"][0]
+        call.send("conversation.item.truncate", item_id=whole["id"], content_index=0, audio_end_ms=1500)
+        heard = call.item(whole["id"])["content"][0]["transcript"]
+        assert whole["content"][0]["transcript"].startswith(heard + " ") and 2 <= len(heard.split()) <= 7
+
+        call.say("Tell me about the moon.")
+        call.send("response.create", response={"max_output_tokens": 400, "sampling": {"thinker": {"min_tokens": 400}}})
+        begun = call.until("response.output_audio.delta")
+        time.sleep(1)
+        call.hear(SILENCE + asked)
+        events = call.until("conversation.item.truncated")
+        (done,), cut = picked(events, "response.done", "response"), events[-1]
+        assert (done["status"], done["status_details"]["reason"]) == ("cancelled", "turn_detected")
+        assert 500 < picked(events, "input_audio_buffer.speech_started", "audio_start_ms")[0] < 1100
+        assert not sound_of(events[[event["type"] for event in events].index("response.output_audio.done") :])
+        said = "".join(picked(begun + events, "response.output_audio_transcript.delta", "delta"))
+        kept = call.item(cut["item_id"])["content"][0]["transcript"]
+        assert said.startswith(kept) and 0 < len(kept) < min(len(said), 25 * cut["audio_end_ms"] / 1000)
+
+        call.update(max_output_tokens=8)
+        call.hear(SILENCE)
+        events = call.until("response.done")
+    assert word_error_rate("What is the capital of France?", picked(events, TRANSCRIPT, "transcript")[0]) == 0
+    assert "Paris" in picked(events, "response.output_audio_transcript.done", "transcript")[0]
+
+
+def test_mistakes_get_an_error_and_the_call_goes_on(lite_url):
+    with realtime(lite_url, output_modalities=["text"], max_output_tokens=4) as call:
+        picture = {"type": "message", "role": "user", "content": [{"type": "input_image", "image_url": "data:,AAAA"}]}
+        for kind, fields, message in [
+            ("session.update", {"session": {"audio": {"output": {"voice": "bob"}}}}, "unknown voice"),
+            (
+                "session.update",
+                {"session": {"audio": {"input": {"turn_detection": {"type": "semantic_vad"}}}}},
+                "server_vad",
+            ),
+            ("session.update", {"session": {"prompt": {"id": "a"}}}, "session.prompt is not supported"),
+            ("session.update", {"session": {"audio": 3}}, "session.audio"),
+            ("input_audio_buffer.append", {"audio": "@"}, "not valid base64"),
+            ("conversation.item.create", {"item": picture}, "does not take pictures"),
+            ("conversation.item.create", {"item": {"type": "message", "role": "user"}}, "needs content"),
+            ("conversation.item.delete", {"item_id": []}, "no item"),
+            ("response.cancel", {}, "no such response"),
+            ("dance", {}, "Unknown type: dance"),
+        ]:
+            call.send(kind, **fields)
+            assert message in call.next()["error"]["message"]
+        call.say("Hello!")
+        call.send("response.create", response={"max_output_tokens": 900, "sampling": {"thinker": {"min_tokens": 900}}})
+        call.send("response.create")
+        assert call.until("error")[-1]["error"]["code"] == "conversation_already_has_active_response"
+        call.send("response.cancel")
+        assert call.until("response.done")[-1]["response"]["status"] == "cancelled"
+        call.say("Hello!")
+        assert call.respond(tools=[{"name": "f"}])[-1]["response"]["status"] == "failed"
+        assert call.respond()[-1]["response"]["usage"]["output_tokens"] == 4
+        call.send(
+            "response.create", response={"max_output_tokens": 4000, "sampling": {"thinker": {"min_tokens": 4000}}}
+        )
+        call.until("response.output_text.delta")  # and hanging up stops it, as the fixture checks
+
+
+def turns(pieces):
+    hearing = Hearing()
+    found = [event for piece in pieces for event in hearing.append(piece, Format(), TurnDetection())]
+    return [(event.ms, None if isinstance(event, Started) else len(event.samples)) for event in found]
+
+
+@settings(max_examples=10)
+@given(st.lists(st.integers(0, 400_000), max_size=30))
+def test_turns_do_not_depend_on_how_the_audio_is_cut(asked, cuts):
+    noise = pcm16(np.random.default_rng(0).normal(0, 0.02, 48_000).astype(np.float32))
+    audio = noise + asked + SILENCE + asked + SILENCE
+    found = turns(bytes(piece) for piece in np.split(np.frombuffer(audio, np.uint8), sorted(cuts)))
+    assert found == turns([audio]) and len(found) == 4
+    (start, _), (stop, samples) = found[:2]
+    assert 1600 < start < 2100 and samples == 16 * (stop - start) and 200 < stop - 2000 - len(asked) / 48 < 800
+
+
+def test_an_item_may_bring_its_own_audio(lite_url, asked):
+    item = {"type": "message", "role": "user", "content": [{"type": "input_audio", "audio": b64(asked)}]}
+    with realtime(lite_url, output_modalities=["text"], max_output_tokens=8) as call:
+        call.send("conversation.item.create", item=item)
+        assert "Paris" in picked(call.respond(), "response.output_text.done", "text")[0]
