@@ -29,6 +29,7 @@ lint: .venv/.lite,dev
 
 bench: .venv/.lite,dev
 	$(BIN)/python -m benchmarks.lite
+	$(BIN)/python -m benchmarks.routes
 	$(BIN)/python -m benchmarks.scheduling
 	$(BIN)/python -m benchmarks.qwen
 	$(BIN)/python -m benchmarks.qwen_memory

@@ -14,6 +14,7 @@ import omni
 from deployments.kserve.grpc import Service
 from deployments.kserve.model import Model
 from deployments.web import create_app
+from omni import families
 from omni.config import load_config
 from omni.graph import Signature
 from omni.request import RequestLike
@@ -51,7 +52,7 @@ def bind(config: omni.Config, wait: bool, graph: omni.Graph | None = None) -> se
         graceful_shutdown_wait_loop_s=0.2,
         ray_actor_options={"num_cpus": 0},
     )(serve.ingress()(Replica))
-    return deployment.bind(with_key(config), wait, graph)
+    return deployment.bind(with_key(config), wait, graph, families.user_folders)
 
 
 class _StartingPipeline(omni.Pipeline):
@@ -60,7 +61,8 @@ class _StartingPipeline(omni.Pipeline):
 
 
 class Replica(Service):
-    def __init__(self, config: omni.Config, wait: bool, graph: omni.Graph | None) -> None:
+    def __init__(self, config: omni.Config, wait: bool, graph: omni.Graph | None, folders: list[str]) -> None:
+        families.search_in(folders)
         settings = config.model_dump(exclude_unset=True)
         self._pipeline = _StartingPipeline(graph, overrides=settings) if graph else _StartingPipeline(config)
         self._model = Model(self._pipeline)

@@ -3,6 +3,7 @@
 import contextlib
 import hmac
 import ipaddress
+import re
 from urllib.parse import urlsplit
 
 from fastapi import Request
@@ -16,7 +17,7 @@ from deployments.openai import errors
 from omni.config import ServerConfig
 from omni.errors import quote
 
-OPEN_PATHS = frozenset({"", "/", "/health", "/health/live", "/v2/health/live", "/v2/health/ready"})
+OPEN_PATHS = re.compile(r"/?|/health(/live)?|/v2/health/(live|ready)|/v2/models/.+/ready")
 KEY_PROTOCOL = "openai-insecure-api-key."  # a browser's WebSocket can set no header, so OpenAI's clients use this
 
 
@@ -49,7 +50,7 @@ class Guard:
             headers.get("authorization", ""),
             *(f"Bearer {each.removeprefix(KEY_PROTOCOL)}" for each in protocols[:1]),
         ]
-        if key and get_route_path(scope) not in OPEN_PATHS and not any(has_key(key, each) for each in given):
+        if key and not OPEN_PATHS.fullmatch(get_route_path(scope)) and not any(has_key(key, each) for each in given):
             problem = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
             return HTTPException(401, problem, {"WWW-Authenticate": "Bearer"})
         return None

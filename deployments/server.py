@@ -43,6 +43,8 @@ def serving(config: omni.Config, place: Place, ray_address: str | None, warn: Ca
     with cluster.connection(ray_address), contextlib.ExitStack() as undo:
         if running := _get_global_client(raise_if_no_controller_running=False):
             _check_vacant(place, running.get_serve_details()["applications"])
+            if running.get_serve_details().get("grpc_options", {}).get("grpc_servicer_functions"):
+                warn("With several applications, gRPC clients must name theirs in the metadata `application`.")
             if grpc_options:
                 raise omni.ConfigError(
                     "Serve already runs on this cluster, with its own gRPC port or none; drop --grpc-port"
@@ -60,8 +62,15 @@ def serving(config: omni.Config, place: Place, ray_address: str | None, warn: Ca
             handle = serve.run(bind(config, wait=False), name=place.name, route_prefix=place.route_prefix)
             handle.started.remote().result()
         except (RuntimeError, RayError) as error:
-            raise omni.ConfigError(str(getattr(error, "cause", error))) from None
+            raise omni.ConfigError(_why_it_failed(place.name) or str(getattr(error, "cause", error))) from None
         yield (f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}") + place.route_prefix.rstrip("/")
+
+
+def _why_it_failed(name: str) -> str:
+    """The last line of a replica's traceback, which Serve keeps out of its own error."""
+    application = serve.status().applications.get(name)
+    messages = [each.message.strip() for each in application.deployments.values()] if application else []
+    return next((message.splitlines()[-1] for message in messages if message), "")
 
 
 def _grpc_options(config: omni.Config, port: int | None) -> dict[str, Any] | None:

@@ -4,19 +4,20 @@ import asyncio
 from collections import deque
 from collections.abc import Iterator
 from typing import Annotated
+from unicodedata import normalize
 
 import regex
 from pydantic import Field
 
 from omni.control.controller import controller
 from omni.control.run import MAX_CALLS_AT_ONCE, Run
-from omni.events import Event, Reply, TextDelta
+from omni.events import Done, Event, Reply, TextDelta
 
 __all__ = ["best_of", "budget", "guard"]
 
 _Phrase = Annotated[str, Field(max_length=256, pattern=r"[\p{L}\p{N}]")]
-_WORD = r"[\p{L}\p{N}]"
-_SILENT = r"[^\p{L}\p{N}]"
+_WORD = r"[\p{L}\p{N}\p{M}]"
+_SILENT = r"[^\p{L}\p{N}\p{M}]"
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"  # scripts with no word borders
 
 
@@ -28,7 +29,8 @@ async def budget(
     call = run.submit("thinker", stream_step=every)
     async for event in call:
         run.send(event)
-        if len(call.tokens) > limit:
+        # A short step is the text's last, and the reply's own end follows.
+        if isinstance(event, TextDelta) and len(event.tokens) >= every and len(call.tokens) > limit:
             call.cancel()
             return "length"
     return None
@@ -50,13 +52,14 @@ async def guard(
     run: Run, phrases: Annotated[list[_Phrase], Field(min_length=1, max_length=1024)], instead: str = ""
 ) -> str | None:
     """End the reply before any of `phrases`, in any case, spacing or punctuation, and say `instead`."""
-    forbidden = regex.compile("|".join(map(_pattern, phrases)), regex.IGNORECASE | regex.FULLCASE)
+    spellings = sorted({spelt for phrase in phrases for spelt in (normalize("NFC", phrase), normalize("NFD", phrase))})
+    forbidden = regex.compile("|".join(map(_pattern, spellings)), regex.IGNORECASE | regex.V1)
     call, sent = run.submit("thinker", stream_step=1), 0
     held: deque[Event] = deque()
     async for event in call:
         held.append(event)
         # While text may follow, a match that touches the end is still open: "cat" may become "catalogue".
-        growing = isinstance(event, TextDelta)
+        growing = not isinstance(event, Done)
         found = forbidden.search(call.text, sent)
         hit = found if found and not (growing and found.end() == len(call.text)) else None
         doubt = hit or (next(_starts(forbidden, call.text, sent), None) if growing else None)
@@ -79,6 +82,6 @@ def _starts(forbidden: regex.Pattern[str], text: str, start: int) -> Iterator[re
 def _pattern(phrase: str) -> str:
     """Its letters and digits, with anything that is not spoken between them, and as whole words."""
     letters = regex.findall(_WORD, phrase)
-    before = "" if regex.match(_UNSPACED, letters[0]) else f"(?<![^\\W_{_UNSPACED[1:]})"
-    after = "" if regex.match(_UNSPACED, letters[-1]) else f"(?![^\\W_{_UNSPACED[1:]})"
+    before = "" if regex.match(_UNSPACED, letters[0]) else f"(?<![{_WORD}--{_UNSPACED}])"
+    after = "" if regex.match(_UNSPACED, letters[-1]) else f"(?![{_WORD}--{_UNSPACED}])"
     return before + f"{_SILENT}*".join(map(regex.escape, letters)) + after

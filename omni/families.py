@@ -20,6 +20,8 @@ from omni.request import Request
 GROUP = "omni.families"  # each entry is a Graph, or a function from a Config to one
 PACKAGES = ("omni", "stages", "deployments")
 
+user_folders: list[str] = []
+
 
 def build_graph(config: Config) -> Graph:
     found = _find(config.model)
@@ -76,13 +78,19 @@ def _is_ours(file: str) -> bool:
     return Path(file).resolve().parent.parent == Path(__file__).resolve().parent.parent
 
 
+def search_in(folders: Iterable[str]) -> None:
+    """Let `module:attribute` be found in these, here and in the processes that this one starts stages in."""
+    for folder in folders:
+        user_folders.extend({folder} - set(user_folders))
+        sys.path.extend({folder} - set(sys.path))  # last, so that it hides nothing
+
+
 def import_attribute(model: str) -> Any:
     module, _, attribute = model.partition(":")
     package = module.partition(".")[0]
     if package in PACKAGES and (clash := shadowing_file([os.getcwd()], [package])):
         raise ConfigError(f"{clash} has the name of ray-omni's own `{package}` package; rename it")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # last, so that it hides nothing
+    search_in([os.getcwd()])
     try:
         return getattr(importlib.import_module(module), attribute)
     except (ImportError, AttributeError, ValueError, TypeError) as error:

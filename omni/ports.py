@@ -73,7 +73,7 @@ class Port:
             fits = isinstance(value, dict) and isinstance(value.get("sample_rate"), int)
             if fits:
                 Port("float32", (-1,)).check(f"{name}.samples", value.get("samples"))
-        elif isinstance(value, np.ndarray) or is_tensor(value):
+        elif isinstance(value, np.ndarray | np.generic) or is_tensor(value):
             dtype = str(value.dtype).removeprefix("torch.")
             dtype = "bytes" if dtype == "object" or dtype.startswith("|S") else dtype
             actual = Port(dtype if dtype.startswith(_DTYPE_STEMS) else "tensor", tuple(value.shape))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from omni.config import Config, Limits, StageConfig, load_config
+from omni.config import Config, Limits, ServerConfig, StageConfig, load_config
 from omni.request import Request
 
 ROOT = Path(__file__).parents[1]
@@ -17,7 +17,13 @@ def blocks(page, language):
 
 @pytest.mark.parametrize(
     ("model", "page"),
-    [(Config, "configuration"), (StageConfig, "configuration"), (Limits, "configuration"), (Request, "python")],
+    [
+        (Config, "configuration"),
+        (StageConfig, "configuration"),
+        (Limits, "configuration"),
+        (ServerConfig, "serving"),
+        (Request, "python"),
+    ],
 )
 def test_every_field_is_documented(model, page):
     text = (ROOT / f"docs/{page}.md").read_text()

@@ -69,7 +69,7 @@ def routes(model: Model) -> APIRouter:
     @router.get("/models/{path:path}")
     async def describe(path: str) -> Response:
         name, _, last = path.rpartition("/")
-        if path == model.name or last not in ("ready", "config"):
+        if last not in ("ready", "config"):
             check(path)
             return JSONResponse(model.metadata())
         check(name)

@@ -50,7 +50,7 @@ class Model:
         self.pipeline = pipeline
         self.name = pipeline.config.served_name
         signature = pipeline.signature()
-        self._chats = "messages" in signature.inputs
+        self._chats = signature.inputs.get("messages", omni.Port()).type == "list"
         inputs = {PROMPT: omni.Port("text")} if self._chats else signature.inputs
         self.inputs = _declare({name: port for name, port in inputs.items() if port.type != "audio"})
         # A transcript needs a recording, and this protocol brings none.
@@ -123,6 +123,10 @@ class Model:
             raise refusal(tensor.name, "must be text in UTF-8") from None
 
     async def infer(self, request: omni.Request) -> list[Tensor]:
+        if "streaming" in request.inputs and self.inputs["streaming"].port.optional:  # it means nothing off a stream
+            request = request.model_copy(
+                update={"inputs": {k: v for k, v in request.inputs.items() if k != "streaming"}}
+            )
         reply, tensors = await self.pipeline.agenerate(request), []
         for name in dict.fromkeys(request.modalities or ()):
             declared = self.outputs[name]
@@ -147,6 +151,8 @@ class Model:
 
     def _tensor(self, name: str, value: Any) -> Tensor:
         datatype = self.outputs[name].datatype
+        if isinstance(value, list) and isinstance(value[0], dict):
+            value = value[0] | {"samples": np.concatenate([piece["samples"] for piece in value])}
         if isinstance(value, dict):
             return Tensor.of(name, datatype, value["samples"], value["sample_rate"])
         if isinstance(value, list):  # `join` leaves them so

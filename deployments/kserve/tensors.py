@@ -38,7 +38,7 @@ class Tensor:
             value = np.array([value.encode() if isinstance(value, str) else value], object)
         elif is_tensor(value):
             value = (value.float() if datatype == "BF16" else value).detach().numpy()
-        return cls(name, datatype, value, sample_rate)
+        return cls(name, datatype, np.asarray(value), sample_rate)
 
     def raw(self) -> bytes:
         if self.datatype == "BYTES":

@@ -31,11 +31,14 @@ class Controller:
     def __call__(self, /, **options: Any) -> "Controller":
         """The same with these options, checked against the function's parameters and their annotations."""
         hints = typing.get_type_hints(self.function, include_extras=True) if inspect.isfunction(self.function) else {}
+        _, *parameters = inspect.signature(self.function).parameters.values()
         fields: dict[str, Any] = {
-            name: (hints.get(name, Any), ... if parameter.default is parameter.empty else parameter.default)
-            for name, parameter in list(inspect.signature(self.function).parameters.items())[1:]
+            each.name: (hints.get(each.name, Any), ... if each.default is each.empty else each.default)
+            for each in parameters
+            if each.kind is not each.VAR_KEYWORD
         }
-        model = create_model("Options", __config__=ConfigDict(extra="forbid", arbitrary_types_allowed=True), **fields)
+        config = ConfigDict(extra="forbid" if len(fields) == len(parameters) else "allow", arbitrary_types_allowed=True)
+        model = create_model("Options", __config__=config, **fields)
         try:
             checked = model.model_validate({**self.options, **options})
         except ValidationError as error:

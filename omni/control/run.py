@@ -88,7 +88,11 @@ class Run:
         if isinstance(output, Choice):
             if isinstance(output, Reply) and output.transcript is not None:
                 self._put(Transcript("", 0, output.transcript))
-            self._say(TextDelta("", 0, output.text, output.tokens, output.logprobs), more=False)
+            self._say(
+                TextDelta("", 0, output.text, output.tokens, output.logprobs),
+                False,
+                voiced=bool(getattr(output, "audio", None)),
+            )
             for call in output.tool_calls:
                 self._put(replace(call, choice=0))
             if isinstance(output, Reply):
@@ -115,12 +119,12 @@ class Run:
         """Add text to the reply. With `more`, an unfinished sentence waits for its end before it is spoken."""
         self._say(TextDelta("", 0, text), more)
 
-    def _say(self, delta: TextDelta, more: bool) -> None:
+    def _say(self, delta: TextDelta, more: bool, voiced: bool = False) -> None:
         if (delta.text or delta.tokens) and "text" in self._wanted:
             if not self.request.logprobs and not own_sampling(self.request).get("thinker", {}).get("logprobs"):
                 delta = replace(delta, logprobs=())  # the controller's own business
             self._put(delta, len(delta.text))
-        self._unspoken += delta.text
+        self._unspoken += "" if voiced else delta.text
         while cut := first_part(self._unspoken, clauses=not self._spoken) if more else len(self._unspoken):
             part, self._unspoken = self._unspoken[:cut], self._unspoken[cut:]
             if "audio" in self._wanted and any(map(str.isalnum, part)):
@@ -140,14 +144,17 @@ class Run:
         for layer in (self.request, Request(**fields)):
             for stage, values in own_sampling(layer).items():
                 sampling[stage] = sampling.get(stage, {}) | values
-        base: dict[str, Any] = {"seed": self._seed + number if self._seed < 1 << 63 else self._seed - number}
+        for stage, values in own_sampling(self.request).items():
+            if isinstance(values.get("seed"), int) and "seed" not in fields.get("sampling", {}).get(stage, {}):
+                sampling[stage]["seed"] = _later(values["seed"], number)
+        base: dict[str, Any] = {"seed": _later(self._seed, number)}
         if fields.keys() & {"messages", "inputs"}:
             base |= {"messages": [], "inputs": {}, "tools": []}
         settled = dict.fromkeys([*PLAIN_FIELDS, "id", "controller"]) | {"sampling": sampling}
         return as_request(self.request, **base | fields | settled)
 
     def _start(self, request: Request) -> Stream:
-        name = f"{self._flight.id} {next(self._ids)}"  # no caller's id has a space
+        name = f"{self._flight.id} {self._flight.attempt}.{next(self._ids)}"  # no caller's id has a space
         return self._router.submit(name, *admit(request, self._graph, self._config), nested=True)
 
     async def _speak(self) -> None:
@@ -190,3 +197,7 @@ class Run:
         head = (self._flight.id, next(self._index))
         reason = "length" if self._speech_cut and self._ending.finish_reason == "stop" else self._ending.finish_reason
         return Done(*head, reason, usage, timings, self._seed, (self._ending,))
+
+
+def _later(seed: int, steps: int) -> int:
+    return seed + steps if seed < 1 << 63 else seed - steps  # so that it stays a valid seed

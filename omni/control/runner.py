@@ -6,7 +6,7 @@ import contextvars
 import logging
 import threading
 
-from omni.admission import admit, own_sampling
+from omni.admission import admit
 from omni.config import Config
 from omni.control.controller import Controller
 from omni.control.run import Run
@@ -32,9 +32,12 @@ class Runner:
         self._thread.start()
 
     def start(self, request_id: str, request: Request, controller: Controller) -> Stream:
-        if any(values.get("n", 1) > 1 for values in own_sampling(request).values()):
-            raise InvalidRequest("a controller gives one reply; leave out n", "n")
-        admit(request, self._graph, self._config)  # what is wrong without a controller is wrong with one
+        job, _ = admit(request, self._graph, self._config)  # what is wrong without a controller is wrong with one
+        if any(values.get("n", 1) > 1 for values in job.sampling.values()):
+            raise InvalidRequest("a controller gives one reply; set n to 1", "n")
+        for name in set(request.modalities or ()) - set(self._graph.outputs):
+            problem = f"under a controller the outputs are {', '.join(self._graph.outputs)}; leave out {name}"
+            raise InvalidRequest(problem, "modalities")
         flight, stream = self._router.open(request_id)
         run = Run(request, controller.sampling, flight, self._router, self._graph, self._config)
         # In an empty context, so that the run is no part of the Serve request that started it.

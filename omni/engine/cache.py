@@ -77,9 +77,10 @@ class KVCache:
         return self._tensor(_slots(rows, blocks))
 
     def copy(self, sources: list[int], targets: list[int]) -> None:
-        """Copy blocks' keys and values. All are read before any is written."""
-        paged = self.data.unflatten(2, (-1, BLOCK_SIZE))
-        paged.index_copy_(2, self._tensor(targets), paged.index_select(2, self._tensor(sources)))
+        """Copy blocks' keys and values. All are read before any is written, a layer at a time."""
+        read, written = self._tensor(sources), self._tensor(targets)
+        for paged in self.data.unflatten(2, (-1, BLOCK_SIZE)):
+            paged.index_copy_(1, written, paged.index_select(1, read))
 
     def lay_out(self, spans: Sequence[Span], bucketed: bool = False) -> Layout:
         """`spans` with one row come first.

@@ -30,7 +30,7 @@ class CallSplitter:
             body, closed, rest = (self._body + release.text).partition(CLOSE)
             self._body, self._after_call = None if closed else body, True
             return [_parse(body), *self.push(Release([], rest))] if closed else []
-        if self._after_call and not release.text.strip():
+        if release.text in MARKS[1:] or (self._after_call and not release.text.strip()):
             return []
         self._after_call = False
         self._held.append(release)

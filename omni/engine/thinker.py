@@ -1,7 +1,9 @@
 """A language model as a stage: prompt tokens in, text out."""
 
+import operator
 from collections.abc import Sequence
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +96,7 @@ class Thinker(AutoregressiveStage):
             search = BeamSearch(width, chosen.length_penalty, len(end_tokens), ends)
 
         has_tools = inputs.get("tools") or any(map(_is_tool_turn, inputs.get("messages", ())))
+        has_tools = has_tools or (self.tokenizer.has_tools and chosen.tool_choice == "none")
 
         def draft() -> Draft:
             detokenizer = Detokenizer(self.tokenizer.decode, chosen.stop)
@@ -247,7 +250,7 @@ class Thinker(AutoregressiveStage):
 
     def _extend_beams(self, task: Task, picks: list[Pick]) -> None:
         state, search = task.state, task.state.search
-        parents = search.advance(picks)
+        before, parents = search.live, search.advance(picks)
         if parents is None:
             # A talker that needs the winner's hidden states has them computed again, as for a forced reply.
             state.search = None
@@ -257,9 +260,16 @@ class Thinker(AutoregressiveStage):
                 self._append(task, choice, beam.tokens, beam.scores)
             for draft in state.drafts:  # one that the search did not fill
                 draft.ending = draft.ending or "stop"
-        elif moved := [(parent, lane) for lane, parent in enumerate(parents) if parent != lane]:
-            sources, targets = zip(*moved, strict=True)
-            self.cache.copy(*([block for lane in lanes for block in state.lanes[lane]] for lanes in (sources, targets)))
+            return
+        sources, targets = [], []
+        for lane, parent in enumerate(parents):
+            if parent != lane:  # the two lanes are alike up to where their tokens part
+                same = map(operator.eq, before[lane].tokens, before[parent].tokens)
+                alike = len(state.prompt) + sum(takewhile(bool, same))
+                sources += state.lanes[parent][(alike - state.fork) // BLOCK_SIZE :]
+                targets += state.lanes[lane][(alike - state.fork) // BLOCK_SIZE :]
+        if sources:
+            self.cache.copy(sources, targets)
 
     def _append(self, task: Task, choice: int, tokens: Sequence[int], scores: Sequence[Score | None]) -> None:
         state, draft = task.state, task.state.drafts[choice]

@@ -15,6 +15,7 @@ from ray.exceptions import GetTimeoutError, RayError
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from omni import families
 from omni.config import Config
 from omni.errors import ConfigError
 from omni.graph import Graph
@@ -46,7 +47,7 @@ class RayRuntime:
         slots = placement.plan(self._graph, self._config, _usable_gpus())
         for address, options in self._reserve(slots).items():
             self._actors[address] = StageActor.options(num_cpus=0, **options).remote()  # type: ignore[attr-defined]
-        path = [os.getcwd()] if os.getcwd() in sys.path else []  # where a `module:attribute` graph was found
+        path = [*families.user_folders, *({os.getcwd()} & set(sys.path))]
         loading = {}
         for address, actor in self._actors.items():
             name = address.stage

@@ -18,7 +18,9 @@ from websockets.sync.client import connect
 from deployments.web import create_app
 from tests.support import eventually
 
-_EVENTS = {get_args(kind.model_fields["type"].annotation)[0]: kind for kind in get_args(get_args(RealtimeServerEvent)[0])}
+_EVENTS = {
+    get_args(kind.model_fields["type"].annotation)[0]: kind for kind in get_args(get_args(RealtimeServerEvent)[0])
+}
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from omni.media.encode import encode, pcm16
 from omni.media.stream import Encoder
 from tests.deployments.servers import client_of, picked, wav_samples, wire
 from tests.support import word_error_rate
+from tests.test_docs import blocks
 
 TEXT = "Good morning, and welcome. The train leaves at noon."
 SPEECH = {"model": "tts-1", "voice": "john", "input": TEXT, "extra_body": {"seed": 2}}
@@ -136,3 +137,9 @@ def test_text_in_pieces_over_a_socket(lite_url, lite, expected):
         socket.send("session.close")
         events = socket.until("session.done")
         assert [(e["utterance_index"], e["sentence_index"], e["sentence_text"]) for e in events[:1]] == [(1, 1, "He")]
+
+
+@pytest.mark.slow
+def test_the_manuals_example(lite_url, capsys):
+    exec(blocks("docs/voice.md", "python")[0].replace("http://127.0.0.1:8000", lite_url), {})
+    assert word_error_rate("Good morning. The capital of France is Paris.", capsys.readouterr().out) == 0

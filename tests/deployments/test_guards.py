@@ -10,7 +10,6 @@ import numpy as np
 from websockets.exceptions import InvalidStatus
 
 import omni
-from deployments.guard import OPEN_PATHS
 from deployments.web import create_app
 from tests import toys
 from tests.deployments.servers import served, wire
@@ -49,7 +48,7 @@ def test_the_key_covers_all_but_health_and_the_page():
         for path, method in paths.items():
             for key, refused in [("", True), ("Bearer sesam", True), ("Basic sesame", True), ("Bearer sesame", False)]:
                 status = client.request(method, path, headers={"Authorization": key}).status_code
-                assert (status == 401) == (refused and path not in OPEN_PATHS), (path, key)
+                assert (status == 401) == (refused and path != "/" and "/health" not in path), (path, key)
         for path in SOCKETS:
             assert not opens(url + path) and not opens(
                 url + path, subprotocols=["realtime", "openai-insecure-api-key.x"]

@@ -4,11 +4,13 @@ import json
 import queue
 import subprocess
 import sys
+from pathlib import Path
 
 import httpx
 import numpy as np
 import psutil
 import pytest
+import ray
 import torch
 import tritonclient.grpc
 import tritonclient.http
@@ -224,3 +226,25 @@ def check_stream(client, key):
     client.async_stream_infer("echo", [text])
     assert "UNAUTHENTICATED" in str(refusals.get(timeout=20))
     client.stop_stream()
+
+
+@pytest.mark.slow
+def test_the_command_adds_a_users_module_to_a_serving_cluster(client, serve_url, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import omni\n"
+        "def total(x): return x.sum()\n"
+        "ports = {'inputs': {'x': 'float32'}, 'outputs': {'y': omni.Port('float32', ())}}\n"
+        "graph = omni.Graph([omni.stage(**ports)(total)])"
+    )
+    flags = ["--ray-address", ray.get_runtime_context().gcs_address, "--name", "mine", "--route-prefix", "/mine"]
+    command = [Path(sys.executable).with_name("omni"), "serve", "mine:graph", *flags]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE) as process:
+        try:
+            assert any(b"Serving mine:graph" in line for line in process.stderr)
+            body = {"inputs": [entry("x", "FP32")]}
+            answer = httpx.post(f"{serve_url}/mine/v2/models/mine:graph/infer", json=body, trust_env=False).json()
+        finally:
+            process.terminate()
+    assert (
+        answer["outputs"][0]["data"] == [3] and client.is_server_ready() and "mine" not in serve.status().applications
+    )

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ray import serve
+from websockets.exceptions import ConnectionClosed
 
 import omni
 from deployments.app import build
@@ -185,7 +186,9 @@ def test_a_query_interrupts_the_one_before_and_mistakes_end_nothing(url, pipelin
     eventually(lambda: is_idle(pipeline.stats()))
     with wire(f"{url}/v1/video/chat/stream") as socket:
         socket.send("session.config", num_frames=0)
-        assert "num_frames" in socket.next()["message"] and not list(socket.connection)
+        assert "num_frames" in socket.next()["message"]
+        with pytest.raises(ConnectionClosed, match="1008"):
+            socket.next()
 
 
 def test_behind_serve_a_slow_reader_misses_nothing_and_the_key_holds(serve_url):

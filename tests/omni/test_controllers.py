@@ -57,7 +57,7 @@ def test_a_budget_keeps_and_speaks_what_was_made(pipeline, saying):
     assert [len(event.tokens) for event in of_kind(events, omni.TextDelta)] == [10] * 11
     assert [event.text_end for event in of_kind(events, omni.AudioDelta)][:3] == [5, 20, 34]
     assert pipeline.generate("Hi", controller=budget(every=4, limit=8), **saying(text)).text == text[:12]
-    short = pipeline.generate("Hi", controller=budget, **saying("Fine."))
+    short = pipeline.generate("Hi", controller=budget(limit=3), **saying("Fine."))
     assert (short.text, voiced(short), short.finish_reason) == ("Fine.", "Fine.", "stop")
 
 
@@ -78,12 +78,13 @@ def test_best_of_n_speaks_the_likeliest(pipeline):
         ("cat", ""),
         ("A catalogue, a bobcat, and a cat.", "A catalogue, a bobcat, and a "),
         ("这是秘密的", "这是"),
+        ("राजधानी दिल्ली है।", "राजधानी "),
         ("The top secretary's top", None),
     ],
 )
 def test_a_guard_stops_before_the_phrase(pipeline, saying, text, kept):
     reply = pipeline.generate(
-        "Hi", controller=guard(phrases=["top secret", "cat", "秘密"], instead="No."), **saying(text)
+        "Hi", controller=guard(phrases=["top secret", "cat", "秘密", "दिल्ली"], instead="No."), **saying(text)
     )
     said, reason = (text, "stop") if kept is None else (kept + "No.", "content_filter")
     assert (reply.text, voiced(reply), reply.finish_reason) == (said, said, reason)
@@ -159,3 +160,20 @@ def test_bad_registrations(entry, message):
 @given(st.text("Aa1 .,!\n。", max_size=30), st.text("Aa1 .", max_size=5), st.booleans())
 def test_a_cut_never_depends_on_later_text(text, later, clauses):
     assert first_part(text, clauses) in (0, first_part(text + later, clauses))
+
+
+def test_an_id_is_free_once_cancelled_and_a_stage_seed_moves_on(pipeline):
+    drawn = []
+
+    async def twice(run, **options):
+        drawn.extend([(await run.submit("thinker", **options)).tokens for _ in range(2)])
+
+    for _ in range(20):
+        with pipeline.stream("Hi", id="a", controller=budget, max_tokens=400):
+            pipeline.cancel("a")
+    steer = omni.controller()(twice)(max_tokens=9)
+    pipeline.generate("Hi", controller=steer, sampling={"thinker": {"seed": 1, "temperature": 1}})
+    assert drawn[0] != drawn[1]
+    for fields in ({"modalities": ["tokens"]}, {"modalities": ["text"], "sampling": {"thinker": {"n": "2"}}}):
+        with pytest.raises(omni.InvalidRequest, match="controller"):
+            pipeline.generate("Hi", controller=budget, **fields)

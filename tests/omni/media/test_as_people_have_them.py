@@ -46,7 +46,8 @@ def test_it_is_the_same_sound(question, name):
         decode_audio(recording(question, name), 16_000, 9),
     )
     assert abs(len(got) - len(expected)) < 800
-    assert np.corrcoef(expected[:16_000], got[:16_000])[0, 1] > 0.95
+    delay = np.correlate(got[:16_800], expected[:16_000]).argmax()  # some encoders add one
+    assert np.corrcoef(expected[:16_000], got[delay : delay + 16_000])[0, 1] > 0.95
 
 
 @pytest.mark.slow
