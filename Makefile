@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TWO_WORKERS := -n 2 --dist loadgroup  # tests/conftest.py says which tests each gets
 
 .PHONY: demo test test-slow test-gpu lint bench
 
@@ -7,10 +8,10 @@ demo: .venv/.lite
 	$(BIN)/python examples/demo.py
 
 test: .venv/.lite,dev
-	$(BIN)/pytest
+	$(BIN)/pytest $(TWO_WORKERS)
 
 test-slow: .venv/.lite,dev
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest $(TWO_WORKERS) -m slow
 
 # SIZE is tiny, mid or full (random weights); CHECKPOINT=ID_OR_FOLDER runs a real one instead.
 SIZE ?= mid
@@ -33,6 +34,7 @@ bench: .venv/.lite,dev
 	$(BIN)/python -m benchmarks.scheduling
 	$(BIN)/python -m benchmarks.qwen
 	$(BIN)/python -m benchmarks.qwen_memory
+	$(BIN)/python -m benchmarks.soak
 
 # The stamp's name lists the extras.
 .venv/.lite .venv/.lite,dev: .venv/.%: pyproject.toml constraints.txt

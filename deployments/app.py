@@ -6,11 +6,15 @@ from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import ray
 from fastapi import FastAPI
 from pydantic import SecretStr
 from ray import serve
+from ray.serve.config import BackpressureConfig
+from ray.serve.exceptions import RayServeException
 
 import omni
+from deployments.fleet import Fleet
 from deployments.kserve.grpc import Service
 from deployments.kserve.model import Model
 from deployments.web import create_app
@@ -21,6 +25,8 @@ from omni.request import RequestLike
 
 # Serve lets this many calls past the pipeline's own limit, so that /health and refusals get through at full load.
 _SPARE_CALLS = 64
+_TARGET_REQUESTS = 8  # for each pipeline, when they scale
+_ASK_SECONDS = 2
 
 
 def build(args: Mapping[str, Any] | None = None) -> serve.Application:
@@ -44,20 +50,49 @@ def bind(config: omni.Config, wait: bool, graph: omni.Graph | None = None) -> se
 
     Without, the routes answer while the stages load, and the caller awaits the handle's `started`.
     """
+    least, most = config.server.pipelines, max(config.server.pipelines, config.server.max_pipelines)
+    scaling = {"min_replicas": least, "max_replicas": most, "target_ongoing_requests": _TARGET_REQUESTS}
+    size: dict[str, Any] = {"autoscaling_config": scaling} if most > least else {"num_replicas": least}
     deployment = serve.deployment(
+        **size,
         name="Omni",
         max_ongoing_requests=config.limits.max_requests + config.limits.max_sockets + _SPARE_CALLS,
         max_queued_requests=config.limits.max_requests,
+        backpressure_config=BackpressureConfig(status_code=429, retry_after_s=1),
+        graceful_shutdown_timeout_s=config.limits.request_timeout + 10,  # running replies finish
         max_constructor_retry_count=1,  # a second try would meet the same config
         graceful_shutdown_wait_loop_s=0.2,
         ray_actor_options={"num_cpus": 0},
     )(serve.ingress()(Replica))
-    return deployment.bind(with_key(config), wait, graph, families.user_folders)
+    return deployment.bind(with_key(config), wait or most > 1, graph, families.user_folders)
 
 
 class _StartingPipeline(omni.Pipeline):
     def _start(self) -> None:
         self.started = ThreadPoolExecutor(1).submit(super()._start)
+
+
+class _ServeFleet(Fleet):
+    def __init__(self, pipeline: omni.Pipeline) -> None:
+        super().__init__(pipeline)
+        context = serve.get_replica_context()
+        self._handle = serve.get_deployment_handle(context.deployment, context.app_name)
+
+    @property
+    def leaving(self) -> bool:
+        """Serve tells a replica only when its last request has ended, which an open socket never does."""
+        (actor,) = filter(None, ray._private.worker.global_worker.actors.values())
+        return bool(actor._replica_impl._shutting_down)
+
+    async def _ask_all(self, question: str, subject: Any = None) -> list[Any]:
+        try:
+            async with asyncio.timeout(_ASK_SECONDS):
+                answers = await self._handle.broadcast("answer", question, subject).results_async(
+                    return_exceptions=True
+                )
+        except (TimeoutError, RayServeException):
+            return []
+        return [answer for answer in answers if not isinstance(answer, BaseException)]
 
 
 class Replica(Service):
@@ -66,6 +101,7 @@ class Replica(Service):
         settings = config.model_dump(exclude_unset=True)
         self._pipeline = _StartingPipeline(graph, overrides=settings) if graph else _StartingPipeline(config)
         self._model = Model(self._pipeline)
+        self._fleet = _ServeFleet(self._pipeline)
         if wait:
             self._pipeline.started.result()
 
@@ -73,7 +109,7 @@ class Replica(Service):
         await asyncio.wrap_future(self._pipeline.started)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._pipeline)
+        return create_app(self._pipeline, self._fleet)
 
     async def generate(self, request: RequestLike) -> omni.Reply:
         return await self._pipeline.agenerate(request)
@@ -91,18 +127,22 @@ class Replica(Service):
                 yield event
 
     async def cancel(self, request_id: str) -> bool:
-        return self._pipeline.cancel(request_id)
+        return await self._fleet.cancel(request_id)
 
     async def signature(self) -> Signature:
         return self._pipeline.signature()
 
     async def stats(self) -> dict[str, Any]:
-        return self._pipeline.stats()
+        return await self._fleet.stats()
+
+    async def answer(self, question: str, subject: Any) -> Any:
+        """For the other replicas."""
+        return self._fleet.answer(question, subject)
 
     async def check_health(self) -> None:
-        """After three failures Serve replaces the replica, and with it the dead stage."""
-        if self._pipeline.started.done() and not self._pipeline.healthy:
-            raise omni.StageDied("a stage of the pipeline is dead")
+        """Fails only when the pipeline cannot mend itself, since Serve then replaces the healthy stages too."""
+        if reason := self._pipeline.lost:
+            raise omni.StageDied(reason)
 
     async def __del__(self) -> None:
         if hasattr(self, "_pipeline"):

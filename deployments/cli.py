@@ -113,6 +113,7 @@ def serve(
     grpc_port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="Also serve gRPC, on every interface.")
     ] = None,
+    metrics_port: Annotated[int | None, typer.Option(min=1, max=65535, help="Where Prometheus can scrape.")] = None,
     name: Annotated[str, typer.Option(help="The Serve application's name.")] = "omni",
     route_prefix: Annotated[str, typer.Option(help="The path that the routes lie under.")] = "/",
     served_model_name: Annotated[str | None, typer.Option(help="The model's name in requests.")] = None,
@@ -134,10 +135,9 @@ def serve(
     _note(f"Starting {config.served_name} ...")
     from deployments.server import Place, serving
 
-    with serving(config, Place(host, port, grpc_port, name, route_prefix), ray_address, _note) as url:
-        _note(f"Serving {config.served_name} at {url}/{'v1' if 'messages' in graph.inputs else 'v2'} (Ctrl-C stops it)")
-        if "messages" in graph.inputs:
-            _note(f"Talk to it at {url}/")
+    with serving(config, Place(host, port, grpc_port, name, route_prefix, metrics_port), ray_address, _note) as url:
+        where = f"{url}/v1, with a page to talk to at {url}/" if "messages" in graph.inputs else f"{url}/v2"
+        _note(f"Serving {config.served_name} at {where} (Ctrl-C stops it)")
         while True:
             time.sleep(3600)
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import socket
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,7 @@ class Place:
     grpc_port: int | None = None
     name: str = "omni"  # of the Serve application
     route_prefix: str = "/"
+    metrics_port: int | None = None
 
 
 @contextlib.contextmanager
@@ -40,7 +42,11 @@ def serving(config: omni.Config, place: Place, ray_address: str | None, warn: Ca
         _check_free(host, port)
         if place.grpc_port:
             _check_free("127.0.0.1", place.grpc_port, "--grpc-port")
-    with cluster.connection(ray_address), contextlib.ExitStack() as undo:
+        if place.metrics_port:
+            _check_free("127.0.0.1", place.metrics_port, "--metrics-port")
+    elif place.metrics_port:
+        raise omni.ConfigError("a running cluster has its own metrics port; drop --metrics-port")
+    with cluster.connection(ray_address, _metrics_export_port=place.metrics_port), contextlib.ExitStack() as undo:
         if running := _get_global_client(raise_if_no_controller_running=False):
             _check_vacant(place, running.get_serve_details()["applications"])
             if running.get_serve_details().get("grpc_options", {}).get("grpc_servicer_functions"):
@@ -55,7 +61,7 @@ def serving(config: omni.Config, place: Place, ray_address: str | None, warn: Ca
         else:
             serve.start(http_options={"host": host, "port": port}, grpc_options=grpc_options)
         if not own_cluster or running:
-            undo.callback(serve.delete, place.name)
+            undo.callback(_delete, place.name)
         if host not in ("127.0.0.1", "localhost", "::1") and not config.server.api_key:
             warn(f"warning: anyone who can reach {host}:{port} can use this server; give it an --api-key.")
         try:
@@ -63,7 +69,21 @@ def serving(config: omni.Config, place: Place, ray_address: str | None, warn: Ca
             handle.started.remote().result()
         except (RuntimeError, RayError) as error:
             raise omni.ConfigError(_why_it_failed(place.name) or str(getattr(error, "cause", error))) from None
-        yield (f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}") + place.route_prefix.rstrip("/")
+        try:
+            yield (f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}") + place.route_prefix.rstrip(
+                "/"
+            )
+        except SystemExit:  # SIGTERM. Ctrl-C, or a second signal, does not wait.
+            serve.delete(place.name, _blocking=False)
+            deadline = time.monotonic() + config.limits.request_timeout
+            while place.name in serve.status().applications and time.monotonic() < deadline:
+                time.sleep(0.2)
+            raise
+
+
+def _delete(name: str) -> None:
+    with contextlib.suppress(TimeoutError):  # Serve goes on with it, once the running replies have ended
+        serve.delete(name)
 
 
 def _why_it_failed(name: str) -> str:

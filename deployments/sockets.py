@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import json
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any
 
 from fastapi import WebSocket, WebSocketDisconnect
@@ -14,6 +15,7 @@ from deployments.bodies import parse_json
 from omni.errors import quote
 
 MAX_SECONDS = 8 * 3600  # of one connection
+_LOOK_SECONDS = 0.25
 _THREAD_ABOVE = 1 << 16  # bytes; a larger message is parsed off the event loop
 
 log = logging.getLogger(__name__)
@@ -36,12 +38,19 @@ class Socket:
     def __init__(self, websocket: WebSocket, pipeline: omni.Pipeline) -> None:
         self.websocket = websocket
         self.pipeline = pipeline
+        self.leaving: Callable[[], bool] = lambda: False
+        self._receiving: asyncio.Future[Any] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
         raise NotImplementedError
 
-    async def report(self, error: omni.OmniError) -> None:
+    @property
+    def in_turn(self) -> bool:
+        """Whether closing now would cut something off."""
+        return bool(self._tasks)
+
+    async def report(self, error: omni.OmniError, message: dict[str, Any] | None = None) -> None:
         await self.send("error", message=str(error))
 
     async def send(self, kind: str, /, **fields: Any) -> None:
@@ -53,14 +62,19 @@ class Socket:
 
     async def receive(self, seconds: float | None = None) -> dict[str, Any]:
         """The next message that has a type. Others are answered with an error. Time with work running is not idle."""
+        seconds = seconds or self.idle_seconds
+        quiet_since = time.monotonic()
         while True:
-            try:
-                async with asyncio.timeout(seconds or self.idle_seconds):
-                    message = await self.websocket.receive()
-            except TimeoutError:
-                if self._tasks:
-                    continue
-                raise Closed(1000, f"Idle timeout: no message for {seconds or self.idle_seconds:g} s") from None
+            if self.leaving() and not self.in_turn:
+                raise Closed(1012, "the server is restarting; connect again")
+            if self._tasks:
+                quiet_since = time.monotonic()
+            elif time.monotonic() - quiet_since > seconds:
+                raise Closed(1000, f"Idle timeout: no message for {seconds:g} s")
+            self._receiving = self._receiving or asyncio.ensure_future(self.websocket.receive())
+            if not (await asyncio.wait([self._receiving], timeout=_LOOK_SECONDS))[0]:
+                continue
+            message, self._receiving, quiet_since = self._receiving.result(), None, time.monotonic()
             if message["type"] == "websocket.disconnect":
                 raise Closed
             try:
@@ -79,8 +93,20 @@ class Socket:
             raise omni.InvalidRequest("a message is a JSON object with a type", "type")
         return parsed
 
-    def unknown(self, kind: str) -> omni.InvalidRequest:
-        return omni.InvalidRequest(f"Unknown type: {quote(kind)[1:-1]}", "type", "invalid_value")
+    async def handle(
+        self, handlers: Mapping[str, Callable[..., Awaitable[None] | None]], message: dict[str, Any]
+    ) -> None:
+        """Whatever goes wrong with one message, the socket goes on."""
+        try:
+            if message["type"] not in handlers:
+                raise omni.InvalidRequest(f"Unknown type: {quote(message['type'])[1:-1]}", "type", "invalid_value")
+            if work := handlers[message["type"]](message):
+                await work
+        except omni.OmniError as error:
+            await self.report(error, message)
+        except Exception as error:
+            log.exception("a socket's message failed")
+            await self.report(omni.OmniError(f"the server failed on this message: {type(error).__name__}"), message)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -126,7 +152,7 @@ class Socket:
         except omni.OmniError as failure:
             code, error = 1008, failure
         finally:
-            for task in self._tasks:
+            for task in [*self._tasks, *filter(None, [self._receiving])]:
                 task.cancel()
         if error:
             await self.report(error)
@@ -137,8 +163,9 @@ class Socket:
 class Sockets:
     """The open ones."""
 
-    def __init__(self, pipeline: omni.Pipeline) -> None:
+    def __init__(self, pipeline: omni.Pipeline, leaving: Callable[[], bool]) -> None:
         self._pipeline = pipeline
+        self._leaving = leaving
         self._open: set[Socket] = set()
 
     def route(self, protocol: type[Socket]) -> Callable[[WebSocket], Awaitable[None]]:
@@ -148,6 +175,7 @@ class Sockets:
                 full = f"{len(self._open)} sockets are open; try again shortly or raise limits.max_sockets"
                 await socket.serve(omni.Overloaded(full))
                 return
+            socket.leaving = self._leaving
             self._open.add(socket)
             try:
                 await socket.serve()

@@ -12,12 +12,13 @@ import omni
 from deployments import playground
 from deployments.bodies import parse_json, present, read_body
 from deployments.fetch import fetch_media
+from deployments.fleet import Fleet
 from deployments.guard import Guard
+from deployments.ids import RequestIds
 from deployments.kserve import http as kserve
 from deployments.kserve.model import Model
 from deployments.openai import audio, errors
 from deployments.openai.chat import Completion
-from deployments.openai.memory import Transcripts
 from deployments.openai.realtime.session import Session
 from deployments.openai.schema import audio_ids
 from deployments.sockets import Sockets
@@ -27,16 +28,18 @@ from deployments.vllm_omni.video import VideoChat
 from omni.request import MEDIA_INPUTS
 
 
-def create_app(pipeline: omni.Pipeline) -> FastAPI:
-    server, transcripts, sockets = pipeline.config.server, Transcripts(), Sockets(pipeline)
+def create_app(pipeline: omni.Pipeline, fleet: Fleet | None = None) -> FastAPI:
+    server, fleet = pipeline.config.server, fleet or Fleet(pipeline)
+    sockets = Sockets(pipeline, lambda: fleet.leaving)
     app = FastAPI(openapi_url=None)  # FastAPI's own pages would load scripts from other hosts
     app.add_exception_handler(omni.OmniError, errors.handle)
     app.add_exception_handler(HTTPException, errors.handle)
     app.add_middleware(Guard, config=server)
     if server.origins:  # outside the guard, since a browser's preflight carries no key
         app.add_middleware(CORSMiddleware, allow_origins=server.origins, allow_methods=["*"], allow_headers=["*"])
+    app.add_middleware(RequestIds)
     for prefix, dialect in [("/v1", server.dialect), ("/vllm-omni/v1", "vllm-omni")]:
-        app.include_router(_version_one(pipeline, dialect, transcripts, sockets), prefix=prefix)
+        app.include_router(_version_one(pipeline, dialect, fleet, sockets), prefix=prefix)
     app.include_router(kserve.routes(Model(pipeline)))
     app.add_api_route("/", playground.page)
 
@@ -51,12 +54,17 @@ def create_app(pipeline: omni.Pipeline) -> FastAPI:
 
     @app.get("/stats")
     async def stats() -> Response:
-        return JSONResponse(pipeline.stats())
+        return JSONResponse(await fleet.stats())
+
+    @app.delete("/requests/{name:path}")
+    async def cancel(name: str) -> Response:
+        cancelled = await fleet.cancel(name)
+        return JSONResponse({"cancelled": cancelled}, 200 if cancelled else 404)
 
     return app
 
 
-def _version_one(pipeline: omni.Pipeline, dialect: str, transcripts: Transcripts, sockets: Sockets) -> APIRouter:
+def _version_one(pipeline: omni.Pipeline, dialect: str, fleet: Fleet, sockets: Sockets) -> APIRouter:
     router, name, graph = APIRouter(), pipeline.config.served_name, pipeline.graph
     completion = Completion if dialect == "openai" else VllmCompletion
     router.include_router(audio.routes(pipeline, "mp3" if dialect == "openai" else "wav"))
@@ -73,10 +81,8 @@ def _version_one(pipeline: omni.Pipeline, dialect: str, transcripts: Transcripts
     async def chat_completions(http: Request) -> Response:
         data = present(await asyncio.to_thread(parse_json, await read_body(http, pipeline.config.limits.max_input_mb)))
         await fetch_media(data.get("messages"), pipeline.config)
-        earlier = {
-            each: text for each in audio_ids(data.get("messages")) if (text := transcripts.get(each)) is not None
-        }
-        return await (await asyncio.to_thread(completion, data, pipeline, transcripts, earlier)).respond()
+        earlier = await fleet.recall(audio_ids(data.get("messages")))
+        return await (await asyncio.to_thread(completion, data, pipeline, fleet.transcripts, earlier)).respond(http)
 
     @router.get("/models")
     async def models() -> Response:

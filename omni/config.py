@@ -14,7 +14,9 @@ from omni.sampling import Width
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
-PLACEMENT_KEYS = frozenset({"replicas", "num_gpus", "accelerator_type", "resources", "threads", "sampling"})
+PLACEMENT_KEYS = frozenset(
+    {"replicas", "num_gpus", "accelerator_type", "resources", "threads", "sampling", "step_timeout"}
+)
 
 
 def _from_path(value: Any) -> Any:
@@ -35,6 +37,7 @@ class StageConfig(_Strict):
     accelerator_type: Name | None = None
     resources: dict[Name, Annotated[float, Field(gt=0)]] = {}
     threads: int | None = Field(None, ge=1, le=256)
+    step_timeout: Seconds = 300
     sampling: dict[str, Any] = {}
     # A stage takes those of the following that its spec lists under `settings`.
     model: Name | None = None
@@ -64,6 +67,8 @@ class ServerConfig(_Strict):
     media_folder: Name | None = None
     video_audio: Literal["chunked", "whole"] = "chunked"
     trim_first_chunk: bool = False
+    pipelines: int = Field(1, ge=1, le=1024)
+    max_pipelines: int = Field(1, ge=1, le=1024)
 
 
 class Limits(_Strict):
@@ -77,6 +82,8 @@ class Limits(_Strict):
     request_timeout: Seconds = 900
     placement_timeout: Seconds = 10
     start_timeout: Seconds = 1800
+    recovery_timeout: Seconds = 300
+    max_restarts: int = Field(5, ge=0, le=1000)
 
 
 class Config(_Strict):

@@ -1,6 +1,7 @@
 """What stages and the front of a pipeline say to each other."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from omni.errors import OmniError
@@ -8,6 +9,15 @@ from omni.events import StepStats
 from omni.payload import Payload
 
 FRONT = ""  # stands for the caller's side wherever a stage's name could
+
+Journal = dict[tuple[str, int], list[int]]  # (stage, lane) -> the tokens or codes that it has chosen
+JournalPart = tuple[tuple[str, int], int, list[int]]  # whose, where it starts, and the values
+
+
+def extend_journal(journal: Journal, parts: Iterable[JournalPart]) -> None:
+    """A part may come by several edges, or again from a replay."""
+    for key, start, values in parts:
+        journal.setdefault(key, [])[start : start + len(values)] = values
 
 
 class Address(NamedTuple):
@@ -41,6 +51,7 @@ class Job:
     route: Route
     replicas: dict[str, int]
     watched: bool = False  # whether the front wants to hear of each step
+    replay: Journal = field(default_factory=dict)  # what earlier attempts chose
 
 
 @dataclass(frozen=True)
@@ -56,6 +67,9 @@ class Chunk(Message):
     payload: Payload  # packed
     end: bool = False
     job: Job | None = None  # on an edge's first chunk, so no stage hears of a request before it has work
+    # What was chosen, here or upstream, since this edge's last chunk. So the front has the journal of all it has sent.
+    journal: tuple[JournalPart, ...] = ()
+    sent_at: float = 0
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,12 @@ class Pipeline(Client):
             self._runner = Runner(self._router, self.graph, self.config)
             undo.callback(self._runner.close)
             undo.callback(self._router.close)
+            if runtime == "ray":
+                from omni.runtime.metrics import Metrics
+
+                metrics = Metrics(self.config.served_name, self._id, self.stats)
+                undo.callback(metrics.close)
+                self._router.on_end = metrics.ended
             self._start()
             self._undo = undo.pop_all()
         atexit.register(self.close)
@@ -72,6 +78,7 @@ class Pipeline(Client):
         if self._runtime.on_this_machine:  # elsewhere, each actor downloads its own files
             prefetch(self.graph, self.config)
         self._runtime.start(self._router)
+        self._router.supervisor.started()
         self._router.started = True
 
     def _make_runtime(self, kind: str, ray_address: str | None) -> Runtime:
@@ -85,7 +92,7 @@ class Pipeline(Client):
         request_id = request.id or uuid.uuid4().hex
         if request.controller is not None:
             return self._runner.start(request_id, request, choose(request.controller, self._controllers))
-        return self._router.submit(request_id, *admit(request, self.graph, self.config))
+        return self._router.submit(request_id, *admit(request, self.graph, self.config), request.timeout)
 
     def cancel(self, request_id: str) -> bool:
         return self._router.cancel(request_id)
@@ -98,19 +105,25 @@ class Pipeline(Client):
         return watching(self._router, callback)
 
     def stats(self) -> dict[str, Any]:
-        stages = [
-            {"name": address.stage, "pipeline": self._id, "replica": address.replica}
-            | self._runtime.stats(address)
-            | {"state": self._router.state(address)}
-            for address in self._runtime.addresses
-        ]
-        return {"requests": self._router.running, "stages": stages}
+        stages = []
+        for address, health in self._router.supervisor.health.items():
+            state = {"state": self._router.state(address), "restarts": health.restarts, "error": health.error}
+            place = {"name": address.stage, "pipeline": self._id, "replica": address.replica}
+            stages.append(place | self._runtime.stats(address) | state)
+        return {"requests": self._router.running, "resumes": self._router.resumes, "stages": stages}
 
     @property
     def healthy(self) -> bool:
         """Whether every stage has a replica that is ready."""
         ready = {address.stage for address in self._runtime.addresses if self._router.state(address) == "ready"}
         return ready == self.graph.stages.keys()
+
+    @property
+    def lost(self) -> str | None:
+        """Why the pipeline will not recover, if a stage has used up its restarts."""
+        supervisor = self._router.supervisor
+        stage = next(filter(supervisor.lost, self.graph.stages), None)
+        return stage and f"stage {stage} has used up limits.max_restarts: {supervisor.error(stage)}"
 
     def close(self) -> None:
         atexit.unregister(self.close)

@@ -1,7 +1,7 @@
 """The stage protocol. A stage knows nothing of Ray, threads or its neighbours."""
 
 import hashlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -48,6 +48,10 @@ class Task:
     inbox: deque[Payload] = field(default_factory=deque)
     input_ended: bool = False
     state: Any = None  # the stage's own
+    # By lane. A stage whose choices might come out differently a second time appends them to `journal` as it emits.
+    # After a failure the request starts over with them in `replay`, which the stage must then follow.
+    journal: defaultdict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
+    replay: Mapping[int, list[int]] = field(default_factory=dict)
     # What the running step has produced. The host sends it if the step succeeds, and discards it if not.
     emitted: list[Payload] = field(default_factory=list)
     outcome: dict[str, Any] | BaseException | None = None

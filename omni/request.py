@@ -15,6 +15,7 @@ from omni.events import Audio, Video
 
 MAX_MESSAGES = 2048
 MAX_PARTS = 256  # in one message
+ID_PATTERN = r"^[!-~]{1,128}$"
 MAX_TOOLS = 128
 MAX_FILE_BYTES = 2 << 30
 MEDIA_INPUTS = {"audio": "clips", "image": "images", "video": "videos"}  # kind of part -> a stage's input
@@ -143,7 +144,7 @@ def _source(kind: str, value: Any) -> Any:
 class Request(_Strict):
     """Plain sampling fields mean the thinker's; `sampling` sets any stage's. `seed` reaches every stage."""
 
-    id: Annotated[str, Field(pattern=r"^[!-~]{1,128}$")] | None = None
+    id: Annotated[str, Field(pattern=ID_PATTERN)] | None = None
     messages: list[Turn] = Field([], max_length=MAX_MESSAGES)
     inputs: dict[str, Any] = {}
     modalities: Annotated[list[_Word], Field(min_length=1, max_length=64)] | None = None
@@ -152,6 +153,7 @@ class Request(_Strict):
     sampling: dict[_Word, dict[str, Any]] = {}
     tools: list[Tool] = Field([], max_length=MAX_TOOLS)
     controller: _Word | Callable[..., Any] | None = None  # a name from the config or, from Python, the controller
+    timeout: float | None = Field(None, gt=0)  # seconds; the config's limit still holds
     stream_step: int = Field(1, ge=1, le=4096)
     output_kind: Literal["delta", "cumulative"] = "delta"
 

@@ -21,6 +21,17 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker gets the tiny checkpoints, and the other all that needs Ray or the real models."""
+    for item in items:
+        on_ray = "ray" in getattr(getattr(item, "callspec", None), "params", {}).values()
+        tiny = item.nodeid.startswith(("tests/stages/qwen", "tests/omni/engine", "tests/omni/test_controllers"))
+        item.add_marker(pytest.mark.xdist_group("tiny" if tiny and not on_ray else "cluster"))
+        if tiny and on_ray:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def ray_cluster():
     """Started as the product starts its own. The GPUs are logical ones."""

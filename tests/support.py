@@ -1,3 +1,4 @@
+import itertools
 import socket
 import time
 from dataclasses import replace
@@ -59,3 +60,39 @@ def assert_same_reply(one, other):
 
 def of_kind(events, kind: type[omni.Event]):
     return [event for event in events if isinstance(event, kind)]
+
+
+class Death(BaseException):
+    """No request is blamed for it, so it takes the stage down, with what that had not yet sent."""
+
+
+def doom(pipeline, name, when, times=1):
+    """Make a stage of the local runtime die in the first step for which `when(batch)` holds, also once replaced."""
+    runtime, left = pipeline._runtime, [times]
+
+    def arm(address):
+        stage = runtime._hosts[address]._stage
+        step = stage.step
+
+        def doomed(batch):
+            step(batch)
+            if left[0] and when(batch):
+                left[0] -= 1
+                raise Death
+
+        stage.step = doomed
+
+    for address in list(runtime._hosts):
+        if address.stage == name:
+            arm(address)
+    if times > 1:
+        restart = pipeline._router.supervisor._restart
+        pipeline._router.supervisor._restart = lambda address: (
+            restart(address),
+            address.stage == name and arm(address),
+        )
+
+
+def at_step(number):
+    steps = itertools.count(1)
+    return lambda batch: next(steps) == number

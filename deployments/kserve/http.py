@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 
 import omni
 from deployments.bodies import Strict, parse_json, read_body, validated
+from deployments.ids import named
 from deployments.kserve import tensors
 from deployments.kserve.model import SERVER, VERSION, Model
 from deployments.kserve.tensors import Tensor, refusal
@@ -82,7 +83,7 @@ def routes(model: Model) -> APIRouter:
             raise HTTPException(415, "compressed bodies are not supported; turn compression off")
         data = await read_body(http, model.pipeline.config.limits.max_input_mb)
         body, request = await asyncio.to_thread(_parse, model, data, http.headers.get(HEADER))
-        return await asyncio.to_thread(_answer, model, body, await model.infer(request))
+        return await asyncio.to_thread(_answer, model, body, await model.infer(named(request, http)))
 
     return router
 

@@ -13,6 +13,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 import omni
 from deployments import voice
 from deployments.bodies import Strict, parse_json, present, read_body, validated
+from deployments.ids import named
 from deployments.openai import errors
 from deployments.openai.schema import VoiceId
 from deployments.responses import EventResponse, sse, to_base64
@@ -75,6 +76,7 @@ def routes(pipeline: omni.Pipeline, default_format: Format) -> APIRouter:
             body.stream_format or ("sse" if body.stream else None),
             _MEDIA_TYPES.get(format, f"audio/{format}"),
         )
+        request = named(request, http)
         if mode is None and format in ("wav", "flac"):  # their headers hold the length, which some readers need
             reply = await pipeline.agenerate(request)
             data, _ = await asyncio.to_thread(voice.whole_file, reply.audio, format, tempo)
@@ -96,7 +98,9 @@ def routes(pipeline: omni.Pipeline, default_format: Format) -> APIRouter:
         file, fields = await _read_form(http, await read_body(http, max_mb))
         body = validated(_Transcription, fields)
         voice.check_model(pipeline, body.model)
-        reply = await pipeline.agenerate(voice.transcription_request(pipeline, file, body.language, body.prompt))
+        reply = await pipeline.agenerate(
+            named(voice.transcription_request(pipeline, file, body.language, body.prompt), http)
+        )
         headers = {"X-Finish-Reason": reply.finish_reason}
         if body.response_format == "text":
             return PlainTextResponse(voice.words(reply) + "\n", headers=headers)

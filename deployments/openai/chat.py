@@ -2,12 +2,15 @@
 
 import asyncio
 import time
+import uuid
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from typing import Any
 
+from fastapi import Request
 from fastapi.responses import JSONResponse, Response
 
 import omni
+from deployments.ids import named
 from deployments.openai import errors
 from deployments.openai.memory import Transcripts
 from deployments.openai.schema import ChatCall, parse_chat
@@ -30,24 +33,21 @@ class Completion:
         self.encoder = Encoder()
         self._transcripts = transcripts
         self._id = ""
+        self._audio_id = f"audio_{uuid.uuid4().hex}"  # not the request's id, which others could guess
         self._calls: list[int] = []  # how many each choice has made
 
     def parse(self, data: Any, earlier: Mapping[str, str]) -> ChatCall:
         return parse_chat(data, self.pipeline, earlier)
 
-    async def respond(self) -> Response:
+    async def respond(self, http: Request) -> Response:
+        request = named(self.call.request, http)
+        self._id = str(request.id)
         if self.call.stream:
-            events = await self.pipeline.astream(self.call.request).__aenter__()  # a refusal comes before the status
-            self._id = events.request_id
+            events = await self.pipeline.astream(request).__aenter__()  # a refusal comes before the status line
             return EventResponse(events, self._lines(events))
-        reply = await self.pipeline.agenerate(self.call.request)
-        self._id = reply.request_id
+        reply = await self.pipeline.agenerate(request)
         expiry = self._transcripts.put(self._audio_id, reply.text) if self.call.audio_format else 0
         return await asyncio.to_thread(lambda: JSONResponse(self.whole(reply, expiry)))
-
-    @property
-    def _audio_id(self) -> str:
-        return f"audio_{self._id}"
 
     def whole(self, reply: omni.Reply, expiry: int) -> Chunk:
         choices: list[Chunk] = []
@@ -88,10 +88,14 @@ class Completion:
         yield "".join(sse(head | chunk) for chunk in self._begin(0))
         try:
             async for event in events:
-                if lines := "".join(sse(head | chunk) for chunk in self._chunks(event, said)):
+                made = self._chunks(event, said)
+                slow = self.call.audio_format not in (None, "pcm16", "pcm") and not isinstance(event, omni.TextDelta)
+                if lines := "".join(
+                    sse(head | chunk) for chunk in (await asyncio.to_thread(list, made) if slow else made)
+                ):
                     yield lines
         except omni.OmniError as error:
-            yield sse(errors.describe(error)[1])
+            yield sse(errors.describe(error)[1] | {"request_id": self._id})
         yield "data: [DONE]\n\n"
 
     def _begin(self, choice: int) -> Iterator[Chunk]:

@@ -8,6 +8,7 @@ from starlette._utils import get_route_path
 from starlette.exceptions import HTTPException
 
 import omni
+from deployments.ids import id_of
 from omni.errors import quote
 
 _STATUS = {
@@ -40,5 +41,7 @@ async def handle(request: Request, error: Exception) -> Response:
     status, body = describe(error)
     if get_route_path(request.scope).startswith("/v2"):  # KServe's shape
         body = {"error": body["error"]["message"]}
+    else:
+        body["request_id"] = id_of(request)
     headers = {"Retry-After": "1"} if status in (429, 503) else getattr(error, "headers", None)
     return Response(json.dumps(body), status, headers, "application/json")

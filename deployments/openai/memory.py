@@ -1,5 +1,6 @@
 """The words of recent spoken replies, for turns that name one by its `audio.id`."""
 
+import threading
 import time
 from collections import OrderedDict
 
@@ -14,14 +15,16 @@ class Transcripts:
     def __init__(self) -> None:
         self._kept: OrderedDict[str, tuple[float, str]] = OrderedDict()
         self._characters = 0
+        self._lock = threading.Lock()
 
     def put(self, name: str, text: str) -> int:
         """Returns when it expires."""
         expiry = time.time() + SECONDS
-        self._kept[name] = (expiry, text)
-        self._characters += len(text)
-        while len(self._kept) > MAX_REPLIES or self._characters > MAX_CHARACTERS:
-            self._characters -= len(self._kept.popitem(last=False)[1][1])
+        with self._lock:
+            self._kept[name] = (expiry, text)
+            self._characters += len(text)
+            while len(self._kept) > MAX_REPLIES or self._characters > MAX_CHARACTERS:
+                self._characters -= len(self._kept.popitem(last=False)[1][1])
         return int(expiry)
 
     def get(self, name: str) -> str | None:

@@ -22,7 +22,7 @@ _TOKEN_KEYS = frozenset(
 _PASSED_ON = frozenset(
     ["temperature", "top_k", "top_p", "repetition_penalty", "frequency_penalty", "presence_penalty",
      "max_tokens", "stop", "seed", "voice", "sampling", "n", "beam_width", "logprobs", "top_logprobs",
-     "tools", "tool_choice", "parallel_tool_calls", "controller", "stream_step"]
+     "tools", "tool_choice", "parallel_tool_calls", "controller", "stream_step", "timeout"]
 )  # fmt: skip
 _INERT = frozenset(  # these cannot change a reply
     ["user", "metadata", "store", "service_tier", "safety_identifier",
@@ -49,7 +49,7 @@ class _StreamOptions(Strict):
 
 
 class _MediaOptions(Strict):
-    use_audio_in_video: bool
+    use_audio_in_video: bool | None = None
 
 
 class _Body(Strict):
@@ -102,7 +102,9 @@ def parse_chat(data: Any, pipeline: omni.Pipeline, earlier: Mapping[str, str], a
         modalities=["text", "audio"] if audio_format else ["text"],  # speech comes with its transcript
         **fields,
     )
-    if thinker := thinker | (body.mm_processor_kwargs.model_dump() if body.mm_processor_kwargs else {}):
+    if thinker := thinker | (
+        body.mm_processor_kwargs.model_dump(exclude_none=True) if body.mm_processor_kwargs else {}
+    ):
         thinker |= request.sampling.get("thinker", {})
         request = request.model_copy(update={"sampling": request.sampling | {"thinker": thinker}})
     return ChatCall(request, served, body.stream, bool(body.stream_options.include_usage), audio_format)

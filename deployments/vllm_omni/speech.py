@@ -41,13 +41,12 @@ class SpeechStream(Socket):
         self._configure(first)
         handlers = {"session.config": self._configure, "input.text": self._add, "input.done": self._flush}
         while (message := await self.receive())["type"] != "session.close":
-            try:
-                if message["type"] not in handlers:
-                    raise self.unknown(message["type"])
-                handlers[message["type"]](message)
-            except omni.OmniError as error:
-                await self.report(error)
+            await self.handle(handlers, message)
         await self.outlast(self._worker)
+
+    @property
+    def in_turn(self) -> bool:
+        return super().in_turn or bool(self._text)
 
     def _configure(self, message: dict[str, Any]) -> None:
         if self._text or self._sentence:

@@ -32,7 +32,7 @@ class _Config(Strict):
     voice: str | None = Field(None, validation_alias=AliasChoices("voice", "speaker"))
     num_frames: int = Field(4, ge=1, le=128, validation_alias=AliasChoices("num_frames", "num_sample_frames"))
     max_frames: int = Field(50, ge=1, le=256)
-    use_audio_in_video: bool = True
+    use_audio_in_video: bool = True  # frames enter as pictures, so it changes nothing
     enable_frame_filter: bool = Field(True, validation_alias=AliasChoices("enable_frame_filter", "evs_enabled"))
     frame_filter_threshold: float = Field(
         0.95, ge=0, le=1, validation_alias=AliasChoices("frame_filter_threshold", "evs_threshold")
@@ -54,12 +54,7 @@ class VideoChat(Socket):
             "ping": lambda _: self.send("pong"),
         }
         while (message := await self.receive())["type"] != "video.done":
-            try:
-                if message["type"] not in handlers:
-                    raise self.unknown(message["type"])
-                await handlers[message["type"]](message)
-            except omni.OmniError as error:
-                await self.report(error)
+            await self.handle(handlers, message)
         await self.outlast(self._turn)
         await self.send("session.done")
 
@@ -109,7 +104,7 @@ class VideoChat(Socket):
         frames, text = self._buffer.sample(self._config.num_frames), message.get("text") or ""
         pcm, self._sound = bytes(self._sound[: len(self._sound) // 2 * 2]), bytearray()
         parts: list[Any] = [{"type": "image", "image": frame.file} for frame in frames]
-        if len(pcm) >= AUDIO_RATE // 10 and self._config.use_audio_in_video:  # less than 50 ms makes no token
+        if len(pcm) >= AUDIO_RATE // 10:  # less than 50 ms makes no token
             parts.append({"type": "audio", "audio": omni.Audio(decode_raw(pcm, "pcm"), AUDIO_RATE)})
         question = {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
         system = [{"role": "system", "content": self._config.system_prompt}] * bool(self._config.system_prompt)

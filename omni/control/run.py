@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import time
+import uuid
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -59,7 +60,6 @@ class Run:
         self._seed = draw_seed(request)
         self._wanted = request.modalities or graph.outputs
         self._calls: list[Call] = []
-        self._ids = itertools.count()
         self._index = itertools.count()
         self._first: dict[type, float] = {}
         self._ending = Ending("stop")
@@ -154,8 +154,8 @@ class Run:
         return as_request(self.request, **base | fields | settled)
 
     def _start(self, request: Request) -> Stream:
-        name = f"{self._flight.id} {self._flight.attempt}.{next(self._ids)}"  # no caller's id has a space
-        return self._router.submit(name, *admit(request, self._graph, self._config), nested=True)
+        name = f"{self._flight.id} {uuid.uuid4().hex[:8]}"  # no caller's id has a space
+        return self._router.submit(name, *admit(request, self._graph, self._config), request.timeout, nested=True)
 
     async def _speak(self) -> None:
         """Each part is a request of its own, one after the other."""

@@ -82,6 +82,8 @@ class Thinker(AutoregressiveStage):
     ) -> Generation:
         """Check that prompt and replies fit, and set the task's state."""
         chosen = settings(**self.defaults | task.sampling)
+        if chosen.n == 1 and len(replay := task.replay.get(0, [])) > len(chosen.forced_tokens):
+            chosen = chosen.model_copy(update={"forced_tokens": replay, "beam_width": 1})  # of a search, the winner
         width = self._width(task, chosen)
         fork = (len(prompt) - 1) // BLOCK_SIZE * BLOCK_SIZE  # each lane has the prompt's last block to itself
         lane_rows = (self.scheduler.capacity - fork) // BLOCK_SIZE // width * BLOCK_SIZE
@@ -196,6 +198,8 @@ class Thinker(AutoregressiveStage):
 
     def _draw(self, task: Task, lane: int, logits: Tensor) -> Tensor:
         state, reply = task.state, task.state.reply(lane)
+        if len(reply) < len(replay := task.replay.get(lane, ())):  # lanes advance together, so token by token
+            return torch.tensor(replay[len(reply)], device=logits.device)
         seed = task.seed_at(len(reply), lane) if lane else task.seed_at(len(reply))
         return sample(self._allowed(state, reply, logits), state.settings, seed, state.prompt, reply)
 
@@ -281,6 +285,7 @@ class Thinker(AutoregressiveStage):
                     task.emit(text_info=info | {"call": {"id": name, **vars(made)}})
                 else:
                     self.release(task, made, info)
+        task.journal[choice] += draft.tokens[len(task.journal[choice]) :]
 
     def release(self, task: Task, release: Release, info: dict[str, Any]) -> None:
         scores = task.state.drafts[info["choice"]].scores[release.start : release.start + len(release.tokens)]

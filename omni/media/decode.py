@@ -3,6 +3,7 @@
 import base64
 import binascii
 import io
+from collections.abc import Iterator
 from typing import Any
 
 import av
@@ -66,20 +67,33 @@ def _from_file(data: bytes, rate: int, max_seconds: float, what: str) -> NDArray
     with open_container(data) as container:
         if not container.streams.audio:
             raise refusal(f"{what} has no sound track")
+        if container.streams.audio[0].codec_context is None:  # there is no decoder for it
+            raise ValueError
         if container.duration is None or container.duration / av.time_base > max_seconds:
             _measure(data, max_seconds, what)
         promised = _promised_seconds(container, data)
-        for packet_frame in container.decode(container.streams.audio[0]):
+        for packet_frame in _frames(container):
             for frame in to_float.resample(packet_frame):
                 resampler = resampler or soxr.ResampleStream(_checked_rate(frame.sample_rate, what), rate, 1)
                 seconds += frame.samples / frame.sample_rate
                 _check_length(seconds, max_seconds, what)
                 pieces.append(resampler.resample_chunk(frame.to_ndarray().reshape(frame.samples, -1).mean(1)))
-    if seconds < promised - _SLACK_SECONDS or _is_cut_off(data):
+    if seconds < promised - _SLACK_SECONDS or is_cut_off(data):
         raise refusal(f"{what} is cut off; send the whole file")
     if resampler:
         pieces.append(resampler.resample_chunk(pieces[0], last=True))
     return np.concatenate(pieces)
+
+
+def _frames(container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
+    """A few packets may be no sound: tags, padding, or the header of a second file joined on."""
+    bad = 0
+    for count, packet in enumerate(container.demux(container.streams.audio[0])):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            if (bad := bad + 1) > 4 + count // 20:
+                raise
 
 
 def _measure(data: bytes, max_seconds: float, what: str) -> None:
@@ -101,7 +115,7 @@ def _promised_seconds(container: av.container.InputContainer, data: bytes) -> fl
     return float((stream.duration or 0) * (stream.time_base or 0)) if counted or kind in ("flac", "mov") else 0
 
 
-def _is_cut_off(data: bytes) -> bool:
+def is_cut_off(data: bytes) -> bool:
     """For the formats whose length the decoder takes from the size of the file."""
     if data[:4] in (b"RIFF", b"FORM"):
         size = int.from_bytes(data[4:8], "little" if data[:4] == b"RIFF" else "big")

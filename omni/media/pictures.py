@@ -8,20 +8,33 @@ from typing import Any
 import av
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
 
 from omni.config import Limits
-from omni.media.decode import file_bytes, open_container, refusal
+from omni.media.decode import file_bytes, is_cut_off, open_container, refusal
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # not all of Pillow's: some of those start programs
 MAX_VIDEO_FRAMES = 300_000
+_ORIENTATION = 0x0112
+_TURNS: dict[Any, Image.Transpose] = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def to_pixels(picture: Any) -> NDArray[Any]:
     """A Pillow image as it would be shown, on white where it is clear; an array as it is."""
     if not isinstance(picture, Image.Image):
         return np.asarray(picture)
-    picture = ImageOps.exif_transpose(picture)
+    picture.load()  # which turns a TIFF by itself
+    # Not `exif_transpose`, which also writes the EXIF back, and fails on any tag that a camera has mistyped.
+    if (turn := _TURNS.get(picture.getexif().get(_ORIENTATION))) is not None:
+        picture = picture.transpose(turn)
     if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
         picture = Image.fromarray((np.asarray(picture) >> 8).clip(0, 255).astype(np.uint8))
     if picture.has_transparency_data:
@@ -67,14 +80,19 @@ class VideoSource:
         with self._stream() as (container, stream):
             _check_size(stream.height, stream.width, self._limits, self._what)
             self.sound = self._data if container.streams.audio else None
-            stamps = []
-            for packet in container.demux(stream):
-                if packet.size and not packet.is_discard:
-                    stamps.append(packet.pts if packet.pts is not None else packet.dts)
+            stamps, end = [], 0.0
+            for packet in container.demux():
+                stamp = packet.pts if packet.pts is not None else packet.dts
+                end = max(end, ((stamp or 0) + (packet.duration or 0)) * float(packet.time_base or 0))
+                if packet.stream.index == stream.index and packet.size and not packet.is_discard:
+                    stamps.append(stamp)
                 if len(stamps) > MAX_VIDEO_FRAMES:
                     raise refusal(f"{self._what} has over {MAX_VIDEO_FRAMES} frames; cut it")
             if not stamps or None in stamps:
                 raise ValueError
+            stated = container.duration if container.format.name.startswith(("matroska", "mov")) else None
+            if is_cut_off(self._data) or end < 0.9 * (stated or 0) / av.time_base - 0.1:
+                raise refusal(f"{self._what} is cut off; send the whole file")
             self.times = (np.sort(stamps) - min(stamps)) * float(stream.time_base)
             # The last frame lasts as long as the average one.
             self.duration = float(self.times[-1]) * len(stamps) / max(1, len(stamps) - 1) or 1.0
@@ -86,22 +104,31 @@ class VideoSource:
             return
         wanted = list(reversed(indexes))
         with self._stream() as (container, stream):
+            frame = None
             for index, frame in enumerate(container.decode(stream)):
                 _check_size(frame.height, frame.width, self._limits, self._what)  # a stream may change its size
                 while wanted and wanted[-1] == index:
                     wanted.pop()
-                    yield np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+                    yield _upright(frame)
                 if not wanted:
                     return
-            raise ValueError
+            if frame is None:
+                raise ValueError
+            yield from [_upright(frame)] * len(wanted)  # a file cut from a longer one has packets that give no frame
 
     @contextmanager
     def _stream(self) -> Iterator[tuple[Any, Any]]:
         try:
             with open_container(self._data) as container:
+                if container.streams.video[0].codec_context is None:  # there is no decoder for it
+                    raise ValueError
                 yield container, container.streams.video[0]
         except (av.FFmpegError, OSError, ValueError, IndexError):
             raise refusal(f"{self._what} cannot be decoded; send a whole MP4, MOV, WebM, MKV or AVI file") from None
+
+
+def _upright(frame: Any) -> NDArray[np.uint8]:
+    return np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
 
 
 def _checked_array(pixels: Any, dimensions: int, limits: Limits, what: str) -> NDArray[np.uint8]:

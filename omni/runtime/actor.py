@@ -43,7 +43,6 @@ class StageActor:
         config: StageConfig,
         cores: float,
         gpu_share: float,
-        peers: dict[Address, Any],
     ) -> ConfigError | None:
         """`spec` comes pickled, since unpickling it may import torch, which reads the thread settings once."""
         cluster.restore_home()
@@ -51,7 +50,6 @@ class StageActor:
         threads = thread_count(config, cores)
         os.environ["OMP_NUM_THREADS"] = str(threads)  # Ray sets it to 1 for an actor that reserves no cores
         sys.path += [folder for folder in path if folder not in sys.path]
-        self._peers = peers
         try:
             context = StageContext(name, config, threads, gpu_share)
             self._host = Host(cloudpickle.loads(spec), context, self._send, self._crashed)
@@ -62,6 +60,13 @@ class StageActor:
             "gpu_ids": list(map(str, ray.get_gpu_ids())),
         }
         return None
+
+    @ray.method(concurrency_group="poll")
+    def placed(self) -> None:
+        """Answers once the process runs, also during `load`."""
+
+    def meet(self, peers: dict[Address, Any]) -> None:
+        self._peers = peers
 
     def deliver(self, messages: list[Message]) -> None:
         self._host.deliver(messages)
@@ -75,7 +80,7 @@ class StageActor:
         self._urgent.clear()
         self._filled.clear()
         messages = [self._outbox.popleft() for _ in range(len(self._outbox))]
-        return messages, self._host.stats | self._place, self._crash
+        return messages, self._host.stats | self._place, self._crash or self._host.hang()
 
     def _send(self, address: Address, messages: list[Message]) -> None:
         if address.stage == FRONT:
@@ -86,7 +91,7 @@ class StageActor:
         else:
             self._peers[address].deliver.remote(messages)  # a dead peer is for the front to notice
 
-    def _crashed(self, reason: str) -> None:
+    def _crashed(self, _: Host, reason: str) -> None:
         self._crash = reason
         self._send(Address(FRONT), [])
 

@@ -22,11 +22,11 @@ from omni.graph import Graph
 from omni.messages import Address, Message
 from omni.runtime import cluster, placement
 from omni.runtime.actor import StageActor
-from omni.runtime.local import start_error
+from omni.runtime.local import IDLE, start_error
 from omni.runtime.router import Router
 
-SILENT_SECONDS = 4  # a stage that sends no heartbeat for this long counts as dead until it sends one
-_NOT_STARTED = {"pid": None, "node": None, "active": 0, "queued": 0, "paused": 0, "kv_blocks_used": 0, "steps": 0}
+SILENT_SECONDS = 10  # a stage that sends no heartbeat for this long counts as dead
+_NOT_STARTED = IDLE | {"pid": None, "node": None, "steps": 0}
 
 
 class RayRuntime:
@@ -35,7 +35,9 @@ class RayRuntime:
         self._config = config
         self._actors: dict[Address, Any] = {}
         self._stats: dict[Address, dict[str, Any]] = {}
-        self._listeners: list[threading.Thread] = []
+        self._loading: dict[Address, Any] = {}
+        self._listeners: dict[Address, threading.Thread] = {}
+        self._lock = threading.Lock()
         self._group: PlacementGroup | None = None
         self._closed = False
         self._connection = contextlib.ExitStack()
@@ -44,25 +46,50 @@ class RayRuntime:
         self.addresses = placement.addresses(graph, config)
 
     def start(self, router: Router) -> None:
-        slots = placement.plan(self._graph, self._config, _usable_gpus())
-        for address, options in self._reserve(slots).items():
-            self._actors[address] = StageActor.options(num_cpus=0, **options).remote()  # type: ignore[attr-defined]
-        path = [*families.user_folders, *({os.getcwd()} & set(sys.path))]
-        loading = {}
-        for address, actor in self._actors.items():
-            name = address.stage
-            try:
-                spec = cloudpickle.dumps(self._graph.stages[name])
-            except Exception as error:
-                raise start_error(name, error) from error
-            settings, cores = self._config.stage(name), self._graph.stages[name].cores
-            loading[actor.load.remote(name, spec, path, settings, cores, slots[address].share, self._actors)] = name
-        self._await_loading(loading)
-        for address, actor in self._actors.items():
-            self._stats[address] = ray.get(actor.poll.remote(wait=False), timeout=60)[1]
-            thread = threading.Thread(target=self._listen, args=(address, router), name="omni-listen", daemon=True)
-            thread.start()
-            self._listeners.append(thread)
+        self._router = router
+        self._slots = placement.plan(self._graph, self._config, _usable_gpus())
+        self._options = self._reserve(self._slots)
+        self._await_loading({self._load(address): address.stage for address in self.addresses})
+        self._enlist(self.addresses)
+
+    def restart(self, address: Address) -> None:
+        """Its bundle is still reserved, and Ray moves that to another node if its own is gone."""
+        try:
+            loaded, patience = self._load(address), max(self._config.limits.placement_timeout, 60)
+            if not ray.wait([self._loading[address].placed.remote()], timeout=patience)[0]:
+                raise ConfigError(f"after {patience:g} s no node has room for stage {address.stage}; add one")
+            self._await_loading({loaded: address.stage})
+            self._enlist([address])
+        except BaseException:
+            self._kill(self._loading.pop(address, None))
+            raise
+
+    def _load(self, address: Address) -> Any:
+        name, path = address.stage, [*families.user_folders, *({os.getcwd()} & set(sys.path))]
+        try:
+            spec = cloudpickle.dumps(self._graph.stages[name])
+        except Exception as error:
+            raise start_error(name, error) from error
+        with self._lock:
+            if self._closed or not ray.is_initialized():
+                raise ConfigError("the pipeline is closed")
+            actor = self._loading[address] = StageActor.options(num_cpus=0, **self._options[address]).remote()  # type: ignore[attr-defined]
+        settings, cores = self._config.stage(name), self._graph.stages[name].cores
+        return actor.load.remote(name, spec, path, settings, cores, self._slots[address].share)
+
+    def _enlist(self, addresses: list[Address]) -> None:
+        """Every living stage knows the new actors before any request can be sent their way."""
+        for address in addresses:
+            self._stats[address] = ray.get(self._loading[address].poll.remote(wait=False), timeout=60)[1]
+        with self._lock:  # so that each actor gets its lists in order
+            self._actors |= {address: self._loading.pop(address) for address in addresses}
+            told = [actor.meet.remote(dict(self._actors)) for actor in self._actors.values()]
+        ray.wait(told, num_returns=len(told), timeout=SILENT_SECONDS)
+        for address in addresses:
+            self._listeners[address] = threading.Thread(
+                target=self._listen, args=(address,), name="omni-listen", daemon=True
+            )
+            self._listeners[address].start()
 
     def _reserve(self, slots: dict[Address, placement.Slot]) -> dict[Address, dict[str, Any]]:
         """Each actor's options. One bundle per GPU keeps the stages that share it together."""
@@ -107,31 +134,32 @@ class RayRuntime:
             if failure is not None:
                 raise failure
 
-    def _listen(self, address: Address, router: Router) -> None:
-        crash = None
+    def _listen(self, address: Address) -> None:
+        actor, crash = self._actors[address], None
         try:
             while not (self._closed or crash):
-                poll, silent = self._actors[address].poll.remote(), 0
-                while True:
-                    try:
+                poll = actor.poll.remote()
+                for _ in range(SILENT_SECONDS):  # counted and not clocked, so that our own stall is not blamed on it
+                    with contextlib.suppress(GetTimeoutError):
                         messages, self._stats[address], crash = ray.get(poll, timeout=1)
+                        self._router.receive(messages)
                         break
-                    except GetTimeoutError:
-                        silent += 1  # counted and not clocked, so that a stall of this process is not blamed on it
-                        if silent == SILENT_SECONDS:
-                            router.set_state(address, f"no heartbeat for {SILENT_SECONDS} s")
-                        if self._closed:
-                            return
-                if silent >= SILENT_SECONDS:
-                    router.set_state(address, None)
-                router.receive(messages)
+                    if self._closed:
+                        return
+                else:
+                    crash = f"no heartbeat for {SILENT_SECONDS} s"
         except RayError as error:
             crash = f"its process ended ({type(error).__name__})"
         except Exception as error:
             crash = f"its output cannot be read ({type(error).__name__}: {error})"
-        if crash:
-            self._stats[address] |= {"active": 0, "queued": 0, "paused": 0, "kv_blocks_used": 0}
-            router.set_state(address, crash)
+        if crash and not self._closed:
+            self._kill(actor)
+            self._stats[address] |= IDLE
+            self._router.died(address, crash)
+
+    def _kill(self, actor: Any) -> None:
+        if actor is not None and ray.is_initialized():
+            ray.kill(actor)
 
     def send(self, address: Address, messages: list[Message]) -> None:
         if ray.is_initialized():  # or Ray would start a cluster of its own to make the call
@@ -143,14 +171,15 @@ class RayRuntime:
         return self._stats.get(address, _NOT_STARTED)
 
     def close(self) -> None:
-        self._closed = True
+        with self._lock:
+            self._closed = True
+            actors = [*self._actors.values(), *self._loading.values()]
         with self._connection:
-            if ray.is_initialized():
-                for actor in self._actors.values():
-                    ray.kill(actor)
-                if self._group is not None:
-                    remove_placement_group(self._group)
-            for thread in self._listeners:
+            for actor in actors:
+                self._kill(actor)
+            if self._group is not None and ray.is_initialized():
+                remove_placement_group(self._group)
+            for thread in list(self._listeners.values()):
                 thread.join(2)
 
 

@@ -2,7 +2,8 @@
 
 import itertools
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -21,20 +22,22 @@ from omni.events import (
     Transcript,
     Usage,
 )
-from omni.messages import Accepted, Address, Chunk, Finished, Job, Message
+from omni.messages import FRONT, Accepted, Address, Chunk, Finished, Job, Journal, Message, extend_journal
 from omni.ports import TEXT_INFO
 from omni.stream import Mailbox
 
 EVENT_BYTES = 200  # what an event takes beside its content
+PLAYER_BUFFER_SECONDS = 0.2  # of the player that underruns are counted for
 
 
 class Flight:
     """What the router keeps of any request. A controller's has no stages of its own."""
 
-    def __init__(self, request_id: str, attempt: int, nested: bool = False) -> None:
+    def __init__(self, request_id: str, timeout: float, nested: bool = False) -> None:
         self.id = request_id
-        self.attempt = attempt
+        self.timeout = timeout
         self.nested = nested  # a controller's task, which its request has made room for
+        self.attempt = -1  # while it is in no stage
         self.mailbox = Mailbox()
         self.started = time.monotonic()
         self.unfinished: set[Address] = set()
@@ -42,25 +45,61 @@ class Flight:
 
 
 class StageFlight(Flight):
-    def __init__(self, request_id: str, attempt: int, job: Job, nested: bool) -> None:
-        super().__init__(request_id, attempt, nested)
+    """It may be started again. A replay makes all of the reply anew, and what the caller has had is left out."""
+
+    def __init__(self, request_id: str, timeout: float, job: Job, inputs: payload.Payload, nested: bool) -> None:
+        super().__init__(request_id, timeout, nested)
         self.job = job
-        self.unfinished = {Address(name, job.replicas[name]) for name in job.route.stages}
-        self._unaccepted = set(job.route.gates)
-        self._summaries: dict[str, dict[str, Any]] = {}
+        self.inputs = inputs
+        self.prefixes: list[int] = []
+        self.resumes = 0
+        self.crashes: Counter[str] = Counter()  # of the stages that it was in
+        self.blocked_since: float | None = None  # by a stage with no replica ready
+        self.first: dict[str, float] = {}  # output -> seconds to its first event
+        self.audio_seconds = 0.0
+        self.underruns = 0
+        self._playing_until: float | None = None
+        self._journal: Journal = {}
+        self._delivered: Counter[Hashable] = Counter()  # by output: samples, characters or pieces
         self._index = itertools.count()
-        self._samples = 0
-        self._first: dict[str, float] = {}
+
+    @property
+    def suspected(self) -> set[str]:
+        """The stages in which it must run alone, to show whether it is what kills them."""
+        return {stage for stage, count in self.crashes.items() if count >= 2}
+
+    def start(self, attempt: int, replicas: dict[str, int], watched: bool) -> list[tuple[Address, Chunk]]:
+        replay = {key: list(values) for key, values in self._journal.items()}
+        self.attempt, self.job = attempt, replace(self.job, replicas=replicas, watched=watched, replay=replay)
+        self.unfinished = {Address(*pair) for pair in replicas.items()}
+        self._unaccepted = set(self.job.route.gates)
+        self._summaries: dict[str, dict[str, Any]] = {}
+        self._made: Counter[Hashable] = Counter()
+        return [
+            (
+                Address(name, replicas[name]),
+                Chunk(self.id, attempt, FRONT, 0, {port: self.inputs[port] for port in ports}, True, self.job),
+            )
+            for name, ports in self.job.route.targets(FRONT).items()
+        ]
+
+    def needs(self, address: Address) -> bool:
+        """Also once that stage has finished, while its last chunks may still be on their way."""
+        waiting = {each.stage for each in self.unfinished}
+        uses = self.attempt >= 0 and self.job.replicas.get(address.stage) == address.replica
+        return uses and bool(waiting & {address.stage, *self.job.route.targets(address.stage)})
 
     def take(self, message: Message) -> None:
         if isinstance(message, Chunk):
+            extend_journal(self._journal, message.journal)
             values = dict(message.payload)
             if (info := values.pop(TEXT_INFO, None)) is not None:
                 text = values.pop("text", "")
-                self.mailbox.put(self._said(text, info), len(text) + payload.size(info) + EVENT_BYTES)
+                if not self._repeated((TEXT_INFO, info["choice"]), 1):
+                    self.mailbox.put(self._said(text, info), len(text) + payload.size(info) + EVENT_BYTES)
             for port, value in values.items():
-                name = self.job.route.outputs[message.source, port]
-                self.mailbox.put(self._event(name, payload.unpack(value)), payload.size(value) + EVENT_BYTES)
+                if event := self._event(self.job.route.outputs[message.source, port], payload.unpack(value)):
+                    self.mailbox.put(event, payload.size(value) + EVENT_BYTES)
         elif isinstance(message, Accepted):
             self._unaccepted.discard(message.source)
             if not self._unaccepted:
@@ -70,7 +109,7 @@ class StageFlight(Flight):
             self.unfinished.discard(Address(message.source, self.job.replicas[message.source]))
 
     def _head(self, name: str) -> tuple[str, int]:
-        self._first.setdefault(name, time.monotonic() - self.started)
+        self.first.setdefault(name, time.monotonic() - self.started)
         return self.id, next(self._index)
 
     def _said(self, text: str, info: dict[str, Any]) -> Event:
@@ -81,21 +120,42 @@ class StageFlight(Flight):
         logprobs = tuple(replace(chosen, top=tuple(top)) for chosen, *top in scores)
         return TextDelta(*self._head("text"), text, tuple(info["tokens"]), logprobs, info["choice"])
 
-    def _event(self, name: str, value: Any) -> Event:
-        head = self._head(name)
-        if name in ("text", "transcript") and isinstance(value, str):
-            return TextDelta(*head, value) if name == "text" else Transcript(*head, value)
+    def _repeated(self, output: Hashable, length: int) -> int:
+        """How much of this piece, from its start, the caller has had."""
+        start = self._made[output]
+        self._made[output] += length
+        had, self._delivered[output] = self._delivered[output], max(self._delivered[output], start + length)
+        return min(length, had - start)
+
+    def _event(self, name: str, value: Any) -> Event | None:
+        if name == "text" and isinstance(value, str):
+            repeated = self._repeated(name, len(value))
+            return TextDelta(*self._head(name), value[repeated:]) if repeated < len(value) else None
         if name == "audio" and isinstance(value, dict) and value.keys() >= {"samples", "sample_rate"}:
-            samples = value["samples"]
+            samples, offset = value["samples"], self._delivered[name]
             samples = samples.detach().numpy() if payload.is_tensor(samples) else samples
-            offset, self._samples = self._samples, self._samples + len(samples)
-            return AudioDelta(*head, samples, value["sample_rate"], offset, value.get("text_end", 0))
-        return TensorDelta(*head, name, value)
+            samples = samples[self._repeated(name, len(samples)) :]
+            if not len(samples):
+                return None
+            self._play(len(samples) / value["sample_rate"])
+            return AudioDelta(*self._head(name), samples, value["sample_rate"], offset, value.get("text_end", 0))
+        if self._repeated((name,), 1):
+            return None
+        is_transcript = name == "transcript" and isinstance(value, str)
+        return Transcript(*self._head(name), value) if is_transcript else TensorDelta(*self._head(name), name, value)
+
+    def _play(self, seconds: float) -> None:
+        now = time.monotonic()
+        if self._playing_until is None or now > self._playing_until:
+            self.underruns += self._playing_until is not None
+            self._playing_until = now + PLAYER_BUFFER_SECONDS
+        self._playing_until += seconds
+        self.audio_seconds += seconds
 
     def done(self) -> Done:
         thinker = self._summaries.get(THINKER, {})
         reasons = (self._summaries[name]["reason"] for name in self.job.route.stages)
-        timings = Timings(self._first.get("text"), self._first.get("audio"), time.monotonic() - self.started)
+        timings = Timings(self.first.get("text"), self.first.get("audio"), time.monotonic() - self.started)
         reason = next((reason for reason in reasons if reason != "stop"), "stop")
         endings = tuple(Ending(*ending) for ending in thinker.get("choices", ()))
         return Done(self.id, next(self._index), reason, thinker.get("usage", Usage()), timings, self.job.seed, endings)

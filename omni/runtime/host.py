@@ -16,13 +16,28 @@ from typing import Any
 from omni.errors import InvalidRequest, OmniError, StageError
 from omni.events import StepStats
 from omni.gpu import check_fit, gpu_memory
-from omni.messages import FRONT, Abort, Accepted, Address, Chunk, Failed, Finished, Job, Message, Stepped
-from omni.payload import Payload, join, unpack
+from omni.messages import (
+    FRONT,
+    Abort,
+    Accepted,
+    Address,
+    Chunk,
+    Failed,
+    Finished,
+    Job,
+    Journal,
+    JournalPart,
+    Message,
+    Stepped,
+    extend_journal,
+)
+from omni.payload import Payload, join, size, unpack
 from omni.protocol import Stage, StageContext, StageSpec, Task
 
 Send = Callable[[Address, list[Message]], None]  # never blocks, and is done with the messages when it returns
+OnCrash = Callable[["Host", str], object]
 
-PREPARE_THREADS = 2
+PREPARE_THREADS = 8  # enough that a few long files do not hold up a short one
 REMEMBERED_ENDS = 16_384  # a late chunk trails its request's end by one upstream step, far fewer than this
 
 log = logging.getLogger(__name__)
@@ -38,20 +53,35 @@ class _Entry:
     gathered: list[Payload] = field(default_factory=list)  # input held for `prepare`
     preparing: Future[Payload] | None = None
     opened: bool = False
+    journal: Journal = field(default_factory=dict)  # of the stages upstream
+    journal_sent: dict[tuple[str, tuple[str, int]], int] = field(default_factory=dict)  # by target and journal
+
+    def journal_news(self, target: str) -> tuple[JournalPart, ...]:
+        own = {(self.task.stage, lane): values for lane, values in self.task.journal.items()}
+        news = []
+        for key, values in (self.journal | own).items():
+            if (start := self.journal_sent.get((target, key), 0)) < len(values):
+                news.append((key, start, values[start:]))
+                self.journal_sent[target, key] = len(values)
+        return tuple(news)
 
 
 class Host:
     """The constructor returns once the stage has loaded. All state belongs to the step thread."""
 
-    def __init__(self, spec: StageSpec, context: StageContext, send: Send, on_crash: Callable[[str], object]) -> None:
+    def __init__(self, spec: StageSpec, context: StageContext, send: Send, on_crash: OnCrash) -> None:
         self._spec = spec
         self._send = send
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._entries: dict[str, _Entry] = {}  # least recently stepped first
         self._ended: OrderedDict[str, int] = OrderedDict()  # request id -> the last attempt that ended here
         self._outgoing: dict[Address, list[Message]] = {}
-        self._counts = {"steps": 0, "busy_seconds": 0.0, "step_seconds": 0.0, "chunks_received": 0, "chunks_sent": 0}
+        self._counts = {"steps": 0, "busy_seconds": 0.0, "step_seconds": 0.0, "batch": 0}
+        self._counts |= {"chunks_received": 0, "chunks_sent": 0}
         self._fixed = {"pid": os.getpid(), "gpu_share": context.gpu_share, "kv_blocks_used": 0, "paused": 0}
+        self._handoffs = {"handoff_bytes": 0, "handoff_seconds": 0.0}  # of chunks from other stages, up to `deliver`
+        self._step_timeout = context.config.step_timeout
+        self._busy_since: float | None = None
         self._running = True
         self._pool = ThreadPoolExecutor(PREPARE_THREADS, f"{spec.name}-prepare")
         loaded: Future[None] = Future()
@@ -64,15 +94,26 @@ class Host:
             raise
 
     def deliver(self, messages: Sequence[Message]) -> None:
+        if chunks := [message for message in messages if isinstance(message, Chunk) and message.source != FRONT]:
+            self._handoffs["handoff_bytes"] += sum(size(chunk.payload) for chunk in chunks)
+            self._handoffs["handoff_seconds"] += max(0, time.time() - chunks[0].sent_at)
         self._inbox.put(partial(self._receive_all, messages))
+
+    def hang(self) -> str | None:
+        """Why the stage counts as hung, if it does."""
+        since = self._busy_since
+        if since is not None and time.monotonic() - since > self._step_timeout:
+            return f"a step took over {self._step_timeout:g} s; if it may, raise {self._spec.name}.step_timeout"
+        return None
 
     def stop(self, timeout: float) -> None:
         self._running = False
         self._inbox.put(lambda: None)
         self._pool.shutdown(wait=False, cancel_futures=True)
-        self._thread.join(timeout)
+        if timeout:
+            self._thread.join(timeout)
 
-    def _run(self, context: StageContext, loaded: Future[None], on_crash: Callable[[str], object]) -> None:
+    def _run(self, context: StageContext, loaded: Future[None], on_crash: OnCrash) -> None:
         try:
             if context.device.startswith("cuda"):  # before `load`, which may download
                 check_fit(self._spec, context.gpu_share, gpu_memory()[context.gpu_index])
@@ -87,8 +128,10 @@ class Host:
         try:
             idle = True
             while self._running:
-                if idle:
-                    self._inbox.get()()
+                self._busy_since = None
+                first = self._inbox.get() if idle else lambda: None
+                self._busy_since = time.monotonic()
+                first()
                 for _ in range(self._inbox.qsize()):
                     self._inbox.get()()
                 self._flush()  # an acceptance must not wait for the step
@@ -105,7 +148,7 @@ class Host:
                 self._end(entry)
         except BaseException as error:  # `schedule` or `stats` raised: no one request is to blame
             log.exception("stage %s crashed", self._spec.name)
-            on_crash(f"{type(error).__name__}: {error}")
+            on_crash(self, f"{type(error).__name__}: {error}")
 
     def _receive_all(self, messages: Sequence[Message]) -> None:
         for message in messages:
@@ -137,6 +180,7 @@ class Host:
             entry.expected[chunk.source] += 1
             if chunk.end:
                 del entry.expected[chunk.source]
+            extend_journal(entry.journal, chunk.journal)
             payload = unpack(chunk.payload)
             for port, value in payload.items():
                 self._spec.inputs[port].check(port, value)
@@ -155,6 +199,7 @@ class Host:
         seed = sampling.pop("seed", None)
         wanted = frozenset().union(*job.route.targets(name).values())
         task = Task(chunk.request_id, name, job.seed if seed is None else seed, job.voice, sampling, wanted, outputs)
+        task.replay = {lane: values for (stage, lane), values in job.replay.items() if stage == name}
         return _Entry(task, chunk.attempt, job, dict.fromkeys(job.route.sources(name), 0))
 
     def _prepared(self, entry: _Entry) -> None:
@@ -198,7 +243,7 @@ class Host:
             self._entries[task.id] = self._entries.pop(task.id)
 
     def _record(self, batch: Sequence[Task], seconds: float) -> None:
-        self._counts["step_seconds"] = seconds
+        self._counts |= {"step_seconds": seconds, "batch": len(batch)}
         self._counts["busy_seconds"] += seconds
         entries = (self._entries[task.id] for task in batch)
         if entry := next((each for each in entries if each.job.watched), None):
@@ -225,7 +270,8 @@ class Host:
                 entry.sent[target] = offset + 1
                 job = entry.job if offset == 0 and target != FRONT else None
                 address = Address(target, entry.job.replicas.get(target, 0))
-                self._tell(Chunk(task.id, entry.attempt, name, offset, payload, end, job), address)
+                news = entry.journal_news(target)
+                self._tell(Chunk(task.id, entry.attempt, name, offset, payload, end, job, news, time.time()), address)
                 self._counts["chunks_sent"] += target != FRONT
         task.emitted = []
         if outcome is not None:
@@ -275,4 +321,4 @@ class Host:
         own = self._stage.stats()
         queued = own.get("queued", 0) + sum(not entry.opened for entry in self._entries.values())
         active = len(self._entries) - queued - own.get("paused", 0)
-        return self._fixed | self._counts | own | {"active": active, "queued": queued}
+        return self._fixed | self._counts | self._handoffs | own | {"active": active, "queued": queued}

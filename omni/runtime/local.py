@@ -2,6 +2,7 @@
 
 import pickle
 import socket
+import threading
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,8 @@ from omni.runtime.router import Router
 from omni.runtime.threads import thread_count, wait_passively
 
 STOP_SECONDS = 10
+WATCH_SECONDS = 0.2
+IDLE = {"active": 0, "queued": 0, "paused": 0, "kv_blocks_used": 0}  # the figures of a replica that is gone
 
 
 class LocalRuntime:
@@ -29,6 +32,8 @@ class LocalRuntime:
         self._config = config
         self._hosts: dict[Address, Host] = {}
         self._last_stats: dict[Address, dict[str, Any]] = {}
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
         self.addresses = placement.addresses(graph, config)
 
     def start(self, router: Router) -> None:
@@ -38,16 +43,42 @@ class LocalRuntime:
         slots = placement.plan(self._graph, self._config, gpus)
         if (needed := placement.gpus_needed(slots)) > gpus:
             raise ConfigError(f"the stages' num_gpus settings need {needed} GPU(s), and this machine has {gpus}")
+        self._slots = slots
         for address in self.addresses:
-            settings, slot = self._config.stage(address.stage), slots[address]
-            spec = self._graph.stages[address.stage]
-            context = StageContext(
-                address.stage, settings, thread_count(settings, spec.cores), slot.share, slot.gpu or 0
-            )
-            try:
-                self._hosts[address] = Host(spec, context, self.send, partial(router.set_state, address))
-            except Exception as error:
-                raise start_error(address.stage, error) from error
+            self.restart(address)
+        threading.Thread(target=self._watch, name="omni-watchdog", daemon=True).start()
+
+    def restart(self, address: Address) -> None:
+        spec, settings, slot = (
+            self._graph.stages[address.stage],
+            self._config.stage(address.stage),
+            self._slots[address],
+        )
+        context = StageContext(address.stage, settings, thread_count(settings, spec.cores), slot.share, slot.gpu or 0)
+        try:
+            host = Host(spec, context, self.send, partial(self._lose, address))
+        except Exception as error:
+            raise start_error(address.stage, error) from error
+        with self._lock:
+            if self._closed.is_set():
+                host.stop(0)
+            else:
+                self._hosts[address] = host
+
+    def _watch(self) -> None:
+        while not self._closed.wait(WATCH_SECONDS):
+            for address in self.addresses:
+                if (host := self._hosts.get(address)) and (reason := host.hang()):
+                    self._lose(address, host, reason)
+
+    def _lose(self, address: Address, host: Host, reason: str) -> None:
+        """A hung thread cannot be ended. It is left behind, and what it may yet send is stale."""
+        with self._lock:
+            if self._hosts.get(address) is not host:
+                return
+            self._last_stats[address] = self._hosts.pop(address).stats | IDLE
+        host.stop(0)
+        self._router.died(address, reason)
 
     def send(self, address: Address, messages: list[Message]) -> None:
         messages = pickle.loads(pickle.dumps(messages, protocol=5))  # as on Ray, stages share no memory
@@ -61,9 +92,12 @@ class LocalRuntime:
         return (host.stats if host else self._last_stats[address]) | {"node": socket.gethostname()}
 
     def close(self) -> None:
-        for address, host in list(self._hosts.items()):
+        with self._lock:
+            self._closed.set()
+            self._last_stats |= {address: host.stats for address, host in self._hosts.items()}
+            hosts, self._hosts = self._hosts, {}  # lets go of the weights
+        for host in hosts.values():
             host.stop(STOP_SECONDS)
-            self._last_stats[address] = self._hosts.pop(address).stats  # lets go of the weights
 
 
 def start_error(stage: str, error: BaseException) -> ConfigError:

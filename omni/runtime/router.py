@@ -1,11 +1,12 @@
-"""The front of a pipeline: sends requests in, hands on what comes back, and ends each request once."""
+"""The front of a pipeline: sends requests in, starts them again when a stage dies, and ends each one once."""
 
+import copy
 import itertools
+import logging
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -13,11 +14,16 @@ from omni import payload
 from omni.config import Limits
 from omni.errors import Cancelled, InvalidRequest, OmniError, Overloaded, RequestTimeout, StageDied, StageError, quote
 from omni.events import Done, StepStats
-from omni.messages import FRONT, Abort, Address, Chunk, Failed, Job, Message, Stepped
+from omni.messages import Abort, Address, Chunk, Failed, Job, Message, Stepped
+from omni.runtime.balance import Balancer, prefixes
 from omni.runtime.flight import Flight, StageFlight
+from omni.runtime.supervisor import Supervisor
 from omni.stream import Stream
 
 SWEEP_SECONDS = 0.2
+MAX_RESUMES = 8
+
+log = logging.getLogger(__name__)
 
 
 class Runtime(Protocol):
@@ -25,7 +31,10 @@ class Runtime(Protocol):
     on_this_machine: bool
 
     def start(self, router: "Router") -> None:
-        """Load every stage. From then on report to `router.receive` and `router.set_state`."""
+        """Load every stage. From then on report to `router.receive`, and each replica's death once to `router.died`."""
+
+    def restart(self, address: Address) -> None:
+        """Replace a dead replica, and return when the new one is warm."""
 
     def send(self, address: Address, messages: list[Message]) -> None: ...
 
@@ -39,14 +48,18 @@ class Router:
 
     def __init__(self, runtime: Runtime, limits: Limits) -> None:
         self.started = False
+        self.resumes = 0
         self.watchers: list[Callable[[StepStats], object]] = []  # they must not block
-        self._draining = False
+        self.on_end: Callable[[Flight, OmniError | None], object] = lambda flight, error: None
+        self.supervisor = Supervisor(runtime.addresses, limits.max_restarts, runtime.restart, self._dispatch)
         self._runtime = runtime
         self._limits = limits
         self._lock = threading.RLock()
-        self._flights: dict[str, Flight] = {}
+        self._flights: dict[str, Flight] = {}  # oldest first
         self._attempts = itertools.count()
-        self._dead: dict[Address, str] = {}  # -> why
+        self._balancer = Balancer()
+        self._replicated = any(address.replica for address in runtime.addresses)
+        self._draining = False
         self._closed = threading.Event()
         threading.Thread(target=self._sweep, name="omni-deadlines", daemon=True).start()
 
@@ -55,52 +68,85 @@ class Router:
         return sum(not flight.nested for flight in list(self._flights.values()))
 
     def state(self, address: Address) -> str:
-        if address in self._dead or self._closed.is_set():
-            return "dead"
-        return "ready" if self.started else "starting"
+        return "dead" if self._closed.is_set() else self.supervisor.health[address].state
 
-    def _check_room(self, request_id: str, nested: bool) -> None:
-        if self._closed.is_set() or (self._draining and not nested):
-            raise Cancelled("the pipeline is closed; make a new one")
-        if not self.started:
-            raise StageDied("the stages are still starting; try again when /health answers 200")
-        if request_id in self._flights:
-            raise InvalidRequest(f"the id {quote(request_id)} is in use by a running request", "id")
-        if self.running >= self._limits.max_requests and not nested:
-            raise Overloaded(f"{self.running} requests are running; try again shortly or raise limits.max_requests")
+    # Coming in
 
-    def _stream(self, flight: Flight) -> Stream:
-        self._flights[flight.id] = flight
-        return Stream(flight.id, flight.mailbox, partial(self.fail, flight, Cancelled("the stream was closed")))
-
-    def open(self, request_id: str) -> tuple[Flight, Stream]:
+    def open(self, request_id: str, timeout: float | None) -> tuple[Flight, Stream]:
         """A request whose events the caller makes, and ends with `finish` or `fail`. All limits hold for it."""
-        with self._lock:
-            self._check_room(request_id, nested=False)
-            flight = Flight(request_id, next(self._attempts))
-            return flight, self._stream(flight)
+        flight = Flight(request_id, self._timeout(timeout))
+        return flight, self._admit(flight)
 
-    def submit(self, request_id: str, job: Job, inputs: payload.Payload, nested: bool = False) -> Stream:
-        with self._lock:
-            self._check_room(request_id, nested)
-            job = replace(job, replicas=self._choose_replicas(job), watched=bool(self.watchers))
-            flight = StageFlight(request_id, next(self._attempts), job, nested)
-            stream = self._stream(flight)
-        for name, ports in job.route.targets(FRONT).items():
-            chunk = Chunk(request_id, flight.attempt, FRONT, 0, {port: inputs[port] for port in ports}, True, job)
-            self._runtime.send(Address(name, job.replicas[name]), [chunk])
+    def submit(
+        self, request_id: str, job: Job, inputs: payload.Payload, timeout: float | None = None, nested: bool = False
+    ) -> Stream:
+        # Copied, since a replay may read them after the caller has changed its arrays.
+        flight = StageFlight(request_id, self._timeout(timeout), job, copy.deepcopy(inputs), nested)
+        flight.prefixes = prefixes(inputs.get("messages")) if self._replicated else []
+        stream = self._admit(flight)
+        self._dispatch()
         return stream
 
-    def _choose_replicas(self, job: Job) -> dict[str, int]:
-        load = Counter(address for flight in self._flights.values() for address in flight.unfinished)
-        chosen = {}
-        for name in job.route.stages:
-            replicas = [address for address in self._runtime.addresses if address.stage == name]
-            best = min(replicas, key=lambda address: (address in self._dead, load[address]))
-            if best in self._dead:
-                raise StageDied(f"stage {name} is dead ({self._dead[best]}); restart the pipeline")
-            chosen[name] = best.replica
-        return chosen
+    def _timeout(self, asked: float | None) -> float:
+        return min(asked or self._limits.request_timeout, self._limits.request_timeout)
+
+    def _admit(self, flight: Flight) -> Stream:
+        with self._lock:
+            if self._closed.is_set() or (self._draining and not flight.nested):
+                raise Cancelled("the pipeline is closed; make a new one")
+            if not self.started:
+                raise StageDied("the stages are still starting; try again when /health answers 200")
+            if flight.id in self._flights:
+                raise InvalidRequest(f"the id {quote(flight.id)} is in use by a running request", "id")
+            if self.running >= self._limits.max_requests and not flight.nested:
+                raise Overloaded(f"{self.running} requests are running; try again shortly or raise limits.max_requests")
+            self._flights[flight.id] = flight
+        return Stream(flight.id, flight.mailbox, partial(self.fail, flight, Cancelled("the stream was closed")))
+
+    def _dispatch(self) -> None:
+        """Start the requests that are in no stage, oldest first, as far as their stages can take them."""
+        sends: list[tuple[Address, Chunk]] = []
+        with self._lock:
+            flights = [flight for flight in self._flights.values() if isinstance(flight, StageFlight)]
+            if not (waiting := [flight for flight in flights if flight.attempt < 0]):
+                return
+            load = Counter(address for flight in flights for address in flight.unfinished)
+            held = {
+                at for flight in flights if flight.crashes for at in flight.unfinished if at.stage in flight.suspected
+            }
+            for flight in waiting:
+                if chosen := self._place(flight, load, held):
+                    sends += flight.start(next(self._attempts), dict(chosen), bool(self.watchers))
+                    load.update(chosen)
+                    for address in chosen:
+                        self._balancer.remember(address, flight.prefixes)
+        for address, chunk in sends:
+            self._runtime.send(address, [chunk])
+
+    def _place(self, flight: StageFlight, load: Counter[Address], held: set[Address]) -> list[Address] | None:
+        """A replica of each stage. `held` are those that a suspect has to itself, or is waiting to."""
+        ready = {stage: self.supervisor.ready(stage) for stage in flight.job.route.stages}
+        if missing := [stage for stage, replicas in ready.items() if not replicas]:
+            self._wait_for(flight, max(missing, key=self.supervisor.lost))
+            return None
+        flight.blocked_since, chosen, alone = None, [], flight.suspected
+        for stage, replicas in ready.items():
+            if not (free := [address for address in replicas if address not in held]):
+                return None
+            chosen.append(self._balancer.choose(free, load, () if stage in alone else flight.prefixes))
+        own = {address for address in chosen if address.stage in alone}
+        held |= own
+        return None if any(load[address] for address in own) else chosen
+
+    def _wait_for(self, flight: StageFlight, stage: str) -> None:
+        flight.blocked_since = flight.blocked_since or time.monotonic()
+        problem = f"request {flight.id} needs stage {stage}, which died ({self.supervisor.error(stage)})"
+        if self.supervisor.lost(stage):
+            self.fail(flight, StageDied(f"{problem} and has used up limits.max_restarts; restart the pipeline"))
+        elif time.monotonic() - flight.blocked_since > (most := self._limits.recovery_timeout):
+            self.fail(flight, StageDied(f"{problem} and is not back after {most:g} s; try again later"))
+
+    # Under way
 
     def receive(self, messages: list[Message]) -> None:
         with self._lock:
@@ -130,11 +176,69 @@ class Router:
             unread = f"over {self._limits.max_unread_mb:g} MB of the reply lies unread"
             self.fail(flight, Overloaded(f"{unread}; read faster or raise limits.max_unread_mb"))
 
+    def died(self, address: Address, reason: str) -> None:
+        with self._lock:
+            if self._closed.is_set():
+                return
+            convicted = False
+            for flight in list(self._flights.values()):
+                if not (isinstance(flight, StageFlight) and flight.needs(address)):
+                    continue
+                inside, problem = address in flight.unfinished, f"stage {address.stage} died during request {flight.id}"
+                if inside and address.stage in flight.suspected:
+                    convicted = True
+                    self.fail(flight, StageError(f"{problem} three times, the last with no other in it: {reason}"))
+                elif flight.resumes == MAX_RESUMES:
+                    self.fail(flight, StageDied(f"{problem}, which has been resumed {MAX_RESUMES} times: {reason}"))
+                else:
+                    log.warning("%s, which will be resumed", problem)
+                    flight.crashes[address.stage] += inside
+                    flight.resumes += 1
+                    self.resumes += 1
+                    self._withdraw(flight)
+            self._balancer.forget(address)
+            self.supervisor.replace(address, reason, blameless=convicted)
+        self._dispatch()
+
+    def _withdraw(self, flight: Flight) -> None:
+        attempt, addresses, flight.attempt, flight.unfinished = flight.attempt, flight.unfinished, -1, set()
+        for address in addresses:
+            self._runtime.send(address, [Abort(flight.id, attempt)])
+
+    def _sweep(self) -> None:
+        while not self._closed.wait(SWEEP_SECONDS):
+            self._expire()
+            self._dispatch()
+
+    def _expire(self) -> None:
+        with self._lock:
+            for flight in list(self._flights.values()):
+                if flight.mailbox.ended:
+                    self.fail(flight, Cancelled("the stream was dropped"))
+                elif time.monotonic() - flight.started > flight.timeout:
+                    knob = "limits.request_timeout" if flight.timeout == self._limits.request_timeout else "its timeout"
+                    late = f"request {flight.id} took over {flight.timeout:g} s; ask for less or raise {knob}"
+                    self.fail(flight, RequestTimeout(late))
+
+    # Ending
+
     def finish(self, flight: Flight, done: Done) -> None:
         with self._lock:
             if self._flights.get(flight.id) is flight:
                 del self._flights[flight.id]
                 flight.mailbox.put(done)
+                self.on_end(flight, None)
+
+    def fail(self, flight: Flight, error: OmniError) -> None:
+        with self._lock:
+            if self._flights.get(flight.id) is flight:
+                del self._flights[flight.id]
+                flight.mailbox.fail(error)
+                flight.on_abort()
+                self._withdraw(flight)
+                self.on_end(flight, error)
+                if isinstance(error, StageError | RequestTimeout):  # by its kind, since a message may quote a prompt
+                    log.warning("request %s ended with %s", flight.id, type(error).__name__)
 
     def cancel(self, request_id: str) -> bool:
         with self._lock:
@@ -148,39 +252,9 @@ class Router:
         while self._flights and time.monotonic() < deadline:
             time.sleep(0.01)
 
-    def set_state(self, address: Address, failure: str | None) -> None:
-        """Mark a stage dead for the reason given, or alive again."""
-        with self._lock:
-            if failure is None:
-                self._dead.pop(address, None)
-                return
-            self._dead[address] = failure
-            for flight in [flight for flight in self._flights.values() if address in flight.unfinished]:
-                self.fail(flight, StageDied(f"stage {address.stage} died during request {flight.id}: {failure}"))
-
-    def fail(self, flight: Flight, error: OmniError) -> None:
-        with self._lock:
-            if self._flights.get(flight.id) is flight:
-                del self._flights[flight.id]
-                flight.mailbox.fail(error)
-                flight.on_abort()
-                for address in flight.unfinished:
-                    self._runtime.send(address, [Abort(flight.id, flight.attempt)])
-
-    def _sweep(self) -> None:
-        timeout = self._limits.request_timeout
-        while not self._closed.wait(SWEEP_SECONDS):
-            with self._lock:
-                for flight in list(self._flights.values()):
-                    # A mailbox that has ended belongs to a dropped stream, and keeps its own error.
-                    if flight.mailbox.ended or time.monotonic() - flight.started > timeout:
-                        late = (
-                            f"request {flight.id} took over {timeout:g} s; ask for less or raise limits.request_timeout"
-                        )
-                        self.fail(flight, RequestTimeout(late))
-
     def close(self) -> None:
         with self._lock:
             self._closed.set()
+            self.supervisor.close()
             for flight in list(self._flights.values()):
                 self.fail(flight, Cancelled("the pipeline was closed"))

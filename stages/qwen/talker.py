@@ -77,7 +77,7 @@ class Talker(AutoregressiveStage):
 
     def open(self, task: Task) -> None:
         settings = TokenSampling(**self.defaults | task.sampling)
-        forced = settings.forced_tokens
+        forced = max(settings.forced_tokens, task.replay.get(0, []), key=len)
         if len(forced) % self.groups or any(code >= self.codes for code in forced):
             message = f"the talker's forced_tokens must be whole frames of {self.groups} codes below {self.codes}"
             raise InvalidRequest(message, "sampling.talker.forced_tokens")
@@ -166,6 +166,7 @@ class Talker(AutoregressiveStage):
         for frame in state.frames[state.sent : step + 1]:
             read = state.chars[min(state.sent, len(state.chars) - 1)]
             state.sent += 1
+            task.journal[0] += frame
             by_clock = int(state.sent / self.frames_per_second * CHARS_PER_SECOND)
             task.emit(codes=torch.tensor([frame]).numpy(), text_ends=[[min(read, by_clock), read]])
         if stopped or state.sent >= limit:

@@ -5,11 +5,13 @@ import base64
 import contextlib
 import json
 import time
+from pathlib import Path
 
 import httpx
 import numpy as np
 import psutil
 import pytest
+import ray
 from ray import serve
 
 import omni
@@ -64,7 +66,8 @@ def test_streams_run_together_up_to_the_limit_and_end_with_their_connections(htt
         assert [open_streams.enter_context(stream(http, toys.ENDLESS)).status_code for _ in range(10)] == [200] * 10
         refused = http.post("/v1/chat/completions", json=body("1"))
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
-        assert http.get("/health").status_code == 200
+        assert (http.get("/health").status_code, http.get("/stats").json()["requests"]) == (200, 10)
+        assert http.delete("/requests/absent").json() == {"cancelled": False}
 
 
 def test_giving_up_on_a_whole_reply_stops_it(http):
@@ -136,11 +139,27 @@ def test_health_answers_while_a_stage_loads_and_a_failed_start_says_why(serve_ur
         serve.delete("slow")
 
 
-def test_a_stage_that_dies_mid_stream(http):
-    """Last, since it leaves the application without a codec."""
-    with stream(http, toys.ENDLESS) as response:
+def test_a_stage_that_dies_mid_stream_is_a_pause(http):
+    with stream(http, "100 0.01") as response:
         psutil.Process(by_name(http.get("/stats").json())["codec"]["pid"]).kill()
-        assert "codec died" in parse(response)[-1]["error"]["message"]
-    assert (http.get("/health").status_code, http.get("/health/live").status_code) == (503, 200)
-    assert http.post("/v1/chat/completions", json=body("1")).status_code == 503
-    assert http.post("/v1/chat/completions", json=body("1", modalities=["text"])).status_code == 200
+        eventually(lambda: http.get("/health").status_code == 503)
+        assert http.get("/health/live").status_code == 200
+        assert http.post("/v1/chat/completions", json=body("1", modalities=["text"])).status_code == 200
+        audio = [chunk["choices"][0]["delta"].get("audio", {}) for chunk in parse(response)]
+    pcm = b"".join(base64.b64decode(delta.get("data", "")) for delta in audio)
+    np.testing.assert_array_equal(np.frombuffer(pcm, "<i2"), np.arange(100 * toys.RUN))
+    assert http.get("/health").status_code == 200
+
+
+def test_one_id_names_a_request_everywhere(http):
+    failed = http.post("/v1/chat/completions", json=body("9 0 3"))
+    name = failed.headers["x-request-id"]
+    assert failed.json()["request_id"] == name and name in failed.json()["error"]["message"]
+    logs = Path(ray._private.worker.global_worker.node.get_logs_dir_path())
+    eventually(lambda: any(f"failed on request {name}" in log.read_text() for log in logs.glob("worker-*.err")))
+    with http.stream(
+        "POST", "/v1/chat/completions", json=body(toys.ENDLESS, stream=True), headers={"X-Request-ID": "mine"}
+    ) as response:
+        assert [http.delete("/requests/mine").status_code for _ in range(2)] == [200, 404]
+        assert response.headers["x-request-id"] == parse(response)[-1]["request_id"] == "mine"
+    assert http.post("/v1/chat/completions", json=body(toys.ENDLESS, timeout=0.2)).status_code == 504

@@ -140,7 +140,7 @@ BAD = [
         400,
         "not take image",
     ),
-    (said([{"type": "image_url", "image_url": {"url": "https://example.invalid/a.png"}}]), 400, "image"),
+    (said([{"type": "image_url", "image_url": {"url": "http://127.0.0.1:9/a.png"}}]), 400, "server.media_hosts"),
     (said(audio_part(b"not audio")), 400, "cannot be decoded"),
     (said(audio_part(encode(np.zeros(0, np.float32), 16_000, "wav"))), 400, "no samples"),
     (said([{"type": "audio", "audio": "README.md"}]), 400, "'audio' are not supported"),

@@ -66,7 +66,7 @@ class Playback:
 
     @property
     def played_ms(self) -> float:
-        return self.sent_ms - 1000 * max(0, self.ends_at - time.monotonic())
+        return max(0, self.sent_ms - 1000 * max(0, self.ends_at - time.monotonic()))
 
     def add(self, delta: omni.AudioDelta, tempo: float) -> None:
         seconds = len(delta.samples) / delta.sample_rate / tempo
@@ -88,6 +88,7 @@ class Item:
     media: dict[int, NDArray[np.int16] | bytes] = field(default_factory=dict)  # by the index of its part
     transcribing: list[asyncio.Task[None]] = field(default_factory=list)
     playback: Playback | None = None
+    answered: bool = False  # the pipeline has taken it before
 
     @classmethod
     def of(cls, kind: str, id: str | None = None, status: str = "completed", **fields: Any) -> "Item":
@@ -210,11 +211,14 @@ class Conversation:
 
     def excess(self) -> list[Item]:
         """The oldest items, as far as they take the conversation past what it may hold."""
-        size, count = sum(item.size for item in self.items), 0
-        while count < len(self.items) - 1 and (size > self._max_bytes or len(self.items) - count > MAX_ITEMS):
-            size -= self.items[count].size
-            count += 1
-        return self.items[:count]
+        size, count, gone = sum(item.size for item in self.items), len(self.items), list[Item]()
+        # System messages go last of all, and a call's result goes with the call.
+        for item in sorted(self.items[:-1], key=lambda item: item.body.get("role") == "system"):
+            if size <= self._max_bytes and count <= MAX_ITEMS and not (gone and "output" in item.body):
+                break
+            size, count = size - item.size, count - 1
+            gone.append(item)
+        return gone
 
 
 def oldest_turns(items: list[Item], kept: float) -> list[Item]:

@@ -30,10 +30,10 @@ class Response:
         self._session = session
         self._settings = settings
         self._items = items
-        self._kept = kept
+        self.kept = kept
         self._metadata = metadata
         self._output: list[Item] = []
-        self._playback = Playback()
+        self._playback = Playback(ends_at=session.playing_until if kept else 0)
         self._tempo = voice.pace(session.pipeline, settings.audio.output.speed)[1]
         self._encoder = Encoder(settings.audio.output.format.name, self._tempo)
         self._usage = omni.Usage()
@@ -68,6 +68,7 @@ class Response:
         items = list(session.conversation.items if self._items is None else self._items)
         if voice.has_listener(pipeline) and (pending := [task for item in items for task in item.transcribing]):
             await asyncio.wait(pending)
+        dropped: list[Item] = []  # deleted only once that has helped
         while True:
             old = [] if settings.retention is None else oldest_turns(items, settings.retention)
             fields = settings.fields(pipeline)
@@ -80,13 +81,20 @@ class Response:
             if not any(message["role"] == "user" for message in messages):
                 messages.append({"role": "user", "content": _OPENING})
             try:
-                return await pipeline.astream(messages=messages, **fields).__aenter__()
+                events = await pipeline.astream(messages=messages, **fields).__aenter__()
             except omni.InvalidRequest as error:
+                if error.code == "invalid_media" and self._items is None:  # or every later turn would fail too
+                    await session.delete([item for item in items if item.media and not item.answered])
+                elif error.code == "unsupported_parameter" and self._items is None:
+                    await session.delete([item for item in items if item.body["type"] != "message"])
                 if error.code != "context_length_exceeded" or not old:
                     raise
-            items = [item for item in items if item not in old]
-            if self._items is None:
-                await session.delete(old)
+                items, dropped = [item for item in items if item not in old], dropped + old
+                continue
+            for item in items:
+                item.answered = True
+            await session.delete(dropped if self._items is None else [])
+            return events
 
     async def _take(self, event: omni.Event) -> None:
         if isinstance(event, omni.TextDelta):
@@ -130,7 +138,7 @@ class Response:
         self._output.append(item)
         place = {"response_id": self.id, "output_index": len(self._output) - 1}
         await self._session.send("response.output_item.added", **place, item=item.body)
-        if self._kept:
+        if self.kept:
             await self._session.add(item)
 
     async def _end(self, status: str, details: dict[str, Any]) -> None:
@@ -150,7 +158,7 @@ class Response:
             self.message.body |= {"content": content, "status": "completed" if status == "completed" else "incomplete"}
         for index, item in enumerate(self._output):
             await session.send("response.output_item.done", response_id=self.id, output_index=index, item=item.body)
-            if self._kept:
+            if self.kept:
                 await session.announce("done", item)
         session.responded()
         await session.send("response.done", response=self._body(status, details))
@@ -177,7 +185,7 @@ class Response:
             "status": status,
             "status_details": {"type": status, **details} if details else None,
             "output": [item.body for item in self._output],
-            "conversation_id": self._session.conversation.id if self._kept else None,
+            "conversation_id": self._session.conversation.id if self.kept else None,
             "output_modalities": shown["output_modalities"],
             "max_output_tokens": shown["max_output_tokens"],
             "audio": {"output": {key: shown["audio"]["output"][key] for key in ("format", "voice")}},

@@ -59,17 +59,17 @@ class Session(Socket):
         await self.send("session.created", session=self.shown(self._settings))
         while True:
             event = await self.receive()
-            try:
-                if event["type"] not in handlers:
-                    raise self.unknown(event["type"])
-                await handlers[event["type"]](event)
-            except omni.OmniError as error:
-                await self.report(error, event.get("event_id"))
+            await self.handle(handlers, event)
+
+    @property
+    def in_turn(self) -> bool:
+        return super().in_turn or self._hearing.speaking
 
     async def send(self, kind: str, /, **fields: Any) -> None:
         await super().send(kind, event_id=new_id("event"), **fields)
 
-    async def report(self, error: omni.OmniError, cause: Any = None) -> None:
+    async def report(self, error: omni.OmniError, message: dict[str, Any] | None = None) -> None:
+        cause = (message or {}).get("event_id")
         await self.send("error", error=errors.describe(error)[1]["error"] | {"event_id": cause and str(cause)[:512]})
 
     def shown(self, settings: Settings) -> dict[str, Any]:
@@ -127,14 +127,18 @@ class Session(Socket):
         await self.announce("done", item)
 
     async def _interrupt(self) -> None:
-        """Speech is sent faster than it is played, so the reply to cut may be one that has ended."""
-        spoken = next((item for item in reversed(self.conversation.items) if item.playback), None)
-        played = spoken.playback.played_ms if spoken and spoken.playback else 0
+        """Speech is sent faster than it is played, so replies that have ended may be cut too."""
+        spoken = [(item, item.playback) for item in self.conversation.items if item.playback]
         running = self._response and self._response.message
-        if self._response:
+        cuts = [(item, each.played_ms) for item, each in spoken if item is running or each.played_ms < each.sent_ms]
+        if self._response and self._response.kept:
             await self._response.cancel("turn_detected")
-        if spoken and spoken.playback and (played < spoken.playback.sent_ms or spoken is running):
-            await self._cut(spoken, int(played))
+        for item, played in cuts:
+            await self._cut(item, int(played))
+
+    @property
+    def playing_until(self) -> float:
+        return max((item.playback.ends_at for item in self.conversation.items if item.playback), default=0)
 
     # Items
 

@@ -6,14 +6,14 @@ import av
 import numpy as np
 import pytest
 import soxr
-from PIL import Image
+from PIL import Image, ImageOps
 
 import omni
 from omni.config import Limits
 from omni.media import decode
 from omni.media.decode import decode_audio
 from omni.media.pictures import VideoSource, decode_image
-from tests.omni.media.files import audio_file, video_file
+from tests.omni.media.files import audio_file, image_file, video_file
 from tests.support import spoken, word_error_rate
 
 RECORDINGS = {
@@ -127,3 +127,28 @@ def test_video_that_is_turned_uneven_or_one_frame_long():
     assert np.abs(frame.astype(int) - np.rot90(COLOURS, -1))[12::24, 8::16].max() < 9
     single = VideoSource(video_file([COLOURS], 25), Limits(), "it")
     np.testing.assert_array_equal(list(single.frames([0, 0])), [COLOURS] * 2)
+
+
+def test_joined_and_padded_mp3s(question):
+    data = audio_file(question.samples, question.sample_rate, "mp3", "libmp3lame", 24_000, live=True)
+    once = len(decode_audio(data, 16_000, 9))
+    assert len(decode_audio(data * 2 + bytes(1024), 16_000, 9)) == pytest.approx(2 * once, abs=1600)
+
+
+@pytest.mark.parametrize(("container", "codec"), [("matroska", "ffv1"), ("avi", "mpeg4")])
+def test_a_cut_off_video_is_refused(container, codec):
+    frames = np.random.default_rng(0).integers(0, 256, (60, 32, 32, 3), dtype=np.uint8)
+    data = video_file(frames, 10, None, container, codec)
+    with pytest.raises(omni.InvalidRequest, match="cut off"):
+        VideoSource(data[: len(data) * 7 // 10], Limits(), "it")
+
+
+@pytest.mark.parametrize("format", ["JPEG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_exif_orientation(orientation, format):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = image_file(COLOURS, format, exif=exif)
+    np.testing.assert_array_equal(
+        decode_image(data, Limits(), "it"), ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    )

@@ -1,50 +1,44 @@
 import contextlib
 import ipaddress
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 
 import omni
-from omni.runtime import cluster
+from omni.runtime import cluster, distributed
 from tests import toys
+from tests.omni.runtime.test_recovery import assert_counts
 from tests.support import by_name, eventually, is_idle, is_running
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
 
-@pytest.mark.parametrize("victim", ["thinker", "talker", "codec"])
-def test_a_dead_stage_fails_its_requests_within_five_seconds(victim):
+def test_a_reply_outlives_each_of_its_actors():
     with omni.Pipeline(toys.graph) as pipeline:
-        processes = {name: psutil.Process(stage["pid"]) for name, stage in by_name(pipeline.stats()).items()}
-        with pipeline.stream(toys.ENDLESS) as stream:
-            next(event for event in stream if isinstance(event, omni.AudioDelta))
-            processes[victim].kill()
-            killed = time.monotonic()
-            with pytest.raises(omni.StageDied, match=victim):
-                list(stream)
-        assert time.monotonic() - killed < 5
-        assert not pipeline.healthy and by_name(pipeline.stats())[victim]["state"] == "dead"
+        for victim in ("thinker", "talker", "codec"):
+            with pipeline.stream("40 0.01") as stream:
+                events = [next(stream) for _ in range(20)]
+                psutil.Process(by_name(pipeline.stats())[victim]["pid"]).kill()
+                assert_counts([*events, *stream], 40)
         eventually(lambda: is_idle(pipeline.stats()))
-        with pytest.raises(omni.StageDied, match=victim):
-            pipeline.generate("2")
-        if victim != "thinker":
-            assert pipeline.generate("2", modalities=["text"]).text == toys.text(2)
-    eventually(lambda: not any(map(is_running, processes.values())))
+        assert [(stage["state"], stage["restarts"]) for stage in pipeline.stats()["stages"]] == [("ready", 1)] * 3
+        processes = [psutil.Process(stage["pid"]) for stage in pipeline.stats()["stages"]]
+    eventually(lambda: not any(map(is_running, processes)))
 
 
-def test_a_frozen_stage_counts_as_dead_until_it_answers_again():
-    with omni.Pipeline(toys.graph) as pipeline:
-        talker = psutil.Process(by_name(pipeline.stats())["talker"]["pid"])
-        talker.suspend()
+def test_a_frozen_actor_is_ended_and_its_spare_takes_over(monkeypatch):
+    monkeypatch.setattr(distributed, "SILENT_SECONDS", 3)
+    with omni.Pipeline(toys.graph, overrides={"talker.replicas": 2}) as pipeline:
+        frozen = psutil.Process(pipeline.stats()["stages"][1]["pid"])
+        frozen.suspend()
         try:
-            with pytest.raises(omni.StageDied, match="no heartbeat"):
-                pipeline.generate(toys.ENDLESS)
+            assert_counts(list(pipeline.stream("9")), 9)
+            assert "no heartbeat" in pipeline.stats()["stages"][1]["error"]
         finally:
-            talker.resume()
-        eventually(lambda: pipeline.healthy)
-        assert pipeline.generate("3").audio.samples.tolist() == toys.ramp(3).tolist()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                frozen.resume()
+        eventually(lambda: not is_running(frozen))
 
 
 def test_a_long_step_is_not_taken_for_death():

@@ -109,7 +109,7 @@ def test_a_stage_whose_loop_breaks_is_dead(runtime):
         def ready(self, task):
             raise KeyError("oops")
 
-    with omni.Pipeline(omni.Graph([Muddled]), runtime=runtime) as pipeline:
+    with omni.Pipeline(omni.Graph([Muddled]), runtime=runtime, overrides={"limits.max_restarts": 0}) as pipeline:
         with pytest.raises(omni.StageDied, match="oops"):
             pipeline.generate(inputs={"x": 1})
         eventually(lambda: not pipeline.healthy)

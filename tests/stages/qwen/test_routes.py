@@ -103,6 +103,8 @@ def test_a_long_call_drops_its_oldest_turns(folders, pipeline, family, turns):
             assert events[-1]["response"]["status"] != "failed" and sound_of(events)
             deleted += picked(events, "conversation.item.deleted", "item_id")
             prompts.append(events[-1]["response"]["usage"]["input_tokens"])
+        hopeless = call.respond(sampling={"thinker": {"max_tokens": 10**6}})
+        assert hopeless[-1]["response"]["status"] == "failed" and len(hopeless) == 2  # and nothing is deleted
         call.update(truncation="disabled")
         call.say("x" * 500)
         assert call.respond()[-1]["response"]["status_details"]["error"]["code"] == "context_length_exceeded"

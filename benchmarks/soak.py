@@ -1,0 +1,181 @@
+"""Mixed requests while stages are killed, on a tiny Qwen3-Omni with a spare of each stage: python -m benchmarks.soak
+
+Every reply is compared with the one that its seeded request gave alone, before any kill.
+"""
+
+import argparse
+import itertools
+import random
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import ray
+from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+
+import omni
+from benchmarks.qwen import Q3, apart, make
+from omni.events import collect
+from omni.runtime import cluster
+from tests.support import eventually, is_idle, of_kind
+
+AT_ONCE, POOL = 16, 24
+STAGES = ("thinker", "talker", "codec")
+BAD = [
+    {"voice": "nobody"},
+    {"max_tokens": 10**6},
+    {"messages": [{"role": "user", "content": [{"type": "audio", "audio": b"x"}]}]},
+]
+
+
+def seeded(seed: int, frames: int = 0) -> dict:
+    rng = np.random.default_rng(seed)
+    sound = omni.Audio(rng.normal(0, 0.1, 60_000).astype(np.float32), 16_000)  # large enough for the object store
+    picture = rng.integers(0, 256, (64, 64, 3), dtype=np.uint8)
+    media = [[], [{"type": "audio", "audio": sound}], [{"type": "image", "image": picture}]][seed % 3]
+    steps = frames or 4 + seed % 9
+    return {
+        "messages": [{"role": "user", "content": [*media, f"Question {seed}?"]}],
+        "modalities": ["text"] if seed % 4 == 3 else ["text", "audio"],
+        "sampling": {
+            "thinker": {"min_tokens": 3, "max_tokens": 3 + seed % 7},
+            "talker": {"min_tokens": steps, "max_tokens": steps},
+        },
+        "temperature": 1,
+        "seed": seed,
+    }
+
+
+def same(events: list[omni.Event], expected: omni.Reply) -> bool:
+    """Whether they are the expected reply, or its start if they were abandoned."""
+    text = "".join(event.text for event in of_kind(events, omni.TextDelta))
+    samples = np.concatenate([np.zeros(0), *(event.samples for event in of_kind(events, omni.AudioDelta))])
+    wanted = expected.audio.samples if expected.audio else np.zeros(0)
+    ends = of_kind(events, omni.Done)
+    whole = ends == events[-1:] and text == expected.text and len(samples) == len(wanted)
+    close = len(samples) <= len(wanted) and np.allclose(samples, wanted[: len(samples)], atol=1e-4, rtol=0)
+    return expected.text.startswith(text) and close and (whole or not ends)
+
+
+def one(pipeline: omni.Pipeline, pool: list[tuple[dict, omni.Reply]], number: int) -> str:
+    rng = random.Random(number)
+    (request, expected), kind = rng.choice(pool), rng.choices(["abandoned", "slow", "bad", "plain"], [20, 3, 5, 72])[0]
+    try:
+        with pipeline.stream(request | (rng.choice(BAD) if kind == "bad" else {}), timeout=120) as stream:
+            time.sleep(2 if kind == "slow" else 0)
+            events = list(itertools.islice(stream, rng.randrange(8) if kind == "abandoned" else None))
+    except omni.InvalidRequest:
+        return "bad, refused" if kind == "bad" else "WRONG: refused"
+    except omni.OmniError as error:
+        return f"WRONG: {error}"
+    ended = kind == "abandoned" or bool(of_kind(events, omni.Done))
+    return kind if kind != "bad" and ended and same(events, expected) else f"WRONG: request {number}"
+
+
+def levels(pipeline: omni.Pipeline) -> tuple[float, int]:
+    """Megabytes of the stages and this process, and bytes in the object store, once idle."""
+    eventually(
+        lambda: is_idle(stats := pipeline.stats()) and {stage["state"] for stage in stats["stages"]} == {"ready"}, 120
+    )
+    time.sleep(3)
+    processes = [psutil.Process(), *(psutil.Process(stage["pid"]) for stage in pipeline.stats()["stages"])]
+    store = get_memory_info_reply(get_state_from_address(ray.get_runtime_context().gcs_address)).store_stats
+    return sum(process.memory_full_info().pss for process in processes) / 1e6, store.object_store_bytes_used
+
+
+def kill(pipeline: omni.Pipeline, name: str) -> None:
+    """The replica that has most to lose."""
+    ready = [stage for stage in pipeline.stats()["stages"] if stage["name"] == name and stage["state"] == "ready"]
+    psutil.Process(max(ready, key=lambda stage: stage["active"])["pid"]).kill()
+
+
+def soak(pipeline: omni.Pipeline, count: int) -> bool:
+    pool = [(request, pipeline.generate(request)) for request in map(seeded, range(POOL))]
+    stop = threading.Event()
+
+    def killer() -> None:
+        for name in itertools.cycle(STAGES):
+            if stop.wait(60):
+                return
+            kill(pipeline, name)
+
+    with ThreadPoolExecutor(AT_ONCE + 1) as threads, ThreadPoolExecutor(AT_ONCE) as callers:
+        list(callers.map(lambda number: one(pipeline, pool, number), range(-100, 0)))
+        before, start, killing = levels(pipeline), time.perf_counter(), threads.submit(killer)
+        outcomes = Counter(callers.map(lambda number: one(pipeline, pool, number), range(count)))
+        stop.set()
+        killing.result()
+    seconds, after, stats = time.perf_counter() - start, levels(pipeline), pipeline.stats()
+    print(f"{count} requests in {seconds:.0f} s: {dict(outcomes)}")
+    print(f"{sum(stage['restarts'] for stage in stats['stages'])} kills, {stats['resumes']} resumes; idle afterwards")
+    print(f"memory {before[0]:.0f} -> {after[0]:.0f} MB; object store {before[1]} -> {after[1]} bytes", flush=True)
+    return not any(outcome.startswith("WRONG") for outcome in outcomes)
+
+
+def pauses(pipeline: omni.Pipeline) -> None:
+    """The longest wait between two pieces of 16 s of speech, killed after 2 s of it."""
+    request = seeded(0, frames=200)
+    request["sampling"]["thinker"] = {"min_tokens": 200, "max_tokens": 200}
+    expected = pipeline.generate(request)
+    for name in STAGES:
+        events, times, alive = [], [], True
+        for event in pipeline.stream(request):
+            events.append(event)
+            if isinstance(event, omni.AudioDelta):
+                times.append(time.perf_counter())
+                if alive and event.offset > 48_000:
+                    alive = kill(pipeline, name)
+        right = same(events, expected) and collect(events).text == expected.text
+        print(f"killing the {name} pauses speech for {np.diff(times).max():.2f} s; same reply: {right}", flush=True)
+        levels(pipeline)
+
+
+def bookkeeping(folder: str) -> None:
+    """The journal's and the input copy's share of the time, by a profile of the local runtime."""
+    from omni.runtime import flight, host, router
+
+    spent = Counter()
+
+    def timed(holder: object, name: str) -> None:
+        function = getattr(holder, name)
+
+        def wrapper(*arguments: object) -> object:
+            start = time.thread_time()
+            result = function(*arguments)
+            spent[name] += time.thread_time() - start
+            return result
+
+        setattr(holder, name, wrapper)
+
+    router.copy = type("Copy", (), {"deepcopy": staticmethod(router.copy.deepcopy)})
+    for holder, name in [
+        (host, "extend_journal"),
+        (flight, "extend_journal"),
+        (host._Entry, "journal_news"),
+        (flight.StageFlight, "_repeated"),
+        (router.copy, "deepcopy"),
+    ]:
+        timed(holder, name)
+    with omni.Pipeline(folder, runtime="local") as pipeline, ThreadPoolExecutor(AT_ONCE) as callers:
+        start = time.process_time()
+        list(callers.map(pipeline.generate, map(seeded, range(100))))
+        print(f"bookkeeping for resuming: {100 * spent.total() / (time.process_time() - start):.2f}% of the CPU time")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=2000)
+    requests = parser.parse_args().requests
+    with tempfile.TemporaryDirectory() as checkpoint:
+        apart(make, Q3, checkpoint, "tiny")
+        settings = {f"{name}.replicas": 2 for name in STAGES} | {f"{name}.kv_cache_mb": 16 for name in STAGES[:2]}
+        with cluster.connection(), omni.Pipeline(checkpoint, overrides=settings) as running:
+            passed = soak(running, requests)
+            pauses(running)
+        bookkeeping(checkpoint)
+    sys.exit(not passed)

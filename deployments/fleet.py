@@ -1,0 +1,47 @@
+"""What concerns all of an application's pipelines, whichever of them is asked."""
+
+from typing import Any
+
+import omni
+from deployments.openai.memory import Transcripts
+
+
+class Fleet:
+    """A fleet of one. Under Serve, `_ask_all` reaches the other replicas too."""
+
+    def __init__(self, pipeline: omni.Pipeline) -> None:
+        self.transcripts = Transcripts()
+        self._pipeline = pipeline
+
+    @property
+    def leaving(self) -> bool:
+        """Whether this pipeline is to stop once its work is done."""
+        return False
+
+    def answer(self, question: str, subject: Any = None) -> Any:
+        """For this pipeline alone."""
+        if question == "stats":
+            return self._pipeline.stats()
+        if question == "cancel":
+            return self._pipeline.cancel(subject)
+        return {name: text for name in subject if (text := self.transcripts.get(name)) is not None}
+
+    async def _ask_all(self, question: str, subject: Any = None) -> list[Any]:
+        """May include this pipeline's own answer, and lacks those that do not come in time."""
+        return []
+
+    async def stats(self) -> dict[str, Any]:
+        answers = [*await self._ask_all("stats"), self.answer("stats")]
+        each = {answer["stages"][0]["pipeline"]: answer for answer in answers}.values()
+        totals = {key: sum(answer[key] for answer in each) for key in ("requests", "resumes")}
+        return totals | {"stages": [stage for answer in each for stage in answer["stages"]]}
+
+    async def cancel(self, request_id: str) -> bool:
+        return self.answer("cancel", request_id) or any(await self._ask_all("cancel", request_id))
+
+    async def recall(self, audio_ids: list[str]) -> dict[str, str]:
+        found: dict[str, str] = self.answer("recall", audio_ids)
+        if missing := [name for name in audio_ids if name not in found]:
+            for answer in await self._ask_all("recall", missing):
+                found |= answer
+        return found

@@ -1,0 +1,163 @@
+"""Deaths injected into the local runtime, with stages whose every sample is known."""
+
+import dataclasses
+import threading
+import time
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import omni
+from omni.events import collect
+from omni.messages import Address
+from omni.runtime.balance import Balancer, prefixes
+from tests import toys
+from tests.omni.engine import checkpoints
+from tests.support import at_step, by_name, doom, eventually, is_idle, of_kind
+
+
+def toy(**overrides):
+    return omni.Pipeline(toys.graph, runtime="local", overrides=overrides)
+
+
+def assert_counts(events, count):
+    reply = collect(events)
+    assert reply.text == toys.text(count) and [event.index for event in events] == list(range(len(events)))
+    np.testing.assert_array_equal(reply.audio.samples, toys.ramp(count))
+    assert [event.offset for event in of_kind(events, omni.AudioDelta)] == list(range(0, count * toys.RUN, toys.RUN))
+
+
+@settings(max_examples=25)
+@given(
+    st.dictionaries(st.sampled_from(["thinker", "talker", "codec"]), st.integers(1, 40), min_size=1), st.integers(1, 2)
+)
+def test_whichever_stages_die_and_whenever_nothing_is_lost_or_repeated(deaths, replicas):
+    with toy(**{f"{name}.replicas": replicas for name in deaths}) as pipeline:
+        for name, step in deaths.items():
+            doom(pipeline, name, at_step(step))
+        for stream in [pipeline.stream("14 0.0005") for _ in range(3)]:
+            assert_counts(list(stream), 14)
+        eventually(
+            lambda: (
+                pipeline.healthy
+                and is_idle(pipeline.stats())
+                and all(s["state"] == "ready" for s in pipeline.stats()["stages"])
+            )
+        )
+        assert sum(stage["restarts"] for stage in pipeline.stats()["stages"]) == len(deaths)
+
+
+def test_a_request_that_keeps_killing_a_stage_fails_and_its_mates_do_not():
+    with toy(limits={"max_restarts": 3}) as pipeline:
+        doom(pipeline, "talker", lambda batch: batch[0].id.startswith("bad"), times=99)
+        for round in range(2):  # and it does not use up the restarts
+            mates = [pipeline.stream("20 0.005") for _ in range(3)]
+            with pytest.raises(omni.StageError, match=f"talker died during request bad{round} three times"):
+                pipeline.generate("20 0.005", id=f"bad{round}")
+            for stream in [*mates, pipeline.stream("20")]:
+                assert_counts(list(stream), 20)
+        assert by_name(pipeline.stats())["talker"]["restarts"] == 6 and not pipeline.lost
+
+
+def test_a_hung_step_is_noticed():
+    release, first = threading.Event(), at_step(3)
+    with toy(talker={"step_timeout": 0.3}) as pipeline:
+        doom(pipeline, "talker", lambda batch: first(batch) and release.wait(30) and False)
+        assert_counts(list(pipeline.stream("9")), 9)
+        assert "talker.step_timeout" in by_name(pipeline.stats())["talker"]["error"]
+    release.set()
+
+
+def test_a_stage_that_cannot_start_says_why_and_the_wait_is_bounded():
+    loads, gate = [], threading.Event()
+
+    def load(context):
+        loads.append(time.monotonic())
+        if len(loads) > 1 and gate.wait(30):
+            raise OSError("the weights are gone")
+        return toys.talker.load(context)
+
+    graph = omni.Graph([toys.thinker, dataclasses.replace(toys.talker, load=load), toys.codec])
+    with omni.Pipeline(
+        graph, runtime="local", overrides={"limits": {"max_restarts": 3, "recovery_timeout": 0.3}}
+    ) as pipeline:
+        doom(pipeline, "talker", at_step(2))
+        with pytest.raises(omni.StageDied, match=r"not back after 0\.3 s"):
+            pipeline.generate("9")
+        assert (by_name(pipeline.stats())["talker"]["state"], pipeline.healthy, pipeline.lost) == (
+            "starting",
+            False,
+            None,
+        )
+        assert pipeline.generate("2", modalities=["text"]).text == toys.text(2)
+        gate.set()
+        assert "the weights are gone" in eventually(lambda: pipeline.lost)
+        with pytest.raises(omni.StageDied, match=r"weights are gone.*max_restarts"):
+            pipeline.generate("2")
+    assert len(loads) == 4 and loads[3] - loads[2] >= 1  # it backs off
+
+
+def test_running_out_of_memory_fails_one_request():
+    @omni.stage(inputs={"n": "any"}, outputs={"size": "any"})
+    def greedy(n):
+        return np.empty(n, np.uint8).size
+
+    with omni.Pipeline(omni.Graph([greedy]), runtime="local") as pipeline:
+        with pytest.raises(omni.StageError, match="MemoryError"):
+            pipeline.generate(inputs={"n": 1 << 60})
+        assert (
+            pipeline.generate(inputs={"n": 3}).outputs == {"size": 3} and not pipeline.stats()["stages"][0]["restarts"]
+        )
+
+
+def test_a_request_has_its_own_deadline():
+    with toy() as pipeline, pytest.raises(omni.RequestTimeout, match=r"took over 0\.2 s"):
+        pipeline.generate(toys.ENDLESS, timeout=0.2)
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"n": 3}, {"beam_width": 3, "temperature": 0}, {"logprobs": True, "stop": "zz"}]
+)
+def test_a_thinker_resumes_from_its_journal_and_not_by_drawing_again(tmp_path, fields, monkeypatch):
+    fields = {"temperature": 1, "seed": 1, "max_tokens": 40, "sampling": {"thinker": {"min_tokens": 40}}} | fields
+    with checkpoints.thinker(checkpoints.build("qwen3", tmp_path)) as pipeline:
+        expected = pipeline.generate("Hi", **fields)
+        doom(pipeline, "thinker", at_step(20))
+        assert [c.tokens for c in pipeline.generate("Hi", **fields).choices] == [c.tokens for c in expected.choices]
+        if "beam_width" in fields:
+            return
+
+        def other_noise_after(batch, due=at_step(20)):  # noqa: B008
+            if now := due(batch):
+                monkeypatch.setattr(omni.Task, "seed_at", lambda task, *position: sum(position))
+            return now
+
+        doom(pipeline, "thinker", other_noise_after)
+        resumed = pipeline.generate("Hi", **fields | {"logprobs": True})
+        assert resumed.tokens[:15] == expected.tokens[:15] and resumed.tokens != expected.tokens
+        scored = pipeline.generate(
+            "Hi", logprobs=True, max_tokens=40, sampling={"thinker": {"forced_tokens": resumed.tokens}}
+        )
+        assert resumed.cumulative_logprob == pytest.approx(scored.cumulative_logprob, abs=1e-2)
+
+
+def test_routing_prefers_a_warm_prefix_unless_that_replica_is_busy():
+    balancer, replicas = Balancer(), [Address("thinker", 0), Address("thinker", 1)]
+    balancer.remember(replicas[0], prefixes(["system", "other"]))
+    balancer.remember(replicas[1], prefixes(["system", "one"]))
+    later = prefixes(["system", "one", "reply", "two"])
+    assert [balancer.choose(replicas, Counter({replicas[1]: load}), later).replica for load in (0, 1, 2)] == [1, 1, 0]
+
+
+def test_a_conversation_returns_to_its_cache(tmp_path):
+    with checkpoints.thinker(checkpoints.build("qwen3", tmp_path), replicas=2) as pipeline:
+        turns = [{"role": "user", "content": "Remember this. " * 9}]
+        with pipeline.stream("Busy", sampling={"thinker": {"min_tokens": 450}}):
+            pipeline.generate(messages=turns, max_tokens=1)
+        assert (
+            pipeline.generate(messages=[*turns, {"role": "user", "content": "Well?"}], max_tokens=1).usage.cached_tokens
+            == 128
+        )

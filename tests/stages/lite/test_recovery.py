@@ -1,0 +1,61 @@
+import contextlib
+
+import psutil
+import pytest
+
+import omni
+from omni.events import collect
+from tests.support import assert_same_reply, at_step, by_name, doom, eventually, is_idle, spoken
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def case(lite, question):
+    request = omni.Request(
+        **spoken(question, "Tell me more."),
+        seed=4,
+        temperature=0.7,
+        sampling={"thinker": {"min_tokens": 30}},
+        max_tokens=30,
+    )
+    return request, lite.generate(request)
+
+
+@pytest.mark.parametrize(
+    ("stage", "step"),
+    [
+        ("listener", 1),
+        ("thinker", 1),
+        ("thinker", 8),
+        ("thinker", 28),
+        ("talker", 1),
+        ("talker", 9),
+        ("talker", 20),
+        ("codec", 1),
+        ("codec", 2),
+        ("codec", 3),
+    ],
+)
+def test_injected_deaths(lite, case, stage, step):
+    before = by_name(lite.stats())[stage]["restarts"]
+    for health in lite._router.supervisor.health.values():
+        health.attempts = 0  # no back-off
+    doom(lite, stage, at_step(step))
+    reply = lite.generate(case[0])
+    assert_same_reply(reply, case[1])
+    assert reply.transcript == case[1].transcript and by_name(lite.stats())[stage]["restarts"] == before + 1
+
+
+def test_killing_each_actor(ray_cluster, case):
+    moments = {"listener": None, "thinker": omni.TextDelta, "talker": omni.TextDelta, "codec": omni.AudioDelta}
+    with omni.Pipeline("lite") as pipeline:
+        for stage, moment in moments.items():
+            victim, events = psutil.Process(by_name(pipeline.stats())[stage]["pid"]), []
+            with pipeline.stream(case[0]) if moment else contextlib.nullcontext(pipeline.stream(case[0])) as stream:
+                while moment and not (events and isinstance(events[-1], moment)):
+                    events.append(next(stream))
+                victim.kill()
+                assert_same_reply(collect([*events, *stream]), case[1])
+        eventually(lambda: is_idle(pipeline.stats()))
+        assert pipeline.stats()["resumes"] == 4
