@@ -34,6 +34,7 @@ bench: .venv/.lite,dev
 	$(BIN)/python -m benchmarks.scheduling
 	$(BIN)/python -m benchmarks.qwen
 	$(BIN)/python -m benchmarks.qwen_memory
+	$(BIN)/python -m benchmarks.batch
 	$(BIN)/python -m benchmarks.soak
 
 # The stamp's name lists the extras.

@@ -28,7 +28,7 @@ AT_ONCE, POOL = 16, 24
 STAGES = ("thinker", "talker", "codec")
 BAD = [
     {"voice": "nobody"},
-    {"max_tokens": 10**6},
+    {"sampling": {"thinker": {"max_tokens": 10**6}}},
     {"messages": [{"role": "user", "content": [{"type": "audio", "audio": b"x"}]}]},
 ]
 
@@ -114,25 +114,50 @@ def soak(pipeline: omni.Pipeline, count: int) -> bool:
     print(f"{count} requests in {seconds:.0f} s: {dict(outcomes)}")
     print(f"{sum(stage['restarts'] for stage in stats['stages'])} kills, {stats['resumes']} resumes; idle afterwards")
     print(f"memory {before[0]:.0f} -> {after[0]:.0f} MB; object store {before[1]} -> {after[1]} bytes", flush=True)
-    return not any(outcome.startswith("WRONG") for outcome in outcomes)
+    right = not any(outcome.startswith("WRONG") for outcome in outcomes)
+    return right and stats["resumes"] > 0 and after[0] < 1.1 * before[0] and after[1] <= before[1]
 
 
-def pauses(pipeline: omni.Pipeline) -> None:
+def pauses(pipeline: omni.Pipeline) -> bool:
     """The longest wait between two pieces of 16 s of speech, killed after 2 s of it."""
     request = seeded(0, frames=200)
     request["sampling"]["thinker"] = {"min_tokens": 200, "max_tokens": 200}
     expected = pipeline.generate(request)
+    passed = True
     for name in STAGES:
-        events, times, alive = [], [], True
+        events, times, alive, resumes = [], [], True, pipeline.stats()["resumes"]
         for event in pipeline.stream(request):
             events.append(event)
             if isinstance(event, omni.AudioDelta):
                 times.append(time.perf_counter())
                 if alive and event.offset > 48_000:
                     alive = kill(pipeline, name)
-        right = same(events, expected) and collect(events).text == expected.text
-        print(f"killing the {name} pauses speech for {np.diff(times).max():.2f} s; same reply: {right}", flush=True)
+        right, pause = same(events, expected) and collect(events).text == expected.text, np.diff(times).max()
+        resumed = pipeline.stats()["resumes"] > resumes
+        print(
+            f"killing the {name} pauses speech for {pause:.2f} s; same reply: {right}; resumed: {resumed}", flush=True
+        )
+        passed &= right and pause < 2
         levels(pipeline)
+    return passed
+
+
+def beside_a_long_one(pipeline: omni.Pipeline) -> None:
+    """A short request's time alone, and while one with ten times the usual input is being read."""
+    rng = np.random.default_rng(0)
+    inputs = {
+        "text": lambda: "".join(rng.choice(list("abcdefg "), 3000)),
+        "audio": lambda: {"type": "audio", "audio": omni.Audio(rng.normal(0, 0.1, 1_600_000).astype("f"), 16_000)},
+        "video": lambda: {"type": "video", "video": omni.Video(rng.integers(0, 256, (100, 224, 224, 3), "u1"), 2)},
+    }
+    alone = np.median([pipeline.generate(seeded(0)).timings.total for _ in range(9)])
+    for kind, part in inputs.items():
+        times = []
+        for _ in range(5):
+            long = pipeline.stream(seeded(0) | {"messages": [{"role": "user", "content": [part()]}]})
+            times.append(pipeline.generate(seeded(0)).timings.total)
+            other = collect(list(long)).timings.total
+        print(f"beside long {kind} ({other:.2f} s): {np.median(times):.2f} s against {alone:.2f} s alone", flush=True)
 
 
 def bookkeeping(folder: str) -> None:
@@ -165,6 +190,7 @@ def bookkeeping(folder: str) -> None:
         start = time.process_time()
         list(callers.map(pipeline.generate, map(seeded, range(100))))
         print(f"bookkeeping for resuming: {100 * spent.total() / (time.process_time() - start):.2f}% of the CPU time")
+        beside_a_long_one(pipeline)  # here, where each stage has one replica for both to share
 
 
 if __name__ == "__main__":
@@ -176,6 +202,6 @@ if __name__ == "__main__":
         settings = {f"{name}.replicas": 2 for name in STAGES} | {f"{name}.kv_cache_mb": 16 for name in STAGES[:2]}
         with cluster.connection(), omni.Pipeline(checkpoint, overrides=settings) as running:
             passed = soak(running, requests)
-            pauses(running)
+            passed &= pauses(running)
         bookkeeping(checkpoint)
     sys.exit(not passed)

@@ -19,7 +19,7 @@ from deployments.kserve.grpc import Service
 from deployments.kserve.model import Model
 from deployments.web import create_app
 from omni import families
-from omni.config import load_config
+from omni.config import ServerConfig, load_config
 from omni.graph import Signature
 from omni.request import RequestLike
 
@@ -129,6 +129,9 @@ class Replica(Service):
     async def cancel(self, request_id: str) -> bool:
         return await self._fleet.cancel(request_id)
 
+    async def config(self) -> omni.Config:
+        return self._pipeline.config.model_copy(update={"server": ServerConfig()})  # without the key
+
     async def signature(self) -> Signature:
         return self._pipeline.signature()
 
@@ -141,6 +144,8 @@ class Replica(Service):
 
     async def check_health(self) -> None:
         """Fails only when the pipeline cannot mend itself, since Serve then replaces the healthy stages too."""
+        if self._pipeline.started.done():
+            self._pipeline.started.result()
         if reason := self._pipeline.lost:
             raise omni.StageDied(reason)
 

@@ -142,6 +142,34 @@ def serve(
             time.sleep(3600)
 
 
+@app.command()
+def batch(
+    source: Annotated[Path, typer.Argument(metavar="IN", help="A JSON Lines or Parquet file, a request in each row.")],
+    folder: Annotated[Path, typer.Argument(metavar="OUT_DIR", help="Where the Parquet parts go.")],
+    model: Annotated[str | None, typer.Option(help=_MODEL_HELP, show_default="lite")] = None,
+    app: Annotated[
+        str | None, typer.Option(help="Feed this running Serve application rather than start a model.")
+    ] = None,
+    concurrency: Annotated[int | None, typer.Option(min=1, max=4096, show_default="32 for each pipeline")] = None,
+    settings: Settings = None,
+    ray_address: RayAddress = None,
+    runtime: Annotated[Runtime, typer.Option(help="local runs the stages in this process.")] = Runtime.ray,
+) -> None:
+    """Answer every row of a file. Run it again to do what is left. The exit status is 3 if some rows failed."""
+    from deployments.batch.command import run_batch
+
+    if app and (model or settings):
+        raise omni.ConfigError("a running application has its own model and settings; drop --model and --set")
+    with omni.connect(app, ray_address=ray_address) if app else contextlib.nullcontext() as remote:
+        config = remote.config if remote else load_config(model or "lite", dict(map(parse_override, settings or ())))
+
+        def start() -> omni.Client:
+            return remote or omni.Pipeline(config, runtime=runtime.value, ray_address=ray_address)
+
+        failed = run_batch(source, folder, config, start, concurrency, lambda line: _note(_printable(line)))
+    raise typer.Exit(3 if failed else 0)
+
+
 def _note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 

@@ -33,7 +33,7 @@ class Fleet:
     async def stats(self) -> dict[str, Any]:
         answers = [*await self._ask_all("stats"), self.answer("stats")]
         each = {answer["stages"][0]["pipeline"]: answer for answer in answers}.values()
-        totals = {key: sum(answer[key] for answer in each) for key in ("requests", "resumes")}
+        totals = {key: sum(answer[key] for answer in each) for key in ("requests", "waiting", "resumes")}
         return totals | {"stages": [stage for answer in each for stage in answer["stages"]]}
 
     async def cancel(self, request_id: str) -> bool:

@@ -26,6 +26,7 @@ from omni.events import (
     Logprob,
     Reply,
     StepStats,
+    Tap,
     TensorDelta,
     TextDelta,
     Timings,
@@ -41,12 +42,14 @@ from omni.ports import Port
 from omni.protocol import Stage, StageContext, StageSpec, Task
 from omni.remote import connect
 from omni.request import Request
+from omni.runtime.cluster import ray_cluster
 from omni.stream import Stream
+from omni.trace import Trace
 
 __all__ = [
     "Audio", "AudioDelta", "Call", "Cancelled", "Choice", "Client", "Config", "ConfigError", "Done", "Event",
     "Graph", "InvalidRequest", "Logprob", "OmniError", "Overloaded", "Pipeline", "Port", "Reply", "Request",
     "RequestTimeout", "Run", "Stage", "StageContext", "StageDied", "StageError", "StageSpec", "StepStats",
-    "Stream", "Task", "TensorDelta", "TextDelta", "Timings", "ToolCall", "Transcript", "Usage", "Video",
-    "connect", "controller", "controllers", "drive", "stage",
+    "Stream", "Tap", "Task", "TensorDelta", "TextDelta", "Timings", "ToolCall", "Trace", "Transcript",
+    "Usage", "Video", "connect", "controller", "controllers", "drive", "ray_cluster", "stage",
 ]  # fmt: skip

@@ -33,8 +33,44 @@ _STOCK_VOICES = frozenset(
 )  # fmt: skip
 
 
-def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, Payload]:
-    """The job, with no replicas chosen yet, and its packed inputs."""
+def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, list[Payload]]:
+    """The job, with no replicas chosen yet, and its packed inputs, chunk by chunk."""
+    route, chunks = _alone(request, graph) if request.stage or request.chunks else _through(request, graph, config)
+    for name in _effective(_plain_sampling(request)) if THINKER not in route.stages else ():
+        raise InvalidRequest(f"{name} is meant for a thinker, and this request uses none; leave it out", name)
+    if payload.size(chunks) > (most := config.limits.max_input_mb) * 2**20:
+        raise InvalidRequest(f"the request is over {most:g} MB; send less or raise limits.max_input_mb")
+    sampling = merge_sampling(request, graph, config)
+    for name in route.stages:
+        _check_choices(sampling[name], own_sampling(request).get(name, {}), route.targets(name).keys() - {FRONT})
+    edges = {f"{source}->{target}": (source, target) for source, target in route.edges if FRONT not in (source, target)}
+    for name in set(request.taps) - edges.keys():
+        raise InvalidRequest(f"this request has no edge {quote(name)}; it has: {', '.join(edges) or 'none'}", "taps")
+    taps, voice = frozenset(edges[name] for name in request.taps), resolve_voice(request.voice, graph, config)
+    return Job(draw_seed(request), voice, sampling, route, {}, taps=taps, traced=request.trace), chunks
+
+
+def _alone(request: Request, graph: Graph) -> tuple[Route, list[Payload]]:
+    if not (request.stage and request.chunks) or request.messages or request.inputs:
+        raise InvalidRequest("stage and chunks go together, in place of messages and inputs", "stage")
+    route, ports = graph.route_alone(request.stage, request.modalities), graph.stages[request.stage].inputs
+    given = {name for chunk in request.chunks for name in chunk}
+    for name in given - ports.keys():
+        raise InvalidRequest(
+            f"stage {request.stage} has no input {quote(name)}; it takes: {', '.join(ports)}", "chunks"
+        )
+    for name in {name for name, port in ports.items() if not port.optional} - given:
+        raise InvalidRequest(f"stage {request.stage} needs the input {quote(name)}", "chunks")
+    try:
+        for chunk in request.chunks:
+            for name, value in chunk.items():
+                ports[name].check(name, value)
+        return route, payload.pack(request.chunks)
+    except (TypeError, UnicodeError) as error:
+        raise InvalidRequest(f"input {error}", "chunks") from None
+
+
+def _through(request: Request, graph: Graph, config: Config) -> tuple[Route, list[Payload]]:
     inputs = _chat_inputs(request, graph, config) if request.messages else {}
     for name, value in request.inputs.items():
         if name in inputs:
@@ -52,17 +88,7 @@ def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, Payload]
     if wanted and "clips" in inputs and "transcript" in graph.outputs:
         wanted = [*wanted, "transcript"]  # it is made anyway
     route = graph.route(inputs, wanted)
-    for name in _effective(_plain_sampling(request)) if THINKER not in route.stages else ():
-        raise InvalidRequest(f"{name} is meant for a thinker, and this request uses none; leave it out", name)
-    packed = _checked_inputs(inputs, graph, route)
-    if payload.size(packed) > config.limits.max_input_mb * 2**20:
-        raise InvalidRequest(
-            f"the request is over {config.limits.max_input_mb:g} MB; send less or raise limits.max_input_mb"
-        )
-    sampling = merge_sampling(request, graph, config)
-    for name in route.stages:
-        _check_choices(sampling[name], own_sampling(request).get(name, {}), route.targets(name).keys() - {FRONT})
-    return Job(draw_seed(request), resolve_voice(request.voice, graph, config), sampling, route, {}), packed
+    return route, [_checked_inputs(inputs, graph, route)]
 
 
 def draw_seed(request: Request) -> int:

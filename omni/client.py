@@ -1,8 +1,11 @@
 """The calls that a pipeline of our own and a running deployment have in common."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+from omni import notebook
+from omni.config import Config
 from omni.events import Reply, collect
 from omni.graph import Signature
 from omni.request import Request, RequestLike, as_request
@@ -14,6 +17,8 @@ _PLAIN = {"stream_step": 1, "output_kind": "delta"}  # these shape the reading, 
 
 class Client(ABC):
     """Each call takes a Request, a dict of its fields or a string, and further fields by keyword."""
+
+    config: Config
 
     def stream(self, request: RequestLike = None, /, **fields: Any) -> Stream:
         request = as_request(request, **fields)
@@ -31,6 +36,13 @@ class Client(ABC):
     async def agenerate(self, request: RequestLike = None, /, **fields: Any) -> Reply:
         async with self._submit(as_request(request, **fields).model_copy(update=_PLAIN)) as events:
             return collect([event async for event in events])
+
+    def run_stage(self, stage: str, chunks: Mapping[str, Any] | Sequence[Mapping[str, Any]], **fields: Any) -> Reply:
+        """Run one stage alone, on a dict of its inputs or on a list of them such as `reply.taps[edge]`."""
+        return self.generate(stage=stage, chunks=[chunks] if isinstance(chunks, Mapping) else chunks, **fields)
+
+    def _repr_html_(self) -> str:
+        return notebook.graph_html(self.signature(), self.stats())
 
     def __enter__(self) -> Self:
         return self

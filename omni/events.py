@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from omni.payload import join
+from omni.trace import Trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,11 @@ class Audio:
         from omni.media.encode import encode, format_of
 
         Path(path).write_bytes(encode(self.samples, self.sample_rate, format_of(path)))
+
+    def _repr_html_(self) -> str:
+        from omni.notebook import player_html
+
+        return player_html(self)
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,12 +149,21 @@ class TensorDelta(Event):
 
 
 @dataclass(frozen=True, eq=False)
+class Tap(Event):
+    """A copy of one chunk that passed between two stages."""
+
+    edge: str
+    values: dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
 class Done(Event):
     finish_reason: str  # "stop", "tool_calls", or "length" if a token limit cut the reply short
     usage: Usage
     timings: Timings
     seed: int  # send it again for the same reply
     endings: tuple[Ending, ...] = ()  # one for each choice of a thinker
+    trace: Trace | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,6 +194,13 @@ class Reply(Choice):
     usage: Usage
     timings: Timings
     seed: int
+    taps: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # by edge, its chunks
+    trace: Trace | None = None
+
+    def _repr_html_(self) -> str:
+        from omni.notebook import reply_html
+
+        return reply_html(self)
 
 
 def collect(events: Sequence[Event]) -> Reply:
@@ -189,7 +211,13 @@ def collect(events: Sequence[Event]) -> Reply:
     first, *others = done.endings or [Ending(done.finish_reason)]
     endings = [replace(first, finish_reason=done.finish_reason), *others]  # speech may have been cut short
     choices = tuple(_choice(events, number, ending) for number, ending in enumerate(endings))
+    taps: dict[str, list[dict[str, Any]]] = {}
+    for event in events:
+        if isinstance(event, Tap):
+            taps.setdefault(event.edge, []).append(event.values)
     return Reply(
+        taps=taps,
+        trace=done.trace,
         **vars(choices[0]),
         request_id=done.request_id,
         choices=choices,

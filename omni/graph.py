@@ -17,6 +17,7 @@ class Signature:
 
     inputs: dict[str, Port]
     outputs: dict[str, Port]
+    edges: dict[str, dict[str, Port]]  # "talker->codec" -> what it carries
 
 
 class Graph:
@@ -94,7 +95,30 @@ class Graph:
                 if port not in self._feeds[name] and (port not in inputs or inputs[port].optional):
                     inputs[port] = kind
         producers = {output: self._producer(output) for output in self.outputs}
-        return Signature(inputs, {name: self.stages[at[0]].outputs[at[1]] for name, at in producers.items() if at})
+        outputs = {name: self.stages[at[0]].outputs[at[1]] for name, at in producers.items() if at}
+        edges: dict[str, dict[str, Port]] = {}
+        for target in self.stages:
+            for port, source in sorted(self._feeds[target].items()):
+                edges.setdefault(f"{source}->{target}", {})[port] = self.stages[source].outputs[port]
+        return Signature(inputs, outputs, edges)
+
+    def replacing(self, spec: StageSpec) -> "Graph":
+        """The same with `spec` for the stage of its name, its edges checked anew."""
+        edges = {(source, target) for target, feeds in self._feeds.items() for source in feeds.values()}
+        stages = list((self.stages | {spec.name: spec}).values())
+        return Graph(stages, sorted(edges), outputs=self.outputs, voices=self.voices)
+
+    def route_alone(self, stage: str, wanted: Sequence[str] | None) -> Route:
+        """Through one stage, with all of its input from the request."""
+        usual = self.outputs_of(stage)
+        spec, names = self.stages[stage], {name.removeprefix(f"{stage}."): name for name in wanted or usual}
+        for port in names.keys() - spec.outputs.keys():
+            raise InvalidRequest(
+                f"stage {stage} has no output {quote(port)}; it has: {', '.join(spec.outputs)}", "modalities"
+            )
+        beside = {TEXT_INFO} & spec.outputs.keys() if names.get("text") == "text" else set()
+        edges = {(FRONT, stage): frozenset(spec.inputs), (stage, FRONT): frozenset(names) | beside}
+        return Route((stage,), edges, {(stage, port): name for port, name in names.items()}, frozenset([stage]))
 
     def outputs_of(self, stage: str) -> list[str]:
         """The names to ask for a stage's work by: the graph's own outputs if it makes any, or else all of its."""

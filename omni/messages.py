@@ -52,6 +52,8 @@ class Job:
     replicas: dict[str, int]
     watched: bool = False  # whether the front wants to hear of each step
     replay: Journal = field(default_factory=dict)  # what earlier attempts chose
+    taps: frozenset[tuple[str, str]] = frozenset()  # the edges whose chunks the front gets too
+    traced: bool = False
 
 
 @dataclass(frozen=True)
@@ -98,3 +100,22 @@ class Stepped(Message):
     """Names one of the requests in the step."""
 
     stats: StepStats
+
+
+@dataclass(frozen=True)
+class Tapped(Message):
+    edge: str
+    payload: Payload  # packed
+
+
+@dataclass(frozen=True)
+class Fed(Message):
+    """All of an edge has arrived, so its source may die without harm."""
+
+    source: str
+    target: str
+
+
+@dataclass(frozen=True)
+class Floor(Message):
+    """To a replacement: all attempts before this one were aborted in its predecessor, though chunks may yet come."""

@@ -2,11 +2,14 @@
 
 import atexit
 import contextlib
+import copy
+import dataclasses
 import os
 import uuid
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+from omni import functions, notebook
 from omni.admission import admit
 from omni.client import Client
 from omni.config import Config, load_config
@@ -16,10 +19,12 @@ from omni.errors import ConfigError, quote
 from omni.events import StepStats
 from omni.families import build_graph, check_config
 from omni.graph import Graph, Signature
+from omni.protocol import StageSpec
 from omni.request import Request
 from omni.runtime.local import LocalRuntime, prefetch
 from omni.runtime.router import Router, Runtime
 from omni.runtime.watch import watching
+from omni.sampling import Sampling
 from omni.stream import Stream
 
 
@@ -49,13 +54,15 @@ class Pipeline(Client):
         if isinstance(model, Config):
             overrides, model = model.model_dump(exclude_unset=True) | dict(overrides or {}), model.model
         if isinstance(model, Graph):
-            self.config, self.graph = load_config("graph", overrides), model
+            self.config, self.graph = load_config("graph", overrides), copy.copy(model)  # `replace` changes it
             check_config(self.graph, self.config)
         else:
             self.config = load_config(model, overrides)
-            self.graph = build_graph(self.config)
+            self.graph = copy.copy(build_graph(self.config))
 
         self._controllers = registered(self.config)
+        notebook.close_with_cell(self)
+        self._undo = contextlib.ExitStack()
         self._id = uuid.uuid4().hex[:8]
         with contextlib.ExitStack() as undo:
             self._runtime = self._make_runtime(runtime, ray_address)
@@ -100,6 +107,26 @@ class Pipeline(Client):
     def signature(self) -> Signature:
         return self.graph.signature
 
+    def replace(self, name: str, stage: StageSpec | Callable[..., Any], *, per_chunk: bool = False) -> StageSpec:
+        """Put another stage in the place of one, and keep the rest warm. Returns the old one, to put back.
+
+        A plain function or Stage subclass takes over the old one's ports. If it cannot start, the old one returns.
+        """
+        if name not in self.graph.stages:
+            raise ConfigError(f"no stage is named {quote(name)}; there are {', '.join(self.graph.stages)}")
+        before, old = copy.copy(self.graph), self.graph.stages[name]
+        if not isinstance(stage, StageSpec):
+            stage = functions.stage(name=name, inputs=old.inputs, outputs=old.outputs, per_chunk=per_chunk)(stage)
+        sampling = old.sampling if stage.sampling is Sampling else stage.sampling
+        after = self.graph.replacing(dataclasses.replace(stage, name=name, sampling=sampling))
+        try:
+            self._router.reload(name, lambda: vars(self.graph).update(vars(after)))
+        except BaseException:
+            if self.graph.stages[name] is not old:
+                self._router.reload(name, lambda: vars(self.graph).update(vars(before)))
+            raise
+        return old
+
     def watch(self, callback: Callable[[StepStats], object]) -> contextlib.AbstractContextManager[None]:
         """Within the block, `callback` hears of every step that works on a request submitted in it."""
         return watching(self._router, callback)
@@ -110,7 +137,12 @@ class Pipeline(Client):
             state = {"state": self._router.state(address), "restarts": health.restarts, "error": health.error}
             place = {"name": address.stage, "pipeline": self._id, "replica": address.replica}
             stages.append(place | self._runtime.stats(address) | state)
-        return {"requests": self._router.running, "resumes": self._router.resumes, "stages": stages}
+        return {
+            "requests": self._router.running,
+            "waiting": self._router.waiting,
+            "resumes": self._router.resumes,
+            "stages": stages,
+        }
 
     @property
     def healthy(self) -> bool:

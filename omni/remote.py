@@ -8,6 +8,7 @@ import uuid
 import weakref
 from typing import Any
 
+from omni import notebook
 from omni.client import Client
 from omni.errors import Cancelled, ConfigError, OmniError, Overloaded, StageDied
 from omni.graph import Signature
@@ -31,8 +32,9 @@ class _Deployment(Client):
 
         from omni.runtime import cluster
 
+        notebook.close_with_cell(self)
         self._open: dict[Mailbox, Any] = {}  # -> the future that fills it
-        self._closed = False
+        self._closed = True
         with contextlib.ExitStack() as undo:
             undo.enter_context(cluster.connection(ray_address or "auto"))
             try:
@@ -42,8 +44,13 @@ class _Deployment(Client):
             self._loop = asyncio.new_event_loop()
             threading.Thread(target=self._loop.run_forever, name="omni-connect", daemon=True).start()
             undo.callback(self._loop.call_soon_threadsafe, self._loop.stop)
-            self._undo = undo.pop_all()
+            self._undo, self._closed = undo.pop_all(), False
         atexit.register(self.close)
+        try:
+            self.config = self._call("config")
+        except Exception as error:
+            self.close()
+            raise ConfigError(f"the application {app!r} does not answer as a ray-omni pipeline: {error!r}") from None
 
     def _run(self, coroutine: Any) -> Any:
         if self._closed:

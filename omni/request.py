@@ -154,6 +154,10 @@ class Request(_Strict):
     tools: list[Tool] = Field([], max_length=MAX_TOOLS)
     controller: _Word | Callable[..., Any] | None = None  # a name from the config or, from Python, the controller
     timeout: float | None = Field(None, gt=0)  # seconds; the config's limit still holds
+    taps: list[_Word] = Field([], max_length=64)  # edges, as "talker->codec"
+    trace: bool = False
+    stage: _Word | None = None  # to run alone, on `chunks`
+    chunks: list[dict[str, Any]] = Field([], max_length=1 << 17)
     stream_step: int = Field(1, ge=1, le=4096)
     output_kind: Literal["delta", "cumulative"] = "delta"
 

@@ -144,7 +144,11 @@ class Stream:
 
     def __next__(self) -> Event:
         while not self._fill():
-            self._mailbox.wait(for_event=True)
+            try:
+                self._mailbox.wait(for_event=True)
+            except KeyboardInterrupt:  # a notebook keeps the traceback, and with it this stream
+                self.close()
+                raise
         if not self._ready:
             raise StopIteration
         return self._pop()
@@ -155,6 +159,11 @@ class Stream:
         if not self._ready:
             raise StopAsyncIteration
         return self._pop()
+
+    def _ipython_display_(self) -> None:
+        from omni.notebook import show_live
+
+        show_live(self)
 
     def poll(self) -> Event | None:
         """The next event if it has come, without waiting."""

@@ -5,6 +5,7 @@ import os
 from omni.runtime.threads import wait_passively
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # the oracles import onnxruntime themselves
+os.environ["MPLBACKEND"] = "agg"
 os.environ.pop("RAY_ADDRESS", None)  # tests never join somebody's cluster
 wait_passively()
 
@@ -21,12 +22,17 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
+_OWN_PROCESSES = ("tests/test_notebooks", "tests/test_docs.py::test_examples")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker gets the tiny checkpoints, and the other all that needs Ray or the real models."""
+    """One worker gets all that needs the shared cluster or the real models, and the other much of the rest."""
     for item in items:
         on_ray = "ray" in getattr(getattr(item, "callspec", None), "params", {}).values()
-        tiny = item.nodeid.startswith(("tests/stages/qwen", "tests/omni/engine", "tests/omni/test_controllers"))
+        tiny = item.nodeid.startswith(
+            ("tests/stages/qwen", "tests/omni/engine", "tests/omni/test_controllers", *_OWN_PROCESSES)
+        )
         item.add_marker(pytest.mark.xdist_group("tiny" if tiny and not on_ray else "cluster"))
         if tiny and on_ray:
             item.add_marker(pytest.mark.slow)

@@ -46,7 +46,7 @@ class SpeechStream(Socket):
 
     @property
     def in_turn(self) -> bool:
-        return super().in_turn or bool(self._text)
+        return super().in_turn or bool(self._text or self._sentence)
 
     def _configure(self, message: dict[str, Any]) -> None:
         if self._text or self._sentence:

@@ -38,6 +38,10 @@ class Runner:
         for name in set(request.modalities or ()) - set(self._graph.outputs):
             problem = f"under a controller the outputs are {', '.join(self._graph.outputs)}; leave out {name}"
             raise InvalidRequest(problem, "modalities")
+        if request.taps or request.trace or request.stage:
+            raise InvalidRequest(
+                "under a controller, taps, trace and stage belong to its tasks; give them to submit", "controller"
+            )
         flight, stream = self._router.open(request_id, request.timeout)
         run = Run(request, controller.sampling, flight, self._router, self._graph, self._config)
         # In an empty context, so that the run is no part of the Serve request that started it.

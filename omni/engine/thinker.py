@@ -83,7 +83,8 @@ class Thinker(AutoregressiveStage):
         """Check that prompt and replies fit, and set the task's state."""
         chosen = settings(**self.defaults | task.sampling)
         if chosen.n == 1 and len(replay := task.replay.get(0, [])) > len(chosen.forced_tokens):
-            chosen = chosen.model_copy(update={"forced_tokens": replay, "beam_width": 1})  # of a search, the winner
+            winner = {"beam_width": 1, "max_tokens": len(replay), "min_tokens": 0} if chosen.beam_width > 1 else {}
+            chosen = chosen.model_copy(update={"forced_tokens": replay} | winner)
         width = self._width(task, chosen)
         fork = (len(prompt) - 1) // BLOCK_SIZE * BLOCK_SIZE  # each lane has the prompt's last block to itself
         lane_rows = (self.scheduler.capacity - fork) // BLOCK_SIZE // width * BLOCK_SIZE

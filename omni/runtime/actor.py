@@ -12,7 +12,7 @@ from ray import cloudpickle
 
 from omni.config import StageConfig
 from omni.errors import ConfigError
-from omni.messages import FRONT, Address, Chunk, Message, Stepped
+from omni.messages import FRONT, Address, Chunk, Fed, Message, Stepped
 from omni.ports import TEXT_INFO
 from omni.protocol import StageContext
 from omni.runtime import cluster
@@ -99,4 +99,4 @@ class StageActor:
 def _can_wait(message: Message) -> bool:
     if isinstance(message, Chunk):
         return message.offset > 0 and message.payload.keys() <= {"text", TEXT_INFO}
-    return isinstance(message, Stepped)
+    return isinstance(message, Stepped | Fed)

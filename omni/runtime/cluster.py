@@ -106,6 +106,11 @@ def connection(address: str | None = None, **head_options: Any) -> Iterator[None
                 _teardown.close()
 
 
+def ray_cluster(address: str | None = None) -> contextlib.AbstractContextManager[None]:
+    """Be on a cluster, found or started as a Pipeline would, for Serve calls of your own."""
+    return connection(address)
+
+
 def _start(undo: contextlib.ExitStack, head_options: Mapping[str, Any]) -> None:
     import ray
 

@@ -64,6 +64,11 @@ class RayRuntime:
             self._kill(self._loading.pop(address, None))
             raise
 
+    def retire(self, address: Address) -> None:
+        with self._lock:
+            actor = self._actors.pop(address, None)
+        self._kill(actor)
+
     def _load(self, address: Address) -> Any:
         name, path = address.stage, [*families.user_folders, *({os.getcwd()} & set(sys.path))]
         try:
@@ -152,7 +157,7 @@ class RayRuntime:
             crash = f"its process ended ({type(error).__name__})"
         except Exception as error:
             crash = f"its output cannot be read ({type(error).__name__}: {error})"
-        if crash and not self._closed:
+        if crash and not self._closed and self._actors.get(address) is actor:
             self._kill(actor)
             self._stats[address] |= IDLE
             self._router.died(address, crash)
@@ -162,10 +167,11 @@ class RayRuntime:
             ray.kill(actor)
 
     def send(self, address: Address, messages: list[Message]) -> None:
-        if ray.is_initialized():  # or Ray would start a cluster of its own to make the call
+        actor = self._actors.get(address)
+        if actor and ray.is_initialized():  # or Ray would start a cluster of its own to make the call
             # In an empty context, or Ray counts the call as a child of the Serve request that made it,
             # and a client's disconnect cancels the very abort that it causes.
-            contextvars.Context().run(self._actors[address].deliver.remote, messages)
+            contextvars.Context().run(actor.deliver.remote, messages)
 
     def stats(self, address: Address) -> dict[str, Any]:
         return self._stats.get(address, _NOT_STARTED)

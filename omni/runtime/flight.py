@@ -15,6 +15,7 @@ from omni.events import (
     Ending,
     Event,
     Logprob,
+    Tap,
     TensorDelta,
     TextDelta,
     Timings,
@@ -22,9 +23,10 @@ from omni.events import (
     Transcript,
     Usage,
 )
-from omni.messages import FRONT, Accepted, Address, Chunk, Finished, Job, Journal, Message, extend_journal
+from omni.messages import FRONT, Accepted, Address, Chunk, Fed, Finished, Job, Journal, Message, Tapped, extend_journal
 from omni.ports import TEXT_INFO
 from omni.stream import Mailbox
+from omni.trace import MAX_SPANS, Span, Trace
 
 EVENT_BYTES = 200  # what an event takes beside its content
 PLAYER_BUFFER_SECONDS = 0.2  # of the player that underruns are counted for
@@ -47,10 +49,12 @@ class Flight:
 class StageFlight(Flight):
     """It may be started again. A replay makes all of the reply anew, and what the caller has had is left out."""
 
-    def __init__(self, request_id: str, timeout: float, job: Job, inputs: payload.Payload, nested: bool) -> None:
+    def __init__(self, request_id: str, timeout: float, job: Job, inputs: list[payload.Payload], nested: bool) -> None:
         super().__init__(request_id, timeout, nested)
         self.job = job
         self.inputs = inputs
+        self._epoch = time.time()
+        self._spans: list[Span] = []
         self.prefixes: list[int] = []
         self.resumes = 0
         self.crashes: Counter[str] = Counter()  # of the stages that it was in
@@ -60,6 +64,7 @@ class StageFlight(Flight):
         self.underruns = 0
         self._playing_until: float | None = None
         self._journal: Journal = {}
+        self._fed: set[tuple[str, str]] = set()
         self._delivered: Counter[Hashable] = Counter()  # by output: samples, characters or pieces
         self._index = itertools.count()
 
@@ -75,24 +80,28 @@ class StageFlight(Flight):
         self._unaccepted = set(self.job.route.gates)
         self._summaries: dict[str, dict[str, Any]] = {}
         self._made: Counter[Hashable] = Counter()
-        return [
-            (
-                Address(name, replicas[name]),
-                Chunk(self.id, attempt, FRONT, 0, {port: self.inputs[port] for port in ports}, True, self.job),
-            )
-            for name, ports in self.job.route.targets(FRONT).items()
-        ]
+        self._fed = set()
+        sends = []
+        for name, ports in self.job.route.targets(FRONT).items():
+            for offset, values in enumerate(self.inputs):
+                own, last = {port: values[port] for port in ports & values.keys()}, offset + 1 == len(self.inputs)
+                chunk = Chunk(self.id, attempt, FRONT, offset, own, last, None if offset else self.job, (), time.time())
+                sends.append((Address(name, replicas[name]), chunk))
+        return sends
 
     def needs(self, address: Address) -> bool:
         """Also once that stage has finished, while its last chunks may still be on their way."""
         waiting = {each.stage for each in self.unfinished}
+        unfed = {target for target in self.job.route.targets(address.stage) if (address.stage, target) not in self._fed}
         uses = self.attempt >= 0 and self.job.replicas.get(address.stage) == address.replica
-        return uses and bool(waiting & {address.stage, *self.job.route.targets(address.stage)})
+        return uses and bool(waiting & {address.stage, *unfed})
 
     def take(self, message: Message) -> None:
         if isinstance(message, Chunk):
             extend_journal(self._journal, message.journal)
             values = dict(message.payload)
+            if self.job.traced and len(self._spans) < MAX_SPANS:
+                self._spans.append(Span("front", "handoff", message.sent_at, time.time(), payload.size(values)))
             if (info := values.pop(TEXT_INFO, None)) is not None:
                 text = values.pop("text", "")
                 if not self._repeated((TEXT_INFO, info["choice"]), 1):
@@ -100,12 +109,19 @@ class StageFlight(Flight):
             for port, value in values.items():
                 if event := self._event(self.job.route.outputs[message.source, port], payload.unpack(value)):
                     self.mailbox.put(event, payload.size(value) + EVENT_BYTES)
+        elif isinstance(message, Fed):
+            self._fed.add((message.source, message.target))
+        elif isinstance(message, Tapped):
+            if not self._repeated(message.edge, 1):
+                tap = Tap(*self._head(message.edge), message.edge, payload.unpack(message.payload))
+                self.mailbox.put(tap, payload.size(message.payload) + EVENT_BYTES)
         elif isinstance(message, Accepted):
             self._unaccepted.discard(message.source)
             if not self._unaccepted:
                 self.mailbox.accept()
         elif isinstance(message, Finished):
             self._summaries[message.source] = message.summary
+            self._spans += message.summary["spans"]
             self.unfinished.discard(Address(message.source, self.job.replicas[message.source]))
 
     def _head(self, name: str) -> tuple[str, int]:
@@ -139,10 +155,14 @@ class StageFlight(Flight):
                 return None
             self._play(len(samples) / value["sample_rate"])
             return AudioDelta(*self._head(name), samples, value["sample_rate"], offset, value.get("text_end", 0))
-        if self._repeated((name,), 1):
+        if name == "transcript" and isinstance(value, str):
+            return None if self._repeated((name,), 1) else Transcript(*self._head(name), value)
+        # What `join` would concatenate is counted by its rows, since a replay may cut it elsewhere.
+        rows = len(value) if isinstance(value, str | bytes | list) or getattr(value, "ndim", None) else 0
+        repeated = self._repeated((name, bool(rows)), rows or 1)
+        if repeated == (rows or 1):
             return None
-        is_transcript = name == "transcript" and isinstance(value, str)
-        return Transcript(*self._head(name), value) if is_transcript else TensorDelta(*self._head(name), name, value)
+        return TensorDelta(*self._head(name), name, value[repeated:] if repeated else value)
 
     def _play(self, seconds: float) -> None:
         now = time.monotonic()
@@ -158,4 +178,9 @@ class StageFlight(Flight):
         timings = Timings(self.first.get("text"), self.first.get("audio"), time.monotonic() - self.started)
         reason = next((reason for reason in reasons if reason != "stop"), "stop")
         endings = tuple(Ending(*ending) for ending in thinker.get("choices", ()))
-        return Done(self.id, next(self._index), reason, thinker.get("usage", Usage()), timings, self.job.seed, endings)
+        usage, trace = thinker.get("usage", Usage()), self._trace() if self.job.traced else None
+        return Done(self.id, next(self._index), reason, usage, timings, self.job.seed, endings, trace)
+
+    def _trace(self) -> Trace:
+        spans = (span._replace(start=span.start - self._epoch, end=span.end - self._epoch) for span in self._spans)
+        return Trace(self.id, tuple(sorted(spans, key=lambda span: span.start)))

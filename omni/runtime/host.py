@@ -23,16 +23,20 @@ from omni.messages import (
     Address,
     Chunk,
     Failed,
+    Fed,
     Finished,
+    Floor,
     Job,
     Journal,
     JournalPart,
     Message,
     Stepped,
+    Tapped,
     extend_journal,
 )
 from omni.payload import Payload, join, size, unpack
 from omni.protocol import Stage, StageContext, StageSpec, Task
+from omni.trace import MAX_SPANS, Span
 
 Send = Callable[[Address, list[Message]], None]  # never blocks, and is done with the messages when it returns
 OnCrash = Callable[["Host", str], object]
@@ -55,6 +59,13 @@ class _Entry:
     opened: bool = False
     journal: Journal = field(default_factory=dict)  # of the stages upstream
     journal_sent: dict[tuple[str, tuple[str, int]], int] = field(default_factory=dict)  # by target and journal
+
+    arrived: float = 0  # until its first step; then 0
+    spans: list[Span] = field(default_factory=list)  # by the wall clock
+
+    def note(self, kind: str, start: float, end: float, size: int = 0) -> None:
+        if self.job.traced and len(self.spans) < MAX_SPANS:
+            self.spans.append(Span(self.task.stage, kind, start, max(start, end), size))
 
     def journal_news(self, target: str) -> tuple[JournalPart, ...]:
         own = {(self.task.stage, lane): values for lane, values in self.task.journal.items()}
@@ -81,6 +92,8 @@ class Host:
         self._fixed = {"pid": os.getpid(), "gpu_share": context.gpu_share, "kv_blocks_used": 0, "paused": 0}
         self._handoffs = {"handoff_bytes": 0, "handoff_seconds": 0.0}  # of chunks from other stages, up to `deliver`
         self._step_timeout = context.config.step_timeout
+        self._floor = -1
+        self._preparing_since: dict[int, float] = {}  # by thread
         self._busy_since: float | None = None
         self._running = True
         self._pool = ThreadPoolExecutor(PREPARE_THREADS, f"{spec.name}-prepare")
@@ -97,12 +110,12 @@ class Host:
         if chunks := [message for message in messages if isinstance(message, Chunk) and message.source != FRONT]:
             self._handoffs["handoff_bytes"] += sum(size(chunk.payload) for chunk in chunks)
             self._handoffs["handoff_seconds"] += max(0, time.time() - chunks[0].sent_at)
-        self._inbox.put(partial(self._receive_all, messages))
+        self._inbox.put(partial(self._receive_all, messages, time.time()))
 
     def hang(self) -> str | None:
         """Why the stage counts as hung, if it does."""
-        since = self._busy_since
-        if since is not None and time.monotonic() - since > self._step_timeout:
+        starts = filter(None, [self._busy_since, *self._preparing_since.copy().values()])
+        if any(time.monotonic() - since > self._step_timeout for since in starts):
             return f"a step took over {self._step_timeout:g} s; if it may, raise {self._spec.name}.step_timeout"
         return None
 
@@ -150,36 +163,45 @@ class Host:
             log.exception("stage %s crashed", self._spec.name)
             on_crash(self, f"{type(error).__name__}: {error}")
 
-    def _receive_all(self, messages: Sequence[Message]) -> None:
+    def _receive_all(self, messages: Sequence[Message], arrived: float) -> None:
         for message in messages:
+            if isinstance(message, Floor):
+                self._floor = message.attempt
+                for old in [each for each in self._entries.values() if each.attempt <= self._floor]:
+                    self._end(old)
             entry = self._entries.get(message.request_id)
-            if message.attempt <= self._ended.get(message.request_id, -1):
+            if message.attempt <= max(self._floor, self._ended.get(message.request_id, -1)):
                 continue  # late
             if entry and message.attempt < entry.attempt:
                 continue  # stale
             if entry and (message.attempt > entry.attempt or isinstance(message, Abort)):
                 self._end(entry)
             if isinstance(message, Chunk):
-                self._receive(message)
+                self._receive(message, arrived)
             else:
                 self._remember_end(message.request_id, message.attempt)
 
-    def _receive(self, chunk: Chunk) -> None:
+    def _receive(self, chunk: Chunk, arrived: float) -> None:
         entry = self._entries.get(chunk.request_id)
         if entry is None:
             if chunk.job is None:
                 return
             entry = self._entries[chunk.request_id] = self._new_entry(chunk, chunk.job)
+            entry.arrived = arrived
         expected = entry.expected.get(chunk.source)
         if expected is None or chunk.offset < expected:
             return  # a repeat
         self._counts["chunks_received"] += 1
+        if entry.job.traced:
+            entry.note("handoff", chunk.sent_at, arrived, size(chunk.payload))
         with self._isolated(entry):
             if chunk.offset > expected:
                 raise RuntimeError(f"chunk {expected} of its input was lost")
             entry.expected[chunk.source] += 1
             if chunk.end:
                 del entry.expected[chunk.source]
+                if chunk.source != FRONT:
+                    self._tell(Fed(chunk.request_id, chunk.attempt, chunk.source, self._spec.name))
             extend_journal(entry.journal, chunk.journal)
             payload = unpack(chunk.payload)
             for port, value in payload.items():
@@ -189,7 +211,7 @@ class Host:
                 return
             entry.gathered.append(payload)
             if not entry.expected:
-                entry.preparing = self._pool.submit(self._stage.prepare, entry.task, join(entry.gathered))
+                entry.preparing = self._pool.submit(self._prepare, entry, join(entry.gathered))
                 entry.preparing.add_done_callback(lambda _: self._inbox.put(partial(self._prepared, entry)))
                 entry.gathered = []
 
@@ -201,6 +223,18 @@ class Host:
         task = Task(chunk.request_id, name, job.seed if seed is None else seed, job.voice, sampling, wanted, outputs)
         task.replay = {lane: values for (stage, lane), values in job.replay.items() if stage == name}
         return _Entry(task, chunk.attempt, job, dict.fromkeys(job.route.sources(name), 0))
+
+    def _prepare(self, entry: _Entry, inputs: Payload) -> Payload:
+        started = time.time()
+        self._preparing_since[threading.get_ident()] = time.monotonic()
+        try:
+            prepared = self._stage.prepare(entry.task, inputs)
+        finally:
+            del self._preparing_since[threading.get_ident()]
+        entry.note("queue", entry.arrived, started)
+        entry.arrived = time.time()
+        entry.note("prepare", started, entry.arrived)
+        return prepared
 
     def _prepared(self, entry: _Entry) -> None:
         future, entry.preparing = entry.preparing, None
@@ -229,23 +263,28 @@ class Host:
 
     def _step(self, batch: Sequence[Task]) -> None:
         self._counts["steps"] += 1
+        self._busy_since, failed = time.monotonic(), False
         try:
             self._stage.step(batch)
         except (Exception, SystemExit) as error:
             for task in batch:
-                task.emitted, task.outcome = [], None
-            if len(batch) == 1:
-                batch[0].fail(error)
-            else:
-                for task in batch:
-                    self._step([task])
+                task.emitted, task.outcome = [], error if len(batch) == 1 else None
+            failed = True
+        # Outside the handler, whose traceback holds the failed step's memory.
+        for task in batch if failed and len(batch) > 1 else ():
+            self._step([task])
         for task in batch:
             self._entries[task.id] = self._entries.pop(task.id)
 
     def _record(self, batch: Sequence[Task], seconds: float) -> None:
         self._counts |= {"step_seconds": seconds, "batch": len(batch)}
         self._counts["busy_seconds"] += seconds
-        entries = (self._entries[task.id] for task in batch)
+        entries, ended = [self._entries[task.id] for task in batch], time.time()
+        for traced in (each for each in entries if each.job.traced):
+            if traced.arrived:
+                traced.note("queue", traced.arrived, ended - seconds)
+            traced.arrived = 0
+            traced.note("step", ended - seconds, ended, len(batch))
         if entry := next((each for each in entries if each.job.watched), None):
             name, now = self._spec.name, self._measure()
             counts = {
@@ -273,11 +312,13 @@ class Host:
                 news = entry.journal_news(target)
                 self._tell(Chunk(task.id, entry.attempt, name, offset, payload, end, job, news, time.time()), address)
                 self._counts["chunks_sent"] += target != FRONT
+                if payload and (name, target) in entry.job.taps:
+                    self._tell(Tapped(task.id, entry.attempt, f"{name}->{target}", payload))
         task.emitted = []
         if outcome is not None:
             self._end(entry)
             if isinstance(outcome, dict):
-                self._tell(Finished(task.id, entry.attempt, name, outcome))
+                self._tell(Finished(task.id, entry.attempt, name, outcome | {"spans": entry.spans}))
             else:
                 self._tell(Failed(task.id, entry.attempt, self._explain(task, outcome)))
 

@@ -65,6 +65,13 @@ class LocalRuntime:
             else:
                 self._hosts[address] = host
 
+    def retire(self, address: Address) -> None:
+        with self._lock:
+            if host := self._hosts.get(address):
+                self._last_stats[address] = self._hosts.pop(address).stats | IDLE
+        if host:
+            host.stop(STOP_SECONDS)
+
     def _watch(self) -> None:
         while not self._closed.wait(WATCH_SECONDS):
             for address in self.addresses:

@@ -12,9 +12,19 @@ from typing import Any, Protocol
 
 from omni import payload
 from omni.config import Limits
-from omni.errors import Cancelled, InvalidRequest, OmniError, Overloaded, RequestTimeout, StageDied, StageError, quote
+from omni.errors import (
+    Cancelled,
+    ConfigError,
+    InvalidRequest,
+    OmniError,
+    Overloaded,
+    RequestTimeout,
+    StageDied,
+    StageError,
+    quote,
+)
 from omni.events import Done, StepStats
-from omni.messages import Abort, Address, Chunk, Failed, Job, Message, Stepped
+from omni.messages import Abort, Address, Chunk, Failed, Finished, Floor, Job, Message, Stepped
 from omni.runtime.balance import Balancer, prefixes
 from omni.runtime.flight import Flight, StageFlight
 from omni.runtime.supervisor import Supervisor
@@ -36,6 +46,9 @@ class Runtime(Protocol):
     def restart(self, address: Address) -> None:
         """Replace a dead replica, and return when the new one is warm."""
 
+    def retire(self, address: Address) -> None:
+        """Stop a replica, and report no death."""
+
     def send(self, address: Address, messages: list[Message]) -> None: ...
 
     def stats(self, address: Address) -> dict[str, Any]: ...
@@ -51,7 +64,7 @@ class Router:
         self.resumes = 0
         self.watchers: list[Callable[[StepStats], object]] = []  # they must not block
         self.on_end: Callable[[Flight, OmniError | None], object] = lambda flight, error: None
-        self.supervisor = Supervisor(runtime.addresses, limits.max_restarts, runtime.restart, self._dispatch)
+        self.supervisor = Supervisor(runtime.addresses, limits.max_restarts, self._restart, self._dispatch)
         self._runtime = runtime
         self._limits = limits
         self._lock = threading.RLock()
@@ -59,6 +72,8 @@ class Router:
         self._attempts = itertools.count()
         self._balancer = Balancer()
         self._replicated = any(address.replica for address in runtime.addresses)
+        self._proved: set[Address] = set()  # have finished a request since they last died
+        self._forgiving: set[str] = set()  # the stages that have finished one since they last convicted one
         self._draining = False
         self._closed = threading.Event()
         threading.Thread(target=self._sweep, name="omni-deadlines", daemon=True).start()
@@ -66,6 +81,11 @@ class Router:
     @property
     def running(self) -> int:
         return sum(not flight.nested for flight in list(self._flights.values()))
+
+    @property
+    def waiting(self) -> int:
+        """Requests that are held at the front, for a stage to come back or to be free of a suspect."""
+        return sum(isinstance(flight, StageFlight) and flight.attempt < 0 for flight in list(self._flights.values()))
 
     def state(self, address: Address) -> str:
         return "dead" if self._closed.is_set() else self.supervisor.health[address].state
@@ -78,11 +98,16 @@ class Router:
         return flight, self._admit(flight)
 
     def submit(
-        self, request_id: str, job: Job, inputs: payload.Payload, timeout: float | None = None, nested: bool = False
+        self,
+        request_id: str,
+        job: Job,
+        inputs: list[payload.Payload],
+        timeout: float | None = None,
+        nested: bool = False,
     ) -> Stream:
         # Copied, since a replay may read them after the caller has changed its arrays.
         flight = StageFlight(request_id, self._timeout(timeout), job, copy.deepcopy(inputs), nested)
-        flight.prefixes = prefixes(inputs.get("messages")) if self._replicated else []
+        flight.prefixes = prefixes(inputs[0].get("messages")) if self._replicated else []
         stream = self._admit(flight)
         self._dispatch()
         return stream
@@ -166,6 +191,9 @@ class Router:
                 except Exception as error:
                     self.fail(flight, StageError(f"the output of request {flight.id} cannot be read: {error!r}"))
                     continue
+                if isinstance(message, Finished):
+                    self._proved.add(Address(message.source, flight.job.replicas[message.source]))
+                    self._forgiving.add(message.source)
                 if flight.unfinished:
                     self.check_unread(flight)
                 else:
@@ -197,8 +225,15 @@ class Router:
                     self.resumes += 1
                     self._withdraw(flight)
             self._balancer.forget(address)
-            self.supervisor.replace(address, reason, blameless=convicted)
+            blameless = address in self._proved or (convicted and address.stage in self._forgiving)
+            self._proved.discard(address)
+            self._forgiving -= {address.stage} if convicted else set()
+            self.supervisor.replace(address, reason, blameless)
         self._dispatch()
+
+    def _restart(self, address: Address) -> None:
+        self._runtime.restart(address)
+        self._runtime.send(address, [Floor("", next(self._attempts))])
 
     def _withdraw(self, flight: Flight) -> None:
         attempt, addresses, flight.attempt, flight.unfinished = flight.attempt, flight.unfinished, -1, set()
@@ -219,6 +254,29 @@ class Router:
                     knob = "limits.request_timeout" if flight.timeout == self._limits.request_timeout else "its timeout"
                     late = f"request {flight.id} took over {flight.timeout:g} s; ask for less or raise {knob}"
                     self.fail(flight, RequestTimeout(late))
+
+    def reload(self, stage: str, change: Callable[[], object]) -> None:
+        """Stop a stage's replicas, make a change, and start them again. New requests wait meanwhile."""
+        health = {address: each for address, each in self.supervisor.health.items() if address.stage == stage}
+        with self._lock:
+            if self._flights:
+                raise ConfigError("requests are running; let them end before replacing a stage")
+            if any(each.state != "ready" and not each.given_up for each in health.values()):
+                raise ConfigError(f"stage {stage} is restarting; try again when it is ready")
+            for each in health.values():
+                each.state, each.given_up = "starting", False
+        try:
+            for address in health:
+                self._runtime.retire(address)
+            change()
+            for address in health:
+                self._runtime.restart(address)
+        except BaseException as error:
+            for each in health.values():
+                each.state, each.given_up, each.error = "dead", True, str(error)
+            raise
+        for each in health.values():
+            each.state = "ready"
 
     # Ending
 

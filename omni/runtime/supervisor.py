@@ -52,7 +52,7 @@ class Supervisor:
         return all(health.given_up for at, health in self.health.items() if at.stage == stage)
 
     def replace(self, address: Address, reason: str, blameless: bool) -> None:
-        """`blameless` if a request is known to have killed it, so that no caller can use up the budget."""
+        """`blameless` if the stage has shown that it works, which gives it its whole budget again."""
         health = self.health[address]
         with self._lock:
             if blameless or time.monotonic() - health.ready_at > STEADY_SECONDS:

@@ -127,7 +127,16 @@ def test_a_signal_leaves_no_process_and_no_noise(command, number):
 def test_another_process_connects_to_omni_serve():
     with started(BIN / "omni", "serve", TOY, "--port", free_port()) as (process, _):
         assert [process.stdout.readline().split()[0] for _ in range(2)] == ["Starting", "Serving"]
+        # The suite's other clusters may be up. Then the error lists the addresses, and the server's is named.
+        (head,) = [each for each in psutil.Process(process.pid).children() if each.name() == "gcs_server"]
+        (port,) = {each.laddr.port for each in head.net_connections() if each.status == "LISTEN"}
         result = run(sys.executable, "-c", "import omni; print(omni.connect().generate('3').text)")
+        if f"127.0.0.1:{port}" in result.stderr and "several Ray clusters" in result.stderr:
+            result = run(
+                sys.executable,
+                "-c",
+                f"import omni; print(omni.connect(ray_address='127.0.0.1:{port}').generate('3').text)",
+            )
         assert result.stdout == "0 1 2 \n", result.stderr
 
 

@@ -36,6 +36,7 @@ class Session(Socket):
         self._turn = new_id("item")  # that the buffer will become
         self._response: Response | None = None
         self._owed = False  # a turn ended during a response that it was not allowed to interrupt
+        self._pushing = False  # a turn that the client ends by hand has begun, and has no response yet
         self._calm = asyncio.Event()  # no response is waiting for its first audio
         self._calm.set()
         self._transcriber = asyncio.Lock()
@@ -63,7 +64,7 @@ class Session(Socket):
 
     @property
     def in_turn(self) -> bool:
-        return super().in_turn or self._hearing.speaking
+        return super().in_turn or self._hearing.speaking or self._pushing
 
     async def send(self, kind: str, /, **fields: Any) -> None:
         await super().send(kind, event_id=new_id("event"), **fields)
@@ -95,6 +96,8 @@ class Session(Socket):
         require(self.pipeline, "clips", "audio")
         format, detection = self._settings.audio.input.format, self._settings.audio.input.turn_detection
 
+        self._pushing = not detection
+
         def listen() -> list[Any]:
             return self._hearing.append(file_bytes({"base64": event.get("audio")}, "audio"), format, detection)
 
@@ -116,6 +119,7 @@ class Session(Socket):
 
     async def _clear(self, _: dict[str, Any]) -> None:
         self._hearing.take()
+        self._pushing = False
         await self.send("input_audio_buffer.cleared")
 
     async def _add_turn(self, samples: NDArray[np.int16]) -> None:
@@ -267,7 +271,7 @@ class Session(Socket):
         await self._response.cancel("client_cancelled")
 
     async def _start(self, response: Response) -> None:
-        self._response, self._owed = response, False
+        self._response, self._owed, self._pushing = response, False, False
         self._calm.clear()
         if aside := self._aside:
             self._aside = None

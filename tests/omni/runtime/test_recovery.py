@@ -1,6 +1,7 @@
 """Deaths injected into the local runtime, with stages whose every sample is known."""
 
 import dataclasses
+import itertools
 import threading
 import time
 from collections import Counter
@@ -161,3 +162,40 @@ def test_a_conversation_returns_to_its_cache(tmp_path):
             pipeline.generate(messages=[*turns, {"role": "user", "content": "Well?"}], max_tokens=1).usage.cached_tokens
             == 128
         )
+
+
+def test_a_replay_may_cut_an_array_elsewhere():
+    runs = itertools.count(2)
+
+    @omni.stage(inputs={"n": "any"}, outputs={"rows": "int64"})
+    def count(n):
+        yield from np.array_split(np.arange(n), 20 // next(runs))
+
+    with omni.Pipeline(omni.Graph([count]), runtime="local") as pipeline:
+        doom(pipeline, "count", at_step(6))
+        assert pipeline.generate(inputs={"n": 20}).outputs["rows"].tolist() == list(range(20))
+
+
+def test_a_late_chunk_opens_nothing_in_a_replacement():
+    @omni.stage(inputs={"n": "any"}, outputs={"number": "any"})
+    def slow(n):
+        time.sleep(0.5)
+        yield from range(n)
+
+    with omni.Pipeline(omni.Graph([slow, toys.talker]), runtime="local") as pipeline:
+        with pipeline.stream(inputs={"n": 9}):
+            address = Address("talker")
+            pipeline._runtime._lose(address, pipeline._runtime._hosts[address], "killed")
+        eventually(lambda: by_name(pipeline.stats())["slow"]["chunks_sent"])
+        eventually(lambda: pipeline.healthy and is_idle(pipeline.stats()))
+        pipeline.generate(inputs={"n": 1})
+        eventually(lambda: is_idle(pipeline.stats()), 2)
+
+
+def test_a_stage_that_dies_on_every_request_is_given_up():
+    with toy(limits={"max_restarts": 3}) as pipeline:
+        doom(pipeline, "talker", lambda batch: True, times=99)
+        for error in (omni.StageError, omni.StageDied):
+            with pytest.raises(error):
+                pipeline.generate("3")
+        assert pipeline.lost

@@ -104,3 +104,12 @@ def test_a_controller_has_its_text_spoken_in_context(pipeline, oracle):
     steered, direct = pipeline.generate(base, controller=polite), pipeline.generate(base, inputs={"text": "Good day."})
     assert steered.text == "Good day."
     np.testing.assert_allclose(steered.audio.samples, direct.audio.samples, atol=1e-4)
+
+
+def test_the_talker_alone_on_tapped_states_gives_the_same_codes(pipeline):
+    one = request(CASES["all"])
+    reply = pipeline.generate(one, taps=["thinker->talker"])
+    alone = pipeline.run_stage(
+        "talker", reply.taps["thinker->talker"], seed=0, sampling={"talker": one.sampling["talker"]}
+    )
+    assert alone.outputs["codes"].tolist() == reply.outputs["codes"].tolist()

@@ -1,0 +1,1 @@
+"""`omni batch`: a file of requests in, a folder of Parquet parts out."""

@@ -1,0 +1,56 @@
+"""One run, from the input file to the closing summary."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+import omni
+from deployments.batch.feed import feed, settings_of
+from deployments.batch.parts import Parts
+from deployments.batch.rows import survey
+
+SHOWN_ERRORS = 5
+
+
+def run_batch(
+    source: Path,
+    folder: Path,
+    config: omni.Config,
+    start: Callable[[], omni.Client],
+    at_once: int | None,
+    note: Callable[[str], None],
+) -> int:
+    """Returns how many rows have failed, in this run or an earlier one. `start` is called only if rows are left."""
+    total, digest = survey(source)
+    if not total:
+        raise omni.ConfigError(f"{source} has no rows; give one JSON object on each line")
+    errors: list[str] = []
+    with Parts(folder, digest, settings_of(config)) as parts, contextlib.ExitStack() as stack:
+        before, began = len(parts.done), time.monotonic()
+        if before < total:
+            client, console = stack.enter_context(start()), Console(stderr=True)
+            columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+            progress = stack.enter_context(Progress(*columns, console=console, disable=not console.is_terminal))
+            bar, began = progress.add_task("", total=total, completed=before), time.monotonic()
+
+            def report(result: dict[str, Any]) -> None:
+                progress.advance(bar)
+                if "error" in result and len(errors) < SHOWN_ERRORS:
+                    errors.append(result["error"])
+
+            try:
+                asyncio.run(feed(client, source, parts, at_once, report))
+            except omni.OmniError as error:
+                raise omni.OmniError(f"{error}. The same command will do the rows that are left") from None
+        seconds = time.monotonic() - began
+    for problem in errors:
+        note(problem)
+    earlier = f", {before} done earlier" if before else ""
+    note(f"{total} rows in {folder}: {total - before} in {seconds:.1f} s{earlier}, {parts.failed} failed.")
+    return parts.failed

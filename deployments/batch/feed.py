@@ -1,0 +1,84 @@
+"""Keeps a pipeline or a deployment fed with rows, a bounded number at a time."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import omni
+from deployments.batch.parts import Parts
+from deployments.batch.rows import Row, read_rows
+from omni.media.encode import encode
+
+ROWS_PER_PIPELINE = 32
+RECOUNT_SECONDS = 10
+OVERLOAD_SECONDS = 600
+
+
+def settings_of(config: omni.Config) -> dict[str, Any]:
+    """What decides the replies. Where and how fast they are made may change between runs."""
+    stages = {
+        name: stage.model_dump(mode="json", include={"model", "revision", "dtype", "sampling"}, exclude_defaults=True)
+        for name, stage in config.stages.items()
+    }
+    shared = config.model_dump(mode="json", include={"model", "system_prompt", "voice", "voices", "controllers"})
+    return shared | {"stages": {name: stage for name, stage in stages.items() if stage}}
+
+
+async def feed(
+    client: omni.Client, source: Path, parts: Parts, at_once: int | None, report: Callable[[dict[str, Any]], object]
+) -> None:
+    """Without `at_once`, the number follows how many pipelines there are."""
+    rows = (row for row in read_rows(source) if row.line not in parts.done)
+    running: set[asyncio.Task[dict[str, Any]]] = set()
+    most, counted = 1, -float("inf")
+    try:
+        while True:
+            if time.monotonic() - counted > RECOUNT_SECONDS:
+                pipelines = {stage["pipeline"] for stage in (await asyncio.to_thread(client.stats))["stages"]}
+                most, counted = at_once or ROWS_PER_PIPELINE * len(pipelines), time.monotonic()
+            while len(running) < most and (row := next(rows, None)):
+                running.add(asyncio.create_task(_answer(client, row, source.parent)))
+            if not running:
+                return
+            ended, running = await asyncio.wait(running, timeout=1, return_when=asyncio.FIRST_COMPLETED)
+            for task in sorted(ended, key=lambda task: task.exception() is not None):
+                parts.add(result := task.result())
+                report(result)
+            parts.flush(if_due=True)
+    finally:
+        for task in running:
+            task.cancel()
+
+
+async def _answer(client: omni.Client, row: Row, folder: Path) -> dict[str, Any]:
+    """A row's own fault is recorded. The pipeline's ends the run, and leaves the row for the next."""
+    result: dict[str, Any] = {"id": row.id, "line": row.line}
+    try:
+        reply = await _patiently(client, await asyncio.to_thread(row.request, folder))
+    except (omni.StageDied, omni.Cancelled, omni.Overloaded):
+        raise
+    except omni.OmniError as error:
+        return result | {"error": f"line {row.line}: {error}".encode(errors="replace").decode()}
+    return result | {
+        "text": reply.text,
+        "transcript": reply.transcript,
+        "audio": reply.audio and encode(reply.audio.samples, reply.audio.sample_rate, "wav"),
+        "finish_reason": reply.finish_reason,
+        "prompt_tokens": reply.usage.prompt_tokens,
+        "completion_tokens": reply.usage.completion_tokens,
+        **{f"{name}_seconds": seconds for name, seconds in vars(reply.timings).items()},
+        "seed": str(reply.seed),  # as text, since seeds span more than one integer type
+    }
+
+
+async def _patiently(client: omni.Client, request: omni.Request) -> omni.Reply:
+    deadline = time.monotonic() + OVERLOAD_SECONDS
+    while True:
+        try:
+            return await client.agenerate(request)
+        except omni.Overloaded:
+            if time.monotonic() > deadline:
+                raise
+            await asyncio.sleep(0.5)

@@ -1,0 +1,151 @@
+"""The rows of a JSON Lines or Parquet file, as requests."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import omni
+from omni.admission import PLAIN_FIELDS
+from omni.errors import quote
+from omni.request import MEDIA_INPUTS
+
+MAX_LINE = 256 << 20  # characters
+_PASSED_ON = (PLAIN_FIELDS - {"n"}) | {
+    "messages",
+    "inputs",
+    "voice",
+    "seed",
+    "sampling",
+    "modalities",
+    "controller",
+    "timeout",
+}
+_COLUMNS = _PASSED_ON | {"id", "prompt", "metadata", *MEDIA_INPUTS}
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int  # from 1; in Parquet, the row's number
+    id: str
+    data: dict[str, Any]
+    problem: str | None = None
+
+    def request(self, folder: Path) -> omni.Request:
+        """It reads the row's files."""
+        if self.problem:
+            raise omni.InvalidRequest(self.problem)
+        for key in self.data.keys() - _COLUMNS:
+            raise omni.InvalidRequest(f"the column {quote(key)} is unknown; check its spelling, or put it in metadata")
+        fields = {key: value for key, value in self.data.items() if key in _PASSED_ON}
+        if "inputs" not in fields or self.data.keys() & {"prompt", "messages", *MEDIA_INPUTS}:
+            fields["messages"] = self.messages(folder)
+        return omni.Request(**fields)
+
+    def messages(self, folder: Path) -> list[Any]:
+        """With the row's media before the last message's own content, and all paths anchored."""
+        if "prompt" in self.data and "messages" in self.data:
+            raise omni.InvalidRequest("give prompt or messages, not both")
+        if not isinstance(prompt := self.data.get("prompt", ""), str):
+            raise omni.InvalidRequest("prompt must be text")
+        turns = self.data.get("messages") or [{"role": "user", "content": [prompt] if prompt else []}]
+        if not (isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)):
+            raise omni.InvalidRequest("messages must be a list of objects with role and content")
+        media = [{"type": kind, kind: each} for kind in MEDIA_INPUTS for each in _as_list(self.data.get(kind) or [])]
+        contents = [_as_list(turn.get("content", "")) for turn in turns]
+        contents[-1] = media + contents[-1]
+        return [
+            turn | {"content": [_anchored(part, folder) for part in parts]}
+            for turn, parts in zip(turns, contents, strict=True)
+        ]
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _anchored(part: Any, folder: Path) -> Any:
+    if not (isinstance(part, dict) and (kind := part.get("type")) in list(MEDIA_INPUTS)):
+        return part
+    source = part.get(kind)
+    if isinstance(source, dict) and source.keys() <= {"bytes", "path"}:  # as Hugging Face's data sets store files
+        source = source.get("bytes") or source.get("path")
+    if not isinstance(source, str):
+        return part | {kind: source}
+    path = folder / source
+    with contextlib.suppress(OSError, ValueError):
+        path = path if path.exists() else folder / source.replace("\\", "/")  # a list made on Windows
+    return part | {kind: path}
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    seen: dict[str, int] = {}
+    try:
+        with path.open("rb") as file:
+            start = file.read(4)
+        for line, data in _parquet(path) if start == b"PAR1" else _json_lines(path, json.detect_encoding(start)):
+            if not isinstance(data, dict):
+                problem = str(data) if isinstance(data, Exception) else "a row is a JSON object, on a line of its own"
+                yield Row(line, str(line), {}, problem)
+                continue
+            name = str(data.get("id", line)).encode(errors="replace").decode()
+            first = seen.setdefault(name, line) if "id" in data else line
+            yield Row(line, name, data, None if first == line else f"the id {quote(name)} is already on line {first}")
+    except (OSError, pa.ArrowException) as error:
+        raise omni.ConfigError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _json_lines(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
+    with path.open(encoding=encoding, errors="surrogateescape" if "8" in encoding else "replace") as file:
+        for line, text in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
+            if len(text) == MAX_LINE:
+                raise omni.ConfigError(f"line {line} of {path} is over {MAX_LINE} characters; give media as paths")
+            if text := text.strip().removeprefix("\ufeff"):  # files joined by `cat` have a mark at each seam
+                try:
+                    text.encode()
+                    yield line, _without_nulls(json.loads(text))
+                except UnicodeError:
+                    yield line, ValueError("it is not UTF-8; save the file as UTF-8")
+                except (ValueError, RecursionError) as error:
+                    yield (
+                        line,
+                        ValueError(
+                            f"it is not valid JSON ({getattr(error, 'msg', 'too deep')}); give one object on each line"
+                        ),
+                    )
+
+
+def _parquet(path: Path) -> Iterator[tuple[int, Any]]:
+    with pq.ParquetFile(path) as file:
+        columns = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]  # pandas' own
+        rows = (row for batch in file.iter_batches(16, columns=columns) for row in batch.to_pylist())
+        yield from enumerate(map(_without_nulls, rows), 1)
+
+
+def _without_nulls(value: Any) -> Any:
+    """A table gives every row all keys of any row."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def survey(path: Path) -> tuple[int, str]:
+    """The number of rows, and a hash of them and of the files that they name."""
+    count, digest = 0, hashlib.sha256()
+    for row in read_rows(path):
+        count += 1
+        digest.update(repr(row).encode(errors="replace"))
+        with contextlib.suppress(omni.InvalidRequest):
+            parts = (part for turn in row.messages(path.parent) for part in turn["content"] if isinstance(part, dict))
+            for named in (value for part in parts for value in part.values() if isinstance(value, Path)):
+                with contextlib.suppress(OSError, ValueError):
+                    if named.is_file():
+                        with named.open("rb") as file:
+                            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return count, digest.hexdigest()
