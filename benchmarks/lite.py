@@ -18,16 +18,8 @@ from statistics import median
 import httpx
 import psutil
 
-QUESTIONS = [
-    "Why is the sky blue?",
-    "How do I make a cup of tea?",
-    "What is the capital of France?",
-    "Tell me about the moon.",
-    "How can I sleep better?",
-    "What should I cook for dinner tonight?",
-    "Is it safe to swim after eating?",
-    "Explain what a computer virus is.",
-]
+from deployments.bench.command import QUESTIONS
+
 MAX_TOKENS = 64
 ROUNDS = 2
 BYTES_PER_SECOND = 2 * 24_000

@@ -1,7 +1,11 @@
 """The `omni` command. Ray and torch are imported only by the commands that need them."""
 
+import asyncio
 import contextlib
 import enum
+import importlib.util
+import json
+import os
 import signal
 import sys
 import time
@@ -168,6 +172,44 @@ def batch(
 
         failed = run_batch(source, folder, config, start, concurrency, lambda line: _note(_printable(line)))
     raise typer.Exit(3 if failed else 0)
+
+
+@app.command()
+def bench(
+    url: Annotated[str, typer.Option(help="The server, such as http://127.0.0.1:8000.")],
+    requests: Annotated[int, typer.Option(min=1, max=100_000)] = 16,
+    concurrency: Annotated[
+        int | None, typer.Option(min=1, max=4096, help="Requests at a time.", show_default="1")
+    ] = None,
+    rate: Annotated[float | None, typer.Option(min=0.001, max=1000, help="Or: requests started each second.")] = None,
+    prompt: Annotated[list[str] | None, typer.Option(help="A question; may be repeated.")] = None,
+    audio: Annotated[list[Path] | None, typer.Option(help="A spoken one; may be repeated.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1)] = None,
+    model: Annotated[str | None, typer.Option(show_default="the server's first")] = None,
+    api_key: Annotated[str | None, typer.Option(help="The server's key.")] = None,
+    timeout: Annotated[float, typer.Option(min=0.001, max=86_400, help="Seconds for one request.")] = 300,
+    json_file: Annotated[Path | None, typer.Option("--json", help="Write all figures here.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw their distributions into this PNG file.")] = None,
+) -> None:
+    """Load a speech server and report what a listener would notice. The exit status is 3 if some requests failed."""
+    from deployments.bench import command, report
+
+    if rate and concurrency:
+        raise omni.ConfigError("give --rate or --concurrency, not both")
+    if plot and not importlib.util.find_spec("matplotlib"):
+        raise omni.ConfigError("--plot needs matplotlib; install ray-omni with the extra [notebook]")
+    for path in filter(None, [json_file, plot]):
+        if path.is_dir() or not os.access(path.parent, os.W_OK):
+            raise omni.ConfigError(f"cannot write {path}; name a file in a folder that exists")
+    prompts = command.contents(prompt or (), audio or ())
+    fields = {key: value for key, value in [("model", model), ("max_tokens", max_tokens)] if value}
+    summary = asyncio.run(command.run_bench(url, api_key, prompts, fields, requests, concurrency or 1, rate, timeout))
+    print(_printable(report.table(summary)))
+    if json_file:
+        json_file.write_text(json.dumps(summary, indent=1))
+    if plot:
+        report.plot(summary, plot)
+    raise typer.Exit(3 if summary["failed"] else 0)
 
 
 def _note(message: str) -> None:

@@ -1,6 +1,7 @@
 """What a caller gets back: events while a reply is made, and the reply that they add up to."""
 
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -211,10 +212,10 @@ def collect(events: Sequence[Event]) -> Reply:
     first, *others = done.endings or [Ending(done.finish_reason)]
     endings = [replace(first, finish_reason=done.finish_reason), *others]  # speech may have been cut short
     choices = tuple(_choice(events, number, ending) for number, ending in enumerate(endings))
-    taps: dict[str, list[dict[str, Any]]] = {}
+    taps: dict[str, list[dict[str, Any]]] = defaultdict(list)  # a tapped edge may carry nothing
     for event in events:
         if isinstance(event, Tap):
-            taps.setdefault(event.edge, []).append(event.values)
+            taps[event.edge].append(event.values)
     return Reply(
         taps=taps,
         trace=done.trace,

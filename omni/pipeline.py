@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import copy
 import dataclasses
+import inspect
 import os
 import uuid
 from collections.abc import Callable, Mapping
@@ -116,13 +117,18 @@ class Pipeline(Client):
             raise ConfigError(f"no stage is named {quote(name)}; there are {', '.join(self.graph.stages)}")
         before, old = copy.copy(self.graph), self.graph.stages[name]
         if not isinstance(stage, StageSpec):
+            required = dict.fromkeys(port for port, kind in old.inputs.items() if not kind.optional)
+            try:
+                inspect.isclass(stage) or inspect.signature(stage).bind(**required)
+            except (TypeError, ValueError):
+                raise ConfigError(f"give a stage, or a function with the parameters {', '.join(old.inputs)}") from None
             stage = functions.stage(name=name, inputs=old.inputs, outputs=old.outputs, per_chunk=per_chunk)(stage)
         sampling = old.sampling if stage.sampling is Sampling else stage.sampling
         after = self.graph.replacing(dataclasses.replace(stage, name=name, sampling=sampling))
         try:
             self._router.reload(name, lambda: vars(self.graph).update(vars(after)))
         except BaseException:
-            if self.graph.stages[name] is not old:
+            if self.graph.stages[name] is not old or self._router.supervisor.lost(name):
                 self._router.reload(name, lambda: vars(self.graph).update(vars(before)))
             raise
         return old

@@ -91,7 +91,10 @@ class _Deployment(Client):
         async def call() -> Any:
             return await getattr(self._handle, method).remote(*arguments)
 
-        return self._run(call()).result(CALL_SECONDS)
+        try:
+            return self._run(call()).result(CALL_SECONDS)
+        except Exception as error:
+            raise _translate(error) from None
 
     def close(self) -> None:
         atexit.unregister(self.close)

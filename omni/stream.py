@@ -163,6 +163,7 @@ class Stream:
     def _ipython_display_(self) -> None:
         from omni.notebook import show_live
 
+        self._shaper = Shaper()  # deltas, whatever the request asked for
         show_live(self)
 
     def poll(self) -> Event | None:

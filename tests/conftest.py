@@ -1,6 +1,7 @@
 """One Ray cluster and one copy of each real model serve the whole run."""
 
 import os
+import sys
 
 from omni.runtime.threads import wait_passively
 
@@ -15,13 +16,14 @@ from hypothesis import settings  # noqa: E402
 pytest.register_assert_rewrite("tests.deployments.servers")
 
 import omni  # noqa: E402
-from omni.runtime import cluster  # noqa: E402
+from omni.runtime import cluster, threads  # noqa: E402
 from tests.support import free_port  # noqa: E402
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("quick")
 
 
+_TINY = ("tests/stages/qwen", "tests/omni/engine", "tests/omni/test_controllers")
 _OWN_PROCESSES = ("tests/test_notebooks", "tests/test_docs.py::test_examples")
 
 
@@ -30,12 +32,18 @@ def pytest_collection_modifyitems(items):
     """One worker gets all that needs the shared cluster or the real models, and the other much of the rest."""
     for item in items:
         on_ray = "ray" in getattr(getattr(item, "callspec", None), "params", {}).values()
-        tiny = item.nodeid.startswith(
-            ("tests/stages/qwen", "tests/omni/engine", "tests/omni/test_controllers", *_OWN_PROCESSES)
-        )
+        tiny = item.nodeid.startswith(_TINY + _OWN_PROCESSES)
         item.add_marker(pytest.mark.xdist_group("tiny" if tiny and not on_ray else "cluster"))
         if tiny and on_ray:
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """On tiny tensors a second thread only spins, on the core that the other worker needs."""
+    threads.MAX_DEFAULT_THREADS = 1 if item.nodeid.startswith(_TINY) else 2
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(threads.MAX_DEFAULT_THREADS)
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 import omni
 from deployments.batch.feed import feed, settings_of
 from deployments.batch.parts import Parts
-from deployments.batch.rows import survey
+from deployments.batch.rows import OUTPUTS, survey
 
 SHOWN_ERRORS = 5
 
@@ -28,13 +28,14 @@ def run_batch(
 ) -> int:
     """Returns how many rows have failed, in this run or an earlier one. `start` is called only if rows are left."""
     total, digest = survey(source)
-    if not total:
-        raise omni.ConfigError(f"{source} has no rows; give one JSON object on each line")
+    stamp = source.stat()
     errors: list[str] = []
     with Parts(folder, digest, settings_of(config)) as parts, contextlib.ExitStack() as stack:
         before, began = len(parts.done), time.monotonic()
         if before < total:
             client, console = stack.enter_context(start()), Console(stderr=True)
+            for name in set(client.signature().outputs) - set(OUTPUTS):
+                raise omni.ConfigError(f"the table has no column for this model's output {name}; call it from Python")
             columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
             progress = stack.enter_context(Progress(*columns, console=console, disable=not console.is_terminal))
             bar, began = progress.add_task("", total=total, completed=before), time.monotonic()
@@ -49,6 +50,8 @@ def run_batch(
             except omni.OmniError as error:
                 raise omni.OmniError(f"{error}. The same command will do the rows that are left") from None
         seconds = time.monotonic() - began
+    if len(parts.done) != total or source.stat().st_mtime_ns != stamp.st_mtime_ns:
+        raise omni.OmniError(f"{source} changed during the run; do it again, into a new folder")
     for problem in errors:
         note(problem)
     earlier = f", {before} done earlier" if before else ""

@@ -1,6 +1,7 @@
 """Keeps a pipeline or a deployment fed with rows, a bounded number at a time."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -32,12 +33,14 @@ async def feed(
     """Without `at_once`, the number follows how many pipelines there are."""
     rows = (row for row in read_rows(source) if row.line not in parts.done)
     running: set[asyncio.Task[dict[str, Any]]] = set()
-    most, counted = 1, -float("inf")
+    most, counted = at_once or ROWS_PER_PIPELINE, -float("inf")
     try:
         while True:
-            if time.monotonic() - counted > RECOUNT_SECONDS:
-                pipelines = {stage["pipeline"] for stage in (await asyncio.to_thread(client.stats))["stages"]}
-                most, counted = at_once or ROWS_PER_PIPELINE * len(pipelines), time.monotonic()
+            if not at_once and time.monotonic() - counted > RECOUNT_SECONDS:
+                with contextlib.suppress(omni.OmniError):  # the rows will tell if it is gone
+                    stages = (await asyncio.to_thread(client.stats))["stages"]
+                    most = ROWS_PER_PIPELINE * len({stage["pipeline"] for stage in stages})
+                counted = time.monotonic()
             while len(running) < most and (row := next(rows, None)):
                 running.add(asyncio.create_task(_answer(client, row, source.parent)))
             if not running:
@@ -60,6 +63,8 @@ async def _answer(client: omni.Client, row: Row, folder: Path) -> dict[str, Any]
     except (omni.StageDied, omni.Cancelled, omni.Overloaded):
         raise
     except omni.OmniError as error:
+        if isinstance(error, omni.RequestTimeout) and "timeout" not in row.data:  # it rests on the load, not the row
+            raise omni.RequestTimeout(f"line {row.line}: {error}, or lower --concurrency") from None
         return result | {"error": f"line {row.line}: {error}".encode(errors="replace").decode()}
     return result | {
         "text": reply.text,

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +17,9 @@ from omni.admission import PLAIN_FIELDS
 from omni.errors import quote
 from omni.request import MEDIA_INPUTS
 
+OUTPUTS = ("text", "audio", "transcript")
 MAX_LINE = 256 << 20  # characters
-_PASSED_ON = (PLAIN_FIELDS - {"n"}) | {
+_PASSED_ON = (PLAIN_FIELDS - {"n", "logprobs", "top_logprobs"}) | {
     "messages",
     "inputs",
     "voice",
@@ -37,13 +39,20 @@ class Row:
     data: dict[str, Any]
     problem: str | None = None
 
+    @property
+    def fault(self) -> str | None:
+        """What is wrong with it whatever the model."""
+        unknown = (key for key in self.data if key not in _COLUMNS)
+        advice = "check its spelling, or put it in metadata"
+        return self.problem or next((f"the column {quote(key)} is unknown; {advice}" for key in unknown), None)
+
     def request(self, folder: Path) -> omni.Request:
         """It reads the row's files."""
-        if self.problem:
-            raise omni.InvalidRequest(self.problem)
-        for key in self.data.keys() - _COLUMNS:
-            raise omni.InvalidRequest(f"the column {quote(key)} is unknown; check its spelling, or put it in metadata")
+        if self.fault:
+            raise omni.InvalidRequest(self.fault)
         fields = {key: value for key, value in self.data.items() if key in _PASSED_ON}
+        if not isinstance(wanted := fields.get("modalities", []), list) or any(name not in OUTPUTS for name in wanted):
+            raise omni.InvalidRequest(f"modalities is a list of what the table holds: {', '.join(OUTPUTS)}")
         if "inputs" not in fields or self.data.keys() & {"prompt", "messages", *MEDIA_INPUTS}:
             fields["messages"] = self.messages(folder)
         return omni.Request(**fields)
@@ -78,7 +87,7 @@ def _anchored(part: Any, folder: Path) -> Any:
         source = source.get("bytes") or source.get("path")
     if not isinstance(source, str):
         return part | {kind: source}
-    path = folder / source
+    path = folder / os.path.expanduser(source)
     with contextlib.suppress(OSError, ValueError):
         path = path if path.exists() else folder / source.replace("\\", "/")  # a list made on Windows
     return part | {kind: path}
@@ -89,14 +98,18 @@ def read_rows(path: Path) -> Iterator[Row]:
     try:
         with path.open("rb") as file:
             start = file.read(4)
-        for line, data in _parquet(path) if start == b"PAR1" else _json_lines(path, json.detect_encoding(start)):
+        rows = _parquet(path) if start == b"PAR1" else _json_lines(path, json.detect_encoding(start))
+        for number, (line, data) in enumerate(rows, 1):
+            problem = None
             if not isinstance(data, dict):
-                problem = str(data) if isinstance(data, Exception) else "a row is a JSON object, on a line of its own"
-                yield Row(line, str(line), {}, problem)
-                continue
-            name = str(data.get("id", line)).encode(errors="replace").decode()
-            first = seen.setdefault(name, line) if "id" in data else line
-            yield Row(line, name, data, None if first == line else f"the id {quote(name)} is already on line {first}")
+                problem, data = str(data) if isinstance(data, Exception) else "a row is a JSON object on one line", {}
+            data = {key: value for key, value in data.items() if value not in ("", [])}  # blank cells
+            given = data.get("id", number)
+            given = int(given) if isinstance(given, float) and given.is_integer() else given  # a column with gaps
+            name = str(given).encode(errors="replace").decode()
+            if (first := seen.setdefault(name, line)) != line:
+                problem = problem or f"the id {quote(name)} is already on line {first}"
+            yield Row(line, name, data, problem)
     except (OSError, pa.ArrowException) as error:
         raise omni.ConfigError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
@@ -123,23 +136,29 @@ def _json_lines(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
 
 def _parquet(path: Path) -> Iterator[tuple[int, Any]]:
     with pq.ParquetFile(path) as file:
-        columns = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]  # pandas' own
-        rows = (row for batch in file.iter_batches(16, columns=columns) for row in batch.to_pylist())
+        names = file.schema_arrow.names
+        columns = [name for name in names if name != "metadata" and not name.startswith("__index_level_")]
+        rows = (
+            row for batch in file.iter_batches(16, columns=columns) for row in batch.to_pylist(maps_as_pydicts="lossy")
+        )
         yield from enumerate(map(_without_nulls, rows), 1)
 
 
 def _without_nulls(value: Any) -> Any:
-    """A table gives every row all keys of any row."""
+    """A table gives every row all keys of any row, with None or NaN where it has no value."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None and item == item}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def survey(path: Path) -> tuple[int, str]:
     """The number of rows, and a hash of them and of the files that they name."""
-    count, digest = 0, hashlib.sha256()
+    if path.exists() and not path.is_file():
+        raise omni.ConfigError(f"{path} is a folder or a pipe; name one file, which can be read again")
+    count, usable, digest, first = 0, 0, hashlib.sha256(), "give one JSON object on each line"
     for row in read_rows(path):
-        count += 1
+        first = first if count else f"line {row.line}: {row.fault}"
+        count, usable = count + 1, usable + (not row.fault)
         digest.update(repr(row).encode(errors="replace"))
         with contextlib.suppress(omni.InvalidRequest):
             parts = (part for turn in row.messages(path.parent) for part in turn["content"] if isinstance(part, dict))
@@ -148,4 +167,6 @@ def survey(path: Path) -> tuple[int, str]:
                     if named.is_file():
                         with named.open("rb") as file:
                             digest.update(hashlib.file_digest(file, "sha256").digest())
+    if not usable:
+        raise omni.ConfigError(f"{path} has no usable row; {first}")
     return count, digest.hexdigest()

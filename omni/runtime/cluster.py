@@ -1,6 +1,7 @@
 """Join a Ray cluster as it is, or start one that listens on loopback and contacts nothing."""
 
 import contextlib
+import functools
 import ipaddress
 import logging
 import os
@@ -24,6 +25,7 @@ _CALM = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_raylet_report_resources_period_milliseconds": "500",
     "RAY_task_events_report_interval_ms": "0",
+    "RAY_worker_niceness": "0",  # by default any other busy process starves the stages
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
 }
 _EXIT_SECONDS = 3
@@ -87,6 +89,7 @@ def connection(address: str | None = None, **head_options: Any) -> Iterator[None
             with contextlib.ExitStack() as undo:
                 address = address or os.environ.get("RAY_ADDRESS") or "local"
                 _keep_quiet(undo)
+                _forbid_stray_starts()
                 if address == "local":
                     _start(undo, head_options)
                 else:
@@ -177,6 +180,15 @@ def _keep_quiet(undo: contextlib.ExitStack) -> None:
     for holder, name, value in [(worker, "_worker_logs_enabled", False), (serve_log, "disabled", True)]:
         undo.callback(setattr, holder, name, getattr(holder, name))
         setattr(holder, name, value)
+
+
+@functools.cache
+def _forbid_stray_starts() -> None:
+    """Serve's threads outlive a connection, and Ray would answer their next call by starting a cluster, as it comes."""
+    from ray._private import auto_init_hook
+
+    start = auto_init_hook.auto_init_ray
+    auto_init_hook.auto_init_ray = lambda: start() if threading.current_thread() is threading.main_thread() else None
 
 
 def _use_loopback(undo: contextlib.ExitStack) -> None:

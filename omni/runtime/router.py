@@ -158,7 +158,8 @@ class Router:
         for stage, replicas in ready.items():
             if not (free := [address for address in replicas if address not in held]):
                 return None
-            chosen.append(self._balancer.choose(free, load, () if stage in alone else flight.prefixes))
+            caches = len(free) > 1 and stage not in alone and "kv_blocks_cached" in self._runtime.stats(free[0])
+            chosen.append(self._balancer.choose(free, load, flight.prefixes if caches else ()))
         own = {address for address in chosen if address.stage in alone}
         held |= own
         return None if any(load[address] for address in own) else chosen
@@ -259,6 +260,8 @@ class Router:
         """Stop a stage's replicas, make a change, and start them again. New requests wait meanwhile."""
         health = {address: each for address, each in self.supervisor.health.items() if address.stage == stage}
         with self._lock:
+            if self._closed.is_set():
+                raise ConfigError("the pipeline is closed; make a new one")
             if self._flights:
                 raise ConfigError("requests are running; let them end before replacing a stage")
             if any(each.state != "ready" and not each.given_up for each in health.values()):

@@ -142,3 +142,20 @@ def test_a_running_deployment_is_fed_within_its_limits_and_takes_taps(serve_url,
     finally:
         serve.delete("fed")
     assert_answers(home / "out")
+
+
+def test_default_ids_count_rows_and_what_cannot_be_kept_is_refused(home):
+    given = [{"prompt": "1", "voice": "", "seed": np.nan}, {"id": 1.0, "prompt": "1"}, {"modalities": ["sizes"]}]
+    (home / "in.jsonl").write_text("\n" + lines(given))
+    batch(home / "in.jsonl", home / "out")
+    rows = pq.read_table(home / "out").sort_by("line").to_pylist()
+    assert [row["id"] for row in rows] == ["1", "1", "3"] and rows[0]["error"] is None
+    assert "already on line 2" in rows[1]["error"] and "modalities" in rows[2]["error"]
+    (home / "in.csv").write_text("id,prompt\n1,Hi\n")
+    for source, flags, message in [
+        (home, TOY, "a folder or a pipe"),
+        (home / "in.csv", TOY, "no usable row; line 1"),
+        (home / "in.jsonl", ["--model", "echo", "--runtime", "local"], "no column for this model's output"),
+    ]:
+        with pytest.raises(omni.ConfigError, match=message):
+            batch(source, home / "other", flags)

@@ -153,7 +153,7 @@ BAD = [
     ({"logit_bias": {"1": 1}}, 400, "logit_bias is not supported"),
     ({"inputs": {"text": "hi"}}, 400, "inputs is not supported"),
     ({"modalities": ["video"]}, 400, "modalities"),
-    ({"sampling_params_list": [{}, {"top_k": 5}]}, 400, "talker.top_k"),
+    ({"sampling_params_list": [{}, {"top_q": 5}]}, 400, "talker.top_q"),
 ]
 
 
