@@ -21,7 +21,8 @@ _MEASURES = {
 
 def gaps(arrivals: Sequence[tuple[float, float]]) -> list[float]:
     """The silences of a player that waits for its buffer at the start, and again whenever it has run dry."""
-    found, dry_at = [], None
+    found: list[float] = []
+    dry_at = None
     for when, seconds in arrivals:
         if dry_at is None or when > dry_at:
             found += [] if dry_at is None else [when + BUFFER_SECONDS - dry_at]
