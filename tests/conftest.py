@@ -24,7 +24,11 @@ settings.load_profile("quick")
 
 
 _TINY = ("tests/stages/qwen", "tests/omni/engine", "tests/omni/test_controllers")
-_OWN_PROCESSES = ("tests/test_notebooks", "tests/test_docs.py::test_examples")
+_OWN_PROCESSES = (
+    "tests/test_notebooks",
+    "tests/test_docs.py::test_the_demo",
+    "tests/deployments/test_cli.py::test_a_clean",
+)
 
 
 @pytest.hookimpl(tryfirst=True)

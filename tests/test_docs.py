@@ -1,12 +1,15 @@
 import re
 import subprocess
 import sys
+from contextlib import chdir, nullcontext
 from pathlib import Path
 
 import pytest
 
+import omni
 from omni.config import Config, Limits, ServerConfig, StageConfig, load_config
 from omni.request import Request
+from tests.deployments.servers import served
 
 ROOT = Path(__file__).parents[1]
 
@@ -36,23 +39,33 @@ def test_the_sample_pipeline_file_loads(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_demo_runs(tmp_path):
+    output = subprocess.check_output([sys.executable, ROOT / "examples/demo.py"], cwd=tmp_path, text=True)
+    assert "Answer: The capital of France is Paris." in output
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("code", "output"),
+    ("page", "number", "output"),
     [
-        (blocks("README.md", "python")[0], "Paris"),
-        (blocks("docs/python.md", "python")[0], "Good morning"),
-        (blocks("docs/python.md", "python")[1], "1 stop"),
-        (blocks("docs/stages.md", "python")[0], "{'total': 12.0}"),
-        (blocks("docs/stages.md", "python")[1], "[-2.  1.]"),
-        (blocks("docs/generation.md", "python")[0], "StepStats(stage='thinker'"),
-        (blocks("docs/controllers.md", "python")[0], "Paris"),
-        (blocks("docs/controllers.md", "python")[1], "The capital of France is a secret."),
-        ((ROOT / "examples/demo.py").read_text(), "Answer: The capital of France is Paris."),
+        ("README.md", 0, "Paris"),
+        ("README.md", 1, "sky"),
+        ("docs/python.md", 0, "Good morning"),
+        ("docs/python.md", 1, "1 stop"),
+        ("docs/stages.md", 0, "{'total': 12.0}"),
+        ("docs/stages.md", 1, "[-2.  1.]"),
+        ("docs/generation.md", 0, "StepStats(stage='thinker'"),
+        ("docs/controllers.md", 0, "Paris"),
+        ("docs/controllers.md", 1, "The capital of France is a secret."),
     ],
-    ids=["readme", "routes", "drive", "function", "class", "watch", "controller", "guard", "demo"],
 )
-def test_examples_run(tmp_path, code, output):
-    assert output in subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+def test_examples_run(ray_cluster, lite, tmp_path, monkeypatch, capsys, page, number, output):
+    """On the suite's warm pipeline, where one asks for lite."""
+    start = omni.Pipeline
+    monkeypatch.setattr(omni, "Pipeline", lambda model: nullcontext(lite) if model == "lite" else start(model))
+    with served(lite) as url, chdir(tmp_path):
+        exec(blocks(page, "python")[number].replace("http://127.0.0.1:8000", url), {"__name__": "__main__"})
+    assert output in capsys.readouterr().out
 
 
 @pytest.mark.slow

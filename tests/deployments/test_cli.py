@@ -182,14 +182,23 @@ def test_serve_deploy_on_a_head_node_with_its_dashboard(tmp_path, short_folder):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_a_clean_install_runs_outside_the_checkout(tmp_path, source):
-    url = f"ray-omni[lite] @ git+file://localhost{ROOT}"  # pip 23 refuses the form with no host
-    if source == "wheel":
-        subprocess.run([sys.executable, "-m", "build", "--wheel", "-o", tmp_path, ROOT], check=True)
-        url = f"{next(tmp_path.glob('*.whl'))}[lite]"
+def test_a_clean_install_runs_outside_the_checkout(tmp_path):
+    """From a wheel, and then in its place from the last commit."""
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "-o", tmp_path, ROOT], check=True)
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
-    install = run(tmp_path / "env/bin/pip", "install", "-c", ROOT / "constraints.txt", url)
-    assert install.returncode == 0, install.stderr
-    result = run(tmp_path / "env/bin/omni", "run", "What is the capital of France?", cwd=tmp_path)
-    assert "Paris" in result.stdout and (tmp_path / "reply.wav").exists(), result.stderr
+    pip = [tmp_path / "env/bin/pip", "install", "-c", ROOT / "constraints.txt"]
+    git = f"ray-omni @ git+file://localhost{ROOT}"  # pip 23 refuses the form with no host
+    for source, question in [
+        ([f"{next(tmp_path.glob('*.whl'))}[lite]"], ["What is the capital of France?"]),
+        (["--force-reinstall", "--no-deps", git], ["What is the capital of France?", "--runtime", "local"]),
+    ]:
+        install = run(*pip, *source)
+        assert install.returncode == 0, install.stderr
+        result = run(tmp_path / "env/bin/omni", "run", *question, cwd=tmp_path)
+        assert "Paris" in result.stdout and (tmp_path / "reply.wav").exists(), result.stderr
+        (tmp_path / "reply.wav").unlink()
+    subprocess.run(
+        [tmp_path / "env/bin/python", "-c", "import deployments.web, deployments.batch.command"],
+        cwd=tmp_path,
+        check=True,
+    )

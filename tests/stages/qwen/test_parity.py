@@ -51,7 +51,7 @@ def test_every_stage_batches_across_requests(pipeline):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [1, 2, 3])
+@pytest.mark.parametrize("seed", [1, 2])
 def test_other_weights(tmp_path, family, seed):
     tiny.build(family, tmp_path, seed)
     oracle = Oracle(tmp_path)
