@@ -173,8 +173,8 @@ def lose_a_node():
     assert Path.home().joinpath("ray_bootstrap_config.yaml").exists() and os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
     nodes = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
     try:
+        ray.init(nodes.address, log_to_driver=False)  # first, or it may attach to any node of this machine
         far = nodes.add_node(num_cpus=1, resources={"voice": 2})
-        ray.init(nodes.address, log_to_driver=False)
         with omni.Pipeline(
             toys.graph, overrides={"talker.resources": {"voice": 1}, "codec.resources": {"voice": 1}}
         ) as pipeline:
