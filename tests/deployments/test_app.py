@@ -108,6 +108,7 @@ def test_errors_have_openais_shape(http):
         assert response.status_code == status and response.json()["error"]["message"]
 
 
+@pytest.mark.slow
 def test_it_binds_into_a_users_own_application(serve_url):
     @serve.deployment(ray_actor_options={"num_cpus": 0}, graceful_shutdown_wait_loop_s=0.1)
     class Shouter:

@@ -63,6 +63,7 @@ def is_healthy(port):
         return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).status_code == 200
 
 
+@pytest.mark.slow
 def test_run_is_quiet_and_not_broken_by_the_users_own_stages_and_deployments(tmp_path):
     (tmp_path / "stages.py").write_text("raise SystemExit('the wrong stages')")
     (tmp_path / "deployments").mkdir()

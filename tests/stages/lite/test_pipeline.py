@@ -110,6 +110,7 @@ def test_text_with_nothing_to_say_or_a_great_many_phonemes(lite):
     assert len(latents) > 1 and max(map(len, latents)) < 3000
 
 
+@pytest.mark.slow
 def test_a_recording_longer_than_a_window_is_heard_whole(lite):
     audio = lite.generate(inputs={"text": STORY}, seed=0).audio
     assert audio.duration > 32

@@ -42,6 +42,7 @@ def record(graphed, buffers):
     return lambda: recorded(*buffers)
 
 
+@pytest.mark.slow
 def test_padded_buckets_replayed_from_a_recording_equal_the_reference(folders, oracle, monkeypatch):
     with start(folders[oracle.family]) as pipeline:
         for stage in stages_of(pipeline):
