@@ -68,7 +68,9 @@ class Pipeline(Client):
         with contextlib.ExitStack() as undo:
             self._runtime = self._make_runtime(runtime, ray_address)
             undo.callback(self._runtime.close)
-            self._router = Router(self._runtime, self.config.limits)
+            caching = [name for name, spec in self.graph.stages.items() if "prefix_cache" in spec.settings]
+            caching = [name for name in caching if self.config.stage(name).prefix_cache]
+            self._router = Router(self._runtime, self.config.limits, caching)
             self._runner = Runner(self._router, self.graph, self.config)
             undo.callback(self._runner.close)
             undo.callback(self._router.close)

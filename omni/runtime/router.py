@@ -1,12 +1,13 @@
 """The front of a pipeline: sends requests in, starts them again when a stage dies, and ends each one once."""
 
+import contextlib
 import copy
 import itertools
 import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, Protocol
 
@@ -59,7 +60,8 @@ class Runtime(Protocol):
 class Router:
     """Safe to call from any thread."""
 
-    def __init__(self, runtime: Runtime, limits: Limits) -> None:
+    def __init__(self, runtime: Runtime, limits: Limits, caching: Collection[str]) -> None:
+        """`caching` are the stages with a prefix cache."""
         self.started = False
         self.resumes = 0
         self.watchers: list[Callable[[StepStats], object]] = []  # they must not block
@@ -71,9 +73,7 @@ class Router:
         self._flights: dict[str, Flight] = {}  # oldest first
         self._attempts = itertools.count()
         self._balancer = Balancer()
-        self._replicated = any(address.replica for address in runtime.addresses)
-        self._proved: set[Address] = set()  # have finished a request since they last died
-        self._forgiving: set[str] = set()  # the stages that have finished one since they last convicted one
+        self._sticky = {address.stage for address in runtime.addresses if address.replica and address.stage in caching}
         self._draining = False
         self._closed = threading.Event()
         threading.Thread(target=self._sweep, name="omni-deadlines", daemon=True).start()
@@ -107,7 +107,7 @@ class Router:
     ) -> Stream:
         # Copied, since a replay may read them after the caller has changed its arrays.
         flight = StageFlight(request_id, self._timeout(timeout), job, copy.deepcopy(inputs), nested)
-        flight.prefixes = prefixes(inputs[0].get("messages")) if self._replicated else []
+        flight.prefixes = prefixes(inputs[0].get("messages")) if self._sticky else []
         stream = self._admit(flight)
         self._dispatch()
         return stream
@@ -144,7 +144,8 @@ class Router:
                     sends += flight.start(next(self._attempts), dict(chosen), bool(self.watchers))
                     load.update(chosen)
                     for address in chosen:
-                        self._balancer.remember(address, flight.prefixes)
+                        if address.stage in self._sticky:
+                            self._balancer.remember(address, flight.prefixes)
         for address, chunk in sends:
             self._runtime.send(address, [chunk])
 
@@ -158,8 +159,7 @@ class Router:
         for stage, replicas in ready.items():
             if not (free := [address for address in replicas if address not in held]):
                 return None
-            caches = len(free) > 1 and stage not in alone and "kv_blocks_cached" in self._runtime.stats(free[0])
-            chosen.append(self._balancer.choose(free, load, flight.prefixes if caches else ()))
+            chosen.append(self._balancer.choose(free, load, () if stage in alone else flight.prefixes))
         own = {address for address in chosen if address.stage in alone}
         held |= own
         return None if any(load[address] for address in own) else chosen
@@ -193,8 +193,7 @@ class Router:
                     self.fail(flight, StageError(f"the output of request {flight.id} cannot be read: {error!r}"))
                     continue
                 if isinstance(message, Finished):
-                    self._proved.add(Address(message.source, flight.job.replicas[message.source]))
-                    self._forgiving.add(message.source)
+                    self.supervisor.finished(Address(message.source, flight.job.replicas[message.source]))
                 if flight.unfinished:
                     self.check_unread(flight)
                 else:
@@ -226,10 +225,7 @@ class Router:
                     self.resumes += 1
                     self._withdraw(flight)
             self._balancer.forget(address)
-            blameless = address in self._proved or (convicted and address.stage in self._forgiving)
-            self._proved.discard(address)
-            self._forgiving -= {address.stage} if convicted else set()
-            self.supervisor.replace(address, reason, blameless)
+            self.supervisor.replace(address, reason, convicted)
         self._dispatch()
 
     def _restart(self, address: Address) -> None:
@@ -258,28 +254,18 @@ class Router:
 
     def reload(self, stage: str, change: Callable[[], object]) -> None:
         """Stop a stage's replicas, make a change, and start them again. New requests wait meanwhile."""
-        health = {address: each for address, each in self.supervisor.health.items() if address.stage == stage}
-        with self._lock:
-            if self._closed.is_set():
-                raise ConfigError("the pipeline is closed; make a new one")
-            if self._flights:
-                raise ConfigError("requests are running; let them end before replacing a stage")
-            if any(each.state != "ready" and not each.given_up for each in health.values()):
-                raise ConfigError(f"stage {stage} is restarting; try again when it is ready")
-            for each in health.values():
-                each.state, each.given_up = "starting", False
-        try:
-            for address in health:
+        with contextlib.ExitStack() as reloading:
+            with self._lock:
+                if self._closed.is_set():
+                    raise ConfigError("the pipeline is closed; make a new one")
+                if self._flights:
+                    raise ConfigError("requests are running; let them end before replacing a stage")
+                addresses = reloading.enter_context(self.supervisor.reloading(stage))
+            for address in addresses:
                 self._runtime.retire(address)
             change()
-            for address in health:
+            for address in addresses:
                 self._runtime.restart(address)
-        except BaseException as error:
-            for each in health.values():
-                each.state, each.given_up, each.error = "dead", True, str(error)
-            raise
-        for each in health.values():
-            each.state = "ready"
 
     # Ending
 

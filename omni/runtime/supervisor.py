@@ -1,11 +1,13 @@
 """Which replicas of the stages live, and the replacing of those that do not."""
 
+import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from omni.errors import ConfigError
 from omni.messages import Address
 
 STEADY_SECONDS = 60  # a replica that has lived this long has its whole budget of restarts again
@@ -23,6 +25,7 @@ class Health:
     attempts: int = 0  # restarts in a row
     ready_at: float = 0
     deaths: int = 0
+    proved: bool = False  # it has finished a request since it last died
 
 
 class Supervisor:
@@ -34,6 +37,7 @@ class Supervisor:
         self._budget = budget
         self._restart = restart
         self._changed = changed
+        self._forgiving: set[str] = set()  # the stages that have finished a request since they last convicted one
         self._lock = threading.Lock()
         self._closed = threading.Event()
 
@@ -51,12 +55,21 @@ class Supervisor:
     def lost(self, stage: str) -> bool:
         return all(health.given_up for at, health in self.health.items() if at.stage == stage)
 
-    def replace(self, address: Address, reason: str, blameless: bool) -> None:
-        """`blameless` if the stage has shown that it works, which gives it its whole budget again."""
+    def finished(self, address: Address) -> None:
+        with self._lock:
+            self.health[address].proved = True
+            self._forgiving.add(address.stage)
+
+    def replace(self, address: Address, reason: str, convicted: bool) -> None:
+        """`convicted` if a request was found to be the cause. A stage that is shown to work has its budget again."""
         health = self.health[address]
         with self._lock:
+            blameless = health.proved or (convicted and address.stage in self._forgiving)
             if blameless or time.monotonic() - health.ready_at > STEADY_SECONDS:
                 health.attempts = 0
+            if convicted:
+                self._forgiving.discard(address.stage)
+            health.proved = False
             health.state, health.error, health.given_up = "dead", reason, health.attempts >= self._budget
             health.deaths += 1
         log.warning("stage %s (replica %d) died: %s", *address, reason)
@@ -85,6 +98,26 @@ class Supervisor:
         else:
             health.given_up = True
         self._changed()
+
+    @contextlib.contextmanager
+    def reloading(self, stage: str) -> Iterator[list[Address]]:
+        """The stage's replicas count as starting within the block, and as lost if it raises."""
+        addresses = [address for address in self.health if address.stage == stage]
+
+        def mark(**fields: object) -> None:
+            with self._lock:
+                for address in addresses:
+                    vars(self.health[address]).update(fields)
+
+        if any(self.health[at].state != "ready" and not self.health[at].given_up for at in addresses):
+            raise ConfigError(f"stage {stage} is restarting; try again when it is ready")
+        mark(state="starting", given_up=False)
+        try:
+            yield addresses
+        except BaseException as error:
+            mark(state="dead", given_up=True, error=str(error))
+            raise
+        mark(state="ready")
 
     def close(self) -> None:
         self._closed.set()
