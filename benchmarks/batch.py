@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import median
 
 import httpx
+import numpy as np
 import psutil
 from ray import serve
 
@@ -19,7 +20,7 @@ from deployments.batch.feed import feed
 from deployments.batch.parts import Parts
 from tests.support import free_port
 
-ROWS = 128
+ROWS = 192
 SAMPLING = {"thinker": {"min_tokens": 6, "max_tokens": 6}, "talker": {"min_tokens": 6, "max_tokens": 6}}
 
 
@@ -56,10 +57,10 @@ def memory(client: omni.Client) -> None:
 
     def report(result: dict) -> None:
         if result["line"] in (100, 1000):
-            sizes.append(sum(process.memory_full_info().pss for process in processes) / 1e6)
+            sizes.append([round(process.memory_full_info().pss / 1e6) for process in processes])
 
     batch(client, 1000, report)
-    print(f"memory of the feeder and the stages at rows 100 and 1,000: {sizes[0]:.0f} and {sizes[1]:.0f} MB")
+    print(f"memory of the feeder and each stage, MB: {sizes[0]} at row 100 and {sizes[1]} at row 1,000")
 
 
 def tracing(client: omni.Client) -> None:
@@ -80,7 +81,8 @@ if __name__ == "__main__":
         with omni.connect() as remote:
             route = f"http://127.0.0.1:{port}/v1/chat/completions"
             batch(remote, 32)
-            rounds = [(batch(remote, ROWS), served(route, 32), served(route, 64)) for _ in range(2)]
+            rounds = [(batch(remote, ROWS), served(route, 32), served(route, 64)) for _ in range(3)]
+            print("rows/s of batch, and of the server with 32 and 64 at once:", np.round(rounds, 1).tolist())
             ours, *theirs = (median(column) for column in zip(*rounds, strict=True))
             print(
                 f"batch {ours:.1f} rows/s against the server's best, {max(theirs):.1f}: {ours / max(theirs):.2f}x",

@@ -126,6 +126,11 @@ class Replica(Service):
             async for event in events:
                 yield event
 
+    async def events(self, request: RequestLike) -> list[omni.Event]:
+        """`stream` for omni.connect, all at once."""
+        async with self._pipeline.astream(request) as events:
+            return [event async for event in events]
+
     async def cancel(self, request_id: str) -> bool:
         return await self._fleet.cancel(request_id)
 

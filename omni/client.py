@@ -30,16 +30,19 @@ class Client(ABC):
         return self.stream(request, **fields)
 
     def generate(self, request: RequestLike = None, /, **fields: Any) -> Reply:
-        with self._submit(as_request(request, **fields).model_copy(update=_PLAIN)) as events:
+        with self._submit_whole(as_request(request, **fields)) as events:
             return collect(list(events))
 
     async def agenerate(self, request: RequestLike = None, /, **fields: Any) -> Reply:
-        async with self._submit(as_request(request, **fields).model_copy(update=_PLAIN)) as events:
+        async with self._submit_whole(as_request(request, **fields)) as events:
             return collect([event async for event in events])
 
     def run_stage(self, stage: str, chunks: Mapping[str, Any] | Sequence[Mapping[str, Any]], **fields: Any) -> Reply:
         """Run one stage alone, on a dict of its inputs or on a list of them such as `reply.taps[edge]`."""
         return self.generate(stage=stage, chunks=[chunks] if isinstance(chunks, Mapping) else chunks, **fields)
+
+    def _submit_whole(self, request: Request) -> Stream:
+        return self._submit(request.model_copy(update=_PLAIN | {"live": bool(request.live)}), whole=True)
 
     def _repr_html_(self) -> str:
         return notebook.graph_html(self.signature(), self.stats())
@@ -51,7 +54,8 @@ class Client(ABC):
         self.close()
 
     @abstractmethod
-    def _submit(self, request: Request) -> Stream: ...
+    def _submit(self, request: Request, whole: bool = False) -> Stream:
+        """With `whole`, no event is read before the last has come."""
 
     @abstractmethod
     def cancel(self, request_id: str) -> bool:

@@ -119,3 +119,10 @@ class Fed(Message):
 @dataclass(frozen=True)
 class Floor(Message):
     """To a replacement: all attempts before this one were aborted in its predecessor, though chunks may yet come."""
+
+
+@dataclass(frozen=True)
+class Priorities(Message):
+    """Of all requests in a replica, and of those on their way to it. It holds until the next."""
+
+    by_attempt: dict[int, int]

@@ -98,11 +98,11 @@ class Pipeline(Client):
 
         return RayRuntime(self.graph, self.config, ray_address)
 
-    def _submit(self, request: Request) -> Stream:
+    def _submit(self, request: Request, whole: bool = False) -> Stream:
         request_id = request.id or uuid.uuid4().hex
         if request.controller is not None:
             return self._runner.start(request_id, request, choose(request.controller, self._controllers))
-        return self._router.submit(request_id, *admit(request, self.graph, self.config), request.timeout)
+        return self._router.submit(request_id, *admit(request, self.graph, self.config), request)
 
     def cancel(self, request_id: str) -> bool:
         return self._router.cancel(request_id)

@@ -14,6 +14,8 @@ from omni.payload import Payload, pack
 from omni.ports import Port
 from omni.sampling import Sampling
 
+URGENT, ORDINARY, YIELDING = 1, 0, -1
+
 
 @dataclass(frozen=True)
 class StageContext:
@@ -48,6 +50,8 @@ class Task:
     inbox: deque[Payload] = field(default_factory=deque)
     input_ended: bool = False
     state: Any = None  # the stage's own
+    priority: int = ORDINARY  # kept up to date by the front, which knows what each listener has left to hear
+    can_wait: bool = False  # whether a step for it alone would take cores from urgent work in other stages
     # By lane. A stage whose choices might come out differently a second time appends them to `journal` as it emits.
     # After a failure the request starts over with them in `replay`, which the stage must then follow.
     journal: defaultdict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
@@ -113,8 +117,9 @@ class Stage:
         return bool(task.inbox) or task.input_ended
 
     def schedule(self, tasks: Sequence[Task]) -> list[Task]:
-        """Choose the next batch from `tasks`, which come longest-waiting first."""
-        return list(islice(filter(self.ready, tasks), self.max_batch))
+        """Choose the next batch from `tasks`, which come by priority and then longest-waiting first."""
+        batch = list(islice(filter(self.ready, tasks), self.max_batch))
+        return [] if all(task.can_wait for task in batch) else batch
 
     def step(self, batch: Sequence[Task]) -> None:
         """Do a bounded piece of work, calling `emit` and `finish` on the tasks.

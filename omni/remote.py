@@ -58,25 +58,34 @@ class _Deployment(Client):
             raise Cancelled("the connection is closed; connect again")
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
-    def _submit(self, request: Request) -> Stream:
+    def _submit(self, request: Request, whole: bool = False) -> Stream:
         request_id, mailbox = request.id or uuid.uuid4().hex, Mailbox()
-        future = self._open[mailbox] = self._run(self._pump(request.model_copy(update={"id": request_id}), mailbox))
+        request = request.model_copy(update={"id": request_id})
+        future = self._open[mailbox] = self._run(self._pump(request, mailbox, whole))
         future.add_done_callback(lambda _: self._open.pop(mailbox, None))
         stream = Stream(request_id, mailbox, future.cancel)
         weakref.finalize(stream, self._loop.call_soon_threadsafe, future.cancel)
         return stream
 
-    async def _pump(self, request: Request, mailbox: Mailbox) -> None:
-        events: Any = None
+    async def _pump(self, request: Request, mailbox: Mailbox, whole: bool) -> None:
+        response: Any = None
         try:
-            events = self._handle.options(stream=True).relay.remote(request)
-            async for event in events:
-                mailbox.accept() if event is None else mailbox.put(event)
+            if whole:  # in one message, since Serve spends about a millisecond on each
+                response = self._handle.events.remote(request)
+                events = await response
+                mailbox.accept()
+                for event in events:
+                    mailbox.put(event)
+            else:
+                response = self._handle.options(stream=True).relay.remote(request)
+                async for event in response:
+                    mailbox.accept() if event is None else mailbox.put(event)
+            response = None
         except Exception as error:
             mailbox.fail(_translate(error))
         finally:
-            if events is not None:
-                events.cancel()
+            if response is not None:
+                response.cancel()
 
     def cancel(self, request_id: str) -> bool:
         return self._call("cancel", request_id)

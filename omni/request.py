@@ -154,6 +154,7 @@ class Request(_Strict):
     tools: list[Tool] = Field([], max_length=MAX_TOOLS)
     controller: _Word | Callable[..., Any] | None = None  # a name from the config or, from Python, the controller
     timeout: float | None = Field(None, gt=0)  # seconds; the config's limit still holds
+    live: bool | None = None  # whether it is heard as it comes; by default so for `stream`, and not for `generate`
     taps: list[_Word] = Field([], max_length=64)  # edges, as "talker->codec"
     trace: bool = False
     stage: _Word | None = None  # to run alone, on `chunks`

@@ -22,7 +22,7 @@ _TOKEN_KEYS = frozenset(
 _PASSED_ON = frozenset(
     ["temperature", "top_k", "top_p", "repetition_penalty", "frequency_penalty", "presence_penalty",
      "max_tokens", "stop", "seed", "voice", "sampling", "n", "beam_width", "logprobs", "top_logprobs",
-     "tools", "tool_choice", "parallel_tool_calls", "controller", "stream_step", "timeout"]
+     "tools", "tool_choice", "parallel_tool_calls", "controller", "stream_step", "timeout", "live"]
 )  # fmt: skip
 _INERT = frozenset(  # these cannot change a reply
     ["user", "metadata", "store", "service_tier", "safety_identifier",

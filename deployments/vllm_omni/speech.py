@@ -109,7 +109,7 @@ class SpeechStream(Socket):
                             total += len(piece)
                             await self.send_raw(piece)
             else:
-                reply = await self.pipeline.agenerate(request)
+                reply = await self.pipeline.agenerate(request, live=True)
                 file, _ = await asyncio.to_thread(voice.whole_file, reply.audio, format, tempo)
                 total = len(file)
                 await self.send_raw(file)

@@ -155,7 +155,7 @@ class Run:
 
     def _start(self, request: Request) -> Stream:
         name = f"{self._flight.id} {uuid.uuid4().hex[:8]}"  # no caller's id has a space
-        return self._router.submit(name, *admit(request, self._graph, self._config), request.timeout, nested=True)
+        return self._router.submit(name, *admit(request, self._graph, self._config), request, nested=True)
 
     async def _speak(self) -> None:
         """Each part is a request of its own, one after the other."""

@@ -108,7 +108,12 @@ class AutoregressiveStage(Stage):
 
     def schedule(self, tasks: Sequence[Task]) -> list[Task]:
         owners = {task.state: task for task in tasks}
-        return [owners[sequence] for sequence in self.scheduler.schedule()]
+        for task in tasks:
+            task.state.priority = task.priority
+        batch = [owners[sequence] for sequence in self.scheduler.schedule()]
+        # Those that wait for blocks get them only when the others end.
+        waiting = (owners[sequence] for sequence in self.scheduler.waiting)
+        return [] if all(task.can_wait for task in [*batch, *waiting]) else batch
 
     @torch.inference_mode()
     def step(self, batch: Sequence[Task]) -> None:

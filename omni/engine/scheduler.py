@@ -1,6 +1,7 @@
 """Continuous batching over paged KV blocks. It counts rows and blocks, and never sees a tensor.
 
-Sequences are admitted in order of arrival, and the oldest is never paused, so each finishes in its turn.
+Sequences are admitted by priority and then in order of arrival. The first in line is overtaken only so often,
+and the earliest admitted is never paused, so each finishes.
 """
 
 import hashlib
@@ -9,6 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from omni.engine.blocks import BlockPool
+
+MAX_OVERTAKEN = 8
 
 
 @dataclass(eq=False)
@@ -30,6 +33,8 @@ class Sequence:
     keys: list[bytes] = field(default_factory=list)
     reached: int = 0  # the furthest that `computed` has been
     reused: int = 0  # rows that it never had to compute
+    priority: int = 0  # higher goes first; below 0 it only fills what the others leave
+    overtaken: int = 0  # while it was first in line
 
     def tables(self, rows: range) -> dict[int, list[int]]:
         """By lane, the blocks that `rows` and all before them lie in."""
@@ -60,8 +65,8 @@ class Scheduler:
         self.overcommit = overcommit
         self.prefix_cache = prefix_cache
         self.pool = BlockPool(blocks)
-        self.waiting: deque[Sequence] = deque()  # oldest first, and all younger than the running ones
-        self.running: list[Sequence] = []  # oldest first
+        self.waiting: deque[Sequence] = deque()  # the paused ones, and then oldest first
+        self.running: list[Sequence] = []  # in order of admission
         self.pauses = 0
         self._turns: list[Sequence] = []  # the running ones, least recently scheduled first
 
@@ -110,14 +115,20 @@ class Scheduler:
     def schedule(self) -> list[Sequence]:
         """The next batch, with blocks for each span. It is empty only if nothing can run."""
         while True:
-            while self.waiting and self._admits(self.waiting[0]):
-                self.running.append(self.waiting.popleft())
-                self._turns.append(self.running[-1])
+            while self.waiting and self._admits(sequence := self._next_in_line()):
+                self.waiting[0].overtaken += sequence is not self.waiting[0]
+                self.waiting.remove(sequence)
+                self.running.append(sequence)
+                self._turns.append(sequence)
             chosen = self._choose()
             batch = [sequence for sequence in list(self.running) if sequence in chosen and self._grow(sequence)]
             if batch or not chosen:
                 self._turns.sort(key=lambda sequence: sequence in chosen)
                 return batch
+
+    def _next_in_line(self) -> Sequence:
+        first = self.waiting[0]
+        return first if first.overtaken >= MAX_OVERTAKEN else max(self.waiting, key=lambda each: each.priority)
 
     def _admits(self, sequence: Sequence) -> bool:
         if not self.overcommit:
@@ -134,7 +145,8 @@ class Scheduler:
         """At most `max_batch` lanes and `prefill_chunk` rows of prefill, unless one sequence alone has more."""
         chosen: set[Sequence] = set()
         lanes = prefill = 0
-        for sequence in self._turns:
+        pressing = False  # whether one that does not yield is chosen; a row beside it is nearly free, a prefill is not
+        for sequence in sorted(self._turns, key=lambda each: -each.priority):
             self._reuse(sequence)  # at every turn, since requests that came together fill the cache for each other
             rows = self.span(sequence)
             width = len(sequence.lanes) if sequence.lanes and rows.start >= sequence.fork else 1
@@ -142,7 +154,8 @@ class Scheduler:
             full = (lanes and lanes + width > self.max_batch) or (
                 cost and prefill and prefill + cost > self.prefill_chunk
             )
-            if rows and not full:
+            if rows and not full and not (cost and pressing and sequence.priority < 0):
+                pressing |= sequence.priority >= 0
                 chosen.add(sequence)
                 lanes, prefill = lanes + width, prefill + cost
         return chosen

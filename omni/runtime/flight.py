@@ -49,8 +49,12 @@ class Flight:
 class StageFlight(Flight):
     """It may be started again. A replay makes all of the reply anew, and what the caller has had is left out."""
 
-    def __init__(self, request_id: str, timeout: float, job: Job, inputs: list[payload.Payload], nested: bool) -> None:
+    def __init__(
+        self, request_id: str, timeout: float, job: Job, inputs: list[payload.Payload], nested: bool, live: bool
+    ) -> None:
         super().__init__(request_id, timeout, nested)
+        self.live = live
+        self.speaks = "audio" in job.route.outputs.values()
         self.job = job
         self.inputs = inputs
         self._epoch = time.time()
@@ -62,7 +66,7 @@ class StageFlight(Flight):
         self.first: dict[str, float] = {}  # output -> seconds to its first event
         self.audio_seconds = 0.0
         self.underruns = 0
-        self._playing_until: float | None = None
+        self.playing_until: float | None = None  # when a player that began at the first sound runs dry
         self._journal: Journal = {}
         self._fed: set[tuple[str, str]] = set()
         self._delivered: Counter[Hashable] = Counter()  # by output: samples, characters or pieces
@@ -166,10 +170,10 @@ class StageFlight(Flight):
 
     def _play(self, seconds: float) -> None:
         now = time.monotonic()
-        if self._playing_until is None or now > self._playing_until:
-            self.underruns += self._playing_until is not None
-            self._playing_until = now + PLAYER_BUFFER_SECONDS
-        self._playing_until += seconds
+        if self.playing_until is None or now > self.playing_until:
+            self.underruns += self.live and self.playing_until is not None
+            self.playing_until = now + PLAYER_BUFFER_SECONDS
+        self.playing_until += seconds
         self.audio_seconds += seconds
 
     def done(self) -> Done:

@@ -30,12 +30,14 @@ from omni.messages import (
     Journal,
     JournalPart,
     Message,
+    Priorities,
     Stepped,
     Tapped,
     extend_journal,
 )
 from omni.payload import Payload, join, size, unpack
-from omni.protocol import Stage, StageContext, StageSpec, Task
+from omni.protocol import ORDINARY, YIELDING, Stage, StageContext, StageSpec, Task
+from omni.runtime.threads import is_crowded
 from omni.trace import MAX_SPANS, Span
 
 Send = Callable[[Address, list[Message]], None]  # never blocks, and is done with the messages when it returns
@@ -93,6 +95,7 @@ class Host:
         self._handoffs = {"handoff_bytes": 0, "handoff_seconds": 0.0}  # of chunks from other stages, up to `deliver`
         self._step_timeout = context.config.step_timeout
         self._floor = -1
+        self._priorities: dict[int, int] = {}
         self._preparing_since: dict[int, float] = {}  # by thread
         self._busy_since: float | None = None
         self._running = True
@@ -132,6 +135,7 @@ class Host:
                 check_fit(self._spec, context.gpu_share, gpu_memory()[context.gpu_index])
             # Loaded here because OpenMP keeps a pool for each thread that uses it, and slows down with two.
             self._stage = self._spec.load(replace(context, size=self._spec.size))
+            self._crowded = is_crowded(context)
             self._prepares = type(self._stage).prepare is not Stage.prepare
             self.stats = self._measure()
         except BaseException as error:
@@ -148,7 +152,7 @@ class Host:
                 for _ in range(self._inbox.qsize()):
                     self._inbox.get()()
                 self._flush()  # an acceptance must not wait for the step
-                batch = self._stage.schedule([entry.task for entry in self._entries.values() if entry.opened])
+                batch = self._stage.schedule(self._open_tasks())
                 idle = not batch
                 if batch:
                     started = time.perf_counter()
@@ -163,8 +167,18 @@ class Host:
             log.exception("stage %s crashed", self._spec.name)
             on_crash(self, f"{type(error).__name__}: {error}")
 
+    def _open_tasks(self) -> list[Task]:
+        opened = [entry for entry in self._entries.values() if entry.opened]
+        for entry in opened:
+            entry.task.priority = self._priorities.get(entry.attempt, ORDINARY)
+            entry.task.can_wait = self._crowded and entry.task.priority == YIELDING
+        return sorted((entry.task for entry in opened), key=lambda task: -task.priority)
+
     def _receive_all(self, messages: Sequence[Message], arrived: float) -> None:
         for message in messages:
+            if isinstance(message, Priorities):
+                self._priorities = message.by_attempt
+                continue
             if isinstance(message, Floor):
                 self._floor = message.attempt
                 for old in [each for each in self._entries.values() if each.attempt <= self._floor]:

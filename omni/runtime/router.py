@@ -26,8 +26,10 @@ from omni.errors import (
 )
 from omni.events import Done, StepStats
 from omni.messages import Abort, Address, Chunk, Failed, Finished, Floor, Job, Message, Stepped
+from omni.request import Request
 from omni.runtime.balance import Balancer, prefixes
 from omni.runtime.flight import Flight, StageFlight
+from omni.runtime.pacing import Pacer
 from omni.runtime.supervisor import Supervisor
 from omni.stream import Stream
 
@@ -73,6 +75,7 @@ class Router:
         self._flights: dict[str, Flight] = {}  # oldest first
         self._attempts = itertools.count()
         self._balancer = Balancer()
+        self._pacer = Pacer()
         self._sticky = {address.stage for address in runtime.addresses if address.replica and address.stage in caching}
         self._draining = False
         self._closed = threading.Event()
@@ -98,15 +101,11 @@ class Router:
         return flight, self._admit(flight)
 
     def submit(
-        self,
-        request_id: str,
-        job: Job,
-        inputs: list[payload.Payload],
-        timeout: float | None = None,
-        nested: bool = False,
+        self, request_id: str, job: Job, inputs: list[payload.Payload], request: Request, nested: bool = False
     ) -> Stream:
         # Copied, since a replay may read them after the caller has changed its arrays.
-        flight = StageFlight(request_id, self._timeout(timeout), job, copy.deepcopy(inputs), nested)
+        timeout, live = self._timeout(request.timeout), request.live is not False
+        flight = StageFlight(request_id, timeout, job, copy.deepcopy(inputs), nested, live)
         flight.prefixes = prefixes(inputs[0].get("messages")) if self._sticky else []
         stream = self._admit(flight)
         self._dispatch()
@@ -132,7 +131,7 @@ class Router:
         """Start the requests that are in no stage, oldest first, as far as their stages can take them."""
         sends: list[tuple[Address, Chunk]] = []
         with self._lock:
-            flights = [flight for flight in self._flights.values() if isinstance(flight, StageFlight)]
+            flights = self._stage_flights()
             if not (waiting := [flight for flight in flights if flight.attempt < 0]):
                 return
             load = Counter(address for flight in flights for address in flight.unfinished)
@@ -146,8 +145,17 @@ class Router:
                     for address in chosen:
                         if address.stage in self._sticky:
                             self._balancer.remember(address, flight.prefixes)
+            self._pace()  # ahead of the chunks, or a stage would begin a request that is to yield
         for address, chunk in sends:
             self._runtime.send(address, [chunk])
+
+    def _stage_flights(self) -> list[StageFlight]:
+        return [flight for flight in self._flights.values() if isinstance(flight, StageFlight)]
+
+    def _pace(self) -> None:
+        with self._lock:
+            for address, priorities in self._pacer.news(self._stage_flights(), time.monotonic()):
+                self._runtime.send(address, [priorities])
 
     def _place(self, flight: StageFlight, load: Counter[Address], held: set[Address]) -> list[Address] | None:
         """A replica of each stage. `held` are those that a suspect has to itself, or is waiting to."""
@@ -194,6 +202,8 @@ class Router:
                     continue
                 if isinstance(message, Finished):
                     self.supervisor.finished(Address(message.source, flight.job.replicas[message.source]))
+                if self._pacer.relieved(flight, time.monotonic()):
+                    self._pace()
                 if flight.unfinished:
                     self.check_unread(flight)
                 else:
@@ -241,6 +251,7 @@ class Router:
         while not self._closed.wait(SWEEP_SECONDS):
             self._expire()
             self._dispatch()
+            self._pace()
 
     def _expire(self) -> None:
         with self._lock:

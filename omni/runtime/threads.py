@@ -3,6 +3,7 @@
 import os
 
 from omni.config import StageConfig
+from omni.protocol import StageContext
 
 MAX_DEFAULT_THREADS = 8  # a decode step is bound by memory, so more threads only add waiting
 
@@ -18,6 +19,14 @@ def wait_passively() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def thread_count(config: StageConfig, part: float) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return config.threads or min(max(1, int(cores * part)), MAX_DEFAULT_THREADS)
+    return config.threads or min(max(1, int(core_count() * part)), MAX_DEFAULT_THREADS)
+
+
+def is_crowded(context: StageContext) -> bool:
+    """Whether four such stages, a usual pipeline, would have to share cores."""
+    return context.device == "cpu" and 4 * context.threads > core_count()

@@ -51,10 +51,10 @@ class Codec(Stage):
         for task in tasks:
             if task.input_ended and task.state.done == len(task.state.frames):
                 task.finish()
-            elif (shape := self.shape(task)) is not None:
+            elif not task.can_wait and (shape := self.shape(task)) is not None:
                 shapes[task] = shape
         # A request that has not spoken yet goes first; it has only one such window, so none starves.
-        lead = min(shapes, key=lambda task: task.state.windows > 0, default=None)
+        lead = min(shapes, key=lambda task: (-task.priority, task.state.windows > 0), default=None)
         return [task for task in shapes if lead and shapes[task] == shapes[lead]][: self.context.config.max_batch]
 
     @torch.inference_mode()

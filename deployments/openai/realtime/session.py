@@ -206,7 +206,7 @@ class Session(Socket):
             request = voice.transcription_request(self.pipeline, clip, hints.language, hints.prompt)
             async with self._transcriber:
                 if voice.has_listener(self.pipeline):
-                    text = voice.words(await self.pipeline.agenerate(request))
+                    text = voice.words(await self.pipeline.agenerate(request, live=True))
                     del item.media[at]  # this thinker reads only the words, so no later turn pays for hearing them
                 else:
                     text = await self._ask_thinker(
@@ -233,7 +233,7 @@ class Session(Socket):
             while not self._calm.is_set():
                 await self._calm.wait()
             try:
-                self._aside = self.pipeline.astream(request)
+                self._aside = self.pipeline.astream(request, live=False)
                 async with self._aside as events:
                     return "".join([event.text async for event in events if isinstance(event, omni.TextDelta)]).strip()
             except omni.Cancelled:
