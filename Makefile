@@ -28,8 +28,11 @@ lint: .venv/.lite,dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# GGUF=FILE adds llama.cpp as the thinker's peer.
 bench: .venv/.lite,dev
-	$(BIN)/python -m benchmarks.lite
+	$(BIN)/python -m benchmarks.lite $(if $(GGUF),--gguf '$(GGUF)')
+	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.routes
 	$(BIN)/python -m benchmarks.scheduling
 	$(BIN)/python -m benchmarks.qwen

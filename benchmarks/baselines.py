@@ -1,28 +1,38 @@
 """What users would run without ray-omni: transformers `generate` and Piper, as they come."""
 
+import json
 import os
 import re
+import subprocess
 import threading
 import time
+from collections.abc import Sequence
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
+import numpy as np
+import soxr
 import torch
 import transformers
 from piper import PiperVoice
 
 from omni import Config, hub
+from omni.runtime.threads import core_count
 from stages.lite import graph, voices
 
 
 class Baselines:
     def __init__(self, max_tokens: int) -> None:
         transformers.logging.disable_progress_bar()
+        transformers.logging.set_verbosity_error()
         folder = hub.fetch_checkpoint(graph.THINKER)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         self.voice = PiperVoice.load(voices.configured(Config())["ljspeech"].fetch()[0])
         self.max_tokens = max_tokens
+        folder = hub.fetch_checkpoint(graph.LISTENER)
+        self.whisper = transformers.WhisperForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
+        self.processor = transformers.WhisperProcessor.from_pretrained(folder)
 
     def _generate(self, question: str, **options: object) -> list[int]:
         messages = [{"role": "user", "content": question}]
@@ -52,3 +62,32 @@ class Baselines:
         seconds = time.perf_counter() - start
         thread.join()
         return seconds
+
+    def speak(self, text: str) -> np.ndarray:
+        """Sentence by sentence, at 16 kHz."""
+        samples = np.concatenate([chunk.audio_float_array for chunk in self.voice.synthesize(text)])
+        return soxr.resample(samples, self.voice.config.sample_rate, 16_000)
+
+    def hear(self, samples: np.ndarray) -> str:
+        mel = self.processor(samples, sampling_rate=16_000, return_tensors="pt").input_features
+        # Told the language, which saves it a second pass of the encoder.
+        return self.processor.decode(self.whisper.generate(mel, language="en")[0], skip_special_tokens=True).strip()
+
+    def answer_aloud(self, samples: np.ndarray) -> tuple[str, float]:
+        """The transcript, and the seconds to the first audio."""
+        start = time.perf_counter()
+        question = self.hear(samples)
+        return question, time.perf_counter() - start + self.first_audio(question)
+
+    def sequential(self, questions: Sequence[str]) -> float:
+        """Seconds of audio per second, when each reply is written whole and then spoken."""
+        start = time.perf_counter()
+        samples = sum(len(self.speak(self.text(question)[0])) for question in questions)
+        return samples / 16_000 / (time.perf_counter() - start)
+
+
+def llama_cpp(gguf: str, tokens: int) -> float:
+    """Its decode steps per second, by its own benchmark."""
+    flags = ["-m", gguf, "-p", "0", "-n", str(tokens), "-r", "1", "-t", str(core_count()), "-o", "json"]
+    done = subprocess.run(["llama-bench", *flags], capture_output=True, check=True, timeout=300)
+    return json.loads(done.stdout)[0]["avg_ts"]

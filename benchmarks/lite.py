@@ -1,28 +1,35 @@
-"""`omni serve` over HTTP against the baselines, in one run: python -m benchmarks.lite
+"""`omni serve` over HTTP against the baselines, in one run: python -m benchmarks.lite [--gguf FILE]
 
 Server and baselines take turns question by question, so a noisy machine hits both alike.
 The server's processes are suspended during the baselines' turns.
 """
 
+import argparse
+import asyncio
 import base64
 import contextlib
 import json
+import shutil
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import httpx
 import psutil
 
-from deployments.bench.command import QUESTIONS
+from deployments.bench.command import QUESTIONS, run_bench
+from omni.media.decode import decode_audio
+from omni.media.encode import encode
+from tests.support import word_error_rate
 
 MAX_TOKENS = 64
 ROUNDS = 2
-BYTES_PER_SECOND = 2 * 24_000
 
 
 @contextlib.contextmanager
@@ -40,11 +47,11 @@ def suspended(processes: list[psutil.Process]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def server() -> Iterator[tuple[httpx.Client, psutil.Process, float]]:
+def server(*flags: str) -> Iterator[tuple[httpx.Client, psutil.Process, float]]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     start = time.perf_counter()
-    flags = ["--port", str(port), "--set", "thinker.prefix_cache=false"]  # the questions repeat
+    flags += ("--port", str(port), "--set", "thinker.prefix_cache=false")  # the questions repeat
     process = subprocess.Popen([Path(sys.executable).with_name("omni"), "serve", *flags])
     try:
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as client:
@@ -73,19 +80,18 @@ def ask_text(client: httpx.Client, question: str) -> tuple[str, float]:
     return text, chunk["usage"]["completion_tokens"] / (time.perf_counter() - start)
 
 
-def ask_speech(client: httpx.Client, content: object) -> tuple[float, float]:
-    """Seconds to the first audio, and the least sound in hand when more arrived, for a player with no buffer."""
-    start, first, received, margin = time.perf_counter(), None, 0.0, float("inf")
-    for chunk in chunks(client, body(content, modalities=["text", "audio"])):
-        if data := chunk["choices"][0]["delta"].get("audio", {}).get("data"):
-            now = time.perf_counter()
-            if first is None:
-                first = now
-            else:
-                margin = min(margin, first + received - now)
-            received += len(base64.b64decode(data)) / BYTES_PER_SECOND
-    assert first is not None
-    return first - start, margin
+def first_audio(client: httpx.Client, content: object) -> float:
+    start = time.perf_counter()
+    deltas = (chunk["choices"][0]["delta"] for chunk in chunks(client, body(content, modalities=["text", "audio"])))
+    return min(time.perf_counter() - start for delta in deltas if delta.get("audio", {}).get("data"))
+
+
+def load(client: httpx.Client, count: int, rate: float | None = None) -> dict:
+    """`omni bench`, with all at once or at a rate."""
+    fields = {"max_tokens": MAX_TOKENS}
+    summary = asyncio.run(run_bench(str(client.base_url), None, QUESTIONS, fields, count, count, rate, 120))
+    assert not summary["failed"], summary["errors"]
+    return summary
 
 
 def chunks(client: httpx.Client, request: dict[str, object]) -> Iterator[dict]:
@@ -94,44 +100,110 @@ def chunks(client: httpx.Client, request: dict[str, object]) -> Iterator[dict]:
         yield from (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
 
 
-def spoken_question(client: httpx.Client) -> list[dict[str, object]]:
-    reply = client.post("/v1/chat/completions", json=body(QUESTIONS[2], modalities=["text", "audio"])).json()
-    data = reply["choices"][0]["message"]["audio"]["data"]
-    return [{"type": "input_audio", "input_audio": {"data": data, "format": "wav"}}]
+def report(name: str, pairs: list[tuple[float, float]], unit: str, target: str) -> None:
+    """Each pair is a baseline's figure and ours."""
+    theirs, ours = map(median, zip(*pairs, strict=True))
+    ratio = theirs / ours if unit == "s" else ours / theirs
+    print(f"{name:22}{ours:.2f} {unit} against {theirs:.2f}: {ratio:.2f}x ({target})", flush=True)
+
+
+class Contest:
+    def __init__(self, client: httpx.Client, processes: list[psutil.Process]) -> None:
+        from benchmarks.baselines import Baselines
+
+        self.client, self.processes, self.baselines = client, processes, Baselines(MAX_TOKENS)
+        self.theirs(self.baselines.answer_aloud, self.baselines.speak("Hello!"))
+
+    def theirs(self, function: Callable[..., Any], *arguments: object) -> Any:
+        with suspended(self.processes):
+            return function(*arguments)
+
+    def thinker(self, gguf: str | None) -> None:
+        from benchmarks.baselines import llama_cpp
+
+        rates, peers, same = [], [], 0
+        for question in QUESTIONS:
+            (text, rate), (our_text, our_rate) = (
+                self.theirs(self.baselines.text, question),
+                ask_text(self.client, question),
+            )
+            rates.append((rate, our_rate))
+            peers += [(self.theirs(llama_cpp, gguf, MAX_TOKENS), our_rate)] if gguf else []
+            same += text == our_text
+        report("thinker", rates, "tokens/s", f"target 2.4x; same text in {same} of {len(rates)}")
+        if peers:
+            report("... and llama.cpp", peers, "tokens/s", "which reads no prompt")
+
+    def text_question(self) -> None:
+        pairs = [
+            (self.theirs(self.baselines.first_audio, question), first_audio(self.client, question))
+            for question in QUESTIONS * ROUNDS
+        ]
+        report("first audio, text", pairs, "s", "target 3.5x")
+
+    def spoken_question(self) -> None:
+        pairs, same = [], 0
+        for question in QUESTIONS:
+            file = encode(self.baselines.speak(question), 16_000, "wav")
+            heard, seconds = self.theirs(self.baselines.answer_aloud, decode_audio(file, 16_000, 30, "question"))
+            part = {"type": "input_audio", "input_audio": {"data": base64.b64encode(file).decode(), "format": "wav"}}
+            pairs.append((seconds, first_audio(self.client, [part])))
+            same += heard == self.client.post("/v1/audio/transcriptions", files={"file": file}).json()["text"]
+        report("first audio, spoken", pairs, "s", f"target 2.5x; same transcript in {same} of {len(pairs)}")
+
+    def throughput(self) -> None:
+        pairs = [
+            (self.theirs(self.baselines.sequential, half), load(self.client, 8)["audio_per_second"])
+            for half in (QUESTIONS[:4], QUESTIONS[4:]) * ROUNDS
+        ]
+        report("8 at once", pairs, "s of audio/s", "target 3x")
+
+    def read_back(self) -> None:
+        said, ours, theirs = [], [], []
+        for question in QUESTIONS * ROUNDS:
+            reply = self.client.post("/v1/chat/completions", json=body(question, modalities=["text", "audio"]))
+            audio = reply.json()["choices"][0]["message"]["audio"]
+            said.append(audio["transcript"])
+            ours.append(self.baselines.hear(decode_audio(base64.b64decode(audio["data"]), 16_000, 60, "reply")))
+            theirs.append(self.baselines.hear(self.baselines.speak(said[-1])))
+        rates = [100 * word_error_rate(" ".join(said), " ".join(heard)) for heard in (ours, theirs)]
+        print(f"{'word error rate':22}{rates[0]:.1f}% against {rates[1]:.1f}% (target: within 2 points)")
+
+
+def listeners(client: httpx.Client) -> None:
+    for count in (8, 8, 8, 16):
+        summary = load(client, count, rate=1)
+        gaps, late = summary["replies_with_gaps"], summary["first_audio"]["p95"]
+        print(f"{count:2} listeners 1 s apart: {gaps} with gaps, p95 first audio {late:.2f} s (target: 8, 0, 1.5 s)")
+
+
+def memory(client: httpx.Client, processes: list[psutil.Process]) -> None:
+    """Before the baselines load, since PSS would charge them with a share of the libraries."""
+    sizes = []
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(load, client, 8)
+        while wait([running], 2).not_done:
+            sizes.append(sum(each.memory_full_info().pss for each in processes) / 1e9)
+    print(f"{'memory, 8 streams':22}{max(sizes):.2f} GB PSS in {len(processes)} processes (target 4 GB)", flush=True)
 
 
 def main() -> None:
-    rows = []
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gguf", help="the thinker as a GGUF file, to run llama.cpp's llama-bench on")
+    gguf = parser.parse_args().gguf
+    if gguf and not (shutil.which("llama-bench") and Path(gguf).is_file()):
+        parser.error("--gguf needs an existing file, and llama-bench on the PATH")
     with server() as (client, process, ready):
-        spoken = spoken_question(client)
-        from_speech = median(ask_speech(client, spoken)[0] for _ in range(3))
-        for question in QUESTIONS:
-            ask_speech(client, question)
-        # Before the baselines load, since PSS would charge them with a share of the libraries.
+        print(f"{'ready':22}{ready:.1f} s")
         processes = [process, *process.children(recursive=True)]
-        memory = sum(each.memory_full_info().pss for each in processes) / 1e9
-
-        from benchmarks.baselines import Baselines
-
-        baselines = Baselines(MAX_TOKENS)
-        baselines.first_audio("Hello!")
-        for question in QUESTIONS * ROUNDS:
-            with suspended(processes):
-                text, rate = baselines.text(question)
-            our_text, our_rate = ask_text(client, question)
-            with suspended(processes):
-                first = baselines.first_audio(question)
-            rows.append((rate, our_rate, first, *ask_speech(client, question), text == our_text))
-
-    *columns, margins, same = zip(*rows, strict=True)
-    rate, our_rate, first, our_first = map(median, columns)
-    print(f"thinker       {our_rate:.1f} tokens/s against {rate:.1f}: {our_rate / rate:.2f}x (target 2x)")
-    print(f"same text     {sum(same)} of {len(same)} replies")
-    print(f"first audio   {our_first:.2f} s against {first:.2f} s: {first / our_first:.2f}x sooner (target 1.7x)")
-    print(f"gaps          {sum(m < 0 for m in margins)} of {len(margins)} replies; least in hand {min(margins):.2f} s")
-    print(f"spoken input  first audio {from_speech:.2f} s")
-    print(f"memory        {memory:.2f} GB PSS in {len(processes)} processes (target 4 GB)")
-    print(f"ready         {ready:.1f} s (target 45 s)")
+        memory(client, processes)
+        listeners(client)
+        contest = Contest(client, processes)
+        contest.thinker(gguf)
+        contest.text_question()
+        contest.spoken_question()
+        contest.throughput()
+        contest.read_back()
 
 
 if __name__ == "__main__":

@@ -14,10 +14,12 @@ from tokenizers import Tokenizer
 
 from omni import InvalidRequest, Stage, StageContext, Task
 from omni.engine.autoregressive import set_up_torch
+from omni.engine.weights import Weights
 from omni.errors import quote
 from omni.media.decode import decode_audio
 from omni.payload import Payload
 from stages.lite.graph import ListenerSampling
+from stages.lite.whisper import Whisper
 
 RATE = 16_000
 WINDOW = 30 * RATE
@@ -44,15 +46,14 @@ class Listener(Stage):
     def __init__(self, context: StageContext, folder: Path, max_seconds: float) -> None:
         super().__init__(context)
         self.max_seconds = max_seconds
-        self.device, self.dtype = set_up_torch(context)
-        transformers.logging.disable_progress_bar()
-        whisper = transformers.WhisperForConditionalGeneration
-        self.model = whisper.from_pretrained(folder, dtype=self.dtype).to(self.device).eval()
+        self.device, dtype = set_up_torch(context)
+        self.config = transformers.AutoConfig.from_pretrained(folder)
+        self.model = Whisper(self.config, Weights(folder, self.device), dtype)
         self.features = transformers.WhisperFeatureExtractor.from_pretrained(folder)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         self._literal = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
         self._literal.encode_special_tokens = True
-        self.rules = self.model.generation_config
+        self.rules: Any = transformers.GenerationConfig.from_pretrained(folder)
         self._transcribe(np.zeros(RATE // 10, np.float32))
 
     def prepare(self, task: Task, inputs: Payload) -> Payload:
@@ -96,18 +97,8 @@ class Listener(Stage):
     ) -> str:
         """Greedy decoding. It is our own loop because `generate` does not tell how likely silence was."""
         mel = self.features(samples, sampling_rate=RATE, return_tensors="pt").input_features
-        heard = self.model.model.encoder(mel.to(self.device, self.dtype)).last_hidden_state
-        cache = None
-
-        def logits_after(*tokens: int) -> torch.Tensor:
-            nonlocal cache
-            ids = torch.tensor([tokens], device=self.device)
-            out = self.model.model.decoder(ids, encoder_hidden_states=heard, cache=cache, use_cache=True)
-            cache = out.cache
-            return self.model.proj_out(out.last_hidden_state[0, -1]).float()
-
-        rules = self.rules
-        first = logits_after(*context, rules.decoder_start_token_id)
+        logits_after, rules = self.model.hear(mel[0]), self.rules
+        first = logits_after([*context, rules.decoder_start_token_id])
         no_speech = float(first.softmax(0)[rules.no_timestamps_token_id - 1])  # the token just before it
         feed = [rules.no_timestamps_token_id]
         if getattr(rules, "is_multilingual", False):
@@ -116,11 +107,11 @@ class Listener(Stage):
         tokens: list[int] = []
         scores: list[float] = []
         # Whisper can loop; no language needs this many tokens a second.
-        for _ in range(min(16 + 20 * len(samples) // RATE, self.model.config.max_target_positions - 5 - len(context))):
-            logits = logits_after(*feed)
+        for _ in range(min(16 + 20 * len(samples) // RATE, self.config.max_target_positions - 5 - len(context))):
+            logits = logits_after(feed)
             logits[rules.eos_token_id + 1 :] = -torch.inf  # control tokens and timestamps
             logits[
-                list(rules.suppress_tokens or ()) + ([] if tokens else list(rules.begin_suppress_tokens or ()))
+                [*(rules.suppress_tokens or ()), *(() if tokens else rules.begin_suppress_tokens or ())]
             ] = -torch.inf
             feed = [int(logits.argmax())]
             scores.append(float(logits.log_softmax(0)[feed[0]]))

@@ -1,0 +1,105 @@
+"""Whisper's network on the engine's packed products. It gives transformers' logits in about half the time."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from omni.engine.layers import Function, fused, linear
+from omni.engine.weights import Weights
+
+
+class Whisper:
+    def __init__(self, config: Any, weights: Weights, dtype: torch.dtype) -> None:
+        def take(name: str) -> Tensor:
+            return weights.take(f"model.{name}", dtype)
+
+        self._convolutions = [(take(f"encoder.conv{n}.weight"), take(f"encoder.conv{n}.bias"), n) for n in (1, 2)]
+        self._frames, self._places = take("encoder.embed_positions.weight"), take("decoder.embed_positions.weight")
+        self._encoder = [
+            _Layer(weights, dtype, f"model.encoder.layers.{i}.", config.encoder_attention_heads)
+            for i in range(config.encoder_layers)
+        ]
+        self._decoder = [
+            _DecoderLayer(weights, dtype, f"model.decoder.layers.{i}.", config.decoder_attention_heads)
+            for i in range(config.decoder_layers)
+        ]
+        self._encoder_norm = _norm(weights, dtype, "model.encoder.layer_norm")
+        self._decoder_norm = _norm(weights, dtype, "model.decoder.layer_norm")
+        table = weights.take("model.decoder.embed_tokens.weight")
+        self._head = linear(weights.take("proj_out.weight") if "proj_out.weight" in weights else table, None, dtype)
+        self._table = table.half() if torch.equal(table.half().to(table.dtype), table) else table
+
+    def hear(self, mel: Tensor) -> Callable[[Sequence[int]], Tensor]:
+        """mel [bins, 3000]. Returns a function that appends tokens to the transcript and gives the next logits.
+
+        The padding is encoded too: cutting it off, or thinning it out, changes some transcripts.
+        """
+        x = mel.to(self._frames)
+        for weight, bias, stride in self._convolutions:
+            x = F.gelu(F.conv1d(x, weight, bias, stride, padding=1))
+        x = self._frames + x.T  # [1500, width]
+        for layer in self._encoder:
+            x = layer.feed(layer.attend(x, *layer.project(x)))
+        return partial(self._decode, self._encoder_norm(x), [])
+
+    def _decode(self, heard: Tensor, cache: list[tuple[Tensor, Tensor]], tokens: Sequence[int]) -> Tensor:
+        past, before = list(cache), cache[0][0].shape[2] if cache else 0
+        x = self._table[list(tokens)].to(heard.dtype) + self._places[before : before + len(tokens)]
+        mask = torch.ones(len(tokens), before + len(tokens), dtype=torch.bool, device=x.device).tril_(before)
+        cache.clear()
+        for i, layer in enumerate(self._decoder):
+            query, key, value = layer.project(x)
+            if past:
+                key, value = torch.cat([past[i][0], key], 2), torch.cat([past[i][1], value], 2)
+            cache.append((key, value))
+            x = layer.feed(layer.listen(layer.attend(x, query, key, value, mask), heard))
+        return self._head(self._decoder_norm(x[-1:]))[0].float()
+
+
+class _Layer:
+    def __init__(self, weights: Weights, dtype: torch.dtype, prefix: str, heads: int) -> None:
+        self._heads = heads
+        self._attention_norm = _norm(weights, dtype, f"{prefix}self_attn_layer_norm")
+        self._qkv = [fused(weights, dtype, f"{prefix}self_attn.{name}_proj") for name in "qkv"]
+        self._out = fused(weights, dtype, f"{prefix}self_attn.out_proj")
+        self._feed_norm = _norm(weights, dtype, f"{prefix}final_layer_norm")
+        self._up, self._down = (fused(weights, dtype, f"{prefix}fc{n}") for n in (1, 2))
+
+    def project(self, x: Tensor) -> list[Tensor]:
+        """Queries, keys and values, each [1, heads, rows, dim]."""
+        x = self._attention_norm(x)
+        return [product(x).view(1, len(x), self._heads, -1).transpose(1, 2) for product in self._qkv]
+
+    def attend(self, x: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self._out(F.scaled_dot_product_attention(query, key, value, mask)[0].transpose(0, 1).flatten(1)).add_(x)
+
+    def feed(self, x: Tensor) -> Tensor:
+        return self._down(F.gelu(self._up(self._feed_norm(x)))).add_(x)
+
+
+class _DecoderLayer(_Layer):
+    def __init__(self, weights: Weights, dtype: torch.dtype, prefix: str, heads: int) -> None:
+        super().__init__(weights, dtype, prefix, heads)
+        prefix += "encoder_attn"
+        self._cross_norm = _norm(weights, dtype, f"{prefix}_layer_norm")
+        self._cross_query, self._cross_out = (fused(weights, dtype, f"{prefix}.{name}_proj") for name in ("q", "out"))
+        self._keys, self._values = (  # each [heads, dim, width]
+            weights.take(f"{prefix}.{name}_proj.weight", dtype).unflatten(0, (heads, -1)) for name in "kv"
+        )
+        self._value_bias = weights.take(f"{prefix}.v_proj.bias", dtype)
+
+    def listen(self, x: Tensor, heard: Tensor) -> Tensor:
+        """Attend to the sound. Its projections are applied to the few queries and results, not to its 1,500 frames."""
+        query = self._cross_query(self._cross_norm(x)).view(len(x), self._heads, -1).transpose(0, 1)
+        scores = (query * query.shape[2] ** -0.5) @ self._keys @ heard.T  # [heads, rows, frames]
+        out = scores.softmax(-1) @ heard @ self._values.mT
+        return self._cross_out(out.transpose(0, 1).flatten(1) + self._value_bias).add_(x)
+
+
+def _norm(weights: Weights, dtype: torch.dtype, name: str) -> Function:
+    weight, bias = weights.take(f"{name}.weight", dtype), weights.take(f"{name}.bias", dtype)
+    return lambda x: F.layer_norm(x, weight.shape, weight, bias)
