@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omni.engine.scheduler import Scheduler, Sequence
+from omni.engine.scheduler import MAX_OVERTAKEN, Scheduler, Sequence
 
 SIZE = 4
 
@@ -22,9 +22,10 @@ class Simulation:
     def __init__(self, scheduler):
         self.scheduler, self.slots, self.tokens = scheduler, {}, {}
 
-    def add(self, topic, prompt, reply, width):
+    def add(self, topic, prompt, reply, width, priority=0):
         lanes = {lane: [] for lane in range(width)} if width > 1 else {}
         sequence = Sequence(limit=prompt + reply, known=prompt, fork=(prompt - 1) // SIZE * SIZE, lanes=lanes)
+        sequence.priority = priority
         tokens = {lane: [row // 6 and topic for row in range(prompt)] + [10 + lane] * reply for lane in range(width)}
         sequence.content = lambda rows: bytes(tokens[0][rows.start : rows.stop])
         try:
@@ -38,7 +39,7 @@ class Simulation:
         del self.tokens[sequence]
 
     def step(self):
-        scheduler, oldest = self.scheduler, next(iter(self.tokens))
+        scheduler, oldest = self.scheduler, next(iter(self.scheduler.running or self.tokens))
         before = oldest.computed
         batch, spans = advance(scheduler)
         assert batch and oldest.computed >= before
@@ -60,7 +61,9 @@ class Simulation:
                 self.remove(sequence)
 
 
-ARRIVAL = st.tuples(st.integers(1, 2), st.integers(1, 20), st.integers(0, 12), st.sampled_from([1, 1, 1, 2, 3]))
+ARRIVAL = st.tuples(
+    st.integers(1, 2), st.integers(1, 20), st.integers(0, 12), st.sampled_from([1, 1, 1, 2, 3]), st.integers(-1, 1)
+)
 
 
 @settings(max_examples=400)
@@ -128,3 +131,24 @@ def test_a_short_prompt_does_not_wait_for_all_of_a_long_one():
 def test_what_can_never_fit_is_refused():
     with pytest.raises(ValueError, match="never fit"):
         Scheduler(2, 4, 1, 8).add(Sequence(limit=9))
+
+
+def test_those_that_yield_decode_beside_an_urgent_one_but_read_no_prompt():
+    scheduler = Scheduler(99, 4, 8, 64)
+    rider, prompt = Sequence(limit=9, known=1, priority=-1), Sequence(limit=9, known=5, priority=-1)
+    urgent = Sequence(limit=9, known=3, priority=1)
+    for sequence in (rider, prompt, urgent):
+        scheduler.add(sequence)
+    assert advance(scheduler)[0] == [rider, urgent]
+    scheduler.remove(urgent)
+    assert advance(scheduler)[0] == [rider, prompt]
+
+
+def test_the_first_in_line_is_overtaken_only_so_often():
+    scheduler, patient, order = Scheduler(1, 4, 8, 8), Sequence(limit=4, known=1, priority=-1), []
+    scheduler.add(patient)
+    for _ in range(20):
+        scheduler.add(Sequence(limit=4, known=1, priority=1))
+        order += scheduler.schedule()
+        scheduler.remove(order[-1])
+    assert order.index(patient) == MAX_OVERTAKEN

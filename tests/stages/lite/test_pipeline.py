@@ -2,7 +2,10 @@
 
 import numpy as np
 import pytest
+import soxr
+import torch
 from piper import PiperVoice, SynthesisConfig
+from transformers import WhisperForConditionalGeneration
 
 import omni
 from omni import hub
@@ -36,6 +39,19 @@ def test_a_spoken_question_gets_a_spoken_correct_answer(lite, question):
 def test_whisper_reads_the_reply_back(lite, voice):
     reply = lite.generate("Why is the sky blue?", max_tokens=48, voice=voice, seed=0)
     assert word_error_rate(reply.text, hear(lite, reply.audio)) < 0.15
+
+
+@torch.inference_mode()
+def test_the_listeners_logits_equal_transformers(lite, question):
+    listener = lite._runtime._hosts["listener", 0]._stage
+    samples = soxr.resample(question.samples, question.sample_rate, 16_000)
+    mel = listener.features(samples, sampling_rate=16_000, return_tensors="pt").input_features
+    tokens = listener.tokenizer(" What is the capital of France?").input_ids
+    model = WhisperForConditionalGeneration.from_pretrained(hub.fetch_checkpoint(graph.LISTENER), dtype=torch.float32)
+    expected = model(mel, decoder_input_ids=torch.tensor([tokens])).logits[0]
+    logits_after = listener.model.hear(mel[0])
+    for start, stop in [(0, 2), (2, 3), (3, 6), (6, 7)]:
+        torch.testing.assert_close(logits_after(tokens[start:stop]), expected[stop - 1], atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("prompt", ["Why is the sky blue?", f"Summarise this: {STORY} {STORY}"], ids=["short", "long"])

@@ -1,0 +1,96 @@
+import threading
+import time
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import omni
+from omni.admission import admit
+from omni.messages import Address
+from omni.request import as_request
+from omni.runtime import threads
+from omni.runtime.flight import StageFlight
+from omni.runtime.pacing import Pacer
+from tests import toys
+from tests.support import eventually
+
+THINKER = Address("thinker")
+
+
+def flight(attempt, in_hand=None, live=True, modalities=None, timeout=900):
+    """As it stands at the time 0."""
+    job, inputs = admit(as_request("1", modalities=modalities), toys.graph, omni.Config())
+    made = StageFlight(str(attempt), timeout, job, inputs, False, live)
+    made.start(attempt, dict.fromkeys(job.route.stages, 0), False)
+    made.started, made.playing_until = 0, in_hand
+    return made
+
+
+def told(pacer, flights, now):
+    return {address: message.by_attempt for address, message in pacer.news(flights, now)}
+
+
+def test_who_goes_first_and_who_yields():
+    pacer, text = Pacer(), flight(4, modalities=["text"])
+    text.first["text"] = 0.1
+    flights = [flight(0), flight(1, 1.0), flight(2, 9.0), flight(3, live=False), text, flight(5, 9.0, timeout=0.1)]
+    news = told(pacer, flights, 0.1)
+    assert news[THINKER] == {0: 1, 1: 1, 2: -1, 3: -1, 4: 0, 5: 0} and 4 not in news[Address("codec")]
+    assert told(pacer, flights, 0.2) == {}
+    assert told(pacer, flights[2:5], 0.3)[THINKER] == {2: 0, 3: 0, 4: 0}
+    assert told(pacer, flights[2:5], 7.5)[THINKER] == {2: 1, 3: -1, 4: 0}
+
+
+def test_one_request_or_a_batch_alone_costs_no_message():
+    assert not Pacer().news([flight(0)], 0) and not Pacer().news([flight(n, live=False) for n in range(3)], 0)
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=30))
+def test_a_whole_reply_gets_its_share_however_listeners_come_and_go(pattern):
+    pacer, whole, listener, priority, yielded = Pacer(), flight(0, live=False), flight(1), 0, []
+    for tick in range(400):
+        present = [whole, listener] if pattern[tick % len(pattern)] else [whole]
+        priority = told(pacer, present, tick / 10).get(THINKER, {0: priority})[0]
+        yielded.append(priority < 0)
+    assert np.mean(yielded) < 0.85 and "1" * 23 not in "".join(str(int(each)) for each in yielded)
+
+
+@pytest.mark.parametrize(("cores", "rests"), [(2, True), (64, False)])
+def test_a_stream_far_ahead_leaves_shared_cores_to_one_that_has_not_spoken(monkeypatch, cores, rests):
+    monkeypatch.setattr(threads, "core_count", lambda: cores)
+    go, steps = threading.Event(), []
+
+    @omni.stage(inputs={"wait": "any"}, outputs={"seconds": "any"})
+    def thinker(wait):
+        go.wait(20 * wait)
+        return 0.1 if wait else 600
+
+    @omni.stage(inputs={"seconds": "any"}, outputs={"audio": "audio"})
+    def codec(seconds):
+        for _ in range(3000 if seconds > 1 else 1):
+            steps.append(seconds)
+            time.sleep(0.01)
+            yield {"audio": {"samples": np.zeros(int(10 * seconds), np.float32), "sample_rate": 10}}
+
+    with omni.Pipeline(omni.Graph([thinker, codec]), runtime="local") as pipeline:
+        ahead = pipeline.stream(inputs={"wait": 0})
+        next(ahead)
+        new, before = pipeline.stream(inputs={"wait": 1}), len(steps)
+        time.sleep(0.5)
+        assert (len(steps) <= before + 1) == rests
+        go.set()
+        assert isinstance(list(new)[-1], omni.Done)
+        eventually(lambda: steps[-1] == 600)
+
+
+def test_a_listener_overtakes_whole_replies_in_a_stage(runtime):
+    with omni.Pipeline(toys.graph, runtime=runtime) as pipeline:
+        others = [pipeline.stream("1000 0.01", live=False, trace=True) for _ in range(8)]
+        for stream in others:
+            next(stream)
+        before = pipeline.stats()["stages"][0]["steps"]
+        with pipeline.stream("10") as events:
+            list(events)
+        assert pipeline.stats()["stages"][0]["steps"] - before < 60  # in turns it would be 9 for each of its 11
