@@ -14,7 +14,7 @@ from omni.payload import Payload, pack
 from omni.ports import Port
 from omni.sampling import Sampling
 
-URGENT, ORDINARY, YIELDING = 1, 0, -1
+CRITICAL, URGENT, ORDINARY, YIELDING = 2, 1, 0, -1
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,8 @@ class Task:
     input_ended: bool = False
     state: Any = None  # the stage's own
     priority: int = ORDINARY  # kept up to date by the front, which knows what each listener has left to hear
-    can_wait: bool = False  # whether a step for it alone would take cores from urgent work in other stages
+    crowded: bool = False  # whether this stage's threads take cores that other stages need
+    feeds: bool = False  # whether another stage works on its output meanwhile
     # By lane. A stage whose choices might come out differently a second time appends them to `journal` as it emits.
     # After a failure the request starts over with them in `replay`, which the stage must then follow.
     journal: defaultdict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
@@ -59,6 +60,11 @@ class Task:
     # What the running step has produced. The host sends it if the step succeeds, and discards it if not.
     emitted: list[Payload] = field(default_factory=list)
     outcome: dict[str, Any] | BaseException | None = None
+
+    @property
+    def can_wait(self) -> bool:
+        """Whether a step for it alone would slow urgent work in another stage."""
+        return self.crowded and self.priority == YIELDING
 
     def emit(self, /, **values: Any) -> None:
         """Send one chunk. Its arrays and tensors must not change until the step returns."""

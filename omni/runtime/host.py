@@ -36,7 +36,7 @@ from omni.messages import (
     extend_journal,
 )
 from omni.payload import Payload, join, size, unpack
-from omni.protocol import ORDINARY, YIELDING, Stage, StageContext, StageSpec, Task
+from omni.protocol import ORDINARY, Stage, StageContext, StageSpec, Task
 from omni.runtime.threads import is_crowded
 from omni.trace import MAX_SPANS, Span
 
@@ -171,7 +171,6 @@ class Host:
         opened = [entry for entry in self._entries.values() if entry.opened]
         for entry in opened:
             entry.task.priority = self._priorities.get(entry.attempt, ORDINARY)
-            entry.task.can_wait = self._crowded and entry.task.priority == YIELDING
         return sorted((entry.task for entry in opened), key=lambda task: -task.priority)
 
     def _receive_all(self, messages: Sequence[Message], arrived: float) -> None:
@@ -235,6 +234,7 @@ class Host:
         seed = sampling.pop("seed", None)
         wanted = frozenset().union(*job.route.targets(name).values())
         task = Task(chunk.request_id, name, job.seed if seed is None else seed, job.voice, sampling, wanted, outputs)
+        task.crowded, task.feeds = self._crowded, bool(job.route.targets(name).keys() - {FRONT})
         task.replay = {lane: values for (stage, lane), values in job.replay.items() if stage == name}
         return _Entry(task, chunk.attempt, job, dict.fromkeys(job.route.sources(name), 0))
 

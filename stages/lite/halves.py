@@ -17,6 +17,7 @@ from onnx.utils import Extractor
 from piper import PiperConfig, PiperVoice
 
 from omni import ConfigError, StageContext
+from stages.lite.planar import make_planar
 
 _NOISE_POOL = 131_071  # a prime, so that a draw longer than this does not repeat in step with its channels
 _FIRST_VOCODER_WEIGHT = "dec.conv_pre.weight"
@@ -63,6 +64,7 @@ class CodecHalf:
         self.reach, self.hop = _geometry(half.graph, self._cut)
         self.channels = next(w.dims[1] for w in half.graph.initializer if w.name == _FIRST_VOCODER_WEIGHT)
         self.sample_rate: int = settings["audio"]["sample_rate"]
+        make_planar(half.graph)
         self._session = _session(half, context)
 
     def samples(self, latents: NDArray[np.float32], start: int, stop: int) -> NDArray[np.float32]:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import regex
 
 FIRST_LIMIT = 64  # characters before speech starts even without a clause
+FIRST_JOINT = 15  # characters before speech may start at a joint
 MIN_LIMIT, MAX_LIMIT = 32, 280
-# Text is written many times faster than it is spoken. A phrase at most this many times as long as
+# Also under load, text is written several times faster than it is spoken. A phrase at most this many times as long as
 # all before it is ready before they have been played.
-GROWTH = 4
+GROWTH = 2
 CLAUSES_UNTIL = 48  # characters; after them whole sentences are spoken, which sounds better
 
 _ABBREVIATION = regex.compile(
@@ -23,6 +24,10 @@ _LIST_NUMBER = regex.compile(r"(?:^|\n)[\s>#*_]*\d{1,3}$")
 _BREAK = regex.compile(
     r"""(?P<mark>[.!?…]+|[,;:])["'”’)\]*_`]*[^\S\n]+(?=(?P<next>\S))|(?P<mark>—) ?(?=\w)|(?P<hard>[\n。！？；])"""
 )
+# Before these words a speaker may draw breath.
+_JOINT = regex.compile(
+    r"(?<=\p{L}) (?=(?:and|but|or|yet|so|because|that|which|who|when|where|while|if|to|for|with|by|from) )"
+)
 _OPEN_ADDRESS = regex.compile(r"\]\([^)\s]*\Z")
 _WORD = regex.compile(r"[\p{L}\p{N}]")
 
@@ -36,7 +41,7 @@ class Phrase:
 
 
 class Phraser:
-    """A cut depends only on the text up to the character after it, so never on how the text arrived."""
+    """A cut depends only on the text up to the word after it, and never on how the text arrived."""
 
     def __init__(self) -> None:
         self._text = ""  # not yet cut
@@ -62,8 +67,11 @@ class Phraser:
         return phrase
 
     def _find_cut(self, text: str, limit: int) -> int:
-        clause = 0
+        clause, joints = 0, [found.end() for found in _JOINT.finditer(text, FIRST_JOINT)]
+        early = joints[0] if joints and not self._spoken else None
         for found in _BREAK.finditer(text):
+            if early and found.start() >= early:
+                break
             before, mark = text[: found.start()], found["mark"]
             if found["hard"]:
                 return int(found.end())
@@ -73,9 +81,9 @@ class Phraser:
                     return int(clause)
             elif _ends_sentence(before, mark, found["next"]):
                 return int(found.end())
-        if len(text) <= limit:
-            return 0
-        return clause or text.rfind(" ", 0, limit) + 1 or limit
+        if early or len(text) <= limit:
+            return early or 0
+        return clause or max(joints, default=0) or text.rfind(" ", 0, limit) + 1 or limit
 
 
 def _ends_sentence(before: str, mark: str, following: str) -> bool:

@@ -35,9 +35,9 @@ def told(pacer, flights, now):
 def test_who_goes_first_and_who_yields():
     pacer, text = Pacer(), flight(4, modalities=["text"])
     text.first["text"] = 0.1
-    flights = [flight(0), flight(1, 1.0), flight(2, 9.0), flight(3, live=False), text, flight(5, 9.0, timeout=0.1)]
+    flights = [flight(0), flight(1, 1.5), flight(2, 9.0), flight(3, live=False), text, flight(5, 9.0, timeout=0.1)]
     news = told(pacer, flights, 0.1)
-    assert news[THINKER] == {0: 1, 1: 1, 2: -1, 3: -1, 4: 0, 5: 0} and 4 not in news[Address("codec")]
+    assert news[THINKER] == {0: 2, 1: 1, 2: -1, 3: -1, 4: 0, 5: 0} and 4 not in news[Address("codec")]
     assert told(pacer, flights, 0.2) == {}
     assert told(pacer, flights[2:5], 0.3)[THINKER] == {2: 0, 3: 0, 4: 0}
     assert told(pacer, flights[2:5], 7.5)[THINKER] == {2: 1, 3: -1, 4: 0}

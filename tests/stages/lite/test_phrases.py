@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from stages.lite.phrases import MAX_LIMIT, Phraser, speakable
 
-OPENING = "This opening sentence is long enough to be past the start. "
+OPENING = "This opening sentence has enough words in it before its end. "
 
 
 def cut(pieces):
@@ -29,6 +29,11 @@ def test_speech_starts_at_the_first_clause_and_goes_on_by_sentences():
         "Do they?",
         "Yes.",
     ]
+
+
+def test_without_a_clause_speech_starts_at_a_joint_and_a_long_phrase_ends_at_one():
+    text = "Salt and pepper are tasty because they wake the tongue and make any plain dish seem far richer."
+    assert heard(text) == ["Salt and pepper are tasty", "because they wake the tongue", text[text.index("and make") :]]
 
 
 @pytest.mark.parametrize(
@@ -68,6 +73,8 @@ def test_markdown_and_emoji_are_not_read(text, words):
 
 fragments = [
     "Dr",
+    " and ",
+    "some more words",
     "word",
     "Word",
     "3",
