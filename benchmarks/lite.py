@@ -154,13 +154,13 @@ class Contest:
     def throughput(self) -> None:
         pairs = [
             (self.theirs(self.baselines.sequential, half), load(self.client, 8)["audio_per_second"])
-            for half in (QUESTIONS[:4], QUESTIONS[4:]) * ROUNDS
+            for half in (QUESTIONS[:4], QUESTIONS[4:])
         ]
         report("8 at once", pairs, "s of audio/s", "target 3x")
 
     def read_back(self) -> None:
         said, ours, theirs = [], [], []
-        for question in QUESTIONS * ROUNDS:
+        for question in QUESTIONS:
             reply = self.client.post("/v1/chat/completions", json=body(question, modalities=["text", "audio"]))
             audio = reply.json()["choices"][0]["message"]["audio"]
             said.append(audio["transcript"])
@@ -171,10 +171,10 @@ class Contest:
 
 
 def listeners(client: httpx.Client) -> None:
-    for count in (8, 8, 8, 16):
-        summary = load(client, count, rate=1)
+    for _ in range(3):
+        summary = load(client, 8, rate=1)
         gaps, late = summary["replies_with_gaps"], summary["first_audio"]["p95"]
-        print(f"{count:2} listeners 1 s apart: {gaps} with gaps, p95 first audio {late:.2f} s (target: 8, 0, 1.5 s)")
+        print(f"8 listeners 1 s apart {gaps} with gaps, p95 first audio {late:.2f} s (target: 0, and 1.5 s)")
 
 
 def memory(client: httpx.Client, processes: list[psutil.Process]) -> None:

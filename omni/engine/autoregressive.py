@@ -18,7 +18,7 @@ from omni.engine.graphs import Graphed, to_device
 from omni.protocol import Stage, StageContext, Task
 
 CPU_CACHE_MB = 512
-SMALL_MODEL_BYTES = 500_000_000
+SMALL_MODEL_BYTES, FEW_ROWS = 500_000_000, 96
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class AutoregressiveStage(Stage):
     @torch.inference_mode()
     def step(self, batch: Sequence[Task]) -> None:
         spans = sorted(((task, self.scheduler.span(task.state)) for task in batch), key=lambda s: len(s[1]) > 1)
-        self._choose_threads(batch, decoding=len(spans[-1][1]) == 1)
+        self._choose_threads(batch, [len(rows) for _, rows in spans])
         work = [(task, rows, task.state.tables(rows)) for task, rows in spans]
         inputs = [self.embed(task, rows, lane) for task, rows, tables in work for lane in tables]
         x, hidden, taps = self.forward([(rows, table) for _, rows, tables in work for table in tables.values()], inputs)
@@ -140,12 +140,12 @@ class AutoregressiveStage(Stage):
             except Exception as error:  # the others have committed, so the batch must not be retried
                 piece.task.fail(error)
 
-    def _choose_threads(self, batch: Sequence[Task], decoding: bool) -> None:
+    def _choose_threads(self, batch: Sequence[Task], lengths: list[int]) -> None:
         """A small model's decode step is hundreds of short parallel runs, and each waits for its slowest thread.
 
         While the next stage takes one of its cores, half the threads are as fast, at half the cost.
         """
-        context = self.context
+        context, decoding = self.context, 1 in lengths and sum(lengths) <= FEW_ROWS
         shares = decoding and any(task.crowded and task.feeds for task in batch)
         halve = shares and context.size < SMALL_MODEL_BYTES and not context.config.threads
         if (threads := max(1, context.threads // 2) if halve else context.threads) != torch.get_num_threads():

@@ -9,7 +9,7 @@ from omni import InvalidRequest, Stage, StageContext, Task
 from stages.lite.halves import CodecHalf
 from stages.lite.voices import Voice
 
-FIRST_WINDOW, MAX_WINDOW = 32, 256  # frames; 32 are 0.37 s of sound
+FIRST_WINDOW, MAX_WINDOW = 32, 160  # frames; 32 are 0.37 s of sound, and an urgent stream waits for one window
 
 
 @dataclass

@@ -14,6 +14,7 @@ from stages.lite.voices import SpeechSampling, Voice
 LISTENER = "openai/whisper-base"
 THINKER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+_SPEECH_CORES = 0.5  # talker and codec run beside each other and the thinker, and lose least with few threads
 _SOURCE = frozenset({"model", "revision"})
 _OPTIONAL = Port("list", optional=True)
 _SPEECH = {"latents": Port("float32", (-1, -1)), "marks": _OPTIONAL}
@@ -65,6 +66,7 @@ def build(config: Config) -> Graph:
             outputs=_SPEECH,
             sampling=SpeechSampling,
             settings=_SOURCE,
+            cores=_SPEECH_CORES,
             size=56_000_000 * len(speakers),  # as for a medium voice
         ),
         StageSpec(
@@ -72,6 +74,7 @@ def build(config: Config) -> Graph:
             load=partial(_codec, speakers),
             inputs=_SPEECH,
             outputs={"audio": Port("audio")},
+            cores=_SPEECH_CORES,
             size=7_000_000 * len(speakers),
         ),
     ]
