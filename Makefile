@@ -33,6 +33,7 @@ bench: .venv/.lite,dev
 	$(BIN)/python -m benchmarks.lite $(if $(GGUF),--gguf '$(GGUF)')
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.growth
+	$(BIN)/python -m benchmarks.hearing
 	$(BIN)/python -m benchmarks.routes
 	$(BIN)/python -m benchmarks.scheduling
 	$(BIN)/python -m benchmarks.qwen

@@ -14,7 +14,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from statistics import median
@@ -86,10 +86,10 @@ def first_audio(client: httpx.Client, content: object) -> float:
     return min(time.perf_counter() - start for delta in deltas if delta.get("audio", {}).get("data"))
 
 
-def load(client: httpx.Client, count: int, rate: float | None = None) -> dict:
+def load(client: httpx.Client, count: int, rate: float | None = None, questions: Sequence[str] = QUESTIONS) -> dict:
     """`omni bench`, with all at once or at a rate."""
     fields = {"max_tokens": MAX_TOKENS}
-    summary = asyncio.run(run_bench(str(client.base_url), None, QUESTIONS, fields, count, count, rate, 120))
+    summary = asyncio.run(run_bench(str(client.base_url), None, questions, fields, count, count, rate, 120))
     assert not summary["failed"], summary["errors"]
     return summary
 
@@ -171,8 +171,9 @@ class Contest:
 
 
 def listeners(client: httpx.Client) -> None:
+    long = [question for question in QUESTIONS if "France" not in question]  # so that all eight play at once
     for _ in range(3):
-        summary = load(client, 8, rate=1)
+        summary = load(client, 8, 1, long)
         gaps, late = summary["replies_with_gaps"], summary["first_audio"]["p95"]
         print(f"8 listeners 1 s apart {gaps} with gaps, p95 first audio {late:.2f} s (target: 0, and 1.5 s)")
 
@@ -182,8 +183,10 @@ def memory(client: httpx.Client, processes: list[psutil.Process]) -> None:
     sizes = []
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(load, client, 8)
-        while wait([running], 2).not_done:
+        while not (sizes and running.done()):
+            wait([running], 1)
             sizes.append(sum(each.memory_full_info().pss for each in processes) / 1e9)
+        running.result()
     print(f"{'memory, 8 streams':22}{max(sizes):.2f} GB PSS in {len(processes)} processes (target 4 GB)", flush=True)
 
 

@@ -15,7 +15,7 @@ def paged_attention(stored: KVCache, layout: Layout, layer: int, query: Tensor, 
     cache = stored.layers[layer]  # [2 * kv_heads, slots, dim]
     cache.index_copy_(1, layout.slots, key_value.transpose(0, 1))
     parts = [_attend_pages(query[: layout.pages.rows], cache, layout.pages)] if layout.pages else []
-    parts += [_attend_context(query[context.rows], cache, context) for context in layout.contexts]
+    parts += [_attend_context(query, cache, layer, context) for context in layout.contexts]
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
@@ -23,12 +23,15 @@ def _gather(cache: Tensor, blocks: Tensor) -> Tensor:
     return cache.unflatten(1, (-1, BLOCK_SIZE)).index_select(1, blocks)  # [2 * kv_heads, blocks, slots, dim]
 
 
-def _attend_context(query: Tensor, cache: Tensor, context: Context) -> Tensor:
-    if isinstance(context.blocks, slice):
-        seen = cache.narrow(1, context.blocks.start * BLOCK_SIZE, context.length)
+def _attend_context(query: Tensor, cache: Tensor, layer: int, context: Context) -> Tensor:
+    if context.rows.stop - context.rows.start < query.shape[0]:
+        query = query[context.rows]
+    if context.blocks is None:
+        keys, values = context.views[layer]
     else:
-        seen = _gather(cache, context.blocks).flatten(1, 2).narrow(1, 0, context.length)
-    keys, values = seen.unsqueeze(0).chunk(2, 1)  # each [1, kv_heads, length, dim]
+        keys, values = (
+            _gather(cache, context.blocks).flatten(1, 2).narrow(1, 0, context.length).unsqueeze(0).chunk(2, 1)
+        )
     if context.mask is None:  # the heads that share a key pass as its rows, so that it is read once
         grouped = query.view(1, keys.shape[1], -1, keys.shape[3])
         return F.scaled_dot_product_attention(grouped, keys, values).reshape(1, -1)

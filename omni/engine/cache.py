@@ -18,10 +18,12 @@ class Context:
     """What one sequence's rows attend to."""
 
     rows: slice  # within the step
-    blocks: Tensor | slice  # a slice when they lie side by side, which saves gathering them
+    blocks: Tensor | None  # None when they lie side by side, which saves gathering them
     length: int
     mask: Tensor | None  # [rows, length] True where a row may look; a single row sees everything
     folded: bool  # CUDA's fused kernels take a mask or shared key heads, not both
+    # Without `blocks`, each layer's keys and values [1, kv_heads, length, dim]: views, made for all layers at once.
+    views: Sequence[tuple[Tensor, Tensor]] = ()
 
 
 @dataclass(frozen=True)
@@ -108,9 +110,10 @@ class KVCache:
         mask = None
         if len(rows) > 1:
             mask = torch.ones(len(rows), rows.stop, dtype=torch.bool, device=self.data.device).tril_(rows.start)
-        return Context(
-            place, slice(run.start, run.stop) if used == list(run) else self._tensor(used), rows.stop, mask, folded
-        )
+        if used != list(run):
+            return Context(place, self._tensor(used), rows.stop, mask, folded)
+        keys, values = self.data.narrow(2, run.start * BLOCK_SIZE, rows.stop).unsqueeze(1).chunk(2, 2)
+        return Context(place, None, rows.stop, mask, folded, list(zip(keys.unbind(), values.unbind(), strict=True)))
 
     def _pages(self, singles: Sequence[Span]) -> Pages:
         pages = [  # (block, owner, filled slots)

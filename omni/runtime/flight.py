@@ -77,6 +77,11 @@ class StageFlight(Flight):
         """The stages in which it must run alone, to show whether it is what kills them."""
         return {stage for stage, count in self.crashes.items() if count >= 2}
 
+    @property
+    def catching_up(self) -> bool:
+        """Whether a replay is still making speech that the caller has had."""
+        return self._made["audio"] < self._delivered["audio"]
+
     def start(self, attempt: int, replicas: dict[str, int], watched: bool) -> list[tuple[Address, Chunk]]:
         replay = {key: list(values) for key, values in self._journal.items()}
         self.attempt, self.job = attempt, replace(self.job, replicas=replicas, watched=watched, replay=replay)
@@ -84,7 +89,7 @@ class StageFlight(Flight):
         self._unaccepted = set(self.job.route.gates)
         self._summaries: dict[str, dict[str, Any]] = {}
         self._made: Counter[Hashable] = Counter()
-        self._fed = set()
+        self._fed, self.heard_at = set(), time.monotonic()
         sends = []
         for name, ports in self.job.route.targets(FRONT).items():
             for offset, values in enumerate(self.inputs):
@@ -101,6 +106,7 @@ class StageFlight(Flight):
         return uses and bool(waiting & {address.stage, *unfed})
 
     def take(self, message: Message) -> None:
+        self.heard_at = time.monotonic()
         if isinstance(message, Chunk):
             extend_journal(self._journal, message.journal)
             values = dict(message.payload)

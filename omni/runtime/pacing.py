@@ -8,8 +8,10 @@ from omni.runtime.flight import StageFlight
 
 LOW_SECONDS = 2.0  # of sound in hand; the stages need about that long to make a sentence among others
 CRITICAL_SECONDS = 1.0
-# Whole replies yield for this long at most, and then have a turn as the equals of the most urgent.
-YIELD_SECONDS, TURN_SECONDS = 2.0, 0.5
+STALLED_SECONDS = 3.0  # an urgent request with no news for this long waits for something other than cores
+# Requests that no listener's clock makes urgent wait this long at most, and then have a turn. In each, only a few are
+# the equals of the most urgent, or a crowd of them would make the listeners stutter.
+WAIT_SECONDS, TURN_SECONDS, LIFTED = 2.0, 0.5, 2
 
 
 def urgency(flight: StageFlight, now: float) -> int:
@@ -18,7 +20,9 @@ def urgency(flight: StageFlight, now: float) -> int:
     if not flight.speaks:
         return ORDINARY if flight.first else URGENT
     in_hand = 0 if flight.playing_until is None else flight.playing_until - now
-    return CRITICAL if in_hand < CRITICAL_SECONDS else URGENT if in_hand < LOW_SECONDS else ORDINARY
+    if in_hand < CRITICAL_SECONDS:
+        return CRITICAL
+    return URGENT if in_hand < LOW_SECONDS or flight.catching_up else ORDINARY
 
 
 class Pacer:
@@ -28,9 +32,10 @@ class Pacer:
         self._told: dict[Address, dict[int, int]] = {}
         self._urgent: dict[int, int] = {}  # by attempt
         self._at = 0.0
-        self._held = False  # whether a whole reply has been yielding since `_at`
-        self._owed = 0.0  # seconds that whole replies have yielded, less what they have had back
+        self._held = False  # whether one without a listener has been waiting since `_at`
+        self._owed = 0.0  # seconds that those have waited, less what they have had back
         self._their_turn = False
+        self._turns = 0
 
     def relieved(self, flight: StageFlight, now: float) -> bool:
         """Whether others are yielding to a request that no longer needs it."""
@@ -51,20 +56,30 @@ class Pacer:
         ]
 
     def _rank(self, flights: Sequence[StageFlight], now: float) -> list[int]:
-        elapsed, self._at = now - self._at, now
-        self._owed = max(0, self._owed + elapsed * (1 if self._held else -YIELD_SECONDS / TURN_SECONDS))
-        self._their_turn = self._owed > 0 if self._their_turn else self._owed >= YIELD_SECONDS
+        self._keep_turns(now)
         self._urgent = {flight.attempt: level for flight in flights if (level := urgency(flight, now))}
-        if len({self._urgent.get(flight.attempt) for flight in flights}) < 2:
-            self._held = False
+        levels = [self._urgent.get(flight.attempt, ORDINARY) for flight in flights]
+        if len(set(levels)) < 2:
             return [ORDINARY] * len(flights)
-        self._held = not (self._their_turn or all(flight.live for flight in flights))
-        return [self._priority(flight, now) for flight in flights]
+        top = max(levels)
+        unheard = [at for at, flight in enumerate(flights) if levels[at] < top and not (flight.live and flight.speaks)]
+        self._held = bool(unheard) and not self._their_turn
+        for n in range(LIFTED if self._their_turn and unheard else 0):
+            levels[unheard[(LIFTED * self._turns + n) % len(unheard)]] = top
+        if all(now - flight.heard_at > STALLED_SECONDS for flight in flights if flight.attempt in self._urgent):
+            return levels
+        return [
+            level or (YIELDING if self._yields(flight, now) else ORDINARY)
+            for flight, level in zip(flights, levels, strict=True)
+        ]
 
-    def _priority(self, flight: StageFlight, now: float) -> int:
-        if self._their_turn and not flight.live:
-            return max(self._urgent.values())
-        if flight.attempt in self._urgent:
-            return self._urgent[flight.attempt]
-        late = now - flight.started > flight.timeout / 2  # yielding must not cost it its deadline
-        return ORDINARY if late or (flight.live and not flight.speaks) else YIELDING
+    def _keep_turns(self, now: float) -> None:
+        self._owed = max(0, self._owed + (now - self._at) * (1 if self._held else -WAIT_SECONDS / TURN_SECONDS))
+        theirs = self._owed > 0 if self._their_turn else self._owed >= WAIT_SECONDS
+        self._turns += theirs and not self._their_turn
+        self._at, self._held, self._their_turn = now, False, theirs
+
+    def _yields(self, flight: StageFlight, now: float) -> bool:
+        if now - flight.started > flight.timeout / 2:  # it must not cost a request its deadline
+            return False
+        return flight.speaks if flight.live else not self._their_turn

@@ -43,7 +43,8 @@ class Codec(Stage):
         stop = state.frame + state.window
         if stop + voice.reach >= len(latents):  # the rest is decoded anyway, as context
             stop = len(latents)
-        samples = voice.samples(latents, state.frame, stop)
+        # While some requests are urgent, the thinker needs its share of the cores for them too.
+        samples = voice.samples(latents, state.frame, stop, narrow=task.crowded and task.priority > 0)
         state.text_end = max([state.text_end, *(end for frame, end in task.inbox[0].get("marks", ()) if frame <= stop)])
         task.emit(audio={"samples": samples, "sample_rate": voice.sample_rate, "text_end": state.text_end})
         state.frame, state.window = stop % len(latents), min(2 * state.window, MAX_WINDOW)

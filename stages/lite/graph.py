@@ -14,7 +14,6 @@ from stages.lite.voices import SpeechSampling, Voice
 LISTENER = "openai/whisper-base"
 THINKER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_SPEECH_CORES = 0.5  # talker and codec run beside each other and the thinker, and lose least with few threads
 _SOURCE = frozenset({"model", "revision"})
 _OPTIONAL = Port("list", optional=True)
 _SPEECH = {"latents": Port("float32", (-1, -1)), "marks": _OPTIONAL}
@@ -23,6 +22,7 @@ _SPEECH = {"latents": Port("float32", (-1, -1)), "marks": _OPTIONAL}
 class ListenerSampling(Sampling):
     language: str = Field("", max_length=16)  # by default it is recognised
     prompt: str = Field("", max_length=4096)  # earlier text, or names to spell right
+    exact: bool = False  # always encode all of the padding
 
 
 def build(config: Config) -> Graph:
@@ -66,7 +66,7 @@ def build(config: Config) -> Graph:
             outputs=_SPEECH,
             sampling=SpeechSampling,
             settings=_SOURCE,
-            cores=_SPEECH_CORES,
+            cores=0.5,  # it runs beside the thinker and the codec, and gains little from more threads
             size=56_000_000 * len(speakers),  # as for a medium voice
         ),
         StageSpec(
@@ -74,7 +74,6 @@ def build(config: Config) -> Graph:
             load=partial(_codec, speakers),
             inputs=_SPEECH,
             outputs={"audio": Port("audio")},
-            cores=_SPEECH_CORES,
             size=7_000_000 * len(speakers),
         ),
     ]

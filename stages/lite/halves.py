@@ -2,6 +2,7 @@
 
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -64,14 +65,19 @@ class CodecHalf:
         self.reach, self.hop = _geometry(half.graph, self._cut)
         self.channels = next(w.dims[1] for w in half.graph.initializer if w.name == _FIRST_VOCODER_WEIGHT)
         self.sample_rate: int = settings["audio"]["sample_rate"]
-        make_planar(half.graph)
-        self._session = _session(half, context)
+        if half.opset_import[0].version >= 13:  # from which Squeeze takes its axes as an input
+            make_planar(half.graph)
+        self._session = self._narrow = _session(half, context)
+        if context.threads > 1 and not (context.config.threads or context.gpu_share):
+            self._narrow = _session(half, replace(context, threads=context.threads // 2))
 
-    def samples(self, latents: NDArray[np.float32], start: int, stop: int) -> NDArray[np.float32]:
-        """The sound of frames start to stop of `latents` [frames, channels]."""
+    def samples(self, latents: NDArray[np.float32], start: int, stop: int, narrow: bool = False) -> NDArray[np.float32]:
+        """The sound of frames start to stop of `latents` [frames, channels]; with `narrow`, on half the threads."""
         first = max(0, start - self.reach)
         window = np.ascontiguousarray(latents[first : stop + self.reach].T)[None]
-        sound = self._session.run(None, {self._cut: window} | self._speaker)[0].reshape(-1)
+        sound = (
+            (self._narrow if narrow else self._session).run(None, {self._cut: window} | self._speaker)[0].reshape(-1)
+        )
         return sound[(start - first) * self.hop : (stop - first) * self.hop]
 
 

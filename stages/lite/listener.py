@@ -1,7 +1,8 @@
 """Speech to text with Whisper, one window of up to 30 s a step."""
 
+import contextlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,12 @@ _QUIET = 1e-4  # RMS, -80 dB: a few steps of 16-bit audio
 # Whisper rates noise above 0.7 for "no speech" and speech below 0.3. Only a sure sentence overrules
 # that rating: its usual test, a mean log-probability over -1, lets the lone "you" of room noise through.
 _NO_SPEECH, _UNSURE, _FEW = 0.6, -0.5, 4
+SHORT = 10 * RATE  # up to this length, thinning out the padding halves the work
+_CLEAR = 0.5  # the lead in logits that a token needs for a thinned hearing to be trusted
+
+
+class _Doubt(Exception):
+    pass
 
 
 @dataclass
@@ -38,6 +45,7 @@ class _State:
     words: list[str]  # of the clip in progress
     language: int | None = None
     context: Sequence[int] = ()
+    exact: bool = False
 
 
 class Listener(Stage):
@@ -54,7 +62,7 @@ class Listener(Stage):
         self._literal = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
         self._literal.encode_special_tokens = True
         self.rules: Any = transformers.GenerationConfig.from_pretrained(folder)
-        self._transcribe(np.zeros(RATE // 10, np.float32))
+        self._transcribe(np.zeros(RATE // 10, np.float32), _State(deque(), []))
 
     def prepare(self, task: Task, inputs: Payload) -> Payload:
         settings, language = ListenerSampling(**task.sampling), None
@@ -72,14 +80,14 @@ class Listener(Stage):
             samples = decode_audio(source, RATE, allowed, f"audio part {number}")
             allowed -= len(samples) / RATE
             clips.append(deque(windows(samples)))
-        task.state = _State(clips, [], language, context)
+        task.state = _State(clips, [], language, context, settings.exact)
         return {}
 
     def step(self, batch: Sequence[Task]) -> None:
         (task,) = batch
         state: _State = task.state
         if state.clips and state.clips[0]:
-            state.words.append(self._transcribe(state.clips[0].popleft(), state.language, state.context))
+            state.words.append(self._transcribe(state.clips[0].popleft(), state))
         if state.clips and not state.clips[0]:
             text = " ".join(filter(None, state.words))
             task.emit(transcript=text, transcripts=[text])
@@ -92,28 +100,44 @@ class Listener(Stage):
         return {"device": str(self.device)}
 
     @torch.inference_mode()
-    def _transcribe(
-        self, samples: NDArray[np.float32], language: int | None = None, context: Sequence[int] = ()
-    ) -> str:
-        """Greedy decoding. It is our own loop because `generate` does not tell how likely silence was."""
-        mel = self.features(samples, sampling_rate=RATE, return_tensors="pt").input_features
-        logits_after, rules = self.model.hear(mel[0]), self.rules
+    def _transcribe(self, samples: NDArray[np.float32], state: _State) -> str:
+        mel = self.features(samples, sampling_rate=RATE, return_tensors="pt").input_features[0]
+        if len(samples) <= SHORT and self.device.type == "cpu" and not (state.exact or state.context):
+            with contextlib.suppress(_Doubt):
+                return self._read(self.model.hear(mel, len(samples) // _FRAME), len(samples), state, _CLEAR)
+        return self._read(self.model.hear(mel), len(samples), state, 0)
+
+    def _read(self, logits_after: Callable[[list[int]], torch.Tensor], length: int, state: _State, lead: float) -> str:
+        """Greedy decoding. It is our own loop because `generate` does not tell how likely silence was.
+
+        With a `lead`, raises _Doubt at any choice that is closer than that.
+        """
+
+        def best(logits: torch.Tensor) -> int:
+            values, indices = logits.topk(2)
+            if values[0] - values[1] < lead:
+                raise _Doubt
+            return int(indices[0])
+
+        rules, context = self.rules, state.context
         first = logits_after([*context, rules.decoder_start_token_id])
         no_speech = float(first.softmax(0)[rules.no_timestamps_token_id - 1])  # the token just before it
+        if lead and no_speech > _NO_SPEECH / 2:
+            raise _Doubt
         feed = [rules.no_timestamps_token_id]
         if getattr(rules, "is_multilingual", False):
             languages = list(rules.lang_to_id.values())
-            feed = [language or languages[int(first[languages].argmax())], rules.task_to_id["transcribe"], *feed]
+            feed = [state.language or languages[best(first[languages])], rules.task_to_id["transcribe"], *feed]
         tokens: list[int] = []
         scores: list[float] = []
         # Whisper can loop; no language needs this many tokens a second.
-        for _ in range(min(16 + 20 * len(samples) // RATE, self.config.max_target_positions - 5 - len(context))):
+        for _ in range(min(16 + 20 * length // RATE, self.config.max_target_positions - 5 - len(context))):
             logits = logits_after(feed)
             logits[rules.eos_token_id + 1 :] = -torch.inf  # control tokens and timestamps
             logits[
                 [*(rules.suppress_tokens or ()), *(() if tokens else rules.begin_suppress_tokens or ())]
             ] = -torch.inf
-            feed = [int(logits.argmax())]
+            feed = [best(logits)]
             scores.append(float(logits.log_softmax(0)[feed[0]]))
             if feed[0] == rules.eos_token_id:
                 break

@@ -24,10 +24,12 @@ _LIST_NUMBER = regex.compile(r"(?:^|\n)[\s>#*_]*\d{1,3}$")
 _BREAK = regex.compile(
     r"""(?P<mark>[.!?…]+|[,;:])["'”’)\]*_`]*[^\S\n]+(?=(?P<next>\S))|(?P<mark>—) ?(?=\w)|(?P<hard>[\n。！？；])"""
 )
-# Before these words a speaker may draw breath.
+# Before these words a speaker may draw breath, but not within "two hundred and five" or "ten to twenty".
 _JOINT = regex.compile(
-    r"(?<=\p{L}) (?=(?:and|but|or|yet|so|because|that|which|who|when|where|while|if|to|for|with|by|from) )"
+    r"(?<=\p{L})(?<!\b(?:one|two|three|four|five|six|seven|eight|nine|ten|twelve|\w+teen|\w+[nrfx]ty|hundred|thousand))"
+    r" (?=(?:and|but|or|yet|so|because|that|which|who|when|where|while|if|to|for|with|by|from) )"
 )
+_LAST_SPACE = regex.compile(r"(?r)(?<!\b(?i:an?|the|of|in|on|at|to|for|with|by|from|and|or|your|its|our)) ")
 _OPEN_ADDRESS = regex.compile(r"\]\([^)\s]*\Z")
 _WORD = regex.compile(r"[\p{L}\p{N}]")
 
@@ -83,7 +85,8 @@ class Phraser:
                 return int(found.end())
         if early or len(text) <= limit:
             return early or 0
-        return clause or max(joints, default=0) or text.rfind(" ", 0, limit) + 1 or limit
+        space = _LAST_SPACE.search(text, 0, limit)
+        return clause or max(joints, default=0) or (space.end() if space else text.rfind(" ", 0, limit) + 1) or limit
 
 
 def _ends_sentence(before: str, mark: str, following: str) -> bool:

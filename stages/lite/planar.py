@@ -23,10 +23,12 @@ def make_planar(graph: onnx.GraphProto) -> None:
     for node in graph.node:
         if node.op_type in ("Conv", "ConvTranspose") and node.input[1] in weights:
             node.input[0] = lifted(node.input[0])
-            weights[node.input[1]].dims.insert(2, 1)
+            if len(dims := weights[node.input[1]].dims) == 3:  # else another node has shared it
+                dims.insert(2, 1)
             for attribute in node.attribute:
                 if ints := list(attribute.ints):
-                    attribute.ints[:] = [0, ints[0], 0, ints[1]] if attribute.name == "pads" else [1, *ints]
+                    height = int("pad" not in attribute.name)
+                    attribute.ints[:] = [value for width in ints for value in (height, width)]
         elif node.op_type in _ELEMENTWISE and set(node.input) - scalars <= planar:
             node.input[:] = [name if name in scalars else lifted(name) for name in node.input]
         else:

@@ -139,7 +139,7 @@ def test_those_that_yield_decode_beside_an_urgent_one_but_read_no_prompt():
     urgent = Sequence(limit=9, known=3, priority=1)
     for sequence in (rider, prompt, urgent):
         scheduler.add(sequence)
-    assert advance(scheduler)[0] == [rider, urgent]
+    assert advance(scheduler)[0] == [urgent, rider]
     scheduler.remove(urgent)
     assert advance(scheduler)[0] == [rider, prompt]
 

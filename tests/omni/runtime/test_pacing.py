@@ -1,3 +1,4 @@
+import itertools
 import threading
 import time
 
@@ -8,12 +9,15 @@ from hypothesis import strategies as st
 
 import omni
 from omni.admission import admit
+from omni.config import StageConfig
 from omni.messages import Address
 from omni.request import as_request
 from omni.runtime import threads
 from omni.runtime.flight import StageFlight
 from omni.runtime.pacing import Pacer
+from stages.lite.thinker import ChatThinker
 from tests import toys
+from tests.omni.engine import checkpoints
 from tests.support import eventually
 
 THINKER = Address("thinker")
@@ -24,7 +28,7 @@ def flight(attempt, in_hand=None, live=True, modalities=None, timeout=900):
     job, inputs = admit(as_request("1", modalities=modalities), toys.graph, omni.Config())
     made = StageFlight(str(attempt), timeout, job, inputs, False, live)
     made.start(attempt, dict.fromkeys(job.route.stages, 0), False)
-    made.started, made.playing_until = 0, in_hand
+    made.started, made.playing_until, made.heard_at = 0, in_hand, 1000
     return made
 
 
@@ -41,6 +45,24 @@ def test_who_goes_first_and_who_yields():
     assert told(pacer, flights, 0.2) == {}
     assert told(pacer, flights[2:5], 0.3)[THINKER] == {2: 0, 3: 0, 4: 0}
     assert told(pacer, flights[2:5], 7.5)[THINKER] == {2: 1, 3: -1, 4: 0}
+
+
+def test_nobody_yields_to_a_stalled_request_and_a_replay_hurries_to_catch_up():
+    stalled, ahead = flight(0), flight(1, 99.0)
+    stalled.heard_at = 0
+    assert told(Pacer(), [stalled, ahead], 2)[THINKER] == {0: 2, 1: -1}
+    assert told(Pacer(), [stalled, ahead], 4)[THINKER] == {0: 2, 1: 0}
+    ahead._repeated("audio", 100)
+    ahead.start(2, ahead.job.replicas, False)
+    assert told(Pacer(), [stalled, ahead], 2)[THINKER] == {0: 2, 2: 1}
+
+
+def test_each_request_without_a_listener_gets_ahead_in_its_turn_but_few_at_once():
+    pacer, flights = Pacer(), [flight(0), flight(1, modalities=["text"]), *(flight(n, live=False) for n in range(2, 9))]
+    flights[1].first["text"] = 0
+    tables = [told(pacer, flights, tick / 10).get(THINKER, {}) for tick in range(120)]
+    first = [{attempt for attempt, priority in table.items() if priority == 2} for table in tables]
+    assert set().union(*first) == set(range(9)) and max(map(len, first)) == 3
 
 
 def test_one_request_or_a_batch_alone_costs_no_message():
@@ -87,10 +109,26 @@ def test_a_stream_far_ahead_leaves_shared_cores_to_one_that_has_not_spoken(monke
 
 def test_a_listener_overtakes_whole_replies_in_a_stage(runtime):
     with omni.Pipeline(toys.graph, runtime=runtime) as pipeline:
-        others = [pipeline.stream("1000 0.01", live=False, trace=True) for _ in range(8)]
+        others = [pipeline.stream("1000 0.01", live=False) for _ in range(8)]
         for stream in others:
             next(stream)
-        before = pipeline.stats()["stages"][0]["steps"]
-        with pipeline.stream("10") as events:
-            list(events)
-        assert pipeline.stats()["stages"][0]["steps"] - before < 60  # in turns it would be 9 for each of its 11
+        spans = pipeline.generate("10", live=True, trace=True).trace.spans
+        steps = [span for span in spans if span[:2] == ("thinker", "step")]
+        others_between = [after.start - before.end > 0.05 for before, after in itertools.pairwise(steps)]
+        assert sum(others_between) < 5  # in turns, each of its ten would wait 0.08 s for the eight
+
+
+def test_a_thinker_rests_unless_a_request_waits_for_its_blocks(tmp_path):
+    context = omni.StageContext("thinker", StageConfig(kv_cache_mb=0.25), 1, 0)
+    thinker = ChatThinker(context, checkpoints.build("qwen3", tmp_path))
+
+    def task(priority):
+        made = omni.Task("", "thinker", 0, None, {"max_tokens": thinker.capacity - 9}, frozenset(), {})
+        made.priority, made.crowded = priority, True
+        thinker.begin(made, [5] * 8, {})
+        thinker.open(made)
+        return made
+
+    ahead = task(-1)
+    assert thinker.schedule([ahead]) == []
+    assert thinker.schedule([task(2), ahead]) == [ahead]

@@ -34,6 +34,8 @@ def test_speech_starts_at_the_first_clause_and_goes_on_by_sentences():
 def test_without_a_clause_speech_starts_at_a_joint_and_a_long_phrase_ends_at_one():
     text = "Salt and pepper are tasty because they wake the tongue and make any plain dish seem far richer."
     assert heard(text) == ["Salt and pepper are tasty", "because they wake the tongue", text[text.index("and make") :]]
+    assert len(heard("There are two hundred and fifty of them.")) == 1
+    assert heard("It is among the very most famous capital cities in all of the modern world.")[0].endswith("in all")
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,19 @@ def test_the_listeners_logits_equal_transformers(lite, question):
         torch.testing.assert_close(logits_after(tokens[start:stop]), expected[stop - 1], atol=2e-3, rtol=0)
 
 
+def test_a_short_clip_is_heard_again_in_full_only_when_in_doubt(lite, question, monkeypatch):
+    model, thinned = lite._runtime._hosts["listener", 0]._stage.model, []
+    plain = model.hear
+    monkeypatch.setattr(model, "hear", lambda mel, sound=None: thinned.append(bool(sound)) or plain(mel, sound))
+    heard = [
+        lite.generate(spoken(question), modalities=["transcript"], sampling={"listener": {"exact": True}}).transcript
+    ]
+    for lead in (1e-6, 99):
+        monkeypatch.setattr("stages.lite.listener._CLEAR", lead)
+        heard.append(hear(lite, question))
+    assert heard == ["What is the capital of France?"] * 3 and thinned == [False, True, True, False]
+
+
 @pytest.mark.parametrize("prompt", ["Why is the sky blue?", f"Summarise this: {STORY} {STORY}"], ids=["short", "long"])
 def test_greedy_tokens_equal_transformers(lite, prompt):
     reply = lite.generate(prompt, max_tokens=40, modalities=["tokens"])
