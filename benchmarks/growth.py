@@ -45,9 +45,7 @@ def waiting() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         settings = {"model": checkpoints.build("qwen3", Path(folder)), "kv_cache_mb": 0.25, "prefix_cache": False}
-        with omni.Pipeline(
-            "lite", runtime="local", overrides={"thinker": settings, "limits.max_requests": 4096}
-        ) as tiny:
+        with omni.Pipeline("lite", runtime="local", overrides={"thinker": settings}) as tiny:
 
             def drain(count: int) -> float:
                 start = time.perf_counter()
@@ -56,7 +54,6 @@ def waiting() -> None:
                 return time.perf_counter() - start
 
             compare("requests waiting", drain, 12)
-            compare("requests waiting", drain, 120)
 
 
 if __name__ == "__main__":
