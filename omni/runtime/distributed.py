@@ -98,7 +98,8 @@ class RayRuntime:
 
     def _reserve(self, slots: dict[Address, placement.Slot]) -> dict[Address, dict[str, Any]]:
         """Each actor's options. One bundle per GPU keeps the stages that share it together."""
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        # Not soft, since Ray then puts some actors that need no resources on other nodes.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         options: dict[Address, dict[str, Any]] = {}
         groups: dict[object, list[Address]] = {}
         needs: dict[Address, dict[str, float]] = {}
