@@ -66,6 +66,9 @@ class Pacer:
         self._held = bool(unheard) and not self._their_turn
         for n in range(LIFTED if self._their_turn and unheard else 0):
             levels[unheard[(LIFTED * self._turns + n) % len(unheard)]] = top
+        for at in unheard if len(unheard) <= LIFTED else ():  # so that a short one stays quick beside a long prompt
+            if now - flights[at].started < TURN_SECONDS:
+                levels[at] = top
         if all(now - flight.heard_at > STALLED_SECONDS for flight in flights if flight.attempt in self._urgent):
             return levels
         return [

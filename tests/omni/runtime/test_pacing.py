@@ -28,7 +28,7 @@ def flight(attempt, in_hand=None, live=True, modalities=None, timeout=900):
     job, inputs = admit(as_request("1", modalities=modalities), toys.graph, omni.Config())
     made = StageFlight(str(attempt), timeout, job, inputs, False, live)
     made.start(attempt, dict.fromkeys(job.route.stages, 0), False)
-    made.started, made.playing_until, made.heard_at = 0, in_hand, 1000
+    made.started, made.playing_until, made.heard_at = -1, in_hand, 1000
     return made
 
 
@@ -63,6 +63,14 @@ def test_each_request_without_a_listener_gets_ahead_in_its_turn_but_few_at_once(
     tables = [told(pacer, flights, tick / 10).get(THINKER, {}) for tick in range(120)]
     first = [{attempt for attempt, priority in table.items() if priority == 2} for table in tables]
     assert set().union(*first) == set(range(9)) and max(map(len, first)) == 3
+
+
+def test_a_whole_reply_begins_with_a_turn_unless_it_is_one_of_a_crowd():
+    listener, *wholes = [flight(0), *(flight(n, live=False) for n in (1, 2, 3))]
+    for whole in wholes:
+        whole.started = 0
+    assert [told(Pacer(), [listener, wholes[0]], now)[THINKER][1] for now in (0.1, 0.6)] == [2, -1]
+    assert told(Pacer(), [listener, *wholes], 0.1)[THINKER] == {0: 2, 1: -1, 2: -1, 3: -1}
 
 
 def test_one_request_or_a_batch_alone_costs_no_message():
