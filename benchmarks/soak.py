@@ -162,7 +162,7 @@ def beside_a_long_one(pipeline: omni.Pipeline) -> None:
 
 def bookkeeping(folder: str) -> None:
     """The journal's and the input copy's share of the time, by a profile of the local runtime."""
-    from omni.runtime import flight, host, router
+    from omni.runtime import entry, flight, host, router
 
     spent = Counter()
 
@@ -181,7 +181,7 @@ def bookkeeping(folder: str) -> None:
     for holder, name in [
         (host, "extend_journal"),
         (flight, "extend_journal"),
-        (host._Entry, "journal_news"),
+        (entry.Entry, "_journal_news"),
         (flight.StageFlight, "_repeated"),
         (router.copy, "deepcopy"),
     ]:

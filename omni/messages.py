@@ -126,3 +126,10 @@ class Priorities(Message):
     """Of all requests in a replica, and of those on their way to it. It holds until the next."""
 
     by_attempt: dict[int, int]
+
+
+@dataclass(frozen=True)
+class Priority(Message):
+    """Adds one request to the last `Priorities`."""
+
+    value: int

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from omni import queues
 from omni.config import StageConfig
 from omni.errors import quote
 from omni.events import Usage
@@ -60,6 +61,8 @@ class Task:
     # What the running step has produced. The host sends it if the step succeeds, and discards it if not.
     emitted: list[Payload] = field(default_factory=list)
     outcome: dict[str, Any] | BaseException | None = None
+    # Tells the host that there is something to send, so that it need not look at every task after a step.
+    _notify: Callable[["Task"], object] | None = field(default=None, init=False, repr=False)
 
     @property
     def can_wait(self) -> bool:
@@ -73,6 +76,7 @@ class Task:
                 raise TypeError(f"{quote(name)} is not a declared output; those are: {', '.join(self.declared)}")
             self.declared[name].check(name, value)
         self.emitted.append(pack({name: value for name, value in values.items() if name in self.wanted}))
+        self._touch()
 
     def finish(
         self,
@@ -86,10 +90,16 @@ class Task:
         """All but `reason` count only in the thinker. `choices` has each reply's reason and log-probability."""
         usage = Usage(prompt_tokens, completion_tokens, cached_tokens)
         self.outcome = {"reason": reason, "usage": usage, "choices": choices}
+        self._touch()
 
     def fail(self, error: BaseException) -> None:
         """End this request with an error, and leave the rest of the batch alone."""
         self.outcome = error
+        self._touch()
+
+    def _touch(self) -> None:
+        if self._notify:
+            self._notify(self)
 
     def seed_at(self, *position: int) -> int:
         """A seed that depends on the request's seed, the stage and `position` alone, so replies replay."""
@@ -119,12 +129,18 @@ class Stage:
         task.inbox.append(payload)
 
     def ready(self, task: Task) -> bool:
-        """Whether a step would get anywhere with this task."""
+        """Whether a step would get anywhere with this task.
+
+        After a no it is asked again when the task has input, and otherwise about every 0.1 s or at the next step.
+        """
         return bool(task.inbox) or task.input_ended
 
     def schedule(self, tasks: Sequence[Task]) -> list[Task]:
-        """Choose the next batch from `tasks`, which come by priority and then longest-waiting first."""
-        batch = list(islice(filter(self.ready, tasks), self.max_batch))
+        """Choose the next batch from `tasks`, which come by priority and then longest-waiting first.
+
+        `tasks` is a read-only view of all open tasks, which changes between calls.
+        """
+        batch = list(islice(queues.ready(tasks, self.ready), self.max_batch))
         return [] if all(task.can_wait for task in batch) else batch
 
     def step(self, batch: Sequence[Task]) -> None:

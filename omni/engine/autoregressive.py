@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omni import gpu
+from omni import gpu, queues
 from omni.engine import scheduler
 from omni.engine.attention import paged_attention
 from omni.engine.cache import BLOCK_SIZE, Layout, Pages
@@ -79,6 +79,7 @@ class AutoregressiveStage(Stage):
         self.scheduler = scheduler.Scheduler(
             self.cache.blocks, BLOCK_SIZE, config.max_batch, config.prefill_chunk, overcommit, config.prefix_cache
         )
+        self._owners: dict[scheduler.Sequence, Task] = {}
         self._tokens = self._step_tokens = 0
         self.bucketed = decoder.device.type != "cpu"
         self._decode = Graphed(self._decode_step, decoder.device)
@@ -108,13 +109,14 @@ class AutoregressiveStage(Stage):
         raise NotImplementedError
 
     def schedule(self, tasks: Sequence[Task]) -> list[Task]:
-        owners = {task.state: task for task in tasks}
-        for task in tasks:
-            task.state.priority = task.priority
-        batch = [owners[sequence] for sequence in self.scheduler.schedule()]
+        for task in queues.changed(tasks):
+            self._owners[task.state], task.state.priority = task, task.priority
+            self.scheduler.update(task.state)
+        batch = [self._owners[sequence] for sequence in self.scheduler.schedule()]
         # Those that wait for blocks get them only when the others end.
-        waiting = (owners[sequence] for sequence in self.scheduler.waiting)
-        return [] if all(task.can_wait for task in [*batch, *waiting]) else batch
+        waiting = self.scheduler.most_urgent_waiting
+        pressed = waiting is not None and not self._owners[waiting].can_wait
+        return batch if pressed or not all(task.can_wait for task in batch) else []
 
     @torch.inference_mode()
     def step(self, batch: Sequence[Task]) -> None:
@@ -187,9 +189,10 @@ class AutoregressiveStage(Stage):
 
     def drop(self, task: Task) -> None:
         self.scheduler.remove(task.state)
+        self._owners.pop(task.state, None)
 
     def stats(self) -> dict[str, Any]:
-        paused = sum(sequence.reached > 0 for sequence in self.scheduler.waiting)
+        paused = len(self.scheduler.paused)
         return {
             "device": str(self.decoder.device),
             "cuda_graphs": self._decode.enabled,

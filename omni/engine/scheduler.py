@@ -5,13 +5,15 @@ and the earliest admitted is never paused, so each finishes.
 """
 
 import hashlib
-from collections import deque
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from omni.engine.blocks import BlockPool
+from omni.queues import Line
 
 MAX_OVERTAKEN = 8
+LOOKAHEAD = 16  # how far past a batch's worth a step looks for sequences that fit what the first ones leave
 
 
 @dataclass(eq=False)
@@ -43,10 +45,20 @@ class Sequence:
         return {lane: self.blocks + own for lane, own in self.lanes.items()}
 
 
+@dataclass
+class _Seat:
+    """Of a running sequence."""
+
+    admitted: int
+    turn: int
+    claim: int = 0
+
+
 class Scheduler:
     """Admits a sequence when its worst case fits, or with `overcommit` when its known rows do.
 
     An overcommitted cache can run out. Then the youngest sequence is paused, and later computed again.
+    A step looks only at the heads of its lines, so it must be told of a change outside a step, by `update`.
     """
 
     def __init__(
@@ -65,10 +77,18 @@ class Scheduler:
         self.overcommit = overcommit
         self.prefix_cache = prefix_cache
         self.pool = BlockPool(blocks)
-        self.waiting: deque[Sequence] = deque()  # the paused ones, and then oldest first
-        self.running: list[Sequence] = []  # in order of admission
+        self.waiting: Line[Sequence] = Line()  # the paused ones, and then oldest first
+        self.paused: set[Sequence] = set()  # the waiting ones that have had a step
+        self.running: dict[Sequence, _Seat] = {}  # in order of admission
         self.pauses = 0
-        self._turns: list[Sequence] = []  # the running ones, least recently scheduled first
+        self._ranked: Line[Sequence] = Line()  # the waiting ones again, by priority
+        # The running ones that have rows, by priority and then least recently scheduled first. In two lines,
+        # since a crowd of prompts that waits for the prefill budget must not hide those that decode.
+        self._decoding: Line[Sequence] = Line()
+        self._prefilling: Line[Sequence] = Line()
+        self._claimed = 0  # the sum of the seats' claims
+        self._stale: set[Sequence] = set()  # their places and claims may be out of date
+        self._clock = itertools.count(1)
 
     @property
     def capacity(self) -> int:
@@ -78,22 +98,30 @@ class Scheduler:
     def blocks_used(self) -> int:
         return self.blocks - self.pool.available
 
+    @property
+    def most_urgent_waiting(self) -> Sequence | None:
+        return self._ranked[0] if self._ranked else None
+
     def add(self, sequence: Sequence) -> None:
         if self._need(sequence, sequence.limit) > self.blocks:
             raise ValueError(f"a sequence of {sequence.limit} rows can never fit a cache of {self.capacity}")
-        self.waiting.append(sequence)
+        self._wait(sequence, next(self._clock))
+
+    def update(self, sequence: Sequence) -> None:
+        """Its `known` or `priority` has changed. Those of the last batch need no call."""
+        self._stale.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence in self.running:
-            self.running.remove(sequence)
-            self._turns.remove(sequence)
+        self._leave_lines(sequence)
+        self._stale.discard(sequence)
+        if seat := self.running.pop(sequence, None):
+            self._claimed -= seat.claim
             self._release(sequence)
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
 
     def close_lane(self, sequence: Sequence, lane: int) -> None:
         """Without its last lane a sequence is a plain one again, computed up to the fork."""
         self.pool.release(sequence.lanes.pop(lane))
+        self.update(sequence)
         if not sequence.lanes:
             sequence.computed = sequence.fork
 
@@ -115,38 +143,71 @@ class Scheduler:
     def schedule(self) -> list[Sequence]:
         """The next batch, with blocks for each span. It is empty only if nothing can run."""
         while True:
+            while self._stale:
+                self._refresh(self._stale.pop())
             while self.waiting and self._admits(sequence := self._next_in_line()):
                 self.waiting[0].overtaken += sequence is not self.waiting[0]
-                self.waiting.remove(sequence)
-                self.running.append(sequence)
-                self._turns.append(sequence)
-            chosen = self._choose()
-            batch = [sequence for sequence in list(self.running) if sequence in chosen and self._grow(sequence)]
-            if batch or not chosen:
-                self._turns.sort(key=lambda sequence: sequence in chosen)
+                self._leave_lines(sequence)
+                self.running[sequence] = _Seat(now := next(self._clock), now)
+                self._refresh(sequence)
+            seats = {sequence: self.running[sequence] for sequence in self._choose()}
+            self._stale.update(seats)
+            batch = [each for each in sorted(seats, key=lambda each: seats[each].admitted) if self._grow(each)]
+            if batch or not seats:
+                for seat in sorted(seats.values(), key=lambda seat: seat.turn):
+                    seat.turn = next(self._clock)
                 return batch
+
+    def _wait(self, sequence: Sequence, place: int) -> None:
+        self.waiting.put(sequence, (place,))
+        if sequence.reached:
+            self.paused.add(sequence)
+        self._refresh(sequence)
+
+    def _leave_lines(self, sequence: Sequence) -> None:
+        for line in (self.waiting, self.paused, self._ranked, self._decoding, self._prefilling):
+            line.discard(sequence)
+
+    def _refresh(self, sequence: Sequence) -> None:
+        """Bring its place in the lines, and its claim, up to date."""
+        if sequence in self.waiting:
+            self._ranked.put(sequence, (-sequence.priority, *self.waiting.keys[sequence]))
+        elif seat := self.running.get(sequence):
+            claim, rows = self._claim(sequence), len(self.span(sequence))
+            self._claimed, seat.claim = self._claimed + claim - seat.claim, claim
+            for line, belongs in ((self._decoding, rows == 1), (self._prefilling, rows > 1)):
+                if belongs:
+                    line.put(sequence, (-sequence.priority, seat.turn))
+                else:
+                    line.discard(sequence)
 
     def _next_in_line(self) -> Sequence:
         first = self.waiting[0]
-        return first if first.overtaken >= MAX_OVERTAKEN else max(self.waiting, key=lambda each: each.priority)
+        return first if first.overtaken >= MAX_OVERTAKEN else self._ranked[0]
+
+    def _claim(self, sequence: Sequence) -> int:
+        """The blocks that admission sets aside for it: of the whole cache, or with `overcommit` of the free ones."""
+        if not self.overcommit:
+            return self._need(sequence, sequence.limit)
+        # A block of headroom, or a paused sequence would come back only to be paused again.
+        return self._lack(sequence, sequence.known + self.block_size)
 
     def _admits(self, sequence: Sequence) -> bool:
         if not self.overcommit:
-            return sum(self._need(each, each.limit) for each in [*self.running, sequence]) <= self.blocks
+            return self._claimed + self._claim(sequence) <= self.blocks
         self._reuse(sequence)
-        # A block of headroom for each, or a paused sequence would come back only to be paused again.
-        wanted = sum(self._lack(each, each.known + self.block_size) for each in [*self.running, sequence])
-        if wanted > self.pool.available:
+        if self._claimed + self._claim(sequence) > self.pool.available:
             self._release(sequence)
             return False
         return True
 
-    def _choose(self) -> set[Sequence]:
+    def _choose(self) -> list[Sequence]:
         """At most `max_batch` lanes and `prefill_chunk` rows of prefill, unless one sequence alone has more."""
-        chosen: set[Sequence] = set()
+        chosen = []
         lanes = prefill = 0
         pressing = False  # whether one that does not yield is chosen; a row beside it is nearly free, a prefill is not
-        for sequence in sorted(self._turns, key=lambda each: -each.priority):
+        lines, depth = (self._decoding, self._prefilling), self.max_batch + LOOKAHEAD
+        for _, sequence in sorted((line.keys[each], each) for line in lines for each in line[:depth]):
             self._reuse(sequence)  # at every turn, since requests that came together fill the cache for each other
             rows = self.span(sequence)
             width = len(sequence.lanes) if sequence.lanes and rows.start >= sequence.fork else 1
@@ -156,7 +217,7 @@ class Scheduler:
             )
             if rows and not full and not (cost and pressing and sequence.priority < 0):
                 pressing |= sequence.priority >= 0
-                chosen.add(sequence)
+                chosen.append(sequence)
                 lanes, prefill = lanes + width, prefill + cost
         return chosen
 
@@ -164,9 +225,9 @@ class Scheduler:
         """Give it the blocks of its span. False if it was paused instead."""
         stop = self.span(sequence).stop
         while sequence in self.running and self._lack(sequence, stop) > self.pool.available:
-            youngest = self.running[-1]
+            youngest = next(reversed(self.running))
             self.remove(youngest)
-            self.waiting.appendleft(youngest)
+            self._wait(youngest, -next(self._clock))
             self.pauses += 1
         if sequence not in self.running:
             return False
@@ -184,6 +245,7 @@ class Scheduler:
                 return
             sequence.blocks.append(block)
             sequence.computed += self.block_size
+            self.update(sequence)
 
     def _key(self, sequence: Sequence, index: int) -> bytes | None:
         """A hash of all rows up to the block's end. A strong one, since a collision would mix two users' prompts."""

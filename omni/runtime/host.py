@@ -1,15 +1,16 @@
 """Drives one stage: takes messages, steps, and sends on what the steps made. Both runtimes use it."""
 
+import itertools
 import logging
 import os
 import queue
 import threading
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -26,19 +27,18 @@ from omni.messages import (
     Fed,
     Finished,
     Floor,
-    Job,
-    Journal,
-    JournalPart,
     Message,
     Priorities,
+    Priority,
     Stepped,
     Tapped,
     extend_journal,
 )
 from omni.payload import Payload, join, size, unpack
 from omni.protocol import ORDINARY, Stage, StageContext, StageSpec, Task
+from omni.queues import POLL_SECONDS, TaskQueue
+from omni.runtime.entry import Entry
 from omni.runtime.threads import is_crowded
-from omni.trace import MAX_SPANS, Span
 
 Send = Callable[[Address, list[Message]], None]  # never blocks, and is done with the messages when it returns
 OnCrash = Callable[["Host", str], object]
@@ -49,36 +49,6 @@ REMEMBERED_ENDS = 16_384  # a late chunk trails its request's end by one upstrea
 log = logging.getLogger(__name__)
 
 
-@dataclass(eq=False)
-class _Entry:
-    task: Task
-    attempt: int
-    job: Job
-    expected: dict[str, int]  # source -> its next offset; a source leaves when it ends
-    sent: dict[str, int] = field(default_factory=dict)  # target -> its next offset
-    gathered: list[Payload] = field(default_factory=list)  # input held for `prepare`
-    preparing: Future[Payload] | None = None
-    opened: bool = False
-    journal: Journal = field(default_factory=dict)  # of the stages upstream
-    journal_sent: dict[tuple[str, tuple[str, int]], int] = field(default_factory=dict)  # by target and journal
-
-    arrived: float = 0  # until its first step; then 0
-    spans: list[Span] = field(default_factory=list)  # by the wall clock
-
-    def note(self, kind: str, start: float, end: float, size: int = 0) -> None:
-        if self.job.traced and len(self.spans) < MAX_SPANS:
-            self.spans.append(Span(self.task.stage, kind, start, max(start, end), size))
-
-    def journal_news(self, target: str) -> tuple[JournalPart, ...]:
-        own = {(self.task.stage, lane): values for lane, values in self.task.journal.items()}
-        news = []
-        for key, values in (self.journal | own).items():
-            if (start := self.journal_sent.get((target, key), 0)) < len(values):
-                news.append((key, start, values[start:]))
-                self.journal_sent[target, key] = len(values)
-        return tuple(news)
-
-
 class Host:
     """The constructor returns once the stage has loaded. All state belongs to the step thread."""
 
@@ -86,7 +56,10 @@ class Host:
         self._spec = spec
         self._send = send
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._entries: dict[str, _Entry] = {}  # least recently stepped first
+        self._entries: dict[str, Entry] = {}
+        self._tasks: TaskQueue[Task] = TaskQueue()  # the open ones
+        self._turns = itertools.count()
+        self._touched: deque[Task] = deque()  # may have something to send; `prepare`'s threads add to it too
         self._ended: OrderedDict[str, int] = OrderedDict()  # request id -> the last attempt that ended here
         self._outgoing: dict[Address, list[Message]] = {}
         self._counts = {"steps": 0, "busy_seconds": 0.0, "step_seconds": 0.0, "batch": 0}
@@ -95,7 +68,7 @@ class Host:
         self._handoffs = {"handoff_bytes": 0, "handoff_seconds": 0.0}  # of chunks from other stages, up to `deliver`
         self._step_timeout = context.config.step_timeout
         self._floor = -1
-        self._priorities: dict[int, int] = {}
+        self._priorities: dict[int, int] = {}  # by attempt, also of requests on their way here
         self._preparing_since: dict[int, float] = {}  # by thread
         self._busy_since: float | None = None
         self._running = True
@@ -146,20 +119,9 @@ class Host:
             idle = True
             while self._running:
                 self._busy_since = None
-                first = self._inbox.get() if idle else lambda: None
-                self._busy_since = time.monotonic()
-                first()
-                for _ in range(self._inbox.qsize()):
-                    self._inbox.get()()
+                self._take_messages(wait=idle)
                 self._flush()  # an acceptance must not wait for the step
-                batch = self._stage.schedule(self._open_tasks())
-                idle = not batch
-                if batch:
-                    started = time.perf_counter()
-                    self._step(batch)
-                    self._record(batch, time.perf_counter() - started)
-                for entry in list(self._entries.values()):
-                    self._forward(entry)
+                idle = not self._advance()
                 self._flush()
             for entry in list(self._entries.values()):
                 self._end(entry)
@@ -167,16 +129,42 @@ class Host:
             log.exception("stage %s crashed", self._spec.name)
             on_crash(self, f"{type(error).__name__}: {error}")
 
-    def _open_tasks(self) -> list[Task]:
-        opened = [entry for entry in self._entries.values() if entry.opened]
-        for entry in opened:
+    def _take_messages(self, wait: bool) -> None:
+        calls = []
+        with suppress(queue.Empty):  # a parked task may become ready with no message
+            calls.append(self._inbox.get(wait, POLL_SECONDS if self._tasks.parked else None))
+        self._busy_since = time.monotonic()
+        for call in calls + [self._inbox.get() for _ in range(self._inbox.qsize())]:
+            call()
+
+    def _advance(self) -> bool:
+        """Run a step if there is one. False if nothing has happened that could make way for another."""
+        batch, before = list(self._stage.schedule(self._tasks) or ()), len(self._entries)
+        self._tasks.changed.clear()
+        if batch:
+            started = time.perf_counter()
+            self._step(batch)
+            self._record(batch, time.perf_counter() - started)
+        self._touched += batch
+        while self._touched:
+            task = self._touched.popleft()
+            if (entry := self._entries.get(task.id)) and entry.task is task:
+                self._forward(entry)
+        return bool(batch) or len(self._entries) < before
+
+    def _enqueue(self, entry: Entry) -> None:
+        """Put an open task in its place, and have the stage look at it again."""
+        if entry.opened:
             entry.task.priority = self._priorities.get(entry.attempt, ORDINARY)
-        return sorted((entry.task for entry in opened), key=lambda task: -task.priority)
+            self._tasks.put(entry.task, (-entry.task.priority, entry.turn))
 
     def _receive_all(self, messages: Sequence[Message], arrived: float) -> None:
         for message in messages:
             if isinstance(message, Priorities):
                 self._priorities = message.by_attempt
+                for each in self._entries.values():
+                    if each.task.priority != self._priorities.get(each.attempt, ORDINARY):
+                        self._enqueue(each)
                 continue
             if isinstance(message, Floor):
                 self._floor = message.attempt
@@ -187,6 +175,11 @@ class Host:
                 continue  # late
             if entry and message.attempt < entry.attempt:
                 continue  # stale
+            if isinstance(message, Priority):
+                self._priorities[message.attempt] = message.value
+                if entry:
+                    self._enqueue(entry)
+                continue
             if entry and (message.attempt > entry.attempt or isinstance(message, Abort)):
                 self._end(entry)
             if isinstance(message, Chunk):
@@ -199,8 +192,9 @@ class Host:
         if entry is None:
             if chunk.job is None:
                 return
-            entry = self._entries[chunk.request_id] = self._new_entry(chunk, chunk.job)
-            entry.arrived = arrived
+            entry = self._entries[chunk.request_id] = Entry.of(self._spec, chunk, chunk.job)
+            entry.arrived, entry.turn = arrived, next(self._turns)
+            entry.task.crowded, entry.task._notify = self._crowded, self._touched.append
         expected = entry.expected.get(chunk.source)
         if expected is None or chunk.offset < expected:
             return  # a repeat
@@ -228,17 +222,7 @@ class Host:
                 entry.preparing.add_done_callback(lambda _: self._inbox.put(partial(self._prepared, entry)))
                 entry.gathered = []
 
-    def _new_entry(self, chunk: Chunk, job: Job) -> _Entry:
-        name, outputs = self._spec.name, self._spec.outputs
-        sampling = dict(job.sampling.get(name, {}))
-        seed = sampling.pop("seed", None)
-        wanted = frozenset().union(*job.route.targets(name).values())
-        task = Task(chunk.request_id, name, job.seed if seed is None else seed, job.voice, sampling, wanted, outputs)
-        task.crowded, task.feeds = self._crowded, bool(job.route.targets(name).keys() - {FRONT})
-        task.replay = {lane: values for (stage, lane), values in job.replay.items() if stage == name}
-        return _Entry(task, chunk.attempt, job, dict.fromkeys(job.route.sources(name), 0))
-
-    def _prepare(self, entry: _Entry, inputs: Payload) -> Payload:
+    def _prepare(self, entry: Entry, inputs: Payload) -> Payload:
         started = time.time()
         self._preparing_since[threading.get_ident()] = time.monotonic()
         try:
@@ -250,17 +234,18 @@ class Host:
         entry.note("prepare", started, entry.arrived)
         return prepared
 
-    def _prepared(self, entry: _Entry) -> None:
+    def _prepared(self, entry: Entry) -> None:
         future, entry.preparing = entry.preparing, None
         if future is not None and self._entries.get(entry.task.id) is entry:
             with self._isolated(entry):
                 self._feed(entry, future.result())
 
-    def _feed(self, entry: _Entry, payload: Payload) -> None:
+    def _feed(self, entry: Entry, payload: Payload) -> None:
         first = not entry.opened
         if first:
             self._stage.open(entry.task)
             entry.opened = True
+        self._enqueue(entry)
         entry.task.input_ended = not entry.expected
         if payload:
             self._stage.receive(entry.task, payload)
@@ -268,7 +253,7 @@ class Host:
             self._tell(Accepted(entry.task.id, entry.attempt, self._spec.name))
 
     @contextmanager
-    def _isolated(self, entry: _Entry) -> Iterator[None]:
+    def _isolated(self, entry: Entry) -> Iterator[None]:
         try:
             yield
         except (Exception, SystemExit) as error:
@@ -288,7 +273,9 @@ class Host:
         for task in batch if failed and len(batch) > 1 else ():
             self._step([task])
         for task in batch:
-            self._entries[task.id] = self._entries.pop(task.id)
+            entry = self._entries[task.id]
+            entry.turn = next(self._turns)
+            self._enqueue(entry)
 
     def _record(self, batch: Sequence[Task], seconds: float) -> None:
         self._counts |= {"step_seconds": seconds, "batch": len(batch)}
@@ -308,27 +295,16 @@ class Host:
             stats = StepStats(name, replica, now["steps"], len(batch), tokens=tokens, seconds=seconds, **counts)
             self._tell(Stepped(entry.task.id, entry.attempt, stats))
 
-    def _forward(self, entry: _Entry) -> None:
+    def _forward(self, entry: Entry) -> None:
         """Queue what the task has emitted, and end it if it has an outcome."""
         task, name, outcome = entry.task, self._spec.name, entry.task.outcome
         if not task.emitted and outcome is None:
             return
-        for target, ports in entry.job.route.targets(name).items():
-            payloads = [{port: value for port, value in sent.items() if port in ports} for sent in task.emitted]
-            pieces = [(payload, False) for payload in payloads if payload]
-            if isinstance(outcome, dict) and target != FRONT:
-                pieces.append(({}, True))
-            for payload, end in pieces:
-                offset = entry.sent.get(target, 0)
-                entry.sent[target] = offset + 1
-                job = entry.job if offset == 0 and target != FRONT else None
-                address = Address(target, entry.job.replicas.get(target, 0))
-                news = entry.journal_news(target)
-                self._tell(Chunk(task.id, entry.attempt, name, offset, payload, end, job, news, time.time()), address)
-                self._counts["chunks_sent"] += target != FRONT
-                if payload and (name, target) in entry.job.taps:
-                    self._tell(Tapped(task.id, entry.attempt, f"{name}->{target}", payload))
-        task.emitted = []
+        for address, chunk in entry.take_chunks():
+            self._tell(chunk, address)
+            self._counts["chunks_sent"] += address.stage != FRONT
+            if chunk.payload and (name, address.stage) in entry.job.taps:
+                self._tell(Tapped(task.id, entry.attempt, f"{name}->{address.stage}", chunk.payload))
         if outcome is not None:
             self._end(entry)
             if isinstance(outcome, dict):
@@ -343,8 +319,9 @@ class Host:
         log.error("stage %s failed on request %s", task.stage, task.id, exc_info=error)
         return StageError(f"stage {task.stage} failed on request {task.id}: {type(error).__name__}: {error}")
 
-    def _end(self, entry: _Entry) -> None:
+    def _end(self, entry: Entry) -> None:
         del self._entries[entry.task.id]
+        self._tasks.discard(entry.task)
         self._remember_end(entry.task.id, entry.attempt)
         if entry.preparing:
             entry.preparing.cancel()
@@ -355,6 +332,7 @@ class Host:
                 log.exception("stage %s failed to drop request %s", self._spec.name, entry.task.id)
 
     def _remember_end(self, request_id: str, attempt: int) -> None:
+        self._priorities.pop(attempt, None)
         self._ended[request_id] = attempt
         self._ended.move_to_end(request_id)
         if len(self._ended) > REMEMBERED_ENDS:
@@ -374,6 +352,6 @@ class Host:
 
     def _measure(self) -> dict[str, Any]:
         own = self._stage.stats()
-        queued = own.get("queued", 0) + sum(not entry.opened for entry in self._entries.values())
+        queued = own.get("queued", 0) + len(self._entries) - len(self._tasks)
         active = len(self._entries) - queued - own.get("paused", 0)
         return self._fixed | self._counts | self._handoffs | own | {"active": active, "queued": queued}

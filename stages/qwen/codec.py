@@ -2,16 +2,18 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
-from omni import InvalidRequest, Stage, Task
+from omni import InvalidRequest, Stage, Task, queues
 from omni.payload import Payload
 
 SAMPLE_RATE = 24_000  # the configs do not state it
 MAX_FRAMES = 1 << 16
+LOOKAHEAD = 32  # how far past a batch's worth a step looks for first windows, and for windows that match
 
 
 @dataclass
@@ -46,13 +48,15 @@ class Codec(Stage):
         state.frames += codes.tolist()
         state.text_ends += payload.get("text_ends") or [[0, 0]] * len(codes)
 
+    def ready(self, task: Task) -> bool:
+        return task.outcome is None and self.shape(task) is not None
+
     def schedule(self, tasks: Sequence[Task]) -> list[Task]:
-        shapes = {}
-        for task in tasks:
+        for task in queues.changed(tasks):
             if task.input_ended and task.state.done == len(task.state.frames):
                 task.finish()
-            elif not task.can_wait and (shape := self.shape(task)) is not None:
-                shapes[task] = shape
+        first = islice(queues.ready(tasks, self.ready), self.context.config.max_batch + LOOKAHEAD)
+        shapes = {task: self.shape(task) for task in first if not task.can_wait}
         # A request that has not spoken yet goes first; it has only one such window, so none starves.
         lead = min(shapes, key=lambda task: (-task.priority, task.state.windows > 0), default=None)
         return [task for task in shapes if lead and shapes[task] == shapes[lead]][: self.context.config.max_batch]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omni import InvalidRequest, StageContext, Task
+from omni import InvalidRequest, StageContext, Task, queues
 from omni.engine import scheduler
 from omni.engine.autoregressive import AutoregressiveStage, Piece, Rows
 from omni.engine.decoder import Decoder
@@ -117,7 +117,7 @@ class Talker(AutoregressiveStage):
         return round((BASE_SECONDS + SECONDS_PER_TOKEN * tokens) * self.frames_per_second)
 
     def schedule(self, tasks: Sequence[Task]) -> list[Task]:
-        for task in tasks:
+        for task in queues.changed(tasks):
             state: Speech = task.state
             if task.input_ended and not state.text:  # a reply with no token
                 task.finish()

@@ -118,6 +118,7 @@ def test_a_sequence_that_waits_for_input_takes_no_slot():
     scheduler.add(busy)
     assert [advance(scheduler)[0] for _ in range(3)] == [[busy]] * 3
     idle.known = 2
+    scheduler.update(idle)
     assert advance(scheduler) == ([idle], [range(2)])
 
 
@@ -152,3 +153,14 @@ def test_the_first_in_line_is_overtaken_only_so_often():
         order += scheduler.schedule()
         scheduler.remove(order[-1])
     assert order.index(patient) == MAX_OVERTAKEN
+
+
+def test_a_step_looks_at_few_of_a_crowd_of_prompts_and_finds_a_decode_behind_them(monkeypatch):
+    scheduler, decoding = Scheduler(9999, 4, 4, 8), Sequence(limit=9, known=1)
+    prompts = [Sequence(limit=9, known=8) for _ in range(1000)]
+    for sequence in [*prompts, decoding]:
+        scheduler.add(sequence)
+    assert advance(scheduler)[0] == [prompts[0], decoding]
+    looked, span = set(), scheduler.span
+    monkeypatch.setattr(scheduler, "span", lambda sequence: looked.add(sequence) or span(sequence))
+    assert advance(scheduler)[0] == [*prompts[:2], decoding] and len(looked) < 50
