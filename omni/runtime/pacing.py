@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from omni.messages import Address, Priorities
+from omni.messages import Address, Priorities, Priority
 from omni.protocol import CRITICAL, ORDINARY, URGENT, YIELDING
 from omni.runtime.flight import StageFlight
 
@@ -12,6 +12,7 @@ STALLED_SECONDS = 3.0  # an urgent request with no news for this long waits for 
 # Requests that no listener's clock makes urgent wait this long at most, and then have a turn. In each, only a few are
 # the equals of the most urgent, or a crowd of them would make the listeners stutter.
 WAIT_SECONDS, TURN_SECONDS, LIFTED = 2.0, 0.5, 2
+RANKED_PER_EVENT = 32  # on average; with no more requests than this, each event has them all ranked anew
 
 
 def urgency(flight: StageFlight, now: float) -> int:
@@ -36,6 +37,34 @@ class Pacer:
         self._owed = 0.0  # seconds that those have waited, less what they have had back
         self._their_turn = False
         self._turns = 0
+        self._alike = ORDINARY  # the urgency of all, if they had the same and so were told nothing
+        self._pressing = False  # whether there was an urgent request to yield to
+        self._credit = 0  # how many requests the events so far have paid the ranking of
+
+    def affords(self, count: int) -> bool:
+        """Count an event, and say whether it may have `count` requests ranked. If not, the sweep will do it."""
+        self._credit += RANKED_PER_EVENT
+        if self._credit < count:
+            return False
+        self._credit = 0
+        return True
+
+    def refill(self, count: int) -> None:
+        """So that only an event in a burst goes without a ranking."""
+        self._credit = count
+
+    def welcome(self, flight: StageFlight, now: float) -> list[tuple[Address, Priority]]:
+        """Place a newcomer among the others as they were last ranked."""
+        level = urgency(flight, now)
+        if level:
+            priority = level if level > self._alike else ORDINARY
+        else:
+            priority = YIELDING if self._pressing and self._yields(flight, now) else ORDINARY
+        if priority == ORDINARY:
+            return []
+        for address in flight.unfinished:
+            self._told.setdefault(address, {})[flight.attempt] = priority
+        return [(address, Priority(flight.id, flight.attempt, priority)) for address in flight.unfinished]
 
     def relieved(self, flight: StageFlight, now: float) -> bool:
         """Whether others are yielding to a request that no longer needs it."""
@@ -50,7 +79,7 @@ class Pacer:
                 tables.setdefault(address, {})[flight.attempt] = priority
         told, self._told = self._told, tables
         return [
-            (address, Priorities("", 0, table))
+            (address, Priorities("", 0, dict(table)))  # a copy, since `welcome` may add to it before it is sent
             for address, table in tables.items()
             if any(told.get(address, {}).get(attempt, ORDINARY) != priority for attempt, priority in table.items())
         ]
@@ -59,7 +88,11 @@ class Pacer:
         self._keep_turns(now)
         self._urgent = {flight.attempt: level for flight in flights if (level := urgency(flight, now))}
         levels = [self._urgent.get(flight.attempt, ORDINARY) for flight in flights]
+        urgent = (flight for flight in flights if flight.attempt in self._urgent)
+        self._pressing = any(now - flight.heard_at <= STALLED_SECONDS for flight in urgent)
+        self._alike = ORDINARY
         if len(set(levels)) < 2:
+            self._alike = max(levels, default=ORDINARY)
             return [ORDINARY] * len(flights)
         top = max(levels)
         unheard = [at for at, flight in enumerate(flights) if levels[at] < top and not (flight.live and flight.speaks)]
@@ -69,7 +102,7 @@ class Pacer:
         for at in unheard if len(unheard) <= LIFTED else ():  # so that a short one stays quick beside a long prompt
             if now - flights[at].started < TURN_SECONDS:
                 levels[at] = top
-        if all(now - flight.heard_at > STALLED_SECONDS for flight in flights if flight.attempt in self._urgent):
+        if not self._pressing:
             return levels
         return [
             level or (YIELDING if self._yields(flight, now) else ORDINARY)

@@ -7,7 +7,7 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any, Protocol
 
@@ -29,6 +29,7 @@ from omni.messages import Abort, Address, Chunk, Failed, Finished, Floor, Job, M
 from omni.request import Request
 from omni.runtime.balance import Balancer, prefixes
 from omni.runtime.flight import Flight, StageFlight
+from omni.runtime.outbox import OutboxLock
 from omni.runtime.pacing import Pacer
 from omni.runtime.supervisor import Supervisor
 from omni.stream import Stream
@@ -65,14 +66,17 @@ class Router:
     def __init__(self, runtime: Runtime, limits: Limits, caching: Collection[str]) -> None:
         """`caching` are the stages with a prefix cache."""
         self.started = False
+        self.running = 0  # requests, but for a controller's tasks
         self.resumes = 0
         self.watchers: list[Callable[[StepStats], object]] = []  # they must not block
         self.on_end: Callable[[Flight, OmniError | None], object] = lambda flight, error: None
         self.supervisor = Supervisor(runtime.addresses, limits.max_restarts, self._restart, self._dispatch)
         self._runtime = runtime
         self._limits = limits
-        self._lock = threading.RLock()
+        self._lock = OutboxLock(self._send)
         self._flights: dict[str, Flight] = {}  # oldest first
+        self._load: Counter[Address] = Counter()  # the flights that each replica has not finished
+        self._held: set[Address] = set()  # the replicas that a suspect has to itself, or is waiting to
         self._attempts = itertools.count()
         self._balancer = Balancer()
         self._pacer = Pacer()
@@ -80,10 +84,6 @@ class Router:
         self._draining = False
         self._closed = threading.Event()
         threading.Thread(target=self._sweep, name="omni-deadlines", daemon=True).start()
-
-    @property
-    def running(self) -> int:
-        return sum(not flight.nested for flight in list(self._flights.values()))
 
     @property
     def waiting(self) -> int:
@@ -107,8 +107,15 @@ class Router:
         timeout, live = self._timeout(request.timeout), request.live is not False
         flight = StageFlight(request_id, timeout, job, copy.deepcopy(inputs), nested, live)
         flight.prefixes = prefixes(inputs[0].get("messages")) if self._sticky else []
-        stream = self._admit(flight)
-        self._dispatch()
+        with self._lock:
+            stream = self._admit(flight)
+            if chunks := self._start(flight):
+                # Ahead of the chunks, or a stage would begin a request that is to yield.
+                if self._pacer.affords(len(self._flights)):
+                    self._pace()
+                else:
+                    self._post(self._pacer.welcome(flight, time.monotonic()))
+                self._post(chunks)
         return stream
 
     def _timeout(self, asked: float | None) -> float:
@@ -125,52 +132,72 @@ class Router:
             if self.running >= self._limits.max_requests and not flight.nested:
                 raise Overloaded(f"{self.running} requests are running; try again shortly or raise limits.max_requests")
             self._flights[flight.id] = flight
+            self.running += not flight.nested
         return Stream(flight.id, flight.mailbox, partial(self.fail, flight, Cancelled("the stream was closed")))
 
     def _dispatch(self) -> None:
-        """Start the requests that are in no stage, oldest first, as far as their stages can take them."""
-        sends: list[tuple[Address, Chunk]] = []
+        """Start the requests that are in no stage, oldest first, as far as their stages can take them.
+
+        It looks at every request, so it is for the sweep and for a stage's death or return.
+        """
         with self._lock:
             flights = self._stage_flights()
-            if not (waiting := [flight for flight in flights if flight.attempt < 0]):
-                return
-            load = Counter(address for flight in flights for address in flight.unfinished)
-            held = {
+            self._held = {
                 at for flight in flights if flight.crashes for at in flight.unfinished if at.stage in flight.suspected
             }
-            for flight in waiting:
-                if chosen := self._place(flight, load, held):
-                    sends += flight.start(next(self._attempts), dict(chosen), bool(self.watchers))
-                    load.update(chosen)
-                    for address in chosen:
-                        if address.stage in self._sticky:
-                            self._balancer.remember(address, flight.prefixes)
-            self._pace()  # ahead of the chunks, or a stage would begin a request that is to yield
-        for address, chunk in sends:
-            self._runtime.send(address, [chunk])
+            chunks = []
+            for flight in flights:
+                if flight.attempt < 0 and self._flights.get(flight.id) is flight:
+                    chunks += self._start(flight)
+            self._pace()
+            self._pacer.refill(len(flights))
+            self._post(chunks)
+
+    def _start(self, flight: StageFlight) -> list[tuple[Address, Chunk]]:
+        """Its input, to be posted; nothing if it must wait."""
+        if not (chosen := self._place(flight)):
+            return []
+        self._load.update(chosen)
+        for address in chosen:
+            if address.stage in self._sticky:
+                self._balancer.remember(address, flight.prefixes)
+        return flight.start(next(self._attempts), dict(chosen), bool(self.watchers))
 
     def _stage_flights(self) -> list[StageFlight]:
         return [flight for flight in self._flights.values() if isinstance(flight, StageFlight)]
 
     def _pace(self) -> None:
-        with self._lock:
-            for address, priorities in self._pacer.news(self._stage_flights(), time.monotonic()):
-                self._runtime.send(address, [priorities])
+        self._post(self._pacer.news(self._stage_flights(), time.monotonic()))
 
-    def _place(self, flight: StageFlight, load: Counter[Address], held: set[Address]) -> list[Address] | None:
-        """A replica of each stage. `held` are those that a suspect has to itself, or is waiting to."""
+    def _post(self, messages: Iterable[tuple[Address, Message]]) -> None:
+        for address, message in messages:
+            self._lock.post(address, message)
+
+    def _send(self, address: Address, message: Message) -> None:
+        """On whichever thread empties the outbox, so a failure goes to the request and not to the caller."""
+        try:
+            self._runtime.send(address, [message])
+        except Exception as error:
+            log.warning("a message to stage %s could not be sent: %s", address.stage, type(error).__name__)
+            with self._lock:
+                if (flight := self._flights.get(message.request_id)) and flight.attempt == message.attempt:
+                    problem = f"request {flight.id} could not be sent to stage {address.stage}: {error!r}"
+                    self.fail(flight, StageError(problem))
+
+    def _place(self, flight: StageFlight) -> list[Address] | None:
+        """A replica of each stage."""
         ready = {stage: self.supervisor.ready(stage) for stage in flight.job.route.stages}
         if missing := [stage for stage, replicas in ready.items() if not replicas]:
             self._wait_for(flight, max(missing, key=self.supervisor.lost))
             return None
         flight.blocked_since, chosen, alone = None, [], flight.suspected
         for stage, replicas in ready.items():
-            if not (free := [address for address in replicas if address not in held]):
+            if not (free := [address for address in replicas if address not in self._held]):
                 return None
-            chosen.append(self._balancer.choose(free, load, () if stage in alone else flight.prefixes))
+            chosen.append(self._balancer.choose(free, self._load, () if stage in alone else flight.prefixes))
         own = {address for address in chosen if address.stage in alone}
-        held |= own
-        return None if any(load[address] for address in own) else chosen
+        self._held |= own
+        return None if any(self._load[address] for address in own) else chosen
 
     def _wait_for(self, flight: StageFlight, stage: str) -> None:
         flight.blocked_since = flight.blocked_since or time.monotonic()
@@ -201,8 +228,10 @@ class Router:
                     self.fail(flight, StageError(f"the output of request {flight.id} cannot be read: {error!r}"))
                     continue
                 if isinstance(message, Finished):
-                    self.supervisor.finished(Address(message.source, flight.job.replicas[message.source]))
-                if self._pacer.relieved(flight, time.monotonic()):
+                    address = Address(message.source, flight.job.replicas[message.source])
+                    self._load[address] -= 1
+                    self.supervisor.finished(address)
+                if self._pacer.relieved(flight, time.monotonic()) and self._pacer.affords(len(self._flights)):
                     self._pace()
                 if flight.unfinished:
                     self.check_unread(flight)
@@ -236,22 +265,22 @@ class Router:
                     self._withdraw(flight)
             self._balancer.forget(address)
             self.supervisor.replace(address, reason, convicted)
-        self._dispatch()
+            self._dispatch()
 
     def _restart(self, address: Address) -> None:
         self._runtime.restart(address)
-        self._runtime.send(address, [Floor("", next(self._attempts))])
+        with self._lock:
+            self._lock.post(address, Floor("", next(self._attempts)))
 
     def _withdraw(self, flight: Flight) -> None:
         attempt, addresses, flight.attempt, flight.unfinished = flight.attempt, flight.unfinished, -1, set()
-        for address in addresses:
-            self._runtime.send(address, [Abort(flight.id, attempt)])
+        self._load.subtract(addresses)
+        self._post((address, Abort(flight.id, attempt)) for address in addresses)
 
     def _sweep(self) -> None:
         while not self._closed.wait(SWEEP_SECONDS):
             self._expire()
             self._dispatch()
-            self._pace()
 
     def _expire(self) -> None:
         with self._lock:
@@ -277,26 +306,33 @@ class Router:
             change()
             for address in addresses:
                 self._runtime.restart(address)
+        self._dispatch()
 
     # Ending
 
     def finish(self, flight: Flight, done: Done) -> None:
         with self._lock:
-            if self._flights.get(flight.id) is flight:
-                del self._flights[flight.id]
+            if self._forget(flight):
                 flight.mailbox.put(done)
                 self.on_end(flight, None)
 
     def fail(self, flight: Flight, error: OmniError) -> None:
         with self._lock:
-            if self._flights.get(flight.id) is flight:
-                del self._flights[flight.id]
+            if self._forget(flight):
                 flight.mailbox.fail(error)
                 flight.on_abort()
                 self._withdraw(flight)
                 self.on_end(flight, error)
                 if isinstance(error, StageError | RequestTimeout):  # by its kind, since a message may quote a prompt
                     log.warning("request %s ended with %s", flight.id, type(error).__name__)
+
+    def _forget(self, flight: Flight) -> bool:
+        """False if it had ended already."""
+        if self._flights.get(flight.id) is not flight:
+            return False
+        del self._flights[flight.id]
+        self.running -= not flight.nested
+        return True
 
     def cancel(self, request_id: str) -> bool:
         with self._lock:
