@@ -1,20 +1,25 @@
 """How cost grows with ten times the job, on the local runtime: python -m benchmarks.growth"""
 
+import contextlib
 import tempfile
+import threading
 import time
 from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 import omni
 from omni.events import collect
+from omni.messages import Address
 
 SENTENCE = "The river runs past the old mill every day. "  # 10 tokens
 
 
-def compare(name: str, cost: Callable[[int], float], usual: int) -> None:
+def compare(name: str, cost: Callable[[int], float], usual: int, unit: str = "s") -> None:
     small, large = map(median, zip(*[(cost(usual), cost(10 * usual)) for _ in range(3)], strict=True))
-    print(f"{name}, {usual} and {10 * usual}: {small:.3f} and {large:.3f} s, {large / small:.1f}x", flush=True)
+    print(f"{name}, {usual} and {10 * usual}: {small:.3f} and {large:.3f} {unit}, {large / small:.1f}x", flush=True)
 
 
 def exactly(tokens: int) -> dict:
@@ -40,20 +45,45 @@ def lite() -> None:
 
 
 def waiting() -> None:
-    """On a tiny thinker with room for a few, so that the queue's own cost shows."""
+    """On a tiny thinker, so that the queue's own cost shows."""
     from tests.omni.engine import checkpoints
 
-    with tempfile.TemporaryDirectory() as folder:
-        settings = {"model": checkpoints.build("qwen3", Path(folder)), "kv_cache_mb": 0.25, "prefix_cache": False}
-        with omni.Pipeline("lite", runtime="local", overrides={"thinker": settings}) as tiny:
+    def tiny(cache_mb: float) -> omni.Pipeline:
+        settings = {"kv_cache_mb": cache_mb, "max_batch": 4, "prefix_cache": False}
+        overrides = {"thinker": settings, "limits.max_requests": 4096}
+        return omni.Pipeline(omni.Graph([checkpoints.spec(folder)]), runtime="local", overrides=overrides)
 
-            def drain(count: int) -> float:
-                start = time.perf_counter()
-                for stream in [tiny.stream("Hello!", **exactly(16)) for _ in range(count)]:
-                    list(stream)
-                return time.perf_counter() - start
+    def between_steps(cache_mb: float, count: int) -> float:
+        """The processor time of the stage's thread from the end of one step to the start of the next."""
+        with tiny(cache_mb) as pipeline:
+            host, marks, full = pipeline._runtime._hosts[Address("thinker")], [], threading.Event()
+            step = host._stage.step
 
-            compare("requests waiting", drain, 12)
+            def timed(batch: list[omni.Task]) -> None:
+                start = time.thread_time()
+                step(batch)
+                marks.append((start, time.thread_time()))
+
+            host._stage.step = lambda batch: full.wait(0.01) and timed(batch)  # none may end before all have come
+            with contextlib.ExitStack() as streams:
+                for stream in [pipeline.stream("Hello!", **exactly(64)) for _ in range(count)]:
+                    streams.enter_context(stream)
+                full.set()
+                while len(marks) < 200:
+                    time.sleep(0.05)
+                return 1000 * mean(after[0] - before[1] for before, after in pairwise(marks[:200]))
+
+    def submits(count: int) -> float:
+        with tiny(0.25) as pipeline:
+            start, streams = time.perf_counter(), []
+            streams += (pipeline.stream("Hello!", **exactly(64)) for _ in range(count))
+            return time.perf_counter() - start
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = checkpoints.build("qwen3", Path(name))
+        compare("the host's work in a step, with requests waiting for blocks", partial(between_steps, 0.25), 100, "ms")
+        compare("the host's work in a step, with requests waiting for a slot", partial(between_steps, 256), 100, "ms")
+        compare("submits at once", submits, 200)
 
 
 if __name__ == "__main__":
