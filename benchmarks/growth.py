@@ -73,17 +73,22 @@ def waiting() -> None:
                     time.sleep(0.05)
                 return 1000 * mean(after[0] - before[1] for before, after in pairwise(marks[:200]))
 
-    def submits(count: int) -> float:
-        with tiny(0.25) as pipeline:
-            start, streams = time.perf_counter(), []
-            streams += (pipeline.stream("Hello!", **exactly(64)) for _ in range(count))
-            return time.perf_counter() - start
+    def submits(clock: Callable[[], float], count: int) -> float:
+        with tiny(0.25) as pipeline, contextlib.ExitStack() as accepted:
+            start = clock()
+            streams = [pipeline.stream("Hello!", **exactly(64)) for _ in range(count)]
+            seconds = clock() - start
+            for stream in streams:
+                accepted.enter_context(stream)
+            return seconds
 
     with tempfile.TemporaryDirectory() as name:
         folder = checkpoints.build("qwen3", Path(name))
         compare("the host's work in a step, with requests waiting for blocks", partial(between_steps, 0.25), 100, "ms")
         compare("the host's work in a step, with requests waiting for a slot", partial(between_steps, 256), 100, "ms")
-        compare("submits at once", submits, 200)
+        compare("submits at once", partial(submits, time.perf_counter), 200)
+        # Without the waits for the interpreter's lock, which the local runtime's stages share.
+        compare("submits at once, in the caller's processor time", partial(submits, time.thread_time), 200)
 
 
 if __name__ == "__main__":
