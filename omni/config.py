@@ -49,6 +49,7 @@ class StageConfig(_Strict):
     scheduler_policy: Literal["guaranteed_no_evict", "max_utilization"] = "guaranteed_no_evict"
     prefix_cache: bool = True
     max_beam_width: Width = 8
+    kernels: Literal["auto", "torch", "numba"] = "auto"
 
 
 class ControllerConfig(BaseModel):

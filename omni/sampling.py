@@ -52,6 +52,10 @@ class TokenSampling(Sampling):
     # limit and less than a quarter of the context is left.
     keep_room: bool = False
 
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < 1e-5  # dividing by less would overflow
+
 
 class TextSampling(TokenSampling):
     stop: Stop = Field([])

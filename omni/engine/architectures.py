@@ -6,7 +6,8 @@ from omni.errors import ConfigError, quote
 from omni.ports import TEXT_INFO, Port
 
 ENGINE_SETTINGS = frozenset(
-    {"model", "revision", "dtype", "kv_cache_mb", "max_batch", "prefill_chunk", "scheduler_policy", "prefix_cache"}
+    {"model", "revision", "dtype", "kernels"}
+    | {"kv_cache_mb", "max_batch", "prefill_chunk", "scheduler_policy", "prefix_cache"}
 )
 THINKER_SETTINGS = ENGINE_SETTINGS | {"max_beam_width"}
 THINKER_OUTPUTS = {"text": Port("text"), "tokens": Port("list"), TEXT_INFO: Port("dict")}

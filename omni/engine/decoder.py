@@ -1,20 +1,30 @@
-"""The one transformer decoder: embeddings in, hidden states out.
+"""The one transformer decoder, told in calls to `Kernels`: embeddings in, hidden states out."""
 
-On a CPU, half of a decode step is the cost of calling operators, so the code below calls few.
-"""
-
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from omni.engine.cache import KVCache
-from omni.engine.layers import Function, experts, fused, gated_mlp, rms_norm
+from omni.engine.graphs import Step
+from omni.engine.kernels.base import Kernels, Layout
+from omni.engine.linear import Linear, Norm
+from omni.engine.plan import BLOCK_SIZE
 from omni.engine.weights import Weights
 
-# (layer, query [rows, heads, dim], keys then values [rows, 2 * kv_heads, dim]) -> [rows, heads * dim]
-Attention = Callable[[int, Tensor, Tensor], Tensor]
+# In place of the paged cache: (layer, qkv [rows, heads + 2 * kv_heads, dim], turned) -> [rows, heads * dim]
+Attention = Callable[[int, Tensor], Tensor]
+
+
+def fused(weights: Weights, kernels: Kernels, *names: str) -> Linear:
+    """The named linear layers as one product, their outputs side by side."""
+
+    def joined(kind: str) -> Tensor:
+        parts = [weights.take(f"{name}.{kind}") for name in names]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    return kernels.linear(joined("weight"), joined("bias") if f"{names[0]}.bias" in weights else None)
 
 
 class Decoder:
@@ -28,15 +38,15 @@ class Decoder:
         self,
         config: Any,
         weights: Weights,
-        dtype: torch.dtype,
+        kernels: Kernels,
         prefix: str = "model.",
         *,
         qk_norm: bool = False,
         interleaved: bool = False,
         scaled: bool = False,
     ) -> None:
-        self.dtype = dtype
-        self.device = weights.device
+        self.kernels = kernels
+        self.dtype, self.device = kernels.dtype, kernels.device
         self.width: int = config.hidden_size
         self.heads: int = config.num_attention_heads
         self.kv_heads: int = config.num_key_value_heads
@@ -45,77 +55,116 @@ class Decoder:
             _Layer(self, config, weights, f"{prefix}layers.{i}.", _is_sparse(config, i), qk_norm, scaled)
             for i in range(config.num_hidden_layers)
         ]
-        self.final_norm = rms_norm(weights.take(f"{prefix}norm.weight"), config.rms_norm_eps, dtype)
+        self.final_norm = Norm(weights.take(f"{prefix}norm.weight", self.dtype), config.rms_norm_eps)
         frequencies, self._rope_gain = _rope_frequencies(config, self.head_dim)
         self._frequencies = frequencies.to(self.device)
         self._axes = torch.tensor(_rope_axes(config, len(frequencies), interleaved), device=self.device)
 
-    def new_cache(self, megabytes: float, state_width: int = 0) -> KVCache:
-        return KVCache(megabytes, len(self.layers), self.kv_heads, self.head_dim, self.dtype, self.device, state_width)
+    def blocks_in(self, megabytes: float, state_width: int = 0) -> int:
+        row = (len(self.layers) * 2 * self.kv_heads * self.head_dim + state_width) * self.dtype.itemsize
+        return max(1, int(megabytes * 2**20) // (row * BLOCK_SIZE) - 1)
+
+    def new_cache(self, blocks: int, state_width: int = 0) -> KVCache:
+        return KVCache(blocks, len(self.layers), self.kv_heads, self.head_dim, self.dtype, self.device, state_width)
+
+    def rotary(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """positions [rows], or [rows, 3] for time, height and width -> cos and sin, each [rows, head_dim / 2]"""
+        by_pair = positions.unsqueeze(1) if positions.ndim == 1 else positions.index_select(1, self._axes)
+        angles = by_pair.float() * self._frequencies
+        return (angles.cos() * self._rope_gain).to(self.dtype), (angles.sin() * self._rope_gain).to(self.dtype)
+
+    def recorded(self, cache: KVCache, taps: Sequence[int] = ()) -> Step:
+        """The same as a function of (x, cos, sin, *a layout's tensors), which can be replayed."""
+        return self.kernels.record(lambda x, cos, sin, *layout: self(x, cos, sin, (cache, Layout(layout)), taps))
 
     def __call__(
         self,
         x: Tensor,
-        positions: Tensor,
-        attend: Attention,
-        taps: Collection[int] = (),
+        cos: Tensor,
+        sin: Tensor,
+        past: tuple[KVCache, Layout] | Attention,
+        taps: Sequence[int] = (),
         deepstack: Sequence[Tensor] = (),
-    ) -> tuple[Tensor, dict[int, Tensor]]:
-        """x [rows, width]; positions [rows], or [rows, 3] for time, height and width.
+    ) -> list[Tensor]:
+        """x [rows, width] -> the final, normed hidden states, and then for each n in `taps` those after n layers.
 
-        Returns the final, normed hidden states, and for each n in `taps` the states after n layers.
         `deepstack[i]` [rows, width] is added after layer i, and after its tap.
-        Nothing here reads a tensor's values on the host, so a CUDA graph can capture it.
         """
-        by_pair = positions.unsqueeze(1) if positions.ndim == 1 else positions.index_select(1, self._axes)
-        angles = (by_pair.float() * self._frequencies)[:, None, None]  # [rows, 1, 1, head_dim / 2]
-        cos, sin = ((wave * self._rope_gain).to(self.dtype) for wave in (angles.cos(), angles.sin()))
-        sin = torch.cat([-sin, sin], 2)
-        tapped = {0: x} if 0 in taps else {}
+        k, tapped = self.kernels, {0: x}
         for i, layer in enumerate(self.layers):
-            x = layer.out(attend(i, *self._project(layer, layer.attention_norm(x), cos, sin))).add_(x)
-            x = layer.mlp(layer.mlp_norm(x)).add_(x)
+            qkv = k.product(k.norm(x, layer.attention_norm), layer.qkv).view(x.shape[0], -1, self.head_dim)
+            if isinstance(past, tuple):
+                cache, layout = past[0].layers[i], past[1]
+                k.rotate(qkv, self.heads, cos, sin, layer.qk_norm, cache, layout)
+                attended = k.attend(qkv, self.heads, cache, layout)
+            else:
+                k.rotate(qkv, self.heads, cos, sin, layer.qk_norm)
+                attended = past(i, qkv)
+            x = k.add(x, k.product(attended, layer.out), layer.attention_scale)
+            x = k.add(x, layer.mlp(k, k.norm(x, layer.mlp_norm)), layer.mlp_scale)
             if i + 1 in taps:
                 tapped[i + 1] = x
             if i < len(deepstack):
-                x = x + deepstack[i]
-        return self.final_norm(x), tapped
-
-    def _project(self, layer: "_Layer", x: Tensor, cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
-        rows, turned = x.shape[0], self.heads + self.kv_heads
-        qkv = layer.qkv(x).view(rows, -1, self.head_dim)  # [rows, heads + 2 * kv_heads, head_dim]
-        query_key = qkv.narrow(1, 0, turned)
-        if layer.qk_norm is not None:
-            query_key.copy_(layer.qk_norm(query_key))
-        halves = query_key.view(rows, turned, 2, -1)
-        swapped = halves.flip(2)
-        halves.mul_(cos).addcmul_(swapped, sin)
-        return qkv.split_with_sizes((self.heads, 2 * self.kv_heads), 1)
+                x = k.add(x, deepstack[i])
+        return [k.norm(x, self.final_norm), *(tapped[n] for n in taps)]
 
 
 class _Layer:
     def __init__(
         self, decoder: Decoder, config: Any, weights: Weights, prefix: str, sparse: bool, qk_norm: bool, scaled: bool
     ) -> None:
-        dtype, eps, attention = decoder.dtype, config.rms_norm_eps, f"{prefix}self_attn."
-        self.attention_norm = rms_norm(weights.take(f"{prefix}input_layernorm.weight"), eps, dtype)
-        self.mlp_norm = rms_norm(weights.take(f"{prefix}post_attention_layernorm.weight"), eps, dtype)
-        self.qkv = fused(weights, dtype, *(f"{attention}{name}_proj" for name in "qkv"))
-        self.out = fused(weights, dtype, f"{attention}o_proj")
-        self.qk_norm: Function | None = None
+        kernels, dtype, eps, attention = decoder.kernels, decoder.dtype, config.rms_norm_eps, f"{prefix}self_attn."
+        self.attention_norm = Norm(weights.take(f"{prefix}input_layernorm.weight", dtype), eps)
+        self.mlp_norm = Norm(weights.take(f"{prefix}post_attention_layernorm.weight", dtype), eps)
+        self.qkv = fused(weights, kernels, *(f"{attention}{name}_proj" for name in "qkv"))
+        self.out = fused(weights, kernels, f"{attention}o_proj")
+        self.qk_norm: Norm | None = None
         if qk_norm:
-            query, key = (weights.take(f"{attention}{name}_norm.weight") for name in "qk")
-            by_head = torch.cat([query.expand(decoder.heads, -1), key.expand(decoder.kv_heads, -1)])
-            self.qk_norm = rms_norm(by_head, eps, dtype)
+            query, key = (weights.take(f"{attention}{name}_norm.weight", dtype) for name in "qk")
+            self.qk_norm = Norm(torch.cat([query.expand(decoder.heads, -1), key.expand(decoder.kv_heads, -1)]), eps)
         mlp = f"{prefix}mlp."
-        self.mlp = experts(config, weights, dtype, mlp) if sparse else gated_mlp(weights, dtype, mlp)
-        if scaled:
-            self.out = _times(self.out, weights.take(f"{prefix}self_attn_layer_scale.scale", dtype))
-            self.mlp = _times(self.mlp, weights.take(f"{prefix}mlp_layer_scale.scale", dtype))
+        self.mlp = _Experts(config, weights, kernels, mlp) if sparse else _GatedMLP(weights, kernels, mlp)
+        self.attention_scale, self.mlp_scale = (
+            weights.take(f"{prefix}{name}_layer_scale.scale", dtype) if scaled else None
+            for name in ("self_attn", "mlp")
+        )
 
 
-def _times(function: Function, scale: Tensor) -> Function:
-    return lambda x: function(x).mul_(scale)
+class _GatedMLP:
+    def __init__(self, weights: Weights, kernels: Kernels, prefix: str) -> None:
+        self.gate_up = fused(weights, kernels, f"{prefix}gate_proj", f"{prefix}up_proj")
+        self.down = fused(weights, kernels, f"{prefix}down_proj")
+
+    def __call__(self, k: Kernels, x: Tensor) -> Tensor:
+        return k.product(k.silu_mul(k.product(x, self.gate_up)), self.down)
+
+
+class _Experts:
+    def __init__(self, config: Any, weights: Weights, kernels: Kernels, prefix: str) -> None:
+        def stacked(*names: str) -> Linear:
+            """Filled in place, since a layer's experts are too large to hold twice."""
+            parts = [f"{prefix}experts.{i}.{name}_proj.weight" for i in range(config.num_experts) for name in names]
+            first = weights.take(parts[0])
+            stack = first.new_empty(len(parts), *first.shape)
+            for index, name in enumerate(parts):
+                stack[index] = weights.take(name) if index else first
+            return kernels.linear(stack.view(config.num_experts, -1, first.shape[1]))
+
+        self.chosen: int = config.num_experts_per_tok
+        self.normalised: bool = config.norm_topk_prob
+        self.router = fused(weights, kernels, f"{prefix}gate")
+        self.gate_up, self.down = stacked("gate", "up"), stacked("down")
+        self.shared: _GatedMLP | None = None
+        if getattr(config, "shared_expert_intermediate_size", 0):
+            self.shared = _GatedMLP(weights, kernels, f"{prefix}shared_expert.")
+            self.shared_gate = fused(weights, kernels, f"{prefix}shared_expert_gate")
+
+    def __call__(self, k: Kernels, x: Tensor) -> Tensor:
+        routes = k.route(x, k.product(x, self.router), self.chosen, self.normalised)
+        made = k.routed_product(k.silu_mul(k.routed_product(routes.rows, self.gate_up, routes)), self.down, routes)
+        if self.shared is None:
+            return k.combine(made, routes, None, None)
+        return k.combine(made, routes, self.shared(k, x), k.product(x, self.shared_gate))
 
 
 def _is_sparse(config: Any, layer: int) -> bool:

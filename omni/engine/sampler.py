@@ -1,24 +1,29 @@
-"""Choose one token. The noise comes from a seed alone, so neither batch mates nor timing can change it."""
+"""Choose a batch's tokens. Each one's noise comes from its seed alone, so neither batch mates nor timing change it."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from omni.engine.graphs import to_device
-from omni.sampling import TokenSampling
+from omni.engine.plan import Draws
 
-_GREEDY_BELOW = 1e-5  # dividing by less would overflow
+_CANDIDATES = 128  # that top-p looks at first; it mostly keeps far fewer
 
 Score = list[tuple[int, float]]  # (token, log-probability): the chosen token's, then the likeliest ones'
 
 
-def sample(
-    logits: Tensor, settings: TokenSampling, seed: int, prompt: Sequence[int] = (), reply: Sequence[int] = ()
-) -> Tensor:
-    """logits [vocabulary] -> a 0-d token id, on the same device."""
-    scores = adjust(logits, settings, prompt, reply)
-    return scores.argmax() if is_greedy(settings) else (scores + gumbel(scores, seed)).argmax()
+def sample(logits: Tensor, draws: Draws) -> Tensor:
+    """logits [draws, vocabulary] -> [draws] token ids, on the same device."""
+    scores = adjust(logits, draws)
+    if draws.temperature.any():
+        seeds = [int(seed) if hot else None for seed, hot in zip(draws.seeds, draws.temperature, strict=True)]
+        scores = gumbel(seeds, scores.shape[1:], scores.device).add_(scores)
+    return torch.from_numpy(scores.numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)  # NumPy's is vectorised
 
 
 def score(logits: Tensor, token: int, top: int) -> Score:
@@ -28,38 +33,65 @@ def score(logits: Tensor, token: int, top: int) -> Score:
     return [(token, float(logprobs[token])), *zip(ids.tolist(), values.tolist(), strict=True)]
 
 
-def is_greedy(settings: TokenSampling) -> bool:
-    return settings.temperature < _GREEDY_BELOW
+def gumbel(seeds: Sequence[int | None], shape: Sequence[int], device: torch.device) -> Tensor:
+    """[seeds, *shape] of noise that makes an argmax a draw; zero for None. Rounding almost never changes its winner.
+
+    People keep seeds, so on a CPU a seed's noise must stay what it is.
+    """
+    noise, generator = torch.zeros(len(seeds), *shape, device=device), torch.Generator(device)
+    for row, seed in zip(noise, seeds, strict=True):
+        if seed is not None:
+            row.uniform_(generator=generator.manual_seed(seed)).clamp_(min=1e-20).log_().neg_().log_().neg_()
+    return noise
 
 
-def gumbel(like: Tensor, seed: int) -> Tensor:
-    """Noise that makes an argmax a draw. Unlike a draw by running sum, rounding almost never changes its winner."""
-    generator = torch.Generator(like.device).manual_seed(seed)
-    uniform = torch.rand(like.shape, generator=generator, device=like.device).clamp_(min=1e-20)
-    return uniform.log_().neg_().log_().neg_()
-
-
-def adjust(logits: Tensor, settings: TokenSampling, prompt: Sequence[int], reply: Sequence[int]) -> Tensor:
+def adjust(logits: Tensor, draws: Draws) -> Tensor:
     """Penalties, temperature, top-k and top-p, in transformers' order. `logits` is left as it is.
 
     The repetition penalty covers prompt and reply, as in transformers; OpenAI's two cover the reply.
     """
+
+    def tensor(values: NDArray[Any]) -> Tensor:
+        return to_device(torch.from_numpy(values), logits.device)
+
     scores = logits.float()
-    if settings.repetition_penalty != 1 and (prompt or reply):
-        seen = to_device(torch.tensor([*prompt, *reply]), scores.device)
-        old, penalty = scores[seen], settings.repetition_penalty
-        scores = scores.index_put((seen,), torch.where(old < 0, old * penalty, old / penalty))
-    if (settings.frequency_penalty or settings.presence_penalty) and reply:
-        counts = torch.bincount(torch.tensor(reply), minlength=len(scores)).to(scores.device)
-        scores = scores - settings.frequency_penalty * counts - settings.presence_penalty * (counts > 0)
-    if is_greedy(settings):
+    if draws.banned.size:
+        scores = scores.index_put(tuple(tensor(draws.banned)), scores.new_full((), -torch.inf))
+    if draws.seen.size:
+        seen, penalty = tuple(tensor(draws.seen)), tensor(draws.penalties[0, draws.seen[0]])
+        old = scores[seen]
+        scores = scores.index_put(seen, torch.where(old < 0, old * penalty, old / penalty))
+    if draws.said.size:
+        pairs, counts = np.unique(draws.said, axis=1, return_counts=True)
+        said, (frequency, presence) = tuple(tensor(pairs)), draws.penalties[1:, pairs[0]]
+        scores = scores.index_put(said, scores[said] - tensor(frequency * counts.astype(np.float32)) - tensor(presence))
+    if not (hot := draws.temperature > 0).any():
         return scores
-    scores = scores / settings.temperature
-    if 0 < settings.top_k < len(scores):
-        scores.masked_fill_(scores < scores.topk(settings.top_k).values[-1], -torch.inf)
-    if settings.top_p < 1:
-        ascending, order = scores.sort()
-        tail = ascending.softmax(0).cumsum(0) <= 1 - settings.top_p
-        tail[-1] = False
-        scores.scatter_(0, order, ascending.masked_fill_(tail, -torch.inf))
+    size = scores.shape[1]
+    scores = scores / tensor(np.where(hot, draws.temperature, np.float32(1)))[:, None]
+    top_k = np.where(hot & (draws.top_k > 0) & (draws.top_k < size), draws.top_k, 0)
+    if top_k.any():
+        floor = scores.topk(int(top_k.max())).values.gather(1, tensor(np.maximum(top_k - 1, 0))[:, None])
+        scores.masked_fill_(scores < floor.masked_fill_(tensor(top_k == 0)[:, None], -torch.inf), -torch.inf)
+    if (rows := np.flatnonzero(hot & (draws.top_p < 1))).size:
+        enough = 2 * int(top_k[rows].max()) if top_k[rows].all() else None  # twice, since top-k keeps its ties
+        scores[tensor(rows)] = _nucleus(scores[tensor(rows)], tensor(draws.top_p[rows].astype(np.float32)), enough)
     return scores
+
+
+def _nucleus(scores: Tensor, top_p: Tensor, enough: int | None) -> Tensor:
+    """Keep each row's likeliest tokens until they hold `top_p`. Only those are sorted, with some to spare."""
+    shares, size = scores.softmax(1), scores.shape[1]
+    count = min(size, enough or _CANDIDATES)
+    while True:
+        best, ids = scores.topk(count)
+        before = F.pad(shares.gather(1, ids).cumsum(1), (1, 0))  # [rows, count + 1]
+        if enough or count == size or bool((before[:, -1] >= top_p).all()):
+            break
+        count = min(size, 8 * count)
+    kept = (before[:, :-1] < top_p[:, None]).sum(1, keepdim=True).clamp_(min=1)
+    dropped = scores < best.gather(1, kept - 1)
+    if scores.is_cpu:  # a cut among equal scores is rare, and falls where transformers' sort leaves it
+        for row in np.flatnonzero(size - np.count_nonzero(dropped.numpy(), 1) > kept[:, 0].numpy()):
+            dropped[row, scores[row].sort().indices[: size - int(kept[row])]] = True
+    return scores.masked_fill_(dropped, -torch.inf)

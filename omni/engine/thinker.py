@@ -7,22 +7,21 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.nn.functional as F
+import numpy as np
 from torch import Tensor
 from transformers import AutoTokenizer
 
 from omni import hub
-from omni.engine.autoregressive import AutoregressiveStage, Piece, Rows, set_up_torch
+from omni.engine.autoregressive import AutoregressiveStage, Piece, Work
 from omni.engine.beams import BeamSearch, Pick
-from omni.engine.cache import BLOCK_SIZE
 from omni.engine.calls import Call, CallSplitter
 from omni.engine.decoder import Decoder
 from omni.engine.generation import Draft, Generation
-from omni.engine.graphs import to_device
-from omni.engine.layers import linear
+from omni.engine.kernels.choice import choose_kernels
+from omni.engine.plan import BLOCK_SIZE, Draw, Draws, Inputs
 from omni.engine.prompt import ChatTokenizer
-from omni.engine.sampler import Score, adjust, sample, score
+from omni.engine.runner import ModelRunner, Prediction
+from omni.engine.sampler import Score, adjust, score
 from omni.engine.text import Detokenizer, Release
 from omni.engine.weights import Weights
 from omni.errors import InvalidRequest
@@ -35,18 +34,20 @@ class Thinker(AutoregressiveStage):
     """Emits `architectures.THINKER_OUTPUTS`. A family's `prepare` makes the prompt and passes it to `begin`."""
 
     default_max_tokens = 512
+    taps: tuple[int, ...] = ()
+    keeps_states = False  # whether `keep` fills `cache.states`
 
     def __init__(
         self, context: StageContext, folder: Path, config: Any, weights: Weights, **decoder_flags: bool
     ) -> None:
         """Takes all that is left of `weights`."""
-        _, dtype = set_up_torch(context)
+        kernels = choose_kernels(context)
         self.table = weights.take("model.embed_tokens.weight")
         tied = getattr(config, "tie_word_embeddings", False) and "lm_head.weight" not in weights
-        self.head = linear(self.table if tied else weights.take("lm_head.weight"), None, dtype)
-        decoder = Decoder(config, weights, dtype, "model.", **decoder_flags)
+        head = kernels.linear(self.table if tied else weights.take("lm_head.weight"))
+        decoder = Decoder(config, weights, kernels, "model.", **decoder_flags)
         weights.check_all_used()
-        super().__init__(context, decoder)
+        super().__init__(context, ModelRunner(context, decoder, head, self.table, self.taps, self.keeps_states))
 
         tokenizer = AutoTokenizer.from_pretrained(folder)
         # Multimodal checkpoints keep their template with the processor's files.
@@ -172,51 +173,41 @@ class Thinker(AutoregressiveStage):
         return state.token_bytes(rows)
 
     def lookup(self, tokens: Sequence[int]) -> Tensor:
-        ids = to_device(torch.tensor(tokens, dtype=torch.long), self.table.device)
-        return F.embedding(ids, self.table).to(self.decoder.dtype)
+        return self.runner.lookup(np.array(tokens, np.int64))
 
-    def embed(self, task: Task, rows: range, lane: int) -> Rows:
-        return Rows(self.lookup(task.state.tokens(rows, lane)))
+    def embed(self, work: Sequence[Work]) -> Inputs:
+        return Inputs(
+            np.array([token for task, rows, lane in work for token in task.state.tokens(rows, lane)], np.int64)
+        )
 
-    def predict(self, pieces: Sequence[Piece]) -> list[list[Pick]]:
-        by_piece = self.head(torch.cat([piece.last for piece in pieces])).split([len(p.lanes) for p in pieces])
-        drawn = [
-            self._draw(piece.task, lane, row)
-            for piece, logits in zip(pieces, by_piece, strict=True)
-            if not piece.task.state.search
-            for lane, row in zip(piece.lanes, logits, strict=True)
-        ]
-        tokens = iter(torch.stack(drawn).tolist() if drawn else ())  # one wait for the device, for all of them
-        predictions = []
-        for piece, logits in zip(pieces, by_piece, strict=True):
-            state: Generation = piece.task.state
-            picks = self._search(state, logits) if state.search else [Pick(lane, next(tokens)) for lane in piece.lanes]
-            if state.settings.logprobs:
-                rows, top = dict(zip(piece.lanes, logits, strict=True)), state.settings.top_logprobs
-                picks = [pick._replace(score=score(rows[pick.lane], pick.token, top)) for pick in picks]
-            predictions.append(picks)
-        return predictions
-
-    def _draw(self, task: Task, lane: int, logits: Tensor) -> Tensor:
-        state, reply = task.state, task.state.reply(lane)
-        if len(reply) < len(replay := task.replay.get(lane, ())):  # lanes advance together, so token by token
-            return torch.tensor(replay[len(reply)], device=logits.device)
-        seed = task.seed_at(len(reply), lane) if lane else task.seed_at(len(reply))
-        return sample(self._allowed(state, reply, logits), state.settings, seed, state.prompt, reply)
-
-    def _search(self, state: Generation, logits: Tensor) -> list[Pick]:
-        assert state.search
-        rows = [
-            adjust(self._allowed(state, beam.tokens, row), state.settings, state.prompt, beam.tokens)
-            for beam, row in zip(state.search.live, logits.float().log_softmax(1), strict=True)
-        ]
-        return state.search.candidates(torch.stack(rows))
-
-    def _allowed(self, state: Generation, reply: Sequence[int], logits: Tensor) -> Tensor:
+    def draw(self, work: Work) -> Draw:
+        task, state, lane = work.task, work.task.state, work.lane
+        reply = state.reply(lane)
         banned = state.drafts[0].end_tokens if len(reply) < state.settings.min_tokens else []
         if state.settings.tool_choice == "none":
             banned = banned + self.tokenizer.call_tokens
-        return logits.index_fill(0, to_device(torch.tensor(banned), logits.device), -torch.inf) if banned else logits
+        seed = task.seed_at(len(reply), lane) if lane else task.seed_at(len(reply))
+        return Draw(state.settings, seed, state.prompt, reply, banned)
+
+    def predict(self, pieces: Sequence[Piece], prediction: Prediction) -> list[list[Pick]]:
+        tokens, start, predicted = prediction.tokens.tolist(), 0, []  # one wait for the device, for all of them
+        for piece in pieces:
+            state, own = piece.task.state, slice(start, start := start + len(piece.lanes))
+            if state.search:
+                draws = Draws.of([self.draw(Work(piece.task, piece.rows, lane)) for lane in piece.lanes])
+                picks = state.search.candidates(adjust(prediction.logits[own].float().log_softmax(1), draws))
+            else:
+                picks = [self._pick(piece.task, *each) for each in zip(piece.lanes, tokens[own], strict=True)]
+            if state.settings.logprobs:
+                rows, top = dict(zip(piece.lanes, prediction.logits[own], strict=True)), state.settings.top_logprobs
+                picks = [pick._replace(score=score(rows[pick.lane], pick.token, top)) for pick in picks]
+            predicted.append(picks)
+        return predicted
+
+    def _pick(self, task: Task, lane: int, drawn: int) -> Pick:
+        """Lanes advance together, so a replay of several is followed token by token."""
+        replay, done = task.replay.get(lane, ()), len(task.state.reply(lane))
+        return Pick(lane, replay[done] if done < len(replay) else drawn)
 
     def commit(self, piece: Piece, prediction: list[Pick] | None) -> None:
         task, state = piece.task, piece.task.state
@@ -240,7 +231,7 @@ class Thinker(AutoregressiveStage):
             row = len(state.prompt) - 1 + len(state.forced_scores)  # the one that predicts it
             if row not in piece.rows:
                 return
-            logits = self.head(piece.hidden[row - piece.rows.start][None])[0]
+            logits = self.runner.logits(piece.hidden[row - piece.rows.start][None])[0]
             state.forced_scores.append(score(logits, token, state.settings.top_logprobs))
 
     def _extend_drafts(self, task: Task, picks: list[Pick]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 
 from omni.config import Config
+from omni.engine.kernels.cpu.compiler import precompile
 from omni.errors import ConfigError, OmniError
 from omni.gpu import check_fit, gpu_memory
 from omni.graph import Graph
@@ -113,12 +114,16 @@ def start_error(stage: str, error: BaseException) -> ConfigError:
 
 
 def prefetch(graph: Graph, config: Config) -> None:
-    """For stages that will run on this machine: see that they fit, then download where progress can be seen."""
+    """For stages that will run on this machine: see that they fit, then download and compile where progress can be seen."""
     wait_passively()  # before torch is imported to ask about GPUs
     memory = gpu_memory()
+    compiles = False
     for address, slot in placement.plan(graph, config, len(memory)).items():
+        spec, settings = graph.stages[address.stage], config.stage(address.stage)
         if slot.gpu is not None and memory:
-            check_fit(graph.stages[address.stage], slot.share, max(memory))
+            check_fit(spec, slot.share, max(memory))
+        elif "kernels" in spec.settings:
+            compiles |= settings.kernels != "torch" and settings.dtype in (None, "float32")
     weights, room = sum(spec.size for spec in graph.stages.values()), psutil.virtual_memory().total
     if not memory and weights > room:
         raise ConfigError(
@@ -128,3 +133,5 @@ def prefetch(graph: Graph, config: Config) -> None:
     for spec in graph.stages.values():
         if spec.fetch is not None:
             spec.fetch()
+    if compiles:
+        precompile()

@@ -45,7 +45,7 @@ def build(config: Config) -> Graph:
             inputs={"clips": Port("list")},
             outputs={"transcript": Port("text"), "transcripts": Port("list")},
             sampling=ListenerSampling,
-            settings=_SOURCE | {"dtype"},
+            settings=_SOURCE | {"dtype", "kernels"},
             size=_whisper_bytes(listener_config),
         ),
         StageSpec(

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from omni import InvalidRequest, Stage, StageContext, Task
-from omni.engine.autoregressive import set_up_torch
+from omni.engine.kernels.choice import choose_kernels
 from omni.engine.weights import Weights
 from omni.errors import quote
 from omni.media.decode import decode_audio
@@ -54,9 +54,10 @@ class Listener(Stage):
     def __init__(self, context: StageContext, folder: Path, max_seconds: float) -> None:
         super().__init__(context)
         self.max_seconds = max_seconds
-        self.device, dtype = set_up_torch(context)
+        self.kernels = choose_kernels(context)
+        self.device = self.kernels.device
         self.config = transformers.AutoConfig.from_pretrained(folder)
-        self.model = Whisper(self.config, Weights(folder, self.device), dtype)
+        self.model = Whisper(self.config, Weights(folder, self.device), self.kernels)
         self.features = transformers.WhisperFeatureExtractor.from_pretrained(folder)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         self._literal = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
@@ -97,7 +98,7 @@ class Listener(Stage):
             task.finish()
 
     def stats(self) -> dict[str, Any]:
-        return {"device": str(self.device)}
+        return {"device": str(self.device), "kernels": self.kernels.name}
 
     @torch.inference_mode()
     def _transcribe(self, samples: NDArray[np.float32], state: _State) -> str:

@@ -1,4 +1,4 @@
-"""Whisper's network on the engine's packed products. Its logits equal transformers'."""
+"""Whisper's network on the engine's products. Its logits equal transformers'."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,32 +10,36 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.activations import ACT2FN
 
-from omni.engine.layers import Function, fused, linear
+from omni.engine.decoder import fused
+from omni.engine.kernels.base import Kernels
 from omni.engine.weights import Weights
 
 _MARGIN, _STRIDE, _TAIL = 50, 5, 8  # frames of padding: kept after the sound, for each kept further on, kept at the end
 
+Function = Callable[[Tensor], Tensor]
+
 
 class Whisper:
-    def __init__(self, config: Any, weights: Weights, dtype: torch.dtype) -> None:
+    def __init__(self, config: Any, weights: Weights, kernels: Kernels) -> None:
         def take(name: str) -> Tensor:
-            return weights.take(f"model.{name}", dtype)
+            return weights.take(f"model.{name}", kernels.dtype)
 
         activation = ACT2FN[config.activation_function]
         self._convolutions = [(take(f"encoder.conv{n}.weight"), take(f"encoder.conv{n}.bias"), n) for n in (1, 2)]
         self._frames, self._places = take("encoder.embed_positions.weight"), take("decoder.embed_positions.weight")
         self._encoder = [
-            _Layer(weights, dtype, f"model.encoder.layers.{i}.", config.encoder_attention_heads, activation)
+            _Layer(weights, kernels, f"model.encoder.layers.{i}.", config.encoder_attention_heads, activation)
             for i in range(config.encoder_layers)
         ]
         self._decoder = [
-            _DecoderLayer(weights, dtype, f"model.decoder.layers.{i}.", config.decoder_attention_heads, activation)
+            _DecoderLayer(weights, kernels, f"model.decoder.layers.{i}.", config.decoder_attention_heads, activation)
             for i in range(config.decoder_layers)
         ]
-        self._encoder_norm = _norm(weights, dtype, "model.encoder.layer_norm")
-        self._decoder_norm = _norm(weights, dtype, "model.decoder.layer_norm")
+        self._encoder_norm = _norm(weights, kernels, "model.encoder.layer_norm")
+        self._decoder_norm = _norm(weights, kernels, "model.decoder.layer_norm")
         table = weights.take("model.decoder.embed_tokens.weight")
-        self._head = linear(weights.take("proj_out.weight") if "proj_out.weight" in weights else table, None, dtype)
+        head = weights.take("proj_out.weight") if "proj_out.weight" in weights else table
+        self._head = partial(kernels.product, linear=kernels.linear(head))
         self._table = table.half() if torch.equal(table.half().to(table.dtype), table) else table
 
     def hear(self, mel: Tensor, sound: int | None = None) -> Callable[[Sequence[int]], Tensor]:
@@ -77,18 +81,20 @@ class Whisper:
 
 
 class _Layer:
-    def __init__(self, weights: Weights, dtype: torch.dtype, prefix: str, heads: int, activation: Function) -> None:
+    def __init__(self, weights: Weights, kernels: Kernels, prefix: str, heads: int, activation: Function) -> None:
         self._heads, self._activation = heads, activation
-        self._attention_norm = _norm(weights, dtype, f"{prefix}self_attn_layer_norm")
-        self._qkv = [fused(weights, dtype, f"{prefix}self_attn.{name}_proj") for name in "qkv"]
-        self._out = fused(weights, dtype, f"{prefix}self_attn.out_proj")
-        self._feed_norm = _norm(weights, dtype, f"{prefix}final_layer_norm")
-        self._up, self._down = (fused(weights, dtype, f"{prefix}fc{n}") for n in (1, 2))
+        self._attention_norm = _norm(weights, kernels, f"{prefix}self_attn_layer_norm")
+        names = [f"{prefix}self_attn.{name}_proj" for name in "qkv"]
+        query, value = (weights.take(f"{name}.bias") for name in names[::2])  # the keys have none
+        weight = torch.cat([weights.take(f"{name}.weight") for name in names])
+        self._qkv = partial(kernels.product, linear=kernels.linear(weight, torch.cat([query, 0 * query, value])))
+        self._out = _product(weights, kernels, f"{prefix}self_attn.out_proj")
+        self._feed_norm = _norm(weights, kernels, f"{prefix}final_layer_norm")
+        self._up, self._down = (_product(weights, kernels, f"{prefix}fc{n}") for n in (1, 2))
 
-    def project(self, x: Tensor) -> list[Tensor]:
+    def project(self, x: Tensor) -> Sequence[Tensor]:
         """Queries, keys and values, each [1, heads, rows, dim]."""
-        x = self._attention_norm(x)
-        return [product(x).view(1, len(x), self._heads, -1).transpose(1, 2) for product in self._qkv]
+        return self._qkv(self._attention_norm(x)).view(1, len(x), 3, self._heads, -1).transpose(1, 3).unbind(2)
 
     def attend(self, x: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
         return self._out(F.scaled_dot_product_attention(query, key, value, mask)[0].transpose(0, 1).flatten(1)).add_(x)
@@ -98,15 +104,17 @@ class _Layer:
 
 
 class _DecoderLayer(_Layer):
-    def __init__(self, weights: Weights, dtype: torch.dtype, prefix: str, heads: int, activation: Function) -> None:
-        super().__init__(weights, dtype, prefix, heads, activation)
+    def __init__(self, weights: Weights, kernels: Kernels, prefix: str, heads: int, activation: Function) -> None:
+        super().__init__(weights, kernels, prefix, heads, activation)
         prefix += "encoder_attn"
-        self._cross_norm = _norm(weights, dtype, f"{prefix}_layer_norm")
-        self._cross_query, self._cross_out = (fused(weights, dtype, f"{prefix}.{name}_proj") for name in ("q", "out"))
-        self._keys, self._values = (  # each [heads, dim, width]
-            weights.take(f"{prefix}.{name}_proj.weight", dtype).unflatten(0, (heads, -1)) for name in "kv"
+        self._cross_norm = _norm(weights, kernels, f"{prefix}_layer_norm")
+        self._cross_query, self._cross_out = (
+            _product(weights, kernels, f"{prefix}.{name}_proj") for name in ("q", "out")
         )
-        self._value_bias = weights.take(f"{prefix}.v_proj.bias", dtype)
+        self._keys, self._values = (  # each [heads, dim, width]
+            weights.take(f"{prefix}.{name}_proj.weight", kernels.dtype).unflatten(0, (heads, -1)) for name in "kv"
+        )
+        self._value_bias = weights.take(f"{prefix}.v_proj.bias", kernels.dtype)
 
     def listen(self, x: Tensor, heard: Tensor, bias: Tensor | None) -> Tensor:
         """Attend to the sound. Its projections are applied to the few queries and results, not to its 1,500 frames."""
@@ -116,6 +124,10 @@ class _DecoderLayer(_Layer):
         return self._cross_out(out.transpose(0, 1).flatten(1) + self._value_bias).add_(x)
 
 
-def _norm(weights: Weights, dtype: torch.dtype, name: str) -> Function:
-    weight, bias = weights.take(f"{name}.weight", dtype), weights.take(f"{name}.bias", dtype)
+def _norm(weights: Weights, kernels: Kernels, name: str) -> Function:
+    weight, bias = weights.take(f"{name}.weight", kernels.dtype), weights.take(f"{name}.bias", kernels.dtype)
     return lambda x: F.layer_norm(x, weight.shape, weight, bias)
+
+
+def _product(weights: Weights, kernels: Kernels, name: str) -> Function:
+    return partial(kernels.product, linear=fused(weights, kernels, name))

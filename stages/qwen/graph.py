@@ -87,7 +87,7 @@ class Family:
             inputs=_TO_CODEC,
             outputs={"audio": Port("audio")},
             sampling=self.codec_sampling,
-            settings=_SOURCE if self.codec_dtype else _SOURCE | {"dtype"},
+            settings=_SOURCE if self.codec_dtype else _SOURCE | {"dtype", "kernels"},
         )
         made = sources.thinker.own["text_config"]["hidden_size"]
         taken = sources.talker.own.get("thinker_hidden_size") or sources.talker.own["embedding_size"]

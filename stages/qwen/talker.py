@@ -10,11 +10,11 @@ from torch import Tensor
 
 from omni import InvalidRequest, StageContext, Task, queues
 from omni.engine import scheduler
-from omni.engine.autoregressive import AutoregressiveStage, Piece, Rows
+from omni.engine.autoregressive import AutoregressiveStage, Piece, Work
 from omni.engine.decoder import Decoder
 from omni.engine.graphs import to_device
-from omni.engine.layers import Function
-from omni.engine.sampler import sample
+from omni.engine.plan import Draw, Inputs
+from omni.engine.runner import ModelRunner, Prediction
 from omni.payload import Payload
 from omni.sampling import TokenSampling
 from stages.qwen.prompt import places
@@ -52,16 +52,16 @@ class Talker(AutoregressiveStage):
     penalised: Sequence[int] = ()  # ids that the repetition penalty counts from the start
 
     def __init__(
-        self, context: StageContext, decoder: Decoder, config: Any, head: Function, ends: list[int], defaults: Payload
+        self, context: StageContext, decoder: Decoder, config: Any, head: Tensor, ends: list[int], defaults: Payload
     ) -> None:
-        super().__init__(context, decoder)
-        self.head = head
+        """`head` is the weight [ids, width] that predicts a frame's first code."""
+        allowed = torch.arange(config.vocab_size) < self.codes
+        allowed[ends] = True
+        mask = torch.where(allowed, 0, -torch.inf).to(decoder.device)
+        super().__init__(context, ModelRunner(context, decoder, decoder.kernels.linear(head, bias=mask)))
         self.ends = ends
         self.defaults = defaults
         self.capacity = min(config.max_position_embeddings, self.scheduler.capacity)
-        allowed = torch.arange(config.vocab_size) < self.codes
-        allowed[ends] = True
-        self._mask = torch.where(allowed, 0, -torch.inf).to(decoder.device)
 
     def prompt_rows(self, task: Task, rows: range) -> Tensor:
         """[rows, width]"""
@@ -71,9 +71,9 @@ class Talker(AutoregressiveStage):
         """frames [rows, groups] and text [rows, thinker's width] -> [rows, width]"""
         raise NotImplementedError
 
-    def complete(self, pieces: Sequence[Piece], first: Tensor) -> Tensor:
-        """Each piece's first code [pieces] -> its frame [pieces, groups]."""
-        return first[:, None]
+    def complete(self, pieces: Sequence[Piece], prediction: Prediction) -> Tensor:
+        """Each piece's frame [pieces, groups], from its first code."""
+        return prediction.tokens[:, None]
 
     def open(self, task: Task) -> None:
         settings = TokenSampling(**self.defaults | task.sampling)
@@ -126,32 +126,37 @@ class Talker(AutoregressiveStage):
                 state.known = state.length + rows
         return super().schedule(tasks)
 
-    def embed(self, task: Task, rows: range, lane: int) -> Rows:
-        state: Speech = task.state
-        assert state.prompt is not None
-        inside = range(rows.start, min(rows.stop, state.length))
-        steps = range(max(rows.start, state.length) - state.length, rows.stop - state.length)
-        parts = [self.prompt_rows(task, inside)] if inside else []
-        if steps:
-            end, pad = state.prompt["extras"][-2:].split(1)
-            count = len(state.text)
-            text = torch.cat([state.text[k + 1] if k + 1 < count else end if k + 1 == count else pad for k in steps])
-            frames = to_device(torch.tensor(state.frames[steps.start : steps.stop]), text.device)
-            parts.append(self.frame_rows(frames, text))
-        return Rows(torch.cat(parts), places(state.prompt["positions"], rows, self.from_highest))
+    def embed(self, work: Sequence[Work]) -> Inputs:
+        frames, text, counts = [], [], []
+        for task, rows, _ in work:
+            state, end, pad = task.state, *task.state.prompt["extras"][-2:].split(1)
+            steps, count = (
+                range(max(rows.start, state.length) - state.length, rows.stop - state.length),
+                len(state.text),
+            )
+            text += [state.text[k + 1] if k + 1 < count else end if k + 1 == count else pad for k in steps]
+            frames += [state.frames[k] for k in steps]
+            counts.append(len(steps))
+        x = torch.empty(0, self.decoder.width, dtype=self.decoder.dtype, device=self.decoder.device)
+        if frames:
+            x = self.frame_rows(to_device(torch.tensor(frames), x.device), torch.cat(text))
+        if len(x) < sum(len(each.rows) for each in work):
+            parts = []
+            for (task, rows, _), framed in zip(work, x.split(counts), strict=True):
+                inside = rows[: len(rows) - len(framed)]
+                parts += [self.prompt_rows(task, inside), framed] if inside else [framed]
+            x = torch.cat(parts)
+        positions = [places(task.state.prompt["positions"], rows, self.from_highest) for task, rows, _ in work]
+        return Inputs(x=x, positions=torch.cat(positions))
 
-    def predict(self, pieces: Sequence[Piece]) -> list[list[int]]:
-        first = []
-        for piece, logits in zip(
-            pieces, self.head(torch.cat([piece.last for piece in pieces])) + self._mask, strict=True
-        ):
-            state: Speech = piece.task.state
-            step = piece.rows.stop - state.length
-            if step < state.settings.min_tokens:
-                logits[self.ends] = -torch.inf
-            before = [frame[0] for frame in state.frames[:step]]
-            first.append(sample(logits, state.settings, piece.task.seed_at(step), self.penalised, before))
-        return self.complete(pieces, torch.stack(first)).tolist()
+    def draw(self, work: Work) -> Draw:
+        state: Speech = work.task.state
+        step = work.rows.stop - state.length
+        before, banned = [frame[0] for frame in state.frames[:step]], self.ends * (step < state.settings.min_tokens)
+        return Draw(state.settings, work.task.seed_at(step), self.penalised, before, banned)
+
+    def predict(self, pieces: Sequence[Piece], prediction: Prediction) -> list[list[int]]:
+        return self.complete(pieces, prediction).tolist()
 
     def commit(self, piece: Piece, prediction: list[int] | None) -> None:
         if prediction is None:

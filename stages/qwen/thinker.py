@@ -3,7 +3,7 @@
 import hashlib
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from omni import InvalidRequest, StageContext, Task
-from omni.engine.autoregressive import Piece, Rows, set_up_torch
+from omni.engine.autoregressive import Piece, Work
 from omni.engine.generation import Generation
 from omni.engine.graphs import to_device
+from omni.engine.kernels.choice import set_up_torch
+from omni.engine.plan import Inputs
 from omni.engine.text import Release
 from omni.engine.thinker import Thinker
 from omni.payload import Payload
@@ -167,25 +169,31 @@ class OmniThinker(Thinker):
         media = b"".join(item.digest for item in _items_in(state.family, rows))
         return state.token_bytes(rows) + places(state.family.positions, rows).numpy().tobytes() + media
 
-    def embed(self, task: Task, rows: range, lane: int) -> Rows:
+    def embed(self, work: Sequence[Work]) -> Inputs:
         """An item is encoded when the prefill reaches it, so a step's work stays bounded."""
-        scene: Scene = task.state.family
-        x, deepstack = super().embed(task, rows, lane).x, None
-        for item in _items_in(scene, rows):
-            first, last = torch.searchsorted(item.rows, torch.tensor([rows.start, rows.stop])).tolist()
-            if first == last:
-                continue
-            if item.features is None:
-                item.features = self._encode(item)
-            at, features = to_device(item.rows[first:last] - rows.start, x.device), item.features[:, first:last]
-            x[at] = features[0]
-            if len(features) > 1:
-                deepstack = x.new_zeros(len(features) - 1, *x.shape) if deepstack is None else deepstack
-                deepstack[:, at] = features[1:]
-        return Rows(x, places(scene.positions, rows), deepstack)
+        at, features, start = [], [], 0
+        for task, rows, _ in work:
+            for item in _items_in(task.state.family, rows):
+                first, last = torch.searchsorted(item.rows, torch.tensor([rows.start, rows.stop])).tolist()
+                if first == last:
+                    continue
+                if item.features is None:
+                    item.features = self._encode(item)
+                at.append(item.rows[first:last] - rows.start + start)
+                features.append(item.features[:, first:last])  # [1 + deepstack layers, rows, width]
+            start += len(rows)
+        positions = torch.cat([places(task.state.family.positions, rows) for task, rows, _ in work])
+        inputs = replace(super().embed(work), positions=positions)
+        if not features:
+            return inputs
+        depth = max(map(len, features))
+        media = torch.cat([torch.nn.functional.pad(each, (0, 0, 0, 0, 0, depth - len(each))) for each in features], 1)
+        deepstack = media[1:] if depth > 1 else None
+        return replace(inputs, x=media[0], at=to_device(torch.cat(at), media.device), deepstack=deepstack)
 
     def _encode(self, item: Item) -> Tensor:
         device, dtype = self.decoder.device, self.decoder.dtype
+        torch.set_num_threads(self.context.threads)  # until the step goes on
         if isinstance(item.source, Sound):
             return self.hear(to_device(self.reader.spectrogram(item.source), device).to(dtype), item.source)[None]
         patches, grid = self.reader.patches(to_device(torch.from_numpy(item.source), device))

@@ -15,8 +15,8 @@ from torch import Tensor
 from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as modeling
 
 from omni import InvalidRequest, StageContext, Task
-from omni.engine.autoregressive import set_up_torch
 from omni.engine.graphs import to_device
+from omni.engine.kernels.choice import set_up_torch
 from omni.payload import Payload
 from stages.qwen.checkpoint import Checkpoint
 from stages.qwen.codec import Codec, Voicing

@@ -1,13 +1,14 @@
 """Qwen2.5-Omni's talker: one code a step, 50 a second."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from omni import StageContext, Task
-from omni.engine.autoregressive import set_up_torch
-from omni.engine.decoder import Decoder
+from omni.engine.decoder import Decoder, fused
 from omni.engine.graphs import to_device
-from omni.engine.layers import fused
+from omni.engine.kernels.choice import choose_kernels
 from stages.qwen.graph import Sources
 from stages.qwen.talker import Talker
 
@@ -21,13 +22,13 @@ class Qwen25Talker(Talker):
 
     def __init__(self, context: StageContext, sources: Sources) -> None:
         config = sources.talker.config()
-        device, dtype = set_up_torch(context)
-        weights = sources.talker.weights(device)
+        kernels = choose_kernels(context)
+        weights = sources.talker.weights(kernels.device)
         # The head has more ids than the codec's table; the reference can sample one and crash.
         self.codes = sources.codec.own["dit_config"].get("num_embeds", 8193) + 1
-        self.table = weights.take("model.embed_tokens.weight", dtype)
-        self.project = fused(weights, dtype, "thinker_to_talker_proj")
-        head, decoder = fused(weights, dtype, "codec_head"), Decoder(config, weights, dtype)
+        self.table = weights.take("model.embed_tokens.weight", kernels.dtype)
+        self.project = partial(kernels.product, linear=fused(weights, kernels, "thinker_to_talker_proj"))
+        head, decoder = weights.take("codec_head.weight"), Decoder(config, weights, kernels)
         weights.check_all_used()
         pad, start = config.tts_codec_pad_token_id, config.tts_codec_start_token_id
         self.penalised = [pad]  # the reference's prompt holds it, and it ends the speech too

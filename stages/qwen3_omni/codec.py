@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
 
 from omni import StageContext, Task
-from omni.engine.autoregressive import set_up_torch
-from omni.engine.cache import bucket
 from omni.engine.decoder import Decoder
 from omni.engine.graphs import Graphed, to_device
+from omni.engine.kernels.base import Kernels
+from omni.engine.kernels.choice import choose_kernels
+from omni.engine.plan import bucket
 from omni.engine.weights import Weights
 from stages.qwen.checkpoint import Checkpoint
 from stages.qwen.codec import Codec, Voicing
@@ -27,11 +28,11 @@ class Qwen3Codec(Codec):
     def __init__(self, context: StageContext, checkpoint: Checkpoint) -> None:
         super().__init__(context)
         config = checkpoint.config()
-        self.device, dtype = set_up_torch(context)
+        self.kernels = choose_kernels(context)
+        self.device = self.kernels.device
         self.groups, self.codes = config.num_quantizers, config.codebook_size
-        self.bucketed = self.device.type != "cpu"
         weights = checkpoint.weights(self.device)
-        self.model = Code2Wav(config, weights, dtype)
+        self.model = Code2Wav(config, weights, self.kernels)
         weights.check_all_used()
         self._decode = Graphed(self.model, self.device)
         with torch.inference_mode():
@@ -39,6 +40,9 @@ class Qwen3Codec(Codec):
 
     def open(self, task: Task) -> None:
         task.state = Voicing(CodecSampling(**task.sampling))
+
+    def stats(self) -> dict[str, Any]:
+        return super().stats() | {"kernels": self.kernels.name}
 
     def _size(self, state: Voicing) -> int:
         sizes: list[int] = state.settings.chunk_frames
@@ -58,9 +62,9 @@ class Qwen3Codec(Codec):
         states: list[Voicing] = [task.state for task in batch]
         size = self._size(states[0])
         windows = [state.frames[state.done : state.done + size] for state in states]
-        size = size if self.bucketed else max(map(len, windows))
+        size = size if self.kernels.bucketed else max(map(len, windows))
         # A short last chunk is padded at its end, which a causal model does not see. Spare rows repeat the first.
-        rows = [*range(len(batch)), *[0] * (bucket(len(batch)) - len(batch) if self.bucketed else 0)]
+        rows = [*range(len(batch)), *[0] * (bucket(len(batch)) - len(batch) if self.kernels.bucketed else 0)]
         codes = torch.tensor([windows[i] + [[0] * self.groups] * (size - len(windows[i])) for i in rows])
         carried = [torch.stack(each) for each in zip(*(states[i].carried or () for i in rows), strict=True)]
         graphed = size <= _GRAPHED_FRAMES and len(rows) * size <= _GRAPHED_TOTAL
@@ -82,14 +86,14 @@ class Code2Wav:
     convolution's input. The first chunk has none, and yields 555 samples fewer, which depend on the next frame.
     """
 
-    def __init__(self, config: Any, weights: Weights, dtype: torch.dtype) -> None:
+    def __init__(self, config: Any, weights: Weights, kernels: Kernels) -> None:
         def convolutions() -> Any:
             model = modeling.Qwen3OmniMoeCode2Wav._from_config(config)
             del model.pre_transformer
             return model
 
-        self.decoder = Decoder(config, weights, dtype, "pre_transformer.", scaled=True)
-        self.layers = weights.module(convolutions, "", dtype)
+        self.decoder = Decoder(config, weights, kernels, "pre_transformer.", scaled=True)
+        self.layers = weights.module(convolutions, "", kernels.dtype)
         self.window: int = config.sliding_window
         self.hop = int(self.layers.total_upsample)
 
@@ -105,7 +109,8 @@ class Code2Wav:
         mask = ((behind >= 0) & (behind < self.window) & (keys_at[:, None] >= 0))[:, None]
         kept = []
 
-        def attend(layer: int, query: Tensor, key_value: Tensor) -> Tensor:
+        def attend(layer: int, qkv: Tensor) -> Tensor:
+            query, key_value = qkv.tensor_split([decoder.heads], 1)
             seen = torch.cat([past[:, layer], key_value.unflatten(0, (batch, frames)).transpose(1, 2)], 2)
             kept.append(seen[:, :, frames:])
             query = query.unflatten(0, (batch, frames)).transpose(1, 2)
@@ -113,7 +118,7 @@ class Code2Wav:
             out = F.scaled_dot_product_attention(query, keys, values, mask, enable_gqa=True)
             return out.transpose(1, 2).reshape(batch * frames, -1)
 
-        x = decoder(x.flatten(0, 1), positions.flatten(), attend)[0].view(batch, frames, -1).mT
+        x = decoder(x.flatten(0, 1), *decoder.rotary(positions.flatten()), attend)[0].view(batch, frames, -1).mT
         tails, following = iter(state[2:]), list[Tensor]()
         for module in (self.layers.upsample, self.layers.decoder):
             x = _stream(module, x, tails, following)

@@ -1,25 +1,26 @@
 """Qwen3-Omni's talker. It samples a frame's first code, and a small second decoder predicts the others."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from omni import StageContext, Task, hub
-from omni.engine.autoregressive import Piece, set_up_torch
-from omni.engine.cache import bucket
-from omni.engine.decoder import Decoder
+from omni.engine.autoregressive import Piece
+from omni.engine.decoder import Decoder, fused
 from omni.engine.graphs import Graphed, to_device
-from omni.engine.layers import Function, fused
-from omni.engine.sampler import gumbel, is_greedy
+from omni.engine.kernels.base import Kernels
+from omni.engine.kernels.choice import choose_kernels
+from omni.engine.plan import bucket
+from omni.engine.runner import Prediction
+from omni.engine.sampler import gumbel
 from omni.engine.weights import Weights
 from stages.qwen.checkpoint import Checkpoint
 from stages.qwen.talker import Talker
+from stages.qwen3_omni.predictor import CodePredictor
 
 _DEFAULTS = {"temperature": 0.9, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.05}  # the reference's
-_PREDICTOR_TOP_K, _PREDICTOR_TOP_P = 50, 0.8  # fixed in the reference, at temperature 1
 
 
 class Qwen3Talker(Talker):
@@ -28,15 +29,16 @@ class Qwen3Talker(Talker):
 
     def __init__(self, context: StageContext, checkpoint: Checkpoint) -> None:
         self.config = config = checkpoint.config()
-        device, dtype = set_up_torch(context)
+        kernels = choose_kernels(context)
+        device, dtype = kernels.device, kernels.dtype
         weights = checkpoint.weights(device)
         self.groups, self.codes = config.num_code_groups, config.code_predictor_config.vocab_size
         self.table = weights.take("model.codec_embedding.weight", dtype)
-        self.from_text, self.from_hidden = (_projection(weights, dtype, name) for name in ("text", "hidden"))
-        self.predictor = CodePredictor(config.code_predictor_config, weights, dtype)
+        self.from_text, self.from_hidden = (_projection(weights, kernels, name) for name in ("text", "hidden"))
+        self.predictor = CodePredictor(config.code_predictor_config, weights, kernels, context.config.max_batch)
         self._predict_rest = Graphed(self.predictor, device)
-        head = fused(weights, dtype, "codec_head")
-        decoder = Decoder(config.text_config, weights, dtype, qk_norm=True, interleaved=True)
+        head = weights.take("codec_head.weight")
+        decoder = Decoder(config.text_config, weights, kernels, qk_norm=True, interleaved=True)
         weights.check_all_used()
         stated = hub.read_json(checkpoint.fetch() / "generation_config.json")
         defaults = {name: stated.get(f"talker_{name}", value) for name, value in _DEFAULTS.items()}
@@ -69,65 +71,19 @@ class Qwen3Talker(Talker):
     def frame_rows(self, frames: Tensor, text: Tensor) -> Tensor:
         return self.table[frames[:, 0]] + self.predictor.embed(frames[:, 1:]) + self.from_text(text)
 
-    def complete(self, pieces: Sequence[Piece], first: Tensor) -> Tensor:
-        count = len(pieces)
-        padding = (0, 0, 0, bucket(count) - count if self.bucketed else 0)
-        hidden = F.pad(torch.stack([piece.hidden[-1] for piece in pieces]), padding)
-        noise = torch.zeros(len(hidden), self.groups - 1, self.codes, device=first.device)
-        for row, piece in zip(noise, pieces, strict=False):
-            if not is_greedy(piece.task.state.settings):
-                row.copy_(gumbel(row, piece.task.seed_at(piece.rows.stop - piece.task.state.length, 1)))
-        (rest,) = self._predict_rest(hidden, F.pad(self.table[first], padding), noise)
+    def complete(self, pieces: Sequence[Piece], prediction: Prediction) -> Tensor:
+        count, first = len(pieces), prediction.tokens
+        spare = bucket(count) - count if self.decoder.kernels.bucketed else 0
+        seeds = [
+            None if p.task.state.settings.greedy else p.task.seed_at(p.rows.stop - p.task.state.length, 1)
+            for p in pieces
+        ]
+        noise = gumbel(seeds + [None] * spare, (self.groups - 1, self.codes), first.device)
+        hidden, embedded = (F.pad(each, (0, 0, 0, spare)) for each in (prediction.hidden, self.table[first]))
+        (rest,) = self._predict_rest(hidden, embedded, noise)
         return torch.cat([first[:, None], rest[:count]], 1)
 
 
-class CodePredictor:
-    """All of a frame's later codes in one call with fixed shapes, so that one CUDA graph holds the whole loop."""
-
-    def __init__(self, config: Any, weights: Weights, dtype: torch.dtype) -> None:
-        groups = range(config.num_code_groups - 1)
-        self.decoder = Decoder(config, weights, dtype, "code_predictor.model.", qk_norm=True)
-        self.heads = [fused(weights, dtype, f"code_predictor.lm_head.{i}") for i in groups]
-        self.tables = torch.stack(
-            [weights.take(f"code_predictor.model.codec_embedding.{i}.weight", dtype) for i in groups]
-        )
-        self._groups = torch.arange(len(groups), device=weights.device)
-
-    def embed(self, codes: Tensor) -> Tensor:
-        """[rows, groups - 1] -> the sum of their embeddings, [rows, width]"""
-        return self.tables[self._groups, codes].sum(1)
-
-    def __call__(self, hidden: Tensor, first: Tensor, noise: Tensor) -> list[Tensor]:
-        """The talker's state and the first code's embedding, each [batch, width] -> [[batch, groups - 1]].
-
-        noise [batch, groups - 1, codes] is Gumbel noise, or zero for a greedy request.
-        """
-        decoder, batch = self.decoder, hidden.shape[0]
-        cache = hidden.new_empty(
-            len(decoder.layers), batch, 2 * decoder.kv_heads, len(self.heads) + 1, decoder.head_dim
-        )
-        x, codes = torch.stack([hidden, first], 1), []  # [batch, new rows, width]
-        for group, head in enumerate(self.heads):
-            new, stop = x.shape[1], group + 2
-
-            def attend(layer: int, query: Tensor, key_value: Tensor, new: int = new, stop: int = stop) -> Tensor:
-                seen = cache[layer, :, :, :stop]
-                seen[:, :, stop - new :] = key_value.unflatten(0, (batch, new)).transpose(1, 2)
-                query = query.unflatten(0, (batch, new)).transpose(1, 2)
-                keys, values = seen.chunk(2, 1)
-                out = F.scaled_dot_product_attention(query, keys, values, is_causal=new > 1, enable_gqa=True)
-                return out.transpose(1, 2).reshape(batch * new, -1)
-
-            positions = torch.arange(stop - new, stop, device=x.device).repeat(batch)
-            states = decoder(x.flatten(0, 1), positions, attend)[0].view(batch, new, -1)[:, -1]
-            scores, ids = head(states.contiguous()).float().topk(min(_PREDICTOR_TOP_K, noise.shape[2]))
-            shares = scores.softmax(1)
-            scores = scores.masked_fill(shares.cumsum(1) - shares >= _PREDICTOR_TOP_P, -torch.inf)
-            codes.append(ids.gather(1, (scores + noise[:, group].gather(1, ids)).argmax(1, keepdim=True)))
-            x = F.embedding(codes[-1], self.tables[group])
-        return [torch.cat(codes, 1)]
-
-
-def _projection(weights: Weights, dtype: torch.dtype, name: str) -> Function:
-    inner, outer = (fused(weights, dtype, f"{name}_projection.linear_fc{i}") for i in (1, 2))
-    return lambda x: outer(F.silu(inner(x)))
+def _projection(weights: Weights, kernels: Kernels, name: str) -> Callable[[Tensor], Tensor]:
+    inner, outer = (fused(weights, kernels, f"{name}_projection.linear_fc{i}") for i in (1, 2))
+    return lambda x: kernels.product(F.silu(kernels.product(x, inner)), outer)

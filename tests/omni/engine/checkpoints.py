@@ -5,7 +5,9 @@ import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
 import omni
+from omni.config import StageConfig
 from omni.engine.architectures import THINKER_OUTPUTS, THINKER_SETTINGS
+from omni.engine.kernels.choice import choose_kernels
 from omni.sampling import TextSampling
 from stages.lite.thinker import ChatThinker
 
@@ -63,6 +65,13 @@ def reference(folder, prompt, max_tokens, **options):
     )
     tokens = oracle(folder).generate(**inputs, max_new_tokens=max_tokens, do_sample=False, **options)
     return [token for token in tokens[0, inputs["input_ids"].shape[1] :].tolist() if token != tokenizer.eos_token_id]
+
+
+def kernels_named(name, dtype=None, threads=None):
+    config = StageConfig(kernels=name, dtype=dtype)
+    kernels = choose_kernels(omni.StageContext("thinker", config, threads or torch.get_num_threads(), 0))
+    assert name in ("auto", kernels.name)
+    return kernels
 
 
 def spec(folder):

@@ -1,30 +1,41 @@
 import time
-from functools import partial
 
 import pytest
 import torch
 
 import omni
 from omni.engine import scheduler
-from omni.engine.attention import paged_attention
-from omni.engine.autoregressive import AutoregressiveStage, Rows
+from omni.engine.autoregressive import AutoregressiveStage
 from omni.engine.cache import KVCache
 from omni.engine.decoder import Decoder
+from omni.engine.kernels.reference import TorchKernels
+from omni.engine.plan import Draw, Inputs, Paging
+from omni.engine.runner import ModelRunner
 from omni.engine.weights import Weights
+from omni.sampling import TokenSampling
 from tests.omni.engine import checkpoints
+from tests.omni.engine.checkpoints import kernels_named
 
 
-def decoder_of(folder, dtype=torch.float32):
-    return Decoder(checkpoints.oracle(folder).config, Weights(folder, torch.device("cpu")), dtype, qk_norm=True)
+def decoder_of(folder, kernels):
+    return Decoder(checkpoints.oracle(folder).config, Weights(folder, torch.device("cpu")), kernels, qk_norm=True)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.5)])
-@pytest.mark.parametrize("bucketed", [False, True])
+@pytest.mark.parametrize(
+    ("name", "bucketed", "dtype", "tolerance"),
+    [
+        ("numba", False, "float32", 1e-4),
+        *(("torch", bucketed, *each) for bucketed in (False, True) for each in [("float32", 1e-4), ("bfloat16", 0.5)]),
+    ],
+)
 @torch.inference_mode()
-def test_hidden_states_equal_transformers_over_scattered_and_dirty_blocks(tiny, bucketed, dtype, tolerance):
-    decoder, oracle = decoder_of(tiny, dtype), checkpoints.oracle(tiny).model
-    cache = decoder.new_cache(1)
-    cache.data[:, :, : cache.blocks * 32] = torch.nan  # as an earlier request may have left them
+def test_hidden_states_equal_transformers_over_scattered_and_dirty_blocks(tiny, name, bucketed, dtype, tolerance):
+    kernels = kernels_named(name, dtype)
+    kernels.bucketed = bucketed
+    decoder, oracle = decoder_of(tiny, kernels), checkpoints.oracle(tiny).model
+    context = omni.StageContext("thinker", omni.config.StageConfig(kv_cache_mb=1), 1, 0)
+    runner = ModelRunner(context, decoder, None, taps=[0, 2])
+    runner.cache.data[:, :, : runner.cache.blocks * 32] = torch.nan  # as an earlier request may have left them
     inputs = [torch.randn(n, 64, generator=torch.Generator().manual_seed(n)) for n in (70, 33, 9)]
     blocks = [[7, 2, 5], [0, 1], [3]]
     expected = [oracle(inputs_embeds=x[None], output_hidden_states=True).hidden_states for x in inputs]
@@ -33,26 +44,23 @@ def test_hidden_states_equal_transformers_over_scattered_and_dirty_blocks(tiny, 
         [(1, range(31, 32)), (0, range(40, 69)), (2, range(8))],
         [(0, range(69, 70)), (1, range(32, 33)), (2, range(8, 9))],
     ]:
-        layout = cache.lay_out([(rows, blocks[i]) for i, rows in step], bucketed)
-        x = torch.cat([inputs[i][rows] for i, rows in step] + [torch.zeros(1, 64)])[: len(layout.slots)]
-        positions = torch.tensor([row for _, rows in step for row in rows] + [0])[: len(x)]
-        hidden, taps = decoder(x.to(dtype), positions, partial(paged_attention, cache, layout), taps=[2])
-        for got, layer in [(hidden, -1), (taps[2], 2)]:
+        paging = Paging.of([(rows, blocks[i]) for i, rows in step])
+        _, hidden, taps = runner.forward(Inputs(x=torch.cat([inputs[i][rows] for i, rows in step])), paging)
+        for got, layer in [(hidden, -1), (taps[0], 0), (taps[2], 2)]:
             want = torch.cat([expected[i][layer][0, rows] for i, rows in step])
             assert (got[: len(want)] - want).abs().max() < tolerance * want.std()
     if bucketed:  # 3 rows, and 3 + 2 + 1 pages with one for the padding row: not 4 x the longest
-        assert (len(layout.slots), len(layout.pages.blocks)) == (4, 8)
+        assert [len(each) for each in kernels.lay_out(runner.cache, paging).tensors[:2]] == [4, 8]
 
 
 def test_the_bucketed_decode_step_traces_as_one_graph(tiny):
     """Tracing fails at any read of a tensor's value, which on a GPU would be a synchronisation."""
-    decoder = decoder_of(tiny)
-    cache = decoder.new_cache(1)
-    layout = cache.lay_out([(range(1), [0]), (range(1), [1])], bucketed=True)
-    arguments = (torch.randn(2, 64), torch.zeros(2), partial(paged_attention, cache, layout))
+    decoder = decoder_of(tiny, kernels_named("torch"))
+    decoder.kernels.bucketed, cache = True, decoder.new_cache(2)
+    layout = decoder.kernels.lay_out(cache, Paging.of([(range(1), [0]), (range(1), [1])]))
+    step, arguments = decoder.recorded(cache), (torch.randn(2, 64), *decoder.rotary(torch.zeros(2)), *layout.tensors)
     with torch.no_grad():
-        traced = torch.compile(decoder, backend="eager", fullgraph=True)(*arguments)[0]
-        torch.testing.assert_close(traced, decoder(*arguments)[0])
+        torch.testing.assert_close(torch.compile(step, backend="eager", fullgraph=True)(*arguments), step(*arguments))
 
 
 def test_a_talker_fits_rows_in_as_they_come_and_several_codes_out(tiny):
@@ -74,7 +82,8 @@ def test_a_talker_fits_rows_in_as_they_come_and_several_codes_out(tiny):
     @omni.stage(inputs={"row": "float32"}, outputs={"codes": omni.Port("int64", (1, 3))})
     class Talker(AutoregressiveStage):
         def __init__(self, context):
-            super().__init__(context, decoder_of(tiny))
+            kernels = kernels_named("auto")
+            super().__init__(context, ModelRunner(context, decoder_of(tiny, kernels), kernels.linear(table[0])))
 
         def open(self, task):
             task.state = scheduler.Sequence(limit=len(rows))
@@ -85,11 +94,15 @@ def test_a_talker_fits_rows_in_as_they_come_and_several_codes_out(tiny):
             super().receive(task, payload)
             task.state.known = task.state.computed + 1
 
-        def embed(self, task, span, lane):
-            return Rows(embed(task.inbox[0]["row"], task.state.codes)[None])
+        def embed(self, work):
+            return Inputs(x=torch.stack([embed(task.inbox[0]["row"], task.state.codes) for task, _, _ in work]))
 
-        def predict(self, pieces):
-            return [choose(piece.hidden[-1]) for piece in pieces]
+        def draw(self, work):
+            return Draw(TokenSampling(), 0)
+
+        def predict(self, pieces, prediction):
+            rest = torch.stack([choose(hidden)[1:] for hidden in prediction.hidden])
+            return torch.cat([prediction.tokens[:, None], rest], 1)
 
         def commit(self, piece, codes):
             task = piece.task
@@ -114,11 +127,12 @@ def test_pages_in_bfloat16_bear_keys_in_the_hundreds(device):
     query, key_value = (torch.randn(40, heads, 64, generator=noise) for heads in (4, 4))
     key_value[:, :2] += 100 * torch.randn(2, 64, generator=noise)  # as the bias of Qwen2's keys does
     query, key_value = query.to(device, torch.bfloat16), key_value.to(device, torch.bfloat16)
-    cache = KVCache(1, 1, 2, 64, torch.bfloat16, torch.device(device))
-    got = [
-        paged_attention(cache, cache.lay_out([(rows, [0, 1])], True), 0, query[rows], key_value[rows])
-        for rows in (range(39), range(39, 40))
-    ]
+    kernels = TorchKernels(torch.device(device), torch.bfloat16, 1)
+    kernels.bucketed, cache, got = True, KVCache(2, 1, 2, 64, torch.bfloat16, kernels.device), []
+    for rows in (range(39), range(39, 40)):
+        layout = kernels.lay_out(cache, Paging.of([(rows, [0, 1])]))
+        cache.layers[0].index_copy_(1, layout.slots, key_value[rows].transpose(0, 1))
+        got.append(kernels.attend(query[rows], 4, cache.layers[0], layout))
     keys, values = key_value.double().transpose(0, 1).chunk(2)
     attend = torch.nn.functional.scaled_dot_product_attention
     expected = attend(query.double().transpose(0, 1), keys, values, is_causal=True, enable_gqa=True)

@@ -23,19 +23,22 @@ def together(pipeline, requests):
     return [collect(list(stream)) for stream in [pipeline.stream(prompt, **fields) for prompt, fields in requests]]
 
 
-@pytest.fixture(scope="module")
-def pipeline(tiny):
-    with checkpoints.thinker(tiny, prefill_chunk=24) as pipeline:
+@pytest.fixture(scope="module", params=["numba", "torch"])
+def pipeline(tiny, request):
+    with checkpoints.thinker(tiny, prefill_chunk=24, kernels=request.param) as pipeline:
         yield pipeline
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])  # the second takes the packed kernels
+@pytest.mark.parametrize(
+    ("kernels", "dtype"),
+    [("numba", torch.float32), ("numba", torch.bfloat16), ("numba", torch.float16), ("torch", torch.bfloat16)],
+)
 @pytest.mark.parametrize("variant", checkpoints.VARIANTS)
-def test_greedy_equals_transformers_with_chunked_prefill_in_a_small_cache(tmp_path, variant, dtype):
+def test_greedy_equals_transformers_with_chunked_prefill_in_a_small_cache(tmp_path, variant, kernels, dtype):
     checkpoints.build(variant, tmp_path, dtype)
-    with checkpoints.thinker(tmp_path, prefill_chunk=24, max_batch=3, kv_cache_mb=0.5) as pipeline:
+    with checkpoints.thinker(tmp_path, prefill_chunk=24, max_batch=3, kv_cache_mb=0.5, kernels=kernels) as pipeline:
         replies = together(pipeline, [(prompt, {"max_tokens": 40}) for prompt in PROMPTS])
-        assert is_idle(pipeline.stats())
+        assert is_idle(pipeline.stats()) and pipeline.stats()["stages"][0]["kernels"] == kernels
     assert [tokens(reply) for reply in replies] == [checkpoints.reference(tmp_path, p, 40) for p in PROMPTS]
 
 

@@ -54,13 +54,13 @@ CASES = {
 }
 
 
-def start(folder, runtime="local", **overrides):
+def start(folder, runtime="local", kernels="auto", **overrides):
     """Small prefill chunks, so that they cut through media. float32 on a GPU too, where parity is proved in it."""
-    engine = {"prefill_chunk": 16, "dtype": "float32", "kv_cache_mb": 64, "threads": 1}
+    engine = {"prefill_chunk": 16, "dtype": "float32", "kv_cache_mb": 64, "threads": 1, "kernels": kernels}
     settings = {
         "thinker": engine,
         "talker": engine,
-        "codec": {} if tiny.family_of(folder) == tiny.Q25 else {"dtype": "float32"},
+        "codec": {} if tiny.family_of(folder) == tiny.Q25 else {"dtype": "float32", "kernels": kernels},
     }
     return omni.Pipeline(folder, runtime=runtime, overrides=settings | overrides)
 

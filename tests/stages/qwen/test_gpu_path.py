@@ -2,6 +2,7 @@
 
 import logging
 
+import numpy as np
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -10,8 +11,9 @@ from torch.utils._pytree import tree_leaves
 
 import omni
 from omni.config import load_config
-from omni.engine.autoregressive import Rows
 from omni.engine.graphs import Graphed
+from omni.engine.kernels.reference import TorchKernels
+from omni.engine.plan import Inputs, Paging
 from omni.events import collect
 from stages.qwen3_omni.graph import FAMILY
 from tests.stages.qwen import hollow, tiny
@@ -26,7 +28,8 @@ def stages_of(pipeline):
 
 
 def graphs_of(pipeline):
-    return [value for stage in stages_of(pipeline) for value in vars(stage).values() if isinstance(value, Graphed)]
+    holders = [each for stage in stages_of(pipeline) for each in (stage, getattr(stage, "runner", None)) if each]
+    return [value for holder in holders for value in vars(holder).values() if isinstance(value, Graphed)]
 
 
 def assert_parity(pipeline, oracle, cases, tolerance=1e-4):
@@ -44,9 +47,12 @@ def record(graphed, buffers):
 
 @pytest.mark.slow
 def test_padded_buckets_replayed_from_a_recording_equal_the_reference(folders, oracle, monkeypatch):
-    with start(folders[oracle.family]) as pipeline:
-        for stage in stages_of(pipeline):
-            stage.bucketed = True
+    def bucketed(self, *arguments, plain=TorchKernels.__init__):
+        plain(self, *arguments)
+        self.bucketed = True
+
+    monkeypatch.setattr(TorchKernels, "__init__", bucketed)
+    with start(folders[oracle.family], kernels="torch") as pipeline:
         assert_parity(pipeline, oracle, SOME)
 
         lock = omni.engine.graphs._CAPTURING
@@ -97,11 +103,13 @@ def test_the_full_size_model_builds_and_steps_on_the_meta_device(tmp_path):
 
     decode = [(range(40, 41), [0, 1]), (range(5, 6), [2]), (range(9, 10), [3])]
     with NoStrayTensor():
-        assert thinker.head(thinker.forward(decode, [Rows(empty(1, 2048))] * 3)[1]).shape == (4, 152_064)
-        media = Rows(empty(20, 2048), torch.zeros(20, 3), empty(3, 20, 2048))
-        assert thinker.forward([decode[0], (range(20), [4])], [Rows(empty(1, 2048)), media])[2][24].shape == (21, 2048)
-        rows = talker.frame_rows(empty(1, 16, dtype=torch.long), empty(1, 2048))
-        hidden = talker.forward(decode, [Rows(rows)] * 3)[1]
+        hidden = thinker.runner.forward(Inputs(x=empty(3, 2048)), Paging.of(decode)).hidden
+        assert thinker.runner.logits(hidden).shape == (4, 152_064)
+        at, deepstack = empty(20, dtype=torch.long), empty(3, 20, 2048)
+        media = Inputs(np.zeros(21, np.int64), empty(20, 2048), at, torch.zeros(21, 3), deepstack)
+        assert thinker.runner.forward(media, Paging.of([decode[0], (range(20), [4])])).taps[24].shape == (21, 2048)
+        rows = talker.frame_rows(empty(3, 16, dtype=torch.long), empty(3, 2048))
+        hidden = talker.runner.forward(Inputs(x=rows), Paging.of(decode)).hidden
         assert talker.predictor(hidden, hidden, empty(4, 15, 2048, dtype=torch.float32))[0].shape == (4, 15)
         first, *state = codec.model(empty(2, 1, 16, dtype=torch.long))
         assert (first.shape, codec.model(empty(2, 8, 16, dtype=torch.long), *state)[0].shape) == (

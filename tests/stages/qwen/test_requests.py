@@ -124,10 +124,8 @@ def test_the_talker_gets_what_the_client_got_and_no_stop_string(pipeline, oracle
 
 def test_speech_is_capped_in_proportion_to_the_text(pipeline, oracle, monkeypatch):
     talker = pipeline._runtime._hosts["talker", 0]._stage
-    monkeypatch.setattr(talker, "ends", [])  # a talker that never stops
-    monkeypatch.setattr(
-        talker, "_mask", talker._mask.index_fill(0, talker._mask.isfinite().nonzero()[talker.codes :, 0], -np.inf)
-    )
+    draw = talker.draw
+    monkeypatch.setattr(talker, "draw", lambda work: draw(work)._replace(banned=talker.ends))  # it never stops
     forced = oracle.processor.tokenizer.encode("Hello<|im_end|>")
     reply = pipeline.generate("Hi", sampling={"thinker": {"forced_tokens": forced}}, modalities=["codes"])
     assert len(reply.outputs["codes"]) / talker.frames_per_second == pytest.approx(3 + 5 * 0.8, abs=0.1)

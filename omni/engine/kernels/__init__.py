@@ -1,0 +1,1 @@
+"""The sets of kernels: `reference` in plain torch, and `cpu` in numba."""

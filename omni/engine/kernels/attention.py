@@ -1,0 +1,100 @@
+"""Attention over the paged cache, in plain torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from omni.engine.cache import KVCache
+from omni.engine.kernels.base import Layout
+from omni.engine.plan import BLOCK_SIZE, Paging, Span, bucket, slots_of
+
+
+@dataclass(frozen=True)
+class Context:
+    """What one sequence's rows attend to."""
+
+    rows: slice  # within the step
+    blocks: Tensor
+    length: int
+    mask: Tensor | None  # [rows, length] True where a row may look; a single row sees everything
+
+
+def lay_out(cache: KVCache, paging: Paging, bucketed: bool) -> Layout:
+    """The tensors are the slots and then, with `bucketed`, the pages of the sequences with one row, which come first.
+
+    Pages are listed flat, so the work follows the sum of the contexts. A step of nothing else is padded to a power of
+    two of rows and of pages, so that a few shapes cover every decode step. A GPU needs that; on the CPU, one fused
+    call for each sequence is faster.
+    """
+    spans = paging.spans()
+    singles = [span for span in spans if bucketed and len(span[0]) == 1]
+    others = spans[len(singles) :]
+    if not others:
+        singles += [(range(1), [cache.spare_block])] * (bucket(len(singles)) - len(singles))
+    slots = [slot for span in [*singles, *others] for slot in slots_of(*span)]
+    # Pages are read whole, and a masked NaN left by another request would still poison the sum.
+    if bucketed and (fresh := [slot // BLOCK_SIZE for slot in slots if slot % BLOCK_SIZE == 0]):
+        cache.data.unflatten(2, (-1, BLOCK_SIZE)).index_fill_(2, cache.indices(fresh), 0)
+    contexts, start = [], len(singles)
+    for rows, blocks in others:
+        mask = None
+        if len(rows) > 1:
+            mask = torch.ones(len(rows), rows.stop, dtype=torch.bool, device=cache.data.device).tril_(rows.start)
+        contexts.append(Context(slice(start, start := start + len(rows)), cache.indices(blocks), rows.stop, mask))
+    return Layout((cache.indices(slots), *(_pages(cache, singles) if singles else ())), tuple(contexts))
+
+
+def _pages(cache: KVCache, singles: Sequence[Span]) -> tuple[Tensor, Tensor, Tensor]:
+    """Each page's block, the row that reads it, and a bias [pages, 1, BLOCK_SIZE] of -inf for its empty slots."""
+    pages = [  # (block, owner, filled slots)
+        (blocks[start // BLOCK_SIZE], owner, rows.stop - start)
+        for owner, (rows, blocks) in enumerate(singles)
+        for start in range(0, rows.stop, BLOCK_SIZE)
+    ]
+    pages += [(cache.spare_block, 0, 0)] * (bucket(len(pages)) - len(pages))
+    blocks, owner, filled = cache.indices(pages).T.contiguous()
+    empty = torch.arange(BLOCK_SIZE, device=cache.data.device) >= filled[:, None, None]
+    return blocks, owner, torch.zeros_like(empty, dtype=torch.float32).masked_fill_(empty, -torch.inf)
+
+
+def attend(query: Tensor, cache: Tensor, layout: Layout) -> Tensor:
+    """query [rows, heads, dim]; cache [2 * kv_heads, slots, dim]. Returns [rows, heads * dim]."""
+    singles = layout.contexts[0].rows.start if layout.contexts else query.shape[0]
+    parts = [_attend_pages(query[:singles], cache, *layout.tensors[1:])] if singles else []
+    parts += [_attend_context(query[context.rows], cache, context) for context in layout.contexts]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _gather(cache: Tensor, blocks: Tensor) -> Tensor:
+    return cache.unflatten(1, (-1, BLOCK_SIZE)).index_select(1, blocks)  # [2 * kv_heads, blocks, slots, dim]
+
+
+def _attend_context(query: Tensor, cache: Tensor, context: Context) -> Tensor:
+    """The heads that share a key pass as its rows, since CUDA's fused kernels take a mask or shared keys, not both."""
+    rows, heads, dim = query.shape
+    keys, values = _gather(cache, context.blocks).flatten(1, 2)[None, :, : context.length].chunk(2, 1)
+    grouped = query.transpose(0, 1).reshape(1, keys.shape[1], -1, dim)
+    mask = None if context.mask is None else context.mask.repeat(heads // keys.shape[1], 1)
+    return (
+        F.scaled_dot_product_attention(grouped, keys, values, mask).reshape(heads, rows, dim).transpose(0, 1).flatten(1)
+    )
+
+
+def _attend_pages(query: Tensor, cache: Tensor, blocks: Tensor, owner: Tensor, bias: Tensor) -> Tensor:
+    """Score each page against its owner's query, then take one softmax over all of an owner's pages."""
+    rows, _, dim = query.shape
+    keys, values = _gather(cache, blocks).chunk(2)
+    grouped = query.reshape(rows, len(keys), -1, dim).transpose(0, 1)  # [kv_heads, rows, group, dim]
+    # In float32: Qwen2's keys reach the hundreds, where a 16-bit score is off by more than the softmax can bear.
+    scores = torch.add(bias, grouped.float().index_select(1, owner) @ keys.float().mT, alpha=dim**-0.5)
+    page_top = scores.amax(-1, keepdim=True)  # [kv_heads, pages, group, 1]
+    top = page_top.new_full((*grouped.shape[:3], 1), -torch.inf)
+    top.scatter_reduce_(1, owner.view(1, -1, 1, 1).expand_as(page_top), page_top, "amax")
+    weights = scores.sub_(top.index_select(1, owner)).exp_()  # [kv_heads, pages, group, slots]
+    # The last column sums the weights, so one pass gathers both numerator and denominator.
+    paged = torch.cat([weights.to(values.dtype) @ values, weights.sum(-1, keepdim=True)], -1)
+    sums = paged.new_zeros((*grouped.shape[:3], dim + 1)).index_add_(1, owner, paged)
+    return (sums[..., :dim] / sums[..., dim:]).transpose(0, 1).reshape(rows, -1).to(query.dtype)

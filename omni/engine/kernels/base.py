@@ -1,0 +1,104 @@
+"""What a set of kernels does. It knows nothing of the model that calls it."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from omni.engine.cache import KVCache
+from omni.engine.graphs import Step
+from omni.engine.linear import Linear, Norm
+from omni.engine.plan import Paging
+
+
+class Layout(NamedTuple):
+    """A step's `Paging`, in the form that one set of kernels reads."""
+
+    tensors: tuple[Tensor, ...]
+    contexts: tuple[Any, ...] = ()  # what is not a tensor; a step that has any cannot be replayed
+
+    @property
+    def slots(self) -> Tensor:
+        """[rows], with any rows of padding that the set wants at the step's end."""
+        return self.tensors[0]
+
+
+class Routes(NamedTuple):
+    """The (row, expert) pairs of a mixture of experts."""
+
+    rows: Tensor  # [pairs, width], in order of expert
+    runs: Tensor  # which of those belong to which expert, in the set's own form
+    places: Tensor  # [rows, chosen], into `rows`
+    shares: Tensor  # [rows, chosen]
+
+
+class Kernels(ABC):
+    """Activations are [rows, width] in `dtype`. No kernel reads a value on the host, so that a step can be replayed."""
+
+    name: str
+    bucketed = False  # whether decode steps are padded to a few shapes, as CUDA graphs need
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, threads: int) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.threads = threads
+
+    def use_threads(self, count: int) -> None:
+        """For the kernels that follow, on this thread. torch gets what they leave, for the small operators between."""
+        if count != torch.get_num_threads():
+            torch.set_num_threads(count)
+
+    def record(self, step: Step) -> Step:
+        """The same function, perhaps faster. It must do nothing but call kernels and take views of their results.
+
+        Its inputs and outputs have one entry for each row, but for a layout's last tensor.
+        """
+        return step
+
+    @abstractmethod
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        """From `weight` [outputs, inputs] or [experts, outputs, inputs], as a checkpoint stores it."""
+
+    @abstractmethod
+    def product(self, x: Tensor, linear: Linear) -> Tensor: ...
+
+    @abstractmethod
+    def route(self, x: Tensor, logits: Tensor, chosen: int, normalised: bool) -> Routes:
+        """Give each row to its `chosen` likeliest experts. `logits` [rows, experts] may be overwritten."""
+
+    @abstractmethod
+    def routed_product(self, x: Tensor, linear: Linear, routes: Routes) -> Tensor:
+        """x has a row for each pair, in the order of `routes.rows`."""
+
+    @abstractmethod
+    def combine(self, made: Tensor, routes: Routes, shared: Tensor | None, gate: Tensor | None) -> Tensor:
+        """Each row's sum of its experts' results by their shares, and of `shared` times the sigmoid of `gate`."""
+
+    @abstractmethod
+    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    @abstractmethod
+    def add(self, x: Tensor, branch: Tensor, scale: Tensor | None = None) -> Tensor:
+        """x + branch * scale, as a new tensor."""
+
+    @abstractmethod
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        """[rows, 2 * width] -> silu(the first half) * the second"""
+
+    @abstractmethod
+    def lay_out(self, cache: KVCache, paging: Paging) -> Layout: ...
+
+    @abstractmethod
+    def rotate(
+        self, qkv: Tensor, heads: int, cos: Tensor, sin: Tensor, norm: Norm | None, cache: Tensor | None = None,
+        layout: Layout | None = None,
+    ) -> None:  # fmt: skip
+        """Norm and turn the queries and keys in place, and write keys and values to one layer's `cache`.
+
+        qkv [rows, heads + 2 * kv_heads, dim]; cos and sin [rows, dim / 2]; norm.weight [heads + kv_heads, dim].
+        """
+
+    @abstractmethod
+    def attend(self, qkv: Tensor, heads: int, cache: Tensor, layout: Layout) -> Tensor:
+        """Causal attention of qkv's queries to the cache -> [rows, heads * dim]"""

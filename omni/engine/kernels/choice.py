@@ -1,0 +1,34 @@
+"""Which device, number type and set of kernels a stage runs on."""
+
+import torch
+
+from omni.engine.kernels.base import Kernels
+from omni.engine.kernels.cpu import compiler
+from omni.engine.kernels.reference import TorchKernels
+from omni.errors import ConfigError
+from omni.protocol import StageContext
+
+
+def set_up_torch(context: StageContext) -> tuple[torch.device, torch.dtype]:
+    """Call it first, on the stage's thread: it also gives that thread its share of the cores, and its GPU."""
+    device = torch.device(context.device)
+    torch.set_num_threads(context.threads)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device, getattr(torch, context.config.dtype or ("float32" if device.type == "cpu" else "bfloat16"))
+
+
+def choose_kernels(context: StageContext) -> Kernels:
+    """Sets up torch too. Compiled kernels are ready when it returns."""
+    (device, dtype), wanted = set_up_torch(context), context.config.kernels
+    fits = device.type == "cpu" and dtype == torch.float32
+    if wanted == "numba" and not fits:
+        raise ConfigError(
+            f"the numba kernels compute in float32 on a CPU, and this stage has {dtype} on {device}; "
+            f"set {context.name}.kernels to auto, or leave out its dtype and set its num_gpus to 0"
+        )
+    if wanted != "torch" and fits and not isinstance(compiled := compiler.load(), str):
+        from omni.engine.kernels.cpu.kernels import NumbaKernels
+
+        return NumbaKernels(compiled, context.threads)
+    return TorchKernels(device, dtype, context.threads)

@@ -1,0 +1,95 @@
+"""Compile the numba kernels once, and keep them on disk."""
+
+import functools
+import hashlib
+import importlib.metadata
+import logging
+import os
+import platform
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+_LOCK_SECONDS = 300
+_ONE_THREAD = threading.Lock()
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    run: Callable[[int, int, int, int, int], None]  # `ops.run`, which lets go of the GIL
+    kernels: dict[str, Any]  # by their names in `ops`; each has an `address`
+
+
+def cache_folder() -> Path:
+    """Named for all that the code depends on, since numba itself watches only the file that holds a function."""
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    target = [platform.machine(), *(os.environ.get(f"NUMBA_CPU_{name}") for name in ("NAME", "FEATURES"))]
+    versions = [importlib.metadata.version("numba"), sys.version, *((path, path.stat().st_mtime) for path in sources)]
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    root = Path(os.environ.get("NUMBA_CACHE_DIR") or home, "ray-omni")
+    return root / f"kernels-{hashlib.sha256(repr([target, versions]).encode()).hexdigest()[:16]}"
+
+
+def precompile() -> None:
+    """If they are not on disk yet, compile them here, where the user can be told why the start takes longer."""
+    try:
+        missing = not _is_filled(cache_folder())
+    except ImportError:
+        missing = True
+    if missing:
+        load()
+
+
+def load() -> Compiled | str:
+    """The kernels, or why numba cannot run here, which is logged once."""
+    with _ONE_THREAD:
+        return _load()
+
+
+@functools.cache
+def _load() -> Compiled | str:
+    try:
+        return _compile()
+    except Exception as error:  # a missing package, a NumPy that is too new for it, no executable memory, ...
+        reason = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        log.warning("numba cannot load (%s), so torch's slower kernels run in place of its own", reason)
+        return reason
+
+
+def _compile() -> Compiled:
+    import numba
+    from filelock import FileLock
+
+    if os.name != "posix" or numba.config.DISABLE_JIT:
+        raise RuntimeError("the kernels need a POSIX system, and NUMBA_DISABLE_JIT unset")
+    from omni.engine.kernels.cpu import ops
+
+    def jit(compile: Any, function: Any, **options: bool) -> Any:
+        return compile(numba.void(*[numba.int64] * function.__code__.co_argcount), **ops.OPTIONS, **options)(function)
+
+    def build(cache: bool) -> Compiled:
+        kernels = {each.__name__: jit(numba.cfunc, each, cache=cache) for each in ops.KERNELS}
+        return Compiled(jit(numba.njit, ops.run, cache=cache, nogil=True), kernels)
+
+    folder, theirs = cache_folder(), numba.config.CACHE_DIR
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / "lock", _LOCK_SECONDS):  # of stages that start together, one compiles and the rest read
+            if not _is_filled(folder):
+                log.warning("compiling the CPU kernels for this machine, which takes about 15 s and is done once")
+            numba.config.CACHE_DIR = str(folder)
+            return build(cache=True)
+    except OSError as error:
+        log.warning("compiling the CPU kernels, as at every start; set NUMBA_CACHE_DIR to keep them: %s", error)
+        return build(cache=False)
+    finally:
+        numba.config.CACHE_DIR = theirs
+
+
+def _is_filled(folder: Path) -> bool:
+    return any(folder.glob("*/ops.run-*.nbc"))  # the last to be written

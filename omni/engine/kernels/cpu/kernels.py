@@ -1,0 +1,167 @@
+"""The `Kernels` of a CPU: float32 arithmetic on weights that stay as narrow as the checkpoint has them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from omni.engine.cache import KVCache
+from omni.engine.graphs import Step
+from omni.engine.kernels.base import Kernels, Layout, Routes
+from omni.engine.kernels.cpu import ops
+from omni.engine.kernels.cpu.compiler import Compiled
+from omni.engine.kernels.cpu.intrinsics import BFLOAT16, FLOAT16, FLOAT32, PANEL
+from omni.engine.kernels.cpu.panels import PanelStore
+from omni.engine.kernels.cpu.program import Argument, Program, Threads, encode
+from omni.engine.linear import Linear, Norm
+from omni.engine.plan import Paging
+
+_KINDS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
+_TASK_BYTES = 1 << 16  # of weights: long enough to stream well, and short enough that the threads end together
+_FEW_ROWS = 8  # in a task that only passes over its rows
+_ALONE_BYTES = 1 << 20  # a single product that reads less is done before a helper could wake
+_LEAST_CAPACITY = 64
+_ALL = 1 << 40
+
+
+class NumbaKernels(Kernels):
+    """Each call is an instruction, which runs at once or, within `record`, joins a program. For one thread at a time."""
+
+    name = "numba"
+
+    def __init__(self, compiled: Compiled, threads: int) -> None:
+        super().__init__(torch.device("cpu"), torch.float32, threads)
+        self._threads = Threads(compiled, threads)
+        self._address = {name: kernel.address for name, kernel in compiled.kernels.items()}
+        self._tiles = self._address["tiles"]
+        self._store = PanelStore()
+        self._recording: Program | None = None
+
+    def use_threads(self, count: int) -> None:
+        self.threads = count
+        super().use_threads(1)  # torch's pool would spin against ours after each operator
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        outputs, inputs = weight.shape[-2:]
+        padded = None if bias is None else F.pad(bias.float(), (0, -outputs % PANEL))
+        return Linear(self._store.pack(weight), padded, inputs, outputs)
+
+    def product(self, x: Tensor, linear: Linear) -> Tensor:
+        x, out = self._rows(x, linear.inputs), self._empty(len(x), linear.outputs)
+        parts, shape = _cut(linear)
+        alone = len(x) * linear.weight.nbytes < _ALONE_BYTES
+        self._call(
+            "product", len(x), ops.RUN, parts, self._tiles, x, out, linear.weight, linear.bias, *shape, alone=alone
+        )
+        return out
+
+    def route(self, x: Tensor, logits: Tensor, chosen: int, normalised: bool) -> Routes:
+        (rows, experts), pairs, width = logits.shape, len(x) * chosen, x.shape[1]
+        x, logits = self._rows(x, width), self._rows(logits, experts)
+        places, shares = self._empty(rows, chosen, dtype=torch.int64), self._empty(rows, chosen)
+        self._call("pick", rows, _FEW_ROWS, 1, logits, places, shares, experts, chosen, normalised)
+        routes = Routes(self._empty(pairs, width), self._empty(pairs, 2, dtype=torch.int64), places, shares)
+        ends = self._empty(experts, dtype=torch.int64)
+        self._call("sort", pairs, _ALL, 1, x, places, routes.rows, routes.runs, ends, experts, chosen, width)
+        return routes
+
+    def routed_product(self, x: Tensor, linear: Linear, routes: Routes) -> Tensor:
+        x, out = self._rows(x, linear.inputs), self._empty(len(x), linear.outputs)
+        parts, shape = _cut(linear)
+        weight, callees = linear.weight, (self._address["product"], self._tiles)
+        self._call("routed_product", len(x), 1, parts, *callees, x, out, weight, weight[0].nbytes, *shape, routes.runs)
+        return out
+
+    def combine(self, made: Tensor, routes: Routes, shared: Tensor | None, gate: Tensor | None) -> Tensor:
+        (rows, chosen), width = routes.shares.shape, made.shape[1]
+        out = self._empty(rows, width)
+        self._call("combine", rows, _FEW_ROWS, 1, made, routes.places, routes.shares, shared, gate, out, chosen, width)
+        return out
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        x, out = self._rows(x, len(norm.weight)), self._empty(*x.shape)
+        self._call("norm", len(x), _FEW_ROWS, 1, x, out, norm.weight, x.shape[1], _bits(norm.eps))
+        return out
+
+    def add(self, x: Tensor, branch: Tensor, scale: Tensor | None = None) -> Tensor:
+        width, out = x.shape[1], self._empty(*x.shape)
+        self._call("add", len(x), _FEW_ROWS, 1, self._rows(x, width), self._rows(branch, width), out, scale, width)
+        return out
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        out = self._empty(len(gate_up), gate_up.shape[1] // 2)
+        self._call("silu_mul", len(out), _FEW_ROWS // 2, 1, self._rows(gate_up, 2 * out.shape[1]), out, out.shape[1])
+        return out
+
+    def lay_out(self, cache: KVCache, paging: Paging) -> Layout:
+        if paging.blocks.max() >= cache.blocks:
+            raise ValueError(f"the cache has only {cache.blocks} blocks")
+        return Layout(tuple(map(torch.from_numpy, (paging.slots, paging.lengths, paging.starts, paging.blocks))))
+
+    def rotate(
+        self, qkv: Tensor, heads: int, cos: Tensor, sin: Tensor, norm: Norm | None, cache: Tensor | None = None,
+        layout: Layout | None = None,
+    ) -> None:  # fmt: skip
+        rows, all_heads, dim = qkv.shape
+        normed = (norm.weight, _bits(norm.eps)) if norm else ()
+        stored = (cache, cache[0].nbytes, layout.slots) if cache is not None and layout else ()
+        shape = (heads, (all_heads - heads) // 2, dim)
+        turns = (self._rows(cos, dim // 2), self._rows(sin, dim // 2))
+        self._call("rotate", rows, _FEW_ROWS // 2, 1, qkv, *turns, *normed or (0, 0), *shape, *stored)
+
+    def attend(self, qkv: Tensor, heads: int, cache: Tensor, layout: Layout) -> Tensor:
+        (rows, _, dim), kv_heads = qkv.shape, len(cache) // 2
+        out, scratch = self._empty(rows, heads * dim), self._empty(self._threads.count, ops.attention_scratch(dim))
+        each = max(1, ops.QUERIES // 2 // (heads // kv_heads))
+        paged = (cache, cache[0].nbytes, *layout.tensors[1:], scratch, scratch[0].nbytes)
+        self._call("attend", rows, each, kv_heads, self._tiles, qkv, out, heads, kv_heads, dim, *paged)
+        return out
+
+    def record(self, step: Step) -> Step:
+        program: Program | None = None
+
+        def replay(*inputs: Tensor) -> Sequence[Tensor]:
+            nonlocal program
+            if program is None or len(inputs[0]) > program.capacity:
+                program = self._recorded(step, inputs)
+            return program.run(self._threads, self.threads, [tensor.contiguous() for tensor in inputs])
+
+        return replay
+
+    def _recorded(self, step: Step, like: Sequence[Tensor]) -> Program:
+        self._recording = program = Program(max(_LEAST_CAPACITY, 2 * len(like[0])))
+        try:
+            inputs = [tensor.new_empty(program.capacity, *tensor.shape[1:]) for tensor in like]
+            program.finish(inputs, step(*inputs))
+        finally:
+            self._recording = None
+        return program
+
+    def _rows(self, x: Tensor, width: int) -> Tensor:
+        """The kernels trust their addresses, so what comes from outside is checked here."""
+        if x.dtype != torch.float32 or x.shape[1:] != (width,):
+            raise ValueError(f"expected float32 [rows, {width}], not {x.dtype} {list(x.shape)}")
+        return x if self._recording else x.contiguous()
+
+    def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self._recording.empty(shape, dtype) if self._recording else torch.empty(shape, dtype=dtype)
+
+    def _call(self, name: str, items: int, each: int, parts: int, *arguments: Argument, alone: bool = False) -> None:
+        if self._recording:
+            self._recording.append(self._address[name], items, each, parts, arguments)
+            return
+        tasks = -(-items // each) * parts
+        instructions = np.array([encode(self._address[name], items, each, parts, arguments)], np.int64)
+        self._threads.run(instructions, 1, 1 if alone or tasks < 3 else self.threads)
+
+
+def _cut(linear: Linear) -> tuple[int, tuple[int, ...]]:
+    """The parts of a product, and its last arguments."""
+    panels = max(1, round(_TASK_BYTES / (linear.inputs * PANEL * linear.weight.itemsize)))
+    return -(-linear.outputs // (panels * PANEL)), (_KINDS[linear.weight.dtype], linear.inputs, linear.outputs, panels)
+
+
+def _bits(value: float) -> int:
+    return int(np.float32(value).view(np.int32))

@@ -1,0 +1,72 @@
+"""The kernels in plain torch. They run on any device, and the others are tested against them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from omni.engine.cache import KVCache
+from omni.engine.kernels import attention
+from omni.engine.kernels.base import Kernels, Layout, Routes
+from omni.engine.linear import Linear, Norm
+from omni.engine.plan import Paging
+
+
+class TorchKernels(Kernels):
+    name = "torch"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, threads: int) -> None:
+        super().__init__(device, dtype, threads)
+        self.bucketed = device.type != "cpu"
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        outputs, inputs = weight.shape[-2:]
+        return Linear(weight.to(self.dtype), None if bias is None else bias.to(self.dtype), inputs, outputs)
+
+    def product(self, x: Tensor, linear: Linear) -> Tensor:
+        return F.linear(x, linear.weight, linear.bias)
+
+    def route(self, x: Tensor, logits: Tensor, chosen: int, normalised: bool) -> Routes:
+        """Rows are sorted on the device, so shapes do not depend on the routing."""
+        shares, picks = logits.softmax(-1, dtype=torch.float32).topk(chosen)
+        if normalised:
+            shares = shares / shares.sum(-1, keepdim=True)
+        picks, order = picks.flatten().sort(stable=True)
+        ends = torch.searchsorted(picks, torch.arange(logits.shape[1], device=x.device), right=True, out_int32=True)
+        return Routes(x.index_select(0, order // chosen), ends, order.argsort().view(-1, chosen), shares.to(x.dtype))
+
+    def routed_product(self, x: Tensor, linear: Linear, routes: Routes) -> Tensor:
+        if x.is_cpu and (linear.inputs * x.itemsize % 16 or linear.outputs * x.itemsize % 16):  # grouped_mm refuses
+            runs = x.tensor_split(routes.runs[:-1].tolist())
+            return torch.cat([F.linear(run, weight) for run, weight in zip(runs, linear.weight, strict=True)])
+        return F.grouped_mm(x, linear.weight.mT, offs=routes.runs)
+
+    def combine(self, made: Tensor, routes: Routes, shared: Tensor | None, gate: Tensor | None) -> Tensor:
+        out = F.embedding(routes.places, made).mul_(routes.shares.unsqueeze(-1)).sum(1)
+        return out if shared is None or gate is None else out.addcmul_(shared, gate.sigmoid())
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return F.rms_norm(x, x.shape[-1:], eps=norm.eps).mul_(norm.weight)
+
+    def add(self, x: Tensor, branch: Tensor, scale: Tensor | None = None) -> Tensor:
+        return x + (branch if scale is None else branch * scale)
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, -1)
+        return F.silu(gate).mul_(up)
+
+    def lay_out(self, cache: KVCache, paging: Paging) -> Layout:
+        return attention.lay_out(cache, paging, self.bucketed)
+
+    def rotate(
+        self, qkv: Tensor, heads: int, cos: Tensor, sin: Tensor, norm: Norm | None, cache: Tensor | None = None,
+        layout: Layout | None = None,
+    ) -> None:  # fmt: skip
+        query_key = qkv[:, : (qkv.shape[1] + heads) // 2]
+        low, high = (self.norm(query_key, norm) if norm else query_key).chunk(2, -1)
+        cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+        query_key.copy_(torch.cat([(low * cos).addcmul_(high, sin, value=-1), (high * cos).addcmul_(low, sin)], -1))
+        if cache is not None and layout is not None:
+            cache.index_copy_(1, layout.slots, qkv[:, heads:].transpose(0, 1))
+
+    def attend(self, qkv: Tensor, heads: int, cache: Tensor, layout: Layout) -> Tensor:
+        return attention.attend(qkv[:, :heads], cache, layout)
