@@ -1,9 +1,7 @@
 """What users would run without ray-omni: transformers `generate` and Piper, as they come."""
 
-import json
 import os
 import re
-import subprocess
 import threading
 import time
 from collections.abc import Sequence
@@ -17,7 +15,6 @@ import transformers
 from piper import PiperVoice
 
 from omni import Config, hub
-from omni.runtime.threads import core_count
 from stages.lite import graph, voices
 
 
@@ -84,10 +81,3 @@ class Baselines:
         start = time.perf_counter()
         samples = sum(len(self.speak(self.text(question)[0])) for question in questions)
         return samples / 16_000 / (time.perf_counter() - start)
-
-
-def llama_cpp(gguf: str, tokens: int) -> float:
-    """Its decode steps per second, by its own benchmark."""
-    flags = ["-m", gguf, "-p", "0", "-n", str(tokens), "-r", "1", "-t", str(core_count()), "-o", "json"]
-    done = subprocess.run(["llama-bench", *flags], capture_output=True, check=True, timeout=300)
-    return json.loads(done.stdout)[0]["avg_ts"]

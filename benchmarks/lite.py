@@ -1,4 +1,4 @@
-"""`omni serve` over HTTP against the baselines, in one run: python -m benchmarks.lite [--gguf FILE]
+"""`omni serve` over HTTP against the baselines, in one run: python -m benchmarks.lite [--llama PYTHON]
 
 Server and baselines take turns question by question, so a noisy machine hits both alike.
 The server's processes are suspended during the baselines' turns.
@@ -9,7 +9,6 @@ import asyncio
 import base64
 import contextlib
 import json
-import shutil
 import socket
 import subprocess
 import sys
@@ -23,13 +22,16 @@ from typing import Any
 import httpx
 import psutil
 
+from benchmarks.engine import LLAMA_HELP, llama_cpp
 from deployments.bench.command import QUESTIONS, run_bench
 from omni.media.decode import decode_audio
 from omni.media.encode import encode
+from stages.lite.graph import THINKER
 from tests.support import word_error_rate
 
 MAX_TOKENS = 64
 ROUNDS = 2
+LISTENERS = 10
 
 
 @contextlib.contextmanager
@@ -72,12 +74,14 @@ def body(content: object, **fields: object) -> dict[str, object]:
     return {"messages": [{"role": "user", "content": content}], "max_tokens": MAX_TOKENS, **fields}
 
 
-def ask_text(client: httpx.Client, question: str) -> tuple[str, float]:
-    """Streamed, which costs the server more than a whole reply does."""
-    start, text = time.perf_counter(), ""
+def ask_text(client: httpx.Client, question: str) -> tuple[str, float, float]:
+    """The text, its tokens per second, and the same after the first token. Streamed, which costs the server more."""
+    start, first, text = time.perf_counter(), None, ""
     for chunk in chunks(client, body(question, stream_options={"include_usage": True})):
         text += "".join(choice["delta"].get("content", "") for choice in chunk["choices"])
-    return text, chunk["usage"]["completion_tokens"] / (time.perf_counter() - start)
+        first = first or (text and time.perf_counter())
+    tokens, end = chunk["usage"]["completion_tokens"], time.perf_counter()
+    return text, tokens / (end - start), (tokens - 1) / (end - first)
 
 
 def first_audio(client: httpx.Client, content: object) -> float:
@@ -118,28 +122,22 @@ class Contest:
         with suspended(self.processes):
             return function(*arguments)
 
-    def thinker(self, gguf: str | None) -> None:
-        from benchmarks.baselines import llama_cpp
+    def thinker(self) -> None:
+        turns = [(self.theirs(self.baselines.text, each), ask_text(self.client, each)) for each in QUESTIONS]
+        same = sum(theirs[0] == ours[0] for theirs, ours in turns)
+        report("thinker", [(a[1], b[1]) for a, b in turns], "tokens/s", f"same text in {same} of {len(turns)}")
 
-        rates, peers, same = [], [], 0
-        for question in QUESTIONS:
-            (text, rate), (our_text, our_rate) = (
-                self.theirs(self.baselines.text, question),
-                ask_text(self.client, question),
-            )
-            rates.append((rate, our_rate))
-            peers += [(self.theirs(llama_cpp, gguf, MAX_TOKENS), our_rate)] if gguf else []
-            same += text == our_text
-        report("thinker", rates, "tokens/s", f"target 2.4x; same text in {same} of {len(rates)}")
-        if peers:
-            report("... and llama.cpp", peers, "tokens/s", "which reads no prompt")
+    def each_token(self, llama: str) -> None:
+        with llama_cpp(llama, THINKER) as peer:
+            pairs = [(1 / self.theirs(peer, each)[1], ask_text(self.client, each)[2]) for each in QUESTIONS]
+        report("... and llama.cpp", pairs, "tokens/s", "after the first, against its bare step; target 0.8x")
 
     def text_question(self) -> None:
         pairs = [
             (self.theirs(self.baselines.first_audio, question), first_audio(self.client, question))
             for question in QUESTIONS * ROUNDS
         ]
-        report("first audio, text", pairs, "s", "target 3.5x")
+        report("first audio, text", pairs, "s", "target 6x")
 
     def spoken_question(self) -> None:
         pairs, same = [], 0
@@ -149,14 +147,14 @@ class Contest:
             part = {"type": "input_audio", "input_audio": {"data": base64.b64encode(file).decode(), "format": "wav"}}
             pairs.append((seconds, first_audio(self.client, [part])))
             same += heard == self.client.post("/v1/audio/transcriptions", files={"file": file}).json()["text"]
-        report("first audio, spoken", pairs, "s", f"target 2.5x; same transcript in {same} of {len(pairs)}")
+        report("first audio, spoken", pairs, "s", f"target 5x; same transcript in {same} of {len(pairs)}")
 
     def throughput(self) -> None:
         pairs = [
             (self.theirs(self.baselines.sequential, half), load(self.client, 8)["audio_per_second"])
             for half in (QUESTIONS[:4], QUESTIONS[4:])
         ]
-        report("8 at once", pairs, "s of audio/s", "target 3x")
+        report("8 at once", pairs, "s of audio/s", "target 4.5x")
 
     def read_back(self) -> None:
         said, ours, theirs = [], [], []
@@ -171,11 +169,11 @@ class Contest:
 
 
 def listeners(client: httpx.Client) -> None:
-    long = [question for question in QUESTIONS if "France" not in question]  # so that all eight play at once
+    long = [question for question in QUESTIONS if "France" not in question]  # so that all play at once
     for _ in range(3):
-        summary = load(client, 8, 1, long)
+        summary = load(client, LISTENERS, 1, long)
         gaps, late = summary["replies_with_gaps"], summary["first_audio"]["p95"]
-        print(f"8 listeners 1 s apart {gaps} with gaps, p95 first audio {late:.2f} s (target: 0, and 1.5 s)")
+        print(f"{LISTENERS} listeners 1 s apart: {gaps} with gaps, p95 first audio {late:.2f} s (target: 0, and 1.5 s)")
 
 
 def memory(client: httpx.Client, processes: list[psutil.Process]) -> None:
@@ -192,17 +190,17 @@ def memory(client: httpx.Client, processes: list[psutil.Process]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gguf", help="the thinker as a GGUF file, to run llama.cpp's llama-bench on")
-    gguf = parser.parse_args().gguf
-    if gguf and not (shutil.which("llama-bench") and Path(gguf).is_file()):
-        parser.error("--gguf needs an existing file, and llama-bench on the PATH")
+    parser.add_argument("--llama", help=LLAMA_HELP)
+    llama = parser.parse_args().llama
     with server() as (client, process, ready):
         print(f"{'ready':22}{ready:.1f} s")
         processes = [process, *process.children(recursive=True)]
         memory(client, processes)
         listeners(client)
         contest = Contest(client, processes)
-        contest.thinker(gguf)
+        contest.thinker()
+        if llama:
+            contest.each_token(llama)
         contest.text_question()
         contest.spoken_question()
         contest.throughput()

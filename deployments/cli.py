@@ -21,6 +21,7 @@ from omni.control.registry import registered
 from omni.events import collect
 from omni.families import build_graph
 from omni.media.encode import format_of
+from omni.runtime.collector import starting_up
 from omni.runtime.local import prefetch
 
 app = typer.Typer(
@@ -137,7 +138,8 @@ def serve(
     if not ray_address:
         prefetch(graph, config)  # the replica would do it out of sight
     _note(f"Starting {config.served_name} ...")
-    from deployments.server import Place, serving
+    with starting_up():
+        from deployments.server import Place, serving
 
     with serving(config, Place(host, port, grpc_port, name, route_prefix, metrics_port), ray_address, _note) as url:
         where = f"{url}/v1, with a page to talk to at {url}/" if "messages" in graph.inputs else f"{url}/v2"

@@ -90,7 +90,7 @@ class AutoregressiveStage(Stage):
         spans = sorted(((task, self.scheduler.span(task.state)) for task in batch), key=lambda s: len(s[1]) > 1)
         tables = {task: task.state.tables(rows) for task, rows in spans}
         plan = self._plan_step([Work(task, rows, lane) for task, rows in spans for lane in tables[task]], tables)
-        self.runner.kernels.use_threads(self._threads(batch))
+        self.runner.kernels.use_threads(self.context.threads)
         (x, hidden, taps), prediction = self.runner.run(plan)
 
         pieces, start = [], 0
@@ -117,9 +117,6 @@ class AutoregressiveStage(Stage):
             np.cumsum([len(each.rows) for each in work])[due] - 1,
             Draws.of([self.draw(work[index]) for index in due]),
         )
-
-    def _threads(self, batch: Sequence[Task]) -> int:
-        return self.context.threads
 
     def drop(self, task: Task) -> None:
         self.scheduler.remove(task.state)

@@ -16,6 +16,7 @@ from omni.messages import FRONT, Address, Chunk, Fed, Message, Stepped
 from omni.ports import TEXT_INFO
 from omni.protocol import StageContext
 from omni.runtime import cluster
+from omni.runtime.collector import starting_up
 from omni.runtime.host import Host
 from omni.runtime.local import start_error
 from omni.runtime.threads import thread_count, wait_passively
@@ -52,7 +53,8 @@ class StageActor:
         sys.path += [folder for folder in path if folder not in sys.path]
         try:
             context = StageContext(name, config, threads, gpu_share)
-            self._host = Host(cloudpickle.loads(spec), context, self._send, self._crashed)
+            with starting_up():
+                self._host = Host(cloudpickle.loads(spec), context, self._send, self._crashed)
         except Exception as error:
             return start_error(name, error)
         self._place = {

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +29,9 @@ class Codec(Stage):
         for voice in self.voices.values():
             voice.samples(np.zeros((FIRST_WINDOW, voice.channels), np.float32), 0, FIRST_WINDOW)
 
+    def stats(self) -> dict[str, Any]:
+        return {"kernels": "+".join(sorted({voice.kernels for voice in self.voices.values()}))}
+
     def open(self, task: Task) -> None:
         task.state = _State()
 
@@ -41,10 +45,9 @@ class Codec(Stage):
         if not len(latents) or latents.shape[1] != voice.channels:
             raise InvalidRequest(f"latents must be [frames, {voice.channels}], not {list(latents.shape)}", "inputs")
         stop = state.frame + state.window
-        if stop + voice.reach >= len(latents):  # the rest is decoded anyway, as context
+        if stop + voice.reach >= len(latents):  # too little would be left for a window of its own
             stop = len(latents)
-        # While some requests are urgent, the thinker needs its share of the cores for them too.
-        samples = voice.samples(latents, state.frame, stop, narrow=task.crowded and task.priority > 0)
+        samples = voice.samples(latents, state.frame, stop)
         state.text_end = max([state.text_end, *(end for frame, end in task.inbox[0].get("marks", ()) if frame <= stop)])
         task.emit(audio={"samples": samples, "sample_rate": voice.sample_rate, "text_end": state.text_end})
         state.frame, state.window = stop % len(latents), min(2 * state.window, MAX_WINDOW)

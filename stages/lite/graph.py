@@ -74,6 +74,7 @@ def build(config: Config) -> Graph:
             load=partial(_codec, speakers),
             inputs=_SPEECH,
             outputs={"audio": Port("audio")},
+            settings=frozenset({"kernels"}),
             size=7_000_000 * len(speakers),
         ),
     ]

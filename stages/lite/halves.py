@@ -2,9 +2,8 @@
 
 import math
 import os
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 # onnxruntime reports to its makers unless this is set before it is first imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -18,7 +17,11 @@ from onnx.utils import Extractor
 from piper import PiperConfig, PiperVoice
 
 from omni import ConfigError, StageContext
+from omni.engine.kernels.cpu import compiler
 from stages.lite.planar import make_planar
+
+if TYPE_CHECKING:
+    from omni.engine.kernels.cpu.convolutions import Convolutions
 
 _NOISE_POOL = 131_071  # a prime, so that a draw longer than this does not repeat in step with its channels
 _FIRST_VOCODER_WEIGHT = "dec.conv_pre.weight"
@@ -61,24 +64,41 @@ class CodecHalf:
     def __init__(self, path: Path, settings: dict[str, Any], context: StageContext) -> None:
         model, self._cut = _load(path)
         self._speaker = _speaker(model, settings)
-        half = Extractor(model).extract_model([self._cut, *self._speaker], [model.graph.output[0].name])
-        self.reach, self.hop = _geometry(half.graph, self._cut)
-        self.channels = next(w.dims[1] for w in half.graph.initializer if w.name == _FIRST_VOCODER_WEIGHT)
+        self.reach, self.hop = _geometry(model.graph, self._cut)
+        self.channels = next(w.dims[1] for w in model.graph.initializer if w.name == _FIRST_VOCODER_WEIGHT)
         self.sample_rate: int = settings["audio"]["sample_rate"]
-        if half.opset_import[0].version >= 13:  # from which Squeeze takes its axes as an input
-            make_planar(half.graph)
-        self._session = self._narrow = _session(half, context)
-        if context.threads > 1 and not (context.config.threads or context.gpu_share):
-            self._narrow = _session(half, replace(context, threads=context.threads // 2))
+        self._threads = context.threads
+        self._compiled = _compile(model.graph, self._cut, context)
+        self.kernels = "numba" if self._compiled else "onnxruntime"
+        if not self._compiled:
+            half = Extractor(model).extract_model([self._cut, *self._speaker], [model.graph.output[0].name])
+            if half.opset_import[0].version >= 13:  # from which Squeeze takes its axes as an input
+                make_planar(half.graph)
+            self._session = _session(half, context)
 
-    def samples(self, latents: NDArray[np.float32], start: int, stop: int, narrow: bool = False) -> NDArray[np.float32]:
-        """The sound of frames start to stop of `latents` [frames, channels]; with `narrow`, on half the threads."""
+    def samples(self, latents: NDArray[np.float32], start: int, stop: int, threads: int = 0) -> NDArray[np.float32]:
+        """The sound of frames start to stop of `latents` [frames, channels]."""
+        if self._compiled:
+            steps = range(start * self.hop, stop * self.hop)
+            return np.tanh(self._compiled(latents, steps, threads or self._threads)[:, 0])
         first = max(0, start - self.reach)
         window = np.ascontiguousarray(latents[first : stop + self.reach].T)[None]
-        sound = (
-            (self._narrow if narrow else self._session).run(None, {self._cut: window} | self._speaker)[0].reshape(-1)
-        )
+        sound = self._session.run(None, {self._cut: window} | self._speaker)[0].reshape(-1)
         return sound[(start - first) * self.hop : (stop - first) * self.hop]
+
+
+def _compile(graph: onnx.GraphProto, cut: str, context: StageContext) -> "Convolutions | None":
+    if context.config.kernels == "torch" or _has_cuda(context) or isinstance(compiled := compiler.load(), str):
+        return None
+    from omni.engine.kernels.cpu.convolutions import Convolutions
+    from stages.lite.vocoder import read_vocoder
+
+    layers = read_vocoder(graph, cut)
+    return Convolutions(compiled, layers, context.threads) if layers else None
+
+
+def _has_cuda(context: StageContext) -> bool:
+    return bool(context.gpu_share) and "CUDAExecutionProvider" in onnxruntime.get_available_providers()
 
 
 def _load(path: Path) -> tuple[onnx.ModelProto, str]:
@@ -149,7 +169,7 @@ def _session(model: onnx.ModelProto, context: StageContext) -> onnxruntime.Infer
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the stages share the cores
     options.log_severity_level = 3
     providers: list[Any] = ["CPUExecutionProvider"]
-    if context.gpu_share and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+    if _has_cuda(context):
         cuda = {"device_id": context.gpu_index, "cudnn_conv_algo_search": "HEURISTIC"}  # shapes keep changing
         providers.insert(0, ("CUDAExecutionProvider", cuda))
     return onnxruntime.InferenceSession(model.SerializeToString(), options, providers)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import transformers
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from omni import InvalidRequest, Stage, StageContext, Task
+from omni import InvalidRequest, Stage, StageContext, Task, hub
 from omni.engine.kernels.choice import choose_kernels
 from omni.engine.weights import Weights
 from omni.errors import quote
@@ -33,6 +34,9 @@ _QUIET = 1e-4  # RMS, -80 dB: a few steps of 16-bit audio
 _NO_SPEECH, _UNSURE, _FEW = 0.6, -0.5, 4
 SHORT = 10 * RATE  # up to this length, thinning out the padding halves the work
 _CLEAR = 0.5  # the lead in logits that a token needs for a thinned hearing to be trusted
+# Of WhisperConfig, whose import takes a second.
+_DEFAULTS = {"activation_function": "gelu", "max_target_positions": 448}
+_DEFAULTS |= {"encoder_attention_heads": 6, "decoder_attention_heads": 6}
 
 
 class _Doubt(Exception):
@@ -56,14 +60,15 @@ class Listener(Stage):
         self.max_seconds = max_seconds
         self.kernels = choose_kernels(context)
         self.device = self.kernels.device
-        self.config = transformers.AutoConfig.from_pretrained(folder)
+        self.config = SimpleNamespace(**_DEFAULTS | hub.read_json(folder / "config.json"))
         self.model = Whisper(self.config, Weights(folder, self.device), self.kernels)
         self.features = transformers.WhisperFeatureExtractor.from_pretrained(folder)
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self.tokenizer = transformers.WhisperTokenizer.from_pretrained(folder)
         self._literal = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
         self._literal.encode_special_tokens = True
         self.rules: Any = transformers.GenerationConfig.from_pretrained(folder)
-        self._transcribe(np.zeros(RATE // 10, np.float32), _State(deque(), []))
+        with torch.inference_mode():
+            self.model.hear(self._mel(np.zeros(RATE, np.float32)), 0)([self.rules.decoder_start_token_id])
 
     def prepare(self, task: Task, inputs: Payload) -> Payload:
         settings, language = ListenerSampling(**task.sampling), None
@@ -100,9 +105,12 @@ class Listener(Stage):
     def stats(self) -> dict[str, Any]:
         return {"device": str(self.device), "kernels": self.kernels.name}
 
+    def _mel(self, samples: NDArray[np.float32]) -> torch.Tensor:
+        return self.features(samples, sampling_rate=RATE, return_tensors="pt").input_features[0]
+
     @torch.inference_mode()
     def _transcribe(self, samples: NDArray[np.float32], state: _State) -> str:
-        mel = self.features(samples, sampling_rate=RATE, return_tensors="pt").input_features[0]
+        mel = self._mel(samples)
         if len(samples) <= SHORT and self.device.type == "cpu" and not (state.exact or state.context):
             with contextlib.suppress(_Doubt):
                 return self._read(self.model.hear(mel, len(samples) // _FRAME), len(samples), state, _CLEAR)

@@ -8,15 +8,24 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.activations import ACT2FN
 
 from omni.engine.decoder import fused
 from omni.engine.kernels.base import Kernels
 from omni.engine.weights import Weights
+from omni.errors import ConfigError, quote
 
 _MARGIN, _STRIDE, _TAIL = 50, 5, 8  # frames of padding: kept after the sound, for each kept further on, kept at the end
 
 Function = Callable[[Tensor], Tensor]
+# Not transformers' table, whose import takes a second.
+_ACTIVATIONS: dict[str, Function] = {
+    "gelu": F.gelu,
+    "gelu_new": partial(F.gelu, approximate="tanh"),
+    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "silu": F.silu,
+    "swish": F.silu,
+}
 
 
 class Whisper:
@@ -24,7 +33,10 @@ class Whisper:
         def take(name: str) -> Tensor:
             return weights.take(f"model.{name}", kernels.dtype)
 
-        activation = ACT2FN[config.activation_function]
+        if config.activation_function not in _ACTIVATIONS:
+            found = quote(config.activation_function)
+            raise ConfigError(f"the listener has the activation {found}; choose one with {', '.join(_ACTIVATIONS)}")
+        self._kernels, self._threads, activation = kernels, kernels.threads, _ACTIVATIONS[config.activation_function]
         self._convolutions = [(take(f"encoder.conv{n}.weight"), take(f"encoder.conv{n}.bias"), n) for n in (1, 2)]
         self._frames, self._places = take("encoder.embed_positions.weight"), take("decoder.embed_positions.weight")
         self._encoder = [
@@ -40,7 +52,8 @@ class Whisper:
         table = weights.take("model.decoder.embed_tokens.weight")
         head = weights.take("proj_out.weight") if "proj_out.weight" in weights else table
         self._head = partial(kernels.product, linear=kernels.linear(head))
-        self._table = table.half() if torch.equal(table.half().to(table.dtype), table) else table
+        exact = all(torch.equal(rows.half().to(table.dtype), rows) for rows in table.split(1024))
+        self._table = table.half() if exact else table
 
     def hear(self, mel: Tensor, sound: int | None = None) -> Callable[[Sequence[int]], Tensor]:
         """mel [bins, 3000]. Returns a function that appends tokens to the transcript and gives the next logits.
@@ -48,17 +61,20 @@ class Whisper:
         Told how many of the 1,500 frames hold `sound`, it thins out the padding: one frame stands for several, with
         their weight in attention. That moves the logits a quarter as far as cutting the padding off does.
         """
-        x = mel.to(self._frames)
+        torch.set_num_threads(self._threads)  # for the attention
+        x, frames = mel.to(self._frames), len(self._frames)
+        start, stop = frames if sound is None else sound + _MARGIN, frames - _TAIL
+        if start < stop:  # the padding is constant, and so is what the convolutions make of it
+            x = torch.cat([x[:, : 2 * start], x[:, 2 * stop :]], 1)
         for weight, offset, stride in self._convolutions:
             x = F.gelu(F.conv1d(x, weight, offset, stride, padding=1))
-        x = self._frames + x.T  # [1500, width]
-        bias = None  # [1, frames]
-        if sound is not None:
-            start, stop = sound + _MARGIN, len(x) - _TAIL
+        x, places, bias = x.T, self._frames, None  # [frames, width], and [1, frames]
+        if start < stop:
             thinned = range(start + _STRIDE // 2, stop, _STRIDE)
-            x = x[[*range(start), *thinned, *range(stop, len(x))]]
-            bias = x.new_zeros(1, len(x))
+            x = torch.cat([x[:start], x[start - 1].expand(len(thinned), -1), x[start:]])
+            places, bias = places[[*range(start), *thinned, *range(stop, frames)]], x.new_zeros(1, len(x))
             bias[0, start : start + len(thinned)] = math.log((stop - start) / len(thinned))
+        x = places + x
         for layer in self._encoder:
             query, key, value = layer.project(x)
             x = layer.feed(layer.attend(x, query, key, value, bias))
@@ -67,6 +83,7 @@ class Whisper:
     def _decode(
         self, heard: Tensor, bias: Tensor | None, cache: list[tuple[Tensor, Tensor]], tokens: Sequence[int]
     ) -> Tensor:
+        self._kernels.use_threads(self._threads)
         past, before = list(cache), cache[0][0].shape[2] if cache else 0
         x = self._table[list(tokens)].to(heard.dtype) + self._places[before : before + len(tokens)]
         mask = torch.ones(len(tokens), before + len(tokens), dtype=torch.bool, device=x.device).tril_(before)

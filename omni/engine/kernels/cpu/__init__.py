@@ -1,1 +1,1 @@
-"""The numba kernels. `compiler` loads neither numba nor torch until asked, and only `kernels` and `program` need torch."""
+"""The numba kernels. `compiler` imports numba only when asked, and `convolutions` needs no torch."""

@@ -28,7 +28,7 @@ LANES, TILE_ROWS = _tiling()
 PANEL = 2 * LANES  # columns in a tile
 WIDENS_FLOAT16 = _ARM or "+f16c" in _FEATURES  # elsewhere LLVM would call a library that may be missing
 FLOAT32, FLOAT16, BFLOAT16 = range(3)
-ARGUMENTS = 16  # at most, in an instruction
+ARGUMENTS = 18  # at most, in an instruction
 _AHEAD = 512  # bytes of weights to prefetch
 
 _I32, _I64, _BYTES = ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()

@@ -14,7 +14,8 @@ from omni.engine.kernels.cpu import ops
 from omni.engine.kernels.cpu.compiler import Compiled
 from omni.engine.kernels.cpu.intrinsics import BFLOAT16, FLOAT16, FLOAT32, PANEL
 from omni.engine.kernels.cpu.panels import PanelStore
-from omni.engine.kernels.cpu.program import Argument, Program, Threads, encode
+from omni.engine.kernels.cpu.program import Program
+from omni.engine.kernels.cpu.threads import Threads, float_bits
 from omni.engine.linear import Linear, Norm
 from omni.engine.plan import Paging
 
@@ -27,15 +28,14 @@ _ALL = 1 << 40
 
 
 class NumbaKernels(Kernels):
-    """Each call is an instruction, which runs at once or, within `record`, joins a program. For one thread at a time."""
+    """Each call is an instruction, which runs at once or, within `record`, joins a program. Each stage has its own."""
 
     name = "numba"
 
     def __init__(self, compiled: Compiled, threads: int) -> None:
         super().__init__(torch.device("cpu"), torch.float32, threads)
         self._threads = Threads(compiled, threads)
-        self._address = {name: kernel.address for name, kernel in compiled.kernels.items()}
-        self._tiles = self._address["tiles"]
+        self._tiles = self._threads.addresses["tiles"]
         self._store = PanelStore()
         self._recording: Program | None = None
 
@@ -70,7 +70,7 @@ class NumbaKernels(Kernels):
     def routed_product(self, x: Tensor, linear: Linear, routes: Routes) -> Tensor:
         x, out = self._rows(x, linear.inputs), self._empty(len(x), linear.outputs)
         parts, shape = _cut(linear)
-        weight, callees = linear.weight, (self._address["product"], self._tiles)
+        weight, callees = linear.weight, (self._threads.addresses["product"], self._tiles)
         self._call("routed_product", len(x), 1, parts, *callees, x, out, weight, weight[0].nbytes, *shape, routes.runs)
         return out
 
@@ -82,7 +82,7 @@ class NumbaKernels(Kernels):
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         x, out = self._rows(x, len(norm.weight)), self._empty(*x.shape)
-        self._call("norm", len(x), _FEW_ROWS, 1, x, out, norm.weight, x.shape[1], _bits(norm.eps))
+        self._call("norm", len(x), _FEW_ROWS, 1, x, out, norm.weight, x.shape[1], float_bits(norm.eps))
         return out
 
     def add(self, x: Tensor, branch: Tensor, scale: Tensor | None = None) -> Tensor:
@@ -105,7 +105,7 @@ class NumbaKernels(Kernels):
         layout: Layout | None = None,
     ) -> None:  # fmt: skip
         rows, all_heads, dim = qkv.shape
-        normed = (norm.weight, _bits(norm.eps)) if norm else ()
+        normed = (norm.weight, float_bits(norm.eps)) if norm else ()
         stored = (cache, cache[0].nbytes, layout.slots) if cache is not None and layout else ()
         shape = (heads, (all_heads - heads) // 2, dim)
         turns = (self._rows(cos, dim // 2), self._rows(sin, dim // 2))
@@ -148,20 +148,24 @@ class NumbaKernels(Kernels):
     def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self._recording.empty(shape, dtype) if self._recording else torch.empty(shape, dtype=dtype)
 
-    def _call(self, name: str, items: int, each: int, parts: int, *arguments: Argument, alone: bool = False) -> None:
-        if self._recording:
-            self._recording.append(self._address[name], items, each, parts, arguments)
-            return
-        tasks = -(-items // each) * parts
-        instructions = np.array([encode(self._address[name], items, each, parts, arguments)], np.int64)
-        self._threads.run(instructions, 1, 1 if alone or tasks < 3 else self.threads)
+    def _call(
+        self, name: str, items: int, each: int, parts: int, *arguments: Tensor | int | None, alone: bool = False
+    ) -> None:
+        fields = [_address(value) if isinstance(value, Tensor) else value or 0 for value in arguments]
+        if program := self._recording:
+            program.recorded.append(self._threads.instruction(name, items // program.capacity, each, parts, fields))
+        else:
+            instructions = np.array([self._threads.instruction(name, items, each, parts, fields)], np.int64)
+            self._threads.run(instructions, 1, 1 if alone or -(-items // each) * parts < 3 else self.threads)
+
+
+def _address(tensor: Tensor) -> int:
+    if not tensor.is_contiguous():
+        raise ValueError("the numba kernels take contiguous tensors")
+    return tensor.data_ptr()
 
 
 def _cut(linear: Linear) -> tuple[int, tuple[int, ...]]:
     """The parts of a product, and its last arguments."""
     panels = max(1, round(_TASK_BYTES / (linear.inputs * PANEL * linear.weight.itemsize)))
     return -(-linear.outputs // (panels * PANEL)), (_KINDS[linear.weight.dtype], linear.inputs, linear.outputs, panels)
-
-
-def _bits(value: float) -> int:
-    return int(np.float32(value).view(np.int32))

@@ -32,6 +32,7 @@ QUERIES = 2 * TILE_ROWS  # that attend together
 SPAN = 8 * BLOCK_SIZE  # positions scored before the running softmax is brought up to date
 RUN = 8 * TILE_ROWS  # rows in a task of a product, which stay in the cache from panel to panel
 _SPINS = 1000  # some tens of microseconds, or a task's length; after them a waiting thread leaves its core to others
+_NAPS, _NAP_MICROSECONDS = 6, 50  # about a millisecond in all
 
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract"}, "_nrt": False}
 _INNER = OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
@@ -326,18 +327,68 @@ def combine(
                 target[i] += source[i] * share
 
 
+@_summing
+def _dot(one: Any, other: Any, count: int) -> Any:
+    total = _ZERO
+    for i in range(count):
+        total += one[i] * other[i]
+    return total
+
+
+def convolve(
+    first: int, last: int, part: int, thread: int, tiles: int, x: int, length: int, offset: int, channels: int,
+    above: int, below: int, weight: int, bias: int, taps: int, dilation: int, outputs: int, out: int, addend: int,
+    other_addend: int, scratch: int, scratch_bytes: int,
+) -> None:
+    """out[t] = bias + addends[t] + the sum over taps of f(x[t + offset + tap * dilation]) @ weight[tap].
+
+    x is [length, channels] and zero beyond; f multiplies by `above` or `below`, by the sign.
+    """
+    rows, scratch, line = last - first, scratch + thread * scratch_bytes, 4 * channels
+    reach, gain, slope = rows + (taps - 1) * dilation, from_bits(above), from_bits(below)
+    begin = min(reach, max(0, -first - offset))
+    end = max(begin, min(reach, length - first - offset))
+    source, ready = floats(x + (first + offset + begin) * line), floats(scratch + begin * line)
+    for i in range((end - begin) * channels):
+        ready[i] = source[i] * (gain if source[i] > 0 else slope)
+    for i in range(begin * channels):
+        floats(scratch)[i] = 0
+    for i in range((reach - end) * channels):
+        floats(scratch + end * line)[i] = 0
+    at = 4 * first * outputs
+    if outputs == 1:  # a tile would be all padding, so this weight lies flat
+        for row in range(rows):
+            total = floats(bias)[0]
+            for tap in range(taps):
+                total += _dot(floats(scratch + (row + tap * dilation) * line), floats(weight + tap * line), channels)
+            floats(out + at)[row] = total
+    for column in range(0, outputs if outputs > 1 else 0, PANEL):
+        call(
+            tiles, FLOAT32, rows, scratch, line, taps, dilation * line, channels, weight + column * taps * line,
+            PANEL * line, 4 * PANEL, bias + 4 * column, 0, out + at + 4 * column, 4 * outputs, outputs - column,
+        )  # fmt: skip
+    for each in (addend, other_addend):
+        target, source = floats(out + at), floats(each + at)
+        for i in range(rows * outputs if each else 0):
+            target[i] += source[i]
+
+
 def run(program: int, length: int, rows: int, counters: int, thread: int) -> None:
     """Work through `length` instructions, whose counts of items are for each of `rows`. Any number of threads may call.
 
-    `counters` [length, 2] start at zero, and count the tasks taken and done. A thread takes whichever task is next,
-    so one that comes late, or loses its core between two tasks, holds up nobody.
+    `counters` [length + 1, 2] start at zero, and count the tasks taken and done. A thread takes whichever task is next,
+    so one that comes late holds up nobody. A long wait means that a thread has lost its core to another stage, and
+    would do so again. The last counter then tells the helpers to leave the rest to thread 0.
     """
+    crowded = counters + 16 * length
     for at in range(length):
         address, taken, done = program + 8 * FIELDS * at, counters + 16 * at, counters + 16 * at + 8
         fields = integers(address)
         items, each, parts = fields[1] * rows, fields[2], fields[3]
         tasks = (items + each - 1) // each * parts
         while load_acquire(taken) < tasks:
+            if thread and load_acquire(crowded):
+                return
             task = fetch_and_increment(taken)
             if task >= tasks:
                 break
@@ -347,7 +398,11 @@ def run(program: int, length: int, rows: int, counters: int, thread: int) -> Non
         spins = 0
         while load_acquire(done) < tasks:
             spins += 1
-            pause(50 if spins > _SPINS else 0)
+            pause(_NAP_MICROSECONDS if spins > _SPINS else 0)
+            if spins == _SPINS + _NAPS:
+                fetch_and_increment(crowded)
+            if thread and load_acquire(crowded):
+                return
 
 
-KERNELS = (tiles, product, routed_product, norm, add, silu_mul, rotate, attend, pick, sort, combine)
+KERNELS = (tiles, product, routed_product, norm, add, silu_mul, rotate, attend, pick, sort, combine, convolve)

@@ -1,0 +1,66 @@
+"""Read a Piper voice's vocoder out of its ONNX graph, as convolutions for the compiled kernels."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from omni.engine.kernels.cpu.convolutions import Convolution
+
+
+class _Value(NamedTuple):
+    """A convolution's result, with its positive and its negative values scaled."""
+
+    tensor: int
+    gains: tuple[float, float] = (1, 1)
+
+
+def read_vocoder(graph: onnx.GraphProto, start: str) -> list[Convolution] | None:
+    """The layers from the tensor `start` up to the final tanh. None if it has any other kind, as for many speakers."""
+    constants = {each.name: each for each in graph.initializer}
+    constants |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
+    uses = Counter(name for node in graph.node for name in node.input)
+    values, layers = {start: _Value(0)}, list[Convolution]()
+    for node in graph.node:
+        if not any(name in values for name in node.input):
+            continue
+        if node.input[0] not in values or not all(name in values or name in constants for name in node.input):
+            return None
+        value, kind = values[node.input[0]], node.op_type
+        given = [numpy_helper.to_array(constants[name]) for name in node.input if name in constants]
+        attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+        if kind in ("Conv", "ConvTranspose") and (layer := _convolution(kind, value, attributes, *given)):
+            layers.append(layer)
+            value = _Value(len(layers))
+        elif kind == "LeakyRelu" and attributes.get("alpha", 0) > 0:
+            value = value._replace(gains=(value.gains[0], value.gains[1] * attributes["alpha"]))
+        elif kind == "Div" and given and given[0].size == 1 and (divisor := given[0].item()) > 0:
+            value = value._replace(gains=(value.gains[0] / divisor, value.gains[1] / divisor))
+        elif kind == "Add" and not given:  # the later one takes in the other, if nothing else reads it
+            earlier, later = sorted(node.input, key=values.__getitem__)
+            value, plain = values[later], values[earlier].gains == values[later].gains == (1, 1)
+            if not (plain and uses[later] == 1 and (layer := layers[value.tensor - 1]).stride == 1):
+                return None
+            layer.addends.append(values[earlier].tensor)
+        elif kind == "Tanh" and value == _Value(len(layers)):
+            return layers if all(len(layer.addends) <= 2 for layer in layers) else None
+        else:
+            return None
+        values[node.output[0]] = value
+    return None
+
+
+def _convolution(
+    kind: str, source: _Value, attributes: dict[str, list[int]], weight: np.ndarray, bias: np.ndarray | None = None
+) -> Convolution | None:
+    (stride,), (dilation,) = attributes.get("strides", [1]), attributes.get("dilations", [1])
+    pads, kernel, transposed = attributes.get("pads", [0, 0]), weight.shape[2], kind == "ConvTranspose"
+    weight = weight.swapaxes(0, 1) if transposed else weight
+    keeps_length = sum(pads) == (kernel - 1) * dilation + 1 - stride and not any(attributes.get("output_padding", ()))
+    regular = (stride > 1 and dilation == 1 and kernel % stride == 0) if transposed else stride == 1
+    if not (keeps_length and regular and attributes.get("group", 1) == 1):
+        return None
+    bias = np.zeros(len(weight), np.float32) if bias is None else bias
+    return Convolution(source.tensor, weight, bias, pads[0], dilation, stride, source.gains)
