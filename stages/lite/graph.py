@@ -50,7 +50,7 @@ def build(config: Config) -> Graph:
         ),
         StageSpec(
             name="thinker",
-            load=partial(_thinker, thinker),
+            load=partial(_thinker, thinker, config.system_prompt),
             fetch=partial(hub.fetch_checkpoint, *thinker),
             inputs={"messages": Port("list"), "transcripts": _OPTIONAL, "tools": _OPTIONAL},
             outputs=architectures.THINKER_OUTPUTS,
@@ -92,10 +92,10 @@ def _listener(source: tuple[str, str | None], max_seconds: float, context: Stage
     return Listener(context, hub.fetch_checkpoint(*source), max_seconds)
 
 
-def _thinker(source: tuple[str, str | None], context: StageContext) -> Stage:
+def _thinker(source: tuple[str, str | None], system_prompt: str | None, context: StageContext) -> Stage:
     from stages.lite.thinker import ChatThinker
 
-    return ChatThinker(context, hub.fetch_checkpoint(*source))
+    return ChatThinker(context, hub.fetch_checkpoint(*source), system_prompt)
 
 
 def _talker(speakers: dict[str, Voice], context: StageContext) -> Stage:

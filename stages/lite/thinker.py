@@ -1,20 +1,50 @@
 """A text-only language model, which reads the listener's transcripts in place of the audio."""
 
+import contextlib
+from collections.abc import Sequence
+from os.path import commonprefix
 from pathlib import Path
 
+import numpy as np
 import torch
 from transformers import AutoConfig
 
 from omni import InvalidRequest, StageContext, Task
+from omni.engine.plan import BLOCK_SIZE, Inputs, Paging
 from omni.engine.thinker import Thinker
 from omni.engine.weights import Weights
 from omni.payload import Payload
 
 
 class ChatThinker(Thinker):
-    def __init__(self, context: StageContext, folder: Path) -> None:
+    def __init__(self, context: StageContext, folder: Path, system_prompt: str | None = None) -> None:
         config, weights = AutoConfig.from_pretrained(folder), Weights(folder, torch.device(context.device))
         super().__init__(context, folder, config, weights, qk_norm=config.model_type == "qwen3")
+        self._opening, self._opening_block = self._read_opening(system_prompt)
+
+    @torch.inference_mode()
+    def _read_opening(self, system_prompt: str | None) -> tuple[list[int], torch.Tensor]:
+        """The tokens before a user's first words, and their block of the cache.
+
+        They are most of a short prompt, but seldom fill a block, so the prefix cache cannot share them.
+        """
+        system, tokens = [{"role": "system", "content": system_prompt}] if system_prompt else [], list[int]()
+        with contextlib.suppress(InvalidRequest):  # a template that takes no system turn tells each request so
+            chats = [self.tokenizer.encode_chat([*system, {"role": "user", "content": text}]) for text in "a1"]
+            tokens = list(commonprefix(chats)[: BLOCK_SIZE - 1])
+        block = self.cache.data[:, :, :BLOCK_SIZE].zero_()
+        if tokens:
+            self.runner.forward(Inputs(np.array(tokens)), Paging.of([(range(len(tokens)), [0])]))
+        return tokens, block.clone()
+
+    @torch.inference_mode()
+    def step(self, batch: Sequence[Task]) -> None:
+        for state in (task.state for task in batch if task.state.blocks and not task.state.computed):
+            most = min(self.scheduler.span(state).stop, len(state.prompt)) - 1  # the last row predicts
+            if shared := len(commonprefix([self._opening, state.prompt[:most]])):
+                self.cache.data.narrow(2, state.blocks[0] * BLOCK_SIZE, BLOCK_SIZE).copy_(self._opening_block)
+                state.computed, state.reached = shared, max(state.reached, shared)
+        super().step(batch)
 
     def prepare(self, task: Task, inputs: Payload) -> Payload:
         heard = iter(inputs.get("transcripts", ()))

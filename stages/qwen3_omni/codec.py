@@ -144,7 +144,10 @@ def _stream(module: Any, x: Tensor, tails: Iterator[Tensor], following: list[Ten
         mixed = module.pwconv2(module.act(module.pwconv1(module.norm(run(module.dwconv, x).mT))))
         return x + (module.gamma * mixed).mT
     if isinstance(module, modeling.Qwen3OmniMoeCode2WavDecoderResidualUnit):
-        return x + run(module.conv2, module.act2(run(module.conv1, module.act1(x))))
+        return run(module.conv2, run(module.act2, run(module.conv1, run(module.act1, x)))).add_(x)
+    if isinstance(module, modeling.Qwen3OmniMoeSnakeBeta):  # in place, since a fresh tensor costs more than its sums
+        wave = (x * module.alpha.exp()[:, None]).sin_().square_()
+        return wave.mul_(1 / (module.beta.exp()[:, None] + module.no_div_by_zero)).add_(x)
     if isinstance(module, modeling.Qwen3OmniMoeCode2WavDecoderBlock):
         return run(module.block, x)
     if isinstance(module, nn.ModuleList):
