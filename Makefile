@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LLAMA := .venv/llama
 TWO_WORKERS := -n 2 --dist loadgroup  # tests/conftest.py says which tests each gets
 
 .PHONY: demo test test-slow test-gpu lint bench
@@ -28,9 +29,10 @@ lint: .venv/.lite,dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# GGUF=FILE adds llama.cpp as the thinker's peer.
-bench: .venv/.lite,dev
-	$(BIN)/python -m benchmarks.lite $(if $(GGUF),--gguf '$(GGUF)')
+bench: .venv/.lite,dev $(LLAMA)/.built
+	$(BIN)/python -m benchmarks.engine --llama $(LLAMA)/bin/python
+	$(BIN)/python -m benchmarks.lite --llama $(LLAMA)/bin/python
+	$(BIN)/python -m benchmarks.release
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.hearing
@@ -40,6 +42,12 @@ bench: .venv/.lite,dev
 	$(BIN)/python -m benchmarks.qwen_memory
 	$(BIN)/python -m benchmarks.batch
 	$(BIN)/python -m benchmarks.soak
+
+# The thinker's peer, compiled for this CPU, which takes about 10 minutes. A prebuilt one is much slower.
+$(LLAMA)/.built:
+	$(PYTHON) -m venv $(LLAMA)
+	$(LLAMA)/bin/pip install --quiet --no-cache-dir --no-binary llama-cpp-python llama-cpp-python==0.3.38 gguf safetensors
+	touch $@
 
 # The stamp's name lists the extras.
 .venv/.lite .venv/.lite,dev: .venv/.%: pyproject.toml constraints.txt

@@ -49,12 +49,12 @@ def suspended(processes: list[psutil.Process]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def server(*flags: str) -> Iterator[tuple[httpx.Client, psutil.Process, float]]:
+def server(*flags: str, **process_options: Any) -> Iterator[tuple[httpx.Client, psutil.Process, float]]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     start = time.perf_counter()
     flags += ("--port", str(port), "--set", "thinker.prefix_cache=false")  # the questions repeat
-    process = subprocess.Popen([Path(sys.executable).with_name("omni"), "serve", *flags])
+    process = subprocess.Popen([Path(sys.executable).with_name("omni"), "serve", *flags], **process_options)
     try:
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as client:
             while process.poll() is None and time.perf_counter() - start < 300:

@@ -1,4 +1,4 @@
-"""The base of every thinker and talker: it turns the scheduler's tasks into plans, and the runner's results into chunks."""
+"""The base of every thinker and talker: it turns tasks into plans, and the runner's results into chunks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -12,6 +12,7 @@ from omni.engine.kernels.base import Kernels, Layout
 from omni.engine.linear import Linear, Norm
 from omni.engine.plan import BLOCK_SIZE
 from omni.engine.weights import Weights
+from omni.errors import ConfigError
 
 # In place of the paged cache: (layer, qkv [rows, heads + 2 * kv_heads, dim], turned) -> [rows, heads * dim]
 Attention = Callable[[int, Tensor], Tensor]
@@ -153,6 +154,8 @@ class _Experts:
         self.chosen: int = config.num_experts_per_tok
         self.normalised: bool = config.norm_topk_prob
         self.router = fused(weights, kernels, f"{prefix}gate")
+        if self.router.outputs != config.num_experts:
+            raise ConfigError(f"{prefix}gate has {self.router.outputs} experts, and config.json {config.num_experts}")
         self.gate_up, self.down = stacked("gate", "up"), stacked("down")
         self.shared: _GatedMLP | None = None
         if getattr(config, "shared_expert_intermediate_size", 0):

@@ -49,6 +49,7 @@ def private_environment(home: Path) -> dict[str, str]:
             "RAY_USAGE_STATS_REPORT_URL": "off",  # not a URL, so even the opt-out report opens no socket
             "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` has the working folder uploaded
             "HOME": str(home),
+            "XDG_CACHE_HOME": cache,  # where the compiled kernels are
             "HF_HOME": os.environ.get("HF_HOME", os.path.join(cache, "huggingface")),
             _REAL_HOME: str(real),
         }

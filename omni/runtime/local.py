@@ -114,7 +114,7 @@ def start_error(stage: str, error: BaseException) -> ConfigError:
 
 
 def prefetch(graph: Graph, config: Config) -> None:
-    """For stages that will run on this machine: see that they fit, then download and compile where progress can be seen."""
+    """For stages that will run on this machine: see that they fit, then download and compile in sight of the user."""
     wait_passively()  # before torch is imported to ask about GPUs
     memory = gpu_memory()
     compiles = False

@@ -1,8 +1,9 @@
 """A text-only language model, which reads the listener's transcripts in place of the audio."""
 
 import contextlib
+import operator
 from collections.abc import Sequence
-from os.path import commonprefix
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +32,7 @@ class ChatThinker(Thinker):
         system, tokens = [{"role": "system", "content": system_prompt}] if system_prompt else [], list[int]()
         with contextlib.suppress(InvalidRequest):  # a template that takes no system turn tells each request so
             chats = [self.tokenizer.encode_chat([*system, {"role": "user", "content": text}]) for text in "a1"]
-            tokens = list(commonprefix(chats)[: BLOCK_SIZE - 1])
+            tokens = chats[0][: min(_shared(*chats), BLOCK_SIZE - 1)]
         block = self.cache.data[:, :, :BLOCK_SIZE].zero_()
         if tokens:
             self.runner.forward(Inputs(np.array(tokens)), Paging.of([(range(len(tokens)), [0])]))
@@ -41,7 +42,7 @@ class ChatThinker(Thinker):
     def step(self, batch: Sequence[Task]) -> None:
         for state in (task.state for task in batch if task.state.blocks and not task.state.computed):
             most = min(self.scheduler.span(state).stop, len(state.prompt)) - 1  # the last row predicts
-            if shared := len(commonprefix([self._opening, state.prompt[:most]])):
+            if shared := _shared(self._opening, state.prompt[:most]):
                 self.cache.data.narrow(2, state.blocks[0] * BLOCK_SIZE, BLOCK_SIZE).copy_(self._opening_block)
                 state.computed, state.reached = shared, max(state.reached, shared)
         super().step(batch)
@@ -57,3 +58,7 @@ class ChatThinker(Thinker):
             raise InvalidRequest("give messages as the request's `messages`, not among its inputs", "inputs") from None
         self.begin(task, self.encode(task, messages, inputs.get("tools")), inputs)
         return {}
+
+
+def _shared(one: Sequence[int], other: Sequence[int]) -> int:
+    return sum(takewhile(bool, map(operator.eq, one, other)))

@@ -41,9 +41,9 @@ def read_vocoder(graph: onnx.GraphProto, start: str) -> list[Convolution] | None
         elif kind == "Add" and not given:  # the later one takes in the other, if nothing else reads it
             earlier, later = sorted(node.input, key=values.__getitem__)
             value, plain = values[later], values[earlier].gains == values[later].gains == (1, 1)
-            if not (plain and uses[later] == 1 and (layer := layers[value.tensor - 1]).stride == 1):
+            if not (plain and uses[later] == 1 and layers[value.tensor - 1].stride == 1):
                 return None
-            layer.addends.append(values[earlier].tensor)
+            layers[value.tensor - 1].addends.append(values[earlier].tensor)
         elif kind == "Tanh" and value == _Value(len(layers)):
             return layers if all(len(layer.addends) <= 2 for layer in layers) else None
         else:

@@ -129,7 +129,8 @@ class Talker(AutoregressiveStage):
     def embed(self, work: Sequence[Work]) -> Inputs:
         frames, text, counts = [], [], []
         for task, rows, _ in work:
-            state, end, pad = task.state, *task.state.prompt["extras"][-2:].split(1)
+            state = task.state
+            end, pad = state.prompt["extras"][-2:].split(1)
             steps, count = (
                 range(max(rows.start, state.length) - state.length, rows.stop - state.length),
                 len(state.text),

@@ -145,3 +145,14 @@ def test_a_missing_or_unused_weight_is_an_error(tiny, tmp_path, layers, message)
 def test_what_the_decoder_lacks_is_refused_by_name(config, message):
     with pytest.raises(omni.ConfigError, match=message):
         architectures.check_supported("some/model", {"model_type": "llama"} | config)
+
+
+@pytest.mark.parametrize("kernels", ["numba", "torch"])
+def test_the_templates_opening_is_not_read_again_and_changes_no_token(tiny, kernels):
+    with checkpoints.thinker(tiny, prefix_cache=False, kernels=kernels) as pipeline:
+        reply = pipeline.generate("Hi", max_tokens=9)
+        assert pipeline.stats()["stages"][0]["tokens"] == reply.usage.total_tokens - 1 - len(
+            ["<|im_start|>", *"user\n"]
+        )
+    assert tokens(reply) == checkpoints.reference(tiny, "Hi", 9)
+    assert reply.usage.cached_tokens == 0

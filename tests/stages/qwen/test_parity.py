@@ -24,8 +24,11 @@ def test_alone(pipeline, oracle, case):
     assert_equal(reply, expected(oracle, case))
 
 
-def test_staggered_among_others(folders, oracle, runtime):
-    with start(folders[oracle.family], runtime) as pipeline:
+@pytest.mark.parametrize(
+    ("runtime", "kernels"), [("local", "numba"), ("local", "torch"), ("ray", "numba")], indirect=["runtime"]
+)
+def test_staggered_among_others(folders, oracle, runtime, kernels):
+    with start(folders[oracle.family], runtime, kernels) as pipeline:
         streams = {}
         for case, messages in CASES.items():
             streams[case] = pipeline.stream(request(messages, codec=oracle.exact_codec))
@@ -34,7 +37,7 @@ def test_staggered_among_others(folders, oracle, runtime):
         stats = pipeline.stats()
     for case, reply in replies.items():
         assert_equal(reply, expected(oracle, case))
-    assert is_idle(stats)
+    assert is_idle(stats) and {by_name(stats)[name]["kernels"] for name in ("thinker", "talker")} == {kernels}
 
 
 def test_every_stage_batches_across_requests(pipeline):

@@ -5,6 +5,7 @@ import hashlib
 import importlib.metadata
 import logging
 import os
+import pickle
 import platform
 import sys
 import threading
@@ -81,11 +82,12 @@ def _compile() -> Compiled:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock", _LOCK_SECONDS):  # of stages that start together, one compiles and the rest read
             if not _is_filled(folder):
-                log.warning("compiling the CPU kernels for this machine, which takes about 15 s and is done once")
+                log.warning("compiling the CPU kernels for this machine, which takes about 10 s and is done once")
             numba.config.CACHE_DIR = str(folder)
             return build(cache=True)
-    except OSError as error:
-        log.warning("compiling the CPU kernels, as at every start; set NUMBA_CACHE_DIR to keep them: %s", error)
+    except (OSError, EOFError, pickle.UnpicklingError) as error:
+        advice = "delete that folder, or set NUMBA_CACHE_DIR to one that can be written"
+        log.warning("compiling the CPU kernels at every start, since %s is unusable (%s); %s", folder, error, advice)
         return build(cache=False)
     finally:
         numba.config.CACHE_DIR = theirs

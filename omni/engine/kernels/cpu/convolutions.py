@@ -37,10 +37,11 @@ class _Packed:
         self.layer, stride = layer, layer.stride
         self.outputs, self.channels, kernel = layer.weight.shape
         self.taps, self.columns = kernel // stride, stride * self.outputs
-        self.offset, self.shift = (1 - self.taps, layer.padding) if stride > 1 else (-layer.padding, 0)
+        self.offset: int = 1 - self.taps if stride > 1 else -layer.padding  # of row 0's first tap
+        self.shift = layer.padding if stride > 1 else 0
         self.halo = (self.taps - 1) * layer.dilation
         taps = layer.weight.reshape(self.outputs, self.channels, self.taps, stride)[:, :, :: -1 if stride > 1 else 1]
-        matrix = taps.transpose(2, 1, 3, 0).reshape(-1, self.columns)  # [taps * inputs, columns]
+        matrix: Floats = taps.transpose(2, 1, 3, 0).reshape(-1, self.columns)  # [taps * inputs, columns]
         if self.columns > 1:
             matrix = np.pad(matrix, [(0, 0), (0, -self.columns % PANEL)]).reshape(len(matrix), -1, PANEL).swapaxes(0, 1)
         self.weight = _aligned(matrix.size).reshape(matrix.shape)
@@ -50,7 +51,9 @@ class _Packed:
         self.gains = tuple(map(float_bits, layer.gains))
 
     def rows(self, steps: range) -> range:
-        return range((steps.start + self.shift) // self.layer.stride, -(-(steps.stop + self.shift) // self.layer.stride))
+        return range(
+            (steps.start + self.shift) // self.layer.stride, -(-(steps.stop + self.shift) // self.layer.stride)
+        )
 
 
 class Convolutions:
@@ -59,7 +62,8 @@ class Convolutions:
     def __init__(self, compiled: Compiled, layers: Sequence[Convolution], threads: int) -> None:
         self._threads = Threads(compiled, threads)
         self._layers = [_Packed(layer) for layer in layers]
-        self._rates, self._last_use = [1], {}  # steps for each of the input's; the last layer that reads it
+        self._rates = [1]  # each tensor's steps for one of the input's
+        self._last_use: dict[int, int] = {}
         for number, layer in enumerate(layers, 1):
             self._rates.append(self._rates[layer.source] * layer.stride)
             self._last_use |= dict.fromkeys([layer.source, *layer.addends], number)

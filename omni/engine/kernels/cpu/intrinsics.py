@@ -76,7 +76,7 @@ def call(b: Any, function: Any, *arguments: Any) -> None:
 
 @_intrinsic(types.void)
 def call_with(b: Any, function: Any, fields: Any, *first: Any) -> None:
-    """`call` with `first` and then ARGUMENTS integers from `fields`. A C function ignores those that it does not take."""
+    """`call` with `first` and then ARGUMENTS integers from `fields`. A C function ignores any that it lacks."""
     more = b.load(b.inttoptr(fields, ir.ArrayType(_I64, ARGUMENTS).as_pointer()))
     arguments = [*first, *cgutils.unpack_tuple(b, more)]
     b.call(b.inttoptr(function, ir.FunctionType(ir.VoidType(), [_I64] * len(arguments)).as_pointer()), arguments)
@@ -126,8 +126,8 @@ def tile(b: Any, kind: Any, rows: Any, *operands: Any) -> None:
 
 
 def _tile(
-    b: Any, kind: int, rows: int, x: Any, x_stride: Any, taps: Any, tap_stride: Any, depth: Any,
-    panel: Any, panel_tap_stride: Any, panel_stride: Any, start: Any, start_stride: Any, out: Any, out_stride: Any, columns: Any,
+    b: Any, kind: int, rows: int, x: Any, x_stride: Any, taps: Any, tap_stride: Any, depth: Any, panel: Any,
+    panel_tap_stride: Any, panel_stride: Any, start: Any, start_stride: Any, out: Any, out_stride: Any, columns: Any,
 ) -> None:  # fmt: skip
     """Addresses and strides are in bytes. `start` may be null, for zeros.
 

@@ -45,6 +45,7 @@ class NumbaKernels(Kernels):
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         outputs, inputs = weight.shape[-2:]
+        _check(bias, outputs)
         padded = None if bias is None else F.pad(bias.float(), (0, -outputs % PANEL))
         return Linear(self._store.pack(weight), padded, inputs, outputs)
 
@@ -77,6 +78,8 @@ class NumbaKernels(Kernels):
     def combine(self, made: Tensor, routes: Routes, shared: Tensor | None, gate: Tensor | None) -> Tensor:
         (rows, chosen), width = routes.shares.shape, made.shape[1]
         out = self._empty(rows, width)
+        _check(shared, rows, width)
+        _check(gate, rows, 1)
         self._call("combine", rows, _FEW_ROWS, 1, made, routes.places, routes.shares, shared, gate, out, chosen, width)
         return out
 
@@ -87,6 +90,8 @@ class NumbaKernels(Kernels):
 
     def add(self, x: Tensor, branch: Tensor, scale: Tensor | None = None) -> Tensor:
         width, out = x.shape[1], self._empty(*x.shape)
+        _check(branch, *x.shape)
+        _check(scale, width)
         self._call("add", len(x), _FEW_ROWS, 1, self._rows(x, width), self._rows(branch, width), out, scale, width)
         return out
 
@@ -105,11 +110,15 @@ class NumbaKernels(Kernels):
         layout: Layout | None = None,
     ) -> None:  # fmt: skip
         rows, all_heads, dim = qkv.shape
-        normed = (norm.weight, float_bits(norm.eps)) if norm else ()
-        stored = (cache, cache[0].nbytes, layout.slots) if cache is not None and layout else ()
+        _check(norm.weight if norm else None, (all_heads + heads) // 2, dim)
+        _check(None if cache is None else cache[:, 0], all_heads - heads, dim)
+        normed: tuple[Tensor | None, int] = (norm.weight, float_bits(norm.eps)) if norm else (None, 0)
+        stored: tuple[Tensor | int, ...] = (
+            (cache, cache[0].nbytes, layout.slots) if cache is not None and layout else ()
+        )
         shape = (heads, (all_heads - heads) // 2, dim)
         turns = (self._rows(cos, dim // 2), self._rows(sin, dim // 2))
-        self._call("rotate", rows, _FEW_ROWS // 2, 1, qkv, *turns, *normed or (0, 0), *shape, *stored)
+        self._call("rotate", rows, _FEW_ROWS // 2, 1, qkv, *turns, *normed, *shape, *stored)
 
     def attend(self, qkv: Tensor, heads: int, cache: Tensor, layout: Layout) -> Tensor:
         (rows, _, dim), kv_heads = qkv.shape, len(cache) // 2
@@ -140,9 +149,9 @@ class NumbaKernels(Kernels):
         return program
 
     def _rows(self, x: Tensor, width: int) -> Tensor:
-        """The kernels trust their addresses, so what comes from outside is checked here."""
-        if x.dtype != torch.float32 or x.shape[1:] != (width,):
-            raise ValueError(f"expected float32 [rows, {width}], not {x.dtype} {list(x.shape)}")
+        if x.dtype != torch.float32:
+            raise ValueError(f"the numba kernels take float32, not {x.dtype}")
+        _check(x, len(x), width)
         return x if self._recording else x.contiguous()
 
     def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -157,6 +166,12 @@ class NumbaKernels(Kernels):
         else:
             instructions = np.array([self._threads.instruction(name, items, each, parts, fields)], np.int64)
             self._threads.run(instructions, 1, 1 if alone or -(-items // each) * parts < 3 else self.threads)
+
+
+def _check(tensor: Tensor | None, *shape: int) -> None:
+    """The kernels trust their addresses, so a checkpoint that does not match its config must be caught here."""
+    if tensor is not None and tensor.shape != shape:
+        raise ValueError(f"expected a tensor of shape {list(shape)}, not {list(tensor.shape)}")
 
 
 def _address(tensor: Tensor) -> int:

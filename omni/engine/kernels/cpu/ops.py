@@ -1,8 +1,8 @@
 """The kernels themselves, and the loop that runs a list of them. They take addresses, and allocate nothing.
 
-An instruction is (a kernel's address, items, items in a task, parts, *arguments). Its work is cut into tasks: each is a range of items
-(`first` to `last`, usually rows) and one of the parts (some columns, or a head). No result depends on that cut.
-A kernel takes those three and the thread's number, and then its arguments. Activations are float32 and contiguous.
+An instruction is (a kernel's address, items, items in a task, parts, *arguments). Its work is cut into tasks: each is a
+range of items (`first` to `last`, usually rows) and one of the parts (some columns, or a head). No result depends on
+that cut. A kernel takes its task and its thread's number, and then the arguments. Activations are contiguous float32.
 """
 
 from typing import Any
@@ -32,7 +32,7 @@ QUERIES = 2 * TILE_ROWS  # that attend together
 SPAN = 8 * BLOCK_SIZE  # positions scored before the running softmax is brought up to date
 RUN = 8 * TILE_ROWS  # rows in a task of a product, which stay in the cache from panel to panel
 _SPINS = 1000  # some tens of microseconds, or a task's length; after them a waiting thread leaves its core to others
-_NAPS, _NAP_MICROSECONDS = 6, 50  # about a millisecond in all
+_NAP_MICROSECONDS = 50
 
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract"}, "_nrt": False}
 _INNER = OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
@@ -79,8 +79,8 @@ def tiles(
 
 
 def product(
-    first: int, last: int, part: int, thread: int, tiles: int, x: int, out: int, weight: int, bias: int, kind: int, inputs: int, outputs: int,
-    panels: int,
+    first: int, last: int, part: int, thread: int, tiles: int, x: int, out: int, weight: int, bias: int, kind: int,
+    inputs: int, outputs: int, panels: int,
 ) -> None:  # fmt: skip
     """A part is `panels` panels of the weight."""
     line, streams = PANEL * (4 if kind == FLOAT32 else 2), _streams(inputs)
@@ -95,8 +95,8 @@ def product(
 
 
 def routed_product(
-    first: int, last: int, part: int, thread: int, product: int, tiles: int, x: int, out: int, weight: int, expert_bytes: int, kind: int, inputs: int, outputs: int,
-    panels: int, runs: int,
+    first: int, last: int, part: int, thread: int, product: int, tiles: int, x: int, out: int, weight: int,
+    expert_bytes: int, kind: int, inputs: int, outputs: int, panels: int, runs: int,
 ) -> None:  # fmt: skip
     """One task for each row, which does the whole run that begins there, if one does."""
     expert, count = integers(runs)[2 * first], integers(runs)[2 * first + 1]
@@ -136,8 +136,8 @@ def silu_mul(first: int, last: int, part: int, thread: int, gate_up: int, out: i
 
 
 def rotate(
-    first: int, last: int, part: int, thread: int, qkv: int, cos: int, sin: int, norm: int, eps: int, heads: int, kv_heads: int, dim: int,
-    cache: int, head_bytes: int, slots: int,
+    first: int, last: int, part: int, thread: int, qkv: int, cos: int, sin: int, norm: int, eps: int, heads: int,
+    kv_heads: int, dim: int, cache: int, head_bytes: int, slots: int,
 ) -> None:  # fmt: skip
     """In the cache a block's keys lie transposed, [dim, BLOCK_SIZE], so that they serve as a panel."""
     half = dim // 2
@@ -190,7 +190,8 @@ def _attend_together(
             block, slot = divmod(begin + at, BLOCK_SIZE)
             panel = keys + 4 * (table[block] * BLOCK_SIZE * dim + slot)
             call(
-                tiles, FLOAT32, count, scratch, 4 * dim, 1, 0, dim, panel, 0, 4 * BLOCK_SIZE, 0, 0, scores + 4 * at, 4 * SPAN, PANEL
+                tiles, FLOAT32, count, scratch, 4 * dim, 1, 0, dim, panel, 0, 4 * BLOCK_SIZE,
+                0, 0, scores + 4 * at, 4 * SPAN, PANEL,
             )  # fmt: skip
         for query in range(count):
             own, seen = floats(scores + 4 * query * SPAN), max(0, min(reach, lengths[query] - begin))
@@ -223,8 +224,8 @@ def attention_scratch(dim: int) -> int:
 
 
 def attend(
-    first: int, last: int, kv_head: int, thread: int, tiles: int, qkv: int, out: int, heads: int, kv_heads: int, dim: int,
-    cache: int, head_bytes: int, lengths: int, starts: int, blocks: int, scratch: int, scratch_bytes: int,
+    first: int, last: int, kv_head: int, thread: int, tiles: int, qkv: int, out: int, heads: int, kv_heads: int,
+    dim: int, cache: int, head_bytes: int, lengths: int, starts: int, blocks: int, scratch: int, scratch_bytes: int,
 ) -> None:  # fmt: skip
     """The heads that share a key, of neighbouring rows of one sequence, are the rows of one product."""
     group, scale, scratch = heads // kv_heads, np.float32(1 / np.sqrt(dim)), scratch + thread * scratch_bytes
@@ -250,17 +251,9 @@ def attend(
 
 
 def pick(
-    first: int,
-    last: int,
-    part: int,
-    thread: int,
-    logits: int,
-    picks: int,
-    shares: int,
-    experts: int,
-    chosen: int,
+    first: int, last: int, part: int, thread: int, logits: int, picks: int, shares: int, experts: int, chosen: int,
     whole: int,
-) -> None:
+) -> None:  # fmt: skip
     """Each row's likeliest experts and their shares, which with `whole` add up to one. Overwrites the logits."""
     for row in range(first, last):
         scores, own = floats(logits + 4 * row * experts), floats(shares + 4 * row * chosen)
@@ -276,19 +269,9 @@ def pick(
 
 
 def sort(
-    first: int,
-    pairs: int,
-    part: int,
-    thread: int,
-    x: int,
-    picks: int,
-    rows: int,
-    runs: int,
-    ends: int,
-    experts: int,
-    chosen: int,
-    width: int,
-) -> None:
+    first: int, pairs: int, part: int, thread: int, x: int, picks: int, rows: int, runs: int, ends: int, experts: int,
+    chosen: int, width: int,
+) -> None:  # fmt: skip
     """Copy x's rows to `rows` in order of expert, and put in each pick the place that it went to.
 
     `runs` [pairs, 2] gets the expert and length of the run of up to RUN rows that begins at each place.
@@ -314,7 +297,8 @@ def sort(
 
 
 def combine(
-    first: int, last: int, part: int, thread: int, made: int, places: int, shares: int, shared: int, gate: int, out: int, chosen: int, width: int
+    first: int, last: int, part: int, thread: int, made: int, places: int, shares: int, shared: int, gate: int,
+    out: int, chosen: int, width: int,
 ) -> None:  # fmt: skip
     for row in range(first, last):
         target = floats(out + 4 * row * width)
@@ -339,7 +323,7 @@ def convolve(
     first: int, last: int, part: int, thread: int, tiles: int, x: int, length: int, offset: int, channels: int,
     above: int, below: int, weight: int, bias: int, taps: int, dilation: int, outputs: int, out: int, addend: int,
     other_addend: int, scratch: int, scratch_bytes: int,
-) -> None:
+) -> None:  # fmt: skip
     """out[t] = bias + addends[t] + the sum over taps of f(x[t + offset + tap * dilation]) @ weight[tap].
 
     x is [length, channels] and zero beyond; f multiplies by `above` or `below`, by the sign.
@@ -376,19 +360,15 @@ def convolve(
 def run(program: int, length: int, rows: int, counters: int, thread: int) -> None:
     """Work through `length` instructions, whose counts of items are for each of `rows`. Any number of threads may call.
 
-    `counters` [length + 1, 2] start at zero, and count the tasks taken and done. A thread takes whichever task is next,
-    so one that comes late holds up nobody. A long wait means that a thread has lost its core to another stage, and
-    would do so again. The last counter then tells the helpers to leave the rest to thread 0.
+    `counters` [length, 2] start at zero, and count the tasks taken and done. A thread takes whichever task is next,
+    so one that comes late, or loses its core between two tasks, holds up nobody.
     """
-    crowded = counters + 16 * length
     for at in range(length):
         address, taken, done = program + 8 * FIELDS * at, counters + 16 * at, counters + 16 * at + 8
         fields = integers(address)
         items, each, parts = fields[1] * rows, fields[2], fields[3]
         tasks = (items + each - 1) // each * parts
         while load_acquire(taken) < tasks:
-            if thread and load_acquire(crowded):
-                return
             task = fetch_and_increment(taken)
             if task >= tasks:
                 break
@@ -399,10 +379,6 @@ def run(program: int, length: int, rows: int, counters: int, thread: int) -> Non
         while load_acquire(done) < tasks:
             spins += 1
             pause(_NAP_MICROSECONDS if spins > _SPINS else 0)
-            if spins == _SPINS + _NAPS:
-                fetch_and_increment(crowded)
-            if thread and load_acquire(crowded):
-                return
 
 
 KERNELS = (tiles, product, routed_product, norm, add, silu_mul, rotate, attend, pick, sort, combine, convolve)

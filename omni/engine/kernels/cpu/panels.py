@@ -1,4 +1,4 @@
-"""Weights in the order in which a product reads them: panels of a few columns, each from its first input to its last."""
+"""Weights in the order in which a product reads them: panels of a few columns, with a line for each input."""
 
 import contextlib
 import math

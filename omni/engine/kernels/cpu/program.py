@@ -36,14 +36,18 @@ class Program:
 
     def finish(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         self._instructions = np.array(self.recorded, np.int64)
+        self._kinds = [(tensor.dtype, tensor.shape[1:]) for tensor in inputs]
         self._places = [np.flatnonzero(self._instructions == tensor.data_ptr()) for tensor in inputs]
         # An output that is one of the inputs is known by its number.
         self._outputs = [next((i for i, each in enumerate(inputs) if each is output), output) for output in outputs]
         self._free = defaultdict(list)
 
-    def run(self, threads: Threads, width: int, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def run(self, threads: Threads, count: int, inputs: Sequence[Tensor]) -> list[Tensor]:
         rows, fields = len(inputs[0]), self._instructions.reshape(-1)
+        kinds = [(tensor.dtype, tensor.shape[1:]) for tensor in inputs]
+        if kinds != self._kinds or any(len(tensor) != rows for tensor in inputs[:-1]):
+            raise ValueError(f"the step was recorded for rows of {self._kinds}, not {[t.shape for t in inputs]}")
         for places, tensor in zip(self._places, inputs, strict=True):
             fields[places] = tensor.data_ptr()
-        threads.run(self._instructions, rows, width)
+        threads.run(self._instructions, rows, count)
         return [inputs[output] if isinstance(output, int) else output[:rows].clone() for output in self._outputs]

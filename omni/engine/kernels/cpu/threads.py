@@ -29,7 +29,7 @@ class Threads:
 
     def run(self, instructions: NDArray[np.int64], rows: int, threads: int) -> None:
         # New for each run, since a helper may wake long after its run has ended. It then finds every task taken.
-        counters = np.zeros((len(instructions) + 1, 2), np.int64)
+        counters = np.zeros((len(instructions), 2), np.int64)
         arguments = (instructions.ctypes.data, len(instructions), rows, counters.ctypes.data)
         for thread in range(1, min(threads, self.count)):
             self._helpers.submit(self._help, arguments, thread, (instructions, counters))

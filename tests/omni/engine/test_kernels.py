@@ -1,0 +1,162 @@
+"""Each numba kernel against torch's, on seeded shapes. `test_compiler.py` runs this file for other processors too."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from omni.engine.cache import KVCache
+from omni.engine.kernels.cpu import compiler
+from omni.engine.kernels.cpu.convolutions import Convolution, Convolutions
+from omni.engine.kernels.cpu.intrinsics import WIDENS_FLOAT16
+from omni.engine.kernels.cpu.kernels import NumbaKernels
+from omni.engine.kernels.reference import TorchKernels
+from omni.engine.linear import Norm
+from omni.engine.plan import Paging
+
+CPU = torch.device("cpu")
+DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
+WIDTHS = st.integers(1, 70) | st.sampled_from([96, 129, 1100])
+ROWS = st.integers(1, 26) | st.sampled_from([97, 200])
+
+
+@cache
+def both():
+    return NumbaKernels(compiler.load(), 3), TorchKernels(CPU, torch.float32, 1)
+
+
+def noise(seed):
+    generator = torch.Generator().manual_seed(seed)
+    return lambda *shape: torch.randn(*shape, generator=generator)
+
+
+def assert_agree(compute, tolerance=2e-5):
+    ours, theirs = map(compute, both())
+    torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance)
+    return ours
+
+
+@given(ROWS, WIDTHS, WIDTHS, DTYPES, st.booleans())
+def test_product_and_that_a_row_is_the_same_to_the_bit_alone(rows, inputs, outputs, dtype, biased):
+    random = noise(rows)
+    x, weight, bias = random(rows, inputs), (random(outputs, inputs) / inputs**0.5).to(dtype), random(outputs)
+    made = assert_agree(lambda k: k.product(x, k.linear(weight, bias if biased else None)))
+    linear = both()[0].linear(weight, bias if biased else None)
+    assert torch.equal(both()[0].product(x[-1:], linear), made[-1:])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_finite_16_bit_weight_is_read_exactly_and_stays_narrow(dtype):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    values = values[values.isfinite()].float()[:, None]
+    linear = both()[0].linear(values)
+    assert linear.weight.dtype == (dtype if dtype == torch.bfloat16 or WIDENS_FLOAT16 else torch.float32)
+    assert torch.equal(both()[0].product(torch.ones(1, 1), linear), values.T)
+
+
+@given(ROWS, WIDTHS, st.booleans())
+def test_norm_add_and_activation(rows, width, scaled):
+    random = noise(width)
+    x, branch, weight = random(rows, width), random(rows, width), random(width)
+    assert_agree(lambda k: k.norm(x / 100, Norm(weight, 1e-4)))
+    assert_agree(lambda k: k.add(x, branch, weight if scaled else None))
+    assert_agree(lambda k: k.silu_mul(torch.cat([x * (200 if scaled else 3), branch], 1)), 2e-6)
+
+
+@given(ROWS, st.integers(1, 70), st.integers(1, 40), st.integers(2, 9), DTYPES, st.booleans(), st.booleans())
+def test_experts_of_which_some_get_no_row(rows, width, inner, experts, dtype, normalised, shared):
+    random = noise(rows)
+    x, logits, chosen = random(rows, width), random(rows, experts), 1 + width % (experts - 1)
+    logits[:, inner % experts] -= 20
+    up, down = ((random(experts, *shape) / shape[1] ** 0.5).to(dtype) for shape in [(inner, width), (width, inner)])
+    extra = (random(rows, width), random(rows, 1)) if shared else (None, None)
+
+    def compute(k):
+        routes = k.route(x, logits.clone(), chosen, normalised)
+        made = k.routed_product(k.routed_product(routes.rows, k.linear(up), routes), k.linear(down), routes)
+        return k.combine(made, routes, *extra)
+
+    assert_agree(compute)
+
+
+SEQUENCES = st.lists(st.tuples(st.integers(1, 70) | st.integers(250, 530), st.integers(1, 40)), min_size=1, max_size=3)
+
+
+@settings(max_examples=60)
+@given(SEQUENCES, st.integers(1, 3), st.sampled_from([1, 2, 3, 7, 32]), st.sampled_from([2, 10, 64, 80]), st.booleans())
+def test_rope_and_attention_over_scattered_blocks_however_the_rows_are_cut(sequences, kv_heads, group, dim, normed):
+    random, heads = noise(dim), kv_heads * group
+    blocks = torch.randperm(60, generator=torch.Generator().manual_seed(group)).view(3, 20).tolist()
+    norm = Norm(1 + random(heads + kv_heads, dim) / 4, 1e-6) if normed else None
+    inputs = [(random(sum(each), heads + 2 * kv_heads, dim), 3 * random(sum(each), dim // 2)) for each in sequences]
+
+    def compute(k, steps):
+        stored, made = KVCache(60, 1, kv_heads, dim, torch.float32, CPU), [[] for _ in sequences]
+        stored.data[:] = torch.nan  # as an earlier request may have left it
+        for step in steps:
+            qkv, angles = (
+                torch.cat([own[part][rows] for own, rows in zip(inputs, step, strict=True)]) for part in (0, 1)
+            )
+            layout = k.lay_out(stored, Paging.of(list(zip(step, blocks, strict=False))))
+            k.rotate(qkv, heads, angles.cos(), angles.sin(), norm, stored.layers[0], layout)
+            out = k.attend(qkv, heads, stored.layers[0], layout)
+            for own, rows in zip(made, out.split(list(map(len, step))), strict=True):
+                own.append(rows)
+        return torch.cat([rows for own in made for rows in own])
+
+    cut = [[range(past) for past, _ in sequences], [range(past, past + new) for past, new in sequences]]
+    made = assert_agree(lambda k: compute(k, cut))
+    assert torch.equal(made, compute(both()[0], [[range(sum(each)) for each in sequences]]))
+
+
+def test_a_recorded_step_serves_any_number_of_rows_from_threads_of_their_own():
+    def stage(seed):
+        random, k = noise(seed), NumbaKernels(compiler.load(), 2)
+        weights = [random(48, 48) / 7 for _ in range(6)]
+        linears = [k.linear(weight) for weight in weights]
+
+        def step(x, kernels=k, linears=linears):
+            early = kernels.product(x, linears[0])  # it must outlive the buffers that come and go after it
+            for linear in linears:
+                x = kernels.add(x, kernels.product(x, linear))
+            return [x, early]
+
+        replay, plain = k.record(step), both()[1]
+        for rows in [1, 64, 3, 65, 300, 2] * 5:
+            x = random(rows, 48)
+            expected = step(x, plain, list(map(plain.linear, weights)))
+            torch.testing.assert_close(replay(x), expected, atol=1e-4, rtol=1e-4)
+        with pytest.raises(ValueError, match="recorded for"):
+            replay(random(2, 47))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(stage, range(4)))
+
+
+@given(st.integers(1, 60), st.integers(1, 40), st.sampled_from([2, 3, 8]), st.integers(1, 12), st.data())
+def test_any_stretch_of_a_convolutional_network(length, channels, stride, dilation, data):
+    random, outputs = noise(length), 1 + channels % 2 * 32
+    shapes = [(channels, 5, 2 * stride), (channels, channels, 5), (channels, channels, 3), (outputs, channels, 7)]
+    weights, biases = [random(*s) / (s[1] * s[2]) ** 0.5 for s in shapes], [random(s[0]) for s in shapes]
+    x = random(length, 5)
+    up = F.conv_transpose1d(x.T, weights[0].transpose(0, 1), biases[0], stride, stride // 2)[:, : length * stride]
+    one = F.conv1d(F.leaky_relu(up, 0.1), weights[1], biases[1], 1, 2 * dilation, dilation) + up
+    two = F.conv1d(up, weights[2], biases[2], 1, 1) + up + one
+    expected = F.conv1d(F.leaky_relu(two / 2, 0.2), weights[3], biases[3], 1, 3).T
+
+    parts = [(weight.numpy(), bias.numpy()) for weight, bias in zip(weights, biases, strict=True)]
+    layers = [
+        Convolution(0, *parts[0], stride // 2, stride=stride),
+        Convolution(1, *parts[1], 2 * dilation, dilation, gains=(1, 0.1), addends=[1]),
+        Convolution(1, *parts[2], 1, addends=[1, 2]),
+        Convolution(3, *parts[3], 3, gains=(0.5, 0.1)),
+    ]
+    network = Convolutions(compiler.load(), layers, 2)
+    start = data.draw(st.integers(0, len(expected) - 1))
+    for steps in (range(start, data.draw(st.integers(start + 1, len(expected)))), range(len(expected))):
+        np.testing.assert_allclose(network(x.numpy(), steps, 2), expected[steps], atol=2e-5, rtol=2e-5)
