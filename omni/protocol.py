@@ -131,7 +131,7 @@ class Stage:
     def ready(self, task: Task) -> bool:
         """Whether a step would get anywhere with this task.
 
-        After a no it is asked again when the task has input, and otherwise about every 0.1 s or at the next step.
+        After a no it is asked again when the task has input, before the stage falls idle, and every 0.1 s.
         """
         return bool(task.inbox) or task.input_ended
 
@@ -141,6 +141,8 @@ class Stage:
         `tasks` is a read-only view of all open tasks, which changes between calls.
         """
         batch = list(islice(queues.ready(tasks, self.ready), self.max_batch))
+        if not batch and type(self).ready is not Stage.ready:  # it may hang on another task, and there is time to ask
+            batch = list(islice(queues.ready(tasks, self.ready, thorough=True), self.max_batch))
         return [] if all(task.can_wait for task in batch) else batch
 
     def step(self, batch: Sequence[Task]) -> None:

@@ -72,9 +72,9 @@ class TaskQueue(Line[T]):
         self.changed.pop(item, None)
         self.parked.pop(item, None)
 
-    def ready(self, test: Callable[[T], bool]) -> Iterator[T]:
+    def ready(self, test: Callable[[T], bool], thorough: bool) -> Iterator[T]:
         woken: set[T] = set()
-        if len(self.parked) <= FEW or time.monotonic() - self._polled >= POLL_SECONDS:
+        if thorough or len(self.parked) <= FEW or time.monotonic() - self._polled >= POLL_SECONDS:
             woken, self._polled = set(filter(test, self.parked)), time.monotonic()
             for task in woken:
                 self._wake(task)
@@ -95,9 +95,9 @@ class TaskQueue(Line[T]):
 # An override of `schedule` may pass a list of its own to `super()`, so these two take any sequence.
 
 
-def ready(tasks: Sequence[T], test: Callable[[T], bool]) -> Iterator[T]:
-    """Those that pass `test`, in order."""
-    return tasks.ready(test) if isinstance(tasks, TaskQueue) else filter(test, tasks)
+def ready(tasks: Sequence[T], test: Callable[[T], bool], thorough: bool = False) -> Iterator[T]:
+    """Those that pass `test`, in order. With `thorough`, every parked one is asked again."""
+    return tasks.ready(test, thorough) if isinstance(tasks, TaskQueue) else filter(test, tasks)
 
 
 def changed(tasks: Sequence[T]) -> Collection[T]:

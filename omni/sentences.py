@@ -6,9 +6,9 @@ MAX_PART = 400  # characters; a text with no mark is cut at a space
 
 # A mark counts once the next word has begun, so that neither "3.14" nor "Dr. Li" is cut.
 _SENTENCE = (
-    r"""(?<!\b(?:\p{Lu}|\d{1,2}|Mrs?|Ms|Dr|Prof|St|vs|e\.g|i\.e))[.!?…]+["'”’)\]*]*\s+(?=[^\s\p{Ll}])|[。！？\n]"""
+    r"""(?<!\b(?:\p{Lu}|\d{1,2}|Mrs?|Ms|Dr|Prof|St|vs|e\.g|i\.e))[.!?…]+["'”’)\]*]*[^\S\n]+(?=[^\s\p{Ll}])|[。！？\n]"""
 )
-_ENDS = {False: regex.compile(_SENTENCE), True: regex.compile(_SENTENCE + r"|[,;:]\s+(?=\S)|[，；：]")}
+_ENDS = {False: regex.compile(_SENTENCE), True: regex.compile(_SENTENCE + r"|[,;:][^\S\n]+(?=\S)|[，；：]")}
 
 
 def first_part(text: str, clauses: bool = False) -> int:

@@ -74,24 +74,28 @@ def adjust(logits: Tensor, draws: Draws) -> Tensor:
         floor = scores.topk(int(top_k.max())).values.gather(1, tensor(np.maximum(top_k - 1, 0))[:, None])
         scores.masked_fill_(scores < floor.masked_fill_(tensor(top_k == 0)[:, None], -torch.inf), -torch.inf)
     if (rows := np.flatnonzero(hot & (draws.top_p < 1))).size:
-        enough = 2 * int(top_k[rows].max()) if top_k[rows].all() else None  # twice, since top-k keeps its ties
-        scores[tensor(rows)] = _nucleus(scores[tensor(rows)], tensor(draws.top_p[rows].astype(np.float32)), enough)
+        count = 2 * int(top_k[rows].max()) if top_k[rows].all() else _CANDIDATES  # twice, since top-k keeps its ties
+        scores[tensor(rows)] = _nucleus(scores[tensor(rows)], tensor(draws.top_p[rows].astype(np.float32)), count)
     return scores
 
 
-def _nucleus(scores: Tensor, top_p: Tensor, enough: int | None) -> Tensor:
-    """Keep each row's likeliest tokens until they hold `top_p`. Only those are sorted, with some to spare."""
-    shares, size = scores.softmax(1), scores.shape[1]
-    count = min(size, enough or _CANDIDATES)
-    while True:
-        best, ids = scores.topk(count)
-        before = F.pad(shares.gather(1, ids).cumsum(1), (1, 0))  # [rows, count + 1]
-        if enough or count == size or bool((before[:, -1] >= top_p).all()):
-            break
-        count = min(size, 8 * count)
+def _nucleus(scores: Tensor, top_p: Tensor, count: int) -> Tensor:
+    """Keep each row's likeliest tokens until they hold `top_p`. On a CPU `count` are sorted, and more only at need.
+
+    A GPU sorts them all, which costs less than the host's wait to learn whether fewer were enough.
+    """
+    size = scores.shape[1]
+    best, ids = scores.topk(count := min(count, size) if scores.is_cpu else size)
+    before = F.pad(scores.softmax(1).gather(1, ids).cumsum(1), (1, 0))  # [rows, count + 1]
     kept = (before[:, :-1] < top_p[:, None]).sum(1, keepdim=True).clamp_(min=1)
     dropped = scores < best.gather(1, kept - 1)
-    if scores.is_cpu:  # a cut among equal scores is rare, and falls where transformers' sort leaves it
-        for row in np.flatnonzero(size - np.count_nonzero(dropped.numpy(), 1) > kept[:, 0].numpy()):
-            dropped[row, scores[row].sort().indices[: size - int(kept[row])]] = True
-    return scores.masked_fill_(dropped, -torch.inf)
+    cut = scores.masked_fill(dropped, -torch.inf)
+    if scores.is_cpu:
+        short = (before[:, -1] < top_p) & (count < size)
+        if short.any():
+            cut[short] = _nucleus(scores[short], top_p[short], 8 * count)
+        # A cut among equal scores is rare, and falls where transformers' sort leaves it.
+        tied = size - np.count_nonzero(dropped.numpy(), 1) > kept[:, 0].numpy()
+        for row in np.flatnonzero(tied & ~short.numpy()):
+            cut[row, scores[row].sort().indices[: size - int(kept[row])]] = -torch.inf
+    return cut

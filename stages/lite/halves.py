@@ -76,11 +76,11 @@ class CodecHalf:
                 make_planar(half.graph)
             self._session = _session(half, context)
 
-    def samples(self, latents: NDArray[np.float32], start: int, stop: int, threads: int = 0) -> NDArray[np.float32]:
+    def samples(self, latents: NDArray[np.float32], start: int, stop: int) -> NDArray[np.float32]:
         """The sound of frames start to stop of `latents` [frames, channels]."""
         if self._compiled:
             steps = range(start * self.hop, stop * self.hop)
-            return np.tanh(self._compiled(latents, steps, threads or self._threads)[:, 0])
+            return np.tanh(self._compiled(latents, steps, self._threads)[:, 0])
         first = max(0, start - self.reach)
         window = np.ascontiguousarray(latents[first : stop + self.reach].T)[None]
         sound = self._session.run(None, {self._cut: window} | self._speaker)[0].reshape(-1)
@@ -88,13 +88,17 @@ class CodecHalf:
 
 
 def _compile(graph: onnx.GraphProto, cut: str, context: StageContext) -> "Convolutions | None":
-    if context.config.kernels == "torch" or _has_cuda(context) or isinstance(compiled := compiler.load(), str):
+    wanted = context.config.kernels
+    if wanted == "torch" or (wanted == "auto" and _has_cuda(context)) or isinstance(compiled := compiler.load(), str):
         return None
     from omni.engine.kernels.cpu.convolutions import Convolutions
     from stages.lite.vocoder import read_vocoder
 
-    layers = read_vocoder(graph, cut)
-    return Convolutions(compiled, layers, context.threads) if layers else None
+    if layers := read_vocoder(graph, cut):
+        return Convolutions(compiled, layers, context.threads)
+    if wanted == "numba":
+        raise ConfigError(f"a voice has layers that the numba kernels lack; set {context.name}.kernels to auto")
+    return None
 
 
 def _has_cuda(context: StageContext) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import transformers
 from fastapi.testclient import TestClient
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import omni
@@ -158,6 +158,8 @@ def test_bad_registrations(entry, message):
 
 
 @given(st.text("Aa1 .,!\n。", max_size=30), st.text("Aa1 .", max_size=5), st.booleans())
+@example(".\n ", "1", False)
+@example(",\n ", "a", True)
 def test_a_cut_never_depends_on_later_text(text, later, clauses):
     assert first_part(text, clauses) in (0, first_part(text + later, clauses))
 

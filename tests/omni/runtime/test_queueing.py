@@ -14,6 +14,7 @@ from omni import queues
 from omni.admission import admit
 from omni.config import Limits, StageConfig
 from omni.messages import FRONT, Abort, Accepted, Address, Chunk, Failed, Finished, Job, Priorities, Priority
+from omni.queues import TaskQueue
 from omni.request import as_request
 from omni.runtime import router as router_module
 from omni.runtime.host import Host
@@ -326,3 +327,19 @@ def test_input_that_cannot_be_sent_fails_its_own_request(front):
         list(bad)
     made.finish(1)
     assert isinstance(list(good)[-1], omni.Done)
+
+
+def test_a_task_that_waits_for_another_is_ready_as_soon_as_that_one_is_gone():
+    class OneAtATime(omni.Stage):
+        owner = 0
+
+        def ready(self, task):
+            return task.state == self.owner
+
+    stage, tasks = OneAtATime(None), TaskQueue()
+    for number in range(100):
+        tasks.put(omni.Task(str(number), "s", 0, None, {}, frozenset(), {}, state=number), (-number,))
+    for stage.owner in range(100):
+        (task,) = stage.schedule(tasks)
+        tasks.discard(task)
+    assert not tasks

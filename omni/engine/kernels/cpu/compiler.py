@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from omni.engine.plan import BLOCK_SIZE
+
 _LOCK_SECONDS = 300
 _ONE_THREAD = threading.Lock()
 
@@ -33,7 +35,7 @@ def cache_folder() -> Path:
     versions = [importlib.metadata.version("numba"), sys.version, *((path, path.stat().st_mtime) for path in sources)]
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     root = Path(os.environ.get("NUMBA_CACHE_DIR") or home, "ray-omni")
-    return root / f"kernels-{hashlib.sha256(repr([target, versions]).encode()).hexdigest()[:16]}"
+    return root / f"kernels-{hashlib.sha256(repr([target, versions, BLOCK_SIZE]).encode()).hexdigest()[:16]}"
 
 
 def precompile() -> None:
@@ -58,7 +60,9 @@ def _load() -> Compiled | str:
         return _compile()
     except Exception as error:  # a missing package, a NumPy that is too new for it, no executable memory, ...
         reason = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-        log.warning("numba cannot load (%s), so torch's slower kernels run in place of its own", reason)
+        log.warning(
+            "numba cannot load (%s), so torch's kernels run, slower and in twice the memory", reason
+        )
         return reason
 
 

@@ -1,5 +1,6 @@
 """Run instructions on the caller's thread and some helpers. It needs no torch."""
 
+import contextlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -31,8 +32,9 @@ class Threads:
         # New for each run, since a helper may wake long after its run has ended. It then finds every task taken.
         counters = np.zeros((len(instructions), 2), np.int64)
         arguments = (instructions.ctypes.data, len(instructions), rows, counters.ctypes.data)
-        for thread in range(1, min(threads, self.count)):
-            self._helpers.submit(self._help, arguments, thread, (instructions, counters))
+        with contextlib.suppress(RuntimeError):  # no thread is to be had; a job left queued must find its run done
+            for thread in range(1, min(threads, self.count)):
+                self._helpers.submit(self._help, arguments, thread, (instructions, counters))
         self._run(*arguments, 0)
 
     def _help(self, arguments: tuple[int, int, int, int], thread: int, kept_alive: object) -> None:
