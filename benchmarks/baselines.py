@@ -14,7 +14,8 @@ import torch
 import transformers
 from piper import PiperVoice
 
-from omni import Config, hub
+from omni import Config
+from omni.models import hub
 from stages.lite import graph, voices
 
 

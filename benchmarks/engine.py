@@ -10,10 +10,10 @@ from statistics import median
 
 import omni
 from deployments.bench.command import QUESTIONS
-from omni import hub
 from omni.config import load_config
-from omni.events import collect
-from omni.runtime.threads import thread_count
+from omni.models import hub
+from omni.models.threads import thread_count
+from omni.types.events import collect
 from stages.lite import graph
 
 MODELS = (graph.THINKER, "HuggingFaceTB/SmolLM2-360M-Instruct")

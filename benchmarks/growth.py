@@ -11,8 +11,8 @@ from pathlib import Path
 from statistics import mean, median
 
 import omni
-from omni.events import collect
-from omni.messages import Address
+from omni.runtime.messages import Address
+from omni.types.events import collect
 
 SENTENCE = "The river runs past the old mill every day. "  # 10 tokens
 

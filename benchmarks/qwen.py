@@ -15,8 +15,8 @@ from statistics import median
 import numpy as np
 
 import omni
-from omni import hub
 from omni.config import load_config
+from omni.models import hub
 
 TOKENS, SECONDS, TOGETHER, ROUNDS = 40, 10, 8, 3
 Q25, Q3 = "qwen2_5_omni", "qwen3_omni_moe"
@@ -60,7 +60,8 @@ def mid_size(config: dict) -> dict:
 def make(family: str, folder: str, size: str) -> str:
     import torch
 
-    from tests.stages.qwen import hollow, tiny
+    from examples import tiny_qwen as tiny
+    from tests.stages.qwen import hollow
 
     if size == "full":
         hollow.full_size(folder)
@@ -112,7 +113,7 @@ def listen(pipeline: omni.Pipeline, steps: int, **codec: object) -> tuple[float,
             now = time.perf_counter() - start
             first = first or now
             smooth &= now <= first + 0.2 + event.offset / event.sample_rate
-    return first, time.perf_counter() - start, smooth, omni.events.collect(events)
+    return first, time.perf_counter() - start, smooth, omni.types.events.collect(events)
 
 
 def crowd(pipeline: omni.Pipeline, count: int, steps: int, **codec: object) -> tuple[float, bool]:
@@ -168,7 +169,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.checkpoint:
         config = load_config(options.checkpoint)
-        omni.families.build_graph(config)  # fetches the speakers' file too
+        omni.graph.families.build_graph(config)  # fetches the speakers' file too
         print(options.checkpoint)
         folder = str(hub.fetch_checkpoint(config.model))
         compare(hub.read_config(config.model)["model_type"], folder, options.runtime, True)

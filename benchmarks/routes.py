@@ -16,7 +16,7 @@ from benchmarks.lite import QUESTIONS
 from deployments.app import build
 from omni.media.decode import decode_audio
 from omni.media.encode import encode, pcm16
-from omni.runtime import cluster
+from omni.runtime.ray import cluster
 from tests.deployments.servers import b64, client_of, realtime, wire
 from tests.support import eventually, free_port, is_idle
 

@@ -10,9 +10,9 @@ import psutil
 
 import omni
 from benchmarks.lite import QUESTIONS
-from omni.events import collect
-from omni.families import build_graph
-from omni.runtime import cluster
+from omni.graph.families import build_graph
+from omni.runtime.ray import cluster
+from omni.types.events import collect
 
 PREFIX = " ".join(f"Rule {number}: answer kindly." for number in range(122))  # about 1,000 tokens
 CACHE_MB, MAX_TOKENS, ROUNDS = 96, 1024, 2

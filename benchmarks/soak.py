@@ -20,8 +20,8 @@ from ray._private.internal_api import get_memory_info_reply, get_state_from_addr
 
 import omni
 from benchmarks.qwen import Q3, apart, make
-from omni.events import collect
-from omni.runtime import cluster
+from omni.runtime.ray import cluster
+from omni.types.events import collect
 from tests.support import eventually, is_idle, of_kind
 
 AT_ONCE, POOL = 16, 24
@@ -162,7 +162,9 @@ def beside_a_long_one(pipeline: omni.Pipeline) -> None:
 
 def bookkeeping(folder: str) -> None:
     """The journal's and the input copy's share of the time, by a profile of the local runtime."""
-    from omni.runtime import entry, flight, host, router
+    from omni.runtime.front import active as flight
+    from omni.runtime.front import router
+    from omni.runtime.worker import entry, host
 
     spent = Counter()
 

@@ -18,10 +18,10 @@ from deployments.fleet import Fleet
 from deployments.kserve.grpc import Service
 from deployments.kserve.model import Model
 from deployments.web import create_app
-from omni import families
 from omni.config import ServerConfig, load_config
-from omni.graph import Signature
-from omni.request import RequestLike
+from omni.graph import families
+from omni.graph.graph import Signature
+from omni.types.request import RequestLike
 
 # Serve lets this many calls past the pipeline's own limit, so that /health and refusals get through at full load.
 _SPARE_CALLS = 64

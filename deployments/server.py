@@ -17,7 +17,7 @@ import omni
 from deployments.app import bind, with_key
 from deployments.kserve import grpc
 from omni.errors import quote
-from omni.runtime import cluster
+from omni.runtime.ray import cluster
 
 
 @dataclass(frozen=True)

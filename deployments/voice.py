@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 import omni
-from deployments.openai.errors import unknown_model
+from deployments.http.errors import unknown_model
 from omni.media.encode import encode
-from omni.media.stream import RATE, Encoder, decode_raw
-from omni.sentences import first_part
+from omni.media.incremental import RATE, Encoder, decode_raw
+from omni.media.sentences import first_part
 
 MAX_TEXT = 16_384  # characters
 _PART = 500  # characters that a thinker's talker says in one go, well inside its limit on steps

@@ -10,22 +10,23 @@ from starlette.exceptions import HTTPException
 
 import omni
 from deployments import playground
-from deployments.bodies import parse_json, present, read_body
-from deployments.fetch import fetch_media
 from deployments.fleet import Fleet
-from deployments.guard import Guard
-from deployments.ids import RequestIds
+from deployments.http import errors
+from deployments.http.bodies import parse_json, present, read_body
+from deployments.http.fetch import fetch_media
+from deployments.http.guard import Guard
+from deployments.http.ids import RequestIds
+from deployments.http.sockets import Sockets
 from deployments.kserve import http as kserve
 from deployments.kserve.model import Model
-from deployments.openai import audio, errors
+from deployments.openai import audio
 from deployments.openai.chat import Completion
 from deployments.openai.realtime.session import Session
 from deployments.openai.schema import audio_ids
-from deployments.sockets import Sockets
 from deployments.vllm_omni.chat import VllmCompletion
 from deployments.vllm_omni.speech import SpeechStream
 from deployments.vllm_omni.video import VideoChat
-from omni.request import MEDIA_INPUTS
+from omni.types.request import MEDIA_INPUTS
 
 
 def create_app(pipeline: omni.Pipeline, fleet: Fleet | None = None) -> FastAPI:

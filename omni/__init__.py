@@ -1,12 +1,14 @@
 """ray-omni: multistage omni models, one Ray actor per stage. Importing it loads neither torch nor Ray."""
 
 from omni import controllers
-from omni.client import Client
+from omni.client.client import Client
+from omni.client.driver import drive
+from omni.client.remote import connect
+from omni.client.stream import Stream
 from omni.config import Config
 from omni.control.call import Call
 from omni.control.controller import controller
 from omni.control.run import Run
-from omni.driver import drive
 from omni.errors import (
     Cancelled,
     ConfigError,
@@ -17,7 +19,13 @@ from omni.errors import (
     StageDied,
     StageError,
 )
-from omni.events import (
+from omni.graph.functions import stage
+from omni.graph.graph import Graph
+from omni.graph.ports import Port
+from omni.graph.protocol import Stage, StageContext, StageSpec, Task
+from omni.pipeline import Pipeline
+from omni.runtime.ray.cluster import ray_cluster
+from omni.types.events import (
     Audio,
     AudioDelta,
     Choice,
@@ -35,16 +43,8 @@ from omni.events import (
     Usage,
     Video,
 )
-from omni.functions import stage
-from omni.graph import Graph
-from omni.pipeline import Pipeline
-from omni.ports import Port
-from omni.protocol import Stage, StageContext, StageSpec, Task
-from omni.remote import connect
-from omni.request import Request
-from omni.runtime.cluster import ray_cluster
-from omni.stream import Stream
-from omni.trace import Trace
+from omni.types.request import Request
+from omni.types.trace import Trace
 
 __all__ = [
     "Audio", "AudioDelta", "Call", "Cancelled", "Choice", "Client", "Config", "ConfigError", "Done", "Event",

@@ -10,7 +10,7 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
 
 from omni.errors import ConfigError, explain, quote
-from omni.sampling import Width
+from omni.types.sampling import Width
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 1 << 20

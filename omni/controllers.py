@@ -11,7 +11,7 @@ from pydantic import Field
 
 from omni.control.controller import controller
 from omni.control.run import MAX_CALLS_AT_ONCE, Run
-from omni.events import Done, Event, Reply, TextDelta
+from omni.types.events import Done, Event, Reply, TextDelta
 
 __all__ = ["best_of", "budget", "guard"]
 

@@ -10,23 +10,24 @@ import uuid
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-from omni import functions, notebook
-from omni.admission import admit
-from omni.client import Client
+from omni.client import notebook
+from omni.client.client import Client
+from omni.client.stream import Stream
 from omni.config import Config, load_config
 from omni.control.registry import choose, registered
 from omni.control.runner import Runner
 from omni.errors import ConfigError, quote
-from omni.events import StepStats
-from omni.families import build_graph, check_config
-from omni.graph import Graph, Signature
-from omni.protocol import StageSpec
-from omni.request import Request
+from omni.graph import functions
+from omni.graph.families import build_graph, check_config
+from omni.graph.graph import Graph, Signature
+from omni.graph.protocol import StageSpec
+from omni.runtime.front.admission import admit
+from omni.runtime.front.router import Router, Runtime
+from omni.runtime.front.watch import watching
 from omni.runtime.local import LocalRuntime, prefetch
-from omni.runtime.router import Router, Runtime
-from omni.runtime.watch import watching
-from omni.sampling import Sampling
-from omni.stream import Stream
+from omni.types.events import StepStats
+from omni.types.request import Request
+from omni.types.sampling import Sampling
 
 
 class Pipeline(Client):
@@ -75,7 +76,7 @@ class Pipeline(Client):
             undo.callback(self._runner.close)
             undo.callback(self._router.close)
             if runtime == "ray":
-                from omni.runtime.metrics import Metrics
+                from omni.runtime.front.metrics import Metrics
 
                 metrics = Metrics(self.config.served_name, self._id, self.stats)
                 undo.callback(metrics.close)
@@ -94,7 +95,7 @@ class Pipeline(Client):
     def _make_runtime(self, kind: str, ray_address: str | None) -> Runtime:
         if kind == "local":
             return LocalRuntime(self.graph, self.config)
-        from omni.runtime.distributed import RayRuntime
+        from omni.runtime.ray.distributed import RayRuntime
 
         return RayRuntime(self.graph, self.config, ray_address)
 

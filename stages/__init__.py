@@ -1,1 +1,1 @@
-"""Model families. Each is found through the `omni.families` entry points."""
+"""Model families. Each is found through the `omni.graph.families` entry points."""

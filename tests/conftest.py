@@ -3,7 +3,7 @@
 import os
 import sys
 
-from omni.runtime.threads import wait_passively
+from omni.models.threads import wait_passively
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # the oracles import onnxruntime themselves
 os.environ["MPLBACKEND"] = "agg"
@@ -16,7 +16,8 @@ from hypothesis import settings  # noqa: E402
 pytest.register_assert_rewrite("tests.deployments.servers")
 
 import omni  # noqa: E402
-from omni.runtime import cluster, threads  # noqa: E402
+from omni.models import threads  # noqa: E402
+from omni.runtime.ray import cluster  # noqa: E402
 from tests.support import free_port  # noqa: E402
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=100, database=None)

@@ -8,7 +8,7 @@ import pytest
 
 import omni
 from omni.config import Config, Limits, ServerConfig, StageConfig, load_config
-from omni.request import Request
+from omni.types.request import Request
 from tests.deployments.servers import served
 
 ROOT = Path(__file__).parents[1]

@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import omni
-from omni.admission import PLAIN_FIELDS
 from omni.errors import quote
-from omni.request import MEDIA_INPUTS
+from omni.runtime.front.admission import PLAIN_FIELDS
+from omni.types.request import MEDIA_INPUTS
 
 OUTPUTS = ("text", "audio", "transcript")
 MAX_LINE = 256 << 20  # characters

@@ -11,11 +11,11 @@ from typing import Any
 import grpc
 
 import omni
-from deployments.guard import has_key
+from deployments.http import errors
+from deployments.http.guard import has_key
 from deployments.kserve import tensors
 from deployments.kserve.model import SERVER, VERSION, Model
 from deployments.kserve.tensors import Tensor, refusal
-from deployments.openai import errors
 from omni.errors import quote
 
 SERVICER = "deployments.kserve.grpc.add_to_server"  # for Serve's `grpc_servicer_functions`

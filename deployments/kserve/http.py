@@ -10,8 +10,8 @@ from pydantic import Field, StrictInt, ValidationError
 from starlette.exceptions import HTTPException
 
 import omni
-from deployments.bodies import Strict, parse_json, read_body, validated
-from deployments.ids import named
+from deployments.http.bodies import Strict, parse_json, read_body, validated
+from deployments.http.ids import named
 from deployments.kserve import tensors
 from deployments.kserve.model import SERVER, VERSION, Model
 from deployments.kserve.tensors import Tensor, refusal

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import omni
+from deployments.http.errors import unknown_model
 from deployments.kserve.tensors import DATATYPES, Tensor, refusal
-from deployments.openai.errors import unknown_model
 from omni.errors import quote
 
 SERVER = {

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 import omni
 from omni.errors import quote
-from omni.payload import is_tensor
+from omni.types.payload import is_tensor
 
 DATATYPES = {  # -> the type of a Port
     "BOOL": "bool",

@@ -12,13 +12,13 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 
 import omni
 from deployments import voice
-from deployments.bodies import Strict, parse_json, present, read_body, validated
-from deployments.ids import named
-from deployments.openai import errors
+from deployments.http import errors
+from deployments.http.bodies import Strict, parse_json, present, read_body, validated
+from deployments.http.ids import named
+from deployments.http.responses import EventResponse, sse, to_base64
 from deployments.openai.schema import VoiceId
-from deployments.responses import EventResponse, sse, to_base64
-from omni.media.stream import Encoder
-from omni.sampling import Seed, TokenCount
+from omni.media.incremental import Encoder
+from omni.types.sampling import Seed, TokenCount
 
 Format = Literal["wav", "pcm", "mp3", "opus", "flac", "aac"]
 _MEDIA_TYPES = {"mp3": "audio/mpeg", "opus": "audio/ogg"}

@@ -10,14 +10,14 @@ from fastapi import Request
 from fastapi.responses import JSONResponse, Response
 
 import omni
-from deployments.ids import named
-from deployments.openai import errors
+from deployments.http import errors
+from deployments.http.ids import named
+from deployments.http.responses import EventResponse, sse, to_base64
 from deployments.openai.memory import Transcripts
 from deployments.openai.schema import ChatCall, parse_chat
-from deployments.responses import EventResponse, sse, to_base64
 from deployments.voice import whole_file
-from omni.events import Ending
-from omni.media.stream import Encoder
+from omni.media.incremental import Encoder
+from omni.types.events import Ending
 
 Chunk = dict[str, Any]
 

@@ -7,10 +7,10 @@ from typing import Any, Literal
 from pydantic import Field
 
 import omni
-from deployments.bodies import Strict, present, validated
-from deployments.openai.errors import unknown_model
+from deployments.http.bodies import Strict, present, validated
+from deployments.http.errors import unknown_model
 from omni.errors import quote
-from omni.request import MAX_MESSAGES, MEDIA_INPUTS
+from omni.types.request import MAX_MESSAGES, MEDIA_INPUTS
 
 # The parts that carry their data. omni.Request also takes paths, which a remote caller must never reach.
 _WIRE_PARTS = ("text", "input_audio", "audio_url", "image_url", "video_url")

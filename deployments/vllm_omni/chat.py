@@ -8,14 +8,14 @@ import numpy as np
 
 import omni
 from deployments import voice
-from deployments.bodies import present
+from deployments.http.bodies import present
+from deployments.http.responses import to_base64
 from deployments.openai.chat import Chunk, Completion, logprobs_of
 from deployments.openai.schema import ChatCall, parse_chat
-from deployments.responses import to_base64
-from omni.admission import own_sampling
 from omni.errors import quote
-from omni.media.stream import RATE
-from omni.request import as_request
+from omni.media.incremental import RATE
+from omni.runtime.front.admission import own_sampling
+from omni.types.request import as_request
 
 OUTPUT_KINDS = ("cumulative", "delta", "final_only")  # in the order of vLLM's numbers
 SEED = 42

@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 import omni
 from deployments import voice
-from deployments.bodies import present, validated
+from deployments.http.bodies import present, validated
+from deployments.http.sockets import Socket
 from deployments.openai.audio import SpeechSettings
-from deployments.sockets import Socket
 from deployments.vllm_omni.video import CONFIG_SECONDS
-from omni.admission import admit
-from omni.media.stream import RATE, Encoder
-from omni.sentences import first_part
+from omni.media.incremental import RATE, Encoder
+from omni.media.sentences import first_part
+from omni.runtime.front.admission import admit
 
 MAX_UNSPOKEN = 4 * voice.MAX_TEXT  # characters
 MAX_QUEUED = 4096  # sentences and ends of utterances

@@ -7,15 +7,15 @@ from pydantic import AliasChoices, Field
 
 import omni
 from deployments import voice
-from deployments.bodies import Strict, present, validated
+from deployments.http.bodies import Strict, present, validated
+from deployments.http.responses import to_base64
+from deployments.http.sockets import Socket, stop
 from deployments.openai.schema import by_stage
-from deployments.responses import to_base64
-from deployments.sockets import Socket, stop
 from deployments.vllm_omni.chat import output_kind, with_defaults
 from deployments.vllm_omni.frames import Frame, FrameBuffer, now_ms, read_frame
-from omni.admission import merge_sampling, resolve_voice
 from omni.media.decode import file_bytes
-from omni.media.stream import Encoder, decode_raw
+from omni.media.incremental import Encoder, decode_raw
+from omni.runtime.front.admission import merge_sampling, resolve_voice
 
 CONFIG_SECONDS = 10
 MAX_AUDIO_BYTES = 4 << 20

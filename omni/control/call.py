@@ -4,9 +4,9 @@ from collections.abc import Callable, Generator
 from dataclasses import replace
 from typing import Any, Self
 
+from omni.client.stream import Stream
 from omni.errors import Cancelled, OmniError
-from omni.events import Done, Event, Logprob, Reply, TextDelta, Timings, Usage, collect
-from omni.stream import Stream
+from omni.types.events import Done, Event, Logprob, Reply, TextDelta, Timings, Usage, collect
 
 
 class Call:

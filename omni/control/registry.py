@@ -7,7 +7,7 @@ from omni import controllers
 from omni.config import Config
 from omni.control.controller import Controller
 from omni.errors import ConfigError, InvalidRequest, quote
-from omni.families import import_attribute
+from omni.graph.families import import_attribute
 
 
 def registered(config: Config) -> dict[str, Controller]:

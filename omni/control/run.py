@@ -9,12 +9,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from omni import payload
-from omni.admission import PLAIN_FIELDS, admit, draw_seed, own_sampling
+from omni.client.shaping import Shaper
+from omni.client.stream import Stream
 from omni.config import Config
 from omni.control.call import Call
 from omni.errors import Overloaded
-from omni.events import (
+from omni.graph.graph import Graph
+from omni.media.sentences import first_part
+from omni.runtime.front.active import EVENT_BYTES, Flight
+from omni.runtime.front.admission import PLAIN_FIELDS, admit, draw_seed, own_sampling
+from omni.runtime.front.router import Router
+from omni.types import payload
+from omni.types.events import (
     AudioDelta,
     Choice,
     Done,
@@ -27,13 +33,7 @@ from omni.events import (
     Transcript,
     Usage,
 )
-from omni.graph import Graph
-from omni.request import Request, as_request
-from omni.runtime.flight import EVENT_BYTES, Flight
-from omni.runtime.router import Router
-from omni.sentences import first_part
-from omni.shaping import Shaper
-from omni.stream import Stream
+from omni.types.request import Request, as_request
 
 MAX_CALLS_AT_ONCE = 64
 MAX_CALLS = 4096

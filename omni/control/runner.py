@@ -6,16 +6,16 @@ import contextvars
 import logging
 import threading
 
-from omni.admission import admit
+from omni.client.stream import Stream
 from omni.config import Config
 from omni.control.controller import Controller
 from omni.control.run import Run
 from omni.errors import InvalidRequest, OmniError, StageError
-from omni.graph import Graph
-from omni.request import Request
-from omni.runtime.flight import Flight
-from omni.runtime.router import Router
-from omni.stream import Stream
+from omni.graph.graph import Graph
+from omni.runtime.front.active import Flight
+from omni.runtime.front.admission import admit
+from omni.runtime.front.router import Router
+from omni.types.request import Request
 
 STOP_SECONDS = 5
 

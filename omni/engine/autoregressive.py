@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omni import queues
 from omni.engine import scheduler
 from omni.engine.plan import BLOCK_SIZE, Draw, Draws, Inputs, Paging, StepPlan
 from omni.engine.runner import ModelRunner, Prediction
-from omni.protocol import Stage, StageContext, Task
+from omni.graph import queues
+from omni.graph.protocol import Stage, StageContext, Task
 
 
 class Work(NamedTuple):

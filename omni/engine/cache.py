@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from omni.engine.graphs import to_device
+from omni.engine.cuda_graphs import to_device
 from omni.engine.plan import BLOCK_SIZE, slots_of
 
 

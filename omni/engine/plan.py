@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from omni.sampling import TokenSampling
+from omni.types.sampling import TokenSampling
 
 if TYPE_CHECKING:
     from torch import Tensor

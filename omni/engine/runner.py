@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from omni import gpu
+from omni.engine.cuda_graphs import Graphed, to_device
 from omni.engine.decoder import Decoder
-from omni.engine.graphs import Graphed, to_device
 from omni.engine.linear import Linear
 from omni.engine.plan import Indices, Inputs, Paging, StepPlan
 from omni.engine.sampler import sample
-from omni.protocol import StageContext
+from omni.graph.protocol import StageContext
+from omni.models import gpu
 
 CPU_CACHE_MB = 512
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from omni.engine.blocks import BlockPool
-from omni.queues import Line
+from omni.graph.queues import Line
 
 MAX_OVERTAKEN = 8
 LOOKAHEAD = 16  # how far past a batch's worth a step looks for sequences that fit what the first ones leave

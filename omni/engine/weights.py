@@ -9,8 +9,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from omni import hub
 from omni.errors import ConfigError
+from omni.models import hub
 
 _PIECE = 8 << 20  # values; a file stays in memory as far as it was read, so it is closed after this many
 

@@ -11,14 +11,14 @@ import psutil
 from omni.config import Config
 from omni.engine.kernels.cpu.compiler import precompile
 from omni.errors import ConfigError, OmniError
-from omni.gpu import check_fit, gpu_memory
-from omni.graph import Graph
-from omni.messages import FRONT, Address, Message
-from omni.protocol import StageContext
+from omni.graph.graph import Graph
+from omni.graph.protocol import StageContext
+from omni.models.gpu import check_fit, gpu_memory
+from omni.models.threads import thread_count, wait_passively
 from omni.runtime import placement
-from omni.runtime.host import Host
-from omni.runtime.router import Router
-from omni.runtime.threads import thread_count, wait_passively
+from omni.runtime.front.router import Router
+from omni.runtime.messages import FRONT, Address, Message
+from omni.runtime.worker.host import Host
 
 STOP_SECONDS = 10
 WATCH_SECONDS = 0.2

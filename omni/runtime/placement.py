@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from omni.config import Config
-from omni.graph import Graph
-from omni.messages import Address
+from omni.graph.graph import Graph
+from omni.runtime.messages import Address
 
 _MIN_SHARE = 0.01
 

@@ -5,9 +5,9 @@ from functools import partial
 
 from pydantic import Field
 
-from omni import Config, ConfigError, Graph, Port, Stage, StageContext, StageSpec, hub
-from omni.engine import architectures
-from omni.sampling import Sampling, TextSampling
+from omni import Config, ConfigError, Graph, Port, Stage, StageContext, StageSpec
+from omni.models import architectures, hub
+from omni.types.sampling import Sampling, TextSampling
 from stages.lite import voices
 from stages.lite.voices import SpeechSampling, Voice
 

@@ -14,12 +14,13 @@ import transformers
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from omni import InvalidRequest, Stage, StageContext, Task, hub
+from omni import InvalidRequest, Stage, StageContext, Task
 from omni.engine.kernels.choice import choose_kernels
 from omni.engine.weights import Weights
 from omni.errors import quote
 from omni.media.decode import decode_audio
-from omni.payload import Payload
+from omni.models import hub
+from omni.types.payload import Payload
 from stages.lite.graph import ListenerSampling
 from stages.lite.whisper import Whisper
 

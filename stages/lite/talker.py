@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from omni import Stage, StageContext, Task
-from omni.payload import Payload
+from omni.types.payload import Payload
 from stages.lite.halves import TalkerHalf
 from stages.lite.phrases import Phrase, Phraser, speakable
 from stages.lite.voices import SpeechSampling, Voice

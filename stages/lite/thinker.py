@@ -12,9 +12,9 @@ from transformers import AutoConfig
 
 from omni import InvalidRequest, StageContext, Task
 from omni.engine.plan import BLOCK_SIZE, Inputs, Paging
-from omni.engine.thinker import Thinker
+from omni.engine.text.thinker import Thinker
 from omni.engine.weights import Weights
-from omni.payload import Payload
+from omni.types.payload import Payload
 
 
 class ChatThinker(Thinker):

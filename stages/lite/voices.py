@@ -8,8 +8,9 @@ from typing import Any
 
 from pydantic import Field
 
-from omni import Config, ConfigError, hub
-from omni.sampling import Sampling
+from omni import Config, ConfigError
+from omni.models import hub
+from omni.types.sampling import Sampling
 
 REPOSITORY = "rhasspy/piper-voices"
 BUILT_IN = {"ljspeech": "en_US-ljspeech-medium", "john": "en_US-john-medium"}

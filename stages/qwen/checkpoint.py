@@ -6,7 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from omni import ConfigError, hub
+from omni import ConfigError
+from omni.models import hub
 
 if TYPE_CHECKING:
     import torch

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from omni import InvalidRequest, Stage, Task, queues
-from omni.payload import Payload
+from omni import InvalidRequest, Stage, Task
+from omni.graph import queues
+from omni.types.payload import Payload
 
 SAMPLE_RATE = 24_000  # the configs do not state it
 MAX_FRAMES = 1 << 16

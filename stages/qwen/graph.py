@@ -7,8 +7,8 @@ from typing import Any
 
 from omni import Config, ConfigError, Graph, Port, Stage, StageContext, StageSpec
 from omni.config import Limits
-from omni.engine.architectures import ENGINE_SETTINGS, THINKER_OUTPUTS, THINKER_SETTINGS
-from omni.sampling import Sampling, TextSampling, TokenSampling
+from omni.models.architectures import ENGINE_SETTINGS, THINKER_OUTPUTS, THINKER_SETTINGS
+from omni.types.sampling import Sampling, TextSampling, TokenSampling
 from stages.qwen import sizes
 from stages.qwen.checkpoint import Checkpoint
 

@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omni import InvalidRequest, StageContext, Task, queues
+from omni import InvalidRequest, StageContext, Task
 from omni.engine import scheduler
 from omni.engine.autoregressive import AutoregressiveStage, Piece, Work
+from omni.engine.cuda_graphs import to_device
 from omni.engine.decoder import Decoder
-from omni.engine.graphs import to_device
 from omni.engine.plan import Draw, Inputs
 from omni.engine.runner import ModelRunner, Prediction
-from omni.payload import Payload
-from omni.sampling import TokenSampling
+from omni.graph import queues
+from omni.types.payload import Payload
+from omni.types.sampling import TokenSampling
 from stages.qwen.prompt import places
 
 MAX_STEPS = 4096  # the reference's limit

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from omni import InvalidRequest, StageContext, Task
 from omni.engine.autoregressive import Piece, Work
-from omni.engine.generation import Generation
-from omni.engine.graphs import to_device
+from omni.engine.cuda_graphs import to_device
 from omni.engine.kernels.choice import set_up_torch
 from omni.engine.plan import Inputs
-from omni.engine.text import Release
-from omni.engine.thinker import Thinker
-from omni.payload import Payload
-from omni.request import MEDIA_INPUTS
+from omni.engine.text.detokenizer import Release
+from omni.engine.text.generation import Generation
+from omni.engine.text.thinker import Thinker
+from omni.types.payload import Payload
+from omni.types.request import MEDIA_INPUTS
 from stages.qwen.graph import Sources, ThinkerSampling
 from stages.qwen.media import MediaReader, Sight, Sound
 from stages.qwen.prompt import Item, Rules, expand, places

@@ -15,9 +15,9 @@ from torch import Tensor
 from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as modeling
 
 from omni import InvalidRequest, StageContext, Task
-from omni.engine.graphs import to_device
+from omni.engine.cuda_graphs import to_device
 from omni.engine.kernels.choice import set_up_torch
-from omni.payload import Payload
+from omni.types.payload import Payload
 from stages.qwen.checkpoint import Checkpoint
 from stages.qwen.codec import Codec, Voicing
 from stages.qwen2_5_omni.graph import CodecSampling, speakers

@@ -3,9 +3,10 @@
 import pickle
 from typing import Any
 
-from omni import Config, ConfigError, Graph, Stage, StageContext, hub
-from omni.runtime.threads import wait_passively
-from omni.sampling import Sampling
+from omni import Config, ConfigError, Graph, Stage, StageContext
+from omni.models import hub
+from omni.models.threads import wait_passively
+from omni.types.sampling import Sampling
 from stages.qwen.checkpoint import Checkpoint
 from stages.qwen.graph import Family, Sources
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
 
 from omni import StageContext, Task
+from omni.engine.cuda_graphs import Graphed, to_device
 from omni.engine.decoder import Decoder
-from omni.engine.graphs import Graphed, to_device
 from omni.engine.kernels.base import Kernels
 from omni.engine.kernels.choice import choose_kernels
 from omni.engine.plan import bucket

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from omni import Config, Graph, Stage, StageContext
-from omni.sampling import Sampling
+from omni.types.sampling import Sampling
 from stages.qwen.graph import Family, Sources
 
 

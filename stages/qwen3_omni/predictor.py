@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from omni.engine.cuda_graphs import to_device
 from omni.engine.decoder import Decoder, fused
-from omni.engine.graphs import to_device
 from omni.engine.kernels.base import Kernels, Layout
 from omni.engine.plan import BLOCK_SIZE, Paging, bucket
 from omni.engine.weights import Weights

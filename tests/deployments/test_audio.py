@@ -12,7 +12,7 @@ import soxr
 from deployments.openai import memory
 from omni.media.decode import decode_audio
 from omni.media.encode import encode, pcm16
-from omni.media.stream import Encoder
+from omni.media.incremental import Encoder
 from tests.deployments.servers import client_of, picked, wav_samples, wire
 from tests.support import word_error_rate
 from tests.test_docs import blocks

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from omni.media.decode import decode_audio
-from omni.runtime.cluster import private_environment
+from omni.runtime.ray.cluster import private_environment
 from tests import toys
 from tests.support import eventually, free_port, is_running
 

@@ -19,7 +19,7 @@ from websockets.exceptions import ConnectionClosed
 
 import omni
 from deployments.app import build
-from omni.runtime import cluster
+from omni.runtime.ray import cluster
 from tests import toys
 from tests.deployments.servers import realtime, sound_of
 from tests.deployments.test_app import body, parse, stream

@@ -14,8 +14,8 @@ from ray import serve
 
 import omni
 from deployments.app import build
-from omni.events import collect
 from omni.media.encode import encode
+from omni.types.events import collect
 from tests.support import assert_same_reply, by_name, eventually, is_idle, spoken
 
 SKY = [{"role": "user", "content": "Why is the sky blue?"}]

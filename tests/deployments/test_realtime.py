@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from deployments.openai.realtime.hearing import Hearing, Started
 from deployments.openai.realtime.settings import Format, TurnDetection
 from omni.media.encode import pcm16
-from omni.media.stream import Encoder, decode_raw
+from omni.media.incremental import Encoder, decode_raw
 from tests.deployments.servers import b64, picked, realtime, sound_of
 from tests.support import word_error_rate
 

@@ -6,11 +6,11 @@ import yaml
 
 import deployments
 import omni
-from omni import hub
-from omni.admission import admit
 from omni.config import load_config, parse_override
-from omni.families import build_graph
-from omni.request import as_request
+from omni.graph.families import build_graph
+from omni.models import hub
+from omni.runtime.front.admission import admit
+from omni.types.request import as_request
 
 VERSION_1 = """\
 version: 1

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import omni
-from omni.events import collect
+from omni.types.events import collect
 from tests import toys
 from tests.support import eventually, is_idle, of_kind
 

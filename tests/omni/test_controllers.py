@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import omni
 from deployments.web import create_app
 from omni.controllers import best_of, budget, guard
-from omni.events import collect
-from omni.sentences import first_part
+from omni.media.sentences import first_part
+from omni.types.events import collect
 from tests.omni.engine import checkpoints
 from tests.support import eventually, is_idle, of_kind
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 import omni
 from deployments.openai.realtime.settings import Format, TurnDetection
 from omni.media.encode import Resampler, pcm16
-from omni.media.stream import decode_raw
+from omni.media.incremental import decode_raw
 
 RATE = 16_000  # of the detector, and of every model's ears
 PER_MS = RATE // 1000

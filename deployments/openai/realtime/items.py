@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 import omni
-from deployments.bodies import Strict, present, validated
+from deployments.http.bodies import Strict, present, validated
 from deployments.openai.realtime.hearing import RATE, Hearing
 from deployments.openai.realtime.settings import Format
 from omni.config import Limits
 from omni.errors import quote
 from omni.media.decode import file_bytes
 from omni.media.pictures import decode_image
-from omni.request import MAX_PARTS
+from omni.types.request import MAX_PARTS
 
 MAX_ITEMS = 1024
 UNHEARD = "(inaudible)"  # stands in for a turn in which the listener found no word

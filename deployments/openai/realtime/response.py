@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import omni
 from deployments import voice
-from deployments.openai import errors
+from deployments.http import errors
+from deployments.http.responses import to_base64
+from deployments.http.sockets import stop
 from deployments.openai.realtime.items import Item, Playback, as_messages, new_id, oldest_turns
 from deployments.openai.realtime.settings import Settings
-from deployments.responses import to_base64
-from deployments.sockets import stop
-from omni.media.stream import Encoder
+from omni.media.incremental import Encoder
 
 if TYPE_CHECKING:
     from deployments.openai.realtime.session import Session

@@ -9,17 +9,17 @@ from numpy.typing import NDArray
 
 import omni
 from deployments import voice
-from deployments.bodies import present
-from deployments.openai import errors
+from deployments.http import errors
+from deployments.http.bodies import present
+from deployments.http.responses import to_base64
+from deployments.http.sockets import Socket
 from deployments.openai.realtime.hearing import RATE, Hearing, Started
 from deployments.openai.realtime.items import MAX_ITEMS, Conversation, Item, checked_turn, new_id, read_item, require
 from deployments.openai.realtime.response import Response
 from deployments.openai.realtime.settings import Settings, Transcription
-from deployments.responses import to_base64
-from deployments.sockets import Socket
-from omni.admission import resolve_voice
 from omni.media.decode import file_bytes
-from omni.media.stream import Encoder, decode_raw
+from omni.media.incremental import Encoder, decode_raw
+from omni.runtime.front.admission import resolve_voice
 
 _GRACE_SECONDS = 0.3  # for the `response.create` that may follow a commit
 

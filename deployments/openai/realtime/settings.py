@@ -6,11 +6,11 @@ from pydantic import Field, field_validator
 
 import omni
 from deployments import voice
-from deployments.bodies import Strict, present, validated
+from deployments.http.bodies import Strict, present, validated
 from deployments.openai.schema import VoiceId
-from omni.admission import merge_sampling, resolve_voice
-from omni.media.stream import PHONE_RATE, RATE
-from omni.sampling import Seed, TokenCount, ToolChoice
+from omni.media.incremental import PHONE_RATE, RATE
+from omni.runtime.front.admission import merge_sampling, resolve_voice
+from omni.types.sampling import Seed, TokenCount, ToolChoice
 
 _INERT = ("id", "object", "expires_at", "tracing")  # clients send back what they were given
 

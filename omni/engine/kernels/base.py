@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from omni.engine.cache import KVCache
-from omni.engine.graphs import Step
+from omni.engine.cuda_graphs import Step
 from omni.engine.linear import Linear, Norm
 from omni.engine.plan import Paging
 

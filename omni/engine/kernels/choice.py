@@ -6,7 +6,7 @@ from omni.engine.kernels.base import Kernels
 from omni.engine.kernels.cpu import compiler
 from omni.engine.kernels.reference import TorchKernels
 from omni.errors import ConfigError
-from omni.protocol import StageContext
+from omni.graph.protocol import StageContext
 
 
 def set_up_torch(context: StageContext) -> tuple[torch.device, torch.dtype]:

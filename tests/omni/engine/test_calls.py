@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import omni
 from deployments.web import create_app
-from omni.engine.calls import Call, CallSplitter
-from omni.engine.prompt import ChatTokenizer
-from omni.engine.text import Release
+from omni.engine.text.detokenizer import Release
+from omni.engine.text.prompt import ChatTokenizer
+from omni.engine.text.tool_calls import Call, CallSplitter
 from tests.omni.engine import checkpoints
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]

@@ -12,7 +12,7 @@ from omni.engine.kernels.reference import TorchKernels
 from omni.engine.plan import Draw, Inputs, Paging
 from omni.engine.runner import ModelRunner
 from omni.engine.weights import Weights
-from omni.sampling import TokenSampling
+from omni.types.sampling import TokenSampling
 from tests.omni.engine import checkpoints
 from tests.omni.engine.checkpoints import kernels_named
 
@@ -118,7 +118,7 @@ def test_a_talker_fits_rows_in_as_they_come_and_several_codes_out(tiny):
         expected.append(choose(oracle(inputs_embeds=torch.stack(fed)[None]).last_hidden_state[0, -1]))
     with omni.Pipeline(omni.Graph([source, Talker]), runtime="local") as pipeline:
         for stream in [pipeline.stream(inputs={"pause": pause}) for pause in (0, 0.01)]:
-            assert torch.equal(omni.events.collect(list(stream)).outputs["codes"], torch.stack(expected[1:]))
+            assert torch.equal(omni.types.events.collect(list(stream)).outputs["codes"], torch.stack(expected[1:]))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

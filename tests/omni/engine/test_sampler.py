@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from omni.engine.plan import Draw, Draws
 from omni.engine.sampler import adjust, sample
-from omni.sampling import TokenSampling
+from omni.types.sampling import TokenSampling
 
 SETTINGS = st.builds(
     TokenSampling,

@@ -3,7 +3,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omni.engine.text import Detokenizer
+from omni.engine.text.detokenizer import Detokenizer
 
 ALPHABET = "ab é你🙂"
 

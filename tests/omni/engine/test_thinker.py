@@ -6,9 +6,9 @@ import torch
 import transformers
 
 import omni
-from omni.engine import architectures
-from omni.engine.prompt import ChatTokenizer
-from omni.events import collect
+from omni.engine.text.prompt import ChatTokenizer
+from omni.models import architectures
+from omni.types.events import collect
 from tests.omni.engine import checkpoints
 from tests.support import eventually, is_idle
 

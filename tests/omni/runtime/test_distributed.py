@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 import omni
-from omni.runtime import cluster, distributed
+from omni.runtime.ray import cluster, distributed
 from tests import toys
 from tests.omni.runtime.test_recovery import assert_counts
 from tests.support import by_name, eventually, is_idle, is_running

@@ -6,8 +6,8 @@ import torch
 
 import omni
 from omni.config import StageConfig
-from omni.messages import FRONT, Abort, Address, Chunk, Failed, Finished, Job
-from omni.runtime.host import Host
+from omni.runtime.messages import FRONT, Abort, Address, Chunk, Failed, Finished, Job
+from omni.runtime.worker.host import Host
 from tests.support import eventually
 
 

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import omni
-from omni.admission import admit
 from omni.config import StageConfig
-from omni.messages import Address
-from omni.request import as_request
-from omni.runtime import threads
-from omni.runtime.flight import StageFlight
-from omni.runtime.pacing import Pacer
+from omni.models import threads
+from omni.runtime.front.active import StageFlight
+from omni.runtime.front.admission import admit
+from omni.runtime.front.pacing import Pacer
+from omni.runtime.messages import Address
+from omni.types.request import as_request
 from stages.lite.thinker import ChatThinker
 from tests import toys
 from tests.omni.engine import checkpoints

@@ -10,15 +10,15 @@ from collections.abc import Sequence
 import pytest
 
 import omni
-from omni import queues
-from omni.admission import admit
 from omni.config import Limits, StageConfig
-from omni.messages import FRONT, Abort, Accepted, Address, Chunk, Failed, Finished, Job, Priorities, Priority
-from omni.queues import TaskQueue
-from omni.request import as_request
-from omni.runtime import router as router_module
-from omni.runtime.host import Host
-from omni.runtime.router import Router
+from omni.graph import queues
+from omni.graph.queues import TaskQueue
+from omni.runtime.front import router as router_module
+from omni.runtime.front.admission import admit
+from omni.runtime.front.router import Router
+from omni.runtime.messages import FRONT, Abort, Accepted, Address, Chunk, Failed, Finished, Job, Priorities, Priority
+from omni.runtime.worker.host import Host
+from omni.types.request import as_request
 from stages.lite.thinker import ChatThinker
 from stages.qwen.codec import Codec, Voicing
 from tests import toys

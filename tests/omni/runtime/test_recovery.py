@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import omni
-from omni.events import collect
-from omni.messages import Address
-from omni.runtime.balance import Balancer, prefixes
+from omni.runtime.front.balance import Balancer, prefixes
+from omni.runtime.messages import Address
+from omni.types.events import collect
 from tests import toys
 from tests.omni.engine import checkpoints
 from tests.support import at_step, by_name, doom, eventually, is_idle, of_kind

@@ -8,9 +8,9 @@ from piper import PiperVoice, SynthesisConfig
 from transformers import WhisperForConditionalGeneration
 
 import omni
-from omni import hub
 from omni.config import load_config
-from omni.events import collect
+from omni.models import hub
+from omni.types.events import collect
 from stages.lite import graph, voices
 from tests.omni.engine.checkpoints import reference
 from tests.support import assert_same_reply, by_name, is_idle, of_kind, spoken, word_error_rate

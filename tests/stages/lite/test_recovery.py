@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 import omni
-from omni.events import collect
+from omni.types.events import collect
 from tests.support import assert_same_reply, at_step, by_name, doom, eventually, is_idle, spoken
 
 pytestmark = pytest.mark.slow

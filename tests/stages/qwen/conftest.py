@@ -2,7 +2,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.stages.qwen.oracle")
 
-from tests.stages.qwen import tiny  # noqa: E402
+from examples import tiny_qwen as tiny  # noqa: E402
 from tests.stages.qwen.oracle import Oracle, start  # noqa: E402
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 import transformers
 
+from examples import tiny_qwen as tiny
 from omni.engine.weights import Weights
 from stages.qwen.checkpoint import Checkpoint
-from tests.stages.qwen import tiny
 
 FULL_SIZE = json.loads(Path(__file__).with_name("qwen3-omni-30b.json").read_text())
 

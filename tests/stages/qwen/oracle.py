@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 import omni
+from examples import tiny_qwen as tiny
 from stages.qwen2_5_omni.thinker import Qwen25Thinker
-from tests.stages.qwen import tiny
 
 TEXT_TOKENS, TALKER_STEPS = 10, 20
 _random = np.random.default_rng(0)

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import omni
-from omni.events import collect
-from tests.stages.qwen import tiny
+from examples import tiny_qwen as tiny
+from omni.types.events import collect
 from tests.support import by_name, of_kind
 
 qwen3 = pytest.mark.parametrize("family", [tiny.Q3], indirect=True, scope="session")

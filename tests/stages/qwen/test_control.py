@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import omni
-from omni.events import collect
-from omni.request import as_request
+from omni.types.events import collect
+from omni.types.request import as_request
 from tests.omni.engine.test_calls import TOOLS, markup
 from tests.stages.qwen.oracle import CASES, assert_equal, clip, picture, request, start, turn, user, video
 from tests.support import by_name, is_idle

@@ -10,13 +10,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import omni
+from examples import tiny_qwen as tiny
 from omni.config import load_config
-from omni.engine.graphs import Graphed
+from omni.engine.cuda_graphs import Graphed
 from omni.engine.kernels.reference import TorchKernels
 from omni.engine.plan import Inputs, Paging
-from omni.events import collect
+from omni.types.events import collect
 from stages.qwen3_omni.graph import FAMILY
-from tests.stages.qwen import hollow, tiny
+from tests.stages.qwen import hollow
 from tests.stages.qwen.oracle import CASES, assert_equal, request, start
 from tests.support import by_name
 
@@ -55,7 +56,7 @@ def test_padded_buckets_replayed_from_a_recording_equal_the_reference(folders, o
     with start(folders[oracle.family], kernels="torch") as pipeline:
         assert_parity(pipeline, oracle, SOME)
 
-        lock = omni.engine.graphs._CAPTURING
+        lock = omni.engine.cuda_graphs._CAPTURING
 
         def capture(self, buffers):
             with lock:

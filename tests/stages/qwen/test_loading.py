@@ -7,12 +7,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import omni
-from omni import hub
+from examples import tiny_qwen as tiny
 from omni.config import load_config
-from omni.families import build_graph
+from omni.graph.families import build_graph
+from omni.models import hub
 from omni.runtime import local
 from stages.qwen import sizes
-from tests.stages.qwen import hollow, tiny
+from tests.stages.qwen import hollow
 from tests.stages.qwen.oracle import CASES, assert_equal, request, start
 
 

@@ -6,8 +6,8 @@ import time
 import pytest
 
 import omni
-from omni.events import collect
-from tests.stages.qwen import tiny
+from examples import tiny_qwen as tiny
+from omni.types.events import collect
 from tests.stages.qwen.oracle import CASES, Oracle, assert_equal, clip, request, start, user
 from tests.support import assert_same_reply, by_name, is_idle, of_kind
 

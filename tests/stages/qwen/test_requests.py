@@ -12,12 +12,12 @@ from PIL import Image
 
 import omni
 from deployments.web import create_app
+from examples import tiny_qwen as tiny
 from omni.config import Limits
-from omni.events import collect
 from omni.media.encode import encode
+from omni.types.events import collect
 from stages.qwen.media import MediaReader
 from tests.omni.media.files import image_file, video_file
-from tests.stages.qwen import tiny
 from tests.stages.qwen.oracle import CASES, assert_equal, clip, picture, request, start, turn, user, video
 from tests.support import assert_same_reply, by_name, eventually, is_idle, of_kind
 

@@ -60,9 +60,7 @@ def _load() -> Compiled | str:
         return _compile()
     except Exception as error:  # a missing package, a NumPy that is too new for it, no executable memory, ...
         reason = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-        log.warning(
-            "numba cannot load (%s), so torch's kernels run, slower and in twice the memory", reason
-        )
+        log.warning("numba cannot load (%s), so torch's kernels run, slower and in twice the memory", reason)
         return reason
 
 

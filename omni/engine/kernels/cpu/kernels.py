@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omni.engine.cache import KVCache
-from omni.engine.graphs import Step
+from omni.engine.cuda_graphs import Step
 from omni.engine.kernels.base import Kernels, Layout, Routes
 from omni.engine.kernels.cpu import ops
 from omni.engine.kernels.cpu.compiler import Compiled

@@ -1,0 +1,234 @@
+"""The `omni` command. Ray and torch are imported only by the commands that need them."""
+
+import asyncio
+import contextlib
+import enum
+import importlib.util
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import omni
+from omni.config import load_config, parse_override
+from omni.control.registry import registered
+from omni.graph.families import build_graph
+from omni.media.encode import format_of
+from omni.runtime.collector import starting_up
+from omni.runtime.front.admission import admit
+from omni.runtime.local import prefetch
+from omni.types.events import collect
+
+app = typer.Typer(
+    help="Serve models that listen, think and speak.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+class Runtime(enum.StrEnum):
+    ray = "ray"
+    local = "local"
+
+
+class Dialect(enum.StrEnum):
+    openai = "openai"
+    vllm_omni = "vllm-omni"
+
+
+_MODEL_HELP = "lite, echo, a hub id or folder, a pipeline YAML file, or module:attribute."
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="STAGE.KEY=VALUE", help="Change a setting; may be repeated."),
+]
+RayAddress = Annotated[str | None, typer.Option(help="Use this Ray cluster rather than start one.")]
+
+
+@app.command()
+def run(
+    text: Annotated[str | None, typer.Argument(help="What to ask.")] = None,
+    audio: Annotated[list[Path] | None, typer.Option(help="A recording to send.")] = None,
+    image: Annotated[list[Path] | None, typer.Option(help="A picture, for models that see.")] = None,
+    video: Annotated[list[Path] | None, typer.Option(help="A video, for models that see.")] = None,
+    model: Annotated[str, typer.Option(help=_MODEL_HELP)] = "lite",
+    voice: Annotated[str | None, typer.Option(help="Who speaks; lite has ljspeech and john.")] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="Where the speech goes.")] = Path("reply.wav"),
+    settings: Settings = None,
+    ray_address: RayAddress = None,
+    runtime: Annotated[Runtime, typer.Option(help="local runs the stages in this process.")] = Runtime.ray,
+) -> None:
+    """Ask one question: print the answer as it comes, and save its speech."""
+    media = {"audio": audio, "image": image, "video": video}
+    parts: list[Any] = [{"type": kind, kind: path} for kind, paths in media.items() for path in paths or ()]
+    if not (text or parts):
+        raise omni.InvalidRequest('there is nothing to ask; try: omni run "Why is the sky blue?"')
+    request = omni.Request(messages=[{"role": "user", "content": parts + ([text] if text else [])}], voice=voice)
+    format_of(output)
+    if output.is_dir() or not output.parent.is_dir():
+        raise omni.InvalidRequest(f"cannot write {output}; name a file in a folder that exists")
+    config = load_config(model, dict(map(parse_override, settings or ())))
+    graph = build_graph(config)
+    admit(request, graph, config)  # refuse what can be refused before the wait
+    if not ray_address:
+        prefetch(graph, config)
+
+    _note(f"Starting {config.served_name} ...")
+    started, events = time.monotonic(), []
+    with omni.Pipeline(config, runtime=runtime.value, ray_address=ray_address) as pipeline:
+        ready = time.monotonic() - started
+        with pipeline.stream(request) as stream:
+            for event in stream:
+                events.append(event)
+                if isinstance(event, omni.Transcript):
+                    _note(f"Heard: {_printable(event.text) or '(no speech)'}")
+                elif isinstance(event, omni.TextDelta):
+                    print(_printable(event.text), end="", flush=True)
+        print(flush=True)
+        _report(collect(events), output, ready)
+
+
+def _report(reply: omni.Reply, output: Path, ready: float) -> None:
+    times = {"ready": ready, "first text": reply.timings.first_text, "first audio": reply.timings.first_audio}
+    figures = [f"{name} {seconds:.2f} s" for name, seconds in times.items() if seconds is not None]
+    cut = " (cut off by the token limit)" if reply.finish_reason == "length" else ""
+    _note(", ".join([*figures, f"total {reply.timings.total:.2f} s", f"{reply.usage.completion_tokens} tokens{cut}"]))
+    if reply.audio is None:
+        _note(f"The reply has no speech, so {output} was not written.")
+        return
+    try:
+        reply.audio.save(output)
+    except OSError as error:
+        raise omni.OmniError(f"cannot write {output}: {error.strerror}") from None
+    _note(f"Wrote {output} ({reply.audio.duration:.1f} s of speech).")
+
+
+@app.command()
+def serve(
+    model: Annotated[str, typer.Argument(help=_MODEL_HELP)] = "lite",
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
+    api_key: Annotated[str | None, typer.Option(help="Ask clients for this key; OMNI_API_KEY sets it too.")] = None,
+    dialect: Annotated[Dialect | None, typer.Option(help="Whose defaults and stream shape /v1 has.")] = None,
+    grpc_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="Also serve gRPC, on every interface.")
+    ] = None,
+    metrics_port: Annotated[int | None, typer.Option(min=1, max=65535, help="Where Prometheus can scrape.")] = None,
+    name: Annotated[str, typer.Option(help="The Serve application's name.")] = "omni",
+    route_prefix: Annotated[str, typer.Option(help="The path that the routes lie under.")] = "/",
+    served_model_name: Annotated[str | None, typer.Option(help="The model's name in requests.")] = None,
+    settings: Settings = None,
+    ray_address: RayAddress = None,
+) -> None:
+    """Serve the OpenAI API, the Open Inference Protocol and Serve handles, until Ctrl-C."""
+    flags = {
+        "served_model_name": served_model_name,
+        "server.api_key": api_key,
+        "server.dialect": dialect and dialect.value,
+    }
+    overrides = dict(map(parse_override, settings or ()))
+    config = load_config(model, overrides | {key: value for key, value in flags.items() if value is not None})
+    registered(config)
+    graph = build_graph(config)
+    if not ray_address:
+        prefetch(graph, config)  # the replica would do it out of sight
+    _note(f"Starting {config.served_name} ...")
+    with starting_up():
+        from deployments.server import Place, serving
+
+    with serving(config, Place(host, port, grpc_port, name, route_prefix, metrics_port), ray_address, _note) as url:
+        where = f"{url}/v1, with a page to talk to at {url}/" if "messages" in graph.inputs else f"{url}/v2"
+        _note(f"Serving {config.served_name} at {where} (Ctrl-C stops it)")
+        while True:
+            time.sleep(3600)
+
+
+@app.command()
+def batch(
+    source: Annotated[Path, typer.Argument(metavar="IN", help="A JSON Lines or Parquet file, a request in each row.")],
+    folder: Annotated[Path, typer.Argument(metavar="OUT_DIR", help="Where the Parquet parts go.")],
+    model: Annotated[str | None, typer.Option(help=_MODEL_HELP, show_default="lite")] = None,
+    app: Annotated[
+        str | None, typer.Option(help="Feed this running Serve application rather than start a model.")
+    ] = None,
+    concurrency: Annotated[int | None, typer.Option(min=1, max=4096, show_default="32 for each pipeline")] = None,
+    settings: Settings = None,
+    ray_address: RayAddress = None,
+    runtime: Annotated[Runtime, typer.Option(help="local runs the stages in this process.")] = Runtime.ray,
+) -> None:
+    """Answer every row of a file. Run it again to do what is left. The exit status is 3 if some rows failed."""
+    from deployments.batch.command import run_batch
+
+    if app and (model or settings):
+        raise omni.ConfigError("a running application has its own model and settings; drop --model and --set")
+    with omni.connect(app, ray_address=ray_address) if app else contextlib.nullcontext() as remote:
+        config = remote.config if remote else load_config(model or "lite", dict(map(parse_override, settings or ())))
+
+        def start() -> omni.Client:
+            return remote or omni.Pipeline(config, runtime=runtime.value, ray_address=ray_address)
+
+        failed = run_batch(source, folder, config, start, concurrency, lambda line: _note(_printable(line)))
+    raise typer.Exit(3 if failed else 0)
+
+
+@app.command()
+def bench(
+    url: Annotated[str, typer.Option(help="The server, such as http://127.0.0.1:8000.")],
+    requests: Annotated[int, typer.Option(min=1, max=100_000)] = 16,
+    concurrency: Annotated[
+        int | None, typer.Option(min=1, max=4096, help="Requests at a time.", show_default="1")
+    ] = None,
+    rate: Annotated[float | None, typer.Option(min=0.001, max=1000, help="Or: requests started each second.")] = None,
+    prompt: Annotated[list[str] | None, typer.Option(help="A question; may be repeated.")] = None,
+    audio: Annotated[list[Path] | None, typer.Option(help="A spoken one; may be repeated.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1)] = None,
+    model: Annotated[str | None, typer.Option(show_default="the server's first")] = None,
+    api_key: Annotated[str | None, typer.Option(help="The server's key.")] = None,
+    timeout: Annotated[float, typer.Option(min=0.001, max=86_400, help="Seconds for one request.")] = 300,
+    json_file: Annotated[Path | None, typer.Option("--json", help="Write all figures here.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw their distributions into this PNG file.")] = None,
+) -> None:
+    """Load a speech server and report what a listener would notice. The exit status is 3 if some requests failed."""
+    from deployments.bench import command, report
+
+    if rate and concurrency:
+        raise omni.ConfigError("give --rate or --concurrency, not both")
+    if plot and not importlib.util.find_spec("matplotlib"):
+        raise omni.ConfigError("--plot needs matplotlib; install ray-omni with the extra [notebook]")
+    for path in filter(None, [json_file, plot]):
+        if path.is_dir() or not os.access(path.parent, os.W_OK):
+            raise omni.ConfigError(f"cannot write {path}; name a file in a folder that exists")
+    prompts = command.contents(prompt or (), audio or ())
+    fields = {key: value for key, value in [("model", model), ("max_tokens", max_tokens)] if value}
+    summary = asyncio.run(command.run_bench(url, api_key, prompts, fields, requests, concurrency or 1, rate, timeout))
+    print(_printable(report.table(summary)))
+    if json_file:
+        json_file.write_text(json.dumps(summary, indent=1))
+    if plot:
+        report.plot(summary, plot)
+    raise typer.Exit(3 if summary["failed"] else 0)
+
+
+def _note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def _printable(text: str) -> str:
+    """A model can be made to write control characters, which a terminal would obey."""
+    return "".join(c for c in text if c in "\n\t" or not (c < " " or "\x7f" <= c < "\xa0"))
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds, so that everything is stopped
+    with contextlib.suppress(AttributeError):
+        sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    try:
+        app()
+    except omni.OmniError as error:
+        _note(f"error: {error}")
+        sys.exit(1)

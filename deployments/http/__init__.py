@@ -1,0 +1,1 @@
+"""What every route needs: guards, bodies, ids, errors, sockets and media URLs."""

@@ -1,0 +1,47 @@
+"""Errors in OpenAI's shape."""
+
+import json
+from typing import Any
+
+from fastapi import Request, Response
+from starlette._utils import get_route_path
+from starlette.exceptions import HTTPException
+
+import omni
+from deployments.http.ids import id_of
+from omni.errors import quote
+
+_STATUS = {
+    omni.InvalidRequest: 400,
+    omni.Overloaded: 429,
+    omni.StageDied: 503,
+    omni.Cancelled: 503,
+    omni.RequestTimeout: 504,
+}
+
+
+def unknown_model(asked: str, served: str) -> omni.InvalidRequest:
+    return omni.InvalidRequest(f"unknown model {quote(asked)}; this server has {served!r}", "model", "model_not_found")
+
+
+def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+    """The HTTP status and the body."""
+    message, param, code = str(error), None, None
+    status = next((status for kind, status in _STATUS.items() if isinstance(error, kind)), 500)
+    if isinstance(error, omni.InvalidRequest):
+        param, code = error.param or None, error.code
+        status = 404 if code == "model_not_found" else status
+    elif isinstance(error, HTTPException):
+        message, status = error.detail, error.status_code
+    kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+async def handle(request: Request, error: Exception) -> Response:
+    status, body = describe(error)
+    if get_route_path(request.scope).startswith("/v2"):  # KServe's shape
+        body = {"error": body["error"]["message"]}
+    else:
+        body["request_id"] = id_of(request)
+    headers = {"Retry-After": "1"} if status in (429, 503) else getattr(error, "headers", None)
+    return Response(json.dumps(body), status, headers, "application/json")

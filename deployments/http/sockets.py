@@ -1,0 +1,191 @@
+"""What the WebSocket protocols share: JSON both ways, limits, and an end that leaves nothing running."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from typing import Any
+
+from fastapi import WebSocket, WebSocketDisconnect
+
+import omni
+from deployments.http.bodies import parse_json
+from omni.errors import quote
+
+MAX_SECONDS = 8 * 3600  # of one connection
+_LOOK_SECONDS = 0.25
+_THREAD_ABOVE = 1 << 16  # bytes; a larger message is parsed off the event loop
+
+log = logging.getLogger(__name__)
+
+
+class Closed(Exception):
+    """The client has gone, or is to be sent away with this close code and message."""
+
+    def __init__(self, code: int = 1000, message: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Socket:
+    """A protocol subclasses this. It reads in `run`, and does all that takes time in tasks, so it sees a disconnect."""
+
+    idle_seconds: float = 60
+    max_message_bytes = 16 << 20  # as in the web server before us
+
+    def __init__(self, websocket: WebSocket, pipeline: omni.Pipeline) -> None:
+        self.websocket = websocket
+        self.pipeline = pipeline
+        self.leaving: Callable[[], bool] = lambda: False
+        self._receiving: asyncio.Future[Any] | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def run(self) -> None:
+        raise NotImplementedError
+
+    @property
+    def in_turn(self) -> bool:
+        """Whether closing now would cut something off."""
+        return bool(self._tasks)
+
+    async def report(self, error: omni.OmniError, message: dict[str, Any] | None = None) -> None:
+        await self.send("error", message=str(error))
+
+    async def send(self, kind: str, /, **fields: Any) -> None:
+        await self.send_raw(json.dumps({"type": kind, **fields}))
+
+    async def send_raw(self, data: str | bytes) -> None:
+        with contextlib.suppress(WebSocketDisconnect, RuntimeError):  # `receive` will tell
+            await (self.websocket.send_text(data) if isinstance(data, str) else self.websocket.send_bytes(data))
+
+    async def receive(self, seconds: float | None = None) -> dict[str, Any]:
+        """The next message that has a type. Others are answered with an error. Time with work running is not idle."""
+        seconds = seconds or self.idle_seconds
+        quiet_since = time.monotonic()
+        while True:
+            if self.leaving() and not self.in_turn:
+                raise Closed(1012, "the server is restarting; connect again")
+            if self._tasks:
+                quiet_since = time.monotonic()
+            elif time.monotonic() - quiet_since > seconds:
+                raise Closed(1000, f"Idle timeout: no message for {seconds:g} s")
+            self._receiving = self._receiving or asyncio.ensure_future(self.websocket.receive())
+            if not (await asyncio.wait([self._receiving], timeout=_LOOK_SECONDS))[0]:
+                continue
+            message, self._receiving, quiet_since = self._receiving.result(), None, time.monotonic()
+            if message["type"] == "websocket.disconnect":
+                raise Closed
+            try:
+                return await self._parse(message.get("bytes") or (message.get("text") or "").encode())
+            except omni.InvalidRequest as error:
+                await self.report(error)
+
+    async def _parse(self, data: bytes) -> dict[str, Any]:
+        if len(data) > self.max_message_bytes:
+            raise omni.InvalidRequest(f"Message too large: send at most {self.max_message_bytes} bytes at a time")
+        try:
+            parsed = await asyncio.to_thread(parse_json, data) if len(data) > _THREAD_ABOVE else parse_json(data)
+        except omni.InvalidRequest as error:
+            raise omni.InvalidRequest(f"Invalid JSON: {error}", code=error.code) from None
+        if not (isinstance(parsed, dict) and isinstance(parsed.get("type"), str)):
+            raise omni.InvalidRequest("a message is a JSON object with a type", "type")
+        return parsed
+
+    async def handle(
+        self, handlers: Mapping[str, Callable[..., Awaitable[None] | None]], message: dict[str, Any]
+    ) -> None:
+        """Whatever goes wrong with one message, the socket goes on."""
+        try:
+            if message["type"] not in handlers:
+                raise omni.InvalidRequest(f"Unknown type: {quote(message['type'])[1:-1]}", "type", "invalid_value")
+            if work := handlers[message["type"]](message):
+                await work
+        except omni.OmniError as error:
+            await self.report(error, message)
+        except Exception as error:
+            log.exception("a socket's message failed")
+            await self.report(omni.OmniError(f"the server failed on this message: {type(error).__name__}"), message)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    async def outlast(self, task: asyncio.Task[None] | None) -> None:
+        """Wait for a task, unless the client goes first. What it sends meanwhile is too late, and is refused."""
+
+        async def refuse() -> None:
+            while True:
+                await self.receive()
+                await self.report(omni.InvalidRequest("the session is ending; connect again"))
+
+        if task and not task.done():
+            listening = asyncio.create_task(refuse())
+            try:
+                await asyncio.wait([task, listening], return_when=asyncio.FIRST_COMPLETED)
+                if listening.done():
+                    listening.result()
+            finally:
+                listening.cancel()
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("a socket's task failed", exc_info=error)
+
+    async def serve(self, refusal: omni.OmniError | None = None) -> None:
+        await self.websocket.accept("realtime" if "realtime" in self.websocket.scope.get("subprotocols", ()) else None)
+        code, error = 1000, refusal
+        try:
+            if refusal:
+                code = 1013
+            else:
+                async with asyncio.timeout(MAX_SECONDS):
+                    await self.run()
+        except Closed as closed:
+            code, error = closed.code, omni.InvalidRequest(str(closed)) if str(closed) else None
+        except TimeoutError:
+            error = omni.RequestTimeout(f"a connection lasts at most {MAX_SECONDS} s; connect again")
+        except omni.OmniError as failure:
+            code, error = 1008, failure
+        finally:
+            for task in [*self._tasks, *filter(None, [self._receiving])]:
+                task.cancel()
+        if error:
+            await self.report(error)
+        with contextlib.suppress(WebSocketDisconnect, RuntimeError):
+            await self.websocket.close(code)
+
+
+class Sockets:
+    """The open ones."""
+
+    def __init__(self, pipeline: omni.Pipeline, leaving: Callable[[], bool]) -> None:
+        self._pipeline = pipeline
+        self._leaving = leaving
+        self._open: set[Socket] = set()
+
+    def route(self, protocol: type[Socket]) -> Callable[[WebSocket], Awaitable[None]]:
+        async def endpoint(websocket: WebSocket) -> None:
+            socket = protocol(websocket, self._pipeline)
+            if len(self._open) >= self._pipeline.config.limits.max_sockets:
+                full = f"{len(self._open)} sockets are open; try again shortly or raise limits.max_sockets"
+                await socket.serve(omni.Overloaded(full))
+                return
+            socket.leaving = self._leaving
+            self._open.add(socket)
+            try:
+                await socket.serve()
+            finally:
+                self._open.discard(socket)
+
+        return endpoint
+
+
+async def stop(task: asyncio.Task[None] | None) -> None:
+    """Cancel a task and see it gone, so that nothing it sends comes after what the caller sends next."""
+    if task and task.cancel():
+        await asyncio.wait([task])

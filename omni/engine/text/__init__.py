@@ -1,0 +1,1 @@
+"""A thinker: chat messages in, and text and tool calls out."""

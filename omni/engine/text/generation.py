@@ -1,0 +1,91 @@
+"""One request inside a thinker: its prompt, and the replies that grow from it."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from omni.engine import scheduler
+from omni.engine.sampler import Score
+from omni.engine.text.beams import BeamSearch
+from omni.engine.text.detokenizer import Detokenizer, Release
+from omni.engine.text.tool_calls import Call, CallSplitter
+from omni.types.sampling import TextSampling
+
+
+@dataclass(eq=False)
+class Draft:
+    """One of the request's `n` replies."""
+
+    settings: TextSampling
+    max_tokens: int
+    end_tokens: list[int]
+    detokenizer: Detokenizer
+    splitter: CallSplitter | None
+    tokens: list[int] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)  # one for each token, or none at all
+    calls: int = 0
+    ending: str | None = None  # why it is over
+    _released: int = 0
+
+    def append(self, token: int, score: Score | None) -> list[Release | Call]:
+        """Returns what may now be sent."""
+        self.tokens.append(token)
+        self.scores += [score] if score else []
+        releases = [] if token in self.end_tokens else self.detokenizer.push(token)
+        if token in self.end_tokens or self.detokenizer.stopped:
+            self.ending = "stop"
+        elif len(self.tokens) == self.max_tokens:
+            self.ending = "length"
+        out: list[Release | Call] = []
+        for release in releases + (self.detokenizer.flush() if self.ending else []):
+            placed = replace(release, start=self._released)
+            self._released += len(release.tokens)
+            out += self.splitter.push(placed) if self.splitter else [placed]
+        if self.ending and self.splitter:
+            out += self.splitter.flush()
+        return self._count_calls(out) if self.splitter else out
+
+    def _count_calls(self, out: list[Release | Call]) -> list[Release | Call]:
+        if self.settings.tool_choice == "none":
+            return [each for each in out if isinstance(each, Release)]
+        places = [at for at, each in enumerate(out) if isinstance(each, Call)]
+        if places and not self.settings.parallel_tool_calls:
+            out, places, self.ending = out[: places[0] + 1], places[:1], self.ending or "stop"
+        self.calls += len(places)
+        if self.calls and self.ending == "stop":
+            self.ending = "tool_calls"
+        return out
+
+    @property
+    def cumulative_logprob(self) -> float | None:
+        return sum(score[0][1] for score in self.scores) if self.scores else None
+
+
+@dataclass(eq=False, kw_only=True)
+class Generation(scheduler.Sequence):
+    prompt: list[int]
+    settings: TextSampling
+    max_tokens: int
+    drafts: list[Draft]
+    search: BeamSearch | None  # while it lasts, the lanes are its beams; else they are the drafts
+    forced_scores: list[Score] = field(default_factory=list)
+    family: Any = None  # a subclass's own
+
+    @property
+    def ended(self) -> bool:
+        return all(draft.ending for draft in self.drafts)
+
+    @property
+    def cached_tokens(self) -> int:
+        return min(self.reused, len(self.prompt))
+
+    def reply(self, lane: int) -> Sequence[int]:
+        return self.search.live[lane].tokens if self.search else self.drafts[lane].tokens or self.settings.forced_tokens
+
+    def tokens(self, rows: range, lane: int = 0) -> list[int]:
+        past = (max(0, row - len(self.prompt)) for row in (rows.start, rows.stop))
+        return [*self.prompt[rows.start : rows.stop], *self.reply(lane)[slice(*past)]]
+
+    def token_bytes(self, rows: range) -> bytes:
+        return array("q", self.tokens(rows)).tobytes()

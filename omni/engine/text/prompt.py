@@ -1,0 +1,97 @@
+"""Chat messages to token ids, such that what a user typed is never read as a control token."""
+
+import json
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+from tokenizers import Tokenizer, decoders
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from omni.engine.text.tool_calls import MARKS, OPEN
+from omni.errors import ConfigError, InvalidRequest
+
+_BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
+
+
+class ChatTokenizer:
+    """Wraps a transformers tokenizer. Safe to share between threads, since nothing in it is changed."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        if not tokenizer.chat_template:
+            raise ConfigError(f"{tokenizer.name_or_path} has no chat template; choose an instruction-tuned model")
+        self._tokenizer = tokenizer
+        self._backend = tokenizer.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        added = self._backend.get_added_tokens_decoder()
+        self._controls = {t.content: index for index, t in added.items() if t.special or t.content in MARKS}
+        self._literal = _with_marks(self._backend, special=True)
+        self._literal.encode_special_tokens = True
+        hidden_marks = any(token.special and token.content in MARKS for token in added.values())
+        self._reader = _with_marks(self._backend, special=False) if hidden_marks else self._backend
+        self._byte_level = isinstance(self._backend.decoder, decoders.ByteLevel)
+        self.has_tools = OPEN in str(tokenizer.chat_template) and "tools" in str(tokenizer.chat_template)
+        self.call_tokens = [self._controls[OPEN]] if OPEN in self._controls else []
+        longest_first = sorted(self._controls, key=len, reverse=True)
+        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self.longest_token = max(map(len, self._backend.get_vocab()))
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._reader.decode(tokens, skip_special_tokens=True))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What one token stands for, which may be a part of a character."""
+        name = self._backend.id_to_token(token) or ""
+        if self._byte_level and all(character in _BYTES for character in name):
+            return bytes(_BYTES[character] for character in name)
+        if re.fullmatch("<0x[0-9A-F]{2}>", name):
+            return bytes.fromhex(name[3:5])
+        return name.replace("▁", " ").encode()
+
+    def encode_text(self, text: str) -> list[int]:
+        return _encode(self._literal, text)
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], tools: list[Any] | None = None) -> list[int]:
+        """Each message's content is a string, or a list of parts for a template that takes them."""
+        mark = secrets.token_hex(8)  # stands in for a typed control token while the template runs
+
+        def hide(value: Any) -> Any:
+            if isinstance(value, str):
+                return self._control.sub(lambda found: f"{mark}{found[0].encode().hex()}x", value)
+            if isinstance(value, Mapping):
+                return {hide(key): hide(item) for key, item in value.items()}
+            return [hide(item) for item in value] if isinstance(value, list | tuple) else value
+
+        try:
+            text = self._tokenizer.apply_chat_template(
+                hide(messages), tools=hide(tools or None), add_generation_prompt=True, tokenize=False
+            )
+        except TemplateError as error:
+            raise InvalidRequest(f"the model's chat template refuses these messages: {error}", "messages") from None
+        if mark not in text:
+            return _encode(self._backend, text)
+        tokens = []
+        for piece in self._control.split(text):
+            if piece in self._controls:
+                tokens.append(self._controls[piece])
+            else:
+                typed = re.sub(f"{mark}([0-9a-f]+)x", lambda found: bytes.fromhex(found[1]).decode(), piece)
+                tokens += _encode(self._literal, typed)
+        return tokens
+
+
+def _with_marks(tokenizer: Tokenizer, special: bool) -> Tokenizer:
+    """Checkpoints differ in whether the marks of tool calls count as special tokens."""
+    data = json.loads(tokenizer.to_str())
+    for token in data["added_tokens"]:
+        if token["content"] in MARKS:
+            token["special"] = special
+    return Tokenizer.from_str(json.dumps(data))
+
+
+def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
+    # Only the batch form lets go of the GIL, which the step loop needs meanwhile.
+    return list(tokenizer.encode_batch([text], add_special_tokens=False)[0].ids)

@@ -1,0 +1,306 @@
+"""A language model as a stage: prompt tokens in, text out."""
+
+import operator
+from collections.abc import Sequence
+from functools import partial
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from transformers import AutoTokenizer
+
+from omni.engine.autoregressive import AutoregressiveStage, Piece, Work
+from omni.engine.decoder import Decoder
+from omni.engine.kernels.choice import choose_kernels
+from omni.engine.plan import BLOCK_SIZE, Draw, Draws, Inputs
+from omni.engine.runner import ModelRunner, Prediction
+from omni.engine.sampler import Score, adjust, score
+from omni.engine.text.beams import BeamSearch, Pick
+from omni.engine.text.detokenizer import Detokenizer, Release
+from omni.engine.text.generation import Draft, Generation
+from omni.engine.text.prompt import ChatTokenizer
+from omni.engine.text.tool_calls import Call, CallSplitter
+from omni.engine.weights import Weights
+from omni.errors import InvalidRequest
+from omni.graph.protocol import StageContext, Task
+from omni.models import hub
+from omni.types.payload import Payload
+from omni.types.sampling import MAX_STOP_LENGTH, TextSampling
+
+
+class Thinker(AutoregressiveStage):
+    """Emits `architectures.THINKER_OUTPUTS`. A family's `prepare` makes the prompt and passes it to `begin`."""
+
+    default_max_tokens = 512
+    taps: tuple[int, ...] = ()
+    keeps_states = False  # whether `keep` fills `cache.states`
+
+    def __init__(
+        self, context: StageContext, folder: Path, config: Any, weights: Weights, **decoder_flags: bool
+    ) -> None:
+        """Takes all that is left of `weights`."""
+        kernels = choose_kernels(context)
+        self.table = weights.take("model.embed_tokens.weight")
+        tied = getattr(config, "tie_word_embeddings", False) and "lm_head.weight" not in weights
+        head = kernels.linear(self.table if tied else weights.take("lm_head.weight"))
+        decoder = Decoder(config, weights, kernels, "model.", **decoder_flags)
+        weights.check_all_used()
+        super().__init__(context, ModelRunner(context, decoder, head, self.table, self.taps, self.keeps_states))
+
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        # Multimodal checkpoints keep their template with the processor's files.
+        tokenizer.chat_template = hub.read_json(folder / "chat_template.json").get(
+            "chat_template", tokenizer.chat_template
+        )
+        self.tokenizer = ChatTokenizer(tokenizer)
+        self.context_length: int = config.max_position_embeddings
+        self.capacity = min(self.context_length, self.scheduler.capacity)
+        generation = hub.read_json(folder / "generation_config.json")
+        self.defaults = _sampling_defaults(generation)
+        sources = (generation.get("eos_token_id"), getattr(config, "eos_token_id", None), tokenizer.eos_token_id)
+        ends = next((ends for ends in sources if ends is not None), ())
+        self.end_tokens: list[int] = [ends] if isinstance(ends, int) else list(ends)
+        self.tokenizer.encode_chat([{"role": "user", "content": "Hello"}])  # compiles the template
+
+    def encode(self, task: Task, messages: Sequence[dict[str, Any]], tools: list[Any] | None) -> list[int]:
+        if not self.tokenizer.has_tools and (tools or any(map(_is_tool_turn, messages))):
+            problem = (
+                "this model's chat template has no tools in the <tool_call> form; leave out tools and tool messages"
+            )
+            raise InvalidRequest(problem, "tools", "unsupported_parameter")
+        parts = [part for turn in messages for part in _as_parts(turn["content"])]
+        self.check_characters(sum(len(part.get("text", "")) for part in parts) + len(str(tools)))
+        return self.tokenizer.encode_chat(messages, None if task.sampling.get("tool_choice") == "none" else tools)
+
+    def check_characters(self, count: int) -> None:
+        if count > self.context_length * self.tokenizer.longest_token:  # too long to be worth tokenising
+            raise self.too_long(f"the prompt has about {count} characters", "shorten it")
+
+    def begin(
+        self, task: Task, prompt: list[int], inputs: Payload, settings: type[TextSampling] = TextSampling
+    ) -> Generation:
+        """Check that prompt and replies fit, and set the task's state."""
+        chosen = settings(**self.defaults | task.sampling)
+        if chosen.n == 1 and len(replay := task.replay.get(0, [])) > len(chosen.forced_tokens):
+            winner = {"beam_width": 1, "max_tokens": len(replay), "min_tokens": 0} if chosen.beam_width > 1 else {}
+            chosen = chosen.model_copy(update={"forced_tokens": replay} | winner)
+        width = self._width(task, chosen)
+        fork = (len(prompt) - 1) // BLOCK_SIZE * BLOCK_SIZE  # each lane has the prompt's last block to itself
+        lane_rows = (self.scheduler.capacity - fork) // BLOCK_SIZE // width * BLOCK_SIZE
+        max_tokens = self._max_tokens(task, chosen, len(prompt), min(self.capacity, fork + lane_rows) - len(prompt))
+        if any(token >= len(self.table) for token in chosen.stop_token_ids):
+            raise InvalidRequest(f"stop_token_ids must be below {len(self.table)}", "stop_token_ids")
+        end_tokens = [*(() if chosen.ignore_eos else self.end_tokens), *chosen.stop_token_ids]
+        search = None
+        if chosen.beam_width > 1:
+            chosen = chosen.model_copy(update={"temperature": 0})  # whatever the defaults say
+            ends = partial(self._ends_beam, chosen.stop, end_tokens, max_tokens)
+            search = BeamSearch(width, chosen.length_penalty, len(end_tokens), ends)
+
+        has_tools = inputs.get("tools") or any(map(_is_tool_turn, inputs.get("messages", ())))
+        has_tools = has_tools or (self.tokenizer.has_tools and chosen.tool_choice == "none")
+
+        def draft() -> Draft:
+            detokenizer = Detokenizer(self.tokenizer.decode, chosen.stop)
+            return Draft(chosen, max_tokens, end_tokens, detokenizer, CallSplitter() if has_tools else None)
+
+        task.state = state = Generation(
+            limit=len(prompt) + max_tokens,
+            known=len(prompt) + len(chosen.forced_tokens),
+            fork=fork,
+            lanes={lane: [] for lane in range(width)} if width > 1 else {},
+            prompt=prompt,
+            settings=chosen,
+            max_tokens=max_tokens,
+            drafts=[draft() for _ in range(chosen.n)],
+            search=search,
+        )
+        if chosen.logprobs and chosen.forced_tokens:
+            state.reusable = len(prompt) - 1
+        return state
+
+    def _width(self, task: Task, chosen: TextSampling) -> int:
+        most = self.context.config.max_beam_width
+        for name in ("n", "beam_width"):
+            if getattr(chosen, name) > most:
+                raise InvalidRequest(
+                    f"{name} must be at most {most}; lower it or raise {task.stage}.max_beam_width", name
+                )
+        if 1 < chosen.beam_width < chosen.n:
+            raise InvalidRequest("n is how many of the beams to return, so it must be at most beam_width", "n")
+        if chosen.beam_width > 1 and chosen.forced_tokens:
+            raise InvalidRequest("beam search takes no forced reply; leave out one of them", "beam_width")
+        return max(chosen.n, chosen.beam_width)
+
+    def _max_tokens(self, task: Task, chosen: TextSampling, prompt: int, room: int) -> int:
+        forced, width = chosen.forced_tokens, max(chosen.n, chosen.beam_width)
+        asked = f"the prompt has {prompt} tokens" + (f", and {width} replies share the cache" if width > 1 else "")
+        wanted = min(self.default_max_tokens, self.capacity // 4) if chosen.keep_room and not chosen.max_tokens else 1
+        if room < wanted:
+            raise self.too_long(asked, "shorten it")
+        max_tokens = chosen.max_tokens or min(room, max(self.default_max_tokens, len(forced), chosen.min_tokens))
+        if max_tokens > room:
+            raise self.too_long(f"{asked} and max_tokens is {max_tokens}", f"lower max_tokens to {room}")
+        if chosen.min_tokens > max_tokens:
+            raise InvalidRequest(f"min_tokens must be at most {max_tokens}", f"sampling.{task.stage}.min_tokens")
+        if len(forced) > max_tokens or any(token >= len(self.table) for token in forced):
+            message = f"forced_tokens must be at most {max_tokens} ids below {len(self.table)}"
+            raise InvalidRequest(message, f"sampling.{task.stage}.forced_tokens")
+        return max_tokens
+
+    def _ends_beam(self, stops: Sequence[str], ends: list[int], max_tokens: int, tokens: Sequence[int]) -> bool:
+        tail = self.tokenizer.decode(list(tokens[-4 * MAX_STOP_LENGTH :])) if stops else ""
+        return tokens[-1] in ends or len(tokens) == max_tokens or any(stop in tail for stop in stops)
+
+    def too_long(self, problem: str, fix: str) -> InvalidRequest:
+        limit = f"the model's context is {self.context_length} tokens; {fix}"
+        if self.capacity < self.context_length:
+            limit = f"the KV cache holds {self.capacity} tokens; {fix} or raise {self.context.name}.kv_cache_mb"
+        return InvalidRequest(f"{problem}, but {limit}", "messages", "context_length_exceeded")
+
+    def open(self, task: Task) -> None:
+        task.state.content = partial(self.content, task.state)
+        self.scheduler.add(task.state)
+
+    def drop(self, task: Task) -> None:
+        super().drop(task)
+        del task.state.content  # a cycle, which would keep the request's media until the collector runs
+
+    def content(self, state: Generation, rows: range) -> bytes:
+        """What the prefix cache knows these rows by."""
+        return state.token_bytes(rows)
+
+    def lookup(self, tokens: Sequence[int]) -> Tensor:
+        return self.runner.lookup(np.array(tokens, np.int64))
+
+    def embed(self, work: Sequence[Work]) -> Inputs:
+        return Inputs(
+            np.array([token for task, rows, lane in work for token in task.state.tokens(rows, lane)], np.int64)
+        )
+
+    def draw(self, work: Work) -> Draw:
+        task, state, lane = work.task, work.task.state, work.lane
+        reply = state.reply(lane)
+        banned = state.drafts[0].end_tokens if len(reply) < state.settings.min_tokens else []
+        if state.settings.tool_choice == "none":
+            banned = banned + self.tokenizer.call_tokens
+        seed = task.seed_at(len(reply), lane) if lane else task.seed_at(len(reply))
+        return Draw(state.settings, seed, state.prompt, reply, banned)
+
+    def predict(self, pieces: Sequence[Piece], prediction: Prediction) -> list[list[Pick]]:
+        tokens, start, predicted = prediction.tokens.tolist(), 0, []  # one wait for the device, for all of them
+        for piece in pieces:
+            state, own = piece.task.state, slice(start, start := start + len(piece.lanes))
+            if state.search:
+                draws = Draws.of([self.draw(Work(piece.task, piece.rows, lane)) for lane in piece.lanes])
+                picks = state.search.candidates(adjust(prediction.logits[own].float().log_softmax(1), draws))
+            else:
+                picks = [self._pick(piece.task, *each) for each in zip(piece.lanes, tokens[own], strict=True)]
+            if state.settings.logprobs:
+                rows, top = dict(zip(piece.lanes, prediction.logits[own], strict=True)), state.settings.top_logprobs
+                picks = [pick._replace(score=score(rows[pick.lane], pick.token, top)) for pick in picks]
+            predicted.append(picks)
+        return predicted
+
+    def _pick(self, task: Task, lane: int, drawn: int) -> Pick:
+        """Lanes advance together, so a replay of several is followed token by token."""
+        replay, done = task.replay.get(lane, ()), len(task.state.reply(lane))
+        return Pick(lane, replay[done] if done < len(replay) else drawn)
+
+    def commit(self, piece: Piece, prediction: list[Pick] | None) -> None:
+        task, state = piece.task, piece.task.state
+        if state.settings.logprobs:
+            self._score_forced(piece)
+        if prediction is not None and not state.ended:
+            (self._extend_beams if state.search else self._extend_drafts)(task, prediction)
+            state.known = len(state.prompt) + len(state.reply(next(iter(state.lanes), 0)))
+        if self.hand_on(piece) and state.ended:
+            task.finish(
+                reason=state.drafts[0].ending,
+                prompt_tokens=len(state.prompt),
+                completion_tokens=sum(len(draft.tokens) for draft in state.drafts),
+                cached_tokens=state.cached_tokens,
+                choices=[(draft.ending, draft.cumulative_logprob) for draft in state.drafts],
+            )
+
+    def _score_forced(self, piece: Piece) -> None:
+        state: Generation = piece.task.state
+        for token in state.settings.forced_tokens[len(state.forced_scores) :]:
+            row = len(state.prompt) - 1 + len(state.forced_scores)  # the one that predicts it
+            if row not in piece.rows:
+                return
+            logits = self.runner.logits(piece.hidden[row - piece.rows.start][None])[0]
+            state.forced_scores.append(score(logits, token, state.settings.top_logprobs))
+
+    def _extend_drafts(self, task: Task, picks: list[Pick]) -> None:
+        state: Generation = task.state
+        for pick in picks:
+            draft = state.drafts[pick.lane]
+            forced = [] if draft.tokens else state.settings.forced_tokens
+            scores = state.forced_scores if forced and state.settings.logprobs else [None] * len(forced)
+            self._append(task, pick.lane, [*forced, pick.token], [*scores, pick.score])
+            if draft.ending and state.lanes:
+                self.scheduler.close_lane(state, pick.lane)
+
+    def _extend_beams(self, task: Task, picks: list[Pick]) -> None:
+        state, search = task.state, task.state.search
+        before, parents = search.live, search.advance(picks)
+        if parents is None:
+            # A talker that needs the winner's hidden states has them computed again, as for a forced reply.
+            state.search = None
+            for lane in list(state.lanes):
+                self.scheduler.close_lane(state, lane)
+            for choice, beam in enumerate(search.finished[: len(state.drafts)]):
+                self._append(task, choice, beam.tokens, beam.scores)
+            for draft in state.drafts:  # one that the search did not fill
+                draft.ending = draft.ending or "stop"
+            return
+        sources, targets = [], []
+        for lane, parent in enumerate(parents):
+            if parent != lane:  # the two lanes are alike up to where their tokens part
+                same = map(operator.eq, before[lane].tokens, before[parent].tokens)
+                alike = len(state.prompt) + sum(takewhile(bool, same))
+                sources += state.lanes[parent][(alike - state.fork) // BLOCK_SIZE :]
+                targets += state.lanes[lane][(alike - state.fork) // BLOCK_SIZE :]
+        if sources:
+            self.cache.copy(sources, targets)
+
+    def _append(self, task: Task, choice: int, tokens: Sequence[int], scores: Sequence[Score | None]) -> None:
+        state, draft = task.state, task.state.drafts[choice]
+        for token, scored in zip(tokens, scores, strict=True):
+            for at, made in enumerate(() if draft.ending else draft.append(token, scored)):
+                info = {"choice": choice, "prompt_tokens": len(state.prompt), "cached_tokens": state.cached_tokens}
+                if isinstance(made, Call):
+                    name = f"call_{task.seed_at(len(state.prompt), choice, len(draft.tokens), at):016x}"
+                    task.emit(text_info=info | {"call": {"id": name, **vars(made)}})
+                else:
+                    self.release(task, made, info)
+        task.journal[choice] += draft.tokens[len(task.journal[choice]) :]
+
+    def release(self, task: Task, release: Release, info: dict[str, Any]) -> None:
+        scores = task.state.drafts[info["choice"]].scores[release.start : release.start + len(release.tokens)]
+        logprobs = [[(token, self.tokenizer.token_bytes(token), value) for token, value in each] for each in scores]
+        plain = {"text": release.text, "tokens": [] if info["choice"] else release.tokens}
+        info |= {"tokens": release.tokens, "logprobs": logprobs}
+        task.emit(**{port: value for port, value in plain.items() if value}, text_info=info)
+
+    def hand_on(self, piece: Piece) -> bool:
+        """Send a talker what this piece gives it. False asks for more steps, up to the reply's last token."""
+        return True
+
+
+def _is_tool_turn(turn: dict[str, Any]) -> bool:
+    return turn["role"] == "tool" or "tool_calls" in turn
+
+
+def _as_parts(content: Any) -> Sequence[dict[str, Any]]:
+    return [{"text": content}] if isinstance(content, str) else content
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    """What transformers' `generate` would do with this checkpoint."""
+    defaults = {"temperature": 1.0, "top_k": 50} if generation.get("do_sample") else {}
+    names = ["repetition_penalty", *(["temperature", "top_k", "top_p"] if defaults else [])]
+    return defaults | {name: generation[name] for name in names if generation.get(name) is not None}

@@ -1,0 +1,66 @@
+"""Take tool calls out of a reply as it comes, so that no part of their markup is shown or spoken."""
+
+import json
+import re
+from dataclasses import dataclass, replace
+
+from omni.engine.text.detokenizer import Release
+
+OPEN, CLOSE = "<tool_call>", "</tool_call>"
+MARKS = (OPEN, CLOSE, "<tool_response>", "</tool_response>")
+_LOOSE_CALL = re.compile(r'\s*\{\s*"name"\s*:\s*"([\w.-]*)"\s*(?:,\s*"arguments"\s*:\s*)?')
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: str  # JSON, unless the model wrote something else or was cut off
+
+
+class CallSplitter:
+    """A token that is partly markup gives up its text and is itself withheld. Blank tokens beside a call go with it."""
+
+    def __init__(self) -> None:
+        self._held: list[Release] = []  # blank, or perhaps the start of markup
+        self._body: str | None = None  # of the open call
+        self._after_call = False
+
+    def push(self, release: Release) -> list[Release | Call]:
+        if self._body is not None:
+            body, closed, rest = (self._body + release.text).partition(CLOSE)
+            self._body, self._after_call = None if closed else body, True
+            return [_parse(body), *self.push(Release([], rest))] if closed else []
+        if release.text in MARKS[1:] or (self._after_call and not release.text.strip()):
+            return []
+        self._after_call = False
+        self._held.append(release)
+        text = "".join(piece.text for piece in self._held)
+        before, opened, rest = text.partition(OPEN)
+        if not opened:
+            before = text[: next((at for at in range(len(text)) if OPEN.startswith(text[at:])), len(text))]
+        out: list[Release | Call] = []
+        while before.strip() and before.startswith(self._held[0].text):
+            before = before[len(self._held[0].text) :]
+            out.append(self._held.pop(0))
+        if not opened:
+            return out
+        if before.strip():
+            out.append(replace(self._held[0], tokens=[], text=before))
+        self._held, self._body = [], ""
+        return out + self.push(Release([], rest))
+
+    def flush(self) -> list[Release | Call]:
+        held, body, self._held, self._body = self._held, self._body, [], None
+        return [*held] if body is None else [_parse(body)]
+
+
+def _parse(body: str) -> Call:
+    try:
+        call = json.loads(body)
+        name, arguments = call["name"], call.get("arguments", {})
+        arguments = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        (name + arguments).encode()  # raises unless both are text, with no lone surrogate
+        return Call(name, arguments)
+    except (ValueError, KeyError, TypeError, RecursionError):
+        loose = _LOOSE_CALL.match(body)
+        return Call(loose[1], body[loose.end() :].strip()) if loose else Call("", body.strip())

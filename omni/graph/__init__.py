@@ -1,0 +1,1 @@
+"""Stages, and the graphs that join them."""

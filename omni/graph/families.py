@@ -1,0 +1,114 @@
+"""Find the graph that MODEL names, and check the config against it."""
+
+import importlib
+import importlib.machinery
+import inspect
+import os
+import sys
+from collections.abc import Iterable
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from typing import Any
+
+from omni.config import PLACEMENT_KEYS, Config
+from omni.errors import ConfigError, InvalidRequest, quote
+from omni.graph.graph import Graph
+from omni.models import hub
+from omni.runtime.front.admission import merge_sampling, resolve_voice
+from omni.types.request import Request
+
+GROUP = "omni.families"  # each entry is a Graph, or a function from a Config to one
+PACKAGES = ("omni", "stages", "deployments")
+
+user_folders: list[str] = []
+
+
+def build_graph(config: Config) -> Graph:
+    found = _find(config.model)
+    graph = found(config) if _takes_one_argument(found) else found
+    if not isinstance(graph, Graph):
+        raise ConfigError(f"{config.model} must be an omni.Graph, or a function from the config to one")
+    check_config(graph, config)
+    return graph
+
+
+def _takes_one_argument(found: Any) -> bool:
+    try:
+        inspect.signature(found).bind(None)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _find(model: str) -> Any:
+    families = {entry.name: entry for entry in entry_points(group=GROUP)}
+    if model in families:
+        return _load(families[model])
+    if ":" in model and not os.path.isdir(model):
+        return import_attribute(model)
+    if "/" not in model and not os.path.isdir(model):
+        raise ConfigError(
+            f"unknown model {quote(model)}; give lite, echo, a hub id, a folder, a YAML file or module:attribute"
+        )
+    model_type = hub.read_config(model).get("model_type")
+    if model_type not in families:
+        supported = ", ".join(sorted(families.keys() - {"lite", "echo"}))
+        raise ConfigError(f"{model} has the architecture {quote(model_type)}; those supported are: {supported}")
+    return _load(families[model_type])
+
+
+def _load(entry: EntryPoint) -> Any:
+    if entry.module.startswith("stages."):
+        loaded = getattr(sys.modules.get("stages"), "__file__", None)
+        if clash := (loaded if loaded and not _is_ours(loaded) else shadowing_file(sys.path, ["stages"])):
+            raise ConfigError(f"{clash} hides ray-omni's own `stages` package; rename it, or run from another folder")
+    return entry.load()
+
+
+def shadowing_file(folders: Iterable[str], packages: Iterable[str] = PACKAGES) -> str | None:
+    """A user's module that an import from `folders` would find in place of one of our packages."""
+    for package in packages:
+        spec = importlib.machinery.PathFinder.find_spec(package, list(folders))
+        if spec and spec.origin and not _is_ours(spec.origin):
+            return spec.origin
+    return None
+
+
+def _is_ours(file: str) -> bool:
+    return Path(file).resolve().parent.parent == Path(__file__).resolve().parents[2]
+
+
+def search_in(folders: Iterable[str]) -> None:
+    """Let `module:attribute` be found in these, here and in the processes that this one starts stages in."""
+    for folder in folders:
+        user_folders.extend({folder} - set(user_folders))
+        sys.path.extend({folder} - set(sys.path))  # last, so that it hides nothing
+
+
+def import_attribute(model: str) -> Any:
+    module, _, attribute = model.partition(":")
+    package = module.partition(".")[0]
+    if package in PACKAGES and (clash := shadowing_file([os.getcwd()], [package])):
+        raise ConfigError(f"{clash} has the name of ray-omni's own `{package}` package; rename it")
+    search_in([os.getcwd()])
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise ConfigError(f"cannot load {quote(model)} as module:attribute: {error}") from error
+
+
+def check_config(graph: Graph, config: Config) -> None:
+    for name, stage in config.stages.items():
+        if name not in graph.stages:
+            raise ConfigError(f"{config.served_name} has no stage {quote(name)}; it has: {', '.join(graph.stages)}")
+        allowed = PLACEMENT_KEYS | graph.stages[name].settings
+        for key in stage.model_fields_set - allowed:
+            raise ConfigError(f"stage {name} has no setting {key}; it has: {', '.join(sorted(allowed))}")
+        if "seed" in stage.sampling:
+            raise ConfigError(f"a seed belongs to a request, so that its reply can be replayed; remove {name}'s")
+    try:
+        merge_sampling(Request(), graph, config)
+        for voice in (None, *config.voices):
+            resolve_voice(voice, graph, config)
+    except InvalidRequest as error:
+        raise ConfigError(f"bad configuration: {error}") from None

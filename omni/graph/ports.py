@@ -1,0 +1,87 @@
+"""The declared type of a stage's input or output."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from omni.errors import ConfigError, quote
+from omni.types.payload import is_tensor
+
+# A thinker's output beside `text`: its tokens, log-probabilities and tool calls. It goes where the caller's text goes.
+TEXT_INFO = "text_info"
+
+_PYTHON_TYPES: dict[str, type] = {"any": object, "text": str, "bytes": bytes, "list": list, "dict": dict}
+_DTYPE_STEMS = ("bool", "int", "uint", "float", "bfloat", "complex")
+
+
+@dataclass(frozen=True)
+class Port:
+    """`type` is any, text, bytes, list, dict, audio, tensor, or a dtype such as float32.
+
+    An audio value is a dict: `samples` (1-D float32 array), `sample_rate` and, optionally, `text_end`.
+    Tensor ports take torch tensors and NumPy arrays alike. In `shape`, -1 stands for any length.
+    With a shape, `bytes` is a tensor too: a NumPy array of dtype object that holds byte strings.
+    """
+
+    type: str = "any"
+    shape: tuple[int, ...] | None = None
+    optional: bool = False
+
+    def __post_init__(self) -> None:
+        if not (self._is_tensor or self.type in _PYTHON_TYPES or self.type == "audio"):
+            known = ", ".join([*_PYTHON_TYPES, "audio", "tensor"])
+            raise ConfigError(f"unknown port type {quote(self.type)}; use {known} or a dtype such as float32")
+        if self.shape is not None and not self._is_tensor:
+            raise ConfigError(f"a {self.type} port has no shape; remove it or name a dtype")
+        if self.shape is not None:
+            if not (isinstance(self.shape, list | tuple) and all(isinstance(n, int) and n >= -1 for n in self.shape)):
+                raise ConfigError(f"a port's shape is a tuple of lengths, with -1 for any, not {quote(self.shape)}")
+            object.__setattr__(self, "shape", tuple(self.shape))
+
+    def __str__(self) -> str:
+        return self.type if self.shape is None else f"{self.type} {list(self.shape)}"
+
+    @property
+    def _is_tensor(self) -> bool:
+        return (
+            self.shape is not None
+            if self.type == "bytes"
+            else self.type == "tensor" or self.type.startswith(_DTYPE_STEMS)
+        )
+
+    def accepts(self, other: "Port") -> bool:
+        """Whether some value fits both ports. Each value is checked again when it is sent."""
+        if "any" in (self.type, other.type):
+            return True
+        if not (self._is_tensor and other._is_tensor):
+            return self.type == other.type and self._is_tensor == other._is_tensor
+        if self.type != other.type and "tensor" not in (self.type, other.type):
+            return False
+        if self.shape is None or other.shape is None:
+            return True
+        pairs = zip(self.shape, other.shape, strict=False)
+        return len(self.shape) == len(other.shape) and all(a == b or -1 in (a, b) for a, b in pairs)
+
+    def check(self, name: str, value: Any) -> None:
+        found = type(value).__name__
+        if self.type in _PYTHON_TYPES and not self._is_tensor:
+            fits = isinstance(value, _PYTHON_TYPES[self.type])
+            if fits and self.type == "text":
+                value.encode()  # raises for a lone surrogate
+        elif self.type == "audio":
+            fits = isinstance(value, dict) and isinstance(value.get("sample_rate"), int)
+            if fits:
+                Port("float32", (-1,)).check(f"{name}.samples", value.get("samples"))
+        elif isinstance(value, np.ndarray | np.generic) or is_tensor(value):
+            dtype = str(value.dtype).removeprefix("torch.")
+            dtype = "bytes" if dtype == "object" or dtype.startswith("|S") else dtype
+            actual = Port(dtype if dtype.startswith(_DTYPE_STEMS) else "tensor", tuple(value.shape))
+            fits, found = (
+                self.type in ("tensor", dtype) and self.accepts(actual),
+                f"{dtype} {list(value.shape)}",
+            )
+        else:
+            fits = False
+        if not fits:
+            raise TypeError(f"{quote(name)} must be {self}, not {found}")

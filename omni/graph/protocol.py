@@ -1,0 +1,176 @@
+"""The stage protocol. A stage knows nothing of Ray, threads or its neighbours."""
+
+import hashlib
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from omni.config import StageConfig
+from omni.errors import quote
+from omni.graph import queues
+from omni.graph.ports import Port
+from omni.types.events import Usage
+from omni.types.payload import Payload, pack
+from omni.types.sampling import Sampling
+
+CRITICAL, URGENT, ORDINARY, YIELDING = 2, 1, 0, -1
+
+
+@dataclass(frozen=True)
+class StageContext:
+    name: str
+    config: StageConfig
+    threads: int
+    gpu_share: float  # the part of a GPU that placement gave this stage; 0 on the CPU
+    gpu_index: int = 0
+    size: int = 0  # bytes of weights, as the stage's spec has it
+
+    @property
+    def device(self) -> str:
+        if not self.gpu_share:
+            return "cpu"
+        import torch
+
+        # Ray hands out whatever GPUs it was told of, so torch has the last word.
+        return f"cuda:{self.gpu_index}" if torch.cuda.is_available() else "cpu"
+
+
+@dataclass(eq=False)
+class Task:
+    """One request inside one stage."""
+
+    id: str
+    stage: str
+    seed: int
+    voice: str | None
+    sampling: dict[str, Any]  # only what the config or the request set
+    wanted: frozenset[str]  # the outputs that somebody is waiting for
+    declared: Mapping[str, Port]
+    inbox: deque[Payload] = field(default_factory=deque)
+    input_ended: bool = False
+    state: Any = None  # the stage's own
+    priority: int = ORDINARY  # kept up to date by the front, which knows what each listener has left to hear
+    crowded: bool = False  # whether this stage's threads take cores that other stages need
+    feeds: bool = False  # whether another stage works on its output meanwhile
+    # By lane. A stage whose choices might come out differently a second time appends them to `journal` as it emits.
+    # After a failure the request starts over with them in `replay`, which the stage must then follow.
+    journal: defaultdict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
+    replay: Mapping[int, list[int]] = field(default_factory=dict)
+    # What the running step has produced. The host sends it if the step succeeds, and discards it if not.
+    emitted: list[Payload] = field(default_factory=list)
+    outcome: dict[str, Any] | BaseException | None = None
+    # Tells the host that there is something to send, so that it need not look at every task after a step.
+    _notify: Callable[["Task"], object] | None = field(default=None, init=False, repr=False)
+
+    @property
+    def can_wait(self) -> bool:
+        """Whether a step for it alone would slow urgent work in another stage."""
+        return self.crowded and self.priority == YIELDING
+
+    def emit(self, /, **values: Any) -> None:
+        """Send one chunk. Its arrays and tensors must not change until the step returns."""
+        for name, value in values.items():
+            if name not in self.declared:
+                raise TypeError(f"{quote(name)} is not a declared output; those are: {', '.join(self.declared)}")
+            self.declared[name].check(name, value)
+        self.emitted.append(pack({name: value for name, value in values.items() if name in self.wanted}))
+        self._touch()
+
+    def finish(
+        self,
+        *,
+        reason: str = "stop",
+        prompt_tokens: int = 0,
+        completion_tokens: int = 0,
+        cached_tokens: int = 0,
+        choices: Sequence[tuple[str, float | None]] = (),
+    ) -> None:
+        """All but `reason` count only in the thinker. `choices` has each reply's reason and log-probability."""
+        usage = Usage(prompt_tokens, completion_tokens, cached_tokens)
+        self.outcome = {"reason": reason, "usage": usage, "choices": choices}
+        self._touch()
+
+    def fail(self, error: BaseException) -> None:
+        """End this request with an error, and leave the rest of the batch alone."""
+        self.outcome = error
+        self._touch()
+
+    def _touch(self) -> None:
+        if self._notify:
+            self._notify(self)
+
+    def seed_at(self, *position: int) -> int:
+        """A seed that depends on the request's seed, the stage and `position` alone, so replies replay."""
+        digest = hashlib.blake2b(repr((self.seed, self.stage, position)).encode(), digest_size=8).digest()
+        return int.from_bytes(digest) >> 1
+
+
+class Stage:
+    """Load and warm up in `__init__`. All methods but `prepare` run on one thread."""
+
+    max_batch = 1
+
+    def __init__(self, context: StageContext) -> None:
+        self.context = context
+
+    def prepare(self, task: Task, inputs: Payload) -> Payload:
+        """Check and convert a request's whole input, off the step loop; raise InvalidRequest to refuse it.
+
+        A stage that overrides this sees a request only once all of its input has come, as one payload.
+        """
+        return inputs
+
+    def open(self, task: Task) -> None:
+        """Set up `task.state`."""
+
+    def receive(self, task: Task, payload: Payload) -> None:
+        task.inbox.append(payload)
+
+    def ready(self, task: Task) -> bool:
+        """Whether a step would get anywhere with this task.
+
+        After a no it is asked again when the task has input, before the stage falls idle, and every 0.1 s.
+        """
+        return bool(task.inbox) or task.input_ended
+
+    def schedule(self, tasks: Sequence[Task]) -> list[Task]:
+        """Choose the next batch from `tasks`, which come by priority and then longest-waiting first.
+
+        `tasks` is a read-only view of all open tasks, which changes between calls.
+        """
+        batch = list(islice(queues.ready(tasks, self.ready), self.max_batch))
+        if not batch and type(self).ready is not Stage.ready:  # it may hang on another task, and there is time to ask
+            batch = list(islice(queues.ready(tasks, self.ready, thorough=True), self.max_batch))
+        return [] if all(task.can_wait for task in batch) else batch
+
+    def step(self, batch: Sequence[Task]) -> None:
+        """Do a bounded piece of work, calling `emit` and `finish` on the tasks.
+
+        Change a task's state only after all that can raise: a failed batch is retried task by task.
+        """
+        raise NotImplementedError
+
+    def drop(self, task: Task) -> None:
+        """Free what the task holds. Called once for each opened task, however it ended."""
+
+    def stats(self) -> dict[str, Any]:
+        """Extra fields for /stats. `queued` and `paused` count open tasks that wait for room."""
+        return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageSpec:
+    """A stage as the graph sees it. It is cheap: only `load` touches weights."""
+
+    name: str
+    load: Callable[[StageContext], Stage]
+    inputs: Mapping[str, Port]
+    outputs: Mapping[str, Port]
+    sampling: type[Sampling] = Sampling  # what a request may set
+    settings: frozenset[str] = frozenset()  # the keys of StageConfig it reads, beside those of placement
+    checks_prompt: bool = False  # it may refuse its first chunk, so the caller's acceptance waits for that too
+    cores: float = 1.0  # the part of the machine's cores that its threads use by default
+    size: int = 0  # bytes of weights; a stage with none gets no GPU unless the config asks
+    fetch: Callable[[], object] | None = None  # downloads; runs first, where the user can see progress

@@ -1,0 +1,39 @@
+"""Which checkpoints the decoder can run, judged from config.json alone, and what their stages declare."""
+
+from typing import Any
+
+from omni.errors import ConfigError, quote
+from omni.graph.ports import TEXT_INFO, Port
+
+ENGINE_SETTINGS = frozenset(
+    {"model", "revision", "dtype", "kernels"}
+    | {"kv_cache_mb", "max_batch", "prefill_chunk", "scheduler_policy", "prefix_cache"}
+)
+THINKER_SETTINGS = ENGINE_SETTINGS | {"max_beam_width"}
+THINKER_OUTPUTS = {"text": Port("text"), "tokens": Port("list"), TEXT_INFO: Port("dict")}
+
+SUPPORTED = ("llama", "qwen2", "qwen3")
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with a sequence's length
+
+
+def check_supported(model: str, config: dict[str, Any]) -> None:
+    if config.get("model_type") not in SUPPORTED:
+        found = quote(config.get("model_type"))
+        raise ConfigError(f"{model} has the architecture {found}; those supported are: {', '.join(SUPPORTED)}")
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    for feature, present in {
+        "quantised weights": config.get("quantization_config"),
+        "sliding-window attention": config.get("use_sliding_window"),
+        f"the activation {quote(config.get('hidden_act'))}": config.get("hidden_act", "silu") != "silu",
+        f"the RoPE type {quote(rope_type)}": rope_type not in _ROPE_TYPES,
+    }.items():
+        if present:
+            raise ConfigError(f"{model} uses {feature}, which the decoder lacks; choose a checkpoint without")
+
+
+def weight_bytes(config: dict[str, Any]) -> int:
+    """An estimate, at two bytes a parameter."""
+    width = config.get("hidden_size", 4096)
+    layer = 3 * width * (width + config.get("intermediate_size", 4 * width))
+    return int(2 * (config.get("num_hidden_layers", 32) * layer + config.get("vocab_size", 32_000) * width))

@@ -1,0 +1,208 @@
+"""One running request at the front: turns what its stages send into events."""
+
+import itertools
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any
+
+from omni.client.stream import Mailbox
+from omni.graph.ports import TEXT_INFO
+from omni.runtime.front.admission import THINKER
+from omni.runtime.messages import (
+    FRONT,
+    Accepted,
+    Address,
+    Chunk,
+    Fed,
+    Finished,
+    Job,
+    Journal,
+    Message,
+    Tapped,
+    extend_journal,
+)
+from omni.types import payload
+from omni.types.events import (
+    AudioDelta,
+    Done,
+    Ending,
+    Event,
+    Logprob,
+    Tap,
+    TensorDelta,
+    TextDelta,
+    Timings,
+    ToolCall,
+    Transcript,
+    Usage,
+)
+from omni.types.trace import MAX_SPANS, Span, Trace
+
+EVENT_BYTES = 200  # what an event takes beside its content
+PLAYER_BUFFER_SECONDS = 0.2  # of the player that underruns are counted for
+
+
+class Flight:
+    """What the router keeps of any request. A controller's has no stages of its own."""
+
+    def __init__(self, request_id: str, timeout: float, nested: bool = False) -> None:
+        self.id = request_id
+        self.timeout = timeout
+        self.nested = nested  # a controller's task, which its request has made room for
+        self.attempt = -1  # while it is in no stage
+        self.mailbox = Mailbox()
+        self.started = time.monotonic()
+        self.unfinished: set[Address] = set()
+        self.on_abort: Callable[[], object] = lambda: None
+
+
+class StageFlight(Flight):
+    """It may be started again. A replay makes all of the reply anew, and what the caller has had is left out."""
+
+    def __init__(
+        self, request_id: str, timeout: float, job: Job, inputs: list[payload.Payload], nested: bool, live: bool
+    ) -> None:
+        super().__init__(request_id, timeout, nested)
+        self.live = live
+        self.speaks = "audio" in job.route.outputs.values()
+        self.job = job
+        self.inputs = inputs
+        self._epoch = time.time()
+        self._spans: list[Span] = []
+        self.prefixes: list[int] = []
+        self.resumes = 0
+        self.crashes: Counter[str] = Counter()  # of the stages that it was in
+        self.blocked_since: float | None = None  # by a stage with no replica ready
+        self.first: dict[str, float] = {}  # output -> seconds to its first event
+        self.audio_seconds = 0.0
+        self.underruns = 0
+        self.playing_until: float | None = None  # when a player that began at the first sound runs dry
+        self._journal: Journal = {}
+        self._fed: set[tuple[str, str]] = set()
+        self._delivered: Counter[Hashable] = Counter()  # by output: samples, characters or pieces
+        self._index = itertools.count()
+
+    @property
+    def suspected(self) -> set[str]:
+        """The stages in which it must run alone, to show whether it is what kills them."""
+        return {stage for stage, count in self.crashes.items() if count >= 2}
+
+    @property
+    def catching_up(self) -> bool:
+        """Whether a replay is still making speech that the caller has had."""
+        return self._made["audio"] < self._delivered["audio"]
+
+    def start(self, attempt: int, replicas: dict[str, int], watched: bool) -> list[tuple[Address, Chunk]]:
+        replay = {key: list(values) for key, values in self._journal.items()}
+        self.attempt, self.job = attempt, replace(self.job, replicas=replicas, watched=watched, replay=replay)
+        self.unfinished = {Address(*pair) for pair in replicas.items()}
+        self._unaccepted = set(self.job.route.gates)
+        self._summaries: dict[str, dict[str, Any]] = {}
+        self._made: Counter[Hashable] = Counter()
+        self._fed, self.heard_at = set(), time.monotonic()
+        sends = []
+        for name, ports in self.job.route.targets(FRONT).items():
+            for offset, values in enumerate(self.inputs):
+                own, last = {port: values[port] for port in ports & values.keys()}, offset + 1 == len(self.inputs)
+                chunk = Chunk(self.id, attempt, FRONT, offset, own, last, None if offset else self.job, (), time.time())
+                sends.append((Address(name, replicas[name]), chunk))
+        return sends
+
+    def needs(self, address: Address) -> bool:
+        """Also once that stage has finished, while its last chunks may still be on their way."""
+        waiting = {each.stage for each in self.unfinished}
+        unfed = {target for target in self.job.route.targets(address.stage) if (address.stage, target) not in self._fed}
+        uses = self.attempt >= 0 and self.job.replicas.get(address.stage) == address.replica
+        return uses and bool(waiting & {address.stage, *unfed})
+
+    def take(self, message: Message) -> None:
+        self.heard_at = time.monotonic()
+        if isinstance(message, Chunk):
+            extend_journal(self._journal, message.journal)
+            values = dict(message.payload)
+            if self.job.traced and len(self._spans) < MAX_SPANS:
+                self._spans.append(Span("front", "handoff", message.sent_at, time.time(), payload.size(values)))
+            if (info := values.pop(TEXT_INFO, None)) is not None:
+                text = values.pop("text", "")
+                if not self._repeated((TEXT_INFO, info["choice"]), 1):
+                    self.mailbox.put(self._said(text, info), len(text) + payload.size(info) + EVENT_BYTES)
+            for port, value in values.items():
+                if event := self._event(self.job.route.outputs[message.source, port], payload.unpack(value)):
+                    self.mailbox.put(event, payload.size(value) + EVENT_BYTES)
+        elif isinstance(message, Fed):
+            self._fed.add((message.source, message.target))
+        elif isinstance(message, Tapped):
+            if not self._repeated(message.edge, 1):
+                tap = Tap(*self._head(message.edge), message.edge, payload.unpack(message.payload))
+                self.mailbox.put(tap, payload.size(message.payload) + EVENT_BYTES)
+        elif isinstance(message, Accepted):
+            self._unaccepted.discard(message.source)
+            if not self._unaccepted:
+                self.mailbox.accept()
+        elif isinstance(message, Finished):
+            self._summaries[message.source] = message.summary
+            self._spans += message.summary["spans"]
+            self.unfinished.discard(Address(message.source, self.job.replicas[message.source]))
+
+    def _head(self, name: str) -> tuple[str, int]:
+        self.first.setdefault(name, time.monotonic() - self.started)
+        return self.id, next(self._index)
+
+    def _said(self, text: str, info: dict[str, Any]) -> Event:
+        self.mailbox.usage = Usage(info["prompt_tokens"], 0, info["cached_tokens"])
+        if "call" in info:
+            return ToolCall(*self._head("call"), **info["call"], choice=info["choice"])
+        scores = ([Logprob(*each) for each in score] for score in info["logprobs"])
+        logprobs = tuple(replace(chosen, top=tuple(top)) for chosen, *top in scores)
+        return TextDelta(*self._head("text"), text, tuple(info["tokens"]), logprobs, info["choice"])
+
+    def _repeated(self, output: Hashable, length: int) -> int:
+        """How much of this piece, from its start, the caller has had."""
+        start = self._made[output]
+        self._made[output] += length
+        had, self._delivered[output] = self._delivered[output], max(self._delivered[output], start + length)
+        return min(length, had - start)
+
+    def _event(self, name: str, value: Any) -> Event | None:
+        if name == "text" and isinstance(value, str):
+            repeated = self._repeated(name, len(value))
+            return TextDelta(*self._head(name), value[repeated:]) if repeated < len(value) else None
+        if name == "audio" and isinstance(value, dict) and value.keys() >= {"samples", "sample_rate"}:
+            samples, offset = value["samples"], self._delivered[name]
+            samples = samples.detach().numpy() if payload.is_tensor(samples) else samples
+            samples = samples[self._repeated(name, len(samples)) :]
+            if not len(samples):
+                return None
+            self._play(len(samples) / value["sample_rate"])
+            return AudioDelta(*self._head(name), samples, value["sample_rate"], offset, value.get("text_end", 0))
+        if name == "transcript" and isinstance(value, str):
+            return None if self._repeated((name,), 1) else Transcript(*self._head(name), value)
+        # What `join` would concatenate is counted by its rows, since a replay may cut it elsewhere.
+        rows = len(value) if isinstance(value, str | bytes | list) or getattr(value, "ndim", None) else 0
+        repeated = self._repeated((name, bool(rows)), rows or 1)
+        if repeated == (rows or 1):
+            return None
+        return TensorDelta(*self._head(name), name, value[repeated:] if repeated else value)
+
+    def _play(self, seconds: float) -> None:
+        now = time.monotonic()
+        if self.playing_until is None or now > self.playing_until:
+            self.underruns += self.live and self.playing_until is not None
+            self.playing_until = now + PLAYER_BUFFER_SECONDS
+        self.playing_until += seconds
+        self.audio_seconds += seconds
+
+    def done(self) -> Done:
+        thinker = self._summaries.get(THINKER, {})
+        reasons = (self._summaries[name]["reason"] for name in self.job.route.stages)
+        timings = Timings(self.first.get("text"), self.first.get("audio"), time.monotonic() - self.started)
+        reason = next((reason for reason in reasons if reason != "stop"), "stop")
+        endings = tuple(Ending(*ending) for ending in thinker.get("choices", ()))
+        usage, trace = thinker.get("usage", Usage()), self._trace() if self.job.traced else None
+        return Done(self.id, next(self._index), reason, usage, timings, self.job.seed, endings, trace)
+
+    def _trace(self) -> Trace:
+        spans = (span._replace(start=span.start - self._epoch, end=span.end - self._epoch) for span in self._spans)
+        return Trace(self.id, tuple(sorted(spans, key=lambda span: span.start)))

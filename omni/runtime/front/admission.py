@@ -1,0 +1,211 @@
+"""Check a request against a pipeline, without any model, and turn it into stage inputs."""
+
+import contextlib
+import json
+import secrets
+from collections.abc import Collection
+from typing import Any
+
+from pydantic import ValidationError
+
+from omni.config import Config
+from omni.errors import InvalidRequest, explain, quote
+from omni.graph.graph import Graph
+from omni.runtime.messages import FRONT, Job, Route
+from omni.types import payload
+from omni.types.payload import Payload
+from omni.types.request import MEDIA_INPUTS, Request, Turn
+from omni.types.sampling import TextSampling
+
+THINKER = "thinker"  # the stage that plain sampling fields and `usage` refer to
+PLAIN_FIELDS = (Request.model_fields.keys() & TextSampling.model_fields.keys()) - {"seed"}
+_ASKS_NOTHING: dict[str, list[Any]] = {
+    "n": [1],
+    "beam_width": [1],
+    "logprobs": [False],
+    "top_logprobs": [0],
+    "tool_choice": ["auto", "none"],
+    "parallel_tool_calls": [True, False],
+}
+_STOCK_VOICES = frozenset(
+    ["default", "alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage",
+     "shimmer", "verse"]
+)  # fmt: skip
+
+
+def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, list[Payload]]:
+    """The job, with no replicas chosen yet, and its packed inputs, chunk by chunk."""
+    route, chunks = _alone(request, graph) if request.stage or request.chunks else _through(request, graph, config)
+    for name in _effective(_plain_sampling(request)) if THINKER not in route.stages else ():
+        raise InvalidRequest(f"{name} is meant for a thinker, and this request uses none; leave it out", name)
+    if payload.size(chunks) > (most := config.limits.max_input_mb) * 2**20:
+        raise InvalidRequest(f"the request is over {most:g} MB; send less or raise limits.max_input_mb")
+    sampling = merge_sampling(request, graph, config)
+    for name in route.stages:
+        _check_choices(sampling[name], own_sampling(request).get(name, {}), route.targets(name).keys() - {FRONT})
+    edges = {f"{source}->{target}": (source, target) for source, target in route.edges if FRONT not in (source, target)}
+    for name in set(request.taps) - edges.keys():
+        raise InvalidRequest(f"this request has no edge {quote(name)}; it has: {', '.join(edges) or 'none'}", "taps")
+    taps, voice = frozenset(edges[name] for name in request.taps), resolve_voice(request.voice, graph, config)
+    return Job(draw_seed(request), voice, sampling, route, {}, taps=taps, traced=request.trace), chunks
+
+
+def _alone(request: Request, graph: Graph) -> tuple[Route, list[Payload]]:
+    if not (request.stage and request.chunks) or request.messages or request.inputs:
+        raise InvalidRequest("stage and chunks go together, in place of messages and inputs", "stage")
+    route, ports = graph.route_alone(request.stage, request.modalities), graph.stages[request.stage].inputs
+    given = {name for chunk in request.chunks for name in chunk}
+    for name in given - ports.keys():
+        raise InvalidRequest(
+            f"stage {request.stage} has no input {quote(name)}; it takes: {', '.join(ports)}", "chunks"
+        )
+    for name in {name for name, port in ports.items() if not port.optional} - given:
+        raise InvalidRequest(f"stage {request.stage} needs the input {quote(name)}", "chunks")
+    try:
+        for chunk in request.chunks:
+            for name, value in chunk.items():
+                ports[name].check(name, value)
+        return route, payload.pack(request.chunks)
+    except (TypeError, UnicodeError) as error:
+        raise InvalidRequest(f"input {error}", "chunks") from None
+
+
+def _through(request: Request, graph: Graph, config: Config) -> tuple[Route, list[Payload]]:
+    inputs = _chat_inputs(request, graph, config) if request.messages else {}
+    for name, value in request.inputs.items():
+        if name in inputs:
+            raise InvalidRequest(f"inputs.{name} is already given by messages; send one of them", "inputs")
+        if name not in graph.inputs:
+            known = ", ".join(graph.inputs)
+            raise InvalidRequest(f"this pipeline has no input {quote(name)}; it takes: {known}", "inputs")
+        inputs[name] = value
+    if request.tools and not request.messages:
+        raise InvalidRequest("tools need messages; add those or leave out tools", "tools")
+    if not inputs:
+        raise InvalidRequest("the request is empty; give it messages or inputs", "messages")
+
+    wanted = request.modalities
+    if wanted and "clips" in inputs and "transcript" in graph.outputs:
+        wanted = [*wanted, "transcript"]  # it is made anyway
+    route = graph.route(inputs, wanted)
+    return route, [_checked_inputs(inputs, graph, route)]
+
+
+def draw_seed(request: Request) -> int:
+    return secrets.randbits(52) if request.seed is None else request.seed  # 52 bits survive JSON
+
+
+def _check_choices(merged: dict[str, Any], own: dict[str, Any], followers: set[str]) -> None:
+    if merged.get("n", 1) > 1 and followers:
+        problem = f"n above 1 gives several texts, and stage {min(followers)} takes one"
+        raise InvalidRequest(f'{problem}; ask for modalities ["text"], or leave out n', "n")
+    if merged.get("beam_width", 1) > 1 and own.get("temperature"):
+        raise InvalidRequest("beam search does not sample; leave out temperature or beam_width", "temperature")
+
+
+def _chat_inputs(request: Request, graph: Graph, config: Config) -> Payload:
+    """`messages` with a bare {"type": KIND} for each media part, and the media in lists of their own."""
+    if "messages" not in graph.inputs:
+        raise InvalidRequest(f"this pipeline takes no messages, but inputs: {', '.join(graph.inputs)}", "messages")
+    last = request.messages[-1]
+    if last.role != "tool" and not any(part["type"] != "text" or part["text"].strip() for part in last.content):
+        raise InvalidRequest("the last message is empty; give it text or audio", "messages")
+    inputs: Payload = {"messages": []}
+    if request.tools:
+        inputs["tools"] = [tool.model_dump(exclude_none=True) for tool in request.tools]
+    if "tools" not in graph.inputs and (
+        request.tools or any(t.tool_calls or t.role == "tool" for t in request.messages)
+    ):
+        raise InvalidRequest(f"{config.served_name} takes no tools; leave them out", "tools", "unsupported_parameter")
+    for turn in request.messages:
+        parts = []
+        for part in turn.content:
+            kind = part["type"]
+            if kind != "text":
+                if MEDIA_INPUTS[kind] not in graph.inputs:
+                    taken = ["text", *(kind for kind, port in MEDIA_INPUTS.items() if port in graph.inputs)]
+                    message = f"{config.served_name} does not take {kind} input; send only {' and '.join(taken)}"
+                    raise InvalidRequest(message, "messages", "unsupported_modality")
+                if turn.role != "user":
+                    raise InvalidRequest(f"{kind} belongs in a user message, not the {turn.role}'s", "messages")
+                inputs.setdefault(MEDIA_INPUTS[kind], []).append(part[kind])
+            parts.append(part if kind == "text" else {"type": kind})
+        role = "system" if turn.role == "developer" else turn.role
+        inputs["messages"].append({"role": role, "content": parts, **_tool_fields(turn)})
+    if config.system_prompt is not None and inputs["messages"][0]["role"] != "system":
+        inputs["messages"].insert(0, {"role": "system", "content": [{"type": "text", "text": config.system_prompt}]})
+    return inputs
+
+
+def _tool_fields(turn: Turn) -> dict[str, Any]:
+    fields = turn.model_dump(include={"tool_calls", "tool_call_id", "name"}, exclude_none=True)
+    for call in fields["tool_calls"]:
+        # Templates write arguments as JSON themselves. What is not JSON stays as the model wrote it.
+        with contextlib.suppress(ValueError, TypeError, RecursionError):
+            arguments = payload.pack(json.loads(call["function"]["arguments"]), depth=8)
+            json.dumps(arguments, ensure_ascii=False).encode()
+            call["function"]["arguments"] = arguments
+    return {key: value for key, value in fields.items() if value}
+
+
+def _checked_inputs(inputs: Payload, graph: Graph, route: Route) -> Payload:
+    entries = route.targets(FRONT)
+    # Messages may serve only to carry media, as when just the transcript is wanted.
+    carriers = {"messages"} if inputs.keys() & MEDIA_INPUTS.values() else set()
+    for name in inputs.keys() - carriers - frozenset().union(*entries.values()):
+        raise InvalidRequest(f"{quote(name)} plays no part in the outputs asked for; leave it out", "inputs")
+    try:
+        for stage, ports in entries.items():
+            for port in ports:
+                graph.stages[stage].inputs[port].check(port, inputs[port])
+        return payload.pack(inputs)
+    except (TypeError, UnicodeError) as error:
+        raise InvalidRequest(f"input {error}", "inputs") from None
+
+
+def resolve_voice(asked: str | None, graph: Graph, config: Config) -> str | None:
+    """The graph's name for a voice. Names are matched in any case."""
+    own = {name.lower(): name for name in graph.voices}
+    aliases = {name.lower(): voice for name, voice in config.voices.items()}
+    if asked is None or (asked.lower() in _STOCK_VOICES and asked.lower() not in own | aliases):
+        asked = config.voice or next(iter(graph.voices), None)
+        if asked is None:
+            return None
+    voice = own.get(aliases.get(asked.lower(), asked).lower())
+    if voice is None:
+        choices = ", ".join([*graph.voices, *config.voices]) or "none"
+        raise InvalidRequest(f"unknown voice {quote(asked)}; the voices are: {choices}", "voice", "unknown_voice")
+    return voice
+
+
+def _plain_sampling(request: Request) -> dict[str, Any]:
+    return {name: value for name in sorted(PLAIN_FIELDS) if (value := getattr(request, name)) is not None}
+
+
+def _effective(values: dict[str, Any], taken: Collection[str] = ()) -> dict[str, Any]:
+    """Clients send n=1 and the like unasked, also to stages that have no such setting."""
+    return {key: value for key, value in values.items() if key in taken or value not in _ASKS_NOTHING.get(key, ())}
+
+
+def own_sampling(request: Request) -> dict[str, dict[str, Any]]:
+    """By stage, what the request itself sets: `sampling` over the plain fields."""
+    own = {THINKER: plain} if (plain := _plain_sampling(request)) else {}
+    for name, values in request.sampling.items():
+        own[name] = own.get(name, {}) | {key: value for key, value in values.items() if value is not None}
+    return own
+
+
+def merge_sampling(request: Request, graph: Graph, config: Config) -> dict[str, dict[str, Any]]:
+    """By stage: the request's over the config's. The stage adds its checkpoint's defaults."""
+    for name in request.sampling.keys() - graph.stages.keys():
+        stages = ", ".join(graph.stages)
+        raise InvalidRequest(f"sampling names no stage {quote(name)}; the stages are: {stages}", "sampling")
+    merged, own = {}, own_sampling(request)
+    for name, spec in graph.stages.items():
+        values = config.stage(name).sampling | _effective(own.get(name, {}), spec.sampling.model_fields)
+        try:
+            merged[name] = spec.sampling.model_validate(values).model_dump(exclude_unset=True)
+        except ValidationError as error:
+            message, param = explain(error, f"sampling.{name}.")
+            raise InvalidRequest(f"{message} ({name} takes: {', '.join(spec.sampling.model_fields)})", param) from None
+    return merged

@@ -1,0 +1,87 @@
+"""A pipeline's Prometheus metrics, through Ray's exporter. The front records them all, so no stage pays for it."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray.util.metrics import Counter, Gauge, Histogram
+
+from omni.errors import OmniError
+from omni.runtime.front.active import Flight, StageFlight
+
+SAMPLE_SECONDS = 1
+_SECONDS = [0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 30, 60]
+_FACTORS = [0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.5, 2, 4]
+_GAUGES = {  # by the key in a stage's statistics
+    "queued": ("omni_queue_depth", "Requests waiting for room in the stage."),
+    "active": ("omni_active_requests", "Requests that the stage is working on."),
+    "batch": ("omni_batch_size", "Requests in the stage's last step."),
+    "kv_blocks_used": ("omni_kv_blocks_used", "KV blocks that requests hold."),
+    "kv_blocks_total": ("omni_kv_blocks", "KV blocks in the cache."),
+    "ready": ("omni_stage_ready", "1 while the replica is ready."),
+}
+_COUNTERS = {
+    "handoff_bytes": ("omni_handoff_bytes", "Bytes received from other stages."),
+    "handoff_seconds": ("omni_handoff_seconds", "Time from their sending to their arrival."),
+    "restarts": ("omni_restarts", "Times that the replica was replaced."),
+}
+
+
+class Metrics:
+    def __init__(self, model: str, pipeline: str, stats: Callable[[], dict[str, Any]]) -> None:
+        def make(kind: Any, name: str, text: str, *tags: str, **options: Any) -> Any:
+            metric = kind(name, text, tag_keys=("model", "pipeline", *tags), **options)
+            return metric.set_default_tags({"model": model, "pipeline": pipeline})
+
+        self._requests = make(Counter, "omni_requests", "Requests that have ended.", "outcome")
+        self._resumes = make(Counter, "omni_resumes", "Times that a request was resumed after a stage's death.")
+        self._underruns = make(
+            Counter, "omni_playback_underruns", "Times that a player with 200 ms would have run dry."
+        )
+        self._first = {
+            "text": make(Histogram, "omni_first_token_seconds", "Time to the first text.", boundaries=_SECONDS),
+            "audio": make(Histogram, "omni_first_audio_seconds", "Time to the first audio.", boundaries=_SECONDS),
+        }
+        self._factor = make(
+            Histogram, "omni_real_time_factor", "A reply's time over its speech's.", boundaries=_FACTORS
+        )
+        self._gauges = {key: make(Gauge, *about, "stage", "replica") for key, about in _GAUGES.items()}
+        self._counters = {key: make(Counter, *about, "stage", "replica") for key, about in _COUNTERS.items()}
+        self._counted: dict[tuple[str, int, str], float] = {}
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, args=(stats,), name="omni-metrics", daemon=True)
+        self._thread.start()
+
+    def ended(self, flight: Flight, error: OmniError | None) -> None:
+        if not flight.nested:
+            self._requests.inc(tags={"outcome": type(error).__name__ if error else "ok"})
+        if not isinstance(flight, StageFlight):
+            return
+        for name in self._first.keys() & flight.first.keys():
+            self._first[name].observe(flight.first[name])
+        if flight.audio_seconds and not error:
+            self._factor.observe((time.monotonic() - flight.started) / flight.audio_seconds)
+        for counter, count in [(self._resumes, flight.resumes), (self._underruns, flight.underruns)]:
+            if count:  # Ray refuses to add 0
+                counter.inc(count)
+
+    def _watch(self, stats: Callable[[], dict[str, Any]]) -> None:
+        while not self._closed.wait(SAMPLE_SECONDS) and ray.is_initialized():
+            for stage in stats()["stages"]:
+                self._sample(stage | {"ready": int(stage["state"] == "ready")})
+
+    def _sample(self, stage: dict[str, Any]) -> None:
+        tags = {"stage": stage["name"], "replica": str(stage["replica"])}
+        for key in self._gauges.keys() & stage.keys():
+            self._gauges[key].set(stage[key], tags)
+        for key in self._counters.keys() & stage.keys():
+            before = self._counted.get(name := (stage["name"], stage["replica"], key), 0)
+            self._counted[name] = stage[key]
+            if more := stage[key] - before if stage[key] >= before else stage[key]:  # a new process counts from 0
+                self._counters[key].inc(more, tags)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join(SAMPLE_SECONDS)

@@ -1,0 +1,123 @@
+"""Which replicas of the stages live, and the replacing of those that do not."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from omni.errors import ConfigError
+from omni.runtime.messages import Address
+
+STEADY_SECONDS = 60  # a replica that has lived this long has its whole budget of restarts again
+MAX_BACKOFF_SECONDS = 30
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Health:
+    state: str = "starting"  # or ready, or dead
+    error: str | None = None  # why it last died or could not start
+    restarts: int = 0
+    given_up: bool = False
+    attempts: int = 0  # restarts in a row
+    ready_at: float = 0
+    deaths: int = 0
+    proved: bool = False  # it has finished a request since it last died
+
+
+class Supervisor:
+    def __init__(
+        self, addresses: Sequence[Address], budget: int, restart: Callable[[Address], None], changed: Callable[[], None]
+    ) -> None:
+        """`restart` returns once the new replica is warm, or raises."""
+        self.health = {address: Health() for address in addresses}
+        self._budget = budget
+        self._restart = restart
+        self._changed = changed
+        self._forgiving: set[str] = set()  # the stages that have finished a request since they last convicted one
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+
+    def started(self) -> None:
+        for health in self.health.values():
+            if not health.deaths:
+                health.state, health.ready_at = "ready", time.monotonic()
+
+    def ready(self, stage: str) -> list[Address]:
+        return [at for at, health in self.health.items() if at.stage == stage and health.state == "ready"]
+
+    def error(self, stage: str) -> str | None:
+        return next((health.error for at, health in self.health.items() if at.stage == stage and health.error), None)
+
+    def lost(self, stage: str) -> bool:
+        return all(health.given_up for at, health in self.health.items() if at.stage == stage)
+
+    def finished(self, address: Address) -> None:
+        with self._lock:
+            self.health[address].proved = True
+            self._forgiving.add(address.stage)
+
+    def replace(self, address: Address, reason: str, convicted: bool) -> None:
+        """`convicted` if a request was found to be the cause. A stage that is shown to work has its budget again."""
+        health = self.health[address]
+        with self._lock:
+            blameless = health.proved or (convicted and address.stage in self._forgiving)
+            if blameless or time.monotonic() - health.ready_at > STEADY_SECONDS:
+                health.attempts = 0
+            if convicted:
+                self._forgiving.discard(address.stage)
+            health.proved = False
+            health.state, health.error, health.given_up = "dead", reason, health.attempts >= self._budget
+            health.deaths += 1
+        log.warning("stage %s (replica %d) died: %s", *address, reason)
+        threading.Thread(
+            target=self._revive, args=(address, health, health.deaths), name="omni-restart", daemon=True
+        ).start()
+
+    def _revive(self, address: Address, health: Health, deaths: int) -> None:
+        while health.attempts < self._budget:
+            if self._closed.wait(min(2**health.attempts / 4, MAX_BACKOFF_SECONDS) if health.attempts else 0):
+                return
+            health.attempts += 1
+            health.state, health.ready_at = "starting", float("inf")
+            try:
+                self._restart(address)
+            except Exception as error:
+                health.state, health.error = "dead", str(error)
+                if not self._closed.is_set():
+                    log.warning("stage %s (replica %d) could not be replaced: %s", *address, error)
+                continue
+            with self._lock:
+                health.restarts += 1
+                if health.deaths == deaths:  # else the new one has died already, and another thread has taken over
+                    health.state, health.ready_at = "ready", time.monotonic()
+            break
+        else:
+            health.given_up = True
+        self._changed()
+
+    @contextlib.contextmanager
+    def reloading(self, stage: str) -> Iterator[list[Address]]:
+        """The stage's replicas count as starting within the block, and as lost if it raises."""
+        addresses = [address for address in self.health if address.stage == stage]
+
+        def mark(**fields: object) -> None:
+            with self._lock:
+                for address in addresses:
+                    vars(self.health[address]).update(fields)
+
+        if any(self.health[at].state != "ready" and not self.health[at].given_up for at in addresses):
+            raise ConfigError(f"stage {stage} is restarting; try again when it is ready")
+        mark(state="starting", given_up=False)
+        try:
+            yield addresses
+        except BaseException as error:
+            mark(state="dead", given_up=True, error=str(error))
+            raise
+        mark(state="ready")
+
+    def close(self) -> None:
+        self._closed.set()

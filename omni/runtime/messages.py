@@ -1,0 +1,135 @@
+"""What stages and the front of a pipeline say to each other."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from omni.errors import OmniError
+from omni.types.events import StepStats
+from omni.types.payload import Payload
+
+FRONT = ""  # stands for the caller's side wherever a stage's name could
+
+Journal = dict[tuple[str, int], list[int]]  # (stage, lane) -> the tokens or codes that it has chosen
+JournalPart = tuple[tuple[str, int], int, list[int]]  # whose, where it starts, and the values
+
+
+def extend_journal(journal: Journal, parts: Iterable[JournalPart]) -> None:
+    """A part may come by several edges, or again from a replay."""
+    for key, start, values in parts:
+        journal.setdefault(key, [])[start : start + len(values)] = values
+
+
+class Address(NamedTuple):
+    stage: str
+    replica: int = 0
+
+
+@dataclass(frozen=True)
+class Route:
+    """The part of the graph that one request uses."""
+
+    stages: tuple[str, ...]
+    edges: dict[tuple[str, str], frozenset[str]]  # (source, target) -> the ports it carries
+    outputs: dict[tuple[str, str], str]  # (stage, port) -> the name the caller asked for it by
+    gates: frozenset[str]  # the stages that must accept before the caller hears anything
+
+    def sources(self, stage: str) -> list[str]:
+        return [source for source, target in self.edges if target == stage]
+
+    def targets(self, stage: str) -> dict[str, frozenset[str]]:
+        return {target: ports for (source, target), ports in self.edges.items() if source == stage}
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a stage must know of a request, beside its inputs, to give the same reply again."""
+
+    seed: int
+    voice: str | None
+    sampling: dict[str, dict[str, Any]]  # by stage; only what the config or the request set
+    route: Route
+    replicas: dict[str, int]
+    watched: bool = False  # whether the front wants to hear of each step
+    replay: Journal = field(default_factory=dict)  # what earlier attempts chose
+    taps: frozenset[tuple[str, str]] = frozenset()  # the edges whose chunks the front gets too
+    traced: bool = False
+
+
+@dataclass(frozen=True)
+class Message:
+    request_id: str
+    attempt: int  # grows over a pipeline's life, so it also tells apart two uses of one id
+
+
+@dataclass(frozen=True)
+class Chunk(Message):
+    source: str
+    offset: int  # how many chunks came before it on this edge
+    payload: Payload  # packed
+    end: bool = False
+    job: Job | None = None  # on an edge's first chunk, so no stage hears of a request before it has work
+    # What was chosen, here or upstream, since this edge's last chunk. So the front has the journal of all it has sent.
+    journal: tuple[JournalPart, ...] = ()
+    sent_at: float = 0
+
+
+@dataclass(frozen=True)
+class Abort(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class Accepted(Message):
+    source: str
+
+
+@dataclass(frozen=True)
+class Finished(Message):
+    source: str
+    summary: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Failed(Message):
+    error: OmniError
+
+
+@dataclass(frozen=True)
+class Stepped(Message):
+    """Names one of the requests in the step."""
+
+    stats: StepStats
+
+
+@dataclass(frozen=True)
+class Tapped(Message):
+    edge: str
+    payload: Payload  # packed
+
+
+@dataclass(frozen=True)
+class Fed(Message):
+    """All of an edge has arrived, so its source may die without harm."""
+
+    source: str
+    target: str
+
+
+@dataclass(frozen=True)
+class Floor(Message):
+    """To a replacement: all attempts before this one were aborted in its predecessor, though chunks may yet come."""
+
+
+@dataclass(frozen=True)
+class Priorities(Message):
+    """Of all requests in a replica, and of those on their way to it. It holds until the next."""
+
+    by_attempt: dict[int, int]
+
+
+@dataclass(frozen=True)
+class Priority(Message):
+    """Adds one request to the last `Priorities`."""
+
+    value: int

@@ -1,0 +1,104 @@
+"""One stage in a Ray actor."""
+
+import copy
+import os
+import sys
+import threading
+from collections import deque
+from typing import Any
+
+import ray
+from ray import cloudpickle
+
+from omni.config import StageConfig
+from omni.errors import ConfigError
+from omni.graph.ports import TEXT_INFO
+from omni.graph.protocol import StageContext
+from omni.models.threads import thread_count, wait_passively
+from omni.runtime.collector import starting_up
+from omni.runtime.local import start_error
+from omni.runtime.messages import FRONT, Address, Chunk, Fed, Message, Stepped
+from omni.runtime.ray import cluster
+from omni.runtime.worker.host import Host
+
+HEARTBEAT_SECONDS = 0.8
+# A trip to the client costs about a third of a small model's decode step, so after a reply's
+# first words, text waits this long for company. Nothing else waits.
+GATHER_SECONDS = 0.1
+
+
+@ray.remote(concurrency_groups={"poll": 1}, enable_task_events=False)  # type: ignore[call-overload]
+class StageActor:
+    """Not async and not threaded, so calls from one sender keep their order. Steps run on the host's thread."""
+
+    def __init__(self) -> None:
+        self._outbox: deque[Message] = deque()
+        self._filled, self._urgent = threading.Event(), threading.Event()
+        self._crash: str | None = None
+
+    def load(
+        self,
+        name: str,
+        spec: bytes,
+        path: list[str],
+        config: StageConfig,
+        cores: float,
+        gpu_share: float,
+    ) -> ConfigError | None:
+        """`spec` comes pickled, since unpickling it may import torch, which reads the thread settings once."""
+        cluster.restore_home()
+        wait_passively()
+        threads = thread_count(config, cores)
+        os.environ["OMP_NUM_THREADS"] = str(threads)  # Ray sets it to 1 for an actor that reserves no cores
+        sys.path += [folder for folder in path if folder not in sys.path]
+        try:
+            context = StageContext(name, config, threads, gpu_share)
+            with starting_up():
+                self._host = Host(cloudpickle.loads(spec), context, self._send, self._crashed)
+        except Exception as error:
+            return start_error(name, error)
+        self._place = {
+            "node": ray.get_runtime_context().get_node_id(),
+            "gpu_ids": list(map(str, ray.get_gpu_ids())),
+        }
+        return None
+
+    @ray.method(concurrency_group="poll")
+    def placed(self) -> None:
+        """Answers once the process runs, also during `load`."""
+
+    def meet(self, peers: dict[Address, Any]) -> None:
+        self._peers = peers
+
+    def deliver(self, messages: list[Message]) -> None:
+        self._host.deliver(messages)
+
+    @ray.method(concurrency_group="poll")
+    def poll(self, wait: bool = True) -> tuple[list[Message], dict[str, Any], str | None]:
+        """What is waiting for the front, the statistics, and why the stage crashed if it did. Also the heartbeat."""
+        if wait:
+            self._urgent.wait(GATHER_SECONDS)
+            self._filled.wait(HEARTBEAT_SECONDS)
+        self._urgent.clear()
+        self._filled.clear()
+        messages = [self._outbox.popleft() for _ in range(len(self._outbox))]
+        return messages, self._host.stats | self._place, self._crash or self._host.hang()
+
+    def _send(self, address: Address, messages: list[Message]) -> None:
+        if address.stage == FRONT:
+            self._outbox += copy.deepcopy(messages)  # the stage may reuse its buffers before the next poll
+            self._filled.set()
+            if not (messages and all(map(_can_wait, messages))):
+                self._urgent.set()
+        else:
+            self._peers[address].deliver.remote(messages)  # a dead peer is for the front to notice
+
+    def _crashed(self, _: Host, reason: str) -> None:
+        self._crash = reason
+        self._send(Address(FRONT), [])
+
+
+def _can_wait(message: Message) -> bool:
+    if isinstance(message, Chunk):
+        return message.offset > 0 and message.payload.keys() <= {"text", TEXT_INFO}
+    return isinstance(message, Stepped | Fed)

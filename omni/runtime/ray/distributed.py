@@ -1,0 +1,222 @@
+"""The stages on Ray actors: reserve room, start them, and listen to each."""
+
+import contextlib
+import contextvars
+import os
+import sys
+import threading
+import time
+from collections import Counter
+from typing import Any
+
+import ray
+from ray import cloudpickle
+from ray.exceptions import GetTimeoutError, RayError
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+from omni.config import Config
+from omni.errors import ConfigError
+from omni.graph import families
+from omni.graph.graph import Graph
+from omni.runtime import placement
+from omni.runtime.front.router import Router
+from omni.runtime.local import IDLE, start_error
+from omni.runtime.messages import Address, Message
+from omni.runtime.ray import cluster
+from omni.runtime.ray.actor import StageActor
+
+SILENT_SECONDS = 10  # a stage that sends no heartbeat for this long counts as dead
+_NOT_STARTED = IDLE | {"pid": None, "node": None, "steps": 0}
+
+
+class RayRuntime:
+    def __init__(self, graph: Graph, config: Config, address: str | None) -> None:
+        self._graph = graph
+        self._config = config
+        self._actors: dict[Address, Any] = {}
+        self._stats: dict[Address, dict[str, Any]] = {}
+        self._loading: dict[Address, Any] = {}
+        self._listeners: dict[Address, threading.Thread] = {}
+        self._lock = threading.Lock()
+        self._group: PlacementGroup | None = None
+        self._closed = False
+        self._connection = contextlib.ExitStack()
+        self._connection.enter_context(cluster.connection(address))
+        self.on_this_machine = sum(node["Alive"] for node in ray.nodes()) == 1
+        self.addresses = placement.addresses(graph, config)
+
+    def start(self, router: Router) -> None:
+        self._router = router
+        self._slots = placement.plan(self._graph, self._config, _usable_gpus())
+        self._options = self._reserve(self._slots)
+        self._await_loading({self._load(address): address.stage for address in self.addresses})
+        self._enlist(self.addresses)
+
+    def restart(self, address: Address) -> None:
+        """Its bundle is still reserved, and Ray moves that to another node if its own is gone."""
+        try:
+            loaded, patience = self._load(address), max(self._config.limits.placement_timeout, 60)
+            if not ray.wait([self._loading[address].placed.remote()], timeout=patience)[0]:
+                raise ConfigError(f"after {patience:g} s no node has room for stage {address.stage}; add one")
+            self._await_loading({loaded: address.stage})
+            self._enlist([address])
+        except BaseException:
+            self._kill(self._loading.pop(address, None))
+            raise
+
+    def retire(self, address: Address) -> None:
+        with self._lock:
+            actor = self._actors.pop(address, None)
+        self._kill(actor)
+
+    def _load(self, address: Address) -> Any:
+        name, path = address.stage, [*families.user_folders, *({os.getcwd()} & set(sys.path))]
+        try:
+            spec = cloudpickle.dumps(self._graph.stages[name])
+        except Exception as error:
+            raise start_error(name, error) from error
+        with self._lock:
+            if self._closed or not ray.is_initialized():
+                raise ConfigError("the pipeline is closed")
+            actor = self._loading[address] = StageActor.options(num_cpus=0, **self._options[address]).remote()  # type: ignore[attr-defined]
+        settings, cores = self._config.stage(name), self._graph.stages[name].cores
+        return actor.load.remote(name, spec, path, settings, cores, self._slots[address].share)
+
+    def _enlist(self, addresses: list[Address]) -> None:
+        """Every living stage knows the new actors before any request can be sent their way."""
+        for address in addresses:
+            self._stats[address] = ray.get(self._loading[address].poll.remote(wait=False), timeout=60)[1]
+        with self._lock:  # so that each actor gets its lists in order
+            self._actors |= {address: self._loading.pop(address) for address in addresses}
+            told = [actor.meet.remote(dict(self._actors)) for actor in self._actors.values()]
+        ray.wait(told, num_returns=len(told), timeout=SILENT_SECONDS)
+        for address in addresses:
+            self._listeners[address] = threading.Thread(
+                target=self._listen, args=(address,), name="omni-listen", daemon=True
+            )
+            self._listeners[address].start()
+
+    def _reserve(self, slots: dict[Address, placement.Slot]) -> dict[Address, dict[str, Any]]:
+        """Each actor's options. One bundle per GPU keeps the stages that share it together."""
+        # Not soft, since Ray then puts some actors that need no resources on other nodes.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        options: dict[Address, dict[str, Any]] = {}
+        groups: dict[object, list[Address]] = {}
+        needs: dict[Address, dict[str, float]] = {}
+        for address, slot in slots.items():
+            settings = self._config.stage(address.stage)
+            need = dict(settings.resources)
+            if settings.accelerator_type:
+                need[f"accelerator_type:{settings.accelerator_type}"] = 0.001
+            options[address] = {"resources": need, "num_gpus": slot.share, "scheduling_strategy": here}
+            needs[address] = need | ({"GPU": slot.share} if slot.share else {})
+            if needs[address]:
+                groups.setdefault(address if slot.gpu is None else slot.gpu, []).append(address)
+        if not groups:
+            return options
+
+        bundles = [_total([needs[address] for address in group]) for group in groups.values()]
+        self._group = placement_group(bundles, strategy="PACK")
+        if not self._group.wait(self._config.limits.placement_timeout):
+            raise ConfigError(_shortage(needs, self._config.limits.placement_timeout))
+        for index, group in enumerate(groups.values()):
+            for address in group:
+                options[address]["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self._group, index)
+        return options
+
+    def _await_loading(self, loading: dict[Any, str]) -> None:
+        timeout = self._config.limits.start_timeout
+        deadline = time.monotonic() + timeout
+        while loading:
+            done, _ = ray.wait(list(loading), timeout=max(0, deadline - time.monotonic()))
+            if not done:
+                late = ", ".join(loading.values())
+                raise ConfigError(f"not ready after {timeout:g} s: {late}; raise limits.start_timeout")
+            name = loading.pop(done[0])
+            try:
+                failure = ray.get(done[0])
+            except RayError as error:
+                raise start_error(name, error) from error
+            if failure is not None:
+                raise failure
+
+    def _listen(self, address: Address) -> None:
+        actor, crash = self._actors[address], None
+        try:
+            while not (self._closed or crash):
+                poll = actor.poll.remote()
+                for _ in range(SILENT_SECONDS):  # counted and not clocked, so that our own stall is not blamed on it
+                    with contextlib.suppress(GetTimeoutError):
+                        messages, self._stats[address], crash = ray.get(poll, timeout=1)
+                        self._router.receive(messages)
+                        break
+                    if self._closed:
+                        return
+                else:
+                    crash = f"no heartbeat for {SILENT_SECONDS} s"
+        except RayError as error:
+            crash = f"its process ended ({type(error).__name__})"
+        except Exception as error:
+            crash = f"its output cannot be read ({type(error).__name__}: {error})"
+        if crash and not self._closed and self._actors.get(address) is actor:
+            self._kill(actor)
+            self._stats[address] |= IDLE
+            self._router.died(address, crash)
+
+    def _kill(self, actor: Any) -> None:
+        if actor is not None and ray.is_initialized():
+            ray.kill(actor)
+
+    def send(self, address: Address, messages: list[Message]) -> None:
+        actor = self._actors.get(address)
+        if actor and ray.is_initialized():  # or Ray would start a cluster of its own to make the call
+            # In an empty context, or Ray counts the call as a child of the Serve request that made it,
+            # and a client's disconnect cancels the very abort that it causes.
+            contextvars.Context().run(actor.deliver.remote, messages)
+
+    def stats(self, address: Address) -> dict[str, Any]:
+        return self._stats.get(address, _NOT_STARTED)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            actors = [*self._actors.values(), *self._loading.values()]
+        with self._connection:
+            for actor in actors:
+                self._kill(actor)
+            if self._group is not None and ray.is_initialized():
+                remove_placement_group(self._group)
+            for thread in list(self._listeners.values()):
+                thread.join(2)
+
+
+def _usable_gpus() -> int:
+    """The free GPUs. If the cluster's are all taken, plan for one and say so, rather than crawl on the CPU."""
+    if not ray.cluster_resources().get("GPU"):
+        return 0
+    return max(1, int(ray.available_resources().get("GPU", 0) + 1e-6))
+
+
+def _total(needs: list[dict[str, float]]) -> dict[str, float]:
+    total: Counter[str] = Counter()
+    for need in needs:
+        total.update(need)
+    return {name: round(amount, 4) for name, amount in total.items()}
+
+
+def _shortage(needs: dict[Address, dict[str, float]], waited: float) -> str:
+    free, present = ray.available_resources(), ray.cluster_resources()
+    wanted = _total(list(needs.values()))
+    short = [name for name, amount in wanted.items() if amount > free.get(name, 0)]
+    lines = []
+    for name in short or wanted:
+        users = ", ".join(f"{address.stage} {need[name]:g}" for address, need in needs.items() if name in need)
+        lines.append(
+            f"{name}: {wanted[name]:g} needed ({users}), {free.get(name, 0):g} free of {present.get(name, 0):g}"
+        )
+    problem = "lacks resources" if short else "has the resources, but not together on one node or device"
+    return (
+        f"after {waited:g} s the cluster {problem}. {'; '.join(lines)}. "
+        "Free or add them, lower the stages' num_gpus or resources, or raise limits.placement_timeout"
+    )

@@ -1,0 +1,357 @@
+"""Drives one stage: takes messages, steps, and sends on what the steps made. Both runtimes use it."""
+
+import itertools
+import logging
+import os
+import queue
+import threading
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from omni.errors import InvalidRequest, OmniError, StageError
+from omni.graph.protocol import ORDINARY, Stage, StageContext, StageSpec, Task
+from omni.graph.queues import POLL_SECONDS, TaskQueue
+from omni.models.gpu import check_fit, gpu_memory
+from omni.models.threads import is_crowded
+from omni.runtime.messages import (
+    FRONT,
+    Abort,
+    Accepted,
+    Address,
+    Chunk,
+    Failed,
+    Fed,
+    Finished,
+    Floor,
+    Message,
+    Priorities,
+    Priority,
+    Stepped,
+    Tapped,
+    extend_journal,
+)
+from omni.runtime.worker.entry import Entry
+from omni.types.events import StepStats
+from omni.types.payload import Payload, join, size, unpack
+
+Send = Callable[[Address, list[Message]], None]  # never blocks, and is done with the messages when it returns
+OnCrash = Callable[["Host", str], object]
+
+PREPARE_THREADS = 8  # enough that a few long files do not hold up a short one
+REMEMBERED_ENDS = 16_384  # a late chunk trails its request's end by one upstream step, far fewer than this
+
+log = logging.getLogger(__name__)
+
+
+class Host:
+    """The constructor returns once the stage has loaded. All state belongs to the step thread."""
+
+    def __init__(self, spec: StageSpec, context: StageContext, send: Send, on_crash: OnCrash) -> None:
+        self._spec = spec
+        self._send = send
+        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._entries: dict[str, Entry] = {}
+        self._tasks: TaskQueue[Task] = TaskQueue()  # the open ones
+        self._turns = itertools.count()
+        self._touched: deque[Task] = deque()  # may have something to send; `prepare`'s threads add to it too
+        self._ended: OrderedDict[str, int] = OrderedDict()  # request id -> the last attempt that ended here
+        self._outgoing: dict[Address, list[Message]] = {}
+        self._counts = {"steps": 0, "busy_seconds": 0.0, "step_seconds": 0.0, "batch": 0}
+        self._counts |= {"chunks_received": 0, "chunks_sent": 0}
+        self._fixed = {"pid": os.getpid(), "gpu_share": context.gpu_share, "kv_blocks_used": 0, "paused": 0}
+        self._handoffs = {"handoff_bytes": 0, "handoff_seconds": 0.0}  # of chunks from other stages, up to `deliver`
+        self._step_timeout = context.config.step_timeout
+        self._floor = -1
+        self._priorities: dict[int, int] = {}  # by attempt, also of requests on their way here
+        self._preparing_since: dict[int, float] = {}  # by thread
+        self._busy_since: float | None = None
+        self._running = True
+        self._pool = ThreadPoolExecutor(PREPARE_THREADS, f"{spec.name}-prepare")
+        loaded: Future[None] = Future()
+        self._thread = threading.Thread(target=self._run, args=(context, loaded, on_crash), name=spec.name, daemon=True)
+        self._thread.start()
+        try:
+            loaded.result()
+        except BaseException:  # Ctrl-C too
+            self.stop(0)
+            raise
+
+    def deliver(self, messages: Sequence[Message]) -> None:
+        if chunks := [message for message in messages if isinstance(message, Chunk) and message.source != FRONT]:
+            self._handoffs["handoff_bytes"] += sum(size(chunk.payload) for chunk in chunks)
+            self._handoffs["handoff_seconds"] += max(0, time.time() - chunks[0].sent_at)
+        self._inbox.put(partial(self._receive_all, messages, time.time()))
+
+    def hang(self) -> str | None:
+        """Why the stage counts as hung, if it does."""
+        starts = filter(None, [self._busy_since, *self._preparing_since.copy().values()])
+        if any(time.monotonic() - since > self._step_timeout for since in starts):
+            return f"a step took over {self._step_timeout:g} s; if it may, raise {self._spec.name}.step_timeout"
+        return None
+
+    def stop(self, timeout: float) -> None:
+        self._running = False
+        self._inbox.put(lambda: None)
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        if timeout:
+            self._thread.join(timeout)
+
+    def _run(self, context: StageContext, loaded: Future[None], on_crash: OnCrash) -> None:
+        try:
+            if context.device.startswith("cuda"):  # before `load`, which may download
+                check_fit(self._spec, context.gpu_share, gpu_memory()[context.gpu_index])
+            # Loaded here because OpenMP keeps a pool for each thread that uses it, and slows down with two.
+            self._stage = self._spec.load(replace(context, size=self._spec.size))
+            self._crowded = is_crowded(context)
+            self._prepares = type(self._stage).prepare is not Stage.prepare
+            self.stats = self._measure()
+        except BaseException as error:
+            loaded.set_exception(error)
+            return
+        loaded.set_result(None)
+        try:
+            idle = True
+            while self._running:
+                self._busy_since = None
+                self._take_messages(wait=idle)
+                self._flush()  # an acceptance must not wait for the step
+                idle = not self._advance()
+                self._flush()
+            for entry in list(self._entries.values()):
+                self._end(entry)
+        except BaseException as error:  # `schedule` or `stats` raised: no one request is to blame
+            log.exception("stage %s crashed", self._spec.name)
+            on_crash(self, f"{type(error).__name__}: {error}")
+
+    def _take_messages(self, wait: bool) -> None:
+        calls = []
+        with suppress(queue.Empty):  # a parked task may become ready with no message
+            calls.append(self._inbox.get(wait, POLL_SECONDS if self._tasks.parked else None))
+        self._busy_since = time.monotonic()
+        for call in calls + [self._inbox.get() for _ in range(self._inbox.qsize())]:
+            call()
+
+    def _advance(self) -> bool:
+        """Run a step if there is one. False if nothing has happened that could make way for another."""
+        batch, before = list(self._stage.schedule(self._tasks) or ()), len(self._entries)
+        self._tasks.changed.clear()
+        if batch:
+            started = time.perf_counter()
+            self._step(batch)
+            self._record(batch, time.perf_counter() - started)
+        self._touched += batch
+        while self._touched:
+            task = self._touched.popleft()
+            if (entry := self._entries.get(task.id)) and entry.task is task:
+                self._forward(entry)
+        return bool(batch) or len(self._entries) < before
+
+    def _enqueue(self, entry: Entry) -> None:
+        """Put an open task in its place, and have the stage look at it again."""
+        if entry.opened:
+            entry.task.priority = self._priorities.get(entry.attempt, ORDINARY)
+            self._tasks.put(entry.task, (-entry.task.priority, entry.turn))
+
+    def _receive_all(self, messages: Sequence[Message], arrived: float) -> None:
+        for message in messages:
+            if isinstance(message, Priorities):
+                self._priorities = message.by_attempt
+                for each in self._entries.values():
+                    if each.task.priority != self._priorities.get(each.attempt, ORDINARY):
+                        self._enqueue(each)
+                continue
+            if isinstance(message, Floor):
+                self._floor = message.attempt
+                for old in [each for each in self._entries.values() if each.attempt <= self._floor]:
+                    self._end(old)
+            entry = self._entries.get(message.request_id)
+            if message.attempt <= max(self._floor, self._ended.get(message.request_id, -1)):
+                continue  # late
+            if entry and message.attempt < entry.attempt:
+                continue  # stale
+            if isinstance(message, Priority):
+                self._priorities[message.attempt] = message.value
+                if entry:
+                    self._enqueue(entry)
+                continue
+            if entry and (message.attempt > entry.attempt or isinstance(message, Abort)):
+                self._end(entry)
+            if isinstance(message, Chunk):
+                self._receive(message, arrived)
+            else:
+                self._remember_end(message.request_id, message.attempt)
+
+    def _receive(self, chunk: Chunk, arrived: float) -> None:
+        entry = self._entries.get(chunk.request_id)
+        if entry is None:
+            if chunk.job is None:
+                return
+            entry = self._entries[chunk.request_id] = Entry.of(self._spec, chunk, chunk.job)
+            entry.arrived, entry.turn = arrived, next(self._turns)
+            entry.task.crowded, entry.task._notify = self._crowded, self._touched.append
+        expected = entry.expected.get(chunk.source)
+        if expected is None or chunk.offset < expected:
+            return  # a repeat
+        self._counts["chunks_received"] += 1
+        if entry.job.traced:
+            entry.note("handoff", chunk.sent_at, arrived, size(chunk.payload))
+        with self._isolated(entry):
+            if chunk.offset > expected:
+                raise RuntimeError(f"chunk {expected} of its input was lost")
+            entry.expected[chunk.source] += 1
+            if chunk.end:
+                del entry.expected[chunk.source]
+                if chunk.source != FRONT:
+                    self._tell(Fed(chunk.request_id, chunk.attempt, chunk.source, self._spec.name))
+            extend_journal(entry.journal, chunk.journal)
+            payload = unpack(chunk.payload)
+            for port, value in payload.items():
+                self._spec.inputs[port].check(port, value)
+            if not self._prepares:
+                self._feed(entry, payload)
+                return
+            entry.gathered.append(payload)
+            if not entry.expected:
+                entry.preparing = self._pool.submit(self._prepare, entry, join(entry.gathered))
+                entry.preparing.add_done_callback(lambda _: self._inbox.put(partial(self._prepared, entry)))
+                entry.gathered = []
+
+    def _prepare(self, entry: Entry, inputs: Payload) -> Payload:
+        started = time.time()
+        self._preparing_since[threading.get_ident()] = time.monotonic()
+        try:
+            prepared = self._stage.prepare(entry.task, inputs)
+        finally:
+            del self._preparing_since[threading.get_ident()]
+        entry.note("queue", entry.arrived, started)
+        entry.arrived = time.time()
+        entry.note("prepare", started, entry.arrived)
+        return prepared
+
+    def _prepared(self, entry: Entry) -> None:
+        future, entry.preparing = entry.preparing, None
+        if future is not None and self._entries.get(entry.task.id) is entry:
+            with self._isolated(entry):
+                self._feed(entry, future.result())
+
+    def _feed(self, entry: Entry, payload: Payload) -> None:
+        first = not entry.opened
+        if first:
+            self._stage.open(entry.task)
+            entry.opened = True
+        self._enqueue(entry)
+        entry.task.input_ended = not entry.expected
+        if payload:
+            self._stage.receive(entry.task, payload)
+        if first and self._spec.name in entry.job.route.gates:
+            self._tell(Accepted(entry.task.id, entry.attempt, self._spec.name))
+
+    @contextmanager
+    def _isolated(self, entry: Entry) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            entry.task.fail(error)
+        self._forward(entry)
+
+    def _step(self, batch: Sequence[Task]) -> None:
+        self._counts["steps"] += 1
+        self._busy_since, failed = time.monotonic(), False
+        try:
+            self._stage.step(batch)
+        except (Exception, SystemExit) as error:
+            for task in batch:
+                task.emitted, task.outcome = [], error if len(batch) == 1 else None
+            failed = True
+        # Outside the handler, whose traceback holds the failed step's memory.
+        for task in batch if failed and len(batch) > 1 else ():
+            self._step([task])
+        for task in batch:
+            entry = self._entries[task.id]
+            entry.turn = next(self._turns)
+            self._enqueue(entry)
+
+    def _record(self, batch: Sequence[Task], seconds: float) -> None:
+        self._counts |= {"step_seconds": seconds, "batch": len(batch)}
+        self._counts["busy_seconds"] += seconds
+        entries, ended = [self._entries[task.id] for task in batch], time.time()
+        for traced in (each for each in entries if each.job.traced):
+            if traced.arrived:
+                traced.note("queue", traced.arrived, ended - seconds)
+            traced.arrived = 0
+            traced.note("step", ended - seconds, ended, len(batch))
+        if entry := next((each for each in entries if each.job.watched), None):
+            name, now = self._spec.name, self._measure()
+            counts = {
+                key: now.get(key, 0) for key in ("active", "queued", "paused", "kv_blocks_used", "kv_blocks_total")
+            }
+            replica, tokens = entry.job.replicas[name], now.get("step_tokens", 0)
+            stats = StepStats(name, replica, now["steps"], len(batch), tokens=tokens, seconds=seconds, **counts)
+            self._tell(Stepped(entry.task.id, entry.attempt, stats))
+
+    def _forward(self, entry: Entry) -> None:
+        """Queue what the task has emitted, and end it if it has an outcome."""
+        task, name, outcome = entry.task, self._spec.name, entry.task.outcome
+        if not task.emitted and outcome is None:
+            return
+        for address, chunk in entry.take_chunks():
+            self._tell(chunk, address)
+            self._counts["chunks_sent"] += address.stage != FRONT
+            if chunk.payload and (name, address.stage) in entry.job.taps:
+                self._tell(Tapped(task.id, entry.attempt, f"{name}->{address.stage}", chunk.payload))
+        if outcome is not None:
+            self._end(entry)
+            if isinstance(outcome, dict):
+                self._tell(Finished(task.id, entry.attempt, name, outcome | {"spans": entry.spans}))
+            else:
+                self._tell(Failed(task.id, entry.attempt, self._explain(task, outcome)))
+
+    def _explain(self, task: Task, error: BaseException) -> OmniError:
+        """An error that any process can unpickle, whatever the stage raised."""
+        if isinstance(error, InvalidRequest):
+            return InvalidRequest(str(error), error.param, error.code)
+        log.error("stage %s failed on request %s", task.stage, task.id, exc_info=error)
+        return StageError(f"stage {task.stage} failed on request {task.id}: {type(error).__name__}: {error}")
+
+    def _end(self, entry: Entry) -> None:
+        del self._entries[entry.task.id]
+        self._tasks.discard(entry.task)
+        self._remember_end(entry.task.id, entry.attempt)
+        if entry.preparing:
+            entry.preparing.cancel()
+        if entry.opened:
+            try:
+                self._stage.drop(entry.task)
+            except Exception:
+                log.exception("stage %s failed to drop request %s", self._spec.name, entry.task.id)
+
+    def _remember_end(self, request_id: str, attempt: int) -> None:
+        self._priorities.pop(attempt, None)
+        self._ended[request_id] = attempt
+        self._ended.move_to_end(request_id)
+        if len(self._ended) > REMEMBERED_ENDS:
+            self._ended.popitem(last=False)
+
+    def _tell(self, message: Message, address: Address | None = None) -> None:
+        self._outgoing.setdefault(address or Address(FRONT), []).append(message)
+
+    def _flush(self) -> None:
+        """One call per receiver. Statistics come first, so a request that has ended is no longer counted."""
+        before, self.stats = self.stats, self._measure()
+        if any(before[key] != self.stats[key] for key in ("active", "queued", "paused")):
+            self._outgoing.setdefault(Address(FRONT), [])  # has the front fetch them
+        outgoing, self._outgoing = self._outgoing, {}
+        for address, messages in outgoing.items():
+            self._send(address, messages)
+
+    def _measure(self) -> dict[str, Any]:
+        own = self._stage.stats()
+        queued = own.get("queued", 0) + len(self._entries) - len(self._tasks)
+        active = len(self._entries) - queued - own.get("paused", 0)
+        return self._fixed | self._counts | self._handoffs | own | {"active": active, "queued": queued}

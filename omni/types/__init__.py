@@ -1,0 +1,1 @@
+"""What passes between callers, the front and the stages."""
