@@ -16,6 +16,7 @@ import numpy as np
 
 import omni
 from omni.config import load_config
+from omni.media.playback import Player
 from omni.models import hub
 
 TOKENS, SECONDS, TOGETHER, ROUNDS = 40, 10, 8, 3
@@ -106,14 +107,14 @@ def listen(pipeline: omni.Pipeline, steps: int, **codec: object) -> tuple[float,
         "talker": {"temperature": 0, "max_tokens": steps, "min_tokens": steps},
         "codec": codec,
     }
-    start, first, smooth, events = time.perf_counter(), None, True, []
+    start, first, smooth, events, player = time.perf_counter(), None, True, [], Player()
     for event in pipeline.stream(messages=MESSAGES, sampling=sampling, seed=0, modalities=["tokens", "audio"]):
         events.append(event)
         if isinstance(event, omni.AudioDelta):
             now = time.perf_counter() - start
             first = first or now
-            smooth &= now <= first + 0.2 + event.offset / event.sample_rate
-    return first, time.perf_counter() - start, smooth, omni.types.events.collect(events)
+            smooth &= not player.add(now, len(event.samples) / event.sample_rate)
+    return first, time.perf_counter() - start, smooth, omni.events.collect(events)
 
 
 def crowd(pipeline: omni.Pipeline, count: int, steps: int, **codec: object) -> tuple[float, bool]:
@@ -169,7 +170,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.checkpoint:
         config = load_config(options.checkpoint)
-        omni.graph.families.build_graph(config)  # fetches the speakers' file too
+        omni.load(options.checkpoint)  # fetches the speakers' file too
         print(options.checkpoint)
         folder = str(hub.fetch_checkpoint(config.model))
         compare(hub.read_config(config.model)["model_type"], folder, options.runtime, True)

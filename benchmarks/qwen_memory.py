@@ -15,7 +15,7 @@ from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe  # noqa: 
 import omni
 from benchmarks.qwen import apart
 from omni.config import load_config
-from omni.graph.families import build_graph
+from omni.models.loading import build_graph
 from tests.stages.qwen import hollow
 
 PARTS = {"thinker": "thinker", "talker": "talker", "codec": "code2wav"}

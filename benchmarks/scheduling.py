@@ -10,7 +10,7 @@ import psutil
 
 import omni
 from benchmarks.lite import QUESTIONS
-from omni.graph.families import build_graph
+from omni.models.loading import build_graph
 from omni.runtime.ray import cluster
 from omni.types.events import collect
 

@@ -162,7 +162,7 @@ def beside_a_long_one(pipeline: omni.Pipeline) -> None:
 
 def bookkeeping(folder: str) -> None:
     """The journal's and the input copy's share of the time, by a profile of the local runtime."""
-    from omni.runtime.front import active as flight
+    from omni.runtime.front import active as active
     from omni.runtime.front import router
     from omni.runtime.worker import entry, host
 
@@ -182,9 +182,9 @@ def bookkeeping(folder: str) -> None:
     router.copy = type("Copy", (), {"deepcopy": staticmethod(router.copy.deepcopy)})
     for holder, name in [
         (host, "extend_journal"),
-        (flight, "extend_journal"),
+        (active, "extend_journal"),
         (entry.Entry, "_journal_news"),
-        (flight.StageFlight, "_repeated"),
+        (active.RoutedRequest, "_repeated"),
         (router.copy, "deepcopy"),
     ]:
         timed(holder, name)

@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import ray
 from fastapi import FastAPI
 from pydantic import SecretStr
 from ray import serve
@@ -21,6 +20,7 @@ from deployments.web import create_app
 from omni.config import ServerConfig, load_config
 from omni.graph import families
 from omni.graph.graph import Signature
+from omni.runtime.ray import internals
 from omni.types.request import RequestLike
 
 # Serve lets this many calls past the pipeline's own limit, so that /health and refusals get through at full load.
@@ -81,8 +81,7 @@ class _ServeFleet(Fleet):
     @property
     def leaving(self) -> bool:
         """Serve tells a replica only when its last request has ended, which an open socket never does."""
-        (actor,) = filter(None, ray._private.worker.global_worker.actors.values())
-        return bool(actor._replica_impl._shutting_down)
+        return internals.replica_is_leaving()
 
     async def _ask_all(self, question: str, subject: Any = None) -> list[Any]:
         try:

@@ -11,13 +11,12 @@ from typing import Any
 
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve.context import _get_global_client
 
 import omni
 from deployments.app import bind, with_key
 from deployments.kserve import grpc
 from omni.errors import quote
-from omni.runtime.ray import cluster
+from omni.runtime.ray import cluster, internals
 
 
 @dataclass(frozen=True)
@@ -46,8 +45,9 @@ def serving(config: omni.Config, place: Place, ray_address: str | None, warn: Ca
             _check_free("127.0.0.1", place.metrics_port, "--metrics-port")
     elif place.metrics_port:
         raise omni.ConfigError("a running cluster has its own metrics port; drop --metrics-port")
-    with cluster.connection(ray_address, _metrics_export_port=place.metrics_port), contextlib.ExitStack() as undo:
-        if running := _get_global_client(raise_if_no_controller_running=False):
+    metrics = {internals.METRICS_PORT_OPTION: place.metrics_port}
+    with cluster.connection(ray_address, **metrics), contextlib.ExitStack() as undo:
+        if running := internals.running_serve():
             _check_vacant(place, running.get_serve_details()["applications"])
             if running.get_serve_details().get("grpc_options", {}).get("grpc_servicer_functions"):
                 warn("With several applications, gRPC clients must name theirs in the metadata `application`.")
@@ -74,7 +74,7 @@ def serving(config: omni.Config, place: Place, ray_address: str | None, warn: Ca
                 "/"
             )
         except SystemExit:  # SIGTERM. Ctrl-C, or a second signal, does not wait.
-            serve.delete(place.name, _blocking=False)
+            serve.delete(place.name, **{internals.NO_WAIT_OPTION: False})
             deadline = time.monotonic() + config.limits.request_timeout
             while place.name in serve.status().applications and time.monotonic() < deadline:
                 time.sleep(0.2)

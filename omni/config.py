@@ -10,9 +10,9 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
 
 from omni.errors import ConfigError, explain, quote
-from omni.types.sampling import Width
 
 FORMAT_VERSION = 1
+MAX_WIDTH = 64  # of beams, or of replies to one request
 MAX_FILE_BYTES = 1 << 20
 PLACEMENT_KEYS = frozenset(
     {"replicas", "num_gpus", "accelerator_type", "resources", "threads", "sampling", "step_timeout"}
@@ -48,7 +48,7 @@ class StageConfig(_Strict):
     prefill_chunk: int = Field(256, ge=1, le=1 << 16)
     scheduler_policy: Literal["guaranteed_no_evict", "max_utilization"] = "guaranteed_no_evict"
     prefix_cache: bool = True
-    max_beam_width: Width = 8
+    max_beam_width: int = Field(8, ge=1, le=MAX_WIDTH)
     kernels: Literal["auto", "torch", "numba"] = "auto"
 
 
@@ -128,6 +128,14 @@ def load_config(model: str | os.PathLike[str] = "lite", overrides: Mapping[str, 
         return Config.model_validate(data)
     except ValidationError as error:
         raise ConfigError(f"bad configuration: {explain(error)[0]}") from None
+
+
+def merged(under: Mapping[str, Any], config: Config) -> Config:
+    """What `config` sets, and for the rest what `under` does."""
+    data: dict[str, Any] = {}
+    for layer in (under, config.model_dump(exclude_unset=True)):
+        _merge(data, layer)
+    return Config.model_validate(data)
 
 
 def parse_override(text: str) -> tuple[str, Any]:

@@ -14,13 +14,14 @@ from omni.client import notebook
 from omni.client.client import Client
 from omni.client.stream import Stream
 from omni.config import Config, load_config
-from omni.control.registry import choose, registered
 from omni.control.runner import Runner
 from omni.errors import ConfigError, quote
 from omni.graph import functions
-from omni.graph.families import build_graph, check_config
+from omni.graph.families import check_config
 from omni.graph.graph import Graph, Signature
 from omni.graph.protocol import StageSpec
+from omni.models.loading import build_graph
+from omni.registry import choose, registered
 from omni.runtime.front.admission import admit
 from omni.runtime.front.router import Router, Runtime
 from omni.runtime.front.watch import watching
@@ -103,7 +104,8 @@ class Pipeline(Client):
         request_id = request.id or uuid.uuid4().hex
         if request.controller is not None:
             return self._runner.start(request_id, request, choose(request.controller, self._controllers))
-        return self._router.submit(request_id, *admit(request, self.graph, self.config), request)
+        active = self._router.submit(request_id, *admit(request, self.graph, self.config), request)
+        return Stream._of(active, self._router)
 
     def cancel(self, request_id: str) -> bool:
         return self._router.cancel(request_id)

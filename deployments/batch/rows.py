@@ -14,8 +14,7 @@ import pyarrow.parquet as pq
 
 import omni
 from omni.errors import quote
-from omni.runtime.front.admission import PLAIN_FIELDS
-from omni.types.request import MEDIA_INPUTS
+from omni.types.request import MEDIA_INPUTS, PLAIN_FIELDS
 
 OUTPUTS = ("text", "audio", "transcript")
 MAX_LINE = 256 << 20  # characters

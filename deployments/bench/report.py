@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from deployments.bench.load import Result
+from omni.media.playback import Player
 
 FORMAT_VERSION = 1
-BUFFER_SECONDS = 0.2
 _MEASURES = {
     "first_token": "First token, s",
     "first_audio": "First audio, s",
@@ -20,15 +20,8 @@ _MEASURES = {
 
 
 def gaps(arrivals: Sequence[tuple[float, float]]) -> list[float]:
-    """The silences of a player that waits for its buffer at the start, and again whenever it has run dry."""
-    found: list[float] = []
-    dry_at = None
-    for when, seconds in arrivals:
-        if dry_at is None or when > dry_at:
-            found += [] if dry_at is None else [when + BUFFER_SECONDS - dry_at]
-            dry_at = when + BUFFER_SECONDS
-        dry_at += seconds
-    return found
+    player = Player()
+    return [gap for when, seconds in arrivals if (gap := player.add(when, seconds))]
 
 
 def summarise(results: Sequence[Result], seconds: float) -> dict[str, Any]:

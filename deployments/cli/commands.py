@@ -16,9 +16,9 @@ import typer
 
 import omni
 from omni.config import load_config, parse_override
-from omni.control.registry import registered
-from omni.graph.families import build_graph
 from omni.media.encode import format_of
+from omni.models.loading import build_graph
+from omni.registry import registered
 from omni.runtime.collector import starting_up
 from omni.runtime.front.admission import admit
 from omni.runtime.local import prefetch
@@ -193,7 +193,7 @@ def bench(
     json_file: Annotated[Path | None, typer.Option("--json", help="Write all figures here.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw their distributions into this PNG file.")] = None,
 ) -> None:
-    """Load a speech server and report what a listener would notice. The exit status is 3 if some requests failed."""
+    """Load a speech server and report what its users would notice. The exit status is 3 if some requests failed."""
     from deployments.bench import command, report
 
     if rate and concurrency:

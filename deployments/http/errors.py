@@ -4,12 +4,12 @@ import json
 from typing import Any
 
 from fastapi import Request, Response
-from starlette._utils import get_route_path
 from starlette.exceptions import HTTPException
 
 import omni
 from deployments.http.ids import id_of
 from omni.errors import quote
+from omni.runtime.ray.internals import route_path
 
 _STATUS = {
     omni.InvalidRequest: 400,
@@ -39,7 +39,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
 
 async def handle(request: Request, error: Exception) -> Response:
     status, body = describe(error)
-    if get_route_path(request.scope).startswith("/v2"):  # KServe's shape
+    if route_path(request.scope).startswith("/v2"):  # KServe's shape
         body = {"error": body["error"]["message"]}
     else:
         body["request_id"] = id_of(request)

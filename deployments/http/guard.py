@@ -8,7 +8,6 @@ from urllib.parse import urlsplit
 
 from fastapi import Request
 from pydantic import SecretStr
-from starlette._utils import get_route_path
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -16,6 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from deployments.http import errors
 from omni.config import ServerConfig
 from omni.errors import quote
+from omni.runtime.ray.internals import route_path
 
 OPEN_PATHS = re.compile(r"/?|/health(/live)?|/v2/health/(live|ready)|/v2/models/.+/ready")
 KEY_PROTOCOL = "openai-insecure-api-key."  # a browser's WebSocket can set no header, so OpenAI's clients use this
@@ -50,7 +50,7 @@ class Guard:
             headers.get("authorization", ""),
             *(f"Bearer {each.removeprefix(KEY_PROTOCOL)}" for each in protocols[:1]),
         ]
-        if key and not OPEN_PATHS.fullmatch(get_route_path(scope)) and not any(has_key(key, each) for each in given):
+        if key and not OPEN_PATHS.fullmatch(route_path(scope)) and not any(has_key(key, each) for each in given):
             problem = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
             return HTTPException(401, problem, {"WWW-Authenticate": "Bearer"})
         return None

@@ -11,6 +11,7 @@ import omni
 from deployments.http.errors import unknown_model
 from deployments.kserve.tensors import DATATYPES, Tensor, refusal
 from omni.errors import quote
+from omni.types.request import PLAIN_FIELDS
 
 SERVER = {
     "name": "ray-omni",
@@ -19,10 +20,8 @@ SERVER = {
 }
 VERSION = "1"
 PROMPT = "input_text"  # stands in for `messages`, as one message of the user's
-_PARAMETERS = frozenset(
-    ["seed", "voice", "controller", "stream_step", "temperature", "top_k", "top_p", "max_tokens", "stop", "beam_width",
-     "repetition_penalty", "frequency_penalty", "presence_penalty"]
-)  # fmt: skip
+_NO_TENSOR = {"n", "logprobs", "top_logprobs", "tool_choice", "parallel_tool_calls"}  # would carry what these ask for
+_PARAMETERS = (PLAIN_FIELDS - _NO_TENSOR) | {"seed", "voice", "controller", "stream_step"}
 _BY_PORT_TYPE = {kind: datatype for datatype, kind in DATATYPES.items()}
 
 

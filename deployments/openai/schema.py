@@ -10,7 +10,7 @@ import omni
 from deployments.http.bodies import Strict, present, validated
 from deployments.http.errors import unknown_model
 from omni.errors import quote
-from omni.types.request import MAX_MESSAGES, MEDIA_INPUTS
+from omni.types.request import MAX_MESSAGES, MEDIA_INPUTS, PLAIN_FIELDS
 
 # The parts that carry their data. omni.Request also takes paths, which a remote caller must never reach.
 _WIRE_PARTS = ("text", "input_audio", "audio_url", "image_url", "video_url")
@@ -19,11 +19,7 @@ _THINKER_ONLY = ("min_tokens", "ignore_eos", "stop_token_ids")  # vLLM's, which 
 _TOKEN_KEYS = frozenset(
     ["temperature", "top_k", "top_p", "repetition_penalty", "max_tokens", "min_tokens", "stop_token_ids", "ignore_eos"]
 )
-_PASSED_ON = frozenset(
-    ["temperature", "top_k", "top_p", "repetition_penalty", "frequency_penalty", "presence_penalty",
-     "max_tokens", "stop", "seed", "voice", "sampling", "n", "beam_width", "logprobs", "top_logprobs",
-     "tools", "tool_choice", "parallel_tool_calls", "controller", "stream_step", "timeout", "live"]
-)  # fmt: skip
+_PASSED_ON = PLAIN_FIELDS | {"seed", "voice", "sampling", "tools", "controller", "stream_step", "timeout", "live"}
 _INERT = frozenset(  # these cannot change a reply
     ["user", "metadata", "store", "service_tier", "safety_identifier",
      "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"]

@@ -4,11 +4,11 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from omni.client.stream import Stream
+from omni.config import Config
 from omni.errors import InvalidRequest, OmniError, quote
-from omni.pipeline import Pipeline
 from omni.runtime.front.watch import BACKLOG
 from omni.types.events import Done, Event, StepStats
 from omni.types.request import RequestLike
@@ -18,8 +18,18 @@ IDLE_SECONDS = 0.005
 Id = TypeVar("Id", bound=Hashable)
 
 
+class _Watchable(Protocol):
+    """What it uses of an omni.Pipeline."""
+
+    config: Config
+
+    def stream(self, request: RequestLike, /) -> Stream: ...
+    def cancel(self, request_id: str) -> bool: ...
+    def watch(self, callback: Callable[[StepStats], object]) -> contextlib.AbstractContextManager[None]: ...
+
+
 def drive(
-    pipeline: Pipeline,
+    pipeline: _Watchable,
     *,
     fetch: Callable[[int], Iterable[tuple[Id, RequestLike]]],
     respond: Callable[[Id, list[Event], bool, OmniError | None], object],

@@ -10,9 +10,10 @@ from typing import Any
 
 from omni.client import notebook
 from omni.client.client import Client
-from omni.client.stream import Mailbox, Stream
+from omni.client.stream import Stream
 from omni.errors import Cancelled, ConfigError, OmniError, Overloaded, StageDied
 from omni.graph.graph import Signature
+from omni.runtime.front.mailbox import Mailbox
 from omni.types.request import Request
 
 CALL_SECONDS = 30

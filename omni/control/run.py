@@ -15,9 +15,10 @@ from omni.config import Config
 from omni.control.call import Call
 from omni.errors import Overloaded
 from omni.graph.graph import Graph
+from omni.graph.settings import own_sampling
 from omni.media.sentences import first_part
-from omni.runtime.front.active import EVENT_BYTES, Flight
-from omni.runtime.front.admission import PLAIN_FIELDS, admit, draw_seed, own_sampling
+from omni.runtime.front.active import EVENT_BYTES, ActiveRequest
+from omni.runtime.front.admission import admit, draw_seed
 from omni.runtime.front.router import Router
 from omni.types import payload
 from omni.types.events import (
@@ -33,7 +34,7 @@ from omni.types.events import (
     Transcript,
     Usage,
 )
-from omni.types.request import Request, as_request
+from omni.types.request import PLAIN_FIELDS, Request, as_request
 
 MAX_CALLS_AT_ONCE = 64
 MAX_CALLS = 4096
@@ -46,21 +47,20 @@ class Run:
         self,
         request: Request,
         defaults: Mapping[str, Mapping[str, Any]],
-        flight: Flight,
+        active: ActiveRequest,
         router: Router,
         graph: Graph,
         config: Config,
     ) -> None:
         self.request = request
         self._defaults = defaults
-        self._flight = flight
+        self._active = active
         self._router = router
         self._graph = graph
         self._config = config
         self._seed = draw_seed(request)
         self._wanted = request.modalities or graph.outputs
         self._calls: list[Call] = []
-        self._index = itertools.count()
         self._first: dict[type, float] = {}
         self._ending = Ending("stop")
         self._unspoken = ""
@@ -79,7 +79,7 @@ class Run:
         request = self._request(len(self._calls), {"modalities": self._graph.outputs_of(stage)} | fields)
         stream = self._start(request)
         stream._shaper = Shaper(request.stream_step)
-        call = Call(stream, draw_seed(request), self._flight.mailbox.accept, partial(self.submit, stage, **fields))
+        call = Call(stream, draw_seed(request), self._active.mailbox.accept, partial(self.submit, stage, **fields))
         self._calls.append(call)
         return call
 
@@ -132,12 +132,10 @@ class Run:
             self._spoken += cut
 
     def _put(self, event: Event, size: int = 0) -> None:
-        self._first.setdefault(type(event), time.monotonic() - self._flight.started)
-        self._flight.mailbox.accept()
-        self._flight.mailbox.put(
-            replace(event, request_id=self._flight.id, index=next(self._index)), size + EVENT_BYTES
-        )
-        self._router.check_unread(self._flight)
+        self._first.setdefault(type(event), time.monotonic() - self._active.started)
+        self._active.mailbox.accept()
+        self._active.mailbox.put(replace(event, request_id=self._active.id), size + EVENT_BYTES)
+        self._router.check_unread(self._active)
 
     def _request(self, number: int, fields: dict[str, Any]) -> Request:
         sampling = {stage: dict(values) for stage, values in self._defaults.items()}
@@ -154,8 +152,9 @@ class Run:
         return as_request(self.request, **base | fields | settled)
 
     def _start(self, request: Request) -> Stream:
-        name = f"{self._flight.id} {uuid.uuid4().hex[:8]}"  # no caller's id has a space
-        return self._router.submit(name, *admit(request, self._graph, self._config), request, nested=True)
+        name = f"{self._active.id} {uuid.uuid4().hex[:8]}"  # no caller's id has a space
+        active = self._router.submit(name, *admit(request, self._graph, self._config), request, nested=True)
+        return Stream._of(active, self._router)
 
     async def _speak(self) -> None:
         """Each part is a request of its own, one after the other."""
@@ -192,9 +191,9 @@ class Run:
     def _done(self) -> Done:
         usage = Usage(*map(sum, zip(*(vars(call.usage).values() for call in self._calls), strict=True)))
         timings = Timings(
-            self._first.get(TextDelta), self._first.get(AudioDelta), time.monotonic() - self._flight.started
+            self._first.get(TextDelta), self._first.get(AudioDelta), time.monotonic() - self._active.started
         )
-        head = (self._flight.id, next(self._index))
+        head = (self._active.id, 0)
         reason = "length" if self._speech_cut and self._ending.finish_reason == "stop" else self._ending.finish_reason
         return Done(*head, reason, usage, timings, self._seed, (self._ending,))
 

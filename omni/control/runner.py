@@ -12,7 +12,7 @@ from omni.control.controller import Controller
 from omni.control.run import Run
 from omni.errors import InvalidRequest, OmniError, StageError
 from omni.graph.graph import Graph
-from omni.runtime.front.active import Flight
+from omni.runtime.front.active import ActiveRequest
 from omni.runtime.front.admission import admit
 from omni.runtime.front.router import Router
 from omni.types.request import Request
@@ -42,18 +42,19 @@ class Runner:
             raise InvalidRequest(
                 "under a controller, taps, trace and stage belong to its tasks; give them to submit", "controller"
             )
-        flight, stream = self._router.open(request_id, request.timeout)
-        run = Run(request, controller.sampling, flight, self._router, self._graph, self._config)
+        active = self._router.open(request_id, request.timeout)
+        stream = Stream._of(active, self._router)
+        run = Run(request, controller.sampling, active, self._router, self._graph, self._config)
         # In an empty context, so that the run is no part of the Serve request that started it.
         future = contextvars.Context().run(
-            asyncio.run_coroutine_threadsafe, self._run(run, controller, flight), self._loop
+            asyncio.run_coroutine_threadsafe, self._run(run, controller, active), self._loop
         )
-        flight.on_abort = future.cancel
-        if flight.mailbox.ended:
+        active.on_abort = future.cancel
+        if active.mailbox.ended:
             future.cancel()
         return stream
 
-    async def _run(self, run: Run, controller: Controller, flight: Flight) -> None:
+    async def _run(self, run: Run, controller: Controller, active: ActiveRequest) -> None:
         async def steer() -> None:
             try:
                 reason = await controller.function(run, **controller.options)
@@ -66,15 +67,15 @@ class Runner:
         tasks = [asyncio.create_task(steer()), asyncio.create_task(run._speak())]
         try:
             await asyncio.gather(*tasks)
-            flight.mailbox.accept()
-            self._router.finish(flight, run._done())
+            active.mailbox.accept()
+            self._router.finish(active, run._done())
         except OmniError as error:
-            self._router.fail(flight, error)
+            self._router.fail(active, error)
         except (Exception, asyncio.CancelledError) as error:
-            if not flight.mailbox.ended:
-                log.exception("controller %s failed on request %s", controller.name, flight.id)
-            failure = f"controller {controller.name} failed on request {flight.id}: {type(error).__name__}: {error}"
-            self._router.fail(flight, StageError(failure))
+            if not active.mailbox.ended:
+                log.exception("controller %s failed on request %s", controller.name, active.id)
+            failure = f"controller {controller.name} failed on request {active.id}: {type(error).__name__}: {error}"
+            self._router.fail(active, StageError(failure))
         finally:
             for task in tasks:
                 task.cancel()

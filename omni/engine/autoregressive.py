@@ -16,27 +16,27 @@ from omni.graph.protocol import Stage, StageContext, Task
 
 
 class Work(NamedTuple):
-    """The rows that a step computes in one lane of one request."""
+    """The rows that a step computes in one branch of one request."""
 
     task: Task
     rows: range
-    lane: int
+    branch: int
 
 
 @dataclass(frozen=True)
 class Piece:
-    """What one step computed for one request, in its first lane."""
+    """What one step computed for one request, in its first branch."""
 
     task: Task
     rows: range
     x: Tensor  # [rows, width], the input
     hidden: Tensor  # [rows, width], final and normed
-    taps: dict[int, Tensor]  # n -> [rows, width] after n layers
-    lanes: list[int]
+    layer_outputs: dict[int, Tensor]  # n -> [rows, width] after n layers
+    branches: list[int]
 
 
 class AutoregressiveStage(Stage):
-    """`task.state` is a scheduler.Sequence, which a subclass passes to `self.scheduler.add`.
+    """`task.state` is a scheduler.SequenceState, which a subclass passes to `self.scheduler.add`.
 
     It raises `state.known` as input rows become available: a thinker after each token it samples,
     a talker once it has both its last codes and the next row of text. In between, the sequence waits.
@@ -50,7 +50,7 @@ class AutoregressiveStage(Stage):
         self.scheduler = scheduler.Scheduler(
             self.cache.blocks, BLOCK_SIZE, config.max_batch, config.prefill_chunk, overcommit, config.prefix_cache
         )
-        self._owners: dict[scheduler.Sequence, Task] = {}
+        self._owners: dict[scheduler.SequenceState, Task] = {}
         self._tokens = self._step_tokens = 0
 
     def embed(self, work: Sequence[Work]) -> Inputs:
@@ -67,7 +67,7 @@ class AutoregressiveStage(Stage):
     def predict(self, pieces: Sequence[Piece], prediction: Prediction) -> Sequence[Any]:
         """What each piece that has caught up predicts. Changes no state, since it may be run again.
 
-        `prediction` has a row for each of their lanes.
+        `prediction` has a row for each of their branches.
         """
         raise NotImplementedError
 
@@ -76,7 +76,7 @@ class AutoregressiveStage(Stage):
         raise NotImplementedError
 
     def schedule(self, tasks: Sequence[Task]) -> list[Task]:
-        for task in queues.changed(tasks):
+        for task in queues.changed_tasks(tasks):
             self._owners[task.state], task.state.priority = task, task.priority
             self.scheduler.update(task.state)
         batch = [self._owners[sequence] for sequence in self.scheduler.schedule()]
@@ -89,15 +89,15 @@ class AutoregressiveStage(Stage):
     def step(self, batch: Sequence[Task]) -> None:
         spans = sorted(((task, self.scheduler.span(task.state)) for task in batch), key=lambda s: len(s[1]) > 1)
         tables = {task: task.state.tables(rows) for task, rows in spans}
-        plan = self._plan_step([Work(task, rows, lane) for task, rows in spans for lane in tables[task]], tables)
+        plan = self._plan_step([Work(task, rows, branch) for task, rows in spans for branch in tables[task]], tables)
         self.runner.kernels.use_threads(self.context.threads)
-        (x, hidden, taps), prediction = self.runner.run(plan)
+        (x, hidden, layer_outputs), prediction = self.runner.run(plan)
 
         pieces, start = [], 0
         for task, rows in spans:
             own, start = slice(start, start + len(rows)), start + len(rows) * len(tables[task])
-            tapped = {n: states[own] for n, states in taps.items()}
-            pieces.append(Piece(task, rows, x[own], hidden[own], tapped, list(tables[task])))
+            inner = {n: states[own] for n, states in layer_outputs.items()}
+            pieces.append(Piece(task, rows, x[own], hidden[own], inner, list(tables[task])))
             self.keep(pieces[-1])
         due = [piece for piece in pieces if piece.rows.stop == piece.task.state.known]
         predicted = dict(zip((p.task for p in due), self.predict(due, prediction) if prediction else (), strict=True))
@@ -113,7 +113,7 @@ class AutoregressiveStage(Stage):
         due = [index for index, (task, rows, _) in enumerate(work) if rows.stop == task.state.known]
         return StepPlan(
             self.embed(work),
-            Paging.of([(rows, tables[task][lane]) for task, rows, lane in work]),
+            Paging.of([(rows, tables[task][branch]) for task, rows, branch in work]),
             np.cumsum([len(each.rows) for each in work])[due] - 1,
             Draws.of([self.draw(work[index]) for index in due]),
         )

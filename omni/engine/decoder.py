@@ -74,9 +74,11 @@ class Decoder:
         angles = by_pair.float() * self._frequencies
         return (angles.cos() * self._rope_gain).to(self.dtype), (angles.sin() * self._rope_gain).to(self.dtype)
 
-    def recorded(self, cache: KVCache, taps: Sequence[int] = ()) -> Step:
+    def recorded(self, cache: KVCache, output_layers: Sequence[int] = ()) -> Step:
         """The same as a function of (x, cos, sin, *a layout's tensors), which can be replayed."""
-        return self.kernels.record(lambda x, cos, sin, *layout: self(x, cos, sin, (cache, Layout(layout)), taps))
+        return self.kernels.record(
+            lambda x, cos, sin, *layout: self(x, cos, sin, (cache, Layout(layout)), output_layers)
+        )
 
     def __call__(
         self,
@@ -84,14 +86,14 @@ class Decoder:
         cos: Tensor,
         sin: Tensor,
         past: tuple[KVCache, Layout] | Attention,
-        taps: Sequence[int] = (),
+        output_layers: Sequence[int] = (),
         deepstack: Sequence[Tensor] = (),
     ) -> list[Tensor]:
-        """x [rows, width] -> the final, normed hidden states, and then for each n in `taps` those after n layers.
+        """x [rows, width] -> the final, normed hidden states, and then for each n in `output_layers` those after n layers.
 
-        `deepstack[i]` [rows, width] is added after layer i, and after its tap.
+        `deepstack[i]` [rows, width] is added after layer i, and after its output is taken.
         """
-        k, tapped = self.kernels, {0: x}
+        k, outputs = self.kernels, {0: x}
         for i, layer in enumerate(self.layers):
             qkv = k.product(k.norm(x, layer.attention_norm), layer.qkv).view(x.shape[0], -1, self.head_dim)
             if isinstance(past, tuple):
@@ -103,11 +105,11 @@ class Decoder:
                 attended = past(i, qkv)
             x = k.add(x, k.product(attended, layer.out), layer.attention_scale)
             x = k.add(x, layer.mlp(k, k.norm(x, layer.mlp_norm)), layer.mlp_scale)
-            if i + 1 in taps:
-                tapped[i + 1] = x
+            if i + 1 in output_layers:
+                outputs[i + 1] = x
             if i < len(deepstack):
                 x = k.add(x, deepstack[i])
-        return [k.norm(x, self.final_norm), *(tapped[n] for n in taps)]
+        return [k.norm(x, self.final_norm), *(outputs[n] for n in output_layers)]
 
 
 class _Layer:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 BLOCK_SIZE = 32
 
 Indices = NDArray[np.int64]
-Span = tuple[range, list[int]]  # a sequence's new rows, and its blocks
+NewRows = tuple[range, list[int]]  # a sequence's new rows, and its blocks
 
 
 def bucket(count: int) -> int:
@@ -39,7 +39,7 @@ class Paging:
     blocks: Indices  # the block tables, end to end
 
     @classmethod
-    def of(cls, spans: Sequence[Span]) -> Paging:
+    def of(cls, spans: Sequence[NewRows]) -> Paging:
         slots, lengths, starts, blocks = (list[int]() for _ in range(4))
         for rows, table in spans:
             slots += slots_of(rows, table)
@@ -48,7 +48,7 @@ class Paging:
             blocks += table[: -(-rows.stop // BLOCK_SIZE)]
         return cls(*(np.array(values, np.int64) for values in (slots, lengths, starts, blocks)))
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[NewRows]:
         starts, firsts = np.unique(self.starts, return_index=True)
         rows = [range(self.lengths[a] - 1, self.lengths[b - 1]) for a, b in pairwise([*firsts, len(self.starts)])]
         return list(zip(rows, (table.tolist() for table in np.split(self.blocks, starts[1:])), strict=True))

@@ -22,7 +22,7 @@ class States(NamedTuple):
 
     x: Tensor  # the input
     hidden: Tensor  # final and normed
-    taps: dict[int, Tensor]  # n -> after n layers
+    layer_outputs: dict[int, Tensor]  # n -> after n layers
 
 
 class Prediction(NamedTuple):
@@ -40,15 +40,15 @@ class ModelRunner:
         decoder: Decoder,
         head: Linear,
         table: Tensor | None = None,
-        taps: Sequence[int] = (),
+        output_layers: Sequence[int] = (),
         keeps_states: bool = False,
     ) -> None:
         """Make it once all weights are loaded, since on a GPU the cache takes what they leave."""
         self.decoder, self.kernels = decoder, decoder.kernels
-        self.head, self.table, self.taps = head, table, taps
+        self.head, self.table, self.output_layers = head, table, output_layers
         megabytes, state_width = context.config.kv_cache_mb or self._spare_mb(context), decoder.width * keeps_states
         self.cache = decoder.new_cache(decoder.blocks_in(megabytes, state_width), state_width)
-        self.replay = Graphed(decoder.recorded(self.cache, taps), decoder.device)
+        self.replay = Graphed(decoder.recorded(self.cache, output_layers), decoder.device)
         with torch.inference_mode():
             for rows in (range(8), range(8, 9)):
                 x = torch.zeros(len(rows), decoder.width, device=decoder.device)
@@ -85,12 +85,12 @@ class ModelRunner:
         cos, sin = decoder.rotary(to_device(positions, x.device))
         if inputs.deepstack is not None and inputs.at is not None:
             deepstack = x.new_zeros(len(inputs.deepstack), *x.shape).index_copy_(1, inputs.at, inputs.deepstack)
-            hidden, *taps = decoder(x, cos, sin, (self.cache, layout), self.taps, deepstack.unbind())
+            hidden, *inner = decoder(x, cos, sin, (self.cache, layout), self.output_layers, deepstack.unbind())
         elif layout.contexts:
-            hidden, *taps = decoder(x, cos, sin, (self.cache, layout), self.taps)
+            hidden, *inner = decoder(x, cos, sin, (self.cache, layout), self.output_layers)
         else:
-            hidden, *taps = self.replay(x, cos, sin, *layout.tensors)
-        return States(x, hidden, dict(zip(self.taps, taps, strict=True)))
+            hidden, *inner = self.replay(x, cos, sin, *layout.tensors)
+        return States(x, hidden, dict(zip(self.output_layers, inner, strict=True)))
 
     def _embed(self, inputs: Inputs) -> Tensor:
         if inputs.tokens is None:

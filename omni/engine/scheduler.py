@@ -17,18 +17,18 @@ LOOKAHEAD = 16  # how far past a batch's worth a step looks for sequences that f
 
 
 @dataclass(eq=False)
-class Sequence:
+class SequenceState:
     """0 <= computed <= known <= limit, in input rows. With computed == known it waits for its next row.
 
-    From the row `fork` on it may run in several lanes, which advance together: beams, or the replies of n > 1.
+    From the row `fork` on it may run in several branches, which advance together: beams, or the replies of n > 1.
     """
 
     limit: int
     known: int = 0
     computed: int = 0
-    blocks: list[int] = field(default_factory=list)  # up to the fork, if there are lanes
+    blocks: list[int] = field(default_factory=list)  # up to the fork, if there are branches
     fork: int = 0  # a multiple of the block size
-    lanes: dict[int, list[int]] = field(default_factory=dict)
+    branches: dict[int, list[int]] = field(default_factory=dict)
     # All that decides a block's rows, beside the rows before them; None for rows that are not to be shared.
     content: Callable[[range], bytes | None] = lambda rows: None
     reusable: int = 1 << 62  # rows from here on are computed even if the prefix cache has them
@@ -39,10 +39,10 @@ class Sequence:
     overtaken: int = 0  # while it was first in line
 
     def tables(self, rows: range) -> dict[int, list[int]]:
-        """By lane, the blocks that `rows` and all before them lie in."""
-        if not self.lanes or rows.start < self.fork:
+        """By branch, the blocks that `rows` and all before them lie in."""
+        if not self.branches or rows.start < self.fork:
             return {0: self.blocks}
-        return {lane: self.blocks + own for lane, own in self.lanes.items()}
+        return {branch: self.blocks + own for branch, own in self.branches.items()}
 
 
 @dataclass
@@ -77,17 +77,17 @@ class Scheduler:
         self.overcommit = overcommit
         self.prefix_cache = prefix_cache
         self.pool = BlockPool(blocks)
-        self.waiting: Line[Sequence] = Line()  # the paused ones, and then oldest first
-        self.paused: set[Sequence] = set()  # the waiting ones that have had a step
-        self.running: dict[Sequence, _Seat] = {}  # in order of admission
+        self.waiting: Line[SequenceState] = Line()  # the paused ones, and then oldest first
+        self.paused: set[SequenceState] = set()  # the waiting ones that have had a step
+        self.running: dict[SequenceState, _Seat] = {}  # in order of admission
         self.pauses = 0
-        self._ranked: Line[Sequence] = Line()  # the waiting ones again, by priority
+        self._ranked: Line[SequenceState] = Line()  # the waiting ones again, by priority
         # The running ones that have rows, by priority and then least recently scheduled first. In two lines,
         # since a crowd of prompts that waits for the prefill budget must not hide those that decode.
-        self._decoding: Line[Sequence] = Line()
-        self._prefilling: Line[Sequence] = Line()
+        self._decoding: Line[SequenceState] = Line()
+        self._prefilling: Line[SequenceState] = Line()
         self._claimed = 0  # the sum of the seats' claims
-        self._stale: set[Sequence] = set()  # their places and claims may be out of date
+        self._stale: set[SequenceState] = set()  # their places and claims may be out of date
         self._clock = itertools.count(1)
 
     @property
@@ -99,40 +99,40 @@ class Scheduler:
         return self.blocks - self.pool.available
 
     @property
-    def most_urgent_waiting(self) -> Sequence | None:
+    def most_urgent_waiting(self) -> SequenceState | None:
         return self._ranked[0] if self._ranked else None
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: SequenceState) -> None:
         if self._need(sequence, sequence.limit) > self.blocks:
             raise ValueError(f"a sequence of {sequence.limit} rows can never fit a cache of {self.capacity}")
         self._wait(sequence, next(self._clock))
 
-    def update(self, sequence: Sequence) -> None:
+    def update(self, sequence: SequenceState) -> None:
         """Its `known` or `priority` has changed. Those of the last batch need no call."""
         self._stale.add(sequence)
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: SequenceState) -> None:
         self._leave_lines(sequence)
         self._stale.discard(sequence)
         if seat := self.running.pop(sequence, None):
             self._claimed -= seat.claim
             self._release(sequence)
 
-    def close_lane(self, sequence: Sequence, lane: int) -> None:
-        """Without its last lane a sequence is a plain one again, computed up to the fork."""
-        self.pool.release(sequence.lanes.pop(lane))
+    def close_branch(self, sequence: SequenceState, branch: int) -> None:
+        """Without its last branch a sequence is a plain one again, computed up to the fork."""
+        self.pool.release(sequence.branches.pop(branch))
         self.update(sequence)
-        if not sequence.lanes:
+        if not sequence.branches:
             sequence.computed = sequence.fork
 
-    def span(self, sequence: Sequence) -> range:
+    def span(self, sequence: SequenceState) -> range:
         """The rows of its next step, which end at a border that depends on position alone."""
         border = (sequence.computed // self.prefill_chunk + 1) * self.prefill_chunk
-        if sequence.lanes and sequence.computed < sequence.fork:
+        if sequence.branches and sequence.computed < sequence.fork:
             border = min(border, sequence.fork)
         return range(sequence.computed, min(sequence.known, sequence.limit, border))
 
-    def advance(self, sequence: Sequence, rows: range) -> None:
+    def advance(self, sequence: SequenceState, rows: range) -> None:
         """Record a step, and offer the blocks that it filled to others."""
         sequence.reused += max(0, rows.start - sequence.reached)
         sequence.computed, sequence.reached = rows.stop, max(sequence.reached, rows.stop)
@@ -140,7 +140,7 @@ class Scheduler:
             if key := self._key(sequence, index):
                 self.pool.publish(sequence.blocks[index], key)
 
-    def schedule(self) -> list[Sequence]:
+    def schedule(self) -> list[SequenceState]:
         """The next batch, with blocks for each span. It is empty only if nothing can run."""
         while True:
             while self._stale:
@@ -158,17 +158,17 @@ class Scheduler:
                     seat.turn = next(self._clock)
                 return batch
 
-    def _wait(self, sequence: Sequence, place: int) -> None:
+    def _wait(self, sequence: SequenceState, place: int) -> None:
         self.waiting.put(sequence, (place,))
         if sequence.reached:
             self.paused.add(sequence)
         self._refresh(sequence)
 
-    def _leave_lines(self, sequence: Sequence) -> None:
+    def _leave_lines(self, sequence: SequenceState) -> None:
         for line in (self.waiting, self.paused, self._ranked, self._decoding, self._prefilling):
             line.discard(sequence)
 
-    def _refresh(self, sequence: Sequence) -> None:
+    def _refresh(self, sequence: SequenceState) -> None:
         """Bring its place in the lines, and its claim, up to date."""
         if sequence in self.waiting:
             self._ranked.put(sequence, (-sequence.priority, *self.waiting.keys[sequence]))
@@ -181,18 +181,18 @@ class Scheduler:
                 else:
                     line.discard(sequence)
 
-    def _next_in_line(self) -> Sequence:
+    def _next_in_line(self) -> SequenceState:
         first = self.waiting[0]
         return first if first.overtaken >= MAX_OVERTAKEN else self._ranked[0]
 
-    def _claim(self, sequence: Sequence) -> int:
+    def _claim(self, sequence: SequenceState) -> int:
         """The blocks that admission sets aside for it: of the whole cache, or with `overcommit` of the free ones."""
         if not self.overcommit:
             return self._need(sequence, sequence.limit)
         # A block of headroom, or a paused sequence would come back only to be paused again.
         return self._lack(sequence, sequence.known + self.block_size)
 
-    def _admits(self, sequence: Sequence) -> bool:
+    def _admits(self, sequence: SequenceState) -> bool:
         if not self.overcommit:
             return self._claimed + self._claim(sequence) <= self.blocks
         self._reuse(sequence)
@@ -201,27 +201,27 @@ class Scheduler:
             return False
         return True
 
-    def _choose(self) -> list[Sequence]:
-        """At most `max_batch` lanes and `prefill_chunk` rows of prefill, unless one sequence alone has more."""
+    def _choose(self) -> list[SequenceState]:
+        """At most `max_batch` branches and `prefill_chunk` rows of prefill, unless one sequence alone has more."""
         chosen = []
-        lanes = prefill = 0
+        branches = prefill = 0
         pressing = False  # whether one that does not yield is chosen; a row beside it is nearly free, a prefill is not
         lines, depth = (self._decoding, self._prefilling), self.max_batch + LOOKAHEAD
         for _, sequence in sorted((line.keys[each], each) for line in lines for each in line[:depth]):
             self._reuse(sequence)  # at every turn, since requests that came together fill the cache for each other
             rows = self.span(sequence)
-            width = len(sequence.lanes) if sequence.lanes and rows.start >= sequence.fork else 1
+            width = len(sequence.branches) if sequence.branches and rows.start >= sequence.fork else 1
             cost = width * len(rows) if len(rows) > 1 else 0
-            full = (lanes and lanes + width > self.max_batch) or (
+            full = (branches and branches + width > self.max_batch) or (
                 cost and prefill and prefill + cost > self.prefill_chunk
             )
             if rows and not full and not (cost and pressing and sequence.priority < 0):
                 pressing |= sequence.priority >= 0
                 chosen.append(sequence)
-                lanes, prefill = lanes + width, prefill + cost
+                branches, prefill = branches + width, prefill + cost
         return chosen
 
-    def _grow(self, sequence: Sequence) -> bool:
+    def _grow(self, sequence: SequenceState) -> bool:
         """Give it the blocks of its span. False if it was paused instead."""
         stop = self.span(sequence).stop
         while sequence in self.running and self._lack(sequence, stop) > self.pool.available:
@@ -232,13 +232,13 @@ class Scheduler:
         if sequence not in self.running:
             return False
         trunk, each = self._shape(sequence, stop)
-        for blocks, count in [(sequence.blocks, trunk), *((own, each) for own in sequence.lanes.values())]:
+        for blocks, count in [(sequence.blocks, trunk), *((own, each) for own in sequence.branches.values())]:
             blocks.extend(self.pool.take() for _ in range(count - len(blocks)))
         return True
 
-    def _reuse(self, sequence: Sequence) -> None:
+    def _reuse(self, sequence: SequenceState) -> None:
         """Skip the blocks that the cache has. The last known row is always computed, for what it predicts."""
-        stop = min(sequence.known - 1, sequence.reusable, sequence.fork if sequence.lanes else sequence.limit)
+        stop = min(sequence.known - 1, sequence.reusable, sequence.fork if sequence.branches else sequence.limit)
         while sequence.computed == len(sequence.blocks) * self.block_size <= stop - self.block_size:
             key = self._key(sequence, len(sequence.blocks))
             if key is None or (block := self.pool.share(key)) is None:
@@ -247,7 +247,7 @@ class Scheduler:
             sequence.computed += self.block_size
             self.update(sequence)
 
-    def _key(self, sequence: Sequence, index: int) -> bytes | None:
+    def _key(self, sequence: SequenceState, index: int) -> bytes | None:
         """A hash of all rows up to the block's end. A strong one, since a collision would mix two users' prompts."""
         keys = sequence.keys
         while self.prefix_cache and len(keys) <= index:
@@ -257,21 +257,21 @@ class Scheduler:
             keys.append(hashlib.sha256((keys[-1] if keys else bytes(32)) + content).digest())
         return keys[index] if index < len(keys) else None
 
-    def _release(self, sequence: Sequence) -> None:
-        for blocks in [*sequence.lanes.values(), sequence.blocks]:
+    def _release(self, sequence: SequenceState) -> None:
+        for blocks in [*sequence.branches.values(), sequence.blocks]:
             self.pool.release(blocks)
             blocks.clear()
         sequence.computed = 0
 
-    def _shape(self, sequence: Sequence, rows: int) -> tuple[int, int]:
-        """The blocks that `rows` rows take before the fork, and in each lane."""
+    def _shape(self, sequence: SequenceState, rows: int) -> tuple[int, int]:
+        """The blocks that `rows` rows take before the fork, and in each branch."""
         count = -(-min(rows, sequence.limit) // self.block_size)
-        trunk = min(count, sequence.fork // self.block_size) if sequence.lanes else count
+        trunk = min(count, sequence.fork // self.block_size) if sequence.branches else count
         return trunk, count - trunk
 
-    def _need(self, sequence: Sequence, rows: int) -> int:
+    def _need(self, sequence: SequenceState, rows: int) -> int:
         trunk, each = self._shape(sequence, rows)
-        return trunk + each * len(sequence.lanes)
+        return trunk + each * len(sequence.branches)
 
-    def _lack(self, sequence: Sequence, rows: int) -> int:
-        return self._need(sequence, rows) - len(sequence.blocks) - sum(map(len, sequence.lanes.values()))
+    def _lack(self, sequence: SequenceState, rows: int) -> int:
+        return self._need(sequence, rows) - len(sequence.blocks) - sum(map(len, sequence.branches.values()))

@@ -1,8 +1,7 @@
-"""Find the graph that MODEL names, and check the config against it."""
+"""Families and users' modules: where graphs come from. And whether a config suits one."""
 
 import importlib
 import importlib.machinery
-import inspect
 import os
 import sys
 from collections.abc import Iterable
@@ -13,8 +12,7 @@ from typing import Any
 from omni.config import PLACEMENT_KEYS, Config
 from omni.errors import ConfigError, InvalidRequest, quote
 from omni.graph.graph import Graph
-from omni.models import hub
-from omni.runtime.front.admission import merge_sampling, resolve_voice
+from omni.graph.settings import merge_sampling, resolve_voice
 from omni.types.request import Request
 
 GROUP = "omni.families"  # each entry is a Graph, or a function from a Config to one
@@ -23,41 +21,11 @@ PACKAGES = ("omni", "stages", "deployments")
 user_folders: list[str] = []
 
 
-def build_graph(config: Config) -> Graph:
-    found = _find(config.model)
-    graph = found(config) if _takes_one_argument(found) else found
-    if not isinstance(graph, Graph):
-        raise ConfigError(f"{config.model} must be an omni.Graph, or a function from the config to one")
-    check_config(graph, config)
-    return graph
+def installed() -> dict[str, EntryPoint]:
+    return {entry.name: entry for entry in entry_points(group=GROUP)}
 
 
-def _takes_one_argument(found: Any) -> bool:
-    try:
-        inspect.signature(found).bind(None)
-    except (TypeError, ValueError):
-        return False
-    return True
-
-
-def _find(model: str) -> Any:
-    families = {entry.name: entry for entry in entry_points(group=GROUP)}
-    if model in families:
-        return _load(families[model])
-    if ":" in model and not os.path.isdir(model):
-        return import_attribute(model)
-    if "/" not in model and not os.path.isdir(model):
-        raise ConfigError(
-            f"unknown model {quote(model)}; give lite, echo, a hub id, a folder, a YAML file or module:attribute"
-        )
-    model_type = hub.read_config(model).get("model_type")
-    if model_type not in families:
-        supported = ", ".join(sorted(families.keys() - {"lite", "echo"}))
-        raise ConfigError(f"{model} has the architecture {quote(model_type)}; those supported are: {supported}")
-    return _load(families[model_type])
-
-
-def _load(entry: EntryPoint) -> Any:
+def load_family(entry: EntryPoint) -> Any:
     if entry.module.startswith("stages."):
         loaded = getattr(sys.modules.get("stages"), "__file__", None)
         if clash := (loaded if loaded and not _is_ours(loaded) else shadowing_file(sys.path, ["stages"])):

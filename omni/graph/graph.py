@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
+from omni.config import Config
 from omni.errors import ConfigError, InvalidRequest, quote
 from omni.graph.ports import TEXT_INFO, Port
 from omni.graph.protocol import StageSpec
-from omni.runtime.messages import FRONT, Route
+from omni.graph.route import FRONT, Route
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Graph:
             raise ConfigError(f"a graph needs stages with distinct names that are identifiers, not {names}")
         self.stages = {spec.name: spec for spec in stages}
         self.voices = tuple(voices)
+        self.config: Config | None = None  # what omni.load made it with
         self._feeds: dict[str, dict[str, str]] = {name: {} for name in names}  # stage -> input -> source
         for source, target in pairwise(names) if edges is None else edges:
             self._connect(source, target)

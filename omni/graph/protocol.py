@@ -51,10 +51,10 @@ class Task:
     inbox: deque[Payload] = field(default_factory=deque)
     input_ended: bool = False
     state: Any = None  # the stage's own
-    priority: int = ORDINARY  # kept up to date by the front, which knows what each listener has left to hear
+    priority: int = ORDINARY  # kept up to date by the front, which knows what each player has left to play
     crowded: bool = False  # whether this stage's threads take cores that other stages need
     feeds: bool = False  # whether another stage works on its output meanwhile
-    # By lane. A stage whose choices might come out differently a second time appends them to `journal` as it emits.
+    # By branch. A stage whose choices might come out differently a second time appends them to `journal` as it emits.
     # After a failure the request starts over with them in `replay`, which the stage must then follow.
     journal: defaultdict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
     replay: Mapping[int, list[int]] = field(default_factory=dict)
@@ -140,9 +140,9 @@ class Stage:
 
         `tasks` is a read-only view of all open tasks, which changes between calls.
         """
-        batch = list(islice(queues.ready(tasks, self.ready), self.max_batch))
+        batch = list(islice(queues.ready_tasks(tasks, self.ready), self.max_batch))
         if not batch and type(self).ready is not Stage.ready:  # it may hang on another task, and there is time to ask
-            batch = list(islice(queues.ready(tasks, self.ready, thorough=True), self.max_batch))
+            batch = list(islice(queues.ready_tasks(tasks, self.ready, thorough=True), self.max_batch))
         return [] if all(task.can_wait for task in batch) else batch
 
     def step(self, batch: Sequence[Task]) -> None:

@@ -95,11 +95,11 @@ class TaskQueue(Line[T]):
 # An override of `schedule` may pass a list of its own to `super()`, so these two take any sequence.
 
 
-def ready(tasks: Sequence[T], test: Callable[[T], bool], thorough: bool = False) -> Iterator[T]:
+def ready_tasks(tasks: Sequence[T], test: Callable[[T], bool], thorough: bool = False) -> Iterator[T]:
     """Those that pass `test`, in order. With `thorough`, every parked one is asked again."""
     return tasks.ready(test, thorough) if isinstance(tasks, TaskQueue) else filter(test, tasks)
 
 
-def changed(tasks: Sequence[T]) -> Collection[T]:
+def changed_tasks(tasks: Sequence[T]) -> Collection[T]:
     """Those that have opened, had input, had a step or changed priority since the last `schedule`."""
     return tasks.changed if isinstance(tasks, TaskQueue) else tasks

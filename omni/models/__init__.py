@@ -1,1 +1,11 @@
-""""""
+"""All that is known of a model before torch is imported: its files, its size, and whether the engine can run it."""
+
+from omni.models import hub
+from omni.models.architectures import ENGINE_SETTINGS, THINKER_OUTPUTS, THINKER_SETTINGS, check_supported
+from omni.models.sizes import decoder_parameters, language_model_parameters, weight_bytes
+from omni.models.threads import wait_passively
+
+__all__ = [
+    "ENGINE_SETTINGS", "THINKER_OUTPUTS", "THINKER_SETTINGS", "check_supported", "decoder_parameters", "hub",
+    "language_model_parameters", "wait_passively", "weight_bytes",
+]  # fmt: skip

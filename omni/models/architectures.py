@@ -30,10 +30,3 @@ def check_supported(model: str, config: dict[str, Any]) -> None:
     }.items():
         if present:
             raise ConfigError(f"{model} uses {feature}, which the decoder lacks; choose a checkpoint without")
-
-
-def weight_bytes(config: dict[str, Any]) -> int:
-    """An estimate, at two bytes a parameter."""
-    width = config.get("hidden_size", 4096)
-    layer = 3 * width * (width + config.get("intermediate_size", 4 * width))
-    return int(2 * (config.get("num_hidden_layers", 32) * layer + config.get("vocab_size", 32_000) * width))

@@ -13,11 +13,12 @@ from omni.engine.kernels.cpu.compiler import precompile
 from omni.errors import ConfigError, OmniError
 from omni.graph.graph import Graph
 from omni.graph.protocol import StageContext
+from omni.graph.route import FRONT
 from omni.models.gpu import check_fit, gpu_memory
 from omni.models.threads import thread_count, wait_passively
 from omni.runtime import placement
 from omni.runtime.front.router import Router
-from omni.runtime.messages import FRONT, Address, Message
+from omni.runtime.messages import Address, Message
 from omni.runtime.worker.host import Host
 
 STOP_SECONDS = 10

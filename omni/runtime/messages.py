@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from omni.errors import OmniError
+from omni.graph.route import Route
 from omni.types.events import StepStats
 from omni.types.payload import Payload
 
-FRONT = ""  # stands for the caller's side wherever a stage's name could
-
-Journal = dict[tuple[str, int], list[int]]  # (stage, lane) -> the tokens or codes that it has chosen
+Journal = dict[tuple[str, int], list[int]]  # (stage, branch) -> the tokens or codes that it has chosen
 JournalPart = tuple[tuple[str, int], int, list[int]]  # whose, where it starts, and the values
 
 
@@ -23,22 +22,6 @@ def extend_journal(journal: Journal, parts: Iterable[JournalPart]) -> None:
 class Address(NamedTuple):
     stage: str
     replica: int = 0
-
-
-@dataclass(frozen=True)
-class Route:
-    """The part of the graph that one request uses."""
-
-    stages: tuple[str, ...]
-    edges: dict[tuple[str, str], frozenset[str]]  # (source, target) -> the ports it carries
-    outputs: dict[tuple[str, str], str]  # (stage, port) -> the name the caller asked for it by
-    gates: frozenset[str]  # the stages that must accept before the caller hears anything
-
-    def sources(self, stage: str) -> list[str]:
-        return [source for source, target in self.edges if target == stage]
-
-    def targets(self, stage: str) -> dict[str, frozenset[str]]:
-        return {target: ports for (source, target), ports in self.edges.items() if source == stage}
 
 
 @dataclass(frozen=True)
@@ -109,7 +92,7 @@ class Tapped(Message):
 
 
 @dataclass(frozen=True)
-class Fed(Message):
+class EdgeComplete(Message):
     """All of an edge has arrived, so its source may die without harm."""
 
     source: str
@@ -117,7 +100,7 @@ class Fed(Message):
 
 
 @dataclass(frozen=True)
-class Floor(Message):
+class AbortEarlier(Message):
     """To a replacement: all attempts before this one were aborted in its predecessor, though chunks may yet come."""
 
 

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from omni.media.encode import encode, format_of
+from omni.types import html
 from omni.types.payload import join
 from omni.types.trace import Trace
 
@@ -26,14 +28,10 @@ class Audio:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a .wav, .flac, .mp3, .opus or .aac file."""
-        from omni.media.encode import encode, format_of
-
         Path(path).write_bytes(encode(self.samples, self.sample_rate, format_of(path)))
 
     def _repr_html_(self) -> str:
-        from omni.client.notebook import player_html
-
-        return player_html(self)
+        return html.player(self.samples, self.sample_rate)
 
 
 @dataclass(frozen=True, eq=False)
@@ -199,9 +197,17 @@ class Reply(Choice):
     trace: Trace | None = None
 
     def _repr_html_(self) -> str:
-        from omni.client.notebook import reply_html
-
-        return reply_html(self)
+        parts = [html.aside(f"Heard: {self.transcript}")] if self.transcript is not None else []
+        for choice in self.choices:
+            parts += [
+                html.text(choice.text),
+                *(html.aside(f"{call.name}({call.arguments})") for call in choice.tool_calls),
+            ]
+        parts += [self.audio._repr_html_()] if self.audio else []
+        facts = [f"{self.usage.completion_tokens} tokens"] * bool(self.usage.completion_tokens)
+        facts += [f"first audio after {self.timings.first_audio:.2f} s"] if self.timings.first_audio else []
+        facts += [f"{self.timings.total:.2f} s in all", *(f"outputs[{name!r}]" for name in self.outputs)]
+        return "".join([*parts, html.aside(", ".join(facts))])
 
 
 def collect(events: Sequence[Event]) -> Reply:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -184,6 +184,7 @@ class Request(_Strict):
             raise InvalidRequest(*explain(error)) from None
 
 
+PLAIN_FIELDS = frozenset(Request.model_fields.keys() & kinds.TextSampling.model_fields.keys()) - {"seed"}
 RequestLike = Request | Mapping[str, Any] | str | None
 
 
@@ -196,3 +197,13 @@ def as_request(request: RequestLike, **fields: Any) -> Request:
     if request is not None and not (isinstance(request, Mapping) and all(isinstance(k, str) for k in request)):
         raise InvalidRequest(f"a request is an omni.Request, a dict or a string, not {type(request).__name__}")
     return Request(**{**(request or {}), **fields})
+
+
+def transcribed(messages: Sequence[dict[str, Any]], transcripts: Iterable[str] = ()) -> list[dict[str, Any]]:
+    """A thinker's `messages`, each with its content as one string, in which a clip's transcript stands for the clip."""
+    heard = iter(transcripts)
+    try:
+        parts = [[part["text"] if part["type"] == "text" else next(heard) for part in t["content"]] for t in messages]
+    except (KeyError, TypeError, StopIteration):
+        raise InvalidRequest("give messages as the request's `messages`, not among its inputs", "inputs") from None
+    return [turn | {"content": "\n".join(filter(None, own))} for turn, own in zip(messages, parts, strict=True)]

@@ -4,9 +4,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from omni.config import MAX_WIDTH
+
 MAX_TOKENS = 1 << 20
 MAX_STOP_LENGTH = 256
-MAX_WIDTH = 64
 
 
 def _as_list(value: Any) -> Any:

@@ -3,13 +3,11 @@
 import importlib.util
 from functools import partial
 
-from pydantic import Field
-
-from omni import Config, ConfigError, Graph, Port, Stage, StageContext, StageSpec
-from omni.models import architectures, hub
-from omni.types.sampling import Sampling, TextSampling
+from omni import Config, ConfigError, Graph, Port, Stage, StageContext, StageSpec, TextSampling
+from omni.models import THINKER_OUTPUTS, THINKER_SETTINGS, check_supported, hub, language_model_parameters, weight_bytes
 from stages.lite import voices
-from stages.lite.voices import SpeechSampling, Voice
+from stages.lite.sampling import ListenerSampling, SpeechSampling
+from stages.lite.voices import Voice
 
 LISTENER = "openai/whisper-base"
 THINKER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -17,12 +15,6 @@ THINKER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SOURCE = frozenset({"model", "revision"})
 _OPTIONAL = Port("list", optional=True)
 _SPEECH = {"latents": Port("float32", (-1, -1)), "marks": _OPTIONAL}
-
-
-class ListenerSampling(Sampling):
-    language: str = Field("", max_length=16)  # by default it is recognised
-    prompt: str = Field("", max_length=4096)  # earlier text, or names to spell right
-    exact: bool = False  # always encode all of the padding
 
 
 def build(config: Config) -> Graph:
@@ -33,7 +25,7 @@ def build(config: Config) -> Graph:
     listener = (ears.model or LISTENER, ears.revision)
     thinker = (mind.model or (THINKER if config.model == "lite" else config.model), mind.revision)
     thinker_config, listener_config = hub.read_config(*thinker), hub.read_config(*listener)
-    architectures.check_supported(thinker[0], thinker_config)
+    check_supported(thinker[0], thinker_config)
     if listener_config.get("model_type") != "whisper":
         raise ConfigError(f"the listener must be a Whisper model, and {listener[0]} is not")
     speakers = voices.configured(config)
@@ -46,17 +38,17 @@ def build(config: Config) -> Graph:
             outputs={"transcript": Port("text"), "transcripts": Port("list")},
             sampling=ListenerSampling,
             settings=_SOURCE | {"dtype", "kernels"},
-            size=_whisper_bytes(listener_config),
+            size=weight_bytes(_whisper_parameters(listener_config), ears.dtype),
         ),
         StageSpec(
             name="thinker",
             load=partial(_thinker, thinker, config.system_prompt),
             fetch=partial(hub.fetch_checkpoint, *thinker),
             inputs={"messages": Port("list"), "transcripts": _OPTIONAL, "tools": _OPTIONAL},
-            outputs=architectures.THINKER_OUTPUTS,
+            outputs=THINKER_OUTPUTS,
             sampling=TextSampling,
-            settings=architectures.THINKER_SETTINGS,
-            size=architectures.weight_bytes(thinker_config),
+            settings=THINKER_SETTINGS,
+            size=weight_bytes(language_model_parameters(thinker_config), mind.dtype),
         ),
         StageSpec(
             name="talker",
@@ -81,9 +73,9 @@ def build(config: Config) -> Graph:
     return Graph(stages, outputs=["transcript", "text", "audio"], voices=list(speakers))
 
 
-def _whisper_bytes(config: dict[str, int]) -> int:
+def _whisper_parameters(config: dict[str, int]) -> int:
     width = config["d_model"]
-    return 2 * width * (config["vocab_size"] + width * (12 * config["encoder_layers"] + 16 * config["decoder_layers"]))
+    return width * (config["vocab_size"] + width * (12 * config["encoder_layers"] + 16 * config["decoder_layers"]))
 
 
 def _listener(source: tuple[str, str | None], max_seconds: float, context: StageContext) -> Stage:

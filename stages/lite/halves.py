@@ -17,11 +17,11 @@ from onnx.utils import Extractor
 from piper import PiperConfig, PiperVoice
 
 from omni import ConfigError, StageContext
-from omni.engine.kernels.cpu import compiler
+from omni.engine import load_compiled
 from stages.lite.planar import make_planar
 
 if TYPE_CHECKING:
-    from omni.engine.kernels.cpu.convolutions import Convolutions
+    from omni.engine import Convolutions
 
 _NOISE_POOL = 131_071  # a prime, so that a draw longer than this does not repeat in step with its channels
 _FIRST_VOCODER_WEIGHT = "dec.conv_pre.weight"
@@ -89,9 +89,9 @@ class CodecHalf:
 
 def _compile(graph: onnx.GraphProto, cut: str, context: StageContext) -> "Convolutions | None":
     wanted = context.config.kernels
-    if wanted == "torch" or (wanted == "auto" and _has_cuda(context)) or isinstance(compiled := compiler.load(), str):
+    if wanted == "torch" or (wanted == "auto" and _has_cuda(context)) or isinstance(compiled := load_compiled(), str):
         return None
-    from omni.engine.kernels.cpu.convolutions import Convolutions
+    from omni.engine import Convolutions
     from stages.lite.vocoder import read_vocoder
 
     if layers := read_vocoder(graph, cut):

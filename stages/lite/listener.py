@@ -14,14 +14,11 @@ import transformers
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from omni import InvalidRequest, Stage, StageContext, Task
-from omni.engine.kernels.choice import choose_kernels
-from omni.engine.weights import Weights
-from omni.errors import quote
-from omni.media.decode import decode_audio
+from omni import InvalidRequest, Payload, Stage, StageContext, Task, quote
+from omni.engine import Weights, choose_kernels
+from omni.media import decode_audio
 from omni.models import hub
-from omni.types.payload import Payload
-from stages.lite.graph import ListenerSampling
+from stages.lite.sampling import ListenerSampling
 from stages.lite.whisper import Whisper
 
 RATE = 16_000

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import regex
 
+from omni.media import sentence_breaks
+
 FIRST_LIMIT = 64  # characters before speech starts even without a clause
 FIRST_JOINT = 15  # characters before speech may start at a joint
 MIN_LIMIT, MAX_LIMIT = 32, 280
@@ -12,18 +14,6 @@ MIN_LIMIT, MAX_LIMIT = 32, 280
 GROWTH = 2
 CLAUSES_UNTIL = 48  # characters; after them whole sentences are spoken, which sounds better
 
-_ABBREVIATION = regex.compile(
-    r"(?:^|[^\w.'’])(?:"
-    r"(?i:mr|mrs|ms|dr|prof|sr|jr|st|mt|vs|fig|approx|dept|capt|lt|sgt|rev|gov|sen|hon|vol|inc|ltd|corp|ave|blvd|cf)"
-    r"|Gen|Col|Rep|Co|Ft|Rd|Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sept?|Oct|Nov|Dec|Ph\.D"
-    r"|\p{Lu}|(?:\p{L}\.)+\p{L}"  # an initial; e.g, U.S, a.m
-    r")$"
-)
-_LIST_NUMBER = regex.compile(r"(?:^|\n)[\s>#*_]*\d{1,3}$")
-# A mark with its closing quotes or emphasis, then the start of the next word: only that shows it is no decimal point.
-_BREAK = regex.compile(
-    r"""(?P<mark>[.!?…]+|[,;:])["'”’)\]*_`]*[^\S\n]+(?=(?P<next>\S))|(?P<mark>—) ?(?=\w)|(?P<hard>[\n。！？；])"""
-)
 # Before these words a speaker may draw breath, but not within "two hundred and five" or "ten to twenty".
 _JOINT = regex.compile(
     r"(?<=\p{L})(?<!\b(?:one|two|three|four|five|six|seven|eight|nine|ten|twelve|\w+teen|\w+[nrfx]ty|hundred|thousand))"
@@ -71,31 +61,16 @@ class Phraser:
     def _find_cut(self, text: str, limit: int) -> int:
         clause, joints = 0, [found.end() for found in _JOINT.finditer(text, FIRST_JOINT)]
         early = joints[0] if joints and not self._spoken else None
-        for found in _BREAK.finditer(text):
-            if early and found.start() >= early:
+        for found in sentence_breaks(text):
+            if early and found.start >= early:
                 break
-            before, mark = text[: found.start()], found["mark"]
-            if found["hard"]:
-                return int(found.end())
-            if mark in ",;:—":
-                clause = found.end()
-                if self._spoken < CLAUSES_UNTIL and _WORD.search(before):
-                    return int(clause)
-            elif _ends_sentence(before, mark, found["next"]):
-                return int(found.end())
+            if found.ends_sentence or (self._spoken < CLAUSES_UNTIL and _WORD.search(text, 0, found.start)):
+                return found.end
+            clause = found.end
         if early or len(text) <= limit:
             return early or 0
         space = _LAST_SPACE.search(text, 0, limit)
         return clause or max(joints, default=0) or (space.end() if space else text.rfind(" ", 0, limit) + 1) or limit
-
-
-def _ends_sentence(before: str, mark: str, following: str) -> bool:
-    if following.islower():
-        return False
-    if mark != ".":
-        return True
-    numbered = following.isdigit() and before.lower().endswith((" no", " pp", " p"))
-    return not (numbered or _ABBREVIATION.search(before) or _LIST_NUMBER.search(before))
 
 
 _LINE_MARKS = regex.compile(r"^\s*(?:(?:```|~~~).*|(?:(?:#{1,6}|[-+*•]|\[[ xX]\])\s+|>\s*)+)")

@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from omni import Stage, StageContext, Task
-from omni.types.payload import Payload
+from omni import Payload, Stage, StageContext, Task
 from stages.lite.halves import TalkerHalf
 from stages.lite.phrases import Phrase, Phraser, speakable
-from stages.lite.voices import SpeechSampling, Voice
+from stages.lite.sampling import SpeechSampling
+from stages.lite.voices import Voice
 
 MAX_PHONEMES = 400  # in one step; a phrase of long numbers has far more phonemes than characters
 

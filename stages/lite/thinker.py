@@ -10,11 +10,8 @@ import numpy as np
 import torch
 from transformers import AutoConfig
 
-from omni import InvalidRequest, StageContext, Task
-from omni.engine.plan import BLOCK_SIZE, Inputs, Paging
-from omni.engine.text.thinker import Thinker
-from omni.engine.weights import Weights
-from omni.types.payload import Payload
+from omni import InvalidRequest, Payload, StageContext, Task, transcribed
+from omni.engine import BLOCK_SIZE, Inputs, Paging, Thinker, Weights
 
 
 class ChatThinker(Thinker):
@@ -48,14 +45,7 @@ class ChatThinker(Thinker):
         super().step(batch)
 
     def prepare(self, task: Task, inputs: Payload) -> Payload:
-        heard = iter(inputs.get("transcripts", ()))
-        messages = []
-        try:
-            for turn in inputs["messages"]:
-                parts = [part["text"] if part["type"] == "text" else next(heard) for part in turn["content"]]
-                messages.append(turn | {"content": "\n".join(filter(None, parts))})
-        except (KeyError, TypeError, StopIteration):
-            raise InvalidRequest("give messages as the request's `messages`, not among its inputs", "inputs") from None
+        messages = transcribed(inputs["messages"], inputs.get("transcripts", ()))
         self.begin(task, self.encode(task, messages, inputs.get("tools")), inputs)
         return {}
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from omni.engine.kernels.cpu.convolutions import Convolution
+from omni.engine import Convolution
 
 
 class _Value(NamedTuple):

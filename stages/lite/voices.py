@@ -6,20 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field
-
 from omni import Config, ConfigError
 from omni.models import hub
-from omni.types.sampling import Sampling
 
 REPOSITORY = "rhasspy/piper-voices"
 BUILT_IN = {"ljspeech": "en_US-ljspeech-medium", "john": "en_US-john-medium"}
 _PIPER_NAME = re.compile(r"(([a-z]+)_[A-Z]+)-(\w+)-(x_low|low|medium|high)")
-
-
-class SpeechSampling(Sampling):
-    temperature: float = Field(1.0, ge=0, le=2)  # scales the voice's own noise; 0 gives the same speech for any seed
-    speed: float = Field(1.0, ge=0.25, le=4)
 
 
 @dataclass(frozen=True)

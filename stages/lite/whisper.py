@@ -9,10 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omni.engine.decoder import fused
-from omni.engine.kernels.base import Kernels
-from omni.engine.weights import Weights
-from omni.errors import ConfigError, quote
+from omni import ConfigError, quote
+from omni.engine import Kernels, Weights, fused
 
 _MARGIN, _STRIDE, _TAIL = 50, 5, 8  # frames of padding: kept after the sound, for each kept further on, kept at the end
 

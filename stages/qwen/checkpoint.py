@@ -12,7 +12,7 @@ from omni.models import hub
 if TYPE_CHECKING:
     import torch
 
-    from omni.engine.weights import Weights
+    from omni.engine import Weights
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Checkpoint:
         return whole if self.thinker_only else getattr(whole, f"{self.part}_config")
 
     def weights(self, device: "torch.device") -> "Weights":
-        from omni.engine.weights import Weights
+        from omni.engine import Weights
 
         weights = Weights(self.fetch(), device, f"{self.part}.")
         bare = self.thinker_only and "model.norm.weight" not in weights

@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from omni import InvalidRequest, Stage, Task
-from omni.graph import queues
-from omni.types.payload import Payload
+from omni import InvalidRequest, Payload, Stage, Task, changed_tasks, ready_tasks
 
 SAMPLE_RATE = 24_000  # the configs do not state it
 MAX_FRAMES = 1 << 16
@@ -53,10 +51,10 @@ class Codec(Stage):
         return task.outcome is None and self.shape(task) is not None
 
     def schedule(self, tasks: Sequence[Task]) -> list[Task]:
-        for task in queues.changed(tasks):
+        for task in changed_tasks(tasks):
             if task.input_ended and task.state.done == len(task.state.frames):
                 task.finish()
-        first = islice(queues.ready(tasks, self.ready), self.context.config.max_batch + LOOKAHEAD)
+        first = islice(ready_tasks(tasks, self.ready), self.context.config.max_batch + LOOKAHEAD)
         shapes = {task: self.shape(task) for task in first if not task.can_wait}
         # A request that has not spoken yet goes first; it has only one such window, so none starves.
         lead = min(shapes, key=lambda task: (-task.priority, task.state.windows > 0), default=None)

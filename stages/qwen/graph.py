@@ -5,10 +5,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from omni import Config, ConfigError, Graph, Port, Stage, StageContext, StageSpec
-from omni.config import Limits
-from omni.models.architectures import ENGINE_SETTINGS, THINKER_OUTPUTS, THINKER_SETTINGS
-from omni.types.sampling import Sampling, TextSampling, TokenSampling
+from omni import (
+    Config,
+    ConfigError,
+    Graph,
+    Limits,
+    Port,
+    Sampling,
+    Stage,
+    StageContext,
+    StageSpec,
+    TextSampling,
+    TokenSampling,
+)
+from omni.models import ENGINE_SETTINGS, THINKER_OUTPUTS, THINKER_SETTINGS, weight_bytes
 from stages.qwen import sizes
 from stages.qwen.checkpoint import Checkpoint
 
@@ -52,7 +62,7 @@ class Family:
 
         def spec(name: str, own: Checkpoint, dtype: str | None = None, **declared: Any) -> StageSpec:
             own.check(self.model_type)
-            size = sizes.parameters(own.part, own.own) * (4 if (dtype or config.stage(name).dtype) == "float32" else 2)
+            size = weight_bytes(sizes.parameters(own.part, own.own), dtype or config.stage(name).dtype)
             size *= self.codec_room if name == "codec" else 1
             load, cores = partial(self.load, sources), _CORES if speaks else 1
             return StageSpec(name=name, load=load, fetch=own.fetch, size=size, cores=cores, **declared)

@@ -12,9 +12,8 @@ from torch import Tensor
 from transformers import Qwen2VLImageProcessorPil, WhisperFeatureExtractor
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-from omni.config import Limits
-from omni.media.decode import decode_audio, refusal
-from omni.media.pictures import VideoSource, decode_image
+from omni import Limits
+from omni.media import VideoSource, decode_audio, decode_image, refusal
 
 # As in Qwen's own qwen-omni-utils. A cell is the square of pixels that becomes one token.
 FPS, MIN_FRAMES, MAX_FRAMES = 2.0, 4, 768

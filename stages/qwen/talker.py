@@ -8,16 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omni import InvalidRequest, StageContext, Task
-from omni.engine import scheduler
-from omni.engine.autoregressive import AutoregressiveStage, Piece, Work
-from omni.engine.cuda_graphs import to_device
-from omni.engine.decoder import Decoder
-from omni.engine.plan import Draw, Inputs
-from omni.engine.runner import ModelRunner, Prediction
-from omni.graph import queues
-from omni.types.payload import Payload
-from omni.types.sampling import TokenSampling
+from omni import InvalidRequest, Payload, StageContext, Task, TokenSampling, changed_tasks
+from omni.engine import (
+    AutoregressiveStage,
+    Decoder,
+    Draw,
+    Inputs,
+    ModelRunner,
+    Piece,
+    Prediction,
+    SequenceState,
+    Work,
+    to_device,
+)
 from stages.qwen.prompt import places
 
 MAX_STEPS = 4096  # the reference's limit
@@ -27,7 +30,7 @@ CHARS_PER_SECOND = 15  # the talker reads far ahead of its voice, so `text_end` 
 
 
 @dataclass(eq=False, kw_only=True)
-class Speech(scheduler.Sequence):
+class Speech(SequenceState):
     settings: TokenSampling
     frames: list[list[int]]  # the forced ones are here from the start
     length: int = 0  # of the prompt, in rows
@@ -118,7 +121,7 @@ class Talker(AutoregressiveStage):
         return round((BASE_SECONDS + SECONDS_PER_TOKEN * tokens) * self.frames_per_second)
 
     def schedule(self, tasks: Sequence[Task]) -> list[Task]:
-        for task in queues.changed(tasks):
+        for task in changed_tasks(tasks):
             state: Speech = task.state
             if task.input_ended and not state.text:  # a reply with no token
                 task.finish()

@@ -11,16 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from omni import InvalidRequest, StageContext, Task
-from omni.engine.autoregressive import Piece, Work
-from omni.engine.cuda_graphs import to_device
-from omni.engine.kernels.choice import set_up_torch
-from omni.engine.plan import Inputs
-from omni.engine.text.detokenizer import Release
-from omni.engine.text.generation import Generation
-from omni.engine.text.thinker import Thinker
-from omni.types.payload import Payload
-from omni.types.request import MEDIA_INPUTS
+from omni import MEDIA_INPUTS, InvalidRequest, Payload, StageContext, Task
+from omni.engine import Generation, Inputs, Piece, Release, Thinker, Work, set_up_torch, to_device
 from stages.qwen.graph import Sources, ThinkerSampling
 from stages.qwen.media import MediaReader, Sight, Sound
 from stages.qwen.prompt import Item, Rules, expand, places
@@ -203,7 +195,7 @@ class OmniThinker(Thinker):
     def keep(self, piece: Piece) -> None:
         """For every request, since a later one that speaks may reuse these rows."""
         state, scene, rows = piece.task.state, piece.task.state.family, piece.rows
-        if self.keeps_states and not (state.lanes and rows.start >= state.fork):
+        if self.keeps_states and not (state.branches and rows.start >= state.fork):
             is_media = scene.is_media[rows.start : rows.stop]
             mask = to_device(torch.nn.functional.pad(is_media, (0, len(rows) - len(is_media))), piece.x.device)
             made = self.talker_rows(piece, mask[:, None])

@@ -14,13 +14,11 @@ import torch
 from torch import Tensor
 from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as modeling
 
-from omni import InvalidRequest, StageContext, Task
-from omni.engine.cuda_graphs import to_device
-from omni.engine.kernels.choice import set_up_torch
-from omni.types.payload import Payload
+from omni import InvalidRequest, Payload, StageContext, Task
+from omni.engine import set_up_torch, to_device
 from stages.qwen.checkpoint import Checkpoint
 from stages.qwen.codec import Codec, Voicing
-from stages.qwen2_5_omni.graph import CodecSampling, speakers
+from stages.qwen2_5_omni.voices import CodecSampling, speakers
 
 WINDOWS = (1, 2, 4, 8, 16)  # blocks of the flow's attention, 0.24 s each; the last repeats
 BEHIND, AHEAD = 2, 1  # blocks of context: what one evaluation sees

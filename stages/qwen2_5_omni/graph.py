@@ -1,30 +1,8 @@
 """The Qwen2.5-Omni pipeline."""
 
-import pickle
-from typing import Any
-
-from omni import Config, ConfigError, Graph, Stage, StageContext
-from omni.models import hub
-from omni.models.threads import wait_passively
-from omni.types.sampling import Sampling
-from stages.qwen.checkpoint import Checkpoint
+from omni import Config, Graph, Stage, StageContext
 from stages.qwen.graph import Family, Sources
-
-
-class CodecSampling(Sampling):
-    wait_for_all: bool = False  # decode once, as the reference does, and so speak late
-
-
-def speakers(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
-    """By name: `bos_token`, a text id, and the codec's `cond` and `ref_mel`."""
-    wait_passively()  # this may be the process's first import of torch
-    import torch
-
-    path = hub.fetch_file(checkpoint.model, "spk_dict.pt", checkpoint.revision)
-    try:
-        return dict(torch.load(path, "cpu", weights_only=True))
-    except (pickle.UnpicklingError, RuntimeError, EOFError):
-        raise ConfigError(f"{path} is damaged or holds more than tensors; download it again") from None
+from stages.qwen2_5_omni.voices import CodecSampling, speakers
 
 
 def _load(sources: Sources, context: StageContext) -> Stage:

@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 
 from omni import StageContext, Task
-from omni.engine.cuda_graphs import to_device
-from omni.engine.decoder import Decoder, fused
-from omni.engine.kernels.choice import choose_kernels
+from omni.engine import Decoder, choose_kernels, fused, to_device
 from stages.qwen.graph import Sources
 from stages.qwen.talker import Talker
 

@@ -7,12 +7,12 @@ from torch import Tensor
 from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as modeling
 
 from omni import StageContext, Task
-from omni.engine.autoregressive import Piece
+from omni.engine import Piece
 from stages.qwen.graph import Sources
 from stages.qwen.media import Sight, Sound
 from stages.qwen.prompt import Rules, expand
 from stages.qwen.thinker import Handover, OmniThinker
-from stages.qwen2_5_omni.graph import speakers
+from stages.qwen2_5_omni.voices import speakers
 
 
 class Qwen25Thinker(OmniThinker):

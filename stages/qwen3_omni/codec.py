@@ -9,15 +9,10 @@ from torch import Tensor, nn
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
 
 from omni import StageContext, Task
-from omni.engine.cuda_graphs import Graphed, to_device
-from omni.engine.decoder import Decoder
-from omni.engine.kernels.base import Kernels
-from omni.engine.kernels.choice import choose_kernels
-from omni.engine.plan import bucket
-from omni.engine.weights import Weights
+from omni.engine import Decoder, Graphed, Kernels, Weights, bucket, choose_kernels, to_device
 from stages.qwen.checkpoint import Checkpoint
 from stages.qwen.codec import Codec, Voicing
-from stages.qwen3_omni.graph import CodecSampling
+from stages.qwen3_omni.sampling import CodecSampling
 
 # A graph keeps its memory for good. Larger steps are bound by arithmetic, and gain little from one.
 _GRAPHED_FRAMES, _GRAPHED_TOTAL = 8, 32

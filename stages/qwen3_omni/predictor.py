@@ -5,11 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omni.engine.cuda_graphs import to_device
-from omni.engine.decoder import Decoder, fused
-from omni.engine.kernels.base import Kernels, Layout
-from omni.engine.plan import BLOCK_SIZE, Paging, bucket
-from omni.engine.weights import Weights
+from omni.engine import BLOCK_SIZE, Decoder, Kernels, Layout, Paging, Weights, bucket, fused, to_device
 
 _TOP_K, _TOP_P = 50, 0.8  # fixed in the reference, at temperature 1
 

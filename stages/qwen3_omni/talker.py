@@ -7,15 +7,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omni import StageContext, Task
-from omni.engine.autoregressive import Piece
-from omni.engine.cuda_graphs import Graphed, to_device
-from omni.engine.decoder import Decoder, fused
-from omni.engine.kernels.base import Kernels
-from omni.engine.kernels.choice import choose_kernels
-from omni.engine.plan import bucket
-from omni.engine.runner import Prediction
-from omni.engine.sampler import gumbel
-from omni.engine.weights import Weights
+from omni.engine import (
+    Decoder,
+    Graphed,
+    Kernels,
+    Piece,
+    Prediction,
+    Weights,
+    bucket,
+    choose_kernels,
+    fused,
+    gumbel,
+    to_device,
+)
 from omni.models import hub
 from stages.qwen.checkpoint import Checkpoint
 from stages.qwen.talker import Talker

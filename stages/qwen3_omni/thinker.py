@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
 
 from omni import InvalidRequest, StageContext, Task
-from omni.engine.autoregressive import Piece
+from omni.engine import Piece
 from stages.qwen.graph import Sources
 from stages.qwen.media import Sight, Sound
 from stages.qwen.prompt import Rules, expand
@@ -21,7 +21,7 @@ class Qwen3Thinker(OmniThinker):
     def __init__(self, context: StageContext, sources: Sources) -> None:
         self.ids = sources.talker.raw
         if sources.talker.speaks:
-            self.taps = (sources.talker.own["accept_hidden_layer"],)
+            self.output_layers = (sources.talker.own["accept_hidden_layer"],)
         encoders = modeling.Qwen3OmniMoeAudioEncoder, modeling.Qwen3OmniMoeVisionEncoder
         super().__init__(context, sources, *encoders, qk_norm=True, interleaved=True)
 
@@ -72,7 +72,7 @@ class Qwen3Thinker(OmniThinker):
         return torch.tensor(mask)
 
     def talker_rows(self, piece: Piece, is_media: Tensor) -> Tensor:
-        return torch.where(is_media, piece.taps[self.taps[0]], piece.x)
+        return torch.where(is_media, piece.layer_outputs[self.output_layers[0]], piece.x)
 
     def talker_tokens(self, task: Task) -> list[int]:
         speech = [self.ids[f"tts_{name}_token_id"] for name in ("bos", "eos", "pad")]

@@ -7,8 +7,8 @@ import yaml
 import deployments
 import omni
 from omni.config import load_config, parse_override
-from omni.graph.families import build_graph
 from omni.models import hub
+from omni.models.loading import build_graph
 from omni.runtime.front.admission import admit
 from omni.types.request import as_request
 

@@ -18,6 +18,7 @@ from omni.config import Limits
 from omni.errors import quote
 from omni.media.decode import file_bytes
 from omni.media.pictures import decode_image
+from omni.media.playback import Player
 from omni.types.request import MAX_PARTS
 
 MAX_ITEMS = 1024
@@ -58,7 +59,7 @@ class Playback:
 
     text: str = ""  # all of it, also after a truncation
     marks: list[tuple[float, int]] = field(default_factory=lambda: [(0, 0)])  # (milliseconds, characters by then)
-    ends_at: float = 0  # when a player that starts at once, and waits where it must, runs out
+    player: Player = field(default_factory=lambda: Player(buffer=0))
 
     @property
     def sent_ms(self) -> float:
@@ -66,12 +67,12 @@ class Playback:
 
     @property
     def played_ms(self) -> float:
-        return max(0, self.sent_ms - 1000 * max(0, self.ends_at - time.monotonic()))
+        return max(0, self.sent_ms - 1000 * self.player.in_hand(time.monotonic()))
 
     def add(self, delta: omni.AudioDelta, tempo: float) -> None:
         seconds = len(delta.samples) / delta.sample_rate / tempo
         self.marks.append((self.sent_ms + 1000 * seconds, delta.text_end))
-        self.ends_at = max(self.ends_at, time.monotonic()) + seconds
+        self.player.add(time.monotonic(), seconds)
 
     def heard(self, ms: float) -> str:
         """Without a word that was cut."""

@@ -1,29 +1,45 @@
 """One response: a request's events as the protocol's."""
 
 import asyncio
+from collections.abc import Coroutine
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import omni
 from deployments import voice
 from deployments.http import errors
 from deployments.http.responses import to_base64
 from deployments.http.sockets import stop
-from deployments.openai.realtime.items import Item, Playback, as_messages, new_id, oldest_turns
+from deployments.openai.realtime.items import Conversation, Item, Playback, as_messages, new_id, oldest_turns
 from deployments.openai.realtime.settings import Settings
 from omni.media.incremental import Encoder
-
-if TYPE_CHECKING:
-    from deployments.openai.realtime.session import Session
+from omni.media.playback import Player
 
 _OPENING = "Begin."  # the user's turn, for a conversation that the assistant is to open
 _CUT_SHORT = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
+class Owner(Protocol):
+    """What a response uses of its session."""
+
+    pipeline: omni.Pipeline
+    conversation: Conversation
+
+    @property
+    def playing_until(self) -> float: ...
+    def spawn(self, work: Coroutine[Any, Any, None], /) -> asyncio.Task[None]: ...
+    def shown(self, settings: Settings) -> dict[str, Any]: ...
+    def spoke(self) -> None: ...
+    def responded(self) -> None: ...
+    async def send(self, kind: str, /, **fields: Any) -> None: ...
+    async def add(self, item: Item) -> None: ...
+    async def announce(self, what: str, item: Item) -> None: ...
+    async def delete(self, items: list[Item]) -> None: ...
+    async def respond_if_owed(self) -> None: ...
+
+
 class Response:
-    def __init__(
-        self, session: "Session", settings: Settings, items: list[Item] | None, kept: bool, metadata: Any
-    ) -> None:
+    def __init__(self, session: Owner, settings: Settings, items: list[Item] | None, kept: bool, metadata: Any) -> None:
         """`items` stand in for the conversation. Unless `kept`, the output does not enter it."""
         self.id = new_id("resp")
         self.message: Item | None = None
@@ -33,7 +49,7 @@ class Response:
         self.kept = kept
         self._metadata = metadata
         self._output: list[Item] = []
-        self._playback = Playback(ends_at=session.playing_until if kept else 0)
+        self._playback = Playback(player=Player(0, session.playing_until if kept else 0))
         self._tempo = voice.pace(session.pipeline, settings.audio.output.speed)[1]
         self._encoder = Encoder(settings.audio.output.format.name, self._tempo)
         self._usage = omni.Usage()

@@ -17,9 +17,9 @@ from deployments.openai.realtime.hearing import RATE, Hearing, Started
 from deployments.openai.realtime.items import MAX_ITEMS, Conversation, Item, checked_turn, new_id, read_item, require
 from deployments.openai.realtime.response import Response
 from deployments.openai.realtime.settings import Settings, Transcription
+from omni.graph.settings import resolve_voice
 from omni.media.decode import file_bytes
 from omni.media.incremental import Encoder, decode_raw
-from omni.runtime.front.admission import resolve_voice
 
 _GRACE_SECONDS = 0.3  # for the `response.create` that may follow a commit
 
@@ -142,7 +142,7 @@ class Session(Socket):
 
     @property
     def playing_until(self) -> float:
-        return max((item.playback.ends_at for item in self.conversation.items if item.playback), default=0)
+        return max((item.playback.player.dry_at or 0 for item in self.conversation.items if item.playback), default=0)
 
     # Items
 
@@ -194,7 +194,7 @@ class Session(Socket):
 
     async def _cut(self, item: Item, ms: int) -> None:
         assert item.playback
-        item.playback.ends_at = 0
+        item.playback.player.dry_at = 0
         item.body["content"] = [{"type": "output_audio", "transcript": item.playback.heard(ms)}]
         await self.send("conversation.item.truncated", item_id=item.id, content_index=0, audio_end_ms=ms)
 

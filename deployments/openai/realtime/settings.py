@@ -8,8 +8,8 @@ import omni
 from deployments import voice
 from deployments.http.bodies import Strict, present, validated
 from deployments.openai.schema import VoiceId
+from omni.graph.settings import merge_sampling, resolve_voice
 from omni.media.incremental import PHONE_RATE, RATE
-from omni.runtime.front.admission import merge_sampling, resolve_voice
 from omni.types.sampling import Seed, TokenCount, ToolChoice
 
 _INERT = ("id", "object", "expires_at", "tracing")  # clients send back what they were given

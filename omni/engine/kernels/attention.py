@@ -9,7 +9,7 @@ from torch import Tensor
 
 from omni.engine.cache import KVCache
 from omni.engine.kernels.base import Layout
-from omni.engine.plan import BLOCK_SIZE, Paging, Span, bucket, slots_of
+from omni.engine.plan import BLOCK_SIZE, NewRows, Paging, bucket, slots_of
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def lay_out(cache: KVCache, paging: Paging, bucketed: bool) -> Layout:
     return Layout((cache.indices(slots), *(_pages(cache, singles) if singles else ())), tuple(contexts))
 
 
-def _pages(cache: KVCache, singles: Sequence[Span]) -> tuple[Tensor, Tensor, Tensor]:
+def _pages(cache: KVCache, singles: Sequence[NewRows]) -> tuple[Tensor, Tensor, Tensor]:
     """Each page's block, the row that reads it, and a bias [pages, 1, BLOCK_SIZE] of -inf for its empty slots."""
     pages = [  # (block, owner, filled slots)
         (blocks[start // BLOCK_SIZE], owner, rows.stop - start)

@@ -79,8 +79,8 @@ class Kernels(ABC):
     def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
     @abstractmethod
-    def add(self, x: Tensor, branch: Tensor, scale: Tensor | None = None) -> Tensor:
-        """x + branch * scale, as a new tensor."""
+    def add(self, x: Tensor, delta: Tensor, scale: Tensor | None = None) -> Tensor:
+        """x + delta * scale, as a new tensor."""
 
     @abstractmethod
     def silu_mul(self, gate_up: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ def choose_kernels(context: StageContext) -> Kernels:
             f"the numba kernels compute in float32 on a CPU, and this stage has {dtype} on {device}; "
             f"set {context.name}.kernels to auto, or leave out its dtype and set its num_gpus to 0"
         )
-    if wanted != "torch" and fits and not isinstance(compiled := compiler.load(), str):
+    if wanted != "torch" and fits and not isinstance(compiled := compiler.load_compiled(), str):
         from omni.engine.kernels.cpu.kernels import NumbaKernels
 
         return NumbaKernels(compiled, context.threads)

@@ -47,8 +47,8 @@ class TorchKernels(Kernels):
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return F.rms_norm(x, x.shape[-1:], eps=norm.eps).mul_(norm.weight)
 
-    def add(self, x: Tensor, branch: Tensor, scale: Tensor | None = None) -> Tensor:
-        return x + (branch if scale is None else branch * scale)
+    def add(self, x: Tensor, delta: Tensor, scale: Tensor | None = None) -> Tensor:
+        return x + (delta if scale is None else delta * scale)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, -1)

@@ -13,9 +13,9 @@ _DEAD = -1e9
 
 
 class Pick(NamedTuple):
-    """A token for one lane."""
+    """A token for one branch."""
 
-    lane: int
+    branch: int
     token: int
     score: Score | None = None
     total: float = 0.0  # of a beam: the sum that the search ranks it by
@@ -32,7 +32,7 @@ class BeamSearch:
     def __init__(
         self, width: int, length_penalty: float, end_tokens: int, ends: Callable[[Sequence[int]], bool]
     ) -> None:
-        self.live = [Beam(total=_DEAD if lane else 0) for lane in range(width)]  # alike at first, so one counts
+        self.live = [Beam(total=_DEAD if branch else 0) for branch in range(width)]  # alike at first, so one counts
         self.finished: list[Beam] = []  # best first
         self._length_penalty = length_penalty
         self._ends = ends
@@ -46,13 +46,13 @@ class BeamSearch:
         return [Pick(place // size, place % size, None, total) for place, total in zip(places, best, strict=True)]
 
     def advance(self, picks: Sequence[Pick]) -> list[int] | None:
-        """For each lane, the lane whose past it now continues. None when the search is over."""
+        """For each branch, the branch whose past it now continues. None when the search is over."""
         width, going = len(self.live), []
         for rank, pick in enumerate(picks):
-            parent = self.live[pick.lane]
+            parent = self.live[pick.branch]
             beam = Beam((*parent.tokens, pick.token), (*parent.scores, pick.score), pick.total)
             if not self._ends(beam.tokens):
-                going.append((pick.lane, beam))
+                going.append((pick.branch, beam))
             elif rank < width:
                 self.finished.append(beam)
         self.finished = sorted(self.finished, key=self._merit, reverse=True)[:width]
@@ -60,7 +60,7 @@ class BeamSearch:
             return None
         going += [(going[0][0], replace(going[0][1], total=_DEAD))] * width  # stop strings may have ended most
         self.live = [beam for _, beam in going[:width]]
-        return [lane for lane, _ in going[:width]]
+        return [branch for branch, _ in going[:width]]
 
     def _merit(self, beam: Beam) -> float:
         return float(beam.total / len(beam.tokens) ** self._length_penalty)

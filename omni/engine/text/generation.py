@@ -9,7 +9,7 @@ from omni.engine import scheduler
 from omni.engine.sampler import Score
 from omni.engine.text.beams import BeamSearch
 from omni.engine.text.detokenizer import Detokenizer, Release
-from omni.engine.text.tool_calls import Call, CallSplitter
+from omni.engine.text.tool_calls import CallSplitter, ParsedCall
 from omni.types.sampling import TextSampling
 
 
@@ -28,7 +28,7 @@ class Draft:
     ending: str | None = None  # why it is over
     _released: int = 0
 
-    def append(self, token: int, score: Score | None) -> list[Release | Call]:
+    def append(self, token: int, score: Score | None) -> list[Release | ParsedCall]:
         """Returns what may now be sent."""
         self.tokens.append(token)
         self.scores += [score] if score else []
@@ -37,7 +37,7 @@ class Draft:
             self.ending = "stop"
         elif len(self.tokens) == self.max_tokens:
             self.ending = "length"
-        out: list[Release | Call] = []
+        out: list[Release | ParsedCall] = []
         for release in releases + (self.detokenizer.flush() if self.ending else []):
             placed = replace(release, start=self._released)
             self._released += len(release.tokens)
@@ -46,10 +46,10 @@ class Draft:
             out += self.splitter.flush()
         return self._count_calls(out) if self.splitter else out
 
-    def _count_calls(self, out: list[Release | Call]) -> list[Release | Call]:
+    def _count_calls(self, out: list[Release | ParsedCall]) -> list[Release | ParsedCall]:
         if self.settings.tool_choice == "none":
             return [each for each in out if isinstance(each, Release)]
-        places = [at for at, each in enumerate(out) if isinstance(each, Call)]
+        places = [at for at, each in enumerate(out) if isinstance(each, ParsedCall)]
         if places and not self.settings.parallel_tool_calls:
             out, places, self.ending = out[: places[0] + 1], places[:1], self.ending or "stop"
         self.calls += len(places)
@@ -63,12 +63,12 @@ class Draft:
 
 
 @dataclass(eq=False, kw_only=True)
-class Generation(scheduler.Sequence):
+class Generation(scheduler.SequenceState):
     prompt: list[int]
     settings: TextSampling
     max_tokens: int
     drafts: list[Draft]
-    search: BeamSearch | None  # while it lasts, the lanes are its beams; else they are the drafts
+    search: BeamSearch | None  # while it lasts, the branches are its beams; else they are the drafts
     forced_scores: list[Score] = field(default_factory=list)
     family: Any = None  # a subclass's own
 
@@ -80,12 +80,16 @@ class Generation(scheduler.Sequence):
     def cached_tokens(self) -> int:
         return min(self.reused, len(self.prompt))
 
-    def reply(self, lane: int) -> Sequence[int]:
-        return self.search.live[lane].tokens if self.search else self.drafts[lane].tokens or self.settings.forced_tokens
+    def reply(self, branch: int) -> Sequence[int]:
+        return (
+            self.search.live[branch].tokens
+            if self.search
+            else self.drafts[branch].tokens or self.settings.forced_tokens
+        )
 
-    def tokens(self, rows: range, lane: int = 0) -> list[int]:
+    def tokens(self, rows: range, branch: int = 0) -> list[int]:
         past = (max(0, row - len(self.prompt)) for row in (rows.start, rows.stop))
-        return [*self.prompt[rows.start : rows.stop], *self.reply(lane)[slice(*past)]]
+        return [*self.prompt[rows.start : rows.stop], *self.reply(branch)[slice(*past)]]
 
     def token_bytes(self, rows: range) -> bytes:
         return array("q", self.tokens(rows)).tobytes()

@@ -21,7 +21,7 @@ from omni.engine.text.beams import BeamSearch, Pick
 from omni.engine.text.detokenizer import Detokenizer, Release
 from omni.engine.text.generation import Draft, Generation
 from omni.engine.text.prompt import ChatTokenizer
-from omni.engine.text.tool_calls import Call, CallSplitter
+from omni.engine.text.tool_calls import CallSplitter, ParsedCall
 from omni.engine.weights import Weights
 from omni.errors import InvalidRequest
 from omni.graph.protocol import StageContext, Task
@@ -34,7 +34,7 @@ class Thinker(AutoregressiveStage):
     """Emits `architectures.THINKER_OUTPUTS`. A family's `prepare` makes the prompt and passes it to `begin`."""
 
     default_max_tokens = 512
-    taps: tuple[int, ...] = ()
+    output_layers: tuple[int, ...] = ()
     keeps_states = False  # whether `keep` fills `cache.states`
 
     def __init__(
@@ -47,7 +47,9 @@ class Thinker(AutoregressiveStage):
         head = kernels.linear(self.table if tied else weights.take("lm_head.weight"))
         decoder = Decoder(config, weights, kernels, "model.", **decoder_flags)
         weights.check_all_used()
-        super().__init__(context, ModelRunner(context, decoder, head, self.table, self.taps, self.keeps_states))
+        super().__init__(
+            context, ModelRunner(context, decoder, head, self.table, self.output_layers, self.keeps_states)
+        )
 
         tokenizer = AutoTokenizer.from_pretrained(folder)
         # Multimodal checkpoints keep their template with the processor's files.
@@ -87,9 +89,9 @@ class Thinker(AutoregressiveStage):
             winner = {"beam_width": 1, "max_tokens": len(replay), "min_tokens": 0} if chosen.beam_width > 1 else {}
             chosen = chosen.model_copy(update={"forced_tokens": replay} | winner)
         width = self._width(task, chosen)
-        fork = (len(prompt) - 1) // BLOCK_SIZE * BLOCK_SIZE  # each lane has the prompt's last block to itself
-        lane_rows = (self.scheduler.capacity - fork) // BLOCK_SIZE // width * BLOCK_SIZE
-        max_tokens = self._max_tokens(task, chosen, len(prompt), min(self.capacity, fork + lane_rows) - len(prompt))
+        fork = (len(prompt) - 1) // BLOCK_SIZE * BLOCK_SIZE  # each branch has the prompt's last block to itself
+        branch_rows = (self.scheduler.capacity - fork) // BLOCK_SIZE // width * BLOCK_SIZE
+        max_tokens = self._max_tokens(task, chosen, len(prompt), min(self.capacity, fork + branch_rows) - len(prompt))
         if any(token >= len(self.table) for token in chosen.stop_token_ids):
             raise InvalidRequest(f"stop_token_ids must be below {len(self.table)}", "stop_token_ids")
         end_tokens = [*(() if chosen.ignore_eos else self.end_tokens), *chosen.stop_token_ids]
@@ -110,7 +112,7 @@ class Thinker(AutoregressiveStage):
             limit=len(prompt) + max_tokens,
             known=len(prompt) + len(chosen.forced_tokens),
             fork=fork,
-            lanes={lane: [] for lane in range(width)} if width > 1 else {},
+            branches={branch: [] for branch in range(width)} if width > 1 else {},
             prompt=prompt,
             settings=chosen,
             max_tokens=max_tokens,
@@ -177,37 +179,37 @@ class Thinker(AutoregressiveStage):
 
     def embed(self, work: Sequence[Work]) -> Inputs:
         return Inputs(
-            np.array([token for task, rows, lane in work for token in task.state.tokens(rows, lane)], np.int64)
+            np.array([token for task, rows, branch in work for token in task.state.tokens(rows, branch)], np.int64)
         )
 
     def draw(self, work: Work) -> Draw:
-        task, state, lane = work.task, work.task.state, work.lane
-        reply = state.reply(lane)
+        task, state, branch = work.task, work.task.state, work.branch
+        reply = state.reply(branch)
         banned = state.drafts[0].end_tokens if len(reply) < state.settings.min_tokens else []
         if state.settings.tool_choice == "none":
             banned = banned + self.tokenizer.call_tokens
-        seed = task.seed_at(len(reply), lane) if lane else task.seed_at(len(reply))
+        seed = task.seed_at(len(reply), branch) if branch else task.seed_at(len(reply))
         return Draw(state.settings, seed, state.prompt, reply, banned)
 
     def predict(self, pieces: Sequence[Piece], prediction: Prediction) -> list[list[Pick]]:
         tokens, start, predicted = prediction.tokens.tolist(), 0, []  # one wait for the device, for all of them
         for piece in pieces:
-            state, own = piece.task.state, slice(start, start := start + len(piece.lanes))
+            state, own = piece.task.state, slice(start, start := start + len(piece.branches))
             if state.search:
-                draws = Draws.of([self.draw(Work(piece.task, piece.rows, lane)) for lane in piece.lanes])
+                draws = Draws.of([self.draw(Work(piece.task, piece.rows, branch)) for branch in piece.branches])
                 picks = state.search.candidates(adjust(prediction.logits[own].float().log_softmax(1), draws))
             else:
-                picks = [self._pick(piece.task, *each) for each in zip(piece.lanes, tokens[own], strict=True)]
+                picks = [self._pick(piece.task, *each) for each in zip(piece.branches, tokens[own], strict=True)]
             if state.settings.logprobs:
-                rows, top = dict(zip(piece.lanes, prediction.logits[own], strict=True)), state.settings.top_logprobs
-                picks = [pick._replace(score=score(rows[pick.lane], pick.token, top)) for pick in picks]
+                rows, top = dict(zip(piece.branches, prediction.logits[own], strict=True)), state.settings.top_logprobs
+                picks = [pick._replace(score=score(rows[pick.branch], pick.token, top)) for pick in picks]
             predicted.append(picks)
         return predicted
 
-    def _pick(self, task: Task, lane: int, drawn: int) -> Pick:
-        """Lanes advance together, so a replay of several is followed token by token."""
-        replay, done = task.replay.get(lane, ()), len(task.state.reply(lane))
-        return Pick(lane, replay[done] if done < len(replay) else drawn)
+    def _pick(self, task: Task, branch: int, drawn: int) -> Pick:
+        """Branches advance together, so a replay of several is followed token by token."""
+        replay, done = task.replay.get(branch, ()), len(task.state.reply(branch))
+        return Pick(branch, replay[done] if done < len(replay) else drawn)
 
     def commit(self, piece: Piece, prediction: list[Pick] | None) -> None:
         task, state = piece.task, piece.task.state
@@ -215,7 +217,7 @@ class Thinker(AutoregressiveStage):
             self._score_forced(piece)
         if prediction is not None and not state.ended:
             (self._extend_beams if state.search else self._extend_drafts)(task, prediction)
-            state.known = len(state.prompt) + len(state.reply(next(iter(state.lanes), 0)))
+            state.known = len(state.prompt) + len(state.reply(next(iter(state.branches), 0)))
         if self.hand_on(piece) and state.ended:
             task.finish(
                 reason=state.drafts[0].ending,
@@ -237,12 +239,12 @@ class Thinker(AutoregressiveStage):
     def _extend_drafts(self, task: Task, picks: list[Pick]) -> None:
         state: Generation = task.state
         for pick in picks:
-            draft = state.drafts[pick.lane]
+            draft = state.drafts[pick.branch]
             forced = [] if draft.tokens else state.settings.forced_tokens
             scores = state.forced_scores if forced and state.settings.logprobs else [None] * len(forced)
-            self._append(task, pick.lane, [*forced, pick.token], [*scores, pick.score])
-            if draft.ending and state.lanes:
-                self.scheduler.close_lane(state, pick.lane)
+            self._append(task, pick.branch, [*forced, pick.token], [*scores, pick.score])
+            if draft.ending and state.branches:
+                self.scheduler.close_branch(state, pick.branch)
 
     def _extend_beams(self, task: Task, picks: list[Pick]) -> None:
         state, search = task.state, task.state.search
@@ -250,20 +252,20 @@ class Thinker(AutoregressiveStage):
         if parents is None:
             # A talker that needs the winner's hidden states has them computed again, as for a forced reply.
             state.search = None
-            for lane in list(state.lanes):
-                self.scheduler.close_lane(state, lane)
+            for branch in list(state.branches):
+                self.scheduler.close_branch(state, branch)
             for choice, beam in enumerate(search.finished[: len(state.drafts)]):
                 self._append(task, choice, beam.tokens, beam.scores)
             for draft in state.drafts:  # one that the search did not fill
                 draft.ending = draft.ending or "stop"
             return
         sources, targets = [], []
-        for lane, parent in enumerate(parents):
-            if parent != lane:  # the two lanes are alike up to where their tokens part
-                same = map(operator.eq, before[lane].tokens, before[parent].tokens)
+        for branch, parent in enumerate(parents):
+            if parent != branch:  # the two branches are alike up to where their tokens part
+                same = map(operator.eq, before[branch].tokens, before[parent].tokens)
                 alike = len(state.prompt) + sum(takewhile(bool, same))
-                sources += state.lanes[parent][(alike - state.fork) // BLOCK_SIZE :]
-                targets += state.lanes[lane][(alike - state.fork) // BLOCK_SIZE :]
+                sources += state.branches[parent][(alike - state.fork) // BLOCK_SIZE :]
+                targets += state.branches[branch][(alike - state.fork) // BLOCK_SIZE :]
         if sources:
             self.cache.copy(sources, targets)
 
@@ -272,7 +274,7 @@ class Thinker(AutoregressiveStage):
         for token, scored in zip(tokens, scores, strict=True):
             for at, made in enumerate(() if draft.ending else draft.append(token, scored)):
                 info = {"choice": choice, "prompt_tokens": len(state.prompt), "cached_tokens": state.cached_tokens}
-                if isinstance(made, Call):
+                if isinstance(made, ParsedCall):
                     name = f"call_{task.seed_at(len(state.prompt), choice, len(draft.tokens), at):016x}"
                     task.emit(text_info=info | {"call": {"id": name, **vars(made)}})
                 else:

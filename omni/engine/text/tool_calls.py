@@ -12,7 +12,7 @@ _LOOSE_CALL = re.compile(r'\s*\{\s*"name"\s*:\s*"([\w.-]*)"\s*(?:,\s*"arguments"
 
 
 @dataclass(frozen=True)
-class Call:
+class ParsedCall:
     name: str
     arguments: str  # JSON, unless the model wrote something else or was cut off
 
@@ -25,7 +25,7 @@ class CallSplitter:
         self._body: str | None = None  # of the open call
         self._after_call = False
 
-    def push(self, release: Release) -> list[Release | Call]:
+    def push(self, release: Release) -> list[Release | ParsedCall]:
         if self._body is not None:
             body, closed, rest = (self._body + release.text).partition(CLOSE)
             self._body, self._after_call = None if closed else body, True
@@ -38,7 +38,7 @@ class CallSplitter:
         before, opened, rest = text.partition(OPEN)
         if not opened:
             before = text[: next((at for at in range(len(text)) if OPEN.startswith(text[at:])), len(text))]
-        out: list[Release | Call] = []
+        out: list[Release | ParsedCall] = []
         while before.strip() and before.startswith(self._held[0].text):
             before = before[len(self._held[0].text) :]
             out.append(self._held.pop(0))
@@ -49,18 +49,18 @@ class CallSplitter:
         self._held, self._body = [], ""
         return out + self.push(Release([], rest))
 
-    def flush(self) -> list[Release | Call]:
+    def flush(self) -> list[Release | ParsedCall]:
         held, body, self._held, self._body = self._held, self._body, [], None
         return [*held] if body is None else [_parse(body)]
 
 
-def _parse(body: str) -> Call:
+def _parse(body: str) -> ParsedCall:
     try:
         call = json.loads(body)
         name, arguments = call["name"], call.get("arguments", {})
         arguments = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
         (name + arguments).encode()  # raises unless both are text, with no lone surrogate
-        return Call(name, arguments)
+        return ParsedCall(name, arguments)
     except (ValueError, KeyError, TypeError, RecursionError):
         loose = _LOOSE_CALL.match(body)
-        return Call(loose[1], body[loose.end() :].strip()) if loose else Call("", body.strip())
+        return ParsedCall(loose[1], body[loose.end() :].strip()) if loose else ParsedCall("", body.strip())

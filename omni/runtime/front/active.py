@@ -1,21 +1,21 @@
 """One running request at the front: turns what its stages send into events."""
 
-import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
-from omni.client.stream import Mailbox
 from omni.graph.ports import TEXT_INFO
-from omni.runtime.front.admission import THINKER
+from omni.graph.route import FRONT
+from omni.graph.settings import THINKER
+from omni.media.playback import Player
+from omni.runtime.front.mailbox import Mailbox
 from omni.runtime.messages import (
-    FRONT,
     Accepted,
     Address,
     Chunk,
-    Fed,
+    EdgeComplete,
     Finished,
     Job,
     Journal,
@@ -41,10 +41,9 @@ from omni.types.events import (
 from omni.types.trace import MAX_SPANS, Span, Trace
 
 EVENT_BYTES = 200  # what an event takes beside its content
-PLAYER_BUFFER_SECONDS = 0.2  # of the player that underruns are counted for
 
 
-class Flight:
+class ActiveRequest:
     """What the router keeps of any request. A controller's has no stages of its own."""
 
     def __init__(self, request_id: str, timeout: float, nested: bool = False) -> None:
@@ -58,7 +57,7 @@ class Flight:
         self.on_abort: Callable[[], object] = lambda: None
 
 
-class StageFlight(Flight):
+class RoutedRequest(ActiveRequest):
     """It may be started again. A replay makes all of the reply anew, and what the caller has had is left out."""
 
     def __init__(
@@ -78,11 +77,10 @@ class StageFlight(Flight):
         self.first: dict[str, float] = {}  # output -> seconds to its first event
         self.audio_seconds = 0.0
         self.underruns = 0
-        self.playing_until: float | None = None  # when a player that began at the first sound runs dry
+        self.player = Player()
         self._journal: Journal = {}
-        self._fed: set[tuple[str, str]] = set()
+        self._complete_edges: set[tuple[str, str]] = set()
         self._delivered: Counter[Hashable] = Counter()  # by output: samples, characters or pieces
-        self._index = itertools.count()
 
     @property
     def suspected(self) -> set[str]:
@@ -101,7 +99,7 @@ class StageFlight(Flight):
         self._unaccepted = set(self.job.route.gates)
         self._summaries: dict[str, dict[str, Any]] = {}
         self._made: Counter[Hashable] = Counter()
-        self._fed, self.heard_at = set(), time.monotonic()
+        self._complete_edges, self.heard_at = set(), time.monotonic()
         sends = []
         for name, ports in self.job.route.targets(FRONT).items():
             for offset, values in enumerate(self.inputs):
@@ -113,9 +111,13 @@ class StageFlight(Flight):
     def needs(self, address: Address) -> bool:
         """Also once that stage has finished, while its last chunks may still be on their way."""
         waiting = {each.stage for each in self.unfinished}
-        unfed = {target for target in self.job.route.targets(address.stage) if (address.stage, target) not in self._fed}
+        incomplete = {
+            target
+            for target in self.job.route.targets(address.stage)
+            if (address.stage, target) not in self._complete_edges
+        }
         uses = self.attempt >= 0 and self.job.replicas.get(address.stage) == address.replica
-        return uses and bool(waiting & {address.stage, *unfed})
+        return uses and bool(waiting & {address.stage, *incomplete})
 
     def take(self, message: Message) -> None:
         self.heard_at = time.monotonic()
@@ -131,8 +133,8 @@ class StageFlight(Flight):
             for port, value in values.items():
                 if event := self._event(self.job.route.outputs[message.source, port], payload.unpack(value)):
                     self.mailbox.put(event, payload.size(value) + EVENT_BYTES)
-        elif isinstance(message, Fed):
-            self._fed.add((message.source, message.target))
+        elif isinstance(message, EdgeComplete):
+            self._complete_edges.add((message.source, message.target))
         elif isinstance(message, Tapped):
             if not self._repeated(message.edge, 1):
                 tap = Tap(*self._head(message.edge), message.edge, payload.unpack(message.payload))
@@ -147,8 +149,9 @@ class StageFlight(Flight):
             self.unfinished.discard(Address(message.source, self.job.replicas[message.source]))
 
     def _head(self, name: str) -> tuple[str, int]:
+        """An event's id and index. The stream numbers the events as they are read."""
         self.first.setdefault(name, time.monotonic() - self.started)
-        return self.id, next(self._index)
+        return self.id, 0
 
     def _said(self, text: str, info: dict[str, Any]) -> Event:
         self.mailbox.usage = Usage(info["prompt_tokens"], 0, info["cached_tokens"])
@@ -187,11 +190,7 @@ class StageFlight(Flight):
         return TensorDelta(*self._head(name), name, value[repeated:] if repeated else value)
 
     def _play(self, seconds: float) -> None:
-        now = time.monotonic()
-        if self.playing_until is None or now > self.playing_until:
-            self.underruns += self.live and self.playing_until is not None
-            self.playing_until = now + PLAYER_BUFFER_SECONDS
-        self.playing_until += seconds
+        self.underruns += bool(self.player.add(time.monotonic(), seconds)) and self.live
         self.audio_seconds += seconds
 
     def done(self) -> Done:
@@ -201,7 +200,7 @@ class StageFlight(Flight):
         reason = next((reason for reason in reasons if reason != "stop"), "stop")
         endings = tuple(Ending(*ending) for ending in thinker.get("choices", ()))
         usage, trace = thinker.get("usage", Usage()), self._trace() if self.job.traced else None
-        return Done(self.id, next(self._index), reason, usage, timings, self.job.seed, endings, trace)
+        return Done(self.id, 0, reason, usage, timings, self.job.seed, endings, trace)
 
     def _trace(self) -> Trace:
         spans = (span._replace(start=span.start - self._epoch, end=span.end - self._epoch) for span in self._spans)

@@ -9,7 +9,7 @@ import ray
 from ray.util.metrics import Counter, Gauge, Histogram
 
 from omni.errors import OmniError
-from omni.runtime.front.active import Flight, StageFlight
+from omni.runtime.front.active import ActiveRequest, RoutedRequest
 
 SAMPLE_SECONDS = 1
 _SECONDS = [0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 30, 60]
@@ -54,16 +54,16 @@ class Metrics:
         self._thread = threading.Thread(target=self._watch, args=(stats,), name="omni-metrics", daemon=True)
         self._thread.start()
 
-    def ended(self, flight: Flight, error: OmniError | None) -> None:
-        if not flight.nested:
+    def ended(self, active: ActiveRequest, error: OmniError | None) -> None:
+        if not active.nested:
             self._requests.inc(tags={"outcome": type(error).__name__ if error else "ok"})
-        if not isinstance(flight, StageFlight):
+        if not isinstance(active, RoutedRequest):
             return
-        for name in self._first.keys() & flight.first.keys():
-            self._first[name].observe(flight.first[name])
-        if flight.audio_seconds and not error:
-            self._factor.observe((time.monotonic() - flight.started) / flight.audio_seconds)
-        for counter, count in [(self._resumes, flight.resumes), (self._underruns, flight.underruns)]:
+        for name in self._first.keys() & active.first.keys():
+            self._first[name].observe(active.first[name])
+        if active.audio_seconds and not error:
+            self._factor.observe((time.monotonic() - active.started) / active.audio_seconds)
+        for counter, count in [(self._resumes, active.resumes), (self._underruns, active.underruns)]:
             if count:  # Ray refuses to add 0
                 counter.inc(count)
 

@@ -1,29 +1,29 @@
-"""Who goes first in the stages, judged by what each listener has left to hear."""
+"""Who goes first in the stages, judged by what each reply's player has left to play."""
 
 from collections.abc import Iterable, Sequence
 
 from omni.graph.protocol import CRITICAL, ORDINARY, URGENT, YIELDING
-from omni.runtime.front.active import StageFlight
+from omni.runtime.front.active import RoutedRequest
 from omni.runtime.messages import Address, Priorities, Priority
 
 LOW_SECONDS = 2.0  # of sound in hand; the stages need about that long to make a sentence among others
 CRITICAL_SECONDS = 1.0
 STALLED_SECONDS = 3.0  # an urgent request with no news for this long waits for something other than cores
-# Requests that no listener's clock makes urgent wait this long at most, and then have a turn. In each, only a few are
-# the equals of the most urgent, or a crowd of them would make the listeners stutter.
+# Requests that no player's clock makes urgent wait this long at most, and then have a turn. In each, only a few are
+# the equals of the most urgent, or a crowd of them would make the players stutter.
 WAIT_SECONDS, TURN_SECONDS, LIFTED = 2.0, 0.5, 2
 RANKED_PER_EVENT = 32  # on average; with no more requests than this, each event has them all ranked anew
 
 
-def urgency(flight: StageFlight, now: float) -> int:
-    if not flight.live:
+def urgency(active: RoutedRequest, now: float) -> int:
+    if not active.live:
         return ORDINARY
-    if not flight.speaks:
-        return ORDINARY if flight.first else URGENT
-    in_hand = 0 if flight.playing_until is None else flight.playing_until - now
+    if not active.speaks:
+        return ORDINARY if active.first else URGENT
+    in_hand = active.player.in_hand(now)
     if in_hand < CRITICAL_SECONDS:
         return CRITICAL
-    return URGENT if in_hand < LOW_SECONDS or flight.catching_up else ORDINARY
+    return URGENT if in_hand < LOW_SECONDS or active.catching_up else ORDINARY
 
 
 class Pacer:
@@ -33,7 +33,7 @@ class Pacer:
         self._told: dict[Address, dict[int, int]] = {}
         self._urgent: dict[int, int] = {}  # by attempt
         self._at = 0.0
-        self._held = False  # whether one without a listener has been waiting since `_at`
+        self._held = False  # whether one without a player has been waiting since `_at`
         self._owed = 0.0  # seconds that those have waited, less what they have had back
         self._their_turn = False
         self._turns = 0
@@ -53,30 +53,30 @@ class Pacer:
         """So that only an event in a burst goes without a ranking."""
         self._credit = count
 
-    def welcome(self, flight: StageFlight, now: float) -> list[tuple[Address, Priority]]:
+    def welcome(self, active: RoutedRequest, now: float) -> list[tuple[Address, Priority]]:
         """Place a newcomer among the others as they were last ranked."""
-        level = urgency(flight, now)
+        level = urgency(active, now)
         if level:
             priority = level if level > self._alike else ORDINARY
         else:
-            priority = YIELDING if self._pressing and self._yields(flight, now) else ORDINARY
+            priority = YIELDING if self._pressing and self._yields(active, now) else ORDINARY
         if priority == ORDINARY:
             return []
-        for address in flight.unfinished:
-            self._told.setdefault(address, {})[flight.attempt] = priority
-        return [(address, Priority(flight.id, flight.attempt, priority)) for address in flight.unfinished]
+        for address in active.unfinished:
+            self._told.setdefault(address, {})[active.attempt] = priority
+        return [(address, Priority(active.id, active.attempt, priority)) for address in active.unfinished]
 
-    def relieved(self, flight: StageFlight, now: float) -> bool:
+    def relieved(self, active: RoutedRequest, now: float) -> bool:
         """Whether others are yielding to a request that no longer needs it."""
-        return self._urgent.get(flight.attempt, ORDINARY) > (urgency(flight, now) if flight.unfinished else ORDINARY)
+        return self._urgent.get(active.attempt, ORDINARY) > (urgency(active, now) if active.unfinished else ORDINARY)
 
-    def news(self, flights: Iterable[StageFlight], now: float) -> list[tuple[Address, Priorities]]:
+    def news(self, requests: Iterable[RoutedRequest], now: float) -> list[tuple[Address, Priorities]]:
         """A message for each replica in which a priority has changed."""
-        running = [flight for flight in flights if flight.unfinished]
+        running = [active for active in requests if active.unfinished]
         tables: dict[Address, dict[int, int]] = {}
-        for flight, priority in zip(running, self._rank(running, now), strict=True):
-            for address in flight.unfinished:
-                tables.setdefault(address, {})[flight.attempt] = priority
+        for active, priority in zip(running, self._rank(running, now), strict=True):
+            for address in active.unfinished:
+                tables.setdefault(address, {})[active.attempt] = priority
         told, self._told = self._told, tables
         return [
             (address, Priorities("", 0, dict(table)))  # a copy, since `welcome` may add to it before it is sent
@@ -84,29 +84,29 @@ class Pacer:
             if any(told.get(address, {}).get(attempt, ORDINARY) != priority for attempt, priority in table.items())
         ]
 
-    def _rank(self, flights: Sequence[StageFlight], now: float) -> list[int]:
+    def _rank(self, requests: Sequence[RoutedRequest], now: float) -> list[int]:
         self._keep_turns(now)
-        self._urgent = {flight.attempt: level for flight in flights if (level := urgency(flight, now))}
-        levels = [self._urgent.get(flight.attempt, ORDINARY) for flight in flights]
-        urgent = (flight for flight in flights if flight.attempt in self._urgent)
-        self._pressing = any(now - flight.heard_at <= STALLED_SECONDS for flight in urgent)
+        self._urgent = {active.attempt: level for active in requests if (level := urgency(active, now))}
+        levels = [self._urgent.get(active.attempt, ORDINARY) for active in requests]
+        urgent = (active for active in requests if active.attempt in self._urgent)
+        self._pressing = any(now - active.heard_at <= STALLED_SECONDS for active in urgent)
         self._alike = ORDINARY
         if len(set(levels)) < 2:
             self._alike = max(levels, default=ORDINARY)
-            return [ORDINARY] * len(flights)
+            return [ORDINARY] * len(requests)
         top = max(levels)
-        unheard = [at for at, flight in enumerate(flights) if levels[at] < top and not (flight.live and flight.speaks)]
+        unheard = [at for at, active in enumerate(requests) if levels[at] < top and not (active.live and active.speaks)]
         self._held = bool(unheard) and not self._their_turn
         for n in range(LIFTED if self._their_turn and unheard else 0):
             levels[unheard[(LIFTED * self._turns + n) % len(unheard)]] = top
         for at in unheard if len(unheard) <= LIFTED else ():  # so that a short one stays quick beside a long prompt
-            if now - flights[at].started < TURN_SECONDS:
+            if now - requests[at].started < TURN_SECONDS:
                 levels[at] = top
         if not self._pressing:
             return levels
         return [
-            level or (YIELDING if self._yields(flight, now) else ORDINARY)
-            for flight, level in zip(flights, levels, strict=True)
+            level or (YIELDING if self._yields(active, now) else ORDINARY)
+            for active, level in zip(requests, levels, strict=True)
         ]
 
     def _keep_turns(self, now: float) -> None:
@@ -115,7 +115,7 @@ class Pacer:
         self._turns += theirs and not self._their_turn
         self._at, self._held, self._their_turn = now, False, theirs
 
-    def _yields(self, flight: StageFlight, now: float) -> bool:
-        if now - flight.started > flight.timeout / 2:  # it must not cost a request its deadline
+    def _yields(self, active: RoutedRequest, now: float) -> bool:
+        if now - active.started > active.timeout / 2:  # it must not cost a request its deadline
             return False
-        return flight.speaks if flight.live else not self._their_turn
+        return active.speaks if active.live else not self._their_turn

@@ -8,10 +8,8 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
-from functools import partial
 from typing import Any, Protocol
 
-from omni.client.stream import Stream
 from omni.config import Limits
 from omni.errors import (
     Cancelled,
@@ -24,12 +22,12 @@ from omni.errors import (
     StageError,
     quote,
 )
-from omni.runtime.front.active import Flight, StageFlight
+from omni.runtime.front.active import ActiveRequest, RoutedRequest
 from omni.runtime.front.balance import Balancer, prefixes
 from omni.runtime.front.outbox import OutboxLock
 from omni.runtime.front.pacing import Pacer
 from omni.runtime.front.supervisor import Supervisor
-from omni.runtime.messages import Abort, Address, Chunk, Failed, Finished, Floor, Job, Message, Stepped
+from omni.runtime.messages import Abort, AbortEarlier, Address, Chunk, Failed, Finished, Job, Message, Stepped
 from omni.types import payload
 from omni.types.events import Done, StepStats
 from omni.types.request import Request
@@ -69,13 +67,13 @@ class Router:
         self.running = 0  # requests, but for a controller's tasks
         self.resumes = 0
         self.watchers: list[Callable[[StepStats], object]] = []  # they must not block
-        self.on_end: Callable[[Flight, OmniError | None], object] = lambda flight, error: None
+        self.on_end: Callable[[ActiveRequest, OmniError | None], object] = lambda active, error: None
         self.supervisor = Supervisor(runtime.addresses, limits.max_restarts, self._restart, self._dispatch)
         self._runtime = runtime
         self._limits = limits
         self._lock = OutboxLock(self._send)
-        self._flights: dict[str, Flight] = {}  # oldest first
-        self._load: Counter[Address] = Counter()  # the flights that each replica has not finished
+        self._active: dict[str, ActiveRequest] = {}  # oldest first
+        self._load: Counter[Address] = Counter()  # the requests that each replica has not finished
         self._held: set[Address] = set()  # the replicas that a suspect has to itself, or is waiting to
         self._attempts = itertools.count()
         self._balancer = Balancer()
@@ -88,52 +86,52 @@ class Router:
     @property
     def waiting(self) -> int:
         """Requests that are held at the front, for a stage to come back or to be free of a suspect."""
-        return sum(isinstance(flight, StageFlight) and flight.attempt < 0 for flight in list(self._flights.values()))
+        return sum(isinstance(active, RoutedRequest) and active.attempt < 0 for active in list(self._active.values()))
 
     def state(self, address: Address) -> str:
         return "dead" if self._closed.is_set() else self.supervisor.health[address].state
 
     # Coming in
 
-    def open(self, request_id: str, timeout: float | None) -> tuple[Flight, Stream]:
+    def open(self, request_id: str, timeout: float | None) -> ActiveRequest:
         """A request whose events the caller makes, and ends with `finish` or `fail`. All limits hold for it."""
-        flight = Flight(request_id, self._timeout(timeout))
-        return flight, self._admit(flight)
+        active = ActiveRequest(request_id, self._timeout(timeout))
+        self._admit(active)
+        return active
 
     def submit(
         self, request_id: str, job: Job, inputs: list[payload.Payload], request: Request, nested: bool = False
-    ) -> Stream:
+    ) -> RoutedRequest:
         # Copied, since a replay may read them after the caller has changed its arrays.
         timeout, live = self._timeout(request.timeout), request.live is not False
-        flight = StageFlight(request_id, timeout, job, copy.deepcopy(inputs), nested, live)
-        flight.prefixes = prefixes(inputs[0].get("messages")) if self._sticky else []
+        active = RoutedRequest(request_id, timeout, job, copy.deepcopy(inputs), nested, live)
+        active.prefixes = prefixes(inputs[0].get("messages")) if self._sticky else []
         with self._lock:
-            stream = self._admit(flight)
-            if chunks := self._start(flight):
+            self._admit(active)
+            if chunks := self._start(active):
                 # Ahead of the chunks, or a stage would begin a request that is to yield.
-                if self._pacer.affords(len(self._flights)):
+                if self._pacer.affords(len(self._active)):
                     self._pace()
                 else:
-                    self._post(self._pacer.welcome(flight, time.monotonic()))
+                    self._post(self._pacer.welcome(active, time.monotonic()))
                 self._post(chunks)
-        return stream
+        return active
 
     def _timeout(self, asked: float | None) -> float:
         return min(asked or self._limits.request_timeout, self._limits.request_timeout)
 
-    def _admit(self, flight: Flight) -> Stream:
+    def _admit(self, active: ActiveRequest) -> None:
         with self._lock:
-            if self._closed.is_set() or (self._draining and not flight.nested):
+            if self._closed.is_set() or (self._draining and not active.nested):
                 raise Cancelled("the pipeline is closed; make a new one")
             if not self.started:
                 raise StageDied("the stages are still starting; try again when /health answers 200")
-            if flight.id in self._flights:
-                raise InvalidRequest(f"the id {quote(flight.id)} is in use by a running request", "id")
-            if self.running >= self._limits.max_requests and not flight.nested:
+            if active.id in self._active:
+                raise InvalidRequest(f"the id {quote(active.id)} is in use by a running request", "id")
+            if self.running >= self._limits.max_requests and not active.nested:
                 raise Overloaded(f"{self.running} requests are running; try again shortly or raise limits.max_requests")
-            self._flights[flight.id] = flight
-            self.running += not flight.nested
-        return Stream(flight.id, flight.mailbox, partial(self.fail, flight, Cancelled("the stream was closed")))
+            self._active[active.id] = active
+            self.running += not active.nested
 
     def _dispatch(self) -> None:
         """Start the requests that are in no stage, oldest first, as far as their stages can take them.
@@ -141,33 +139,33 @@ class Router:
         It looks at every request, so it is for the sweep and for a stage's death or return.
         """
         with self._lock:
-            flights = self._stage_flights()
+            requests = self._routed()
             self._held = {
-                at for flight in flights if flight.crashes for at in flight.unfinished if at.stage in flight.suspected
+                at for active in requests if active.crashes for at in active.unfinished if at.stage in active.suspected
             }
             chunks = []
-            for flight in flights:
-                if flight.attempt < 0 and self._flights.get(flight.id) is flight:
-                    chunks += self._start(flight)
+            for active in requests:
+                if active.attempt < 0 and self._active.get(active.id) is active:
+                    chunks += self._start(active)
             self._pace()
-            self._pacer.refill(len(flights))
+            self._pacer.refill(len(requests))
             self._post(chunks)
 
-    def _start(self, flight: StageFlight) -> list[tuple[Address, Chunk]]:
+    def _start(self, active: RoutedRequest) -> list[tuple[Address, Chunk]]:
         """Its input, to be posted; nothing if it must wait."""
-        if not (chosen := self._place(flight)):
+        if not (chosen := self._place(active)):
             return []
         self._load.update(chosen)
         for address in chosen:
             if address.stage in self._sticky:
-                self._balancer.remember(address, flight.prefixes)
-        return flight.start(next(self._attempts), dict(chosen), bool(self.watchers))
+                self._balancer.remember(address, active.prefixes)
+        return active.start(next(self._attempts), dict(chosen), bool(self.watchers))
 
-    def _stage_flights(self) -> list[StageFlight]:
-        return [flight for flight in self._flights.values() if isinstance(flight, StageFlight)]
+    def _routed(self) -> list[RoutedRequest]:
+        return [active for active in self._active.values() if isinstance(active, RoutedRequest)]
 
     def _pace(self) -> None:
-        self._post(self._pacer.news(self._stage_flights(), time.monotonic()))
+        self._post(self._pacer.news(self._routed(), time.monotonic()))
 
     def _post(self, messages: Iterable[tuple[Address, Message]]) -> None:
         for address, message in messages:
@@ -180,32 +178,32 @@ class Router:
         except Exception as error:
             log.warning("a message to stage %s could not be sent: %s", address.stage, type(error).__name__)
             with self._lock:
-                if (flight := self._flights.get(message.request_id)) and flight.attempt == message.attempt:
-                    problem = f"request {flight.id} could not be sent to stage {address.stage}: {error!r}"
-                    self.fail(flight, StageError(problem))
+                if (active := self._active.get(message.request_id)) and active.attempt == message.attempt:
+                    problem = f"request {active.id} could not be sent to stage {address.stage}: {error!r}"
+                    self.fail(active, StageError(problem))
 
-    def _place(self, flight: StageFlight) -> list[Address] | None:
+    def _place(self, active: RoutedRequest) -> list[Address] | None:
         """A replica of each stage."""
-        ready = {stage: self.supervisor.ready(stage) for stage in flight.job.route.stages}
+        ready = {stage: self.supervisor.ready(stage) for stage in active.job.route.stages}
         if missing := [stage for stage, replicas in ready.items() if not replicas]:
-            self._wait_for(flight, max(missing, key=self.supervisor.lost))
+            self._wait_for(active, max(missing, key=self.supervisor.lost))
             return None
-        flight.blocked_since, chosen, alone = None, [], flight.suspected
+        active.blocked_since, chosen, alone = None, [], active.suspected
         for stage, replicas in ready.items():
             if not (free := [address for address in replicas if address not in self._held]):
                 return None
-            chosen.append(self._balancer.choose(free, self._load, () if stage in alone else flight.prefixes))
+            chosen.append(self._balancer.choose(free, self._load, () if stage in alone else active.prefixes))
         own = {address for address in chosen if address.stage in alone}
         self._held |= own
         return None if any(self._load[address] for address in own) else chosen
 
-    def _wait_for(self, flight: StageFlight, stage: str) -> None:
-        flight.blocked_since = flight.blocked_since or time.monotonic()
-        problem = f"request {flight.id} needs stage {stage}, which died ({self.supervisor.error(stage)})"
+    def _wait_for(self, active: RoutedRequest, stage: str) -> None:
+        active.blocked_since = active.blocked_since or time.monotonic()
+        problem = f"request {active.id} needs stage {stage}, which died ({self.supervisor.error(stage)})"
         if self.supervisor.lost(stage):
-            self.fail(flight, StageDied(f"{problem} and has used up limits.max_restarts; restart the pipeline"))
-        elif time.monotonic() - flight.blocked_since > (most := self._limits.recovery_timeout):
-            self.fail(flight, StageDied(f"{problem} and is not back after {most:g} s; try again later"))
+            self.fail(active, StageDied(f"{problem} and has used up limits.max_restarts; restart the pipeline"))
+        elif time.monotonic() - active.blocked_since > (most := self._limits.recovery_timeout):
+            self.fail(active, StageDied(f"{problem} and is not back after {most:g} s; try again later"))
 
     # Under way
 
@@ -216,66 +214,66 @@ class Router:
                     for watcher in list(self.watchers):
                         watcher(message.stats)
                     continue
-                flight = self._flights.get(message.request_id)
-                if not isinstance(flight, StageFlight) or flight.attempt != message.attempt:
+                active = self._active.get(message.request_id)
+                if not isinstance(active, RoutedRequest) or active.attempt != message.attempt:
                     continue
                 if isinstance(message, Failed):
-                    self.fail(flight, message.error)
+                    self.fail(active, message.error)
                     continue
                 try:
-                    flight.take(message)
+                    active.take(message)
                 except Exception as error:
-                    self.fail(flight, StageError(f"the output of request {flight.id} cannot be read: {error!r}"))
+                    self.fail(active, StageError(f"the output of request {active.id} cannot be read: {error!r}"))
                     continue
                 if isinstance(message, Finished):
-                    address = Address(message.source, flight.job.replicas[message.source])
+                    address = Address(message.source, active.job.replicas[message.source])
                     self._load[address] -= 1
                     self.supervisor.finished(address)
-                if self._pacer.relieved(flight, time.monotonic()) and self._pacer.affords(len(self._flights)):
+                if self._pacer.relieved(active, time.monotonic()) and self._pacer.affords(len(self._active)):
                     self._pace()
-                if flight.unfinished:
-                    self.check_unread(flight)
+                if active.unfinished:
+                    self.check_unread(active)
                 else:
-                    self.finish(flight, flight.done())
+                    self.finish(active, active.done())
 
-    def check_unread(self, flight: Flight) -> None:
-        if flight.mailbox.unread_bytes > self._limits.max_unread_mb * 2**20:
+    def check_unread(self, active: ActiveRequest) -> None:
+        if active.mailbox.unread_bytes > self._limits.max_unread_mb * 2**20:
             unread = f"over {self._limits.max_unread_mb:g} MB of the reply lies unread"
-            self.fail(flight, Overloaded(f"{unread}; read faster or raise limits.max_unread_mb"))
+            self.fail(active, Overloaded(f"{unread}; read faster or raise limits.max_unread_mb"))
 
     def died(self, address: Address, reason: str) -> None:
         with self._lock:
             if self._closed.is_set():
                 return
-            convicted = False
-            for flight in list(self._flights.values()):
-                if not (isinstance(flight, StageFlight) and flight.needs(address)):
+            culprit_found = False
+            for active in list(self._active.values()):
+                if not (isinstance(active, RoutedRequest) and active.needs(address)):
                     continue
-                inside, problem = address in flight.unfinished, f"stage {address.stage} died during request {flight.id}"
-                if inside and address.stage in flight.suspected:
-                    convicted = True
-                    self.fail(flight, StageError(f"{problem} three times, the last with no other in it: {reason}"))
-                elif flight.resumes == MAX_RESUMES:
-                    self.fail(flight, StageDied(f"{problem}, which has been resumed {MAX_RESUMES} times: {reason}"))
+                inside, problem = address in active.unfinished, f"stage {address.stage} died during request {active.id}"
+                if inside and address.stage in active.suspected:
+                    culprit_found = True
+                    self.fail(active, StageError(f"{problem} three times, the last with no other in it: {reason}"))
+                elif active.resumes == MAX_RESUMES:
+                    self.fail(active, StageDied(f"{problem}, which has been resumed {MAX_RESUMES} times: {reason}"))
                 else:
                     log.warning("%s, which will be resumed", problem)
-                    flight.crashes[address.stage] += inside
-                    flight.resumes += 1
+                    active.crashes[address.stage] += inside
+                    active.resumes += 1
                     self.resumes += 1
-                    self._withdraw(flight)
+                    self._withdraw(active)
             self._balancer.forget(address)
-            self.supervisor.replace(address, reason, convicted)
+            self.supervisor.replace(address, reason, culprit_found)
             self._dispatch()
 
     def _restart(self, address: Address) -> None:
         self._runtime.restart(address)
         with self._lock:
-            self._lock.post(address, Floor("", next(self._attempts)))
+            self._lock.post(address, AbortEarlier("", next(self._attempts)))
 
-    def _withdraw(self, flight: Flight) -> None:
-        attempt, addresses, flight.attempt, flight.unfinished = flight.attempt, flight.unfinished, -1, set()
+    def _withdraw(self, active: ActiveRequest) -> None:
+        attempt, addresses, active.attempt, active.unfinished = active.attempt, active.unfinished, -1, set()
         self._load.subtract(addresses)
-        self._post((address, Abort(flight.id, attempt)) for address in addresses)
+        self._post((address, Abort(active.id, attempt)) for address in addresses)
 
     def _sweep(self) -> None:
         while not self._closed.wait(SWEEP_SECONDS):
@@ -284,13 +282,13 @@ class Router:
 
     def _expire(self) -> None:
         with self._lock:
-            for flight in list(self._flights.values()):
-                if flight.mailbox.ended:
-                    self.fail(flight, Cancelled("the stream was dropped"))
-                elif time.monotonic() - flight.started > flight.timeout:
-                    knob = "limits.request_timeout" if flight.timeout == self._limits.request_timeout else "its timeout"
-                    late = f"request {flight.id} took over {flight.timeout:g} s; ask for less or raise {knob}"
-                    self.fail(flight, RequestTimeout(late))
+            for active in list(self._active.values()):
+                if active.mailbox.ended:
+                    self.fail(active, Cancelled("the stream was dropped"))
+                elif time.monotonic() - active.started > active.timeout:
+                    knob = "limits.request_timeout" if active.timeout == self._limits.request_timeout else "its timeout"
+                    late = f"request {active.id} took over {active.timeout:g} s; ask for less or raise {knob}"
+                    self.fail(active, RequestTimeout(late))
 
     def reload(self, stage: str, change: Callable[[], object]) -> None:
         """Stop a stage's replicas, make a change, and start them again. New requests wait meanwhile."""
@@ -298,7 +296,7 @@ class Router:
             with self._lock:
                 if self._closed.is_set():
                     raise ConfigError("the pipeline is closed; make a new one")
-                if self._flights:
+                if self._active:
                     raise ConfigError("requests are running; let them end before replacing a stage")
                 addresses = reloading.enter_context(self.supervisor.reloading(stage))
             for address in addresses:
@@ -310,45 +308,45 @@ class Router:
 
     # Ending
 
-    def finish(self, flight: Flight, done: Done) -> None:
+    def finish(self, active: ActiveRequest, done: Done) -> None:
         with self._lock:
-            if self._forget(flight):
-                flight.mailbox.put(done)
-                self.on_end(flight, None)
+            if self._forget(active):
+                active.mailbox.put(done)
+                self.on_end(active, None)
 
-    def fail(self, flight: Flight, error: OmniError) -> None:
+    def fail(self, active: ActiveRequest, error: OmniError) -> None:
         with self._lock:
-            if self._forget(flight):
-                flight.mailbox.fail(error)
-                flight.on_abort()
-                self._withdraw(flight)
-                self.on_end(flight, error)
+            if self._forget(active):
+                active.mailbox.fail(error)
+                active.on_abort()
+                self._withdraw(active)
+                self.on_end(active, error)
                 if isinstance(error, StageError | RequestTimeout):  # by its kind, since a message may quote a prompt
-                    log.warning("request %s ended with %s", flight.id, type(error).__name__)
+                    log.warning("request %s ended with %s", active.id, type(error).__name__)
 
-    def _forget(self, flight: Flight) -> bool:
+    def _forget(self, active: ActiveRequest) -> bool:
         """False if it had ended already."""
-        if self._flights.get(flight.id) is not flight:
+        if self._active.get(active.id) is not active:
             return False
-        del self._flights[flight.id]
-        self.running -= not flight.nested
+        del self._active[active.id]
+        self.running -= not active.nested
         return True
 
     def cancel(self, request_id: str) -> bool:
         with self._lock:
-            if flight := self._flights.get(request_id):
-                self.fail(flight, Cancelled(f"request {request_id} was cancelled"))
-            return flight is not None
+            if active := self._active.get(request_id):
+                self.fail(active, Cancelled(f"request {request_id} was cancelled"))
+            return active is not None
 
     def drain(self, timeout: float) -> None:
         """Refuse new requests, and wait for the running ones."""
         self._draining, deadline = True, time.monotonic() + timeout
-        while self._flights and time.monotonic() < deadline:
+        while self._active and time.monotonic() < deadline:
             time.sleep(0.01)
 
     def close(self) -> None:
         with self._lock:
             self._closed.set()
             self.supervisor.close()
-            for flight in list(self._flights.values()):
-                self.fail(flight, Cancelled("the pipeline was closed"))
+            for active in list(self._active.values()):
+                self.fail(active, Cancelled("the pipeline was closed"))

@@ -37,7 +37,7 @@ class Supervisor:
         self._budget = budget
         self._restart = restart
         self._changed = changed
-        self._forgiving: set[str] = set()  # the stages that have finished a request since they last convicted one
+        self._forgiving: set[str] = set()  # stages that have finished a request since one last killed them
         self._lock = threading.Lock()
         self._closed = threading.Event()
 
@@ -60,14 +60,14 @@ class Supervisor:
             self.health[address].proved = True
             self._forgiving.add(address.stage)
 
-    def replace(self, address: Address, reason: str, convicted: bool) -> None:
-        """`convicted` if a request was found to be the cause. A stage that is shown to work has its budget again."""
+    def replace(self, address: Address, reason: str, culprit_found: bool) -> None:
+        """`culprit_found` if one request was the cause. A stage that is shown to work has its budget again."""
         health = self.health[address]
         with self._lock:
-            blameless = health.proved or (convicted and address.stage in self._forgiving)
+            blameless = health.proved or (culprit_found and address.stage in self._forgiving)
             if blameless or time.monotonic() - health.ready_at > STEADY_SECONDS:
                 health.attempts = 0
-            if convicted:
+            if culprit_found:
                 self._forgiving.discard(address.stage)
             health.proved = False
             health.state, health.error, health.given_up = "dead", reason, health.attempts >= self._budget

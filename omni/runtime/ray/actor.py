@@ -14,10 +14,11 @@ from omni.config import StageConfig
 from omni.errors import ConfigError
 from omni.graph.ports import TEXT_INFO
 from omni.graph.protocol import StageContext
+from omni.graph.route import FRONT
 from omni.models.threads import thread_count, wait_passively
 from omni.runtime.collector import starting_up
 from omni.runtime.local import start_error
-from omni.runtime.messages import FRONT, Address, Chunk, Fed, Message, Stepped
+from omni.runtime.messages import Address, Chunk, EdgeComplete, Message, Stepped
 from omni.runtime.ray import cluster
 from omni.runtime.worker.host import Host
 
@@ -31,14 +32,17 @@ GATHER_SECONDS = 0.1
 class StageActor:
     """Not async and not threaded, so calls from one sender keep their order. Steps run on the host's thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._outbox: deque[Message] = deque()
         self._filled, self._urgent = threading.Event(), threading.Event()
         self._crash: str | None = None
 
+    def __repr__(self) -> str:
+        return cluster.STAGE_PREFIX + self._name
+
     def load(
         self,
-        name: str,
         spec: bytes,
         path: list[str],
         config: StageConfig,
@@ -52,11 +56,11 @@ class StageActor:
         os.environ["OMP_NUM_THREADS"] = str(threads)  # Ray sets it to 1 for an actor that reserves no cores
         sys.path += [folder for folder in path if folder not in sys.path]
         try:
-            context = StageContext(name, config, threads, gpu_share)
+            context = StageContext(self._name, config, threads, gpu_share)
             with starting_up():
                 self._host = Host(cloudpickle.loads(spec), context, self._send, self._crashed)
         except Exception as error:
-            return start_error(name, error)
+            return start_error(self._name, error)
         self._place = {
             "node": ray.get_runtime_context().get_node_id(),
             "gpu_ids": list(map(str, ray.get_gpu_ids())),
@@ -101,4 +105,4 @@ class StageActor:
 def _can_wait(message: Message) -> bool:
     if isinstance(message, Chunk):
         return message.offset > 0 and message.payload.keys() <= {"text", TEXT_INFO}
-    return isinstance(message, Stepped | Fed)
+    return isinstance(message, Stepped | EdgeComplete)

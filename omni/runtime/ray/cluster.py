@@ -1,14 +1,15 @@
 """Join a Ray cluster as it is, or start one that listens on loopback and contacts nothing."""
 
 import contextlib
-import functools
 import ipaddress
 import logging
 import os
 import secrets
 import signal
+import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,9 @@ import psutil
 
 from omni.errors import ConfigError
 from omni.graph.families import shadowing_file
+from omni.runtime.ray import internals
 
+STAGE_PREFIX = "omni stage "  # of a stage actor's repr, by which Ray labels its output
 _REAL_HOME = "OMNI_REAL_HOME"
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # on every system, makes the node's address 127.0.0.1
 # Ray's housekeeping runs ten times a second by default, and each time it stalls the stages' threads.
@@ -29,6 +32,7 @@ _CALM = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
 }
 _EXIT_SECONDS = 3
+_OUTPUT_SECONDS = 0.3  # for the last lines that stages printed to arrive
 
 _lock = threading.Lock()
 _users = 0
@@ -90,11 +94,12 @@ def connection(address: str | None = None, **head_options: Any) -> Iterator[None
             with contextlib.ExitStack() as undo:
                 address = address or os.environ.get("RAY_ADDRESS") or "local"
                 _keep_quiet(undo)
-                _forbid_stray_starts()
+                undo.enter_context(internals.no_stray_starts())
                 if address == "local":
                     _start(undo, head_options)
                 else:
                     _join(undo, address)
+                undo.callback(time.sleep, _OUTPUT_SECONDS)
                 _teardown = undo.pop_all()
         elif address not in (None, "auto") and not _users:
             current = ray.get_runtime_context().gcs_address
@@ -132,7 +137,6 @@ def _start(undo: contextlib.ExitStack, head_options: Mapping[str, Any]) -> None:
             ray.init(
                 "local",
                 include_dashboard=False,
-                log_to_driver=False,
                 logging_level=logging.ERROR,
                 **head_options,
             )
@@ -142,18 +146,17 @@ def _start(undo: contextlib.ExitStack, head_options: Mapping[str, Any]) -> None:
 
 def _join(undo: contextlib.ExitStack, address: str) -> None:
     import ray
-    from ray._private.services import find_gcs_addresses, get_ray_address_from_environment
 
     try:
         if address == "auto":
-            if len(found := sorted(find_gcs_addresses())) > 1 and not os.environ.get("RAY_ADDRESS"):
+            if len(found := sorted(internals.get("local_clusters")())) > 1 and not os.environ.get("RAY_ADDRESS"):
                 raise ConfigError(f"several Ray clusters run here ({', '.join(found)}); name one as ray_address")
-            address = get_ray_address_from_environment(address, None)
+            address = internals.get("default_address")(address, None)
         if _listens_on_loopback_alone(address):
             _use_loopback(undo)  # or Ray would rewrite 127.0.0.1 to the outward address, where nothing listens
         undo.callback(ray.shutdown)
         with _harmless_folder(), _plain_sigterm():
-            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+            ray.init(address, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise ConfigError(f"cannot join the Ray cluster at {address}; is it running? {error}") from error
 
@@ -174,32 +177,26 @@ def _listens_on_loopback_alone(address: str) -> bool:
 
 
 def _keep_quiet(undo: contextlib.ExitStack) -> None:
-    """`log_to_driver=False` still lets through Serve's own lines, and the raylet's reports of dead workers."""
-    from ray._private import worker
-
+    """Of all that Ray would print, show only what the stages do: not Serve's lines, nor reports of dead workers."""
     serve_log = logging.getLogger("ray.serve")
-    for holder, name, value in [(worker, "_worker_logs_enabled", False), (serve_log, "disabled", True)]:
-        undo.callback(setattr, holder, name, getattr(holder, name))
-        setattr(holder, name, value)
+    undo.callback(setattr, serve_log, "disabled", serve_log.disabled)
+    serve_log.disabled = True
+    undo.enter_context(internals.replaced("reports_workers", False))
+    undo.enter_context(internals.printing_output(_show_output))
 
 
-@functools.cache
-def _forbid_stray_starts() -> None:
-    """Serve's threads outlive a connection, and Ray would answer their next call by starting a cluster, as it comes."""
-    from ray._private import auto_init_hook
-
-    start = auto_init_hook.auto_init_ray
-    auto_init_hook.auto_init_ray = lambda: start() if threading.current_thread() is threading.main_thread() else None
+def _show_output(actor: str, lines: list[str], is_error: bool) -> None:
+    if actor.startswith(STAGE_PREFIX):
+        name, file = actor.removeprefix(STAGE_PREFIX), sys.stderr if is_error else sys.stdout
+        with contextlib.suppress(OSError, ValueError):  # a closed terminal must not end Ray's thread
+            print(*(f"[{name}] {line}" for line in lines), sep="\n", file=file, flush=True)
 
 
 def _use_loopback(undo: contextlib.ExitStack) -> None:
     """Ray reads these variables at import, which may be long past, so its constants are set as well."""
-    from ray._private import ray_constants
-
     undo.enter_context(_environment(_LOOPBACK))
-    for name in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"):
-        undo.callback(setattr, ray_constants, name, getattr(ray_constants, name))
-        setattr(ray_constants, name, False)
+    for name in ("cluster_enabled", "uv_hook_enabled"):
+        undo.enter_context(internals.replaced(name, False))
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The stages on Ray actors: reserve room, start them, and listen to each."""
+"""The stages on Ray actors: reserve room, start them, and poll each."""
 
 import contextlib
 import contextvars
@@ -37,7 +37,8 @@ class RayRuntime:
         self._actors: dict[Address, Any] = {}
         self._stats: dict[Address, dict[str, Any]] = {}
         self._loading: dict[Address, Any] = {}
-        self._listeners: dict[Address, threading.Thread] = {}
+        self._pollers: dict[Address, threading.Thread] = {}
+        self._restarting: set[threading.Thread] = set()
         self._lock = threading.Lock()
         self._group: PlacementGroup | None = None
         self._closed = False
@@ -55,6 +56,7 @@ class RayRuntime:
 
     def restart(self, address: Address) -> None:
         """Its bundle is still reserved, and Ray moves that to another node if its own is gone."""
+        self._restarting.add(threading.current_thread())
         try:
             loaded, patience = self._load(address), max(self._config.limits.placement_timeout, 60)
             if not ray.wait([self._loading[address].placed.remote()], timeout=patience)[0]:
@@ -64,6 +66,8 @@ class RayRuntime:
         except BaseException:
             self._kill(self._loading.pop(address, None))
             raise
+        finally:
+            self._restarting.discard(threading.current_thread())
 
     def retire(self, address: Address) -> None:
         with self._lock:
@@ -79,9 +83,9 @@ class RayRuntime:
         with self._lock:
             if self._closed or not ray.is_initialized():
                 raise ConfigError("the pipeline is closed")
-            actor = self._loading[address] = StageActor.options(num_cpus=0, **self._options[address]).remote()  # type: ignore[attr-defined]
+            actor = self._loading[address] = StageActor.options(num_cpus=0, **self._options[address]).remote(name)  # type: ignore[attr-defined]
         settings, cores = self._config.stage(name), self._graph.stages[name].cores
-        return actor.load.remote(name, spec, path, settings, cores, self._slots[address].share)
+        return actor.load.remote(spec, path, settings, cores, self._slots[address].share)
 
     def _enlist(self, addresses: list[Address]) -> None:
         """Every living stage knows the new actors before any request can be sent their way."""
@@ -92,10 +96,8 @@ class RayRuntime:
             told = [actor.meet.remote(dict(self._actors)) for actor in self._actors.values()]
         ray.wait(told, num_returns=len(told), timeout=SILENT_SECONDS)
         for address in addresses:
-            self._listeners[address] = threading.Thread(
-                target=self._listen, args=(address,), name="omni-listen", daemon=True
-            )
-            self._listeners[address].start()
+            self._pollers[address] = threading.Thread(target=self._poll, args=(address,), name="omni-poll", daemon=True)
+            self._pollers[address].start()
 
     def _reserve(self, slots: dict[Address, placement.Slot]) -> dict[Address, dict[str, Any]]:
         """Each actor's options. One bundle per GPU keeps the stages that share it together."""
@@ -141,7 +143,7 @@ class RayRuntime:
             if failure is not None:
                 raise failure
 
-    def _listen(self, address: Address) -> None:
+    def _poll(self, address: Address) -> None:
         actor, crash = self._actors[address], None
         try:
             while not (self._closed or crash):
@@ -187,7 +189,8 @@ class RayRuntime:
                 self._kill(actor)
             if self._group is not None and ray.is_initialized():
                 remove_placement_group(self._group)
-            for thread in list(self._listeners.values()):
+            # A call to Ray from one of these after the connection has gone would start a new cluster.
+            for thread in {*self._pollers.values(), *self._restarting} - {threading.current_thread()}:
                 thread.join(2)
 
 

@@ -6,7 +6,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from omni.graph.protocol import StageSpec, Task
-from omni.runtime.messages import FRONT, Address, Chunk, Job, Journal, JournalPart
+from omni.graph.route import FRONT
+from omni.runtime.messages import Address, Chunk, Job, Journal, JournalPart
 from omni.types.payload import Payload
 from omni.types.trace import MAX_SPANS, Span
 
@@ -36,7 +37,7 @@ class Entry:
         wanted = frozenset().union(*job.route.targets(name).values())
         task = Task(chunk.request_id, name, job.seed if seed is None else seed, job.voice, sampling, wanted, outputs)
         task.feeds = bool(job.route.targets(name).keys() - {FRONT})
-        task.replay = {lane: values for (stage, lane), values in job.replay.items() if stage == name}
+        task.replay = {branch: values for (stage, branch), values in job.replay.items() if stage == name}
         return cls(task, chunk.attempt, job, dict.fromkeys(job.route.sources(name), 0))
 
     def note(self, kind: str, start: float, end: float, size: int = 0) -> None:
@@ -61,7 +62,7 @@ class Entry:
                 yield address, Chunk(task.id, self.attempt, task.stage, offset, payload, end, job, news, time.time())
 
     def _journal_news(self, target: str) -> tuple[JournalPart, ...]:
-        own = {(self.task.stage, lane): values for lane, values in self.task.journal.items()}
+        own = {(self.task.stage, branch): values for branch, values in self.task.journal.items()}
         news = []
         for key, values in (self.journal | own).items():
             if (start := self.journal_sent.get((target, key), 0)) < len(values):

@@ -17,18 +17,18 @@ from typing import Any
 from omni.errors import InvalidRequest, OmniError, StageError
 from omni.graph.protocol import ORDINARY, Stage, StageContext, StageSpec, Task
 from omni.graph.queues import POLL_SECONDS, TaskQueue
+from omni.graph.route import FRONT
 from omni.models.gpu import check_fit, gpu_memory
 from omni.models.threads import is_crowded
 from omni.runtime.messages import (
-    FRONT,
     Abort,
+    AbortEarlier,
     Accepted,
     Address,
     Chunk,
+    EdgeComplete,
     Failed,
-    Fed,
     Finished,
-    Floor,
     Message,
     Priorities,
     Priority,
@@ -67,7 +67,7 @@ class Host:
         self._fixed = {"pid": os.getpid(), "gpu_share": context.gpu_share, "kv_blocks_used": 0, "paused": 0}
         self._handoffs = {"handoff_bytes": 0, "handoff_seconds": 0.0}  # of chunks from other stages, up to `deliver`
         self._step_timeout = context.config.step_timeout
-        self._floor = -1
+        self._aborted_up_to = -1
         self._priorities: dict[int, int] = {}  # by attempt, also of requests on their way here
         self._preparing_since: dict[int, float] = {}  # by thread
         self._busy_since: float | None = None
@@ -166,12 +166,12 @@ class Host:
                     if each.task.priority != self._priorities.get(each.attempt, ORDINARY):
                         self._enqueue(each)
                 continue
-            if isinstance(message, Floor):
-                self._floor = message.attempt
-                for old in [each for each in self._entries.values() if each.attempt <= self._floor]:
+            if isinstance(message, AbortEarlier):
+                self._aborted_up_to = message.attempt
+                for old in [each for each in self._entries.values() if each.attempt <= self._aborted_up_to]:
                     self._end(old)
             entry = self._entries.get(message.request_id)
-            if message.attempt <= max(self._floor, self._ended.get(message.request_id, -1)):
+            if message.attempt <= max(self._aborted_up_to, self._ended.get(message.request_id, -1)):
                 continue  # late
             if entry and message.attempt < entry.attempt:
                 continue  # stale
@@ -208,7 +208,7 @@ class Host:
             if chunk.end:
                 del entry.expected[chunk.source]
                 if chunk.source != FRONT:
-                    self._tell(Fed(chunk.request_id, chunk.attempt, chunk.source, self._spec.name))
+                    self._tell(EdgeComplete(chunk.request_id, chunk.attempt, chunk.source, self._spec.name))
             extend_journal(entry.journal, chunk.journal)
             payload = unpack(chunk.payload)
             for port, value in payload.items():

@@ -12,7 +12,7 @@ import omni
 from deployments.web import create_app
 from omni.engine.text.detokenizer import Release
 from omni.engine.text.prompt import ChatTokenizer
-from omni.engine.text.tool_calls import Call, CallSplitter
+from omni.engine.text.tool_calls import CallSplitter, ParsedCall
 from tests.omni.engine import checkpoints
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
@@ -25,7 +25,7 @@ def markup(city):
 def split(pieces):
     splitter = CallSplitter()
     out = [made for at, text in enumerate(pieces) for made in splitter.push(Release([at], text, at))] + splitter.flush()
-    return [each for each in out if isinstance(each, Release)], [each for each in out if isinstance(each, Call)]
+    return [each for each in out if isinstance(each, Release)], [each for each in out if isinstance(each, ParsedCall)]
 
 
 @given(st.lists(st.sampled_from(["a<b", "<tool", " ", "Yes.", "\n", markup("Oslo"), markup("<é>")])), st.data())
@@ -44,9 +44,9 @@ def test_however_it_is_cut_calls_come_out_whole_and_no_token_with_markup_is_let_
 @pytest.mark.parametrize(
     ("text", "call"),
     [
-        ('<tool_call>{"name": "f", "arguments": {"a": ', Call("f", '{"a":')),
-        ('<tool_call>{"name": "f"}</tool_call>', Call("f", "{}")),
-        ("<tool_call>[1]</tool_call>", Call("", "[1]")),
+        ('<tool_call>{"name": "f", "arguments": {"a": ', ParsedCall("f", '{"a":')),
+        ('<tool_call>{"name": "f"}</tool_call>', ParsedCall("f", "{}")),
+        ("<tool_call>[1]</tool_call>", ParsedCall("", "[1]")),
     ],
 )
 def test_a_broken_call_is_reported_and_not_said(text, call):

@@ -19,7 +19,7 @@ LOAD = """
 from numba.core import event
 from omni.engine.kernels.cpu import compiler
 with event.install_recorder("numba:run_pass") as passes:
-    assert not isinstance(compiler.load(), str)
+    assert not isinstance(compiler.load_compiled(), str)
 print(bool(passes.buffer))
 """
 
@@ -45,7 +45,7 @@ def test_of_processes_that_start_together_one_compiles_and_says_so_and_none_writ
 @pytest.mark.parametrize("fault", ["unwritable", "damaged"])
 def test_with_no_usable_cache_they_are_compiled_all_the_same(tmp_path, fault):
     if fault == "damaged":
-        compiler.load()
+        compiler.load_compiled()
         shutil.copytree(compiler.cache_folder(), tmp_path / "ray-omni" / compiler.cache_folder().name)
         for file in tmp_path.rglob("*.nbc"):
             file.write_bytes(file.read_bytes()[:100])
@@ -56,15 +56,17 @@ def test_with_no_usable_cache_they_are_compiled_all_the_same(tmp_path, fault):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "features", "lanes"), [("haswell", "+avx,+avx2,+fma,+f16c", 8), ("generic", "", 4)])
-def test_the_kernels_are_right_on_other_processors(name, features, lanes):
+@pytest.mark.parametrize(
+    ("name", "features", "branches"), [("haswell", "+avx,+avx2,+fma,+f16c", 8), ("generic", "", 4)]
+)
+def test_the_kernels_are_right_on_other_processors(name, features, branches):
     if not set(filter(None, features.split(","))) <= set(get_host_cpu_features().split(",")):
         pytest.skip(f"this processor cannot run code for {name}")
     tests = Path(__file__).with_name("test_kernels.py")
     code = f"""
 import pytest, sys
 from omni.engine.kernels.cpu.intrinsics import LANES, _ARM
-assert LANES == {lanes} or _ARM
+assert LANES == {branches} or _ARM
 sys.exit(pytest.main([{str(tests)!r}, "-q", "-x", "-p", "no:cacheprovider"]))
 """
     process = python(code, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)

@@ -34,7 +34,7 @@ def test_hidden_states_equal_transformers_over_scattered_and_dirty_blocks(tiny, 
     kernels.bucketed = bucketed
     decoder, oracle = decoder_of(tiny, kernels), checkpoints.oracle(tiny).model
     context = omni.StageContext("thinker", omni.config.StageConfig(kv_cache_mb=1), 1, 0)
-    runner = ModelRunner(context, decoder, None, taps=[0, 2])
+    runner = ModelRunner(context, decoder, None, output_layers=[0, 2])
     runner.cache.data[:, :, : runner.cache.blocks * 32] = torch.nan  # as an earlier request may have left them
     inputs = [torch.randn(n, 64, generator=torch.Generator().manual_seed(n)) for n in (70, 33, 9)]
     blocks = [[7, 2, 5], [0, 1], [3]]
@@ -45,8 +45,8 @@ def test_hidden_states_equal_transformers_over_scattered_and_dirty_blocks(tiny, 
         [(0, range(69, 70)), (1, range(32, 33)), (2, range(8, 9))],
     ]:
         paging = Paging.of([(rows, blocks[i]) for i, rows in step])
-        _, hidden, taps = runner.forward(Inputs(x=torch.cat([inputs[i][rows] for i, rows in step])), paging)
-        for got, layer in [(hidden, -1), (taps[0], 0), (taps[2], 2)]:
+        _, hidden, inner = runner.forward(Inputs(x=torch.cat([inputs[i][rows] for i, rows in step])), paging)
+        for got, layer in [(hidden, -1), (inner[0], 0), (inner[2], 2)]:
             want = torch.cat([expected[i][layer][0, rows] for i, rows in step])
             assert (got[: len(want)] - want).abs().max() < tolerance * want.std()
     if bucketed:  # 3 rows, and 3 + 2 + 1 pages with one for the padding row: not 4 x the longest
@@ -86,7 +86,7 @@ def test_a_talker_fits_rows_in_as_they_come_and_several_codes_out(tiny):
             super().__init__(context, ModelRunner(context, decoder_of(tiny, kernels), kernels.linear(table[0])))
 
         def open(self, task):
-            task.state = scheduler.Sequence(limit=len(rows))
+            task.state = scheduler.SequenceState(limit=len(rows))
             task.state.codes = None
             self.scheduler.add(task.state)
 
@@ -118,7 +118,7 @@ def test_a_talker_fits_rows_in_as_they_come_and_several_codes_out(tiny):
         expected.append(choose(oracle(inputs_embeds=torch.stack(fed)[None]).last_hidden_state[0, -1]))
     with omni.Pipeline(omni.Graph([source, Talker]), runtime="local") as pipeline:
         for stream in [pipeline.stream(inputs={"pause": pause}) for pause in (0, 0.01)]:
-            assert torch.equal(omni.types.events.collect(list(stream)).outputs["codes"], torch.stack(expected[1:]))
+            assert torch.equal(omni.events.collect(list(stream)).outputs["codes"], torch.stack(expected[1:]))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

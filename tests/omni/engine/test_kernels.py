@@ -27,7 +27,7 @@ ROWS = st.integers(1, 26) | st.sampled_from([97, 200])
 
 @cache
 def both():
-    return NumbaKernels(compiler.load(), 3), TorchKernels(CPU, torch.float32, 1)
+    return NumbaKernels(compiler.load_compiled(), 3), TorchKernels(CPU, torch.float32, 1)
 
 
 def noise(seed):
@@ -116,7 +116,7 @@ def test_rope_and_attention_over_scattered_blocks_however_the_rows_are_cut(seque
 
 def test_a_recorded_step_serves_any_number_of_rows_from_threads_of_their_own():
     def stage(seed):
-        random, k = noise(seed), NumbaKernels(compiler.load(), 2)
+        random, k = noise(seed), NumbaKernels(compiler.load_compiled(), 2)
         weights = [random(48, 48) / 7 for _ in range(6)]
         linears = [k.linear(weight) for weight in weights]
 
@@ -156,7 +156,7 @@ def test_any_stretch_of_a_convolutional_network(length, channels, stride, dilati
         Convolution(1, *parts[2], 1, addends=[1, 2]),
         Convolution(3, *parts[3], 3, gains=(0.5, 0.1)),
     ]
-    network = Convolutions(compiler.load(), layers, 2)
+    network = Convolutions(compiler.load_compiled(), layers, 2)
     start = data.draw(st.integers(0, len(expected) - 1))
     for steps in (range(start, data.draw(st.integers(start + 1, len(expected)))), range(len(expected))):
         np.testing.assert_allclose(network(x.numpy(), steps, 2), expected[steps], atol=2e-5, rtol=2e-5)

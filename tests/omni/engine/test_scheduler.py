@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omni.engine.scheduler import MAX_OVERTAKEN, Scheduler, Sequence
+from omni.engine.scheduler import MAX_OVERTAKEN, Scheduler, SequenceState
 
 SIZE = 4
 
@@ -23,10 +23,14 @@ class Simulation:
         self.scheduler, self.slots, self.tokens = scheduler, {}, {}
 
     def add(self, topic, prompt, reply, width, priority=0):
-        lanes = {lane: [] for lane in range(width)} if width > 1 else {}
-        sequence = Sequence(limit=prompt + reply, known=prompt, fork=(prompt - 1) // SIZE * SIZE, lanes=lanes)
+        branches = {branch: [] for branch in range(width)} if width > 1 else {}
+        sequence = SequenceState(
+            limit=prompt + reply, known=prompt, fork=(prompt - 1) // SIZE * SIZE, branches=branches
+        )
         sequence.priority = priority
-        tokens = {lane: [row // 6 and topic for row in range(prompt)] + [10 + lane] * reply for lane in range(width)}
+        tokens = {
+            branch: [row // 6 and topic for row in range(prompt)] + [10 + branch] * reply for branch in range(width)
+        }
         sequence.content = lambda rows: bytes(tokens[0][rows.start : rows.stop])
         try:
             self.scheduler.add(sequence)
@@ -48,13 +52,13 @@ class Simulation:
         prefills = [len(span) * len(table) for span, table in zip(spans, tables, strict=True) if len(span) > 1]
         assert sum(prefills) <= scheduler.prefill_chunk or len(prefills) == 1
         for sequence, span, table in zip(batch, spans, tables, strict=True):
-            for lane, blocks in table.items():
+            for branch, blocks in table.items():
                 for row in range(span.stop):
-                    slot, history = (blocks[row // SIZE], row % SIZE), self.tokens[sequence][lane][: row + 1]
+                    slot, history = (blocks[row // SIZE], row % SIZE), self.tokens[sequence][branch][: row + 1]
                     if row in span:
                         self.slots[slot] = history
                     assert self.slots[slot] == history
-        held = {block for each in self.tokens for own in [each.blocks, *each.lanes.values()] for block in own}
+        held = {block for each in self.tokens for own in [each.blocks, *each.branches.values()] for block in own}
         assert len(held) == scheduler.blocks_used and held <= set(range(scheduler.blocks))
         for sequence in batch:
             if sequence.computed == sequence.limit:
@@ -113,7 +117,7 @@ def test_requests_that_come_together_share_their_prefix():
 
 
 def test_a_sequence_that_waits_for_input_takes_no_slot():
-    scheduler, idle, busy = Scheduler(8, 4, 1, 8), Sequence(limit=8), Sequence(limit=8, known=1)
+    scheduler, idle, busy = Scheduler(8, 4, 1, 8), SequenceState(limit=8), SequenceState(limit=8, known=1)
     scheduler.add(idle)
     scheduler.add(busy)
     assert [advance(scheduler)[0] for _ in range(3)] == [[busy]] * 3
@@ -123,7 +127,7 @@ def test_a_sequence_that_waits_for_input_takes_no_slot():
 
 
 def test_a_short_prompt_does_not_wait_for_all_of_a_long_one():
-    scheduler, long, short = Scheduler(99, 4, 8, 8), Sequence(limit=99, known=90), Sequence(limit=9, known=3)
+    scheduler, long, short = Scheduler(99, 4, 8, 8), SequenceState(limit=99, known=90), SequenceState(limit=9, known=3)
     scheduler.add(long)
     scheduler.add(short)
     assert [advance(scheduler)[0] for _ in range(3)] == [[long], [short], [long, short]]
@@ -131,13 +135,13 @@ def test_a_short_prompt_does_not_wait_for_all_of_a_long_one():
 
 def test_what_can_never_fit_is_refused():
     with pytest.raises(ValueError, match="never fit"):
-        Scheduler(2, 4, 1, 8).add(Sequence(limit=9))
+        Scheduler(2, 4, 1, 8).add(SequenceState(limit=9))
 
 
 def test_those_that_yield_decode_beside_an_urgent_one_but_read_no_prompt():
     scheduler = Scheduler(99, 4, 8, 64)
-    rider, prompt = Sequence(limit=9, known=1, priority=-1), Sequence(limit=9, known=5, priority=-1)
-    urgent = Sequence(limit=9, known=3, priority=1)
+    rider, prompt = SequenceState(limit=9, known=1, priority=-1), SequenceState(limit=9, known=5, priority=-1)
+    urgent = SequenceState(limit=9, known=3, priority=1)
     for sequence in (rider, prompt, urgent):
         scheduler.add(sequence)
     assert advance(scheduler)[0] == [urgent, rider]
@@ -146,18 +150,18 @@ def test_those_that_yield_decode_beside_an_urgent_one_but_read_no_prompt():
 
 
 def test_the_first_in_line_is_overtaken_only_so_often():
-    scheduler, patient, order = Scheduler(1, 4, 8, 8), Sequence(limit=4, known=1, priority=-1), []
+    scheduler, patient, order = Scheduler(1, 4, 8, 8), SequenceState(limit=4, known=1, priority=-1), []
     scheduler.add(patient)
     for _ in range(20):
-        scheduler.add(Sequence(limit=4, known=1, priority=1))
+        scheduler.add(SequenceState(limit=4, known=1, priority=1))
         order += scheduler.schedule()
         scheduler.remove(order[-1])
     assert order.index(patient) == MAX_OVERTAKEN
 
 
 def test_a_step_looks_at_few_of_a_crowd_of_prompts_and_finds_a_decode_behind_them(monkeypatch):
-    scheduler, decoding = Scheduler(9999, 4, 4, 8), Sequence(limit=9, known=1)
-    prompts = [Sequence(limit=9, known=8) for _ in range(1000)]
+    scheduler, decoding = Scheduler(9999, 4, 4, 8), SequenceState(limit=9, known=1)
+    prompts = [SequenceState(limit=9, known=8) for _ in range(1000)]
     for sequence in [*prompts, decoding]:
         scheduler.add(sequence)
     assert advance(scheduler)[0] == [prompts[0], decoding]

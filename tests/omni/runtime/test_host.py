@@ -6,7 +6,8 @@ import torch
 
 import omni
 from omni.config import StageConfig
-from omni.runtime.messages import FRONT, Abort, Address, Chunk, Failed, Finished, Job
+from omni.graph.route import FRONT
+from omni.runtime.messages import Abort, Address, Chunk, Failed, Finished, Job
 from omni.runtime.worker.host import Host
 from tests.support import eventually
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import omni
 from omni.config import StageConfig
 from omni.models import threads
-from omni.runtime.front.active import StageFlight
+from omni.runtime.front.active import RoutedRequest
 from omni.runtime.front.admission import admit
 from omni.runtime.front.pacing import Pacer
 from omni.runtime.messages import Address
@@ -23,32 +23,32 @@ from tests.support import eventually
 THINKER = Address("thinker")
 
 
-def flight(attempt, in_hand=None, live=True, modalities=None, timeout=900):
+def active(attempt, in_hand=None, live=True, modalities=None, timeout=900):
     """As it stands at the time 0."""
     job, inputs = admit(as_request("1", modalities=modalities), toys.graph, omni.Config())
-    made = StageFlight(str(attempt), timeout, job, inputs, False, live)
+    made = RoutedRequest(str(attempt), timeout, job, inputs, False, live)
     made.start(attempt, dict.fromkeys(job.route.stages, 0), False)
-    made.started, made.playing_until, made.heard_at = -1, in_hand, 1000
+    made.started, made.player.dry_at, made.heard_at = -1, in_hand, 1000
     return made
 
 
-def told(pacer, flights, now):
-    return {address: message.by_attempt for address, message in pacer.news(flights, now)}
+def told(pacer, requests, now):
+    return {address: message.by_attempt for address, message in pacer.news(requests, now)}
 
 
 def test_who_goes_first_and_who_yields():
-    pacer, text = Pacer(), flight(4, modalities=["text"])
+    pacer, text = Pacer(), active(4, modalities=["text"])
     text.first["text"] = 0.1
-    flights = [flight(0), flight(1, 1.5), flight(2, 9.0), flight(3, live=False), text, flight(5, 9.0, timeout=0.1)]
-    news = told(pacer, flights, 0.1)
+    requests = [active(0), active(1, 1.5), active(2, 9.0), active(3, live=False), text, active(5, 9.0, timeout=0.1)]
+    news = told(pacer, requests, 0.1)
     assert news[THINKER] == {0: 2, 1: 1, 2: -1, 3: -1, 4: 0, 5: 0} and 4 not in news[Address("codec")]
-    assert told(pacer, flights, 0.2) == {}
-    assert told(pacer, flights[2:5], 0.3)[THINKER] == {2: 0, 3: 0, 4: 0}
-    assert told(pacer, flights[2:5], 7.5)[THINKER] == {2: 1, 3: -1, 4: 0}
+    assert told(pacer, requests, 0.2) == {}
+    assert told(pacer, requests[2:5], 0.3)[THINKER] == {2: 0, 3: 0, 4: 0}
+    assert told(pacer, requests[2:5], 7.5)[THINKER] == {2: 1, 3: -1, 4: 0}
 
 
 def test_nobody_yields_to_a_stalled_request_and_a_replay_hurries_to_catch_up():
-    stalled, ahead = flight(0), flight(1, 99.0)
+    stalled, ahead = active(0), active(1, 99.0)
     stalled.heard_at = 0
     assert told(Pacer(), [stalled, ahead], 2)[THINKER] == {0: 2, 1: -1}
     assert told(Pacer(), [stalled, ahead], 4)[THINKER] == {0: 2, 1: 0}
@@ -58,15 +58,18 @@ def test_nobody_yields_to_a_stalled_request_and_a_replay_hurries_to_catch_up():
 
 
 def test_each_request_without_a_listener_gets_ahead_in_its_turn_but_few_at_once():
-    pacer, flights = Pacer(), [flight(0), flight(1, modalities=["text"]), *(flight(n, live=False) for n in range(2, 9))]
-    flights[1].first["text"] = 0
-    tables = [told(pacer, flights, tick / 10).get(THINKER, {}) for tick in range(120)]
+    pacer, requests = (
+        Pacer(),
+        [active(0), active(1, modalities=["text"]), *(active(n, live=False) for n in range(2, 9))],
+    )
+    requests[1].first["text"] = 0
+    tables = [told(pacer, requests, tick / 10).get(THINKER, {}) for tick in range(120)]
     first = [{attempt for attempt, priority in table.items() if priority == 2} for table in tables]
     assert set().union(*first) == set(range(9)) and max(map(len, first)) == 3
 
 
 def test_a_whole_reply_begins_with_a_turn_unless_it_is_one_of_a_crowd():
-    listener, *wholes = [flight(0), *(flight(n, live=False) for n in (1, 2, 3))]
+    listener, *wholes = [active(0), *(active(n, live=False) for n in (1, 2, 3))]
     for whole in wholes:
         whole.started = 0
     assert [told(Pacer(), [listener, wholes[0]], now)[THINKER][1] for now in (0.1, 0.6)] == [2, -1]
@@ -74,12 +77,12 @@ def test_a_whole_reply_begins_with_a_turn_unless_it_is_one_of_a_crowd():
 
 
 def test_one_request_or_a_batch_alone_costs_no_message():
-    assert not Pacer().news([flight(0)], 0) and not Pacer().news([flight(n, live=False) for n in range(3)], 0)
+    assert not Pacer().news([active(0)], 0) and not Pacer().news([active(n, live=False) for n in range(3)], 0)
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=30))
 def test_a_whole_reply_gets_its_share_however_listeners_come_and_go(pattern):
-    pacer, whole, listener, priority, yielded = Pacer(), flight(0, live=False), flight(1), 0, []
+    pacer, whole, listener, priority, yielded = Pacer(), active(0, live=False), active(1), 0, []
     for tick in range(400):
         present = [whole, listener] if pattern[tick % len(pattern)] else [whole]
         priority = told(pacer, present, tick / 10).get(THINKER, {0: priority})[0]

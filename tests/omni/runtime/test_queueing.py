@@ -13,10 +13,11 @@ import omni
 from omni.config import Limits, StageConfig
 from omni.graph import queues
 from omni.graph.queues import TaskQueue
+from omni.graph.route import FRONT
 from omni.runtime.front import router as router_module
 from omni.runtime.front.admission import admit
 from omni.runtime.front.router import Router
-from omni.runtime.messages import FRONT, Abort, Accepted, Address, Chunk, Failed, Finished, Job, Priorities, Priority
+from omni.runtime.messages import Abort, Accepted, Address, Chunk, Failed, Finished, Job, Priorities, Priority
 from omni.runtime.worker.host import Host
 from omni.types.request import as_request
 from stages.lite.thinker import ChatThinker
@@ -251,7 +252,8 @@ class Front:
 
     def submit(self, number, live=True):
         request = as_request("1", live=live)
-        return self.router.submit(str(number), *admit(request, toys.graph, omni.Config()), request)
+        active = self.router.submit(str(number), *admit(request, toys.graph, omni.Config()), request)
+        return omni.Stream._of(active, self.router)
 
     def finish(self, number):
         summary = {"reason": "stop", "spans": []}

@@ -6,6 +6,7 @@ import torch
 import omni
 from examples import tiny_qwen as tiny
 from stages.qwen2_5_omni.thinker import Qwen25Thinker
+from tests.stages.qwen.reference import load_model, reference
 
 TEXT_TOKENS, TALKER_STEPS = 10, 20
 _random = np.random.default_rng(0)
@@ -78,7 +79,7 @@ def request(messages, seed=0, max_tokens=TEXT_TOKENS, codec=None, voice=None, **
 class Oracle:
     def __init__(self, folder, **options):
         self.family = tiny.family_of(folder)
-        self.model = tiny.load_model(folder, **{"dtype": torch.float32} | options)
+        self.model = load_model(folder, **{"dtype": torch.float32} | options)
         self.processor = tiny.load_processor(folder)
         self.eos = self.processor.tokenizer.eos_token_id
         self.exact_codec = {"wait_for_all": True} if self.family == tiny.Q25 else {}
@@ -107,7 +108,7 @@ class Oracle:
     def answer(self, messages, seed=0, max_tokens=TEXT_TOKENS, steps=TALKER_STEPS, **options):
         """(tokens, codes [frames, groups], samples). It never speaks its last token, so it gets one more than we do."""
         lengths = {"thinker_min_new_tokens": min(2, max_tokens), "talker_min_new_tokens": 3}
-        tokens, codes, samples = tiny.reference(
+        tokens, codes, samples = reference(
             self.model, self.inputs(messages), self.eos, max_tokens + 1, steps, seed, **lengths | options
         )
         return tokens[:-1].tolist(), codes.view(-1, codes.shape[-1]).T.tolist(), samples.cpu().numpy()

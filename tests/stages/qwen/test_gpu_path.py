@@ -108,7 +108,10 @@ def test_the_full_size_model_builds_and_steps_on_the_meta_device(tmp_path):
         assert thinker.runner.logits(hidden).shape == (4, 152_064)
         at, deepstack = empty(20, dtype=torch.long), empty(3, 20, 2048)
         media = Inputs(np.zeros(21, np.int64), empty(20, 2048), at, torch.zeros(21, 3), deepstack)
-        assert thinker.runner.forward(media, Paging.of([decode[0], (range(20), [4])])).taps[24].shape == (21, 2048)
+        assert thinker.runner.forward(media, Paging.of([decode[0], (range(20), [4])])).layer_outputs[24].shape == (
+            21,
+            2048,
+        )
         rows = talker.frame_rows(empty(3, 16, dtype=torch.long), empty(3, 2048))
         hidden = talker.runner.forward(Inputs(x=rows), Paging.of(decode)).hidden
         assert talker.predictor(hidden, hidden, empty(4, 15, 2048, dtype=torch.float32))[0].shape == (4, 15)

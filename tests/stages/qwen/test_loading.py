@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 import omni
 from examples import tiny_qwen as tiny
 from omni.config import load_config
-from omni.graph.families import build_graph
 from omni.models import hub
+from omni.models.loading import build_graph
 from omni.runtime import local
 from stages.qwen import sizes
 from tests.stages.qwen import hollow

@@ -45,10 +45,10 @@ def precompile() -> None:
     except ImportError:
         missing = True
     if missing:
-        load()
+        load_compiled()
 
 
-def load() -> Compiled | str:
+def load_compiled() -> Compiled | str:
     """The kernels, or why numba cannot run here, which is logged once."""
     with _ONE_THREAD:
         return _load()
@@ -70,10 +70,10 @@ def _compile() -> Compiled:
 
     if os.name != "posix" or numba.config.DISABLE_JIT:
         raise RuntimeError("the kernels need a POSIX system, and NUMBA_DISABLE_JIT unset")
-    from omni.engine.kernels.cpu import ops
+    from omni.engine.kernels.cpu import maths, ops
 
     def jit(compile: Any, function: Any, **options: bool) -> Any:
-        return compile(numba.void(*[numba.int64] * function.__code__.co_argcount), **ops.OPTIONS, **options)(function)
+        return compile(numba.void(*[numba.int64] * function.__code__.co_argcount), **maths.OPTIONS, **options)(function)
 
     def build(cache: bool) -> Compiled:
         kernels = {each.__name__: jit(numba.cfunc, each, cache=cache) for each in ops.KERNELS}

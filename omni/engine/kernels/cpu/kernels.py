@@ -10,7 +10,7 @@ from torch import Tensor
 from omni.engine.cache import KVCache
 from omni.engine.cuda_graphs import Step
 from omni.engine.kernels.base import Kernels, Layout, Routes
-from omni.engine.kernels.cpu import ops
+from omni.engine.kernels.cpu import attention, ops
 from omni.engine.kernels.cpu.compiler import Compiled
 from omni.engine.kernels.cpu.intrinsics import BFLOAT16, FLOAT16, FLOAT32, PANEL
 from omni.engine.kernels.cpu.panels import PanelStore
@@ -88,11 +88,11 @@ class NumbaKernels(Kernels):
         self._call("norm", len(x), _FEW_ROWS, 1, x, out, norm.weight, x.shape[1], float_bits(norm.eps))
         return out
 
-    def add(self, x: Tensor, branch: Tensor, scale: Tensor | None = None) -> Tensor:
+    def add(self, x: Tensor, delta: Tensor, scale: Tensor | None = None) -> Tensor:
         width, out = x.shape[1], self._empty(*x.shape)
-        _check(branch, *x.shape)
+        _check(delta, *x.shape)
         _check(scale, width)
-        self._call("add", len(x), _FEW_ROWS, 1, self._rows(x, width), self._rows(branch, width), out, scale, width)
+        self._call("add", len(x), _FEW_ROWS, 1, self._rows(x, width), self._rows(delta, width), out, scale, width)
         return out
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
@@ -122,8 +122,11 @@ class NumbaKernels(Kernels):
 
     def attend(self, qkv: Tensor, heads: int, cache: Tensor, layout: Layout) -> Tensor:
         (rows, _, dim), kv_heads = qkv.shape, len(cache) // 2
-        out, scratch = self._empty(rows, heads * dim), self._empty(self._threads.count, ops.attention_scratch(dim))
-        each = max(1, ops.QUERIES // 2 // (heads // kv_heads))
+        out, scratch = (
+            self._empty(rows, heads * dim),
+            self._empty(self._threads.count, attention.attention_scratch(dim)),
+        )
+        each = max(1, attention.QUERIES // 2 // (heads // kv_heads))
         paged = (cache, cache[0].nbytes, *layout.tensors[1:], scratch, scratch[0].nbytes)
         self._call("attend", rows, each, kv_heads, self._tiles, qkv, out, heads, kv_heads, dim, *paged)
         return out

@@ -7,9 +7,9 @@ that cut. A kernel takes its task and its thread's number, and then the argument
 
 from typing import Any
 
-import numba
 import numpy as np
 
+from omni.engine.kernels.cpu.attention import attend, rotate
 from omni.engine.kernels.cpu.intrinsics import (
     ARGUMENTS,
     FLOAT32,
@@ -25,34 +25,12 @@ from omni.engine.kernels.cpu.intrinsics import (
     pause,
     tile,
 )
-from omni.engine.plan import BLOCK_SIZE
+from omni.engine.kernels.cpu.maths import ONE, ZERO, exp, exponentiate, inner, normalise, summing
 
 FIELDS = 4 + ARGUMENTS
-QUERIES = 2 * TILE_ROWS  # that attend together
-SPAN = 8 * BLOCK_SIZE  # positions scored before the running softmax is brought up to date
 RUN = 8 * TILE_ROWS  # rows in a task of a product, which stay in the cache from panel to panel
 _SPINS = 1000  # some tens of microseconds, or a task's length; after them a waiting thread leaves its core to others
 _NAP_MICROSECONDS = 50
-
-OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract"}, "_nrt": False}
-_INNER = OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-_inner: Any = numba.njit(**_INNER)
-# Its sums may be regrouped, so that they use vectors. Infinities and NaNs keep their meaning.
-_summing: Any = numba.njit(**_INNER | {"fastmath": {"reassoc", "contract", "nsz"}})
-_ZERO, _ONE = np.float32(0), np.float32(1)
-
-
-@_inner
-def _exp(x: Any) -> Any:
-    """Within two units in the last place from -87 to 88, and constant beyond. The C library's takes no vectors."""
-    x = np.float32(-87) if x < -87 else x
-    x = np.float32(88) if x > 88 else x
-    n = np.floor(x * np.float32(1.4426950408889634) + np.float32(0.5))
-    r = x - n * np.float32(0.693359375) + n * np.float32(2.1219444005469057e-4)  # ln 2 in two parts
-    series = np.float32(1 / 5040)
-    for factor in (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
-        series = series * r + np.float32(factor)
-    return series * from_bits((np.int32(n) + 127) << 23)
 
 
 def streams_for(inputs: int) -> int:
@@ -60,7 +38,7 @@ def streams_for(inputs: int) -> int:
     return min(inputs & -inputs, 8)
 
 
-_streams = _inner(streams_for)
+_streams = inner(streams_for)
 
 
 def tiles(
@@ -105,24 +83,14 @@ def routed_product(
         call(product, first, first + count, part, thread, tiles, x, out, own, 0, kind, inputs, outputs, panels)
 
 
-@_summing
-def _normalise(source: Any, target: Any, gain: Any, width: int, eps: int) -> None:
-    total = _ZERO
-    for i in range(width):
-        total += source[i] * source[i]
-    scale = _ONE / np.sqrt(total / np.float32(width) + from_bits(eps))
-    for i in range(width):
-        target[i] = gain[i] * (source[i] * scale)
-
-
 def norm(first: int, last: int, part: int, thread: int, x: int, out: int, weight: int, width: int, eps: int) -> None:
     for row in range(first, last):
-        _normalise(floats(x + 4 * row * width), floats(out + 4 * row * width), floats(weight), width, eps)
+        normalise(floats(x + 4 * row * width), floats(out + 4 * row * width), floats(weight), width, eps)
 
 
-def add(first: int, last: int, part: int, thread: int, x: int, branch: int, out: int, scale: int, width: int) -> None:
+def add(first: int, last: int, part: int, thread: int, x: int, delta: int, out: int, scale: int, width: int) -> None:
     for at in range(4 * first * width, 4 * last * width, 4 * width):
-        one, other, target = floats(x + at), floats(branch + at), floats(out + at)
+        one, other, target = floats(x + at), floats(delta + at), floats(out + at)
         for i in range(width):
             target[i] = one[i] + (other[i] * floats(scale)[i] if scale else other[i])
 
@@ -132,122 +100,7 @@ def silu_mul(first: int, last: int, part: int, thread: int, gate_up: int, out: i
         gate, up = floats(gate_up + 8 * row * width), floats(gate_up + (8 * row + 4) * width)
         target = floats(out + 4 * row * width)
         for i in range(width):
-            target[i] = gate[i] / (_ONE + _exp(-gate[i])) * up[i]
-
-
-def rotate(
-    first: int, last: int, part: int, thread: int, qkv: int, cos: int, sin: int, norm: int, eps: int, heads: int,
-    kv_heads: int, dim: int, cache: int, head_bytes: int, slots: int,
-) -> None:  # fmt: skip
-    """In the cache a block's keys lie transposed, [dim, BLOCK_SIZE], so that they serve as a panel."""
-    half = dim // 2
-    for row in range(first, last):
-        turn_cos, turn_sin = floats(cos + 4 * row * half), floats(sin + 4 * row * half)
-        for head in range(heads + 2 * kv_heads):
-            address = qkv + 4 * dim * (row * (heads + 2 * kv_heads) + head)
-            values, is_value = floats(address), head >= heads + kv_heads
-            if norm and not is_value:
-                _normalise(values, values, floats(norm + 4 * dim * head), dim, eps)
-            for i in range(0 if is_value else half):
-                low, high = values[i], values[half + i]
-                values[i] = low * turn_cos[i] - high * turn_sin[i]
-                values[half + i] = high * turn_cos[i] + low * turn_sin[i]
-            if cache and head >= heads:
-                block, slot = divmod(integers(slots)[row], BLOCK_SIZE)
-                stored = floats(cache + (head - heads) * head_bytes + 4 * block * BLOCK_SIZE * dim)
-                origin, stride = (slot * dim, 1) if is_value else (slot, BLOCK_SIZE)
-                for i in range(dim):
-                    stored[origin + i * stride] = values[i]
-
-
-@_summing
-def _exponentiate(scores: Any, count: int, top: Any) -> tuple[Any, Any]:
-    """scores = exp(scores - their new maximum). Returns that maximum and their sum."""
-    for i in range(count):
-        top = np.fmax(top, scores[i])
-    total = _ZERO
-    for i in range(count):
-        scores[i] = _exp(scores[i] - top)
-        total += scores[i]
-    return top, total
-
-
-@_inner
-def _attend_together(
-    tiles: int, count: int, dim: int, scratch: int, keys: int, values: int, table: Any, lengths: Any
-) -> None:
-    """`count` queries of one sequence and key head, in order of length. Scratch holds them, and then the results."""
-    mixed = scratch + 4 * QUERIES * dim
-    scores = mixed + 4 * QUERIES * dim
-    tops, totals = floats(scores + 4 * QUERIES * SPAN), floats(scores + 4 * QUERIES * (SPAN + 1))
-    for i in range(count * dim):
-        floats(mixed)[i] = 0
-    for query in range(count):
-        tops[query], totals[query] = -np.inf, 0
-    for begin in range(0, lengths[count - 1], SPAN):
-        reach = min(SPAN, lengths[count - 1] - begin)
-        for at in range(0, reach, PANEL):  # unused slots may hold anything, and their scores are never read
-            block, slot = divmod(begin + at, BLOCK_SIZE)
-            panel = keys + 4 * (table[block] * BLOCK_SIZE * dim + slot)
-            call(
-                tiles, FLOAT32, count, scratch, 4 * dim, 1, 0, dim, panel, 0, 4 * BLOCK_SIZE,
-                0, 0, scores + 4 * at, 4 * SPAN, PANEL,
-            )  # fmt: skip
-        for query in range(count):
-            own, seen = floats(scores + 4 * query * SPAN), max(0, min(reach, lengths[query] - begin))
-            top, total = _exponentiate(own, seen, tops[query])
-            for i in range(seen, reach):
-                own[i] = 0
-            fade = _exp(tops[query] - top)
-            tops[query], totals[query] = top, totals[query] * fade + total
-            for i in range(query * dim, (query + 1) * dim):
-                floats(mixed)[i] *= fade
-        for at in range(0, reach, BLOCK_SIZE):
-            block, filled = (
-                values + 4 * table[(begin + at) // BLOCK_SIZE] * BLOCK_SIZE * dim,
-                min(BLOCK_SIZE, reach - at),
-            )
-            for column in range(0, dim, PANEL):
-                sums = mixed + 4 * column
-                call(
-                    tiles, FLOAT32, count, scores + 4 * at, 4 * SPAN, 1, 0, filled, block + 4 * column, 0, 4 * dim,
-                    sums, 4 * dim, sums, 4 * dim, dim - column,
-                )  # fmt: skip
-    for query in range(count):
-        for i in range(query * dim, (query + 1) * dim):
-            floats(scratch)[i] = floats(mixed)[i] / totals[query]
-
-
-def attention_scratch(dim: int) -> int:
-    """Floats for each thread: the queries' lengths, the queries, their sums, scores, maxima and totals."""
-    return QUERIES * (2 + 2 * dim + SPAN + 2)
-
-
-def attend(
-    first: int, last: int, kv_head: int, thread: int, tiles: int, qkv: int, out: int, heads: int, kv_heads: int,
-    dim: int, cache: int, head_bytes: int, lengths: int, starts: int, blocks: int, scratch: int, scratch_bytes: int,
-) -> None:  # fmt: skip
-    """The heads that share a key, of neighbouring rows of one sequence, are the rows of one product."""
-    group, scale, scratch = heads // kv_heads, np.float32(1 / np.sqrt(dim)), scratch + thread * scratch_bytes
-    own_lengths, queries = integers(scratch), scratch + 8 * QUERIES
-    keys, values = cache + kv_head * head_bytes, cache + (kv_heads + kv_head) * head_bytes
-    pair = first * group  # counts (row, head of the group)
-    while pair < last * group:
-        start, count = integers(starts)[pair // group], 0
-        while count < QUERIES and pair + count < last * group and integers(starts)[(pair + count) // group] == start:
-            row, head = divmod(pair + count, group)
-            source = floats(qkv + 4 * dim * (row * (heads + 2 * kv_heads) + kv_head * group + head))
-            for i in range(dim):
-                floats(queries)[count * dim + i] = source[i] * scale
-            own_lengths[count] = integers(lengths)[row]
-            count += 1
-        _attend_together(tiles, count, dim, queries, keys, values, integers(blocks + 8 * start), own_lengths)
-        for query in range(count):
-            row, head = divmod(pair + query, group)
-            target = floats(out + 4 * dim * (row * heads + kv_head * group + head))
-            for i in range(dim):
-                target[i] = floats(queries)[query * dim + i]
-        pair += count
+            target[i] = gate[i] / (ONE + exp(-gate[i])) * up[i]
 
 
 def pick(
@@ -257,7 +110,7 @@ def pick(
     """Each row's likeliest experts and their shares, which with `whole` add up to one. Overwrites the logits."""
     for row in range(first, last):
         scores, own = floats(logits + 4 * row * experts), floats(shares + 4 * row * chosen)
-        total, kept = _exponentiate(scores, experts, np.float32(-np.inf))[1], _ZERO
+        total, kept = exponentiate(scores, experts, np.float32(-np.inf))[1], ZERO
         for choice in range(chosen):
             best = 0
             for expert in range(1, experts):
@@ -302,18 +155,18 @@ def combine(
 ) -> None:  # fmt: skip
     for row in range(first, last):
         target = floats(out + 4 * row * width)
-        opening = _ONE / (_ONE + _exp(-floats(gate)[row])) if shared else _ZERO
+        opening = ONE / (ONE + exp(-floats(gate)[row])) if shared else ZERO
         for i in range(width):
-            target[i] = floats(shared)[row * width + i] * opening if shared else _ZERO
+            target[i] = floats(shared)[row * width + i] * opening if shared else ZERO
         for pair in range(row * chosen, (row + 1) * chosen):
             source, share = floats(made + 4 * integers(places)[pair] * width), floats(shares)[pair]
             for i in range(width):
                 target[i] += source[i] * share
 
 
-@_summing
+@summing
 def _dot(one: Any, other: Any, count: int) -> Any:
-    total = _ZERO
+    total = ZERO
     for i in range(count):
         total += one[i] * other[i]
     return total

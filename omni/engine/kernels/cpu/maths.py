@@ -1,0 +1,52 @@
+"""Arithmetic that several kernels share, and how all of them are compiled."""
+
+from typing import Any
+
+import numba
+import numpy as np
+
+from omni.engine.kernels.cpu.intrinsics import (
+    from_bits,
+)
+
+OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract"}, "_nrt": False}
+_INNER = OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+inner: Any = numba.njit(**_INNER)
+# Its sums may be regrouped, so that they use vectors. Infinities and NaNs keep their meaning.
+summing: Any = numba.njit(**_INNER | {"fastmath": {"reassoc", "contract", "nsz"}})
+ZERO, ONE = np.float32(0), np.float32(1)
+
+
+@inner
+def exp(x: Any) -> Any:
+    """Within two units in the last place from -87 to 88, and constant beyond. The C library's takes no vectors."""
+    x = np.float32(-87) if x < -87 else x
+    x = np.float32(88) if x > 88 else x
+    n = np.floor(x * np.float32(1.4426950408889634) + np.float32(0.5))
+    r = x - n * np.float32(0.693359375) + n * np.float32(2.1219444005469057e-4)  # ln 2 in two parts
+    series = np.float32(1 / 5040)
+    for factor in (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
+        series = series * r + np.float32(factor)
+    return series * from_bits((np.int32(n) + 127) << 23)
+
+
+@summing
+def exponentiate(scores: Any, count: int, top: Any) -> tuple[Any, Any]:
+    """scores = exp(scores - their new maximum). Returns that maximum and their sum."""
+    for i in range(count):
+        top = np.fmax(top, scores[i])
+    total = ZERO
+    for i in range(count):
+        scores[i] = exp(scores[i] - top)
+        total += scores[i]
+    return top, total
+
+
+@summing
+def normalise(source: Any, target: Any, gain: Any, width: int, eps: int) -> None:
+    total = ZERO
+    for i in range(width):
+        total += source[i] * source[i]
+    scale = ONE / np.sqrt(total / np.float32(width) + from_bits(eps))
+    for i in range(width):
+        target[i] = gain[i] * (source[i] * scale)

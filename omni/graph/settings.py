@@ -1,0 +1,73 @@
+"""A request's voice and sampling, from its own fields, the config and the graph."""
+
+from collections.abc import Collection
+from typing import Any
+
+from pydantic import ValidationError
+
+from omni.config import Config
+from omni.errors import InvalidRequest, explain, quote
+from omni.graph.graph import Graph
+from omni.types.request import PLAIN_FIELDS, Request
+
+THINKER = "thinker"  # the stage that plain sampling fields and `usage` refer to
+_ASKS_NOTHING: dict[str, list[Any]] = {
+    "n": [1],
+    "beam_width": [1],
+    "logprobs": [False],
+    "top_logprobs": [0],
+    "tool_choice": ["auto", "none"],
+    "parallel_tool_calls": [True, False],
+}
+_STOCK_VOICES = frozenset(
+    ["default", "alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage",
+     "shimmer", "verse"]
+)  # fmt: skip
+
+
+def resolve_voice(asked: str | None, graph: Graph, config: Config) -> str | None:
+    """The graph's name for a voice. Names are matched in any case."""
+    own = {name.lower(): name for name in graph.voices}
+    aliases = {name.lower(): voice for name, voice in config.voices.items()}
+    if asked is None or (asked.lower() in _STOCK_VOICES and asked.lower() not in own | aliases):
+        asked = config.voice or next(iter(graph.voices), None)
+        if asked is None:
+            return None
+    voice = own.get(aliases.get(asked.lower(), asked).lower())
+    if voice is None:
+        choices = ", ".join([*graph.voices, *config.voices]) or "none"
+        raise InvalidRequest(f"unknown voice {quote(asked)}; the voices are: {choices}", "voice", "unknown_voice")
+    return voice
+
+
+def plain_sampling(request: Request) -> dict[str, Any]:
+    return {name: value for name in sorted(PLAIN_FIELDS) if (value := getattr(request, name)) is not None}
+
+
+def effective(values: dict[str, Any], taken: Collection[str] = ()) -> dict[str, Any]:
+    """Clients send n=1 and the like unasked, also to stages that have no such setting."""
+    return {key: value for key, value in values.items() if key in taken or value not in _ASKS_NOTHING.get(key, ())}
+
+
+def own_sampling(request: Request) -> dict[str, dict[str, Any]]:
+    """By stage, what the request itself sets: `sampling` over the plain fields."""
+    own = {THINKER: plain} if (plain := plain_sampling(request)) else {}
+    for name, values in request.sampling.items():
+        own[name] = own.get(name, {}) | {key: value for key, value in values.items() if value is not None}
+    return own
+
+
+def merge_sampling(request: Request, graph: Graph, config: Config) -> dict[str, dict[str, Any]]:
+    """By stage: the request's over the config's. The stage adds its checkpoint's defaults."""
+    for name in request.sampling.keys() - graph.stages.keys():
+        stages = ", ".join(graph.stages)
+        raise InvalidRequest(f"sampling names no stage {quote(name)}; the stages are: {stages}", "sampling")
+    merged, own = {}, own_sampling(request)
+    for name, spec in graph.stages.items():
+        values = config.stage(name).sampling | effective(own.get(name, {}), spec.sampling.model_fields)
+        try:
+            merged[name] = spec.sampling.model_validate(values).model_dump(exclude_unset=True)
+        except ValidationError as error:
+            message, param = explain(error, f"sampling.{name}.")
+            raise InvalidRequest(f"{message} ({name} takes: {', '.join(spec.sampling.model_fields)})", param) from None
+    return merged

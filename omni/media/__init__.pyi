@@ -1,0 +1,5 @@
+from .decode import decode_audio, refusal
+from .pictures import VideoSource, decode_image
+from .sentences import sentence_breaks
+
+__all__ = ["VideoSource", "decode_audio", "decode_image", "refusal", "sentence_breaks"]
