@@ -20,6 +20,7 @@ from deployments.web import create_app
 from omni.config import ServerConfig, load_config
 from omni.graph import families
 from omni.graph.graph import Signature
+from omni.models.loading import settle
 from omni.runtime.ray import internals
 from omni.types.request import RequestLike
 
@@ -36,7 +37,8 @@ def build(args: Mapping[str, Any] | None = None) -> serve.Application:
     """
     args = dict(args or {})
     graph = args.pop("model") if isinstance(args.get("model"), omni.Graph) else None
-    return bind(load_config("graph" if graph else "lite", args), wait=True, graph=graph)
+    config = load_config("graph" if graph else "lite", args)
+    return bind(settle(config, graph) if graph else config, wait=True, graph=graph)
 
 
 def with_key(config: omni.Config) -> omni.Config:
@@ -110,19 +112,22 @@ class Replica(Service):
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self._pipeline, self._fleet)
 
-    async def generate(self, request: RequestLike) -> omni.Reply:
-        return await self._pipeline.agenerate(request)
+    async def generate(self, request: RequestLike = None, **fields: Any) -> omni.Reply:
+        return await self._pipeline.agenerate(request, **fields)
 
-    async def stream(self, request: RequestLike) -> AsyncIterator[omni.Event]:
-        async with self._pipeline.astream(request) as events:
+    async def stream(self, request: RequestLike = None, **fields: Any) -> AsyncIterator[omni.Event]:
+        async with self._pipeline.astream(request, **fields) as events:
             async for event in events:
                 yield event
 
-    async def relay(self, request: RequestLike) -> AsyncIterator[omni.Event | None]:
-        """`stream` for omni.connect: None comes first, when the prompt is accepted."""
+    async def relay(self, request: RequestLike) -> AsyncIterator[omni.Event | omni.Usage | None]:
+        """`stream` for omni.connect: None comes first, when the prompt is accepted, and the usage when it changes."""
         async with self._pipeline.astream(request) as events:
             yield None
+            usage = omni.Usage()
             async for event in events:
+                if events.usage != usage:
+                    yield (usage := events.usage)
                 yield event
 
     async def events(self, request: RequestLike) -> list[omni.Event]:

@@ -25,8 +25,9 @@ def check_model(pipeline: omni.Pipeline, name: str | None) -> None:
         raise unknown_model(name, pipeline.config.served_name)
 
 
-def takes(pipeline: omni.Pipeline, stage: str, key: str) -> bool:
-    return stage in pipeline.graph.stages and key in pipeline.graph.stages[stage].sampling.model_fields
+def takes(pipeline: omni.Pipeline, role: str, key: str) -> bool:
+    stage = pipeline.graph.stages.get(pipeline.graph.roles[role])
+    return stage is not None and key in stage.sampling.model_fields
 
 
 def has_listener(pipeline: omni.Pipeline) -> bool:

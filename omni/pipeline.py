@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import copy
 import dataclasses
-import inspect
 import os
 import uuid
 from collections.abc import Callable, Mapping
@@ -20,7 +19,7 @@ from omni.graph import functions
 from omni.graph.families import check_config
 from omni.graph.graph import Graph, Signature
 from omni.graph.protocol import StageSpec
-from omni.models.loading import build_graph
+from omni.models.loading import build_graph, settle
 from omni.registry import choose, registered
 from omni.runtime.front.admission import admit
 from omni.runtime.front.router import Router, Runtime
@@ -28,7 +27,6 @@ from omni.runtime.front.watch import watching
 from omni.runtime.local import LocalRuntime, prefetch
 from omni.types.events import StepStats
 from omni.types.request import Request
-from omni.types.sampling import Sampling
 
 
 class Pipeline(Client):
@@ -57,11 +55,11 @@ class Pipeline(Client):
         if isinstance(model, Config):
             overrides, model = model.model_dump(exclude_unset=True) | dict(overrides or {}), model.model
         if isinstance(model, Graph):
-            self.config, self.graph = load_config("graph", overrides), copy.copy(model)  # `replace` changes it
-            check_config(self.graph, self.config)
+            config, self.graph = load_config("graph", overrides), copy.copy(model)  # `replace` changes it
         else:
-            self.config = load_config(model, overrides)
-            self.graph = copy.copy(build_graph(self.config))
+            self.graph = copy.copy(build_graph(config := load_config(model, overrides)))
+        self.config = settle(config, self.graph)
+        check_config(self.graph, self.config)
 
         self._controllers = registered(self.config)
         notebook.close_with_cell(self)
@@ -118,18 +116,8 @@ class Pipeline(Client):
 
         A plain function or Stage subclass takes over the old one's ports. If it cannot start, the old one returns.
         """
-        if name not in self.graph.stages:
-            raise ConfigError(f"no stage is named {quote(name)}; there are {', '.join(self.graph.stages)}")
-        before, old = copy.copy(self.graph), self.graph.stages[name]
-        if not isinstance(stage, StageSpec):
-            required = dict.fromkeys(port for port, kind in old.inputs.items() if not kind.optional)
-            try:
-                inspect.isclass(stage) or inspect.signature(stage).bind(**required)
-            except (TypeError, ValueError):
-                raise ConfigError(f"give a stage, or a function with the parameters {', '.join(old.inputs)}") from None
-            stage = functions.stage(name=name, inputs=old.inputs, outputs=old.outputs, per_chunk=per_chunk)(stage)
-        sampling = old.sampling if stage.sampling is Sampling else stage.sampling
-        after = self.graph.replacing(dataclasses.replace(stage, name=name, sampling=sampling))
+        before, old = copy.copy(self.graph), self.graph[name]
+        after = self.graph.replacing(dataclasses.replace(functions.in_place_of([old], stage, per_chunk), name=name))
         try:
             self._router.reload(name, lambda: vars(self.graph).update(vars(after)))
         except BaseException:

@@ -17,7 +17,7 @@ import typer
 import omni
 from omni.config import load_config, parse_override
 from omni.media.encode import format_of
-from omni.models.loading import build_graph
+from omni.models.loading import build_graph, settle
 from omni.registry import registered
 from omni.runtime.collector import starting_up
 from omni.runtime.front.admission import admit
@@ -73,7 +73,7 @@ def run(
     if output.is_dir() or not output.parent.is_dir():
         raise omni.InvalidRequest(f"cannot write {output}; name a file in a folder that exists")
     config = load_config(model, dict(map(parse_override, settings or ())))
-    graph = build_graph(config)
+    config = settle(config, graph := build_graph(config))
     admit(request, graph, config)  # refuse what can be refused before the wait
     if not ray_address:
         prefetch(graph, config)
@@ -134,7 +134,7 @@ def serve(
     overrides = dict(map(parse_override, settings or ()))
     config = load_config(model, overrides | {key: value for key, value in flags.items() if value is not None})
     registered(config)
-    graph = build_graph(config)
+    config = settle(config, graph := build_graph(config))
     if not ray_address:
         prefetch(graph, config)  # the replica would do it out of sight
     _note(f"Starting {config.served_name} ...")

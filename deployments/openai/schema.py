@@ -113,8 +113,8 @@ def _alias(fields: dict[str, Any], name: str, other: str, value: Any) -> None:
 
 def by_stage(entries: list[dict[str, Any]], graph: omni.Graph) -> dict[str, dict[str, Any]]:
     """vLLM-Omni's list starts at the thinker. Keys that can change nothing in their stage are left out."""
-    stages = list(graph.stages)
-    names = stages[stages.index("thinker") :] if "thinker" in stages else stages
+    stages, thinker = list(graph.stages), graph.roles["thinker"]
+    names = stages[stages.index(thinker) :] if thinker in stages else stages
     if len(entries) > len(names):
         message = f"sampling_params_list has {len(entries)} entries; it takes one each for {', '.join(names)}"
         raise omni.InvalidRequest(message, "sampling_params_list")

@@ -32,7 +32,8 @@ def output_kind(value: Any) -> str:
 
 def with_defaults(request: omni.Request, pipeline: omni.Pipeline) -> omni.Request:
     """Greedy text and a fixed seed, unless the request or the config says otherwise."""
-    chosen = pipeline.config.stage("thinker").sampling | own_sampling(request).get("thinker", {})
+    thinker = pipeline.graph.roles["thinker"]
+    chosen = pipeline.config.stage(thinker).sampling | own_sampling(request, pipeline.graph).get(thinker, {})
     greedy = voice.takes(pipeline, "thinker", "temperature") and "temperature" not in chosen
     return request.model_copy(
         update=({"temperature": 0} if greedy else {}) | ({"seed": SEED} if request.seed is None else {})

@@ -14,6 +14,7 @@ from omni.client.stream import Stream
 from omni.errors import Cancelled, ConfigError, OmniError, Overloaded, StageDied
 from omni.graph.graph import Signature
 from omni.runtime.front.mailbox import Mailbox
+from omni.types.events import Usage
 from omni.types.request import Request
 
 CALL_SECONDS = 30
@@ -80,7 +81,10 @@ class _Deployment(Client):
             else:
                 response = self._handle.options(stream=True).relay.remote(request)
                 async for event in response:
-                    mailbox.accept() if event is None else mailbox.put(event)
+                    if isinstance(event, Usage):
+                        mailbox.usage = event
+                    else:
+                        mailbox.accept() if event is None else mailbox.put(event)
             response = None
         except Exception as error:
             mailbox.fail(_translate(error))

@@ -15,12 +15,16 @@ class Shaper:
         self._said: dict[int, TextDelta] = {}
         self._sound = np.zeros(0, np.float32)
         self._count = 0
+        self._has_tokens = False
 
     def push(self, event: Event) -> list[Event]:
         if isinstance(event, TextDelta):
             held = self._held.setdefault(event.choice, [])
             held.append(event)
-            full = sum(len(delta.tokens) or 1 for delta in held) >= self._step  # a plain stage's text has no tokens
+            # A plain stage's text has no tokens, so its events are counted. A filter's text comes beside the tokens.
+            self._has_tokens |= bool(event.tokens)
+            count = sum(len(delta.tokens) for delta in held) if self._has_tokens else len(held)
+            full = self._step == 1 or count >= self._step
             return [self._text(event.choice)] if full else []
         if isinstance(event, AudioDelta) and self._cumulative:
             event = self._all_sound(event)

@@ -34,7 +34,7 @@ class Stream:
 
     @property
     def usage(self) -> Usage:
-        """The prompt's tokens, once text has come. Done has the whole count."""
+        """The prompt's tokens, once text has come, and the whole count once the reply has ended."""
         return self._mailbox.usage
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""One task that a controller has submitted."""
+"""One request that a controller has submitted."""
 
 from collections.abc import Callable, Generator
 from dataclasses import replace

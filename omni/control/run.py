@@ -1,10 +1,10 @@
-"""What a controller works with: it submits tasks to stages, and says what reaches the caller."""
+"""What a controller works with: it submits calls to stages, and says what reaches the caller."""
 
 import asyncio
 import itertools
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -70,13 +70,15 @@ class Run:
         self._speech_cut = False
 
     def submit(self, stage: str, /, **fields: Any) -> Call:
-        """Start a task that ends at `stage`: the caller's request with `fields` on top.
+        """Start a call that ends at a stage, or at the one with that role: the caller's request with `fields` on top.
 
-        Give `messages` or `inputs` to replace what the caller sent. Each task gets the next seed.
+        Give `messages` or `inputs` to replace what the caller sent. Each call gets the next seed.
         """
         if len(self._calls) >= MAX_CALLS or sum(call.running for call in self._calls) >= MAX_CALLS_AT_ONCE:
             raise Overloaded(f"a controller may run {MAX_CALLS_AT_ONCE} tasks at once, and {MAX_CALLS} in all")
-        request = self._request(len(self._calls), {"modalities": self._graph.outputs_of(stage)} | fields)
+        request = self._request(
+            len(self._calls), {"modalities": self._graph.outputs_of(self._graph.stage_name(stage))} | fields
+        )
         stream = self._start(request)
         stream._shaper = Shaper(request.stream_step)
         call = Call(stream, draw_seed(request), self._active.mailbox.accept, partial(self.submit, stage, **fields))
@@ -84,7 +86,7 @@ class Run:
         return call
 
     def send(self, output: Event | Choice) -> None:
-        """Pass on one of a task's events, or a whole Reply or Choice."""
+        """Pass on one of a call's events, or a whole Reply or Choice."""
         if isinstance(output, Choice):
             if isinstance(output, Reply) and output.transcript is not None:
                 self._put(Transcript("", 0, output.transcript))
@@ -121,7 +123,7 @@ class Run:
 
     def _say(self, delta: TextDelta, more: bool, voiced: bool = False) -> None:
         if (delta.text or delta.tokens) and "text" in self._wanted:
-            if not self.request.logprobs and not own_sampling(self.request).get("thinker", {}).get("logprobs"):
+            if not own_sampling(self.request, self._graph).get(self._graph.roles["thinker"], {}).get("logprobs"):
                 delta = replace(delta, logprobs=())  # the controller's own business
             self._put(delta, len(delta.text))
         self._unspoken += "" if voiced else delta.text
@@ -133,17 +135,19 @@ class Run:
 
     def _put(self, event: Event, size: int = 0) -> None:
         self._first.setdefault(type(event), time.monotonic() - self._active.started)
+        self._active.mailbox.usage = _total(call._stream.usage for call in self._calls)
         self._active.mailbox.accept()
         self._active.mailbox.put(replace(event, request_id=self._active.id), size + EVENT_BYTES)
         self._router.check_unread(self._active)
 
     def _request(self, number: int, fields: dict[str, Any]) -> Request:
-        sampling = {stage: dict(values) for stage, values in self._defaults.items()}
-        for layer in (self.request, Request(**fields)):
-            for stage, values in own_sampling(layer).items():
+        sampling = {self._graph.stage_name(stage): dict(values) for stage, values in self._defaults.items()}
+        call = Request(**fields)
+        for layer in (self.request, call):
+            for stage, values in own_sampling(layer, self._graph).items():
                 sampling[stage] = sampling.get(stage, {}) | values
-        for stage, values in own_sampling(self.request).items():
-            if isinstance(values.get("seed"), int) and "seed" not in fields.get("sampling", {}).get(stage, {}):
+        for stage, values in own_sampling(self.request, self._graph).items():
+            if isinstance(values.get("seed"), int) and "seed" not in own_sampling(call, self._graph).get(stage, {}):
                 sampling[stage]["seed"] = _later(values["seed"], number)
         base: dict[str, Any] = {"seed": _later(self._seed, number)}
         if fields.keys() & {"messages", "inputs"}:
@@ -170,7 +174,8 @@ class Run:
             fields = {"inputs": {"text": text}, "modalities": ["audio"], "n": 1, "beam_width": 1, **context}
             request = self._request(number, fields)
             if not in_context:
-                request = request.model_copy(update={"sampling": request.sampling | {"thinker": {}}})
+                rest = {name: own for name, own in request.sampling.items() if name != self._graph.roles["thinker"]}
+                request = request.model_copy(update={"sampling": rest})
             async with self._start(request) as events:
                 async for event in events:
                     if isinstance(event, AudioDelta):
@@ -189,13 +194,17 @@ class Run:
             call.cancel()
 
     def _done(self) -> Done:
-        usage = Usage(*map(sum, zip(*(vars(call.usage).values() for call in self._calls), strict=True)))
+        usage = _total(call.usage for call in self._calls)
         timings = Timings(
             self._first.get(TextDelta), self._first.get(AudioDelta), time.monotonic() - self._active.started
         )
         head = (self._active.id, 0)
         reason = "length" if self._speech_cut and self._ending.finish_reason == "stop" else self._ending.finish_reason
         return Done(*head, reason, usage, timings, self._seed, (self._ending,))
+
+
+def _total(usages: Iterable[Usage]) -> Usage:
+    return Usage(*map(sum, zip(*(vars(usage).values() for usage in usages), strict=True)))
 
 
 def _later(seed: int, steps: int) -> int:

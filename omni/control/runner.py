@@ -40,7 +40,7 @@ class Runner:
             raise InvalidRequest(problem, "modalities")
         if request.taps or request.trace or request.stage:
             raise InvalidRequest(
-                "under a controller, taps, trace and stage belong to its tasks; give them to submit", "controller"
+                "under a controller, taps, trace and stage belong to its calls; give them to submit", "controller"
             )
         active = self._router.open(request_id, request.timeout)
         stream = Stream._of(active, self._router)

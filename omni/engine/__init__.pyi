@@ -15,9 +15,8 @@ from .text.thinker import Thinker
 from .weights import Weights
 
 __all__ = [
-    "BLOCK_SIZE",     "AutoregressiveStage",     "Convolution",     "Convolutions",     "Decoder",     "Draw",
-    "Generation",     "Graphed",     "Inputs",     "Kernels",     "Layout",     "ModelRunner",     "Paging",
-    "Piece",     "Prediction",     "Release",     "SequenceState",     "Thinker",     "Weights",     "Work",
-    "bucket",     "choose_kernels",     "fused",     "gumbel",     "load_compiled",     "set_up_torch",     "to_device",
-    ,
+    "BLOCK_SIZE", "AutoregressiveStage", "Convolution", "Convolutions", "Decoder", "Draw", "Generation", "Graphed",
+    "Inputs", "Kernels", "Layout", "ModelRunner", "Paging", "Piece", "Prediction", "Release", "SequenceState",
+    "Thinker", "Weights", "Work", "bucket", "choose_kernels", "fused", "gumbel", "load_compiled", "set_up_torch",
+    "to_device",
 ]  # fmt: skip

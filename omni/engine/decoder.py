@@ -89,7 +89,7 @@ class Decoder:
         output_layers: Sequence[int] = (),
         deepstack: Sequence[Tensor] = (),
     ) -> list[Tensor]:
-        """x [rows, width] -> the final, normed hidden states, and then for each n in `output_layers` those after n layers.
+        """x [rows, width] -> the final, normed states, and then those after each count of `output_layers`.
 
         `deepstack[i]` [rows, width] is added after layer i, and after its output is taken.
         """

@@ -1,13 +1,17 @@
 """Turn a function, a generator or a Stage subclass into a stage of a graph."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from omni.graph.ports import Port
+from omni.errors import ConfigError
+from omni.graph.ports import TEXT_INFO, Port
 from omni.graph.protocol import Stage, StageContext, StageSpec, Task
+from omni.types.events import Usage
 from omni.types.payload import join
+from omni.types.sampling import Sampling
 
 
 def stage(
@@ -17,28 +21,68 @@ def stage(
     name: str | None = None,
     per_chunk: bool = False,
     size: int = 0,
+    sampling: type[Sampling] = Sampling,
 ) -> Callable[[Callable[..., Any]], StageSpec]:
     """Declare a stage.
 
     A function gets its inputs as keyword arguments: whole, or as each chunk arrives with `per_chunk`.
     A required input is None when its source has sent nothing, or the chunk came from another source.
     It returns or yields a dict of outputs, or the bare value if there is one output; None sends nothing.
+    A thinker reports its tokens by yielding an omni.Usage. A required parameter `task` that is no input gets the
+    omni.Task, with the seed, the voice, and the fields of `sampling` that the request or the config has set.
     """
 
     def declare(target: Callable[..., Any]) -> StageSpec:
         is_stage = inspect.isclass(target) and issubclass(target, Stage)
         required = [name for name, port in _ports(inputs).items() if not port.optional]
+        needed = set() if is_stage else _needed_parameters(target)
+        takes_task, required = "task" in needed - inputs.keys(), [*{*required, *needed & inputs.keys()}]
+        function = partial(
+            _FunctionStage, function=target, per_chunk=per_chunk, required=required, with_task=takes_task
+        )
         return StageSpec(
             name=name or target.__name__.lower(),
-            load=target
-            if is_stage
-            else partial(_FunctionStage, function=target, per_chunk=per_chunk, required=required),
+            load=target if is_stage else function,
             inputs=_ports(inputs),
             outputs=_ports(outputs),
             size=size,
+            sampling=sampling,
         )
 
     return declare
+
+
+def in_place_of(run: Sequence[StageSpec], new: StageSpec | Callable[..., Any], per_chunk: bool = False) -> StageSpec:
+    """`new` as a stage. If it is not declared, it gets the first one's name and inputs, and the last one's outputs."""
+    if not isinstance(new, StageSpec):
+        if not callable(new):
+            raise ConfigError(f"give a stage, or a function with the parameters {', '.join(run[0].inputs)}")
+        outputs = {name: port for name, port in run[-1].outputs.items() if name != TEXT_INFO or inspect.isclass(new)}
+        new = stage(name=run[0].name, inputs=run[0].inputs, outputs=outputs, per_chunk=per_chunk)(new)
+    check_parameters(new)
+    return dataclasses.replace(new, sampling=run[0].sampling) if new.sampling is Sampling and len(run) == 1 else new
+
+
+def check_parameters(spec: StageSpec) -> None:
+    """Refuse a function that no request could call."""
+    if not (isinstance(spec.load, partial) and spec.load.func is _FunctionStage):
+        return
+    given = spec.load.keywords
+    try:
+        inspect.signature(given["function"]).bind(**dict.fromkeys(given["required"] + ["task"] * given["with_task"]))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(
+            f"give a stage, or a function with the parameters {', '.join(spec.inputs)}: {error}"
+        ) from None
+
+
+def _needed_parameters(function: Callable[..., Any]) -> set[str]:
+    """Those with no default."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # some built-ins have none
+        return set()
+    return {p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
 
 def _ports(declared: Mapping[str, Port | str]) -> dict[str, Port]:
@@ -49,11 +93,13 @@ class _FunctionStage(Stage):
     """One step is one call or one yield. `task.state` is the generator in progress, if any."""
 
     def __init__(
-        self, context: StageContext, function: Callable[..., Any], per_chunk: bool, required: list[str]
+        self, context: StageContext, function: Callable[..., Any], per_chunk: bool, required: list[str], with_task: bool
     ) -> None:
         super().__init__(context)
         self.function = function
         self.per_chunk = per_chunk
+        self.with_task = with_task
+        self.usage: dict[Task, Usage] = {}
         self.absent = dict.fromkeys(required)
 
     def ready(self, task: Task) -> bool:
@@ -64,7 +110,8 @@ class _FunctionStage(Stage):
         result = None
         if task.state is None and task.inbox:
             count = 1 if self.per_chunk else len(task.inbox)
-            result = self.function(**self.absent | join(task.inbox.popleft() for _ in range(count)))
+            given = self.absent | join(task.inbox.popleft() for _ in range(count))
+            result = self.function(**given | ({"task": task} if self.with_task else {}))
             if isinstance(result, Generator):
                 task.state = result
         if task.state is not None:
@@ -72,17 +119,22 @@ class _FunctionStage(Stage):
                 result = next(task.state)
             except StopIteration:
                 task.state = result = None
-        if result is not None:
+        if isinstance(result, Usage):
+            self.usage[task] = result
+        elif result is not None:
             task.emit(**self._named(task, result))
-        if task.state is None and task.input_ended and not task.inbox:
-            task.finish()
+        if task.state is None and task.input_ended and not task.inbox and task.outcome is None:
+            task.finish(**vars(self.usage.get(task, Usage())))
 
     def drop(self, task: Task) -> None:
+        self.usage.pop(task, None)
         if task.state is not None:
             task.state.close()
 
     @staticmethod
     def _named(task: Task, result: Any) -> dict[str, Any]:
+        if isinstance(result, str) and "text" in task.declared:
+            return {"text": result}
         if len(task.declared) == 1 and not (isinstance(result, dict) and result.keys() == task.declared.keys()):
             return dict.fromkeys(task.declared, result)
         if not isinstance(result, dict):

@@ -1,12 +1,15 @@
 """A pipeline's stages and edges, and the way of one request through them."""
 
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
-from itertools import pairwise
+from itertools import islice, pairwise, product
+from typing import Any
 
 from omni.config import Config
 from omni.errors import ConfigError, InvalidRequest, quote
+from omni.graph.functions import check_parameters, in_place_of
 from omni.graph.ports import TEXT_INFO, Port
 from omni.graph.protocol import StageSpec
 from omni.graph.route import FRONT, Route
@@ -21,11 +24,19 @@ class Signature:
     edges: dict[str, dict[str, Port]]  # "talker->codec" -> what it carries
 
 
+ROLES = ("listener", "thinker", "talker")
+
+StageLike = StageSpec | Callable[..., Any]
+
+
 class Graph:
     """An edge (source, target) carries each output of the source that the target has an input named for.
 
     `edges` defaults to a chain. `outputs` are what a request gets when it names none: by default those
-    that no edge carries. The first of `voices` is the default voice.
+    that no edge carries. The first of `voices` is the default voice; by default they are the stages' own.
+
+    `roles` names the stage that hears (`listener`), the one that takes plain sampling fields and counts usage
+    (`thinker`), and the one where text to speak enters (`talker`). By default a stage of that name fills each.
     """
 
     def __init__(
@@ -35,16 +46,19 @@ class Graph:
         *,
         outputs: Sequence[str] | None = None,
         voices: Sequence[str] = (),
+        roles: Mapping[str, str] | None = None,
     ) -> None:
+        for other in (spec for spec in stages if not isinstance(spec, StageSpec)):
+            raise ConfigError(f"{quote(other)} is not a stage; declare it with @omni.stage(inputs=..., outputs=...)")
         names = [spec.name for spec in stages]
         if not names or len(set(names)) < len(names) or not all(name.isidentifier() for name in names):
             raise ConfigError(f"a graph needs stages with distinct names that are identifiers, not {names}")
         self.stages = {spec.name: spec for spec in stages}
-        self.voices = tuple(voices)
+        self.voices = self._checked_voices(voices)
+        self.roles = self._checked_roles(roles or {})
         self.config: Config | None = None  # what omni.load made it with
         self._feeds: dict[str, dict[str, str]] = {name: {} for name in names}  # stage -> input -> source
-        for source, target in pairwise(names) if edges is None else edges:
-            self._connect(source, target)
+        self._connect(list(map(tuple, pairwise(names) if edges is None else edges)))
         try:
             order = TopologicalSorter({name: feeds.values() for name, feeds in self._feeds.items()})
             self.stages = {name: self.stages[name] for name in order.static_order()}
@@ -53,21 +67,104 @@ class Graph:
         self.outputs = tuple(self._loose_ends() if outputs is None else outputs)
         for output in self.outputs:
             if self._producer(output) is None:
-                raise ConfigError(f"no stage has an output {quote(output)}")
+                raise ConfigError(f"no stage has an output {quote(output)}; give one an output of that name")
 
-    def _connect(self, source: str, target: str) -> None:
-        edge = f"edge {source} -> {target}"
-        for name in (source, target):
-            if name not in self.stages:
-                raise ConfigError(f"{edge}: no stage is named {quote(name)}; there are {', '.join(self.stages)}")
-        made, taken = self.stages[source].outputs, self.stages[target].inputs
-        if not made.keys() & taken.keys():
-            raise ConfigError(f"{edge} carries nothing: {source} makes {list(made)}, {target} takes {list(taken)}")
-        for port in made.keys() & taken.keys():
-            if not taken[port].accepts(made[port]):
-                raise ConfigError(f"{edge}: {quote(port)} leaves as {made[port]} but must arrive as {taken[port]}")
-            if (other := self._feeds[target].setdefault(port, source)) != source:
-                raise ConfigError(f"{edge}: {quote(port)} already comes from {other}; rename one of them")
+    def _checked_voices(self, given: Sequence[str]) -> tuple[str, ...]:
+        speaking = [spec for spec in self.stages.values() if spec.voices]
+        voices = tuple(given or (speaking[0].voices if speaking else ()))
+        for spec, voice in product(speaking, voices):
+            if voice not in spec.voices:
+                raise ConfigError(f"stage {spec.name} has no voice {quote(voice)}; give voices from {spec.voices}")
+        return voices
+
+    def _checked_roles(self, given: Mapping[str, str]) -> dict[str, str]:
+        for role, name in given.items():
+            if role not in ROLES:
+                raise ConfigError(f"{quote(role)} is not a role; those are {', '.join(ROLES)}")
+            if self[name].name != role and role in self.stages:
+                raise ConfigError(f"stage {name} has the role {role}, so give the stage named {role} another name")
+        return {role: given.get(role, role) for role in ROLES}
+
+    def _connect(self, edges: Sequence[tuple[str, ...]]) -> None:
+        offers: defaultdict[tuple[str, str], list[str]] = defaultdict(list)  # (target, port) -> sources
+        for source, target in dict.fromkeys(edges):
+            edge, made, taken = f"edge {source} -> {target}", self[source].outputs, self[target].inputs
+            if not made.keys() & taken.keys():
+                problem = f"{edge} carries nothing: {source} makes {list(made)}, {target} takes {list(taken)}"
+                raise ConfigError(f"{problem}; give an output and an input the same name")
+            for port in made.keys() & taken.keys():
+                offers[target, port].append(source)
+        for (target, port), sources in offers.items():
+            # Of two, one that takes the value from the other and hands on its own is a filter, and is meant.
+            takers = [name for name in sources if port in self.stages[name].inputs]
+            source, *others = [a for a in sources if not any((a, b) in edges for b in takers)] or sources
+            if others:
+                problem = f"edge {others[0]} -> {target}: {quote(port)} already comes from {source}"
+                raise ConfigError(f"{problem}; rename one of them")
+            leaving, arriving = self.stages[source].outputs[port], self.stages[target].inputs[port]
+            if not arriving.accepts(leaving):
+                edge = f"edge {source} -> {target}"
+                raise ConfigError(f"{edge}: {quote(port)} leaves as {leaving} but must arrive as {arriving}")
+            self._feeds[target][port] = source
+
+    def __getitem__(self, name: str) -> StageSpec:
+        if name not in self.stages:
+            raise ConfigError(f"no stage is named {quote(name)}; there are {', '.join(self.stages)}")
+        return self.stages[name]
+
+    def stage_name(self, name: str) -> str:
+        """For a role, the stage that fills it."""
+        return self.roles.get(name, name)
+
+    @property
+    def _edges(self) -> list[tuple[str, str]]:
+        return sorted({(source, target) for target, feeds in self._feeds.items() for source in feeds.values()})
+
+    def replace(self, old: str | StageSpec | Sequence[str | StageSpec], new: StageLike) -> "Graph":
+        """A graph with `new` in the place of a stage, or of a run of them. It takes over their edges and roles.
+
+        A plain function or Stage subclass also takes over their name and ports, and any stage their sampling fields.
+        """
+        given = [old] if isinstance(old, str | StageSpec) else old
+        gone = {self[each if isinstance(each, str) else each.name].name for each in given}
+        if not (run := [spec for name, spec in self.stages.items() if name in gone]):
+            raise ConfigError(f"name the stages to replace; there are {', '.join(self.stages)}")
+        spec = in_place_of(run, new)
+        rename = dict.fromkeys(gone, spec.name)
+        stages = [
+            spec if each is run[0] else each for each in self.stages.values() if each is run[0] or each.name not in gone
+        ]
+        edges = [(rename.get(a, a), rename.get(b, b)) for a, b in self._edges if not {a, b} <= gone]
+        split = (output.rpartition(".") for output in self.outputs)
+        outputs = [rename.get(stage, stage) + dot + port for stage, dot, port in split]
+        graph = self._edited(stages, edges, outputs, rename, spec)
+        if self.config:
+            kept = {name: stage for name, stage in self.config.stages.items() if name not in gone}  # and theirs go
+            graph.config = self.config.model_copy(update={"stages": kept})
+        return graph
+
+    def insert(self, new: StageSpec, after: str | StageSpec) -> "Graph":
+        """A graph with `new` behind a stage. What both make, the later stages and the caller now get from `new`."""
+        before, (spec,) = self[after if isinstance(after, str) else after.name].name, Graph([new]).stages.values()
+        check_parameters(spec)
+        stages = [each for old in self.stages.values() for each in [old, spec][: 1 + (old.name == before)]]
+        followers = [b for a, b in self._edges if a == before and spec.outputs.keys() & self[b].inputs.keys()]
+        edges = [*self._edges, (before, spec.name), *((spec.name, name) for name in followers)]
+        taken = {*self.outputs, *(port for name in followers for port in self[name].inputs)}
+        return self._edited(stages, edges, [*self.outputs, *(p for p in spec.outputs if p not in taken)], {}, spec)
+
+    def _edited(
+        self, stages: list[StageSpec], edges: list[tuple[str, str]], outputs: list[str], rename: dict[str, str],
+        new: StageSpec,
+    ) -> "Graph":  # fmt: skip
+        roles = {role: rename.get(name, name) for role, name in self.roles.items() if name in self.stages}
+        graph = Graph(stages, edges, outputs=outputs, voices=() if new.voices else self.voices, roles=roles)
+        graph.config, brought = self.config, self.signature.inputs
+        for name, spec in graph.stages.items():
+            for port, kind in spec.inputs.items():
+                if not (kind.optional or port in graph._feeds[name] or port in brought):
+                    raise ConfigError(f"stage {name} needs the input {quote(port)}, which no stage before it makes")
+        return graph
 
     def _loose_ends(self) -> list[str]:
         carried = {(source, port) for feeds in self._feeds.values() for port, source in feeds.items()}
@@ -106,9 +203,9 @@ class Graph:
 
     def replacing(self, spec: StageSpec) -> "Graph":
         """The same with `spec` for the stage of its name, its edges checked anew."""
-        edges = {(source, target) for target, feeds in self._feeds.items() for source in feeds.values()}
         stages = list((self.stages | {spec.name: spec}).values())
-        return Graph(stages, sorted(edges), outputs=self.outputs, voices=self.voices)
+        roles = {role: name for role, name in self.roles.items() if name in self.stages}
+        return Graph(stages, self._edges, outputs=self.outputs, voices=self.voices, roles=roles)
 
     def route_alone(self, stage: str, wanted: Sequence[str] | None) -> Route:
         """Through one stage, with all of its input from the request."""
@@ -120,14 +217,22 @@ class Graph:
             )
         beside = {TEXT_INFO} & spec.outputs.keys() if names.get("text") == "text" else set()
         edges = {(FRONT, stage): frozenset(spec.inputs), (stage, FRONT): frozenset(names) | beside}
-        return Route((stage,), edges, {(stage, port): name for port, name in names.items()}, frozenset([stage]))
+        return Route(
+            (stage,),
+            edges,
+            {(stage, port): name for port, name in names.items()},
+            frozenset([stage]),
+            self.roles["thinker"],
+        )
 
     def outputs_of(self, stage: str) -> list[str]:
         """The names to ask for a stage's work by: the graph's own outputs if it makes any, or else all of its."""
         if stage not in self.stages:
             raise InvalidRequest(f"no stage is named {quote(stage)}; there are {', '.join(self.stages)}")
         ports = [port for port in self.stages[stage].outputs if port != TEXT_INFO]
-        names = [port if self._producer(port) == (stage, port) else f"{stage}.{port}" for port in ports]
+        # A thinker's text is the graph's, whatever filters lie after it.
+        bare = {"text"} if stage == self.roles["thinker"] else set()
+        names = [port if port in bare or self._producer(port) == (stage, port) else f"{stage}.{port}" for port in ports]
         return [name for name in names if name in self.outputs] or names
 
     def route(self, given: Collection[str], wanted: Sequence[str] | None = None) -> Route:
@@ -137,8 +242,13 @@ class Graph:
         So a request enters wherever its inputs fit.
         """
         runnable: dict[str, dict[str, str]] = {}  # stage -> input -> source
+        talker = self.stages.get(self.roles["talker"])
+        # A text to speak skips the filters between thinker and talker, since a controller's has been through them.
+        spoken = "text" in given and wanted == ["audio"] and talker and "text" in self._feeds[talker.name]
+        spoken = spoken and "text" not in self.signature.inputs
         for name, spec in self.stages.items():
-            feeds = {port: FRONT for port in spec.inputs if port in given}
+            skipped = {"text"} if spoken and spec is not talker else set()
+            feeds = {port: FRONT for port in spec.inputs.keys() - skipped if port in given}
             feeds |= {port: source for port, source in self._feeds[name].items() if source in runnable}
             if feeds and all(port in feeds or kind.optional for port, kind in spec.inputs.items()):
                 runnable[name] = feeds
@@ -165,12 +275,16 @@ class Graph:
             for port, source in runnable[name].items() if name in needed else ():
                 edges[source, name] = edges.get((source, name), frozenset()) | {port}
                 needed.add(source)
-        for name, port in outputs:
-            beside = {TEXT_INFO} & self.stages[name].outputs.keys() if outputs[name, port] == "text" else set()
-            edges[name, FRONT] = edges.get((name, FRONT), frozenset()) | {port} | beside
+        sent = list(outputs)
+        for name in (name for (name, _), output in outputs.items() if output == "text"):
+            # Tokens, log-probabilities and tool calls come from the thinker, also when a filter makes the text.
+            knowing = (n for n in (name, self.roles["thinker"]) if n in needed and TEXT_INFO in self.stages[n].outputs)
+            sent += [(source, TEXT_INFO) for source in islice(knowing, 1)]
+        for name, port in sent:
+            edges[name, FRONT] = edges.get((name, FRONT), frozenset()) | {port}
         stages = tuple(name for name in self.stages if name in needed)
         gates = frozenset(name for name in stages if (FRONT, name) in edges or self.stages[name].checks_prompt)
-        return Route(stages, edges, outputs, gates)
+        return Route(stages, edges, outputs, gates, self.roles["thinker"])
 
     def _missing(self, goal: str, stage: str, given: Collection[str], runnable: Collection[str]) -> InvalidRequest:
         """Follow the first unmet input upstream, to the one that the request should have brought."""

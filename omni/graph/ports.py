@@ -20,6 +20,7 @@ class Port:
     """`type` is any, text, bytes, list, dict, audio, tensor, or a dtype such as float32.
 
     An audio value is a dict: `samples` (1-D float32 array), `sample_rate` and, optionally, `text_end`.
+    A stage may also emit an omni.Audio.
     Tensor ports take torch tensors and NumPy arrays alike. In `shape`, -1 stands for any length.
     With a shape, `bytes` is a tensor too: a NumPy array of dtype object that holds byte strings.
     """

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from omni.config import StageConfig
 from omni.errors import quote
 from omni.graph import queues
 from omni.graph.ports import Port
-from omni.types.events import Usage
+from omni.types.events import Audio, Usage
 from omni.types.payload import Payload, pack
 from omni.types.sampling import Sampling
 
@@ -74,6 +76,10 @@ class Task:
         for name, value in values.items():
             if name not in self.declared:
                 raise TypeError(f"{quote(name)} is not a declared output; those are: {', '.join(self.declared)}")
+            if isinstance(value, Audio):
+                value = values[name] = {"samples": np.asarray(value.samples), "sample_rate": int(value.sample_rate)}
+                if value["samples"].dtype.kind == "f":
+                    value["samples"] = value["samples"].astype(np.float32, copy=False)
             self.declared[name].check(name, value)
         self.emitted.append(pack({name: value for name, value in values.items() if name in self.wanted}))
         self._touch()
@@ -174,3 +180,4 @@ class StageSpec:
     cores: float = 1.0  # the part of the machine's cores that its threads use by default
     size: int = 0  # bytes of weights; a stage with none gets no GPU unless the config asks
     fetch: Callable[[], object] | None = None  # downloads; runs first, where the user can see progress
+    voices: tuple[str, ...] = ()  # if it needs `task.voice` to be one of these

@@ -13,6 +13,7 @@ class Route:
     edges: dict[tuple[str, str], frozenset[str]]  # (source, target) -> the ports it carries
     outputs: dict[tuple[str, str], str]  # (stage, port) -> the name the caller asked for it by
     gates: frozenset[str]  # the stages that must accept before the caller hears anything
+    thinker: str  # the stage that counts usage, whether or not it is among them
 
     def sources(self, stage: str) -> list[str]:
         return [source for source, target in self.edges if target == stage]

@@ -10,7 +10,6 @@ from omni.errors import InvalidRequest, explain, quote
 from omni.graph.graph import Graph
 from omni.types.request import PLAIN_FIELDS, Request
 
-THINKER = "thinker"  # the stage that plain sampling fields and `usage` refer to
 _ASKS_NOTHING: dict[str, list[Any]] = {
     "n": [1],
     "beam_width": [1],
@@ -49,20 +48,21 @@ def effective(values: dict[str, Any], taken: Collection[str] = ()) -> dict[str, 
     return {key: value for key, value in values.items() if key in taken or value not in _ASKS_NOTHING.get(key, ())}
 
 
-def own_sampling(request: Request) -> dict[str, dict[str, Any]]:
-    """By stage, what the request itself sets: `sampling` over the plain fields."""
-    own = {THINKER: plain} if (plain := plain_sampling(request)) else {}
-    for name, values in request.sampling.items():
+def own_sampling(request: Request, graph: Graph) -> dict[str, dict[str, Any]]:
+    """By stage, what the request itself sets: `sampling` over the plain fields. A role stands for its stage."""
+    own = {graph.roles["thinker"]: plain} if (plain := plain_sampling(request)) else {}
+    for given, values in request.sampling.items():
+        name = graph.stage_name(given)
         own[name] = own.get(name, {}) | {key: value for key, value in values.items() if value is not None}
     return own
 
 
 def merge_sampling(request: Request, graph: Graph, config: Config) -> dict[str, dict[str, Any]]:
     """By stage: the request's over the config's. The stage adds its checkpoint's defaults."""
-    for name in request.sampling.keys() - graph.stages.keys():
+    for name in set(map(graph.stage_name, request.sampling)) - graph.stages.keys():
         stages = ", ".join(graph.stages)
         raise InvalidRequest(f"sampling names no stage {quote(name)}; the stages are: {stages}", "sampling")
-    merged, own = {}, own_sampling(request)
+    merged, own = {}, own_sampling(request, graph)
     for name, spec in graph.stages.items():
         values = config.stage(name).sampling | effective(own.get(name, {}), spec.sampling.model_fields)
         try:

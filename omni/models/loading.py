@@ -24,7 +24,9 @@ def load(model: str | os.PathLike[str] = "lite", overrides: Mapping[str, Any] | 
     else:
         graph = build_graph(config := load_config(model, overrides))
     graph = copy.copy(graph)
-    graph.config = settle(config, graph)
+    # It has an entry for each stage that was loaded, and for no other.
+    config = settle(config, graph)
+    graph.config = config.model_copy(update={"stages": {name: config.stage(name) for name in graph.stages}})
     return graph
 
 
@@ -38,10 +40,13 @@ def settle(config: Config, graph: Graph) -> Config:
     """`config` over the settings that the graph was loaded with."""
     if graph.config is None:
         return config
-    for name, stage in config.stages.items():
-        for key in stage.model_fields_set & {"model", "revision"}:
-            if getattr(stage, key) != getattr(graph.config.stage(name), key):
+    for name in config.stages.keys() & graph.config.stages.keys():
+        for key in config.stages[name].model_fields_set & {"model", "revision"}:
+            if getattr(config.stages[name], key) != getattr(graph.config.stage(name), key):
                 raise ConfigError(f"{name}.{key} is read when the graph is made, so give it to omni.load")
+    for key in config.limits.model_fields_set & {"max_audio_seconds", "max_video_seconds", "max_pixels"}:
+        if getattr(config.limits, key) != getattr(graph.config.limits, key):
+            raise ConfigError(f"limits.{key} is read when the graph is made, so give it to omni.load")
     loaded = graph.config.model_dump(exclude_unset=True, exclude={"model"})
     return merged(loaded, config)
 

@@ -1,6 +1,7 @@
 """listener -> thinker -> talker -> codec. Each stage's module is imported only where that stage runs."""
 
 import importlib.util
+import os
 from functools import partial
 
 from omni import Config, ConfigError, Graph, Port, Stage, StageContext, StageSpec, TextSampling
@@ -23,7 +24,7 @@ def build(config: Config) -> Graph:
             raise ConfigError(f"the lite pipeline needs {module}; install ray-omni with the extra [lite]")
     ears, mind = config.stage("listener"), config.stage("thinker")
     listener = (ears.model or LISTENER, ears.revision)
-    thinker = (mind.model or (THINKER if config.model == "lite" else config.model), mind.revision)
+    thinker = (mind.model or (config.model if _is_checkpoint(config.model) else THINKER), mind.revision)
     thinker_config, listener_config = hub.read_config(*thinker), hub.read_config(*listener)
     check_supported(thinker[0], thinker_config)
     if listener_config.get("model_type") != "whisper":
@@ -58,6 +59,7 @@ def build(config: Config) -> Graph:
             outputs=_SPEECH,
             sampling=SpeechSampling,
             settings=_SOURCE,
+            voices=tuple(speakers),
             cores=0.5,  # it runs beside the thinker and the codec, and gains little from more threads
             size=56_000_000 * len(speakers),  # as for a medium voice
         ),
@@ -67,10 +69,16 @@ def build(config: Config) -> Graph:
             inputs=_SPEECH,
             outputs={"audio": Port("audio")},
             settings=frozenset({"kernels"}),
+            voices=tuple(speakers),
             size=7_000_000 * len(speakers),
         ),
     ]
-    return Graph(stages, outputs=["transcript", "text", "audio"], voices=list(speakers))
+    return Graph(stages, outputs=["transcript", "text", "audio"])
+
+
+def _is_checkpoint(model: str) -> bool:
+    """A hub id or a folder, and not the name of a family or of a function that builds on this one."""
+    return "/" in model or os.path.isabs(model)
 
 
 def _whisper_parameters(config: dict[str, int]) -> int:

@@ -1,7 +1,7 @@
 """thinker -> talker -> codec, for either family. The stages' modules are imported only where they run."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -103,4 +103,7 @@ class Family:
         taken = sources.talker.own.get("thinker_hidden_size") or sources.talker.own["embedding_size"]
         if made != taken:
             raise ConfigError(f"the thinker is {made} wide and the talker takes {taken}; use models of one size")
-        return Graph([thinker, talker, codec], outputs=["text", "audio"], voices=self.voices(sources))
+        voices = tuple(self.voices(sources))
+        return Graph(
+            [thinker, replace(talker, voices=voices), replace(codec, voices=voices)], outputs=["text", "audio"]
+        )

@@ -164,3 +164,9 @@ def test_one_id_names_a_request_everywhere(http):
         assert [http.delete("/requests/mine").status_code for _ in range(2)] == [200, 404]
         assert response.headers["x-request-id"] == parse(response)[-1]["request_id"] == "mine"
     assert http.post("/v1/chat/completions", json=body(toys.ENDLESS, timeout=0.2)).status_code == 504
+
+
+def test_a_handle_takes_the_keywords_of_generate(handle):
+    assert handle.generate.remote("2", modalities=["text"], seed=5).result().seed == 5
+    events = handle.options(stream=True).stream.remote(messages=[{"role": "user", "content": "2"}], modalities=["text"])
+    assert [type(event) for event in events] == [omni.TextDelta, omni.TextDelta, omni.Done]

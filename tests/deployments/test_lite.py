@@ -61,6 +61,10 @@ def test_ray_equals_local_through_the_handle_and_connect(handle, lite, question)
     assert_same_reply(collect(list(handle.options(stream=True).stream.remote(request.model_dump()))), expected)
     with omni.connect() as remote:
         assert_same_reply(asyncio.run(remote.agenerate(request)), expected)
+        with remote.stream(request) as stream:
+            next(event for event in stream if isinstance(event, omni.TextDelta))
+            assert stream.usage.prompt_tokens == expected.usage.prompt_tokens
+            assert list(stream)[-1].usage == stream.usage
 
 
 def test_text_whole_and_streamed(client, lite):

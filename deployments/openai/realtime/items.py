@@ -76,7 +76,9 @@ class Playback:
 
     def heard(self, ms: float) -> str:
         """Without a word that was cut."""
-        end = int(np.interp(ms, [at for at, _ in self.marks], [end for _, end in self.marks]))
+        # A stage that does not say how far it has read is taken to read evenly.
+        marks = self.marks if self.marks[-1][1] or not self.sent_ms else [(0, 0), (self.sent_ms, len(self.text))]
+        end = int(np.interp(ms, [at for at, _ in marks], [end for _, end in marks]))
         whole = end
         while 0 < whole < len(self.text) and self.text[whole - 1 : whole + 1].isalnum():
             whole -= 1

@@ -8,7 +8,6 @@ from typing import Any
 
 from omni.graph.ports import TEXT_INFO
 from omni.graph.route import FRONT
-from omni.graph.settings import THINKER
 from omni.media.playback import Player
 from omni.runtime.front.mailbox import Mailbox
 from omni.runtime.messages import (
@@ -49,7 +48,7 @@ class ActiveRequest:
     def __init__(self, request_id: str, timeout: float, nested: bool = False) -> None:
         self.id = request_id
         self.timeout = timeout
-        self.nested = nested  # a controller's task, which its request has made room for
+        self.nested = nested  # a controller's call, which its request has made room for
         self.attempt = -1  # while it is in no stage
         self.mailbox = Mailbox()
         self.started = time.monotonic()
@@ -194,7 +193,7 @@ class RoutedRequest(ActiveRequest):
         self.audio_seconds += seconds
 
     def done(self) -> Done:
-        thinker = self._summaries.get(THINKER, {})
+        thinker = self._summaries.get(self.job.route.thinker, {})
         reasons = (self._summaries[name]["reason"] for name in self.job.route.stages)
         timings = Timings(self.first.get("text"), self.first.get("audio"), time.monotonic() - self.started)
         reason = next((reason for reason in reasons if reason != "stop"), "stop")

@@ -34,7 +34,8 @@ class Mailbox:
             if not self.ended:
                 self._events.append((event, size))
                 self.unread_bytes += size
-                self.ended = isinstance(event, Done)
+                if isinstance(event, Done):
+                    self.usage, self.ended = event.usage, True
                 self._wake()
 
     def fail(self, error: OmniError) -> None:

@@ -64,7 +64,7 @@ class Router:
     def __init__(self, runtime: Runtime, limits: Limits, caching: Collection[str]) -> None:
         """`caching` are the stages with a prefix cache."""
         self.started = False
-        self.running = 0  # requests, but for a controller's tasks
+        self.running = 0  # requests, but for a controller's calls
         self.resumes = 0
         self.watchers: list[Callable[[StepStats], object]] = []  # they must not block
         self.on_end: Callable[[ActiveRequest, OmniError | None], object] = lambda active, error: None

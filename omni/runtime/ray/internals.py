@@ -71,10 +71,14 @@ def _stop_serve_threads() -> None:
         return
     stopped = threading.Event()
 
+    def end() -> None:
+        loop.stop()
+        stopped.set()
+
     def stop() -> None:
         for task in asyncio.all_tasks(loop):
             task.cancel()
-        loop.call_later(0.05, lambda: (loop.stop(), stopped.set()))
+        loop.call_later(0.05, end)  # once they have unwound
 
     setattr(*_place("serve_loop"), None)
     loop.call_soon_threadsafe(stop)
@@ -83,7 +87,11 @@ def _stop_serve_threads() -> None:
 
 def printing_output(show: Callable[[str, list[str], bool], None]) -> contextlib.AbstractContextManager[None]:
     """A `ray.init` within the block gives what actors print to `show(the actor's repr, lines, whether on stderr)`."""
-    return replaced("print_output", lambda batch, **_: show(batch["actor_name"] or "", batch["lines"], batch["is_err"]))
+
+    def handle(batch: dict[str, Any], **_: object) -> None:
+        show(batch.get("actor_name") or "", batch["lines"], bool(batch.get("is_err")))  # Ray's own reports have no name
+
+    return replaced("print_output", handle)
 
 
 def running_serve() -> Any:

@@ -22,14 +22,14 @@ def decoder_of(folder, kernels):
 
 
 @pytest.mark.parametrize(
-    ("name", "bucketed", "dtype", "tolerance"),
+    ("name", "bucketed", "dtype"),
     [
-        ("numba", False, "float32", 1e-4),
-        *(("torch", bucketed, *each) for bucketed in (False, True) for each in [("float32", 1e-4), ("bfloat16", 0.5)]),
+        ("numba", False, "float32"),
+        *(("torch", flat, dtype) for flat in (False, True) for dtype in ("float32", "bfloat16")),
     ],
 )
 @torch.inference_mode()
-def test_hidden_states_equal_transformers_over_scattered_and_dirty_blocks(tiny, name, bucketed, dtype, tolerance):
+def test_hidden_states_equal_transformers_over_scattered_and_dirty_blocks(tiny, name, bucketed, dtype):
     kernels = kernels_named(name, dtype)
     kernels.bucketed = bucketed
     decoder, oracle = decoder_of(tiny, kernels), checkpoints.oracle(tiny).model
@@ -39,6 +39,11 @@ def test_hidden_states_equal_transformers_over_scattered_and_dirty_blocks(tiny, 
     inputs = [torch.randn(n, 64, generator=torch.Generator().manual_seed(n)) for n in (70, 33, 9)]
     blocks = [[7, 2, 5], [0, 1], [3]]
     expected = [oracle(inputs_embeds=x[None], output_hidden_states=True).hidden_states for x in inputs]
+    # In 16 bits, the yardstick is how far transformers itself strays from float32.
+    rounded = checkpoints.oracle(tiny).model.to(kernels.dtype)
+    strayed = [
+        rounded(inputs_embeds=x[None].to(kernels.dtype), output_hidden_states=True).hidden_states for x in inputs
+    ]
     for step in [
         [(0, range(40)), (1, range(31))],
         [(1, range(31, 32)), (0, range(40, 69)), (2, range(8))],
@@ -48,7 +53,8 @@ def test_hidden_states_equal_transformers_over_scattered_and_dirty_blocks(tiny, 
         _, hidden, inner = runner.forward(Inputs(x=torch.cat([inputs[i][rows] for i, rows in step])), paging)
         for got, layer in [(hidden, -1), (inner[0], 0), (inner[2], 2)]:
             want = torch.cat([expected[i][layer][0, rows] for i, rows in step])
-            assert (got[: len(want)] - want).abs().max() < tolerance * want.std()
+            theirs = torch.cat([strayed[i][layer][0, rows] for i, rows in step])
+            assert (got[: len(want)] - want).norm() <= 1.5 * (theirs - want).norm() + 1e-5 * want.norm()
     if bucketed:  # 3 rows, and 3 + 2 + 1 pages with one for the padding row: not 4 x the longest
         assert [len(each) for each in kernels.lay_out(runner.cache, paging).tensors[:2]] == [4, 8]
 

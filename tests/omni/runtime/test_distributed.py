@@ -1,12 +1,15 @@
 import contextlib
 import ipaddress
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
 import omni
-from omni.runtime.ray import cluster, distributed
+from omni.runtime.ray import distributed
 from tests import toys
 from tests.omni.runtime.test_recovery import assert_counts
 from tests.support import by_name, eventually, is_idle, is_running
@@ -41,9 +44,11 @@ def test_a_frozen_actor_is_ended_and_its_spare_takes_over(monkeypatch):
         eventually(lambda: not is_running(frozen))
 
 
-def test_a_long_step_is_not_taken_for_death():
+def test_a_long_step_is_not_taken_for_death(monkeypatch):
+    monkeypatch.setattr(distributed, "SILENT_SECONDS", 2)
     with omni.Pipeline(omni.Graph([toys.thinker])) as pipeline:
-        assert pipeline.generate("1 5").text == "0 "
+        assert pipeline.generate("1 4").text == "0 "
+        assert (pipeline.stats()["resumes"], pipeline.stats()["stages"][0]["error"]) == (0, None)
 
 
 def test_our_cluster_runs_with_the_silent_settings_and_listens_on_loopback():
@@ -67,8 +72,18 @@ def test_our_cluster_runs_with_the_silent_settings_and_listens_on_loopback():
 
 
 def test_a_cluster_that_is_there_is_left_running():
+    """In a process that has connected by itself, so that the pipeline is the connection's only user."""
     import ray
 
-    with cluster.connection():
-        pass
-    assert ray.is_initialized()
+    script = f"""
+import ray, omni
+from tests import toys
+ray.init({ray.get_runtime_context().gcs_address!r})
+with omni.Pipeline(omni.Graph([toys.thinker])) as pipeline:
+    assert pipeline.generate("1").text == "0 "
+assert ray.is_initialized() and ray.get(ray.put(7)) == 7
+"""
+    environment = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    subprocess.run(
+        [sys.executable, "-c", script], cwd=Path(__file__).parents[3], env=environment, check=True, timeout=99
+    )

@@ -45,13 +45,21 @@ def precompile() -> None:
     except ImportError:
         missing = True
     if missing:
-        load_compiled()
+        with _ONE_THREAD:
+            _load()
 
 
 def load_compiled() -> Compiled | str:
     """The kernels, or why numba cannot run here, which is logged once."""
     with _ONE_THREAD:
-        return _load()
+        if isinstance(loaded := _load(), str):
+            _warn(loaded)
+        return loaded
+
+
+@functools.cache
+def _warn(reason: str) -> None:
+    log.warning("numba cannot load (%s), so torch's kernels run, slower and in twice the memory", reason)
 
 
 @functools.cache
@@ -59,9 +67,7 @@ def _load() -> Compiled | str:
     try:
         return _compile()
     except Exception as error:  # a missing package, a NumPy that is too new for it, no executable memory, ...
-        reason = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-        log.warning("numba cannot load (%s), so torch's kernels run, slower and in twice the memory", reason)
-        return reason
+        return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
 def _compile() -> Compiled:

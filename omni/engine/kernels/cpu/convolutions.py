@@ -36,12 +36,14 @@ class _Packed:
     def __init__(self, layer: Convolution) -> None:
         self.layer, stride = layer, layer.stride
         self.outputs, self.channels, kernel = layer.weight.shape
-        self.taps, self.columns = kernel // stride, stride * self.outputs
-        self.offset: int = 1 - self.taps if stride > 1 else -layer.padding  # of row 0's first tap
+        self.kernel, self.columns = kernel // stride, stride * self.outputs
+        self.offset: int = 1 - self.kernel if stride > 1 else -layer.padding  # of row 0's first input
         self.shift = layer.padding if stride > 1 else 0
-        self.halo = (self.taps - 1) * layer.dilation
-        taps = layer.weight.reshape(self.outputs, self.channels, self.taps, stride)[:, :, :: -1 if stride > 1 else 1]
-        matrix: Floats = taps.transpose(2, 1, 3, 0).reshape(-1, self.columns)  # [taps * inputs, columns]
+        self.halo = (self.kernel - 1) * layer.dilation
+        phases = layer.weight.reshape(self.outputs, self.channels, self.kernel, stride)[
+            :, :, :: -1 if stride > 1 else 1
+        ]
+        matrix: Floats = phases.transpose(2, 1, 3, 0).reshape(-1, self.columns)  # [kernel * inputs, columns]
         if self.columns > 1:
             matrix = np.pad(matrix, [(0, 0), (0, -self.columns % PANEL)]).reshape(len(matrix), -1, PANEL).swapaxes(0, 1)
         self.weight = _aligned(matrix.size).reshape(matrix.shape)
@@ -88,7 +90,13 @@ class Convolutions:
             origins[number] = out.ctypes.data - (rows.start * layer.stride - packed.shift) * line
             source = (origins[layer.source], len(x) * self._rates[layer.source], rows.start + packed.offset)
             addends = [origins[each] + rows.start * line for each in layer.addends] + [0] * (2 - len(layer.addends))
-            weights = (packed.weight.ctypes.data, packed.bias.ctypes.data, packed.taps, layer.dilation, packed.columns)
+            weights = (
+                packed.weight.ctypes.data,
+                packed.bias.ctypes.data,
+                packed.kernel,
+                layer.dilation,
+                packed.columns,
+            )
             arguments = [tiles, *source, packed.channels, *packed.gains, *weights, out.ctypes.data, *addends, *scratch]
             instructions.append(self._threads.instruction("convolve", len(rows), packed.each, 1, arguments))
             self._spare += [buffers.pop(each) for each in list(buffers) if self._last_use.get(each) == number]

@@ -126,12 +126,12 @@ def tile(b: Any, kind: Any, rows: Any, *operands: Any) -> None:
 
 
 def _tile(
-    b: Any, kind: int, rows: int, x: Any, x_stride: Any, taps: Any, tap_stride: Any, depth: Any, panel: Any,
-    panel_tap_stride: Any, panel_stride: Any, start: Any, start_stride: Any, out: Any, out_stride: Any, columns: Any,
+    b: Any, kind: int, rows: int, x: Any, x_stride: Any, runs: Any, run_stride: Any, depth: Any, panel: Any,
+    panel_run_stride: Any, panel_stride: Any, start: Any, start_stride: Any, out: Any, out_stride: Any, columns: Any,
 ) -> None:  # fmt: skip
     """Addresses and strides are in bytes. `start` may be null, for zeros.
 
-    A row of x is `taps` runs of `depth` floats, `tap_stride` apart, and the panel has a line for each float.
+    A row of x is `runs` stretches of `depth` floats, `run_stride` apart, and the panel has a line for each float.
     The panel and `start` are read PANEL columns wide whatever `columns` is, so that memory must exist.
     Each sum runs over x in order, whatever `rows` is. That is why a row's result does not depend on its batch.
     """
@@ -150,13 +150,13 @@ def _tile(
         for place, total in sums.items():
             b.store(b.load(cell(start, start_stride, *place), align=4), total)
 
-    with cgutils.for_range(b, taps) as tap, cgutils.for_range(b, depth) as step:
-        line = b.gep(panel, [b.add(b.mul(tap.index, panel_tap_stride), b.mul(step.index, panel_stride))])
+    with cgutils.for_range(b, runs) as run, cgutils.for_range(b, depth) as step:
+        line = b.gep(panel, [b.add(b.mul(run.index, panel_run_stride), b.mul(step.index, panel_stride))])
         for offset in range(0, PANEL * (4 if kind == FLOAT32 else 2), 64):
             ahead = b.gep(line, [_I64(_AHEAD + offset)])
             _call(b, "llvm.prefetch.p0", ir.VoidType(), ahead, _I32(0), _I32(3), _I32(1))
         weights = _widen(b, kind, line)
-        column = b.gep(x, [b.add(b.mul(tap.index, tap_stride), b.mul(step.index, _I64(4)))])
+        column = b.gep(x, [b.add(b.mul(run.index, run_stride), b.mul(step.index, _I64(4)))])
         for row in range(rows):
             value = _splat(b, b.load(at(column, b.mul(x_stride, _I64(row)), ir.FloatType())))
             for half, weight in enumerate(weights):

@@ -122,12 +122,10 @@ class NumbaKernels(Kernels):
 
     def attend(self, qkv: Tensor, heads: int, cache: Tensor, layout: Layout) -> Tensor:
         (rows, _, dim), kv_heads = qkv.shape, len(cache) // 2
-        out, scratch = (
-            self._empty(rows, heads * dim),
-            self._empty(self._threads.count, attention.attention_scratch(dim)),
-        )
+        out = self._empty(rows, heads * dim)
+        scratch = self._empty(self._threads.count, attention.attention_scratch(dim))
         each = max(1, attention.QUERIES // 2 // (heads // kv_heads))
-        paged = (cache, cache[0].nbytes, *layout.tensors[1:], scratch, scratch[0].nbytes)
+        paged: tuple[Tensor | int, ...] = (cache, cache[0].nbytes, *layout.tensors[1:], scratch, scratch[0].nbytes)
         self._call("attend", rows, each, kv_heads, self._tiles, qkv, out, heads, kv_heads, dim, *paged)
         return out
 

@@ -42,15 +42,15 @@ _streams = inner(streams_for)
 
 
 def tiles(
-    kind: int, rows: int, x: int, x_stride: int, taps: int, tap_stride: int, depth: int, panel: int,
-    panel_tap_stride: int, panel_stride: int, start: int, start_stride: int, out: int, out_stride: int, columns: int,
+    kind: int, rows: int, x: int, x_stride: int, runs: int, run_stride: int, depth: int, panel: int,
+    panel_run_stride: int, panel_stride: int, start: int, start_stride: int, out: int, out_stride: int, columns: int,
 ) -> None:  # fmt: skip
     """`tile` for any number of rows."""
     done = 0
     for left in range((rows + TILE_ROWS - 1) // TILE_ROWS, 0, -1):
         count = (rows - done) // left  # even tiles, since a short one cannot fill the processor's pipeline
         tile(
-            kind, count, x + done * x_stride, x_stride, taps, tap_stride, depth, panel, panel_tap_stride, panel_stride,
+            kind, count, x + done * x_stride, x_stride, runs, run_stride, depth, panel, panel_run_stride, panel_stride,
             start + done * start_stride, start_stride, out + done * out_stride, out_stride, columns,
         )  # fmt: skip
         done += count
@@ -174,15 +174,15 @@ def _dot(one: Any, other: Any, count: int) -> Any:
 
 def convolve(
     first: int, last: int, part: int, thread: int, tiles: int, x: int, length: int, offset: int, channels: int,
-    above: int, below: int, weight: int, bias: int, taps: int, dilation: int, outputs: int, out: int, addend: int,
+    above: int, below: int, weight: int, bias: int, kernel: int, dilation: int, outputs: int, out: int, addend: int,
     other_addend: int, scratch: int, scratch_bytes: int,
 ) -> None:  # fmt: skip
-    """out[t] = bias + addends[t] + the sum over taps of f(x[t + offset + tap * dilation]) @ weight[tap].
+    """out[t] = bias + addends[t] + the sum over k < kernel of f(x[t + offset + k * dilation]) @ weight[k].
 
     x is [length, channels] and zero beyond; f multiplies by `above` or `below`, by the sign.
     """
     rows, scratch, line = last - first, scratch + thread * scratch_bytes, 4 * channels
-    reach, gain, slope = rows + (taps - 1) * dilation, from_bits(above), from_bits(below)
+    reach, gain, slope = rows + (kernel - 1) * dilation, from_bits(above), from_bits(below)
     begin = min(reach, max(0, -first - offset))
     end = max(begin, min(reach, length - first - offset))
     source, ready = floats(x + (first + offset + begin) * line), floats(scratch + begin * line)
@@ -196,12 +196,12 @@ def convolve(
     if outputs == 1:  # a tile would be all padding, so this weight lies flat
         for row in range(rows):
             total = floats(bias)[0]
-            for tap in range(taps):
-                total += _dot(floats(scratch + (row + tap * dilation) * line), floats(weight + tap * line), channels)
+            for k in range(kernel):
+                total += _dot(floats(scratch + (row + k * dilation) * line), floats(weight + k * line), channels)
             floats(out + at)[row] = total
     for column in range(0, outputs if outputs > 1 else 0, PANEL):
         call(
-            tiles, FLOAT32, rows, scratch, line, taps, dilation * line, channels, weight + column * taps * line,
+            tiles, FLOAT32, rows, scratch, line, kernel, dilation * line, channels, weight + column * kernel * line,
             PANEL * line, 4 * PANEL, bias + 4 * column, 0, out + at + 4 * column, 4 * outputs, outputs - column,
         )  # fmt: skip
     for each in (addend, other_addend):
