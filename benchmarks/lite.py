@@ -31,7 +31,7 @@ from tests.support import word_error_rate
 
 MAX_TOKENS = 64
 ROUNDS = 2
-LISTENERS = 10
+USERS = 10
 
 
 @contextlib.contextmanager
@@ -168,12 +168,12 @@ class Contest:
         print(f"{'word error rate':22}{rates[0]:.1f}% against {rates[1]:.1f}% (target: within 2 points)")
 
 
-def listeners(client: httpx.Client) -> None:
+def users(client: httpx.Client) -> None:
     long = [question for question in QUESTIONS if "France" not in question]  # so that all play at once
     for _ in range(3):
-        summary = load(client, LISTENERS, 1, long)
+        summary = load(client, USERS, 1, long)
         gaps, late = summary["replies_with_gaps"], summary["first_audio"]["p95"]
-        print(f"{LISTENERS} listeners 1 s apart: {gaps} with gaps, p95 first audio {late:.2f} s (target: 0, and 1.5 s)")
+        print(f"{USERS} users 1 s apart: {gaps} with gaps, p95 first audio {late:.2f} s (target: 0, and 1.5 s)")
 
 
 def memory(client: httpx.Client, processes: list[psutil.Process]) -> None:
@@ -196,7 +196,7 @@ def main() -> None:
         print(f"{'ready':22}{ready:.1f} s")
         processes = [process, *process.children(recursive=True)]
         memory(client, processes)
-        listeners(client)
+        users(client)
         contest = Contest(client, processes)
         contest.thinker()
         if llama:

@@ -148,10 +148,10 @@ def compare(family: str, folder: str, runtime: str, with_weights: bool) -> None:
             rate = crowd(pipeline, TOGETHER, steps, **codec)[0]
             figures = f"{rate:.2f} s of speech a second against {theirs:.2f}: {rate / theirs:.2f}x"
             print(f"  {TOGETHER} at once, {name}: {figures}")
-        listeners = int(all(smooths))
-        while 0 < listeners < 128 and crowd(pipeline, 2 * listeners, steps)[1]:
-            listeners *= 2
-        print(f"  gap-free listeners, by doubling: {listeners}")
+        users = int(all(smooths))
+        while 0 < users < 128 and crowd(pipeline, 2 * users, steps)[1]:
+            users *= 2
+        print(f"  gap-free users, by doubling: {users}")
         if family == Q25:
             exact = listen(pipeline, steps, wait_for_all=True)[3].audio.samples
             error = replies[0].audio.samples - exact

@@ -25,7 +25,13 @@ settings.load_profile("quick")
 
 
 _TINY = ("tests/stages/qwen", "tests/omni/engine", "tests/omni/test_controllers")
-_OWN_PROCESSES = (
+_NO_CLUSTER = (
+    "tests/released",
+    "tests/omni/media",
+    "tests/omni/runtime/test_internals",
+    "tests/omni/runtime/test_queueing",
+    "tests/stages/lite/test_phrases",
+    "tests/stages/lite/test_vocoder",
     "tests/test_notebooks",
     "tests/test_docs.py::test_the_demo",
     "tests/deployments/test_cli.py::test_a_clean",
@@ -37,7 +43,7 @@ def pytest_collection_modifyitems(items):
     """One worker gets all that needs the shared cluster or the real models, and the other much of the rest."""
     for item in items:
         on_ray = "ray" in getattr(getattr(item, "callspec", None), "params", {}).values()
-        tiny = item.nodeid.startswith(_TINY + _OWN_PROCESSES)
+        tiny = item.nodeid.startswith(_TINY + _NO_CLUSTER) and "lite" not in item.fixturenames
         item.add_marker(pytest.mark.xdist_group("tiny" if tiny and not on_ray else "cluster"))
         if tiny and on_ray:
             item.add_marker(pytest.mark.slow)

@@ -59,7 +59,7 @@ def in_place_of(run: Sequence[StageSpec], new: StageSpec | Callable[..., Any], p
             raise ConfigError(f"give a stage, or a function with the parameters {', '.join(run[0].inputs)}")
         outputs = {name: port for name, port in run[-1].outputs.items() if name != TEXT_INFO or inspect.isclass(new)}
         new = stage(name=run[0].name, inputs=run[0].inputs, outputs=outputs, per_chunk=per_chunk)(new)
-    check_parameters(new)
+        check_parameters(new)
     return dataclasses.replace(new, sampling=run[0].sampling) if new.sampling is Sampling and len(run) == 1 else new
 
 

@@ -146,7 +146,6 @@ class Graph:
     def insert(self, new: StageSpec, after: str | StageSpec) -> "Graph":
         """A graph with `new` behind a stage. What both make, the later stages and the caller now get from `new`."""
         before, (spec,) = self[after if isinstance(after, str) else after.name].name, Graph([new]).stages.values()
-        check_parameters(spec)
         stages = [each for old in self.stages.values() for each in [old, spec][: 1 + (old.name == before)]]
         followers = [b for a, b in self._edges if a == before and spec.outputs.keys() & self[b].inputs.keys()]
         edges = [*self._edges, (before, spec.name), *((spec.name, name) for name in followers)]
@@ -159,6 +158,7 @@ class Graph:
     ) -> "Graph":  # fmt: skip
         roles = {role: rename.get(name, name) for role, name in self.roles.items() if name in self.stages}
         graph = Graph(stages, edges, outputs=outputs, voices=() if new.voices else self.voices, roles=roles)
+        check_parameters(new)
         graph.config, brought = self.config, self.signature.inputs
         for name, spec in graph.stages.items():
             for port, kind in spec.inputs.items():

@@ -5,6 +5,7 @@ import queue
 import sys
 import threading
 import time
+import types
 from collections.abc import Sequence
 
 import pytest
@@ -275,7 +276,11 @@ def front(monkeypatch):
 
 
 @pytest.mark.parametrize("stage_is_up", [True, False])
-def test_a_submit_and_a_finish_cost_the_same_among_many(front, stage_is_up):
+def test_a_submit_and_a_finish_cost_the_same_among_many(front, stage_is_up, monkeypatch):
+    still = types.SimpleNamespace(monotonic=lambda: 1000.0, time=time.time)  # or a slow run would have turns to give
+    for module in ("router", "active"):
+        monkeypatch.setattr(f"omni.runtime.front.{module}.time", still)
+
     def work(count):
         made, submits, ends = front(), Lines(), Lines()
         made.router.supervisor.health[THINKER].state = "ready" if stage_is_up else "starting"
