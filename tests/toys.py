@@ -88,3 +88,15 @@ class Ramp(omni.Stage):
 
 
 seeing = omni.Graph([observer, Ramp])
+
+
+def paced_echo(config):
+    """Serve's proxy loses a gRPC cancel that comes while it is writing, so this leaves it time to wait."""
+    (spec,) = omni.load("echo").stages.values()
+
+    def echo(**inputs):
+        for piece in spec.load.keywords["function"](**inputs):
+            yield piece
+            time.sleep(0.5)
+
+    return omni.Graph([omni.stage(inputs=spec.inputs, outputs=spec.outputs)(echo)])

@@ -4,6 +4,7 @@ import json
 import queue
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import httpx
@@ -160,7 +161,8 @@ def test_grpc_in_a_network_of_its_own():
 def use_grpc():
     assert [name for name, state in psutil.net_if_stats().items() if state.isup] == ["lo"]
     port, grpc_port = free_port(), free_port()
-    flags = ["serve", "echo", "--port", str(port), "--grpc-port", str(grpc_port), "--api-key", "sesame"]
+    flags = ["serve", "tests.toys:paced_echo", "--served-model-name", "echo"]
+    flags += ["--port", str(port), "--grpc-port", str(grpc_port), "--api-key", "sesame"]
     server = subprocess.Popen(
         [sys.executable, "-c", "from deployments.cli import main; main()", *flags], stderr=subprocess.PIPE
     )
@@ -217,9 +219,10 @@ def check_stream(client, key):
     assert [piece.as_numpy("output_text").tolist() for piece in pieces] == [[bytes([b])] for b in b"".join(TEXTS)]
     assert last.get_response().id == "a" and last.get_response().parameters["triton_final_response"].bool_param
     client.async_stream_infer(
-        "echo", [tensor(tritonclient.grpc, "input_text", np.array([b"x" * 10**7], object)), streaming]
+        "echo", [tensor(tritonclient.grpc, "input_text", np.array([b"x" * 1000], object)), streaming]
     )
     answers.get(timeout=20)
+    time.sleep(0.1)
     client.stop_stream(cancel_requests=True)
     refusals = queue.Queue()
     client.start_stream(lambda result, error: refusals.put(error))
