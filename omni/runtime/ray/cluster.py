@@ -31,6 +31,9 @@ _CALM = {
     "RAY_worker_niceness": "0",  # by default any other busy process starves the stages
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
 }
+# Serve's handles leave gRPC threads behind. With its fork handlers on, gRPC starts them again in each forked child,
+# and aborts about one child in 400, such as the control store of the next cluster. It reads this at its first channel.
+_NO_FORK_HANDLERS = {"GRPC_ENABLE_FORK_SUPPORT": "0"}
 _EXIT_SECONDS = 3
 _OUTPUT_SECONDS = 0.3  # for the last lines that stages printed to arrive
 
@@ -93,6 +96,7 @@ def connection(address: str | None = None, **head_options: Any) -> Iterator[None
             _teardown.close()  # somebody else has shut Ray down
             with contextlib.ExitStack() as undo:
                 address = address or os.environ.get("RAY_ADDRESS") or "local"
+                undo.enter_context(_environment(_unless_set(_NO_FORK_HANDLERS)))
                 _keep_quiet(undo)
                 undo.enter_context(internals.no_stray_starts())
                 if address == "local":
@@ -130,7 +134,7 @@ def _start(undo: contextlib.ExitStack, head_options: Mapping[str, Any]) -> None:
     undo.callback(_shut_down, roots)
     try:
         with (
-            _environment(private_environment(Path(home)) | {k: os.environ.get(k, v) for k, v in _CALM.items()}),
+            _environment(private_environment(Path(home)) | _unless_set(_CALM)),
             _harmless_folder(),
             _plain_sigterm(),
         ):
@@ -197,6 +201,10 @@ def _use_loopback(undo: contextlib.ExitStack) -> None:
     undo.enter_context(_environment(_LOOPBACK))
     for name in ("cluster_enabled", "uv_hook_enabled"):
         undo.enter_context(internals.replaced(name, False))
+
+
+def _unless_set(values: Mapping[str, str]) -> dict[str, str]:
+    return {name: os.environ.get(name, value) for name, value in values.items()}
 
 
 @contextlib.contextmanager

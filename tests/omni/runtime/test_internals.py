@@ -38,10 +38,10 @@ def test_no_other_file_names_one():
 
 
 @pytest.mark.slow
-def test_after_a_close_rays_auto_init_is_its_own_and_nothing_calls_it():
+def test_after_a_close_rays_auto_init_is_its_own_and_nothing_calls_it_and_forks_are_safe():
     """`ray.init` is replaced by a recorder, so that a failure starts no cluster."""
     script = """
-import time, ray, omni
+import subprocess, time, ray, omni
 from ray import serve
 from ray._private import auto_init_hook
 from deployments.app import build
@@ -56,5 +56,8 @@ for _ in range(2):
         assert handle.generate.remote("2").result().text == "0 1 "
     time.sleep(12)
     assert auto_init_hook.auto_init_ray is own and not starts
+assert not any(subprocess.call(["true"], preexec_fn=lambda: None) for _ in range(200))  # as Ray starts its processes
 """
-    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[3], check=True, timeout=200)
+    command = [sys.executable, "-c", script]
+    ran = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True, timeout=200)
+    assert not ran.returncode and "fork()" not in ran.stderr, ran.stderr
