@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from omni.errors import ConfigError
+from omni.errors import ConfigError, InvalidRequest
 from omni.graph.ports import TEXT_INFO, Port
 from omni.graph.protocol import Stage, StageContext, StageSpec, Task
 from omni.types.events import Usage
@@ -57,8 +57,7 @@ def in_place_of(run: Sequence[StageSpec], new: StageSpec | Callable[..., Any], p
     if not isinstance(new, StageSpec):
         if not callable(new):
             raise ConfigError(f"give a stage, or a function with the parameters {', '.join(run[0].inputs)}")
-        outputs = {name: port for name, port in run[-1].outputs.items() if name != TEXT_INFO or inspect.isclass(new)}
-        new = stage(name=run[0].name, inputs=run[0].inputs, outputs=outputs, per_chunk=per_chunk)(new)
+        new = stage(name=run[0].name, inputs=run[0].inputs, outputs=run[-1].outputs, per_chunk=per_chunk)(new)
         check_parameters(new)
     return dataclasses.replace(new, sampling=run[0].sampling) if new.sampling is Sampling and len(run) == 1 else new
 
@@ -74,6 +73,13 @@ def check_parameters(spec: StageSpec) -> None:
         raise ConfigError(
             f"give a stage, or a function with the parameters {', '.join(spec.inputs)}: {error}"
         ) from None
+
+
+def check_plain_text(stage: str, sampling: Mapping[str, Any]) -> None:
+    """Refuse the settings that need a thinker that tells of its tokens, as the engine's do."""
+    for name, plain in {"logprobs": False, "n": 1, "beam_width": 1}.items():
+        if sampling.get(name, plain) != plain:
+            raise InvalidRequest(f"stage {stage} gives plain text, so it has no {name}; leave that out", name)
 
 
 def _needed_parameters(function: Callable[..., Any]) -> set[str]:
@@ -122,7 +128,10 @@ class _FunctionStage(Stage):
         if isinstance(result, Usage):
             self.usage[task] = result
         elif result is not None:
-            task.emit(**self._named(task, result))
+            values = self._named(task, result)
+            if TEXT_INFO in task.declared and "text" in values and TEXT_INFO not in values:
+                check_plain_text(task.stage, task.sampling)
+            task.emit(**values)
         if task.state is None and task.input_ended and not task.inbox and task.outcome is None:
             task.finish(**vars(self.usage.get(task, Usage())))
 

@@ -1,7 +1,6 @@
 """listener -> thinker -> talker -> codec. Each stage's module is imported only where that stage runs."""
 
 import importlib.util
-import os
 from functools import partial
 
 from omni import Config, ConfigError, Graph, Port, Stage, StageContext, StageSpec, TextSampling
@@ -78,7 +77,7 @@ def build(config: Config) -> Graph:
 
 def _is_checkpoint(model: str) -> bool:
     """A hub id or a folder, and not the name of a family or of a function that builds on this one."""
-    return "/" in model or os.path.isabs(model)
+    return "/" in model
 
 
 def _whisper_parameters(config: dict[str, int]) -> int:

@@ -108,6 +108,12 @@ def test_a_plain_function_as_the_thinker_with_a_filter_under_a_controller():
     with pytest.raises(omni.InvalidRequest, match="gives plain text"):
         run(graph, "Hi", logprobs=True)
 
+    def tell(messages, transcripts):
+        info = {"choice": 0, "tokens": [7], "logprobs": [[(7, b"a", -0.5)]], "prompt_tokens": 1, "cached_tokens": 0}
+        return {"text": "a", "text_info": info}
+
+    assert run(graph.replace("thinker", tell), "Hi", logprobs=True).logprobs[0].logprob == -0.5
+
 
 def test_speech_that_does_not_say_how_far_it_has_read_is_taken_to_read_evenly():
     playback = Playback(text="one two six ten")

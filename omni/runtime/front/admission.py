@@ -7,9 +7,9 @@ from typing import Any
 
 from omni.config import Config
 from omni.errors import InvalidRequest, quote
+from omni.graph.functions import check_plain_text
 from omni.graph.graph import Graph
 from omni.graph.ports import TEXT_INFO
-from omni.graph.protocol import StageSpec
 from omni.graph.route import FRONT, Route
 from omni.graph.settings import effective, merge_sampling, own_sampling, plain_sampling, resolve_voice
 from omni.runtime.messages import Job
@@ -29,8 +29,9 @@ def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, list[Pay
     sampling = merge_sampling(request, graph, config)
     for name in route.stages:
         _check_choices(sampling[name], own_sampling(request, graph).get(name, {}), route.targets(name).keys() - {FRONT})
-    if route.thinker in route.stages:
-        _check_text_info(graph[route.thinker], sampling[route.thinker])
+    thinker = graph[route.thinker] if route.thinker in route.stages else None
+    if thinker and issubclass(thinker.sampling, TextSampling) and TEXT_INFO not in thinker.outputs:
+        check_plain_text(thinker.name, sampling[thinker.name])
     edges = {f"{source}->{target}": (source, target) for source, target in route.edges if FRONT not in (source, target)}
     for name in set(request.taps) - edges.keys():
         raise InvalidRequest(f"this request has no edge {quote(name)}; it has: {', '.join(edges) or 'none'}", "taps")
@@ -89,13 +90,6 @@ def _check_choices(merged: dict[str, Any], own: dict[str, Any], followers: set[s
         raise InvalidRequest(f'{problem}; ask for modalities ["text"], or leave out n', "n")
     if merged.get("beam_width", 1) > 1 and own.get("temperature"):
         raise InvalidRequest("beam search does not sample; leave out temperature or beam_width", "temperature")
-
-
-def _check_text_info(thinker: StageSpec, sampling: dict[str, Any]) -> None:
-    """These need a thinker that tells of its tokens, as the engine's do."""
-    if issubclass(thinker.sampling, TextSampling) and TEXT_INFO not in thinker.outputs:
-        for name in effective(sampling).keys() & {"logprobs", "n", "beam_width"}:
-            raise InvalidRequest(f"stage {thinker.name} gives plain text, so it has no {name}; leave that out", name)
 
 
 def _chat_inputs(request: Request, graph: Graph, config: Config) -> Payload:
