@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 
 class OmniError(Exception):
-    pass
+    retryable = False  # whether the same request may succeed if it is sent again
 
 
 class ConfigError(OmniError):
@@ -29,7 +29,7 @@ class InvalidRequest(OmniError):
 
 
 class Overloaded(OmniError):
-    pass
+    retryable = True
 
 
 class RequestTimeout(OmniError):
@@ -45,7 +45,14 @@ class StageError(OmniError):
 
 
 class StageDied(StageError):
-    pass
+    retryable = True
+
+
+def interrupted(message: str) -> Cancelled:
+    """Cancelled by the server's closing and not by a caller, so that another pipeline may take the request."""
+    error = Cancelled(message)
+    error.retryable = True
+    return error
 
 
 def quote(value: object) -> str:

@@ -71,7 +71,8 @@ class RoutedRequest(ActiveRequest):
         self._spans: list[Span] = []
         self.prefixes: list[int] = []
         self.resumes = 0
-        self.crashes: Counter[str] = Counter()  # of the stages that it was in
+        self.deaths: Counter[str] = Counter()  # of stages that it was in, since it was last cleared
+        self.died_in, self.lasted = "", 0.0  # of the last one: the stage, and the seconds into that attempt
         self.blocked_since: float | None = None  # by a stage with no replica ready
         self.first: dict[str, float] = {}  # output -> seconds to its first event
         self.audio_seconds = 0.0
@@ -80,11 +81,6 @@ class RoutedRequest(ActiveRequest):
         self._journal: Journal = {}
         self._complete_edges: set[tuple[str, str]] = set()
         self._delivered: Counter[Hashable] = Counter()  # by output: samples, characters or pieces
-
-    @property
-    def suspected(self) -> set[str]:
-        """The stages in which it must run alone, to show whether it is what kills them."""
-        return {stage for stage, count in self.crashes.items() if count >= 2}
 
     @property
     def catching_up(self) -> bool:
@@ -98,7 +94,8 @@ class RoutedRequest(ActiveRequest):
         self._unaccepted = set(self.job.route.gates)
         self._summaries: dict[str, dict[str, Any]] = {}
         self._made: Counter[Hashable] = Counter()
-        self._complete_edges, self.heard_at = set(), time.monotonic()
+        self._complete_edges = set()
+        self.attempt_started = self.heard_at = time.monotonic()
         sends = []
         for name, ports in self.job.route.targets(FRONT).items():
             for offset, values in enumerate(self.inputs):

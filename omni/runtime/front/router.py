@@ -20,6 +20,7 @@ from omni.errors import (
     RequestTimeout,
     StageDied,
     StageError,
+    interrupted,
     quote,
 )
 from omni.runtime.front.active import ActiveRequest, RoutedRequest
@@ -27,13 +28,14 @@ from omni.runtime.front.balance import Balancer, prefixes
 from omni.runtime.front.outbox import OutboxLock
 from omni.runtime.front.pacing import Pacer
 from omni.runtime.front.supervisor import Supervisor
+from omni.runtime.front.suspects import Suspects
 from omni.runtime.messages import Abort, AbortEarlier, Address, Chunk, Failed, Finished, Job, Message, Stepped
 from omni.types import payload
 from omni.types.events import Done, StepStats
 from omni.types.request import Request
 
 SWEEP_SECONDS = 0.2
-MAX_RESUMES = 8
+MAX_RESUMES = 16  # a search among 4,096 requests takes 15 deaths
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +77,7 @@ class Router:
         self._active: dict[str, ActiveRequest] = {}  # oldest first
         self._load: Counter[Address] = Counter()  # the requests that each replica has not finished
         self._held: set[Address] = set()  # the replicas that a suspect has to itself, or is waiting to
+        self._suspects = Suspects()
         self._attempts = itertools.count()
         self._balancer = Balancer()
         self._pacer = Pacer()
@@ -123,7 +126,7 @@ class Router:
     def _admit(self, active: ActiveRequest) -> None:
         with self._lock:
             if self._closed.is_set() or (self._draining and not active.nested):
-                raise Cancelled("the pipeline is closed; make a new one")
+                raise interrupted("the pipeline is closed; make a new one")
             if not self.started:
                 raise StageDied("the stages are still starting; try again when /health answers 200")
             if active.id in self._active:
@@ -140,11 +143,11 @@ class Router:
         """
         with self._lock:
             requests = self._routed()
-            self._held = {
-                at for active in requests if active.crashes for at in active.unfinished if at.stage in active.suspected
-            }
+            self._suspects.review(set(requests))
+            lone = [(active, stage) for active in requests if (stage := self._suspects.alone_in(active))]
+            self._held = {at for active, stage in lone for at in active.unfinished if at.stage == stage}
             chunks = []
-            for active in requests:
+            for active in dict.fromkeys([*(active for active, _ in lone), *requests]):
                 if active.attempt < 0 and self._active.get(active.id) is active:
                     chunks += self._start(active)
             self._pace()
@@ -188,20 +191,22 @@ class Router:
         if missing := [stage for stage, replicas in ready.items() if not replicas]:
             self._wait_for(active, max(missing, key=self.supervisor.lost))
             return None
-        active.blocked_since, chosen, alone = None, [], active.suspected
+        active.blocked_since, chosen, alone = None, [], self._suspects.alone_in(active)
+        if self._suspects.must_wait(active):
+            return None
         for stage, replicas in ready.items():
             if not (free := [address for address in replicas if address not in self._held]):
                 return None
-            chosen.append(self._balancer.choose(free, self._load, () if stage in alone else active.prefixes))
-        own = {address for address in chosen if address.stage in alone}
+            chosen.append(self._balancer.choose(free, self._load, () if stage == alone else active.prefixes))
+        own = {address for address in chosen if address.stage == alone}
         self._held |= own
         return None if any(self._load[address] for address in own) else chosen
 
     def _wait_for(self, active: RoutedRequest, stage: str) -> None:
         active.blocked_since = active.blocked_since or time.monotonic()
-        problem = f"request {active.id} needs stage {stage}, which died ({self.supervisor.error(stage)})"
+        problem = f"request {active.id} needs stage {stage}, which is down ({self.supervisor.error(stage)})"
         if self.supervisor.lost(stage):
-            self.fail(active, StageDied(f"{problem} and has used up limits.max_restarts; restart the pipeline"))
+            self.fail(active, StageDied(f"{problem} and is given up (limits.max_restarts); restart the pipeline"))
         elif time.monotonic() - active.blocked_since > (most := self._limits.recovery_timeout):
             self.fail(active, StageDied(f"{problem} and is not back after {most:g} s; try again later"))
 
@@ -245,24 +250,25 @@ class Router:
         with self._lock:
             if self._closed.is_set():
                 return
-            culprit_found = False
-            for active in list(self._active.values()):
-                if not (isinstance(active, RoutedRequest) and active.needs(address)):
+            affected = [active for active in self._routed() if active.needs(address)]
+            inside = [active for active in affected if address in active.unfinished]
+            culprit = self._suspects.died(address.stage, inside)
+            for active in affected:
+                if self._active.get(active.id) is not active:  # a controller's call, which another's failure has ended
                     continue
-                inside, problem = address in active.unfinished, f"stage {address.stage} died during request {active.id}"
-                if inside and address.stage in active.suspected:
-                    culprit_found = True
-                    self.fail(active, StageError(f"{problem} three times, the last with no other in it: {reason}"))
+                problem = f"stage {address.stage} died during request {active.id}"
+                if active is culprit:
+                    self.fail(active, StageError(f"{problem} three times or more, at last alone: {reason}"))
                 elif active.resumes == MAX_RESUMES:
                     self.fail(active, StageDied(f"{problem}, which has been resumed {MAX_RESUMES} times: {reason}"))
                 else:
                     log.warning("%s, which will be resumed", problem)
-                    active.crashes[address.stage] += inside
                     active.resumes += 1
                     self.resumes += 1
                     self._withdraw(active)
             self._balancer.forget(address)
-            self.supervisor.replace(address, reason, culprit_found)
+            failed = any(self._active.get(active.id) is not active for active in inside)
+            self.supervisor.replace(address, reason, busy=bool(inside), failed=failed)
             self._dispatch()
 
     def _restart(self, address: Address) -> None:
@@ -349,4 +355,4 @@ class Router:
             self._closed.set()
             self.supervisor.close()
             for active in list(self._active.values()):
-                self.fail(active, Cancelled("the pipeline was closed"))
+                self.fail(active, interrupted("the pipeline was closed"))

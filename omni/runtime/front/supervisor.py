@@ -4,6 +4,7 @@ import contextlib
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from omni.runtime.messages import Address
 
 STEADY_SECONDS = 60  # a replica that has lived this long has its whole budget of restarts again
 MAX_BACKOFF_SECONDS = 30
+MAX_CULPRITS = 20  # in a row, with no request finished: then it is the stage that is broken
 
 log = logging.getLogger(__name__)
 
@@ -37,14 +39,19 @@ class Supervisor:
         self._budget = budget
         self._restart = restart
         self._changed = changed
-        self._forgiving: set[str] = set()  # stages that have finished a request since one last killed them
+        self._culprits: Counter[str] = Counter()  # by stage
         self._lock = threading.Lock()
         self._closed = threading.Event()
 
     def started(self) -> None:
         for health in self.health.values():
             if not health.deaths:
-                health.state, health.ready_at = "ready", time.monotonic()
+                health.state, health.error, health.ready_at = "ready", None, time.monotonic()
+
+    def mark(self, addresses: Sequence[Address], **fields: object) -> None:
+        with self._lock:
+            for address in addresses:
+                vars(self.health[address]).update(fields)
 
     def ready(self, stage: str) -> list[Address]:
         return [at for at, health in self.health.items() if at.stage == stage and health.state == "ready"]
@@ -58,17 +65,20 @@ class Supervisor:
     def finished(self, address: Address) -> None:
         with self._lock:
             self.health[address].proved = True
-            self._forgiving.add(address.stage)
+            self._culprits[address.stage] = 0
 
-    def replace(self, address: Address, reason: str, culprit_found: bool) -> None:
-        """`culprit_found` if one request was the cause. A stage that is shown to work has its budget again."""
+    def replace(self, address: Address, reason: str, *, busy: bool, failed: bool) -> None:
+        """`busy` if it had requests, one of which may be the cause; `failed` if one of them has been ended for it.
+
+        Such deaths cost no restarts, since the search for a culprit bounds them.
+        """
         health = self.health[address]
         with self._lock:
-            blameless = health.proved or (culprit_found and address.stage in self._forgiving)
-            if blameless or time.monotonic() - health.ready_at > STEADY_SECONDS:
+            self._culprits[address.stage] += failed
+            if self._culprits[address.stage] >= MAX_CULPRITS:
+                health.attempts = self._budget
+            elif busy or health.proved or time.monotonic() - health.ready_at > STEADY_SECONDS:
                 health.attempts = 0
-            if culprit_found:
-                self._forgiving.discard(address.stage)
             health.proved = False
             health.state, health.error, health.given_up = "dead", reason, health.attempts >= self._budget
             health.deaths += 1
@@ -104,20 +114,15 @@ class Supervisor:
         """The stage's replicas count as starting within the block, and as lost if it raises."""
         addresses = [address for address in self.health if address.stage == stage]
 
-        def mark(**fields: object) -> None:
-            with self._lock:
-                for address in addresses:
-                    vars(self.health[address]).update(fields)
-
         if any(self.health[at].state != "ready" and not self.health[at].given_up for at in addresses):
             raise ConfigError(f"stage {stage} is restarting; try again when it is ready")
-        mark(state="starting", given_up=False)
+        self.mark(addresses, state="starting", given_up=False)
         try:
             yield addresses
         except BaseException as error:
-            mark(state="dead", given_up=True, error=str(error))
+            self.mark(addresses, state="dead", given_up=True, error=str(error))
             raise
-        mark(state="ready")
+        self.mark(addresses, state="ready")
 
     def close(self) -> None:
         self._closed.set()

@@ -12,7 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import omni
+from omni.runtime.front import supervisor
 from omni.runtime.front.balance import Balancer, prefixes
+from omni.runtime.front.suspects import Suspects
 from omni.runtime.messages import Address
 from omni.types.events import collect
 from tests import toys
@@ -51,16 +53,67 @@ def test_whichever_stages_die_and_whenever_nothing_is_lost_or_repeated(deaths, r
         assert sum(stage["restarts"] for stage in pipeline.stats()["stages"]) == len(deaths)
 
 
-def test_a_request_that_keeps_killing_a_stage_fails_and_its_mates_do_not():
-    with toy(limits={"max_restarts": 3}) as pipeline:
+@pytest.mark.parametrize(("mates", "culprits"), [(0, 1), (15, 1), (6, 2)])
+def test_a_request_that_keeps_killing_a_stage_fails_and_its_mates_do_not(mates, culprits):
+    with toy(limits={"max_restarts": 1}) as pipeline:
         doom(pipeline, "talker", lambda batch: batch[0].id.startswith("bad"), times=99)
-        for round in range(2):  # and it does not use up the restarts
-            mates = [pipeline.stream("20 0.005") for _ in range(3)]
-            with pytest.raises(omni.StageError, match=f"talker died during request bad{round} three times"):
-                pipeline.generate("20 0.005", id=f"bad{round}")
-            for stream in [*mates, pipeline.stream("20")]:
+        for round in range(2):  # and it uses up no restarts
+            streams = [pipeline.stream("20 0.002") for _ in range(mates)]
+            for name, stream in {n: pipeline.stream("20", id=f"bad{round}{n}") for n in range(culprits)}.items():
+                with pytest.raises(omni.StageError, match=f"talker died during request bad{round}{name} three times"):
+                    list(stream)
+            for stream in streams:
                 assert_counts(list(stream), 20)
-        assert by_name(pipeline.stats())["talker"]["restarts"] == 6 and not pipeline.lost
+        assert_counts(list(pipeline.stream("20")), 20)
+        assert by_name(pipeline.stats())["talker"]["restarts"] <= 2 * culprits * (3 + mates.bit_length())
+
+
+def test_after_two_deaths_the_suspects_go_in_halves_and_new_requests_do_not_wait():
+    """The replies end only when all are running together again, which requests in single file never would."""
+    end = threading.Event()
+
+    @omni.stage(inputs={"n": "any"}, outputs={"number": "any"})
+    def patient(n):
+        while n and not end.wait(0.001):
+            yield
+        yield n
+
+    with omni.Pipeline(omni.Graph([patient]), runtime="local") as pipeline:
+        streams = [pipeline.stream(inputs={"n": n}) for n in range(1, 9)]
+        for restarts in (1, 2):
+            eventually(lambda: pipeline.stats()["stages"][0]["active"] == 8)
+            time.sleep(0.5)
+            doom(pipeline, "patient", at_step(1))
+            eventually(lambda: pipeline.healthy and pipeline.stats()["stages"][0]["restarts"] == restarts)  # noqa: B023
+        eventually(lambda: pipeline.stats()["waiting"] == 4)
+        assert pipeline.generate(inputs={"n": 0}).outputs == {"number": 0} and pipeline.stats()["waiting"] == 4
+        eventually(lambda: pipeline.stats()["stages"][0]["active"] == 8)
+        end.set()
+        assert [collect(list(stream)).outputs["number"] for stream in streams] == list(range(1, 9))
+
+
+@given(st.integers(1, 200), st.sets(st.integers(0, 199), min_size=1, max_size=3))
+def test_halving_finds_each_culprit_and_nobody_else(count, bad):
+    suspects, found, deaths = Suspects(), set(), 0
+    running = [Suspect(number) for number in range(count)]
+    while running:
+        suspects.review(running)
+        lone = [each for each in running if suspects.alone_in(each)]
+        inside = lone or [each for each in running if not suspects.must_wait(each)]
+        if any(each.number in bad for each in inside):
+            deaths += 1
+            inside = list(filter(None, [suspects.died("talker", inside)]))
+            found |= {each.number for each in inside}
+        running = [each for each in running if each not in inside]
+    assert found == bad & set(range(count)) and deaths <= len(found) * (3 + count.bit_length())
+
+
+@dataclasses.dataclass(eq=False)
+class Suspect:
+    number: int
+    deaths: Counter = dataclasses.field(default_factory=Counter)
+    died_in, attempt_started = "", 0
+    attempt = -1
 
 
 def test_a_hung_step_is_noticed():
@@ -193,9 +246,11 @@ def test_a_late_chunk_opens_nothing_in_a_replacement():
 
 
 def test_a_stage_that_dies_on_every_request_is_given_up():
-    with toy(limits={"max_restarts": 3}) as pipeline:
-        doom(pipeline, "talker", lambda batch: True, times=99)
-        for error in (omni.StageError, omni.StageDied):
-            with pytest.raises(error):
+    with toy() as pipeline:
+        doom(pipeline, "talker", lambda batch: True, times=999)
+        for _ in range(supervisor.MAX_CULPRITS):
+            with pytest.raises(omni.StageError, match="three times"):
                 pipeline.generate("3")
+        with pytest.raises(omni.StageDied):
+            pipeline.generate("3")
         assert pipeline.lost
