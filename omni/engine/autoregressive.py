@@ -79,10 +79,14 @@ class AutoregressiveStage(Stage):
         for task in queues.changed_tasks(tasks):
             self._owners[task.state], task.state.priority = task, task.priority
             self.scheduler.update(task.state)
-        batch = [self._owners[sequence] for sequence in self.scheduler.schedule()]
+        # After a failed `schedule` the host offers the tasks one by one, so some may be unknown yet.
+        batch = [self._owners[sequence] for sequence in self.scheduler.schedule() if sequence in self._owners]
+        for sequence in self.scheduler.failed.keys() & self._owners.keys():
+            self._owners[sequence].fail(self.scheduler.failed[sequence])
+        batch = [task for task in batch if task.outcome is None]
         # Those that wait for blocks get them only when the others end.
-        waiting = self.scheduler.most_urgent_waiting
-        pressed = waiting is not None and not self._owners[waiting].can_wait
+        waiting = (first := self.scheduler.most_urgent_waiting) and self._owners.get(first)
+        pressed = waiting and not waiting.can_wait
         return batch if pressed or not all(task.can_wait for task in batch) else []
 
     @torch.inference_mode()

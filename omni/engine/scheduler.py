@@ -81,6 +81,7 @@ class Scheduler:
         self.paused: set[SequenceState] = set()  # the waiting ones that have had a step
         self.running: dict[SequenceState, _Seat] = {}  # in order of admission
         self.pauses = 0
+        self.failed: dict[SequenceState, Exception] = {}  # their `content` raised; for the stage to take out
         self._ranked: Line[SequenceState] = Line()  # the waiting ones again, by priority
         # The running ones that have rows, by priority and then least recently scheduled first. In two lines,
         # since a crowd of prompts that waits for the prefill budget must not hide those that decode.
@@ -114,6 +115,7 @@ class Scheduler:
     def remove(self, sequence: SequenceState) -> None:
         self._leave_lines(sequence)
         self._stale.discard(sequence)
+        self.failed.pop(sequence, None)
         if seat := self.running.pop(sequence, None):
             self._claimed -= seat.claim
             self._release(sequence)
@@ -251,10 +253,14 @@ class Scheduler:
         """A hash of all rows up to the block's end. A strong one, since a collision would mix two users' prompts."""
         keys = sequence.keys
         while self.prefix_cache and len(keys) <= index:
-            content = sequence.content(range(len(keys) * self.block_size, (len(keys) + 1) * self.block_size))
-            if content is None:
+            try:
+                content = sequence.content(range(len(keys) * self.block_size, (len(keys) + 1) * self.block_size))
+                if content is None:
+                    break
+                keys.append(hashlib.sha256((keys[-1] if keys else bytes(32)) + content).digest())
+            except Exception as error:  # here it is known whose fault it is, and the step's choice can go on
+                self.failed[sequence] = error
                 break
-            keys.append(hashlib.sha256((keys[-1] if keys else bytes(32)) + content).digest())
         return keys[index] if index < len(keys) else None
 
     def _release(self, sequence: SequenceState) -> None:

@@ -65,6 +65,7 @@ class Task:
     outcome: dict[str, Any] | BaseException | None = None
     # Tells the host that there is something to send, so that it need not look at every task after a step.
     _notify: Callable[["Task"], object] | None = field(default=None, init=False, repr=False)
+    ended: bool = field(default=False, init=False)  # for a long `prepare` to look at: nobody wants its result
 
     @property
     def can_wait(self) -> bool:
@@ -94,8 +95,10 @@ class Task:
         choices: Sequence[tuple[str, float | None]] = (),
     ) -> None:
         """All but `reason` count only in the thinker. `choices` has each reply's reason and log-probability."""
-        usage = Usage(prompt_tokens, completion_tokens, cached_tokens)
-        self.outcome = {"reason": reason, "usage": usage, "choices": choices}
+        # Converted here, where a value that could not be sent fails this request alone.
+        usage = Usage(int(prompt_tokens), int(completion_tokens), int(cached_tokens))
+        endings = [(str(why), None if score is None else float(score)) for why, score in choices]
+        self.outcome = {"reason": str(reason), "usage": usage, "choices": endings}
         self._touch()
 
     def fail(self, error: BaseException) -> None:

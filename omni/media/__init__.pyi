@@ -1,5 +1,6 @@
 from .decode import decode_audio, refusal
+from .interrupt import while_wanted
 from .pictures import VideoSource, decode_image
 from .sentences import sentence_breaks
 
-__all__ = ["VideoSource", "decode_audio", "decode_image", "refusal", "sentence_breaks"]
+__all__ = ["VideoSource", "decode_audio", "decode_image", "refusal", "sentence_breaks", "while_wanted"]

@@ -12,6 +12,7 @@ import soxr
 from numpy.typing import NDArray
 
 from omni.errors import InvalidRequest
+from omni.media.interrupt import while_wanted
 
 MIN_RATE, MAX_RATE = 1_000, 384_000
 _SLACK_SECONDS = 0.25  # codecs pad and trim their ends
@@ -88,7 +89,7 @@ def _from_file(data: bytes, rate: int, max_seconds: float, what: str) -> NDArray
 def _frames(container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
     """A few packets may be no sound: tags, padding, or the header of a second file joined on."""
     bad = 0
-    for count, packet in enumerate(container.demux(container.streams.audio[0])):
+    for count, packet in enumerate(while_wanted(container.demux(container.streams.audio[0]))):
         try:
             yield from packet.decode()
         except av.InvalidDataError:
@@ -100,7 +101,7 @@ def _measure(data: bytes, max_seconds: float, what: str) -> None:
     """Refuse what is too long by its packets, undecoded. A header may lack the length, or only guess it."""
     seconds = 0.0
     with open_container(data) as container:
-        for packet in container.demux(container.streams.audio[0]):
+        for packet in while_wanted(container.demux(container.streams.audio[0])):
             seconds += (packet.duration or 0) * float(packet.time_base or 0)
             _check_length(seconds - _SLACK_SECONDS, max_seconds, what)
 

@@ -12,6 +12,7 @@ from PIL import Image
 
 from omni.config import Limits
 from omni.media.decode import file_bytes, is_cut_off, open_container, refusal
+from omni.media.interrupt import while_wanted
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # not all of Pillow's: some of those start programs
 MAX_VIDEO_FRAMES = 300_000
@@ -81,7 +82,7 @@ class VideoSource:
             _check_size(stream.height, stream.width, self._limits, self._what)
             self.sound = self._data if container.streams.audio else None
             stamps, end = [], 0.0
-            for packet in container.demux():
+            for packet in while_wanted(container.demux()):
                 stamp = packet.pts if packet.pts is not None else packet.dts
                 end = max(end, ((stamp or 0) + (packet.duration or 0)) * float(packet.time_base or 0))
                 if packet.stream.index == stream.index and packet.size and not packet.is_discard:
@@ -100,12 +101,12 @@ class VideoSource:
     def frames(self, indexes: Sequence[int]) -> Iterator[NDArray[np.uint8]]:
         """Each [height, width, 3], upright. `indexes` must not decrease."""
         if self._pixels is not None:
-            yield from (self._pixels[index] for index in indexes)
+            yield from (self._pixels[index] for index in while_wanted(indexes))
             return
         wanted = list(reversed(indexes))
         with self._stream() as (container, stream):
             frame = None
-            for index, frame in enumerate(container.decode(stream)):
+            for index, frame in enumerate(while_wanted(container.decode(stream))):
                 _check_size(frame.height, frame.width, self._limits, self._what)  # a stream may change its size
                 while wanted and wanted[-1] == index:
                     wanted.pop()

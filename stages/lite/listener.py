@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 
 from omni import InvalidRequest, Payload, Stage, StageContext, Task, quote
 from omni.engine import Weights, choose_kernels
-from omni.media import decode_audio
+from omni.media import decode_audio, while_wanted
 from omni.models import hub
 from stages.lite.sampling import ListenerSampling
 from stages.lite.whisper import Whisper
@@ -80,7 +80,7 @@ class Listener(Stage):
         context = [token for token in typed if token < self.rules.eos_token_id][-_CONTEXT:]  # no timestamps either
         context = [self.tokenizer.convert_tokens_to_ids("<|startofprev|>"), *context] if settings.prompt else []
         clips, allowed = deque[deque[NDArray[np.float32]]](), self.max_seconds
-        for number, source in enumerate(inputs["clips"], 1):
+        for number, source in enumerate(while_wanted(inputs["clips"]), 1):
             samples = decode_audio(source, RATE, allowed, f"audio part {number}")
             allowed -= len(samples) / RATE
             clips.append(deque(windows(samples)))

@@ -44,8 +44,11 @@ class Codec(Stage):
         if not valid or len(state.frames) + len(codes) > MAX_FRAMES:
             shape = f"[up to {MAX_FRAMES} frames, {self.groups}]"
             raise InvalidRequest(f"codes must be {shape}, from 0 to {self.codes - 1}", "inputs")
+        ends = payload.get("text_ends") or [[0, 0]] * len(codes)
+        if len(ends) != len(codes) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in ends):
+            raise InvalidRequest("text_ends must hold a pair for each frame of codes, or be left out", "inputs")
         state.frames += codes.tolist()
-        state.text_ends += payload.get("text_ends") or [[0, 0]] * len(codes)
+        state.text_ends += ends
 
     def ready(self, task: Task) -> bool:
         return task.outcome is None and self.shape(task) is not None

@@ -21,8 +21,10 @@ from omni.engine import (
     Work,
     to_device,
 )
+from stages.qwen import handover
 from stages.qwen.prompt import places
 
+_PLAN = [("rows", 1), ("max_tokens", 0)]  # with the least of each
 MAX_STEPS = 4096  # the reference's limit
 # With no limit of its own, a reply may last this long. Speech takes about 0.3 s a token; numbers take more.
 BASE_SECONDS, SECONDS_PER_TOKEN = 3.0, 0.8
@@ -51,6 +53,9 @@ class Talker(AutoregressiveStage):
     groups: int  # codes in a frame
     codes: int  # valid values of each
     frames_per_second: float
+    text_width: int  # the thinker's
+    opening_rows: int  # that it puts after the thinker's
+    extras: int  # rows
     lost_steps = 0  # the last steps of a limit that yield no frame
     from_highest = False  # see `places`
     penalised: Sequence[int] = ()  # ids that the repetition penalty counts from the start
@@ -90,16 +95,25 @@ class Talker(AutoregressiveStage):
 
     def receive(self, task: Task, payload: Payload) -> None:
         state: Speech = task.state
+        device, dtype = self.decoder.device, self.decoder.dtype
         if "plan" in payload:
-            self._plan(state, **payload["plan"])
+            if state.length:
+                raise handover.refusal("plan must come once")
+            self._plan(state, *(handover.count(f"plan.{key}", payload["plan"].get(key), least) for key, least in _PLAN))
         if "prompt" in payload:
-            moved = {name: to_device(payload["prompt"][name], self.decoder.device) for name in ("is_media", "extras")}
-            state.prompt = payload["prompt"] | moved | {"extras": moved["extras"].to(self.decoder.dtype)}
-            state.content = partial(_content, payload["prompt"])
+            if state.prompt or not state.length:
+                raise handover.refusal("prompt must come once, after its plan")
+            prompt = handover.prompt(payload["prompt"], state.length, self.opening_rows, self.extras, self.text_width)
+            moved = {name: to_device(prompt[name], device) for name in ("is_media", "extras")}
+            state.prompt = prompt | moved | {"extras": moved["extras"].to(dtype)}
+            state.content = partial(_content, prompt)
             self.scheduler.add(state)  # only now, so that a request that waits for the thinker holds no room here
         if "row" in payload:
-            state.text.append(to_device(payload["row"], self.decoder.device).to(self.decoder.dtype))
-            state.chars += payload["chars"]
+            if not (state.prompt and payload.get("chars")):
+                raise handover.refusal("rows must come after its prompt, each with its chars")
+            row = handover.tensor("row", payload["row"], (1, self.text_width), floating=True)
+            state.chars += [handover.count("chars", each) for each in payload["chars"]]
+            state.text.append(to_device(row, device).to(dtype))
 
     def _plan(self, state: Speech, rows: int, max_tokens: int) -> None:
         settings, room = state.settings, self.capacity - rows

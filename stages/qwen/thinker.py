@@ -13,6 +13,7 @@ from torch import Tensor
 
 from omni import MEDIA_INPUTS, InvalidRequest, Payload, StageContext, Task
 from omni.engine import Generation, Inputs, Piece, Release, Thinker, Work, set_up_torch, to_device
+from omni.media import while_wanted
 from stages.qwen.graph import Sources, ThinkerSampling
 from stages.qwen.media import MediaReader, Sight, Sound
 from stages.qwen.prompt import Item, Rules, expand, places
@@ -130,7 +131,7 @@ class OmniThinker(Thinker):
         media: list[Sound | Sight] = []
         heard: list[Sound] = []
         with_sound, cells = task.sampling.get("use_audio_in_video", True), 0
-        for at, kind in enumerate(kinds):
+        for at, kind in enumerate(while_wanted(kinds)):
             number = kinds[:at].count(kind)
             source, what = inputs[MEDIA_INPUTS[kind]][number], f"{kind} part {number + 1}"
             if kind == "audio":

@@ -16,6 +16,7 @@ _DEFAULTS = {"temperature": 0.9, "top_k": 40, "top_p": 0.8, "repetition_penalty"
 class Qwen25Talker(Talker):
     groups = 1
     frames_per_second = 50
+    opening_rows, extras = 2, 3
     from_highest = True
 
     def __init__(self, context: StageContext, sources: Sources) -> None:
@@ -24,6 +25,7 @@ class Qwen25Talker(Talker):
         weights = sources.talker.weights(kernels.device)
         # The head has more ids than the codec's table; the reference can sample one and crash.
         self.codes = sources.codec.own["dit_config"].get("num_embeds", 8193) + 1
+        self.text_width = config.embedding_size
         self.table = weights.take("model.embed_tokens.weight", kernels.dtype)
         self.project = partial(kernels.product, linear=fused(weights, kernels, "thinker_to_talker_proj"))
         head, decoder = weights.take("codec_head.weight"), Decoder(config, weights, kernels)

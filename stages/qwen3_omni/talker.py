@@ -23,6 +23,7 @@ from omni.engine import (
 from omni.models import hub
 from stages.qwen.checkpoint import Checkpoint
 from stages.qwen.talker import Talker
+from stages.qwen3_omni.graph import OPENING_ROWS
 from stages.qwen3_omni.predictor import CodePredictor
 
 _DEFAULTS = {"temperature": 0.9, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.05}  # the reference's
@@ -30,6 +31,7 @@ _DEFAULTS = {"temperature": 0.9, "top_k": 50, "top_p": 1.0, "repetition_penalty"
 
 class Qwen3Talker(Talker):
     frames_per_second = 12.5
+    opening_rows, extras = OPENING_ROWS, 6
     lost_steps = 1  # the reference never completes the frame of its last step
 
     def __init__(self, context: StageContext, checkpoint: Checkpoint) -> None:
@@ -38,6 +40,7 @@ class Qwen3Talker(Talker):
         device, dtype = kernels.device, kernels.dtype
         weights = checkpoint.weights(device)
         self.groups, self.codes = config.num_code_groups, config.code_predictor_config.vocab_size
+        self.text_width = config.thinker_hidden_size
         self.table = weights.take("model.codec_embedding.weight", dtype)
         self.from_text, self.from_hidden = (_projection(weights, kernels, name) for name in ("text", "hidden"))
         self.predictor = CodePredictor(config.code_predictor_config, weights, kernels, context.config.max_batch)

@@ -12,9 +12,9 @@ from stages.qwen.graph import Sources
 from stages.qwen.media import Sight, Sound
 from stages.qwen.prompt import Rules, expand
 from stages.qwen.thinker import Handover, OmniThinker
+from stages.qwen3_omni.graph import OPENING_ROWS
 
 HEADER_TOKENS = 3  # <|im_start|>assistant\n
-OPENING_ROWS = 9  # that the talker adds after the user's turns
 
 
 class Qwen3Thinker(OmniThinker):

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from omni.graph.protocol import StageSpec, Task
@@ -20,7 +19,6 @@ class Entry:
     expected: dict[str, int]  # source -> its next offset; a source leaves when it ends
     sent: dict[str, int] = field(default_factory=dict)  # target -> its next offset
     gathered: list[Payload] = field(default_factory=list)  # input held for `prepare`
-    preparing: Future[Payload] | None = None
     opened: bool = False
     turn: int = 0  # grows with the time of its arrival, and then of its last step
     journal: Journal = field(default_factory=dict)  # of the stages upstream
@@ -66,6 +64,6 @@ class Entry:
         news = []
         for key, values in (self.journal | own).items():
             if (start := self.journal_sent.get((target, key), 0)) < len(values):
-                news.append((key, start, values[start:]))
+                news.append((key, start, [int(value) for value in values[start:]]))
                 self.journal_sent[target, key] = len(values)
         return tuple(news)

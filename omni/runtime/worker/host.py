@@ -8,13 +8,12 @@ import threading
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from omni.errors import InvalidRequest, OmniError, StageError
 from omni.graph.protocol import ORDINARY, Stage, StageContext, StageSpec, Task
 from omni.graph.queues import POLL_SECONDS, TaskQueue
 from omni.graph.route import FRONT
@@ -37,13 +36,14 @@ from omni.runtime.messages import (
     extend_journal,
 )
 from omni.runtime.worker.entry import Entry
+from omni.runtime.worker.faults import FAULTS, describe, explain
+from omni.runtime.worker.preparer import Preparer
 from omni.types.events import StepStats
-from omni.types.payload import Payload, join, size, unpack
+from omni.types.payload import Payload, size, unpack
 
 Send = Callable[[Address, list[Message]], None]  # never blocks, and is done with the messages when it returns
 OnCrash = Callable[["Host", str], object]
 
-PREPARE_THREADS = 8  # enough that a few long files do not hold up a short one
 REMEMBERED_ENDS = 16_384  # a late chunk trails its request's end by one upstream step, far fewer than this
 
 log = logging.getLogger(__name__)
@@ -69,10 +69,13 @@ class Host:
         self._step_timeout = context.config.step_timeout
         self._aborted_up_to = -1
         self._priorities: dict[int, int] = {}  # by attempt, also of requests on their way here
-        self._preparing_since: dict[int, float] = {}  # by thread
         self._busy_since: float | None = None
         self._running = True
-        self._pool = ThreadPoolExecutor(PREPARE_THREADS, f"{spec.name}-prepare")
+        self._preparer = Preparer(
+            spec.name,
+            lambda task, inputs: self._stage.prepare(task, inputs),
+            lambda entry, result: self._inbox.put(partial(self._prepared, entry, result)),
+        )
         loaded: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(context, loaded, on_crash), name=spec.name, daemon=True)
         self._thread.start()
@@ -90,15 +93,18 @@ class Host:
 
     def hang(self) -> str | None:
         """Why the stage counts as hung, if it does."""
-        starts = filter(None, [self._busy_since, *self._preparing_since.copy().values()])
-        if any(time.monotonic() - since > self._step_timeout for since in starts):
-            return f"a step took over {self._step_timeout:g} s; if it may, raise {self._spec.name}.step_timeout"
+        if (since := self._busy_since) and time.monotonic() - since > self._step_timeout:
+            return self._too_slow("a step")
+        if self._preparer.clogged:
+            return "its threads are all in `prepare` for requests that have ended"
         return None
+
+    def _too_slow(self, what: str) -> str:
+        return f"{what} took over {self._step_timeout:g} s; if it may, raise {self._spec.name}.step_timeout"
 
     def stop(self, timeout: float) -> None:
         self._running = False
         self._inbox.put(lambda: None)
-        self._pool.shutdown(wait=False, cancel_futures=True)
         if timeout:
             self._thread.join(timeout)
 
@@ -120,37 +126,65 @@ class Host:
             while self._running:
                 self._busy_since = None
                 self._take_messages(wait=idle)
+                self._preparer.start_some()
                 self._flush()  # an acceptance must not wait for the step
                 idle = not self._advance()
                 self._flush()
             for entry in list(self._entries.values()):
                 self._end(entry)
-        except BaseException as error:  # `schedule` or `stats` raised: no one request is to blame
+        except BaseException as error:  # no one request is to blame
             log.exception("stage %s crashed", self._spec.name)
-            on_crash(self, f"{type(error).__name__}: {error}")
+            on_crash(self, describe(error))
+        finally:
+            for entry in self._entries.values():
+                entry.task.ended = True
+            self._preparer.close()
 
     def _take_messages(self, wait: bool) -> None:
         calls = []
         with suppress(queue.Empty):  # a parked task may become ready with no message
-            calls.append(self._inbox.get(wait, POLL_SECONDS if self._tasks.parked else None))
+            calls.append(self._inbox.get(wait, POLL_SECONDS if self._tasks.parked or self._preparer.running else None))
         self._busy_since = time.monotonic()
         for call in calls + [self._inbox.get() for _ in range(self._inbox.qsize())]:
             call()
+        for entry, since in list(self._preparer.running.items()):
+            if self._busy_since - since > self._step_timeout:
+                entry.task.fail(TimeoutError(self._too_slow("preparing its input")))
+                self._forward(entry)
 
     def _advance(self) -> bool:
         """Run a step if there is one. False if nothing has happened that could make way for another."""
-        batch, before = list(self._stage.schedule(self._tasks) or ()), len(self._entries)
+        before, stepped = len(self._entries), False
+        for batch in self._batches():
+            if batch := [task for task in dict.fromkeys(batch) if task in self._tasks]:
+                started, stepped = time.perf_counter(), True
+                self._step(batch)
+                self._record(batch, time.perf_counter() - started)
+                self._touched += batch
+            self._forward_touched()
+        return stepped or len(self._entries) < before
+
+    def _batches(self) -> Iterator[Sequence[Task]]:
+        """One, unless `schedule` or `ready` raises. Then each task is offered alone, to see whose fault that is."""
+        try:
+            batch = list(self._stage.schedule(self._tasks) or ())
+        except FAULTS:
+            batch = None
         self._tasks.changed.clear()
-        if batch:
-            started = time.perf_counter()
-            self._step(batch)
-            self._record(batch, time.perf_counter() - started)
-        self._touched += batch
+        yield batch if batch is not None else self._stage.schedule([]) or ()  # if even that raises, it is no task's
+        for task in list(self._tasks) if batch is None else ():
+            alone: list[Task] = []
+            try:
+                alone += self._stage.schedule([task]) or () if task in self._tasks else ()
+            except FAULTS as error:
+                task.fail(error)
+            yield alone
+
+    def _forward_touched(self) -> None:
         while self._touched:
             task = self._touched.popleft()
             if (entry := self._entries.get(task.id)) and entry.task is task:
                 self._forward(entry)
-        return bool(batch) or len(self._entries) < before
 
     def _enqueue(self, entry: Entry) -> None:
         """Put an open task in its place, and have the stage look at it again."""
@@ -218,27 +252,12 @@ class Host:
                 return
             entry.gathered.append(payload)
             if not entry.expected:
-                entry.preparing = self._pool.submit(self._prepare, entry, join(entry.gathered))
-                entry.preparing.add_done_callback(lambda _: self._inbox.put(partial(self._prepared, entry)))
-                entry.gathered = []
+                self._preparer.add(entry)
 
-    def _prepare(self, entry: Entry, inputs: Payload) -> Payload:
-        started = time.time()
-        self._preparing_since[threading.get_ident()] = time.monotonic()
-        try:
-            prepared = self._stage.prepare(entry.task, inputs)
-        finally:
-            del self._preparing_since[threading.get_ident()]
-        entry.note("queue", entry.arrived, started)
-        entry.arrived = time.time()
-        entry.note("prepare", started, entry.arrived)
-        return prepared
-
-    def _prepared(self, entry: Entry) -> None:
-        future, entry.preparing = entry.preparing, None
-        if future is not None and self._entries.get(entry.task.id) is entry:
+    def _prepared(self, entry: Entry, result: Future[Payload]) -> None:
+        if self._preparer.take(entry):
             with self._isolated(entry):
-                self._feed(entry, future.result())
+                self._feed(entry, result.result())
 
     def _feed(self, entry: Entry, payload: Payload) -> None:
         first = not entry.opened
@@ -256,7 +275,7 @@ class Host:
     def _isolated(self, entry: Entry) -> Iterator[None]:
         try:
             yield
-        except (Exception, SystemExit) as error:
+        except FAULTS as error:
             entry.task.fail(error)
         self._forward(entry)
 
@@ -265,7 +284,7 @@ class Host:
         self._busy_since, failed = time.monotonic(), False
         try:
             self._stage.step(batch)
-        except (Exception, SystemExit) as error:
+        except FAULTS as error:
             for task in batch:
                 task.emitted, task.outcome = [], error if len(batch) == 1 else None
             failed = True
@@ -300,7 +319,11 @@ class Host:
         task, name, outcome = entry.task, self._spec.name, entry.task.outcome
         if not task.emitted and outcome is None:
             return
-        for address, chunk in entry.take_chunks():
+        try:
+            chunks = list(entry.take_chunks())
+        except FAULTS as error:  # its journal holds something else than integers
+            chunks, outcome = [], error
+        for address, chunk in chunks:
             self._tell(chunk, address)
             self._counts["chunks_sent"] += address.stage != FRONT
             if chunk.payload and (name, address.stage) in entry.job.taps:
@@ -310,25 +333,18 @@ class Host:
             if isinstance(outcome, dict):
                 self._tell(Finished(task.id, entry.attempt, name, outcome | {"spans": entry.spans}))
             else:
-                self._tell(Failed(task.id, entry.attempt, self._explain(task, outcome)))
-
-    def _explain(self, task: Task, error: BaseException) -> OmniError:
-        """An error that any process can unpickle, whatever the stage raised."""
-        if isinstance(error, InvalidRequest):
-            return InvalidRequest(str(error), error.param, error.code)
-        log.error("stage %s failed on request %s", task.stage, task.id, exc_info=error)
-        return StageError(f"stage {task.stage} failed on request {task.id}: {type(error).__name__}: {error}")
+                self._tell(Failed(task.id, entry.attempt, explain(task, outcome)))
 
     def _end(self, entry: Entry) -> None:
         del self._entries[entry.task.id]
         self._tasks.discard(entry.task)
         self._remember_end(entry.task.id, entry.attempt)
-        if entry.preparing:
-            entry.preparing.cancel()
+        entry.task.ended = True
+        self._preparer.discard(entry)
         if entry.opened:
             try:
                 self._stage.drop(entry.task)
-            except Exception:
+            except FAULTS:
                 log.exception("stage %s failed to drop request %s", self._spec.name, entry.task.id)
 
     def _remember_end(self, request_id: str, attempt: int) -> None:
@@ -351,7 +367,10 @@ class Host:
             self._send(address, messages)
 
     def _measure(self) -> dict[str, Any]:
-        own = self._stage.stats()
+        try:
+            own = dict(self._stage.stats())
+        except FAULTS as error:  # it may have met a broken task's state
+            own = {"stats_error": describe(error)}
         queued = own.get("queued", 0) + len(self._entries) - len(self._tasks)
         active = len(self._entries) - queued - own.get("paused", 0)
         return self._fixed | self._counts | self._handoffs | own | {"active": active, "queued": queued}

@@ -1,13 +1,19 @@
+import asyncio
+import contextlib
 import queue
 import threading
+import time
 
+import numpy as np
 import pytest
 import torch
 
 import omni
-from omni.config import StageConfig
+from omni.config import Limits, StageConfig
 from omni.graph.route import FRONT
+from omni.media import VideoSource
 from omni.runtime.messages import Abort, Address, Chunk, Failed, Finished, Job
+from omni.runtime.worker import preparer
 from omni.runtime.worker.host import Host
 from tests.support import eventually
 
@@ -104,16 +110,135 @@ def test_a_slow_prepare_holds_up_no_other_request_and_its_refusal_comes_on_entry
             slow.__enter__()
 
 
-def test_a_stage_whose_loop_breaks_is_dead(runtime):
+def test_a_stage_whose_loop_breaks_with_no_task_is_dead(runtime):
     @omni.stage(inputs={"x": "any"}, outputs={"y": "any"})
     class Muddled(omni.Stage):
-        def ready(self, task):
-            raise KeyError("oops")
+        broken = False
+
+        def schedule(self, tasks):
+            self.broken |= bool(tasks)
+            if self.broken:
+                raise KeyError("oops")
 
     with omni.Pipeline(omni.Graph([Muddled]), runtime=runtime, overrides={"limits.max_restarts": 0}) as pipeline:
         with pytest.raises(omni.StageDied, match="oops"):
             pipeline.generate(inputs={"x": 1})
         eventually(lambda: not pipeline.healthy)
+
+
+class Unprintable(Exception):
+    def __str__(self):
+        raise ValueError
+
+
+@pytest.mark.parametrize("error", [KeyError, SystemExit, asyncio.CancelledError, Unprintable])
+@pytest.mark.parametrize("method", ["prepare", "open", "receive", "ready", "schedule", "step", "drop", "stats"])
+def test_no_exception_from_one_task_ends_the_stage(method, error):
+    gate, bad = threading.Event(), set()
+
+    def trip(name, *tasks):
+        if name == method and any(task.id == "bad" for task in tasks):
+            raise error
+
+    @omni.stage(inputs={"x": "any"}, outputs={"y": "any"})
+    class Touchy(omni.Stage):
+        max_batch = 8
+
+        def prepare(self, task, inputs):
+            return trip("prepare", task) or inputs
+
+        def open(self, task):
+            bad.add(task)
+            trip("open", task)
+
+        def receive(self, task, payload):
+            trip("receive", task) or super().receive(task, payload)
+
+        def ready(self, task):
+            return trip("ready", task) or task.id == "bad" or gate.is_set()
+
+        def schedule(self, tasks):
+            return trip("schedule", *tasks) or super().schedule(tasks)
+
+        def step(self, batch):
+            trip("step", *batch)
+            for task in batch:
+                task.emit(y=task.inbox[0]["x"])
+                task.finish()
+
+        def drop(self, task):
+            trip("drop", task)
+
+        def stats(self):
+            return trip("stats", *bad) or {}
+
+    with omni.Pipeline(omni.Graph([Touchy]), runtime="local") as pipeline:
+        mate = pipeline.stream(inputs={"x": 1}).__enter__()
+        with (
+            contextlib.nullcontext()
+            if method in ("drop", "stats")
+            else pytest.raises(omni.StageError, match=error.__name__)
+        ):
+            pipeline.generate(inputs={"x": 2}, id="bad")
+        gate.set()
+        assert next(mate).value == 1
+        assert (pipeline.stats()["resumes"], pipeline.stats()["stages"][0]["error"]) == (0, None)
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda task: task.journal[0].append(print), lambda task: task.finish(choices=[print])]
+)
+def test_nor_does_what_cannot_be_sent(spoil):
+    @omni.stage(inputs={"x": "any"}, outputs={"y": "any"})
+    def odd(x, task):
+        return x or spoil(task) or 0
+
+    with omni.Pipeline(omni.Graph([odd]), runtime="local") as pipeline:
+        with pytest.raises(omni.StageError, match="TypeError"):
+            pipeline.generate(inputs={"x": 0})
+        assert pipeline.generate(inputs={"x": 1}).outputs == {"y": 1} and not pipeline.stats()["resumes"]
+
+
+def preparing(work, **overrides):
+    @omni.stage(inputs={"x": "any"}, outputs={"y": "any"})
+    class Slow(omni.Stage):
+        def prepare(self, task, inputs):
+            inputs["x"] or work(task)
+            return inputs
+
+        def step(self, batch):
+            batch[0].emit(y=batch[0].inbox[0]["x"])
+            batch[0].finish()
+
+    return omni.Pipeline(omni.Graph([Slow]), runtime="local", overrides=overrides)
+
+
+def test_slow_prepares_fail_alone_and_leave_their_places_to_others():
+    gate = threading.Event()
+    with preparing(lambda task: gate.wait(60), slow={"step_timeout": 0.3}) as pipeline:
+        for stream in [pipeline.stream(inputs={"x": 0}) for _ in range(preparer.AT_ONCE + 1)]:
+            with pytest.raises(omni.StageError, match=r"preparing its input took over 0\.3 s.*slow\.step_timeout"):
+                list(stream)
+        assert pipeline.generate(inputs={"x": 1}).outputs == {"y": 1}
+        assert pipeline.stats()["stages"][0]["error"] is None
+    gate.set()
+
+
+def test_decoding_stops_when_its_request_ends():
+    video = VideoSource({"pixels": np.zeros((1, 2, 2, 3), np.uint8), "fps": 1}, Limits(), "it")
+    stopped = queue.SimpleQueue()
+
+    def decode(task):
+        try:
+            for _ in video.frames([0] * 3000):
+                time.sleep(0.01)
+        except omni.Cancelled:
+            stopped.put(task.ended)
+
+    with preparing(decode) as pipeline:
+        with pytest.raises(omni.RequestTimeout):
+            pipeline.generate(inputs={"x": 0}, timeout=0.1)
+        assert stopped.get(timeout=20)
 
 
 def test_neither_odd_audio_nor_a_failing_clean_up_kills_a_stage():

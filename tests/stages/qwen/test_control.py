@@ -113,3 +113,43 @@ def test_the_talker_alone_on_tapped_states_gives_the_same_codes(pipeline):
         "talker", reply.taps["thinker->talker"], seed=0, sampling={"talker": one.sampling["talker"]}
     )
     assert alone.outputs["codes"].tolist() == reply.outputs["codes"].tolist()
+
+
+def edited(chunks, port, change):
+    return [chunk | {port: change(chunk[port])} if port in chunk else chunk for chunk in chunks]
+
+
+def test_an_edited_tap_may_hold_numpy_and_is_otherwise_refused(pipeline):
+    one = request(CASES["audio"])
+    reply = pipeline.generate(one, taps=["thinker->talker"])
+    chunks, resumes = reply.taps["thinker->talker"], pipeline.stats()["resumes"]
+
+    def codes(chunks):
+        alone = pipeline.run_stage("talker", chunks, seed=0, sampling={"talker": one.sampling["talker"]}, timeout=20)
+        return alone.outputs["codes"].tolist()
+
+    arrays = edited(chunks, "prompt", lambda prompt: {name: value.numpy() for name, value in prompt.items()})
+    assert codes(edited(arrays, "row", lambda row: row.numpy().astype(float))) == codes(chunks)
+    spoiled = [
+        edited(chunks, "prompt", lambda prompt: prompt | {"rows": prompt["rows"].tolist()}),
+        edited(chunks, "prompt", lambda prompt: prompt | {"rows": prompt["rows"] * np.nan}),
+        *(
+            edited(chunks, "prompt", lambda p, k=k: {n: v for n, v in p.items() if n != k})
+            for k in ("positions", "rows")
+        ),
+        *(
+            edited(chunks, "prompt", lambda p, k=k: p | {k: p[k][1:]})
+            for k in ("rows", "is_media", "positions", "extras")
+        ),
+        *(edited(chunks, "plan", lambda plan, rows=rows: plan | {"rows": rows}) for rows in (0, -1, 3, 2.5, "9", None)),
+        edited(chunks, "plan", lambda plan: {}),
+        edited(chunks, "row", lambda row: row[:, 1:]),
+        edited(chunks, "chars", lambda chars: []),
+        edited(chunks, "chars", lambda chars: ["x"]),
+        chunks[::-1],
+        chunks * 2,
+    ]
+    for each in spoiled:
+        with pytest.raises(omni.InvalidRequest, match="the talker's"):
+            codes(each)
+    assert pipeline.stats()["resumes"] == resumes

@@ -1,0 +1,27 @@
+"""What a stage's code may raise, and what the caller is told of it."""
+
+import asyncio
+import logging
+
+from omni.errors import InvalidRequest, OmniError, StageError
+from omni.graph.protocol import Task
+
+# These fail one request. Any other BaseException counts as the stage's death.
+FAULTS = (Exception, SystemExit, KeyboardInterrupt, GeneratorExit, asyncio.CancelledError, BaseExceptionGroup)
+
+log = logging.getLogger(__name__)
+
+
+def describe(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}"
+    except Exception:  # its own `__str__` is broken
+        return type(error).__name__
+
+
+def explain(task: Task, error: BaseException) -> OmniError:
+    """An error that any process can unpickle, whatever the stage raised."""
+    if isinstance(error, InvalidRequest):
+        return InvalidRequest(str(error), error.param and str(error.param), error.code and str(error.code))
+    log.error("stage %s failed on request %s", task.stage, task.id, exc_info=error)
+    return StageError(f"stage {task.stage} failed on request {task.id}: {describe(error)}")
