@@ -43,5 +43,7 @@ async def handle(request: Request, error: Exception) -> Response:
         body = {"error": body["error"]["message"]}
     else:
         body["request_id"] = id_of(request)
-    headers = {"Retry-After": "1"} if status in (429, 503) else getattr(error, "headers", None)
+    headers = getattr(error, "headers", None)
+    if isinstance(error, omni.OmniError):  # OpenAI's clients send any request again after a 5xx, unless told not to
+        headers = {"Retry-After": "1"} if error.retryable else {"x-should-retry": "false"}
     return Response(json.dumps(body), status, headers, "application/json")
