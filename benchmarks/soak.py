@@ -1,6 +1,7 @@
 """Mixed requests while stages are killed, on a tiny Qwen3-Omni with a spare of each stage: python -m benchmarks.soak
 
 Every reply is compared with the one that its seeded request gave alone, before any kill.
+`soak_serve` then does the like over HTTP, on one replica of each stage.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import ray
 from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
 import omni
+from benchmarks import soak_serve
 from benchmarks.qwen import Q3, apart, make
 from omni.runtime.ray import cluster
 from omni.types.events import collect
@@ -198,12 +200,16 @@ def bookkeeping(folder: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=2000)
-    requests = parser.parse_args().requests
+    parser.add_argument("--part", choices=["python", "serve"], help="only one of them")
+    options, passed = parser.parse_args(), True
     with tempfile.TemporaryDirectory() as checkpoint:
         apart(make, Q3, checkpoint, "tiny")
         settings = {f"{name}.replicas": 2 for name in STAGES} | {f"{name}.kv_cache_mb": 16 for name in STAGES[:2]}
-        with cluster.connection(), omni.Pipeline(checkpoint, overrides=settings) as running:
-            passed = soak(running, requests)
-            passed &= pauses(running)
-        bookkeeping(checkpoint)
+        if options.part != "serve":
+            with cluster.connection(), omni.Pipeline(checkpoint, overrides=settings) as running:
+                passed &= soak(running, options.requests)
+                passed &= pauses(running)
+            bookkeeping(checkpoint)
+        if options.part != "python":
+            passed &= soak_serve.soak(checkpoint, options.requests)
     sys.exit(not passed)

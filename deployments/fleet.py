@@ -18,6 +18,11 @@ class Fleet:
         """Whether this pipeline is to stop once its work is done."""
         return False
 
+    @property
+    def delay(self) -> str | None:
+        """What this pipeline is waiting for, before it can start."""
+        return None
+
     def answer(self, question: str, subject: Any = None) -> Any:
         """For this pipeline alone."""
         if question == "stats":

@@ -15,6 +15,7 @@ from ray.exceptions import RayError
 import omni
 from deployments.app import bind, with_key
 from deployments.kserve import grpc
+from deployments.replica import open_to_all
 from omni.errors import quote
 from omni.runtime.ray import cluster, internals
 
@@ -62,8 +63,8 @@ def serving(config: omni.Config, place: Place, ray_address: str | None, warn: Ca
             serve.start(http_options={"host": host, "port": port}, grpc_options=grpc_options)
         if not own_cluster or running:
             undo.callback(_delete, place.name)
-        if host not in ("127.0.0.1", "localhost", "::1") and not config.server.api_key:
-            warn(f"warning: anyone who can reach {host}:{port} can use this server; give it an --api-key.")
+        if warning := open_to_all(host, port, config):
+            warn(f"warning: {warning}; give it an --api-key.")
         try:
             handle = serve.run(bind(config, wait=False), name=place.name, route_prefix=place.route_prefix)
             handle.started.remote().result()

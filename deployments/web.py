@@ -37,7 +37,10 @@ def create_app(pipeline: omni.Pipeline, fleet: Fleet | None = None) -> FastAPI:
     app.add_exception_handler(HTTPException, errors.handle)
     app.add_middleware(Guard, config=server)
     if server.origins:  # outside the guard, since a browser's preflight carries no key
-        app.add_middleware(CORSMiddleware, allow_origins=server.origins, allow_methods=["*"], allow_headers=["*"])
+        told = ["x-should-retry", "retry-after"]
+        app.add_middleware(
+            CORSMiddleware, allow_origins=server.origins, allow_methods=["*"], allow_headers=["*"], expose_headers=told
+        )
     app.add_middleware(RequestIds)
     for prefix, dialect in [("/v1", server.dialect), ("/vllm-omni/v1", "vllm-omni")]:
         app.include_router(_version_one(pipeline, dialect, fleet, sockets), prefix=prefix)
@@ -47,7 +50,8 @@ def create_app(pipeline: omni.Pipeline, fleet: Fleet | None = None) -> FastAPI:
     @app.get("/health")
     async def health() -> Response:
         healthy = pipeline.healthy
-        return JSONResponse({"status": "healthy" if healthy else "unhealthy"}, 200 if healthy else 503)
+        reason = {"reason": fleet.delay} if fleet.delay else {}
+        return JSONResponse({"status": "healthy" if healthy else "unhealthy"} | reason, 200 if healthy else 503)
 
     @app.get("/health/live")
     async def live() -> Response:

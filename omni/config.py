@@ -70,6 +70,7 @@ class ServerConfig(_Strict):
     trim_first_chunk: bool = False
     pipelines: int = Field(1, ge=1, le=1024)
     max_pipelines: int = Field(1, ge=1, le=1024)
+    require_key: bool = False
 
 
 class Limits(_Strict):

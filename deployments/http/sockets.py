@@ -15,6 +15,7 @@ from deployments.http.bodies import parse_json
 from omni.errors import quote
 
 MAX_SECONDS = 8 * 3600  # of one connection
+TURN_SECONDS = 10  # for a client to end its turn, once the server is leaving
 _LOOK_SECONDS = 0.25
 _THREAD_ABOVE = 1 << 16  # bytes; a larger message is parsed off the event loop
 
@@ -41,6 +42,8 @@ class Socket:
         self.leaving: Callable[[], bool] = lambda: False
         self._receiving: asyncio.Future[Any] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
+        self._leaving_since: float | None = None
+        self._last_tasks: set[asyncio.Task[None]] | None = None  # those that ran when the client's time was up
 
     async def run(self) -> None:
         raise NotImplementedError
@@ -65,7 +68,7 @@ class Socket:
         seconds = seconds or self.idle_seconds
         quiet_since = time.monotonic()
         while True:
-            if self.leaving() and not self.in_turn:
+            if self._must_leave():
                 raise Closed(1012, "the server is restarting; connect again")
             if self._tasks:
                 quiet_since = time.monotonic()
@@ -77,10 +80,20 @@ class Socket:
             message, self._receiving, quiet_since = self._receiving.result(), None, time.monotonic()
             if message["type"] == "websocket.disconnect":
                 raise Closed
+            if self._last_tasks is not None:  # more text or turns could keep those tasks going for ever
+                continue
             try:
                 return await self._parse(message.get("bytes") or (message.get("text") or "").encode())
             except omni.InvalidRequest as error:
                 await self.report(error)
+
+    def _must_leave(self) -> bool:
+        if not self.leaving():
+            return False
+        self._leaving_since = self._leaving_since or time.monotonic()
+        if self._last_tasks is None and time.monotonic() - self._leaving_since > TURN_SECONDS:
+            self._last_tasks = set(self._tasks)
+        return not self.in_turn or (self._last_tasks is not None and not self._last_tasks & self._tasks)
 
     async def _parse(self, data: bytes) -> dict[str, Any]:
         if len(data) > self.max_message_bytes:

@@ -12,6 +12,10 @@ from omni.errors import ConfigError
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
+# What each (model, revision) first resolved to. It is handed to replicas and actors, whose caches may hold another.
+Commits = dict[tuple[str, str | None], str]
+commits: Commits = {}
+
 
 def fetch_file(model: str, name: str, revision: str | None = None) -> Path:
     if _is_folder(model):
@@ -21,8 +25,11 @@ def fetch_file(model: str, name: str, revision: str | None = None) -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     with _explained(f"{model} ({name})"):
-        cached = try_to_load_from_cache(model, name, revision=revision)
-        return Path(cached if isinstance(cached, str) else hf_hub_download(model, name, revision=revision))
+        commit = commits.get((model, revision), revision)
+        cached = try_to_load_from_cache(model, name, revision=commit)
+        path = Path(cached if isinstance(cached, str) else hf_hub_download(model, name, revision=commit))
+    commits[model, revision] = path.parents[name.count("/")].name  # the cache names a snapshot by its commit
+    return path
 
 
 def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
@@ -36,7 +43,7 @@ def fetch_checkpoint(model: str, revision: str | None = None, prefix: str = "", 
         from huggingface_hub import snapshot_download
 
         with _explained(model):
-            download = partial(snapshot_download, model, revision=revision, ignore_patterns="*/*")
+            download = partial(snapshot_download, model, revision=commits[model, revision], ignore_patterns="*/*")
             folder = Path(str(download(allow_patterns=_SMALL_FILES)))
             download(allow_patterns=[path.name for path in weight_files(folder, prefix)])
     if not _is_complete(folder, prefix):

@@ -20,7 +20,7 @@ def load(model: str | os.PathLike[str] = "lite", overrides: Mapping[str, Any] | 
     """
     if isinstance(overrides, Config):  # it may name stages that the function has yet to add
         config = load_config(model, overrides.model_dump(exclude_unset=True, exclude={"model"}))
-        graph = _make(config)
+        graph = make_graph(config)
     else:
         graph = build_graph(config := load_config(model, overrides))
     graph = copy.copy(graph)
@@ -31,7 +31,7 @@ def load(model: str | os.PathLike[str] = "lite", overrides: Mapping[str, Any] | 
 
 
 def build_graph(config: Config) -> Graph:
-    graph = _make(config)
+    graph = make_graph(config)
     check_config(graph, settle(config, graph))
     return graph
 
@@ -51,7 +51,7 @@ def settle(config: Config, graph: Graph) -> Config:
     return merged(loaded, config)
 
 
-def _make(config: Config) -> Graph:
+def make_graph(config: Config) -> Graph:
     found = _find(config.model)
     graph = found(config) if _takes_one_argument(found) else found
     if not isinstance(graph, Graph):

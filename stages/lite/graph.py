@@ -29,6 +29,7 @@ def build(config: Config) -> Graph:
     if listener_config.get("model_type") != "whisper":
         raise ConfigError(f"the listener must be a Whisper model, and {listener[0]} is not")
     speakers = voices.configured(config)
+    next(iter(speakers.values())).settings()  # resolves the voices' revision once, for the talker and the codec
     stages = [
         StageSpec(
             name="listener",

@@ -22,8 +22,10 @@ class Voice:
 
     def fetch(self) -> tuple[Path, dict[str, Any]]:
         """The ONNX file and its settings."""
-        settings = hub.fetch_file(self.repository, f"{self.file}.json", self.revision)
-        return hub.fetch_file(self.repository, self.file, self.revision), json.loads(settings.read_bytes())
+        return hub.fetch_file(self.repository, self.file, self.revision), self.settings()
+
+    def settings(self) -> dict[str, Any]:
+        return dict(json.loads(hub.fetch_file(self.repository, f"{self.file}.json", self.revision).read_bytes()))
 
 
 def configured(config: Config) -> dict[str, Voice]:

@@ -1,9 +1,11 @@
 """One stage in a Ray actor."""
 
 import copy
+import logging
 import os
 import sys
 import threading
+import time
 from collections import deque
 from typing import Any
 
@@ -15,6 +17,7 @@ from omni.errors import ConfigError
 from omni.graph.ports import TEXT_INFO
 from omni.graph.protocol import StageContext
 from omni.graph.route import FRONT
+from omni.models import hub
 from omni.models.threads import thread_count, wait_passively
 from omni.runtime.collector import starting_up
 from omni.runtime.local import start_error
@@ -23,17 +26,23 @@ from omni.runtime.ray import cluster
 from omni.runtime.worker.host import Host
 
 HEARTBEAT_SECONDS = 0.8
+OWNER_SILENT_SECONDS = 30
 # A trip to the client costs about a third of a small model's decode step, so after a reply's
 # first words, text waits this long for company. Nothing else waits.
 GATHER_SECONDS = 0.1
+
+log = logging.getLogger(__name__)
 
 
 @ray.remote(concurrency_groups={"poll": 1}, enable_task_events=False)  # type: ignore[call-overload]
 class StageActor:
     """Not async and not threaded, so calls from one sender keep their order. Steps run on the host's thread."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, owner: Any = None) -> None:
+        """`owner` is the Serve replica that polls this stage, if one does."""
         self._name = name
+        self._owner = owner
+        self._unpolled = 0  # seconds
         self._outbox: deque[Message] = deque()
         self._filled, self._urgent = threading.Event(), threading.Event()
         self._crash: str | None = None
@@ -45,6 +54,7 @@ class StageActor:
         self,
         spec: bytes,
         path: list[str],
+        commits: hub.Commits,
         config: StageConfig,
         cores: float,
         gpu_share: float,
@@ -55,6 +65,7 @@ class StageActor:
         threads = thread_count(config, cores)
         os.environ["OMP_NUM_THREADS"] = str(threads)  # Ray sets it to 1 for an actor that reserves no cores
         sys.path += [folder for folder in path if folder not in sys.path]
+        hub.commits.update(commits)
         try:
             context = StageContext(self._name, config, threads, gpu_share)
             with starting_up():
@@ -73,6 +84,17 @@ class StageActor:
 
     def meet(self, peers: dict[Address, Any]) -> None:
         self._peers = peers
+        if owner := self._owner:
+            self._owner = None
+            threading.Thread(target=self._watch, args=(owner,), name="omni-watch-owner", daemon=True).start()
+
+    def _watch(self, owner: Any) -> None:
+        """Serve would give a frozen replica all of its time to drain, with its clients unanswered and its GPUs held."""
+        while self._unpolled < OWNER_SILENT_SECONDS:  # counted and not clocked, in case the whole machine sleeps
+            time.sleep(1)
+            self._unpolled += 1
+        log.error("the Serve replica has been silent for %d s, so stage %s ends it", self._unpolled, self._name)
+        ray.kill(owner)
 
     def deliver(self, messages: list[Message]) -> None:
         self._host.deliver(messages)
@@ -80,6 +102,7 @@ class StageActor:
     @ray.method(concurrency_group="poll")
     def poll(self, wait: bool = True) -> tuple[list[Message], dict[str, Any], str | None]:
         """What is waiting for the front, the statistics, and why the stage crashed if it did. Also the heartbeat."""
+        self._unpolled = 0
         if wait:
             self._urgent.wait(GATHER_SECONDS)
             self._filled.wait(HEARTBEAT_SECONDS)

@@ -6,32 +6,31 @@ import os
 import sys
 import threading
 import time
-from collections import Counter
 from typing import Any
 
 import ray
 from ray import cloudpickle
 from ray.exceptions import GetTimeoutError, RayError
-from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from omni.config import Config
 from omni.errors import ConfigError
 from omni.graph import families
 from omni.graph.graph import Graph
+from omni.models import hub
 from omni.runtime import placement
 from omni.runtime.front.router import Router
 from omni.runtime.local import IDLE, start_error
 from omni.runtime.messages import Address, Message
 from omni.runtime.ray import cluster
 from omni.runtime.ray.actor import StageActor
+from omni.runtime.ray.reservation import Owner, Reservation
 
 SILENT_SECONDS = 10  # a stage that sends no heartbeat for this long counts as dead
 _NOT_STARTED = IDLE | {"pid": None, "node": None, "steps": 0}
 
 
 class RayRuntime:
-    def __init__(self, graph: Graph, config: Config, address: str | None) -> None:
+    def __init__(self, graph: Graph, config: Config, address: str | None, owner: Owner | None = None) -> None:
         self._graph = graph
         self._config = config
         self._actors: dict[Address, Any] = {}
@@ -40,7 +39,8 @@ class RayRuntime:
         self._pollers: dict[Address, threading.Thread] = {}
         self._restarting: set[threading.Thread] = set()
         self._lock = threading.Lock()
-        self._group: PlacementGroup | None = None
+        self._reservation = Reservation(graph, config, owner)
+        self._owner = owner.actor if owner else None
         self._closed = False
         self._connection = contextlib.ExitStack()
         self._connection.enter_context(cluster.connection(address))
@@ -49,8 +49,7 @@ class RayRuntime:
 
     def start(self, router: Router) -> None:
         self._router = router
-        self._slots = placement.plan(self._graph, self._config, _usable_gpus())
-        self._options = self._reserve(self._slots)
+        self._reservation.make()
         self._await_loading({self._load(address): address.stage for address in self.addresses})
         self._enlist(self.addresses)
 
@@ -83,9 +82,10 @@ class RayRuntime:
         with self._lock:
             if self._closed or not ray.is_initialized():
                 raise ConfigError("the pipeline is closed")
-            actor = self._loading[address] = StageActor.options(num_cpus=0, **self._options[address]).remote(name)  # type: ignore[attr-defined]
+            placed = StageActor.options(num_cpus=0, **self._reservation.options[address])  # type: ignore[attr-defined]
+            actor = self._loading[address] = placed.remote(name, self._owner)
         settings, cores = self._config.stage(name), self._graph.stages[name].cores
-        return actor.load.remote(spec, path, settings, cores, self._slots[address].share)
+        return actor.load.remote(spec, path, dict(hub.commits), settings, cores, self._reservation.slots[address].share)
 
     def _enlist(self, addresses: list[Address]) -> None:
         """Every living stage knows the new actors before any request can be sent their way."""
@@ -98,34 +98,6 @@ class RayRuntime:
         for address in addresses:
             self._pollers[address] = threading.Thread(target=self._poll, args=(address,), name="omni-poll", daemon=True)
             self._pollers[address].start()
-
-    def _reserve(self, slots: dict[Address, placement.Slot]) -> dict[Address, dict[str, Any]]:
-        """Each actor's options. One bundle per GPU keeps the stages that share it together."""
-        # Not soft, since Ray then puts some actors that need no resources on other nodes.
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        options: dict[Address, dict[str, Any]] = {}
-        groups: dict[object, list[Address]] = {}
-        needs: dict[Address, dict[str, float]] = {}
-        for address, slot in slots.items():
-            settings = self._config.stage(address.stage)
-            need = dict(settings.resources)
-            if settings.accelerator_type:
-                need[f"accelerator_type:{settings.accelerator_type}"] = 0.001
-            options[address] = {"resources": need, "num_gpus": slot.share, "scheduling_strategy": here}
-            needs[address] = need | ({"GPU": slot.share} if slot.share else {})
-            if needs[address]:
-                groups.setdefault(address if slot.gpu is None else slot.gpu, []).append(address)
-        if not groups:
-            return options
-
-        bundles = [_total([needs[address] for address in group]) for group in groups.values()]
-        self._group = placement_group(bundles, strategy="PACK")
-        if not self._group.wait(self._config.limits.placement_timeout):
-            raise ConfigError(_shortage(needs, self._config.limits.placement_timeout))
-        for index, group in enumerate(groups.values()):
-            for address in group:
-                options[address]["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self._group, index)
-        return options
 
     def _await_loading(self, loading: dict[Any, str]) -> None:
         timeout = self._config.limits.start_timeout
@@ -187,39 +159,7 @@ class RayRuntime:
         with self._connection:
             for actor in actors:
                 self._kill(actor)
-            if self._group is not None and ray.is_initialized():
-                remove_placement_group(self._group)
+            self._reservation.close()
             # A call to Ray from one of these after the connection has gone would start a new cluster.
             for thread in {*self._pollers.values(), *self._restarting} - {threading.current_thread()}:
                 thread.join(2)
-
-
-def _usable_gpus() -> int:
-    """The free GPUs. If the cluster's are all taken, plan for one and say so, rather than crawl on the CPU."""
-    if not ray.cluster_resources().get("GPU"):
-        return 0
-    return max(1, int(ray.available_resources().get("GPU", 0) + 1e-6))
-
-
-def _total(needs: list[dict[str, float]]) -> dict[str, float]:
-    total: Counter[str] = Counter()
-    for need in needs:
-        total.update(need)
-    return {name: round(amount, 4) for name, amount in total.items()}
-
-
-def _shortage(needs: dict[Address, dict[str, float]], waited: float) -> str:
-    free, present = ray.available_resources(), ray.cluster_resources()
-    wanted = _total(list(needs.values()))
-    short = [name for name, amount in wanted.items() if amount > free.get(name, 0)]
-    lines = []
-    for name in short or wanted:
-        users = ", ".join(f"{address.stage} {need[name]:g}" for address, need in needs.items() if name in need)
-        lines.append(
-            f"{name}: {wanted[name]:g} needed ({users}), {free.get(name, 0):g} free of {present.get(name, 0):g}"
-        )
-    problem = "lacks resources" if short else "has the resources, but not together on one node or device"
-    return (
-        f"after {waited:g} s the cluster {problem}. {'; '.join(lines)}. "
-        "Free or add them, lower the stages' num_gpus or resources, or raise limits.placement_timeout"
-    )

@@ -18,6 +18,7 @@ NAMES = {
     "reports_workers": "ray._private.worker:_worker_logs_enabled",
     "print_output": "ray._private.worker:print_to_stdstream",
     "actors": "ray._private.worker:global_worker.actors",
+    "autoscaler_limits": "ray._private.state:state.get_max_resources_from_cluster_config",
     "serve_client": "ray.serve.context:_get_global_client",
     "set_serve_client": "ray.serve.context:_set_global_client",
     "serve_loop": "ray.serve._private.router:SingletonThreadRouter._asyncio_loop",
@@ -25,6 +26,7 @@ NAMES = {
 }
 REPLICA_ATTRIBUTES = ("_replica_impl", "_shutting_down")  # from a Serve replica's actor; they exist only inside one
 METRICS_PORT_OPTION = "_metrics_export_port"  # of ray.init
+PREFERRED_NODE_OPTION = "_soft_target_node_id"  # of placement_group
 NO_WAIT_OPTION = "_blocking"  # of serve.delete
 _STOP_SECONDS = 2
 
@@ -97,6 +99,11 @@ def printing_output(show: Callable[[str, list[str], bool], None]) -> contextlib.
 def running_serve() -> Any:
     """The client of the Serve that runs on this cluster, or None."""
     return get("serve_client")(raise_if_no_controller_running=False)
+
+
+def autoscaler_limits() -> dict[str, float]:
+    """The most of each resource that the cluster may grow to. Empty if it has no autoscaler."""
+    return dict(get("autoscaler_limits")() or {})
 
 
 def replica_is_leaving() -> bool:

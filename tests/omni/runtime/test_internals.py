@@ -27,6 +27,7 @@ def test_each_is_still_there(name):
 def test_so_are_those_that_cannot_be_looked_up():
     sources = {f"self.{name}": replica for name in internals.REPLICA_ATTRIBUTES}
     sources |= {internals.METRICS_PORT_OPTION: ray.init, internals.NO_WAIT_OPTION: serve.delete}
+    sources[internals.PREFERRED_NODE_OPTION] = ray.util.placement_group
     for name, source in sources.items():
         assert re.search(rf"\b{name}\b", inspect.getsource(source)), f"{name} {ADVICE}"
 

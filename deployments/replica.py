@@ -1,0 +1,199 @@
+"""One replica of the Serve application: a whole pipeline, with its routes and its handle's methods."""
+
+import asyncio
+import ipaddress
+import logging
+import threading
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import ray
+from fastapi import FastAPI
+from ray import serve
+from ray.serve.exceptions import RayServeException
+
+import omni
+from deployments.fleet import Fleet
+from deployments.kserve.grpc import Service
+from deployments.kserve.model import Model
+from deployments.web import create_app
+from omni.config import ServerConfig
+from omni.graph import families
+from omni.graph.graph import Signature
+from omni.models import hub
+from omni.runtime.front.router import Runtime
+from omni.runtime.ray import internals
+from omni.runtime.ray.distributed import RayRuntime
+from omni.runtime.ray.reservation import Owner
+from omni.types.request import RequestLike
+
+WAITING = "waiting for the previous pipeline to finish its replies and free its GPUs and resources"
+_ASK_SECONDS = 2
+
+log = logging.getLogger("ray.serve")
+
+
+def surges(config: omni.Config) -> bool:
+    """Whether a redeploy starts the new pipeline first. Of several, one stops first, and the others serve meanwhile."""
+    return config.server.pipelines == 1
+
+
+def open_to_all(host: str | None, port: int, config: omni.Config) -> str | None:
+    """A warning, if the server listens beyond loopback with no key."""
+    try:
+        private = host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        private = False
+    return None if private or config.server.api_key else f"anyone who can reach {host}:{port} can use this server"
+
+
+class _StartingPipeline(omni.Pipeline):
+    """Starts in the background. `answering` is set when Serve should count the replica as running."""
+
+    def _make_runtime(self, kind: str, ray_address: str | None) -> Runtime:
+        self._context = serve.get_replica_context()
+        actor = ray.get_runtime_context().current_actor
+        owner = Owner(self._context.replica_id.unique_id, actor, self._outgoing, self._on_waiting)
+        return RayRuntime(self.graph, self.config, ray_address, owner)
+
+    def _start(self) -> None:
+        self.answering = threading.Event()
+        self.waiting = False
+        self.started = ThreadPoolExecutor(1).submit(self._start_stages)
+        self.started.add_done_callback(lambda _: self.answering.set())
+
+    def _start_stages(self) -> None:
+        try:
+            super()._start()
+        except Exception as error:
+            self._router.supervisor.mark(self._runtime.addresses, state="dead", given_up=True, error=str(error))
+            raise
+        finally:
+            self.waiting = False
+
+    def _outgoing(self) -> list[str]:
+        application = internals.running_serve().get_serve_details()["applications"].get(self._context.app_name, {})
+        deployment = application.get("deployments", {}).get(self._context.deployment, {})
+        return [
+            each["replica_id"]
+            for each in deployment.get("replicas", ())
+            if each["state"] == "STOPPING" or (surges(self.config) and each["version"] != deployment["target_version"])
+        ]
+
+    def _on_waiting(self) -> None:
+        """Serve stops the old replica only once this one runs. So it runs, and its requests wait for the stages."""
+        if not self.waiting:
+            log.warning(WAITING)
+            self.waiting = self._router.started = True
+            self._router.supervisor.mark(self._runtime.addresses, error=WAITING)
+        if surges(self.config):
+            self.answering.set()
+
+
+class _ServeFleet(Fleet):
+    _pipeline: _StartingPipeline
+
+    def __init__(self, pipeline: _StartingPipeline) -> None:
+        super().__init__(pipeline)
+        context = serve.get_replica_context()
+        self._handle = serve.get_deployment_handle(context.deployment, context.app_name)
+
+    @property
+    def leaving(self) -> bool:
+        """Serve tells a replica only when its last request has ended, which an open socket never does."""
+        return internals.replica_is_leaving()
+
+    @property
+    def delay(self) -> str | None:
+        return WAITING if self._pipeline.waiting else None
+
+    async def _ask_all(self, question: str, subject: Any = None) -> list[Any]:
+        try:
+            async with asyncio.timeout(_ASK_SECONDS):
+                answers = await self._handle.broadcast("answer", question, subject).results_async(
+                    return_exceptions=True
+                )
+        except (TimeoutError, RayServeException):
+            return []
+        return [answer for answer in answers if not isinstance(answer, BaseException)]
+
+
+class Replica(Service):
+    def __init__(
+        self,
+        config: omni.Config,
+        wait: bool,
+        graph: omni.Graph | None,
+        folders: list[str],
+        commits: hub.Commits | None = None,
+    ) -> None:
+        families.search_in(folders)
+        hub.commits.update(commits or {})
+        http = internals.running_serve().http_config
+        if warning := open_to_all(http.host, http.port, config):
+            log.warning("%s; set server.api_key, or OMNI_API_KEY on the cluster", warning)
+        settings = config.model_dump(exclude_unset=True)
+        self._pipeline = _StartingPipeline(graph, overrides=settings) if graph else _StartingPipeline(config)
+        self._model = Model(self._pipeline)
+        self._fleet = _ServeFleet(self._pipeline)
+        if wait:
+            self._pipeline.answering.wait()
+            if self._pipeline.started.done():
+                self._pipeline.started.result()
+
+    async def started(self) -> None:
+        await asyncio.wrap_future(self._pipeline.started)
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return create_app(self._pipeline, self._fleet)
+
+    async def generate(self, request: RequestLike = None, **fields: Any) -> omni.Reply:
+        return await self._pipeline.agenerate(request, **fields)
+
+    async def stream(self, request: RequestLike = None, **fields: Any) -> AsyncIterator[omni.Event]:
+        async with self._pipeline.astream(request, **fields) as events:
+            async for event in events:
+                yield event
+
+    async def relay(self, request: RequestLike) -> AsyncIterator[omni.Event | omni.Usage | None]:
+        """`stream` for omni.connect: None comes first, when the prompt is accepted, and the usage when it changes."""
+        async with self._pipeline.astream(request) as events:
+            yield None
+            usage = omni.Usage()
+            async for event in events:
+                if events.usage != usage:
+                    yield (usage := events.usage)
+                yield event
+
+    async def events(self, request: RequestLike) -> list[omni.Event]:
+        """`stream` for omni.connect, all at once."""
+        async with self._pipeline.astream(request) as events:
+            return [event async for event in events]
+
+    async def cancel(self, request_id: str) -> bool:
+        return await self._fleet.cancel(request_id)
+
+    async def config(self) -> omni.Config:
+        return self._pipeline.config.model_copy(update={"server": ServerConfig()})  # without the key
+
+    async def signature(self) -> Signature:
+        return self._pipeline.signature()
+
+    async def stats(self) -> dict[str, Any]:
+        return await self._fleet.stats()
+
+    async def answer(self, question: str, subject: Any) -> Any:
+        """For the other replicas."""
+        return self._fleet.answer(question, subject)
+
+    async def check_health(self) -> None:
+        """Fails only when the pipeline cannot mend itself, since Serve then replaces the healthy stages too."""
+        if self._pipeline.started.done():
+            self._pipeline.started.result()
+        if reason := self._pipeline.lost:
+            raise omni.StageDied(reason)
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_pipeline"):
+            await asyncio.to_thread(self._pipeline.close)

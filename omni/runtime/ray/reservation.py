@@ -1,0 +1,152 @@
+"""The room that a pipeline's actors have on a cluster: GPUs and resources as placement groups, and memory."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+from omni.config import Config
+from omni.errors import ConfigError
+from omni.graph.graph import Graph
+from omni.runtime import placement
+from omni.runtime.messages import Address
+from omni.runtime.ray import internals
+
+PROCESS_BYTES = 400e6  # of a stage with a model, beside its weights and cache
+Resources = Mapping[str, float]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Owner:
+    """The Serve replica that a pipeline runs in."""
+
+    name: str  # its placement group takes it
+    actor: Any
+    outgoing: Callable[[], Collection[str]]  # the names of the replicas that it replaces
+    on_waiting: Callable[[], object]  # called when it can start only after those have stopped
+
+
+class Reservation:
+    def __init__(self, graph: Graph, config: Config, owner: Owner | None) -> None:
+        self._graph, self._config, self._owner = graph, config, owner
+        self._groups: list[PlacementGroup] = []
+        self._closed = False
+
+    def make(self) -> None:
+        """Sets `slots`, and each actor's `options`. One bundle per GPU keeps the stages that share it together."""
+        self.slots = placement.plan(self._graph, self._config, self._usable_gpus())
+        self.options: dict[Address, dict[str, Any]] = {}
+        groups: dict[object, list[Address]] = {}
+        needs: dict[Address, Resources] = {}
+        for address, slot in self.slots.items():
+            settings = self._config.stage(address.stage)
+            need = dict(settings.resources)
+            if settings.accelerator_type:
+                need[f"accelerator_type:{settings.accelerator_type}"] = 0.001
+            self.options[address] = {"resources": need, "num_gpus": slot.share}
+            needs[address] = need | ({"GPU": slot.share} if slot.share else {})
+            if needs[address]:
+                groups.setdefault(address if slot.gpu is None else slot.gpu, []).append(address)
+        if groups:
+            bundles = [_total(needs[address] for address in group) for group in groups.values()]
+            self._groups.append(placement_group(bundles, "PACK", self._owner.name if self._owner else ""))
+            self._await(self._groups[-1], bundles, needs)
+            for index, group in enumerate(groups.values()):
+                self._place(group, PlacementGroupSchedulingStrategy(self._groups[-1], index))
+        others = [address for address, need in needs.items() if not need]
+        self._place(others, self._node_for(others))
+
+    def _place(self, addresses: Iterable[Address], strategy: object) -> None:
+        for address in addresses:
+            self.options[address]["scheduling_strategy"] = strategy
+
+    def _usable_gpus(self) -> int:
+        """If the cluster's are all taken or yet to be started, plan for one, rather than crawl on the CPU."""
+        typed = any(stage.accelerator_type for stage in self._config.stages.values())
+        if not (typed or ray.cluster_resources().get("GPU") or internals.autoscaler_limits().get("GPU")):
+            return 0
+        return max(1, int(_total([ray.available_resources(), self._outgoing()]).get("GPU", 0) + 1e-6))
+
+    def _outgoing(self) -> Resources:
+        """What the pipelines that this one replaces will give back."""
+        names = self._owner.outgoing() if self._owner else ()
+        groups = placement_group_table().values() if names else ()
+        held = (group for group in groups if group["name"] in names and group["state"] == "CREATED")
+        return _total(bundle for group in held for bundle in group["bundles"].values())
+
+    def _await(self, group: PlacementGroup, bundles: list[dict[str, float]], needs: dict[Address, Resources]) -> None:
+        """Serve kills an outgoing pipeline when its time to drain is up, so the wait for one is finite."""
+        limits, wanted = self._config.limits, _total(bundles)
+        scales_up = not _covers(ray.cluster_resources(), wanted) and _covers(internals.autoscaler_limits(), wanted)
+        knob = "start_timeout" if scales_up else "placement_timeout"
+        patience = getattr(limits, knob)
+        deadline = time.monotonic() + patience
+        while not group.wait(min(patience, 1)):
+            if self._closed:
+                raise ConfigError("the pipeline is closed")
+            if time.monotonic() < deadline:
+                continue
+            outgoing, nodes = self._outgoing(), [node["Resources"] for node in ray.nodes() if node["Alive"]]
+            fits = _covers(_total([ray.available_resources(), outgoing]), wanted)
+            if self._owner and outgoing and fits and all(any(_covers(n, each) for n in nodes) for each in bundles):
+                self._owner.on_waiting()
+                deadline = time.monotonic() + limits.placement_timeout
+            elif not group.wait(1):  # the outgoing one may have gone just now
+                raise ConfigError(_shortage(needs, patience, knob))
+
+    def _node_for(self, addresses: list[Address]) -> object:
+        """This node, or another if only that has the memory. With none, they start here all the same."""
+        node = ray.get_runtime_context().get_node_id()
+        sizes = [(self._graph.stages[a.stage].size, self._config.stage(a.stage).kv_cache_mb or 0) for a in addresses]
+        needed = sum(size + cache * 2**20 + PROCESS_BYTES for size, cache in sizes if size)
+        largest = max(each["Resources"].get("memory", 0) for each in ray.nodes() if each["Alive"])
+        if bundle := int(min(needed, largest)):
+            group = placement_group([{"memory": bundle}], "STRICT_PACK", **{internals.PREFERRED_NODE_OPTION: node})
+            self._groups.append(group)
+            if group.wait(self._config.limits.placement_timeout):
+                return PlacementGroupSchedulingStrategy(group, 0)
+            remove_placement_group(self._groups.pop())
+            log.warning("no node has %.1f GB of memory unreserved; starting on this one all the same", needed / 1e9)
+        # Not soft, since Ray then puts some actors that need no resources on other nodes.
+        return NodeAffinitySchedulingStrategy(node, soft=False)
+
+    def close(self) -> None:
+        self._closed = True
+        for group in self._groups if ray.is_initialized() else ():
+            remove_placement_group(group)
+
+
+def _covers(present: Resources, wanted: Resources) -> bool:
+    return all(amount <= present.get(name, 0) + 1e-6 for name, amount in wanted.items())
+
+
+def _total(needs: Iterable[Resources]) -> dict[str, float]:
+    total: Counter[str] = Counter()
+    for need in needs:
+        total.update(need)
+    return {name: round(amount, 4) for name, amount in total.items()}
+
+
+def _shortage(needs: dict[Address, Resources], waited: float, knob: str) -> str:
+    free, present = ray.available_resources(), ray.cluster_resources()
+    wanted = _total(needs.values())
+    short = [name for name, amount in wanted.items() if amount > free.get(name, 0)]
+    lines = []
+    for name in short or wanted:
+        users = ", ".join(f"{address.stage} {need[name]:g}" for address, need in needs.items() if name in need)
+        lines.append(
+            f"{name}: {wanted[name]:g} needed ({users}), {free.get(name, 0):g} free of {present.get(name, 0):g}"
+        )
+    problem = "lacks resources" if short else "has the resources, but not together on one node or device"
+    return (
+        f"after {waited:g} s the cluster {problem}. {'; '.join(lines)}. "
+        f"Free or add them, lower the stages' num_gpus or resources, or raise limits.{knob}"
+    )
