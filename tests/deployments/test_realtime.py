@@ -1,4 +1,4 @@
-"""/v1/realtime on the real models, with the stock client."""
+"""/v1/realtime with the stock client, mostly on the real models."""
 
 import time
 
@@ -8,16 +8,20 @@ import soxr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import omni
 from deployments.openai.realtime.hearing import Hearing, Started
+from deployments.openai.realtime.response import timeline
 from deployments.openai.realtime.settings import Format, TurnDetection
 from omni.media.encode import pcm16
 from omni.media.incremental import Encoder, decode_raw
-from tests.deployments.servers import b64, picked, realtime, sound_of
+from omni.types.trace import Span, Trace
+from tests.deployments.servers import Call, b64, client_of, picked, realtime, served, sound_of
 from tests.support import word_error_rate
 
 SILENCE = bytes(48_000)  # a second
 MANUAL = {"input": {"turn_detection": None, "transcription": {"model": "whisper-1"}}}
 TRANSCRIPT = "conversation.item.input_audio_transcription.completed"
+DELETED = "conversation.item.deleted"
 
 
 @pytest.fixture(scope="module")
@@ -160,3 +164,104 @@ def test_an_item_may_bring_its_own_audio(lite_url, asked):
     with realtime(lite_url, output_modalities=["text"], max_output_tokens=8) as call:
         call.send("conversation.item.create", item=item)
         assert "Paris" in picked(call.respond(), "response.output_text.done", "text")[0]
+
+
+class Parrot(omni.Stage):
+    """Says the user's and the system's texts back, each by its first letter. Its context is 100 characters."""
+
+    def prepare(self, task, inputs):
+        texts = [turn["content"][0]["text"] for turn in inputs["messages"] if turn["role"] != "assistant"]
+        if len("".join(texts)) > 100:
+            raise omni.InvalidRequest("the prompt is too long", "messages", "context_length_exceeded")
+        return {"text": "".join(text[0] for text in texts)}
+
+    def step(self, batch):
+        (task,) = batch
+        task.emit(**task.inbox.popleft()) if task.inbox else task.finish()
+
+
+@pytest.fixture(scope="module")
+def parrot_url():
+    inputs = {"messages": "list", "tools": omni.Port("list", optional=True)}
+    graph = omni.Graph([omni.stage(name="thinker", inputs=inputs, outputs={"text": "text"})(Parrot)])
+    with (
+        omni.Pipeline(graph, runtime="local", overrides={"limits.max_input_mb": 0.1}) as pipeline,
+        served(pipeline) as url,
+    ):
+        yield url
+
+
+def ask(call, *texts, **response):
+    """The reply's text, or None if it failed, and how many items were deleted."""
+    for text in texts:
+        call.say(text)
+    events = call.respond(**response)
+    return next(iter(picked(events, "response.output_text.done", "text")), None), len(
+        picked(events, DELETED, "item_id")
+    )
+
+
+@pytest.mark.parametrize("truncation", ["auto", "disabled"])
+@pytest.mark.parametrize("length", [101, 60_000, 200_000], ids=["context", "conversation", "request"])
+def test_a_message_that_is_too_long_is_refused_alone(parrot_url, truncation, length):
+    with realtime(parrot_url, truncation=truncation) as call:
+        assert [ask(call, "a"), ask(call, "b")] == [("a", 0), ("ab", 0)]
+        assert ask(call, "x" * length) == (None, 1)
+        assert ask(call, "c") == ("abc", 0)
+
+
+def test_what_is_too_long_is_found_among_other_new_items(parrot_url):
+    with realtime(parrot_url) as call:
+        ask(call, "a")
+        assert ask(call, "x" * 101, "b") == (None, 1)
+        assert ask(call) == ("ab", 0)
+        call.send(
+            "conversation.item.create", item={"type": "function_call", "call_id": "1", "name": "f", "arguments": ""}
+        )
+        call.send(
+            "conversation.item.create", item={"type": "function_call_output", "call_id": "1", "output": "x" * 101}
+        )
+        assert ask(call) == (None, 1)
+        assert ask(call, "c") == ("abc", 0)
+
+
+def test_a_message_stays_if_the_settings_are_at_fault(parrot_url):
+    with realtime(parrot_url) as call:
+        ask(call, "a")
+        assert ask(call, "b", instructions="x" * 101) == (None, 0)
+        assert ask(call, "c" * 60, instructions="x" * 60) == (None, 1)
+        assert ask(call) == ("ab", 0)
+        call.update(truncation="disabled")
+        assert ask(call, "d" * 99) == (None, 0)  # it would fit, once the client has made room
+
+
+def test_a_long_call_loses_its_oldest_turns(parrot_url):
+    with realtime(parrot_url) as call:
+        assert [ask(call, letter * 30) for letter in "abcd"] == [("a", 0), ("ab", 0), ("abc", 0), ("bcd", 2)]
+        assert ask(call, *(letter * 30 for letter in "efghi")) == ("ghi", 8)
+
+
+def test_the_real_thinker_keeps_the_conversation_after_a_refusal(lite_url):
+    with realtime(lite_url, max_output_tokens=2, output_modalities=["text"]) as call:
+        call.say("Hello!")
+        first = call.respond()[-1]["response"]["output"][0]
+        call.say("word " * 40_000)
+        events = call.respond()
+        assert events[-1]["response"]["status_details"]["error"]["code"] == "context_length_exceeded"
+        assert picked(events, DELETED, "item_id") == [events[0]["item"]["id"]]
+        assert ask(call, "Hello!")[1] == 0 and call.item(first["id"]) == first
+
+
+def test_a_timeline_comes_only_if_asked_for(parrot_url):
+    with realtime(parrot_url) as call:
+        assert "timeline" not in call.respond()[-1]["response"]
+    options = {"extra_query": {"timeline": "true"}, "websocket_connection_options": {"proxy": None}}
+    with client_of(parrot_url).realtime.connect(model="gpt-realtime", **options) as connection:
+        (row,) = Call(connection).respond()[-1]["response"]["timeline"]
+    assert row["stage"] == "thinker" and row["busy"][0][0] <= row["busy"][-1][1]
+
+
+def test_a_timeline_keeps_long_pauses_and_stays_small():
+    steps = [Span("talker", "step", at / 100, at / 100 + 0.001) for at in range(10_000) if not 4000 < at < 6000]
+    (row,) = timeline(Trace("a", (Span("front", "handoff", 0, 1), *steps)))
+    assert row == {"stage": "talker", "busy": [[0, 40.001], [60, 99.991]]}

@@ -4,6 +4,7 @@ import asyncio
 import time
 import uuid
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -102,6 +103,10 @@ class Item:
         return str(self.body["id"])
 
     @property
+    def role(self) -> str | None:
+        return self.body.get("role")
+
+    @property
     def size(self) -> int:
         media = sum(len(each) if isinstance(each, bytes) else each.nbytes for each in self.media.values())
         texts = [*self.body.values(), *(value for part in self.body.get("content", ()) for value in part.values())]
@@ -194,7 +199,7 @@ class Conversation:
         self.id = new_id("conv")
         self.items: list[Item] = []
         # Half a request's limit, which leaves room for the turn that passes it.
-        self._max_bytes = min(limits.max_input_mb * 2**20, limits.max_audio_seconds * RATE * 2) / 2
+        self.max_bytes = min(limits.max_input_mb * 2**20, limits.max_audio_seconds * RATE * 2) / 2
 
     def find(self, name: Any, code: str = "item_not_found") -> Item:
         for item in self.items:
@@ -212,22 +217,31 @@ class Conversation:
         at = len(self.items) if after is None else 0 if after == "root" else self.items.index(self.find(after)) + 1
         self.items.insert(at, item)
 
-    def excess(self) -> list[Item]:
-        """The oldest items, as far as they take the conversation past what it may hold."""
-        size, count, gone = sum(item.size for item in self.items), len(self.items), list[Item]()
+    def excess(self, items: list[Item]) -> list[Item]:
+        """The oldest of these, as far as they take the conversation past what it may hold."""
+        size, count, gone = sum(item.size for item in items), len(self.items), list[Item]()
         # System messages go last of all, and a call's result goes with the call.
-        for item in sorted(self.items[:-1], key=lambda item: item.body.get("role") == "system"):
-            if size <= self._max_bytes and count <= MAX_ITEMS and not (gone and "output" in item.body):
+        for item in sorted(items[:-1], key=lambda item: item.role == "system"):
+            if size <= self.max_bytes and count <= MAX_ITEMS and not (gone and "output" in item.body):
                 break
             size, count = size - item.size, count - 1
             gone.append(item)
         return gone
 
 
+def newest_input(items: list[Item]) -> list[Item]:
+    """What has come since the assistant's last turn, and has never been taken by the pipeline."""
+
+    def is_new(item: Item) -> bool:
+        return not (item.answered or item.role == "assistant" or item.body["type"] == "function_call")
+
+    return list(takewhile(is_new, reversed(items)))[::-1]
+
+
 def oldest_turns(items: list[Item], kept: float) -> list[Item]:
     """At least one, if there are several. A turn starts at a user's message, so a call stays with its result."""
-    starts = [at for at, item in enumerate(items) if item.body.get("role") == "user"]
+    starts = [at for at, item in enumerate(items) if item.role == "user"]
     if len(starts) < 2:
         return []
     stop = starts[min(max(1, round(len(starts) * (1 - kept))), len(starts) - 1)]
-    return [item for item in items[:stop] if item.body.get("role") != "system"]
+    return [item for item in items[:stop] if item.role != "system"]

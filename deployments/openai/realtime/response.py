@@ -10,13 +10,24 @@ from deployments import voice
 from deployments.http import errors
 from deployments.http.responses import to_base64
 from deployments.http.sockets import stop
-from deployments.openai.realtime.items import Conversation, Item, Playback, as_messages, new_id, oldest_turns
+from deployments.openai.realtime.items import (
+    Conversation,
+    Item,
+    Playback,
+    as_messages,
+    new_id,
+    newest_input,
+    oldest_turns,
+)
 from deployments.openai.realtime.settings import Settings
 from omni.media.incremental import Encoder
 from omni.media.playback import Player
+from omni.types.trace import Trace
 
 _OPENING = "Begin."  # the user's turn, for a conversation that the assistant is to open
 _CUT_SHORT = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_TOO_LONG = "context_length_exceeded"
+_MAX_BARS = 100  # of one stage in a timeline
 
 
 class Owner(Protocol):
@@ -24,6 +35,7 @@ class Owner(Protocol):
 
     pipeline: omni.Pipeline
     conversation: Conversation
+    wants_timelines: bool
 
     @property
     def playing_until(self) -> float: ...
@@ -53,6 +65,8 @@ class Response:
         self._tempo = voice.pace(session.pipeline, settings.audio.output.speed)[1]
         self._encoder = Encoder(settings.audio.output.format.name, self._tempo)
         self._usage = omni.Usage()
+        self._traced = session.wants_timelines and not settings.controller  # which takes no trace
+        self._trace: Trace | None = None
         self._task: asyncio.Task[None] | None = None
         self._ending = False
 
@@ -84,33 +98,60 @@ class Response:
         items = list(session.conversation.items if self._items is None else self._items)
         if voice.has_listener(pipeline) and (pending := [task for item in items for task in item.transcribing]):
             await asyncio.wait(pending)
-        dropped: list[Item] = []  # deleted only once that has helped
+        own = self._items is None
+        dropped = session.conversation.excess(items) if own else []  # deleted only once that has helped
         while True:
+            items = [item for item in items if item not in dropped]
             old = [] if settings.retention is None else oldest_turns(items, settings.retention)
-            fields = settings.fields(pipeline)
-            for stage in ("thinker", "talker") if old else ():
-                if voice.takes(pipeline, stage, "keep_room"):
-                    fields["sampling"][stage] = fields["sampling"].get(stage, {}) | {"keep_room": True}
-            messages = [{"role": "system", "content": settings.instructions}] * bool(
-                settings.instructions
-            ) + as_messages(items)
-            if not any(message["role"] == "user" for message in messages):
-                messages.append({"role": "user", "content": _OPENING})
             try:
-                events = await pipeline.astream(messages=messages, **fields).__aenter__()
+                events = await self._stream(items, keep_room=bool(old)).__aenter__()
             except omni.InvalidRequest as error:
-                if error.code == "invalid_media" and self._items is None:  # or every later turn would fail too
-                    await session.delete([item for item in items if item.media and not item.answered])
-                elif error.code == "unsupported_parameter" and self._items is None:
-                    await session.delete([item for item in items if item.body["type"] != "message"])
-                if error.code != "context_length_exceeded" or not old:
+                refused = await self._at_fault(error, items, old) if own else []
+                await session.delete(refused)  # or later turns would fail too, or push out all that came before
+                if error.code != _TOO_LONG or refused or not old:
                     raise
-                items, dropped = [item for item in items if item not in old], dropped + old
+                dropped += old
                 continue
             for item in items:
                 item.answered = True
-            await session.delete(dropped if self._items is None else [])
+            await session.delete(dropped if own else [])
             return events
+
+    def _stream(self, items: list[Item], keep_room: bool = False) -> omni.Stream:
+        settings, pipeline = self._settings, self._session.pipeline
+        fields = settings.fields(pipeline)
+        for stage in ("thinker", "talker") if keep_room else ():
+            if voice.takes(pipeline, stage, "keep_room"):
+                fields["sampling"][stage] = fields["sampling"].get(stage, {}) | {"keep_room": True}
+        messages = [{"role": "system", "content": settings.instructions}] if settings.instructions else []
+        messages += as_messages(items)
+        if not any(message["role"] == "user" for message in messages):
+            messages.append({"role": "user", "content": _OPENING})
+        return pipeline.astream(messages=messages, trace=self._traced, **fields)
+
+    async def _at_fault(self, error: omni.InvalidRequest, items: list[Item], old: list[Item]) -> list[Item]:
+        """The items that a refusal is owed to. `old` would be dropped next."""
+        if error.code == "invalid_media":
+            return [item for item in items if item.media and not item.answered]
+        if error.code == "unsupported_parameter":
+            return [item for item in items if item.body["type"] != "message"]
+        suspects = [item for item in newest_input(items) if item in (old or items)]
+        if error.code != _TOO_LONG or not suspects:  # a request may also be refused for its bytes
+            return [item for item in suspects if item.size > self._session.conversation.max_bytes]
+        if not await self._fits([item for item in items if item.role == "system" and item not in suspects]):
+            return []  # the instructions or the token limit leave room for no message at all
+        largest = max(suspects, key=lambda item: item.size)
+        if not await self._fits([largest]):
+            return [largest]
+        return [] if old or self._settings.retention is None else suspects
+
+    async def _fits(self, items: list[Item]) -> bool:
+        """Only the stages can count tokens, so they are asked, and stopped as soon as they accept."""
+        try:
+            async with self._stream(items):
+                return True
+        except omni.InvalidRequest as error:
+            return error.code != _TOO_LONG
 
     async def _take(self, event: omni.Event) -> None:
         if isinstance(event, omni.TextDelta):
@@ -133,7 +174,7 @@ class Response:
                 "response.function_call_arguments.done", **place, name=event.name, arguments=event.arguments
             )
         elif isinstance(event, omni.Done):
-            self._usage = event.usage
+            self._usage, self._trace = event.usage, event.trace
             await self._sound(self._encoder.flush())
             reason = _CUT_SHORT.get(event.finish_reason)
             await self._end("incomplete" if reason else "completed", {"reason": reason} if reason else {})
@@ -207,4 +248,19 @@ class Response:
             "audio": {"output": {key: shown["audio"]["output"][key] for key in ("format", "voice")}},
             "usage": None if status == "in_progress" else usage,
             "metadata": self._metadata,
+            **({"timeline": timeline(self._trace)} if self._trace else {}),
         }
+
+
+def timeline(trace: Trace) -> list[dict[str, Any]]:
+    """When each stage worked. Pauses too short to draw are closed, which bounds the size."""
+    spans = [span for span in trace.spans if span.kind in ("prepare", "step")]
+    pause = (max(span.end for span in spans) - spans[0].start) / _MAX_BARS if spans else 0
+    stages: dict[str, list[list[float]]] = {}
+    for span in spans:
+        bars = stages.setdefault(span.stage, [])
+        if bars and span.start - bars[-1][1] <= pause:
+            bars[-1][1] = max(bars[-1][1], span.end)
+        else:
+            bars.append([span.start, span.end])
+    return [{"stage": stage, "busy": [[round(at, 4) for at in bar] for bar in bars]} for stage, bars in stages.items()]

@@ -30,6 +30,7 @@ class Session(Socket):
     def __init__(self, websocket: WebSocket, pipeline: omni.Pipeline) -> None:
         super().__init__(websocket, pipeline)
         self.conversation = Conversation(pipeline.config.limits)
+        self.wants_timelines = websocket.query_params.get("timeline") == "true"
         self._id = new_id("sess")
         self._settings = Settings(output_modalities=["audio" if "audio" in pipeline.graph.outputs else "text"])
         self._hearing = Hearing()
@@ -149,7 +150,8 @@ class Session(Socket):
     async def add(self, item: Item, after: Any = None) -> None:
         self.conversation.insert(item, after)
         await self.announce("added", item)
-        await self.delete(self.conversation.excess())
+        # The newest item may yet be refused, so until then its size pushes nothing out.
+        await self.delete(self.conversation.excess(self.conversation.items[:-1]))
         asked = self._settings.audio.input.transcription
         if asked or voice.has_listener(self.pipeline):
             clips = [at for at, media in item.media.items() if not isinstance(media, bytes)]
