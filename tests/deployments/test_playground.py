@@ -2,48 +2,179 @@
 
 import contextlib
 import os
+import re
 import shutil
+import socket
+import socketserver
+import threading
+from dataclasses import replace
 from pathlib import Path
+from select import select
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from starlette.routing import Mount, Router
 
 import omni
+from deployments.openai.realtime.session import Session
+from deployments.web import create_app
 from tests import toys
-from tests.deployments.servers import served
+from tests.deployments import servers
 from tests.omni.media.files import image_file
 
 pytestmark = pytest.mark.slow
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=30_000)
 
-# Records when each piece of speech is to start and end, in samples.
+PREFIX, KEY = "/some/where", "sesame"
+# Records the microphone's and the camera's tracks, and when each piece of speech is to start and end, in samples.
 SPY = """window.pieces = [];
 const start = AudioBufferSourceNode.prototype.start;
 AudioBufferSourceNode.prototype.start = function (at) {
   pieces.push([Math.round(at * 24000), Math.round(at * 24000) + this.buffer.length]);
   start.call(this, at);
+};
+window.tracks = [];
+const ask = MediaDevices.prototype.getUserMedia;
+MediaDevices.prototype.getUserMedia = async function (wanted) {
+  await window.permission;
+  const stream = await ask.call(this, wanted);
+  tracks.push(...stream.getTracks());
+  return stream;
 };"""
+GATE = threading.Event()
+
+
+@omni.stage(
+    name="thinker",
+    inputs={"messages": "list", "clips": omni.Port("list", optional=True)},
+    outputs={"text": "text", "words": "list"},
+)
+class Reciter(omni.Stage):
+    """Recites all messages but the assistant's, and counts those. Its context is 200 characters.
+
+    After `slowly` it writes on until GATE is set, and after `recall` it gives its own last reply.
+    """
+
+    def prepare(self, task, inputs):
+        turns = [(turn["role"], turn["content"][-1].get("text", "")) for turn in inputs["messages"]]
+        asked, own = ([text for role, text in turns if (role == "assistant") == side] for side in (False, True))
+        if len("".join(asked)) > 200:
+            raise omni.InvalidRequest("the context is 200 characters", "messages", "context_length_exceeded")
+        text = f"I said <{own[-1]}>" if asked[-1] == "recall" else f"{'|'.join(asked)} after {len(own)}."
+        return {"text": text, "slowly": asked[-1] == "slowly"}
+
+    def step(self, batch):
+        (task,) = batch
+        if task.inbox:
+            task.state = task.inbox.popleft()
+            task.emit(text=task.state["text"], words=[len(task.state["text"])])
+        elif task.state["slowly"] and not GATE.wait(0.05):
+            task.emit(text="\nmore")
+        else:
+            task.finish()
+
+
+@omni.stage(inputs={"words": "list"}, outputs={"audio": "audio"}, per_chunk=True)
+def talker(words):
+    return {"samples": np.arange(4800, dtype=np.float32) / 32768, "sample_rate": 24_000, "text_end": words[0]}
+
+
+class Proxy(socketserver.ThreadingTCPServer):
+    """Stands between the browser and a server. Its mode is `open`, `502`, or `silent`, which passes nothing on."""
+
+    daemon_threads = True
+
+    def __init__(self, url):
+        super().__init__(("127.0.0.1", 0), None)
+        self.target, self.mode, self.links = ("127.0.0.1", urlsplit(url).port), "open", set()
+        self.url = f"http://127.0.0.1:{self.server_address[1]}"
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def finish_request(self, browser, _):
+        self.links.add(browser)
+        with contextlib.suppress(OSError), socket.create_connection(self.target) as server:
+            while (ready := select([browser, server], [], [], 60)[0]) and (data := ready[0].recv(1 << 16)):
+                if self.mode == "502" and ready[0] is browser and b"/v1/" in data:
+                    browser.sendall(b"HTTP/1.1 502 Bad Gateway\r\nConnection: close\r\n\r\n<h1>Bad Gateway</h1>")
+                    break
+                if self.mode != "silent":
+                    (server if ready[0] is browser else browser).sendall(data)
+        self.links.discard(browser)
+
+    def cut(self, mode):
+        self.mode = mode
+        for link in list(self.links):
+            with contextlib.suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
 
 
 @contextlib.contextmanager
-def opened(url, *flags):
-    browser = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
-    assert browser, "install Chromium, or name it in CHROMIUM"
-    fakes = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
-    closed = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+def served(graph, **overrides):
+    """Under a route prefix."""
+    with omni.Pipeline(graph, runtime="local", overrides=overrides) as pipeline, contextlib.ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(servers, "create_app", lambda each: Router([Mount(PREFIX, create_app(each))]))
+            url = stack.enter_context(servers.served(pipeline))
+        yield url + PREFIX
+
+
+@pytest.fixture(scope="module")
+def url():
+    with served(omni.Graph([Reciter, replace(talker, voices=("default", "john"))])) as url:
+        yield url
+
+
+@pytest.fixture
+def proxy(url):
+    with Proxy(url) as proxy:
+        yield proxy
+        proxy.shutdown()
+
+
+@pytest.fixture(scope="module")
+def recording(tmp_path_factory):
+    """What the microphone hears, each time that it is turned on."""
+    return tmp_path_factory.mktemp("microphone") / "said.wav"
+
+
+@pytest.fixture(scope="module")
+def browser(recording):
+    path = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
+    assert path, "install Chromium, or name it in CHROMIUM"
+    fakes = ["--use-fake-device-for-media-stream", f"--use-file-for-fake-audio-capture={recording}%noloop"]
+    closed = ["--disable-quic", "--host-resolver-rules=MAP named.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=browser, args=[*fakes, *closed, *flags]).new_page(
-            viewport={"width": 820, "height": 500}
-        )
-        errors, asked = [], []
+        yield playwright.chromium.launch(executable_path=path, args=[*fakes, *closed])
+
+
+@pytest.fixture
+def visit(browser, recording):
+    GATE.clear()
+    omni.Audio(np.zeros(1000, np.float32), 24_000).save(recording)
+    pages, errors, asked = [], [], []
+
+    def visit(url, clock=False, **options):
+        usual = {"viewport": {"width": 820, "height": 620}, "permissions": ["microphone", "camera"]}
+        pages.append(page := browser.new_page(**usual | options))
         page.on("pageerror", lambda error: errors.append(error))
-        page.on("request", lambda request: asked.append(request.url))
-        page.add_init_script(SPY)
+        page.on("request", lambda request: request.url.startswith((url, "blob:", "data:")) or asked.append(request.url))
+        page.add_init_script(f"if (window.MediaDevices) {{ {SPY} }}")
+        if clock:
+            page.clock.install()
         page.goto(url)
-        yield page
-        assert errors == [] and page.locator(".error").all_text_contents() == []
-        assert [each for each in asked if not each.startswith((url, "blob:", "data:"))] == []
+        return page
+
+    yield visit
+    for page in pages:
+        page.context.close()
+    assert errors == [] and asked == []
+
+
+@pytest.fixture
+def page(visit, url):
+    return visit(url)
 
 
 def keep(page, name):
@@ -51,51 +182,299 @@ def keep(page, name):
         page.screenshot(path=Path(folder, f"{name}.png"))
 
 
-def test_talking_typing_and_interrupting(lite_url, question, tmp_path):
-    omni.Audio(np.pad(question.samples, (22_050, 44_100)), question.sample_rate).save(tmp_path / "said.wav")
-    with opened(lite_url, f"--use-file-for-fake-audio-capture={tmp_path / 'said.wav'}%noloop") as page:
-        page.get_by_label("Voice").select_option("john")
-        expect(page.get_by_role("button", name="Picture")).to_be_hidden()
-        page.get_by_role("button", name="Talk").click()
-        expect(page.locator(".user")).to_contain_text("capital of France")
-        expect(page.locator(".assistant")).to_contain_text("Paris")
-        expect(page.locator(".assistant small")).to_contain_text("First audio after")
-        expect(page.get_by_role("button", name="Stop")).to_be_disabled()
-
-        page.get_by_label("Message").fill("Why is the sky blue?")
-        page.keyboard.press("Enter")
-        expect(page.locator(".assistant small").nth(1)).to_contain_text("First audio after")
-        page.wait_for_timeout(5000)
-        written = page.locator(".assistant span").nth(1).text_content()
-        page.get_by_role("button", name="Stop").click()
-        expect(page.locator(".assistant span").nth(1)).to_contain_text("—")
-        heard = page.locator(".assistant span").nth(1).text_content().removesuffix(" —")
-        assert written.startswith(heard) and 10 < len(heard) < len(written)
-        keep(page, "playground")
+def button(page, name):
+    return page.get_by_role("button", name=name)
 
 
-def test_the_key_pictures_gapless_speech_and_markup_as_text():
-    with (
-        omni.Pipeline(toys.seeing, runtime="local", overrides={"server.api_key": "sesame"}) as pipeline,
-        served(pipeline) as url,
-        opened(url) as page,
-    ):
-        page.get_by_label("API key").fill("sesame")
-        page.get_by_role("button", name="Connect").click()
+def send(page, text):
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+
+
+def last_reply(page):
+    return page.locator(".assistant").last
+
+
+def converse(page, text, reply):
+    send(page, text)
+    expect(last_reply(page)).to_contain_text(reply)
+    expect(button(page, "Stop")).to_be_disabled()
+
+
+def live_tracks(page):
+    return page.evaluate("tracks.filter(track => track.readyState === 'live').length")
+
+
+def test_talking_typing_and_interrupting(visit, recording, lite_url, question):
+    omni.Audio(np.pad(question.samples, (22_050, 44_100)), question.sample_rate).save(recording)
+    page = visit(lite_url)
+    button(page, "Settings").click()
+    page.get_by_label("Voice").select_option("john")
+    button(page, "Settings").click()
+    expect(button(page, "Picture")).to_be_hidden()
+    button(page, "Talk").click()
+    expect(page.locator(".user")).to_contain_text("capital of France")
+    expect(last_reply(page)).to_contain_text(re.compile("Paris.*First audio after"))
+    expect(button(page, "Stop")).to_be_disabled()
+
+    page.evaluate("pieces = []")
+    send(page, "Why is the sky blue?")
+    page.wait_for_function("() => pieces.at(-1)?.[1] - pieces[0]?.[0] > 6 * 24000")
+    page.wait_for_timeout(3000)
+    written = last_reply(page).locator(".words").text_content()
+    button(page, "Stop").click()
+    expect(last_reply(page)).to_contain_text("not spoken")
+    assert last_reply(page).locator(".words").text_content().startswith(written)
+    assert 10 < len(last_reply(page).locator(".spoken").text_content()) < len(written)
+    expect(page.get_by_role("alert")).to_be_empty()
+    keep(page, "playground")
+
+
+def test_the_key_pictures_gapless_speech_and_markup_as_text(visit):
+    with served(toys.seeing, **{"server.api_key": KEY}) as url:
+        page = visit(url)
+        for key, answer in [("wrong", "does not accept"), ("é =", "cannot send"), (KEY, re.compile("^$"))]:
+            page.get_by_label("API key").fill(key)
+            button(page, "Connect").click()
+            expect(page.locator("#notice")).to_contain_text(answer)
+        expect(page.get_by_label("Message")).to_be_visible()
         file = {"name": "a.png", "mimeType": "image/png", "buffer": image_file(np.full((60, 80, 3), 200, np.uint8))}
         page.locator("#file").set_input_files(file)
         expect(page.get_by_alt_text("Attached")).to_be_visible()
-        page.get_by_label("Message").fill("<img src=x onerror=alert()><b>24000 333 1 7000</b>")
-        page.keyboard.press("Enter")
-        expect(page.locator(".assistant")).to_contain_text("shades [200], samples")
-        expect(page.locator(".user")).to_have_text("<img src=x onerror=alert()><b>24000 333 1 7000</b>")
-        expect(page.get_by_role("button", name="Stop")).to_be_disabled()
+        converse(page, markup := "<img src=x onerror=alert()><b>24000 333 1 7000</b>", "shades [200], samples")
+        expect(page.locator(".user")).to_have_text(markup)
         starts, ends = zip(*page.evaluate("pieces"), strict=True)
         assert starts[1:] == ends[:-1] and ends[-1] - starts[0] == 31_334
 
-        page.get_by_role("button", name="Camera").click()
+        button(page, "Camera").click()
         page.wait_for_function("() => document.querySelector('video').videoWidth")
-        page.get_by_label("Message").fill("And now?")
-        page.keyboard.press("Enter")
-        expect(page.locator(".assistant").nth(1)).to_contain_text("5 messages, shades [200, ")
+        converse(page, "And now?", "3 messages, shades [200, ")
         keep(page, "pictures")
+        button(page, "Settings").click()
+        page.get_by_label("System prompt").fill("Kept.")
+        stored = page.evaluate("JSON.stringify([localStorage, sessionStorage, document.cookie])")
+        assert "Kept." in stored and KEY not in stored
+
+
+def test_the_microphone_is_off_whenever_it_shows_off(page):
+    talk = button(page, "Talk")
+    page.evaluate("() => { window.permission = new Promise(grant => window.grant = grant) }")
+    talk.dblclick()
+    page.evaluate("grant()")
+    page.wait_for_function("() => tracks.length")
+    for on in (False, True, False):
+        expect(talk).to_have_attribute("aria-pressed", str(on).lower())
+        page.wait_for_function(f"() => tracks.length >= {1 + on}")
+        assert live_tracks(page) == on
+        talk.click()
+
+
+@pytest.mark.parametrize(
+    ("fault", "advice"),
+    [
+        ("NotAllowedError", "is blocked. Allow it"),
+        ("NotFoundError", "Connect one"),
+        ("NotReadableError", "Close other"),
+    ],
+)
+def test_a_missing_microphone_is_explained(page, fault, advice):
+    page.evaluate(
+        f"() => {{ navigator.mediaDevices.getUserMedia = async () => {{ throw new DOMException('raw', '{fault}') }} }}"
+    )
+    button(page, "Talk").click()
+    expect(page.locator("body")).to_contain_text(advice)
+    expect(button(page, "Talk")).to_have_attribute("aria-pressed", "false")
+
+
+def test_a_message_that_is_too_long_stays_in_the_box(page):
+    converse(page, "one", "one after 0.")
+    for length in (300, 1_000_001):
+        send(page, "x" * length)
+        expect(page.get_by_role("alert")).to_contain_text("too long")
+        assert page.get_by_label("Message").input_value() == "x" * length
+        expect(page.locator(".user")).to_have_text(["one"])
+    converse(page, "two", "one|two after 1.")
+    converse(page, "y" * 197, "two|yyy")
+    expect(page.locator(".turn", has_text="does not remember")).to_contain_text(["one", "one after 0."])
+
+
+def test_a_follow_up_keeps_the_text_and_marks_what_was_not_spoken(page):
+    send(page, "slowly")
+    first = page.locator(".assistant").first
+    expect(first).to_contain_text("more " * 20)
+    send(page, "recall")
+    expect(last_reply(page)).to_contain_text("I said <")
+    expect(first).to_contain_text("more " * 19)
+    expect(first.locator(".unspoken")).to_contain_text("more " * 19)
+    expect(last_reply(page)).to_contain_text(f"I said <{first.locator('.spoken').text_content()}>")
+    expect(first.locator(".stage")).to_have_text(["text", "audio"])
+
+
+def test_sending_twice_sends_once(page):
+    twice = """texts => { for (const text of texts) {
+      if (text) document.querySelector("#text").value = text;
+      document.querySelector("#ask").requestSubmit();
+    } }"""
+    expect(page.get_by_label("Message")).to_be_visible()
+    for texts, reply in [(["one", None], "one after 0."), (["two", None], "one|two after 1."), ("34", "two|3|4 after")]:
+        page.evaluate(twice, list(texts))
+        expect(last_reply(page)).to_contain_text(reply)
+        expect(button(page, "Stop")).to_be_disabled()
+        expect(page.get_by_role("alert")).to_be_empty()
+    expect(page.locator(".user")).to_have_text(["one", "two", "3", "4"])
+
+
+def test_an_empty_message_says_why_nothing_happened(page):
+    send(page, "  ")
+    expect(page.get_by_role("alert")).to_have_text("Type a message first.")
+    expect(page.locator(".turn")).to_have_count(0)
+
+
+def test_a_lost_connection_comes_back_with_the_conversation(visit, proxy):
+    page = visit(proxy.url + PREFIX)
+    converse(page, "one", "one after 0.")
+    send(page, "slowly")
+    expect(last_reply(page)).to_contain_text("more")
+    proxy.cut("502")
+    expect(page.get_by_role("status")).to_contain_text("Connection lost")
+    expect(last_reply(page)).to_contain_text("Cut off")
+    send(page, "two")
+    expect(page.get_by_label("Message")).to_have_value("two")
+    expect(page.get_by_role("alert")).to_be_empty()
+    keep(page, "lost")
+    proxy.mode = "open"
+    expect(page.get_by_role("status")).to_be_empty()
+    converse(page, "two", "one|slowly|two after 2.")
+
+
+def test_a_bad_gateway_at_the_start_is_retried_but_not_for_ever(visit, proxy):
+    proxy.mode = "502"
+    page = visit(proxy.url + PREFIX, clock=True)
+    status = page.get_by_role("status")
+    expect(status).to_have_text("Connection lost. Reconnecting…")
+    pass_time(page, lambda: "Check the network" in status.text_content())
+    proxy.mode = "open"
+    button(page, "Try now").click()
+    converse(page, "one", "one after 0.")
+    expect(status).to_be_empty()
+
+
+def pass_time(page, until):
+    for _ in range(200):
+        if until():
+            return
+        page.clock.fast_forward(15_000)
+        page.wait_for_timeout(20)
+    raise AssertionError("it never happened")
+
+
+def test_a_network_that_falls_silent_is_noticed(visit, proxy):
+    page = visit(proxy.url + PREFIX, clock=True)
+    converse(page, "one", "one after 0.")
+    proxy.mode = "silent"
+    send(page, "two")
+    pass_time(page, lambda: page.get_by_label("Message").input_value() == "two")
+    expect(page.get_by_role("status")).to_contain_text("Connection lost")
+    proxy.cut("open")
+    expect(page.get_by_role("status")).to_be_empty()
+    converse(page, "two", "one|two after 1.")
+
+
+def test_an_idle_socket_is_opened_again_when_it_is_needed(page, monkeypatch):
+    monkeypatch.setattr(Session, "idle_seconds", 1)
+    with page.expect_websocket() as opened:
+        converse(page, "one", "one after 0.")
+    if not opened.value.is_closed():
+        opened.value.wait_for_event("close")
+    expect(page.get_by_role("status")).to_be_empty()
+    converse(page, "two", "one|two after 1.")
+
+
+def test_a_host_name_that_the_server_does_not_trust_is_explained(visit, url):
+    page = visit(url.replace("127.0.0.1", "named.test"))
+    expect(page.get_by_text("server.origins")).to_be_visible()
+
+
+def test_the_log_follows_a_reply_unless_it_is_scrolled_up(page):
+    log, at_end = page.locator("#log"), "log => log.scrollHeight - log.scrollTop - log.clientHeight < 30"
+
+    def grow():
+        height = log.evaluate("log => log.scrollHeight")
+        page.wait_for_function(f"() => document.querySelector('#log').scrollHeight > {height + 100}")
+
+    send(page, "slowly")
+    grow()
+    assert log.evaluate(at_end)
+    log.evaluate("log => { log.scrollTop = 10 }")
+    grow()
+    assert log.evaluate("log => log.scrollTop") == 10
+    log.evaluate("log => { log.scrollTop = log.scrollHeight; log.dispatchEvent(new Event('scroll')) }")
+    grow()
+    assert log.evaluate(at_end)
+
+
+@pytest.mark.parametrize("pressed", [True, False])
+def test_the_focus_goes_from_stop_to_the_box(page, pressed):
+    send(page, "slowly")
+    expect(last_reply(page)).to_contain_text("more")
+    button(page, "Stop").focus()
+    page.keyboard.press("Enter") if pressed else GATE.set()
+    expect(button(page, "Stop")).to_be_disabled()
+    expect(page.get_by_label("Message")).to_be_focused()
+
+
+def test_settings_outlast_a_reload_and_a_new_conversation(page):
+    button(page, "Settings").click()
+    page.get_by_label("Voice").select_option("john")
+    page.get_by_label("System prompt").fill("Be brief")
+    page.reload()
+    converse(page, "one", "Be brief|one after 0.")
+    button(page, "Settings").click()
+    expect(page.get_by_label("Voice")).to_have_value("john")
+    page.get_by_label("System prompt").fill("Be kind")
+    send(page, "slowly")
+    expect(last_reply(page)).to_contain_text("Be kind|one|slowly after 1.")
+    button(page, "New conversation").click()
+    expect(page.locator(".turn")).to_have_count(0)
+    converse(page, "two", "Be kind|two after 0.")
+
+
+def test_a_reply_has_a_timeline_and_can_be_replayed_and_saved(page):
+    converse(page, "one", "one after 0.")
+    expect(last_reply(page).locator(".stage")).to_have_text(["thinker", "talker"])
+    with page.expect_download() as audio:
+        button(page, "Save audio").click()
+    with page.expect_download() as text:
+        button(page, "Save text").click()
+    np.testing.assert_allclose(servers.wav_samples(audio.value.path().read_bytes()), np.arange(4800), atol=1)
+    assert text.value.path().read_text() == "one after 0."
+    page.evaluate("pieces = []")
+    button(page, "Replay").click()
+    assert sum(end - start for start, end in page.evaluate("pieces")) == 4800
+    converse(page, "recall", "I said <one after 0.>")  # cutting a replay short changes nothing
+
+
+def test_only_the_newest_replies_are_kept_for_replay(page):
+    for number in range(21):
+        send(page, "a")
+        expect(button(page, "Save text")).to_have_count(number + 1)
+    expect(button(page, "Replay")).to_have_count(20)
+    expect(page.locator(".assistant").first.get_by_role("button")).to_have_text(["Save text"])
+
+
+def test_the_controls_fit_a_phone_and_a_finger(visit, url):
+    page = visit(url, viewport={"width": 360, "height": 680}, is_mobile=True, has_touch=True)
+    converse(page, "one", "one after 0.")
+    button(page, "Settings").tap()
+    keep(page, "phone")
+    boxes = [control.bounding_box() for control in page.locator(":is(button, select, textarea):visible").all()]
+    assert len(boxes) == 11
+    for box in boxes:
+        assert min(box["width"], box["height"]) >= 44 and 0 <= box["x"] <= 360 - box["width"]
+
+
+def test_only_the_pages_own_files_are_served_and_run(page, url):
+    for name in ("__init__.py", "../index.html", ""):
+        assert page.request.get(f"{url}/?file={name}").status == 404
+    with pytest.raises(Exception, match="TrustedHTML"):
+        page.evaluate("document.body.innerHTML = '<b>'")

@@ -1,0 +1,234 @@
+// The realtime protocol: keeps the server's conversation and the page's the same.
+import { Connection } from "./connection.js";
+import { notify } from "./dom.js";
+import { Turn, turns } from "./log.js";
+import { takePicture } from "./pictures.js";
+import { Player, RATE } from "./player.js";
+import { recordingOf } from "./recordings.js";
+import { Reply } from "./reply.js";
+import { settings } from "./settings.js";
+
+// The page's request crossed the server's news on the wire.
+const HARMLESS = new Set(["response_cancel_not_active", "item_not_found", "item_retrieve_invalid_item_id"]);
+
+function itemOf({ id, role, known, picture }) {
+  const content = picture ? [{ type: "input_image", image_url: picture }] : [];
+  if (known) content.push({ type: role === "user" ? "input_text" : "output_text", text: known });
+  return { id, type: "message", role, content };
+}
+
+export class Call {
+  #page;
+  #player = new Player(() => this.#quiet());
+  #connection = new Connection({
+    event: event => {
+      this.#handlers[event.type]?.(event);
+      this.#page.changed();
+    },
+    lost: () => this.#lost(),
+    gaveUp: refusal => this.#page.gaveUp(refusal),
+    inUse: () => this.waiting || this.#reply !== null || this.#page.listening(),
+  });
+  #typed = [];  // turns that no reply has begun for
+  #reply = null;
+  #round = 0;  // counts interruptions, so that a response asked for before one can be told from a later one
+  #ids = 0;
+  #askedAt = 0;
+  #rate = RATE;
+
+  // The page has changed(), giveBack(turns), gaveUp(refusal) and listening().
+  constructor(page) {
+    this.#page = page;
+  }
+
+  get waiting() {
+    return this.#typed.length > 0;
+  }
+
+  get busy() {
+    return this.waiting || this.#reply?.muted === false || this.#player.playing;
+  }
+
+  wake() {
+    this.#player.wake();
+  }
+
+  connect() {
+    this.#connection.open();
+  }
+
+  configure() {
+    const { voice, instructions } = settings();
+    const input = { transcription: {}, format: { type: "audio/pcm", rate: this.#rate } };
+    this.#send("session.update", { session: { instructions, audio: { input, output: { voice } } } });
+  }
+
+  startHearing(rate) {
+    this.#rate = rate;
+    this.configure();
+    this.connect();
+  }
+
+  hear(audio) {
+    this.#send("input_audio_buffer.append", { audio });
+  }
+
+  say(text, picture) {
+    this.#interrupt();
+    const turn = new Turn(`page_${++this.#ids}`, "user", text, picture);
+    this.#typed.push(turn);
+    this.#askedAt = performance.now();
+    this.#create(turn);
+    this.connect();
+    this.#page.changed();
+  }
+
+  stop() {
+    this.#interrupt();
+    this.#typed = [];
+    this.#page.changed();
+  }
+
+  // A new socket is a new conversation, and nothing of the old one can arrive late.
+  restart() {
+    this.#connection.close();
+    this.#player.stop();
+    this.#reply = null;
+    this.#typed = [];
+    for (const turn of turns.values()) turn.remove();
+    if (this.#page.listening()) this.connect();
+    this.#page.changed();
+  }
+
+  #send(type, fields) {
+    this.#connection.send(type, fields);
+  }
+
+  #create(turn) {
+    this.#send("conversation.item.create", { event_id: turn.id, item: itemOf(turn) });
+  }
+
+  #interrupt() {
+    this.#round++;
+    this.#silence();
+    this.#send("response.cancel");
+  }
+
+  #silence() {
+    if (this.#reply) this.#reply.muted = true;
+    this.#truncate(this.#player.turn, this.#player.stop());
+  }
+
+  // So that the model remembers no more than was heard.
+  #truncate(turn, ms) {
+    if (!turn?.truncatable) return;
+    turn.truncatable = false;
+    this.#send("conversation.item.truncate", { item_id: turn.id, content_index: 0, audio_end_ms: ms });
+  }
+
+  #quiet() {
+    const { turn, playing } = this.#player;
+    if (turn && !playing && turn !== this.#reply?.turn) turn.truncatable = false;  // all of it was heard
+    this.#page.changed();
+  }
+
+  #replay(turn) {
+    this.stop();
+    this.wake();
+    for (const pcm of recordingOf(turn)) this.#player.play(turn, pcm);
+    this.#page.changed();
+  }
+
+  #endReply(timeline) {
+    this.#reply?.end(timeline, turn => this.#replay(turn));
+    this.#reply = null;
+    this.#quiet();
+  }
+
+  #takeBack(refused) {
+    this.#typed = this.#typed.filter(turn => !refused.includes(turn));
+    for (const turn of refused) {
+      if (!turn.forgotten) this.#send("conversation.item.delete", { item_id: turn.id });
+      turn.remove();
+    }
+    this.#page.giveBack(refused);
+  }
+
+  #lost() {
+    this.#reply?.turn?.note("end", "Cut off when the connection was lost");
+    this.#takeBack(this.#typed);
+    for (const turn of turns.values()) {
+      turn.truncatable = false;
+      if (turn.role === "user" && !turn.text && !turn.picture) turn.forget();  // the page keeps no recording of it
+    }
+    this.#endReply();
+  }
+
+  #failed({ code, message }) {
+    const deleted = this.#typed.filter(turn => turn.forgotten);
+    const tooLong = code === "context_length_exceeded" && deleted.length;
+    notify(`${tooLong ? "That message is too long" : "The reply failed"}: ${message}`);
+    this.#takeBack(deleted.length ? deleted : this.#typed);
+    this.#typed = [];
+  }
+
+  #handlers = {
+    "error": ({ error }) => {
+      if (HARMLESS.has(error.code)) return;
+      notify(`The server says: ${error.message}`);
+      const turn = turns.get(error.event_id);
+      turn?.forget();
+      if (this.#typed.includes(turn)) this.#takeBack([turn]);
+    },
+    "session.created": () => {
+      this.configure();
+      for (const turn of turns.values()) {
+        if (!turn.forgotten && (turn.known || turn.picture)) this.#create(turn);
+      }
+    },
+    "input_audio_buffer.speech_started": ({ item_id }) => {
+      this.#silence();
+      this.#typed = [];
+      const picture = takePicture();
+      if (picture) this.#create(new Turn(`page_${++this.#ids}`, "user", "", picture));
+      new Turn(item_id, "user");
+    },
+    "input_audio_buffer.speech_stopped": () => {
+      this.#askedAt = performance.now();
+    },
+    "conversation.item.input_audio_transcription.completed": ({ item_id, transcript }) => {
+      turns.get(item_id)?.write(transcript || "(no words)");
+    },
+    "conversation.item.input_audio_transcription.failed": ({ item_id }) => turns.get(item_id)?.note("end", "No transcript"),
+    // Only now, or a refused message would get a reply to the one before it.
+    "conversation.item.done": ({ item }) => {
+      if (item.id !== this.#typed.at(-1)?.id) return;
+      this.#send("response.create", { response: { metadata: { round: String(this.#round) } } });
+    },
+    "conversation.item.deleted": ({ item_id }) => turns.get(item_id)?.forget(),
+    "conversation.item.truncated": ({ item_id }) => this.#send("conversation.item.retrieve", { item_id }),
+    "conversation.item.retrieved": ({ item }) => turns.get(item.id)?.markSpoken(item.content[0].transcript),
+    "response.created": ({ response: { metadata } }) => {
+      this.#reply = new Reply(this.#askedAt, Boolean(metadata) && metadata.round !== String(this.#round));
+    },
+    "response.output_item.added": ({ item }) => {
+      if (!this.#reply.muted) this.#typed = [];
+      this.#reply.begin(item.id);
+    },
+    "response.output_text.delta": ({ delta }) => this.#reply.addText(delta),
+    "response.output_audio_transcript.delta": ({ delta }) => this.#reply.addText(delta),
+    "response.output_audio_transcript.done": ({ transcript }) => this.#reply.turn.markSpoken(transcript),
+    "response.output_audio.delta": ({ delta }) => {
+      const { turn, muted } = this.#reply, pcm = this.#reply.addAudio(delta);
+      if (muted) this.#truncate(turn, 0);
+      else this.#player.play(turn, pcm);
+    },
+    "response.done": ({ response: { status, status_details, timeline } }) => {
+      const { turn, muted } = this.#reply;
+      if (status === "incomplete") turn?.note("end", "Cut short by a limit");
+      if (status === "failed" && !muted) this.#failed(status_details.error);
+      else if (!muted) this.#typed = [];
+      this.#endReply(timeline);
+    },
+  };
+}

@@ -1,0 +1,116 @@
+// Joins the controls to the call.
+import { Call } from "./call.js";
+import { $, notify } from "./dom.js";
+import { createMicrophone } from "./microphone.js";
+import { attach, takePicture } from "./pictures.js";
+import { retryLater, stopRetrying } from "./retry.js";
+import { showEnd } from "./scroll.js";
+import { get, NeedsKey, Refused, useKey } from "./server.js";
+import { loadSettings, saveSettings } from "./settings.js";
+
+const MAX_CHARACTERS = 1_000_000;  // far inside the size at which the server drops the socket
+const box = $("text");
+let loaded = false;
+
+const call = new Call({
+  changed() {
+    if (!call.busy && document.activeElement === $("stop")) focusBox();  // a disabled button loses the focus
+    $("stop").disabled = !call.busy;
+  },
+  giveBack(turns) {
+    if (!turns.length) return;
+    box.value = [...turns.map(turn => turn.text), box.value].filter(Boolean).join("\n");
+    for (const { picture } of turns) if (picture) attach(picture);
+  },
+  gaveUp(refusal) {
+    microphone.turnOff();
+    if (refusal) showRefusal(refusal);
+  },
+  listening: () => microphone.on,
+});
+const microphone = createMicrophone(rate => call.startHearing(rate), audio => call.hear(audio));
+
+// After a tap, this would only raise a phone's keyboard.
+function focusBox() {
+  if (matchMedia("(pointer: fine)").matches || document.activeElement.matches(":focus-visible")) box.focus();
+}
+
+function showRefusal(refusal) {
+  notify(refusal.message);
+  if (!(refusal instanceof NeedsKey)) return;
+  $("unlock").hidden = false;
+  $("ask").hidden = true;
+  $("key").focus();
+}
+
+async function load() {
+  try {
+    useKey($("key").value.trim());
+    const [{ id, input_modalities: takes, output_modalities: gives }] = (await get("/v1/models")).data;
+    $("model").textContent = id;
+    $("unlock").hidden = true;
+    if (!takes.includes("text")) throw new Refused("This model holds no conversation. Call it through /v2.");
+    loadSettings((await get("/v1/audio/voices")).voices);
+    $("voices").hidden = !gives.includes("audio") || !$("voice").length;
+    $("talk").hidden = !takes.includes("audio");
+    $("attach").hidden = $("camera").hidden = !takes.includes("image");
+    $("log").dataset.hint = takes.includes("audio") ? "Type a question, or press Talk and speak." : "Type a question.";
+  } catch (error) {
+    if (!(error instanceof Refused)) return retryLater(load);
+    stopRetrying();
+    return showRefusal(error);
+  }
+  stopRetrying();
+  notify();
+  $("ask").hidden = $("restart").hidden = $("show-settings").hidden = false;
+  box.focus();
+  if (loaded) call.connect();  // the key has changed under a conversation
+  loaded = true;
+}
+
+$("unlock").onsubmit = event => {
+  event.preventDefault();
+  load();
+};
+
+$("ask").onsubmit = event => {
+  event.preventDefault();
+  const text = box.value.trim();
+  if (!text) {
+    if (!call.waiting) notify("Type a message first.");  // else it is the second half of a double click
+    box.focus();
+  } else if (text.length > MAX_CHARACTERS) {
+    notify(`That message is too long: the page sends at most ${MAX_CHARACTERS.toLocaleString("en")} characters.`);
+  } else {
+    notify();
+    box.value = "";
+    call.wake();
+    call.say(text, takePicture());
+    showEnd();
+  }
+};
+
+box.onkeydown = event => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  $("ask").requestSubmit();
+};
+box.oninput = () => notify();
+
+$("talk").addEventListener("click", () => call.wake());
+$("stop").onclick = () => call.stop();
+$("restart").onclick = () => {
+  call.restart();
+  notify();
+  focusBox();
+};
+
+$("show-settings").onclick = () => {
+  $("settings").hidden = !$("settings").hidden;
+  $("show-settings").ariaExpanded = String(!$("settings").hidden);
+};
+$("settings").oninput = saveSettings;
+$("settings").onchange = () => call.configure();
+
+$("unstarted").remove();
+load();

@@ -1,0 +1,58 @@
+// One response, from its creation to its end.
+import { Turn } from "./log.js";
+import { record, recordingOf, saveAudio, saveText } from "./recordings.js";
+import { drawTimeline } from "./timeline.js";
+
+export class Reply {
+  turn = null;
+  #askedAt;
+  #arrivals = new Map();  // of text and of audio, the first and the last
+
+  // A muted reply was interrupted, but more of it may be on its way.
+  constructor(askedAt, muted) {
+    this.#askedAt = askedAt;
+    this.muted = muted;
+  }
+
+  begin(id) {
+    this.turn = new Turn(id, "assistant");
+  }
+
+  addText(delta) {
+    this.#arrived("text");
+    this.turn.write(this.turn.text + delta);
+  }
+
+  addAudio(base64) {
+    if (!this.#arrivals.has("audio")) {
+      this.turn.note("first", `First audio after ${this.#seconds.toFixed(2)} s`);
+      this.turn.truncatable = true;
+    }
+    this.#arrived("audio");
+    const pcm = new Int16Array(Uint8Array.from(atob(base64), letter => letter.charCodeAt(0)).buffer);
+    record(this.turn, pcm);
+    return pcm;
+  }
+
+  // The server has a timeline only of a reply that ran to its end. For another, the page shows what it saw.
+  end(timeline, replay) {
+    const { turn } = this;
+    if (!turn) return;
+    const seen = [...this.#arrivals].map(([stage, span]) => ({ stage, busy: [span] }));
+    turn.addTimeline(drawTimeline(timeline ?? seen));
+    if (recordingOf(turn)) {
+      turn.addButton("Replay", () => replay(turn), true);
+      turn.addButton("Save audio", () => saveAudio(turn), true);
+    }
+    if (turn.text) turn.addButton("Save text", () => saveText(turn));
+  }
+
+  get #seconds() {
+    return (performance.now() - this.#askedAt) / 1000;
+  }
+
+  #arrived(kind) {
+    const now = this.#seconds;
+    this.#arrivals.set(kind, [this.#arrivals.get(kind)?.[0] ?? now, now]);
+  }
+}

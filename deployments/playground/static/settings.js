@@ -1,0 +1,26 @@
+// The voice and the system prompt, kept over a reload. The API key is never stored.
+import { $ } from "./dom.js";
+
+const NAME = `ray-omni ${location.pathname}`;  // one host may serve several pipelines
+
+export function loadSettings(voices) {
+  let kept = {};
+  try {
+    kept = JSON.parse(localStorage.getItem(NAME)) ?? {};
+  } catch {
+    // Storage may be blocked or damaged, and the defaults will do.
+  }
+  const voice = voices.includes(kept.voice) ? kept.voice : "default";
+  $("voice").replaceChildren(...voices.map(name => new Option(name, name, false, name === voice)));
+  $("instructions").value = kept.instructions ?? "";
+}
+
+export const settings = () => ({ voice: $("voice").value || null, instructions: $("instructions").value.trim() });
+
+export function saveSettings() {
+  try {
+    localStorage.setItem(NAME, JSON.stringify(settings()));
+  } catch {
+    // They then last as long as the page.
+  }
+}
