@@ -1,5 +1,6 @@
 """listener -> thinker -> talker -> codec. Each stage's module is imported only where that stage runs."""
 
+import contextlib
 import importlib.util
 from functools import partial
 
@@ -29,7 +30,8 @@ def build(config: Config) -> Graph:
     if listener_config.get("model_type") != "whisper":
         raise ConfigError(f"the listener must be a Whisper model, and {listener[0]} is not")
     speakers = voices.configured(config)
-    next(iter(speakers.values())).settings()  # resolves the voices' revision once, for the talker and the codec
+    with contextlib.suppress(ConfigError):  # the talker reports it, if it stays in the graph
+        next(iter(speakers.values())).settings()  # resolves the voices' revision once, for the talker and the codec
     stages = [
         StageSpec(
             name="listener",

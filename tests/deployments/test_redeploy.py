@@ -1,6 +1,7 @@
 """Redeploys, with and without room for two pipelines, and replicas that freeze."""
 
 import contextlib
+import dataclasses
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,10 +14,12 @@ from ray import serve
 from ray.serve.schema import ServeDeploySchema
 from websockets.exceptions import ConnectionClosed
 
+import omni
 from deployments.app import build
 from deployments.replica import WAITING, open_to_all
 from omni.config import load_config
 from omni.runtime.ray import internals
+from tests import toys
 from tests.deployments.servers import realtime
 from tests.deployments.test_app import body, parse, stream
 from tests.deployments.test_fleet import TOY, deployed, pipelines, samples
@@ -83,6 +86,16 @@ def test_with_room_for_both_or_a_second_pipeline_there_is_no_gap(serve_url, args
             done.set()
         asking.result()
         assert seen == {200} and not old & pipelines(http)
+
+
+@pytest.mark.slow
+def test_a_model_that_fits_the_memory_only_once_takes_over_the_old_ones(serve_url):
+    total = ray.cluster_resources()["memory"]
+    graph = omni.Graph([dataclasses.replace(toys.thinker, size=int(0.6 * total))])
+    args = {"model": graph, "thinker.num_gpus": 0, "limits.placement_timeout": 2}
+    with deployed(serve_url, build(args)) as (_, http):
+        redeploy(args | {"system_prompt": "New."})
+        assert ask(http) == 200 and ray.available_resources()["memory"] < 0.4 * total
 
 
 @pytest.mark.slow

@@ -71,7 +71,10 @@ class RoutedRequest(ActiveRequest):
         self._spans: list[Span] = []
         self.prefixes: list[int] = []
         self.resumes = 0
+        self.unexplained = 0  # resumes since a culprit was last found
         self.deaths: Counter[str] = Counter()  # of stages that it was in, since it was last cleared
+        self.on_trial = False  # it must not be made to yield, or time would clear it
+        self.cleared = 0  # times, since a culprit was last found
         self.died_in, self.lasted = "", 0.0  # of the last one: the stage, and the seconds into that attempt
         self.blocked_since: float | None = None  # by a stage with no replica ready
         self.first: dict[str, float] = {}  # output -> seconds to its first event

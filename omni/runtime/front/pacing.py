@@ -95,6 +95,7 @@ class Pacer:
             self._alike = max(levels, default=ORDINARY)
             return [ORDINARY] * len(requests)
         top = max(levels)
+        levels = [top if active.on_trial else level for active, level in zip(requests, levels, strict=True)]
         unheard = [at for at, active in enumerate(requests) if levels[at] < top and not (active.live and active.speaks)]
         self._held = bool(unheard) and not self._their_turn
         for n in range(LIFTED if self._their_turn and unheard else 0):

@@ -76,7 +76,7 @@ class Router:
         self._lock = OutboxLock(self._send)
         self._active: dict[str, ActiveRequest] = {}  # oldest first
         self._load: Counter[Address] = Counter()  # the requests that each replica has not finished
-        self._held: set[Address] = set()  # the replicas that a suspect has to itself, or is waiting to
+        self._held: set[Address] = set()  # the replicas that a suspect has to itself
         self._suspects = Suspects()
         self._attempts = itertools.count()
         self._balancer = Balancer()
@@ -146,6 +146,7 @@ class Router:
             self._suspects.review(set(requests))
             lone = [(active, stage) for active in requests if (stage := self._suspects.alone_in(active))]
             self._held = {at for active, stage in lone for at in active.unfinished if at.stage == stage}
+            self._held = {address for address in self._held if self._load[address] == 1}
             chunks = []
             for active in dict.fromkeys([*(active for active, _ in lone), *requests]):
                 if active.attempt < 0 and self._active.get(active.id) is active:
@@ -195,12 +196,16 @@ class Router:
         if self._suspects.must_wait(active):
             return None
         for stage, replicas in ready.items():
-            if not (free := [address for address in replicas if address not in self._held]):
+            free = [address for address in replicas if address not in self._held]
+            if stage == alone and (
+                (idle := [at for at in free if not self._load[at]]) or self.supervisor.reviving(stage)
+            ):
+                free = idle  # else it runs beside the others: it passes, or its next death leaves a replica empty
+            if not free:
                 return None
-            chosen.append(self._balancer.choose(free, self._load, () if stage == alone else active.prefixes))
-        own = {address for address in chosen if address.stage == alone}
-        self._held |= own
-        return None if any(self._load[address] for address in own) else chosen
+            chosen.append(self._balancer.choose(free, self._load, active.prefixes))
+        self._held |= {address for address in chosen if address.stage == alone and not self._load[address]}
+        return chosen
 
     def _wait_for(self, active: RoutedRequest, stage: str) -> None:
         active.blocked_since = active.blocked_since or time.monotonic()
@@ -244,7 +249,9 @@ class Router:
     def check_unread(self, active: ActiveRequest) -> None:
         if active.mailbox.unread_bytes > self._limits.max_unread_mb * 2**20:
             unread = f"over {self._limits.max_unread_mb:g} MB of the reply lies unread"
-            self.fail(active, Overloaded(f"{unread}; read faster or raise limits.max_unread_mb"))
+            error = Overloaded(f"{unread}; read faster or raise limits.max_unread_mb")
+            error.retryable = False
+            self.fail(active, error)
 
     def died(self, address: Address, reason: str) -> None:
         with self._lock:
@@ -259,13 +266,16 @@ class Router:
                 problem = f"stage {address.stage} died during request {active.id}"
                 if active is culprit:
                     self.fail(active, StageError(f"{problem} three times or more, at last alone: {reason}"))
-                elif active.resumes == MAX_RESUMES:
+                elif active.unexplained == MAX_RESUMES:
                     self.fail(active, StageDied(f"{problem}, which has been resumed {MAX_RESUMES} times: {reason}"))
                 else:
                     log.warning("%s, which will be resumed", problem)
                     active.resumes += 1
+                    active.unexplained += 1
                     self.resumes += 1
                     self._withdraw(active)
+            for active in self._routed() if culprit else ():
+                active.unexplained = active.cleared = 0
             self._balancer.forget(address)
             failed = any(self._active.get(active.id) is not active for active in inside)
             self.supervisor.replace(address, reason, busy=bool(inside), failed=failed)

@@ -56,6 +56,9 @@ class Supervisor:
     def ready(self, stage: str) -> list[Address]:
         return [at for at, health in self.health.items() if at.stage == stage and health.state == "ready"]
 
+    def reviving(self, stage: str) -> bool:
+        return any(h.state != "ready" and not h.given_up for at, h in self.health.items() if at.stage == stage)
+
     def error(self, stage: str) -> str | None:
         return next((health.error for at, health in self.health.items() if at.stage == stage and health.error), None)
 
@@ -114,7 +117,7 @@ class Supervisor:
         """The stage's replicas count as starting within the block, and as lost if it raises."""
         addresses = [address for address in self.health if address.stage == stage]
 
-        if any(self.health[at].state != "ready" and not self.health[at].given_up for at in addresses):
+        if self.reviving(stage):
             raise ConfigError(f"stage {stage} is restarting; try again when it is ready")
         self.mark(addresses, state="starting", given_up=False)
         try:

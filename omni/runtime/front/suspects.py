@@ -52,8 +52,10 @@ class Suspects:
         """Clear those on trial that have ended, have left the stage, or have lasted long enough."""
         while self._groups:
             for active in self._groups[0]:
-                if active not in running or _has_passed(active):
+                active.on_trial = active in running and not _has_passed(active)
+                if not active.on_trial:
                     active.deaths.clear()
+                    active.cleared += 1
             self._groups[0] = [active for active in self._groups[0] if active.deaths]
             if self._groups[0]:
                 return
@@ -64,7 +66,8 @@ def _has_passed(active: RoutedRequest) -> bool:
     if active.attempt < 0:
         return False
     inside = any(address.stage == active.died_in for address in active.unfinished)
-    return not inside or time.monotonic() - active.attempt_started > MARGIN * active.lasted + MARGIN_SECONDS
+    trial = MARGIN * active.lasted + MARGIN_SECONDS * 4 ** min(active.cleared, 3)  # it may have been cleared too soon
+    return not inside or time.monotonic() - active.attempt_started > trial
 
 
 def _halves(group: list[RoutedRequest]) -> list[list[RoutedRequest]]:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+import uuid
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 class Owner:
     """The Serve replica that a pipeline runs in."""
 
-    name: str  # its placement group takes it
+    name: str  # its placement groups take it
     actor: Any
     outgoing: Callable[[], Collection[str]]  # the names of the replicas that it replaces
     on_waiting: Callable[[], object]  # called when it can start only after those have stopped
@@ -38,6 +39,7 @@ class Reservation:
     def __init__(self, graph: Graph, config: Config, owner: Owner | None) -> None:
         self._graph, self._config, self._owner = graph, config, owner
         self._groups: list[PlacementGroup] = []
+        self._name = owner.name if owner else uuid.uuid4().hex
         self._closed = False
 
     def make(self) -> None:
@@ -57,8 +59,11 @@ class Reservation:
                 groups.setdefault(address if slot.gpu is None else slot.gpu, []).append(address)
         if groups:
             bundles = [_total(needs[address] for address in group) for group in groups.values()]
-            self._groups.append(placement_group(bundles, "PACK", self._owner.name if self._owner else ""))
-            self._await(self._groups[-1], bundles, needs)
+            wanted = _total(bundles)
+            grows = not _covers(ray.cluster_resources(), wanted) and _covers(internals.autoscaler_limits(), wanted)
+            knob = "start_timeout" if grows else "placement_timeout"
+            if not self._reserve("resources", bundles, patience := getattr(self._config.limits, knob), strategy="PACK"):
+                raise ConfigError(_shortage(needs, patience, knob))
             for index, group in enumerate(groups.values()):
                 self._place(group, PlacementGroupSchedulingStrategy(self._groups[-1], index))
         others = [address for address, need in needs.items() if not need]
@@ -78,16 +83,14 @@ class Reservation:
     def _outgoing(self) -> Resources:
         """What the pipelines that this one replaces will give back."""
         names = self._owner.outgoing() if self._owner else ()
-        groups = placement_group_table().values() if names else ()
-        held = (group for group in groups if group["name"] in names and group["state"] == "CREATED")
+        groups = [group for group in placement_group_table().values() if group["state"] == "CREATED"] if names else []
+        held = [group for group in groups if group["name"].partition("/")[0] in names]
+        held = held or [group for group in groups if not group["name"]]  # the first release named none
         return _total(bundle for group in held for bundle in group["bundles"].values())
 
-    def _await(self, group: PlacementGroup, bundles: list[dict[str, float]], needs: dict[Address, Resources]) -> None:
-        """Serve kills an outgoing pipeline when its time to drain is up, so the wait for one is finite."""
-        limits, wanted = self._config.limits, _total(bundles)
-        scales_up = not _covers(ray.cluster_resources(), wanted) and _covers(internals.autoscaler_limits(), wanted)
-        knob = "start_timeout" if scales_up else "placement_timeout"
-        patience = getattr(limits, knob)
+    def _reserve(self, kind: str, bundles: list[dict[str, float]], patience: float, **options: Any) -> bool:
+        """Adds a group, or says that there is no room. The wait for an outgoing pipeline ends when Serve kills that."""
+        self._groups.append(group := placement_group(bundles, name=f"{self._name}/{kind}", **options))
         deadline = time.monotonic() + patience
         while not group.wait(min(patience, 1)):
             if self._closed:
@@ -95,12 +98,14 @@ class Reservation:
             if time.monotonic() < deadline:
                 continue
             outgoing, nodes = self._outgoing(), [node["Resources"] for node in ray.nodes() if node["Alive"]]
-            fits = _covers(_total([ray.available_resources(), outgoing]), wanted)
+            fits = _covers(_total([ray.available_resources(), outgoing]), _total(bundles))
             if self._owner and outgoing and fits and all(any(_covers(n, each) for n in nodes) for each in bundles):
                 self._owner.on_waiting()
-                deadline = time.monotonic() + limits.placement_timeout
+                deadline = time.monotonic() + self._config.limits.placement_timeout
             elif not group.wait(1):  # the outgoing one may have gone just now
-                raise ConfigError(_shortage(needs, patience, knob))
+                remove_placement_group(self._groups.pop())
+                return False
+        return True
 
     def _node_for(self, addresses: list[Address]) -> object:
         """This node, or another if only that has the memory. With none, they start here all the same."""
@@ -109,11 +114,9 @@ class Reservation:
         needed = sum(size + cache * 2**20 + PROCESS_BYTES for size, cache in sizes if size)
         largest = max(each["Resources"].get("memory", 0) for each in ray.nodes() if each["Alive"])
         if bundle := int(min(needed, largest)):
-            group = placement_group([{"memory": bundle}], "STRICT_PACK", **{internals.PREFERRED_NODE_OPTION: node})
-            self._groups.append(group)
-            if group.wait(self._config.limits.placement_timeout):
-                return PlacementGroupSchedulingStrategy(group, 0)
-            remove_placement_group(self._groups.pop())
+            near = {"strategy": "STRICT_PACK", internals.PREFERRED_NODE_OPTION: node}
+            if self._reserve("memory", [{"memory": bundle}], self._config.limits.placement_timeout, **near):
+                return PlacementGroupSchedulingStrategy(self._groups[-1], 0)
             log.warning("no node has %.1f GB of memory unreserved; starting on this one all the same", needed / 1e9)
         # Not soft, since Ray then puts some actors that need no resources on other nodes.
         return NodeAffinitySchedulingStrategy(node, soft=False)

@@ -14,6 +14,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from omni.errors import StageError
 from omni.graph.protocol import ORDINARY, Stage, StageContext, StageSpec, Task
 from omni.graph.queues import POLL_SECONDS, TaskQueue
 from omni.graph.route import FRONT
@@ -95,8 +96,8 @@ class Host:
         """Why the stage counts as hung, if it does."""
         if (since := self._busy_since) and time.monotonic() - since > self._step_timeout:
             return self._too_slow("a step")
-        if self._preparer.clogged:
-            return "its threads are all in `prepare` for requests that have ended"
+        if (since := self._preparer.clogged_since) and time.monotonic() - since > self._step_timeout:
+            return self._too_slow("`prepare`, on every one of its threads,")
         return None
 
     def _too_slow(self, what: str) -> str:
@@ -257,7 +258,11 @@ class Host:
     def _prepared(self, entry: Entry, result: Future[Payload]) -> None:
         if self._preparer.take(entry):
             with self._isolated(entry):
-                self._feed(entry, result.result())
+                # Not raised here, since its traceback would then hold `result`, and the cycle the request's media.
+                if error := result.exception():
+                    entry.task.fail(error)
+                else:
+                    self._feed(entry, result.result())
 
     def _feed(self, entry: Entry, payload: Payload) -> None:
         first = not entry.opened
@@ -334,6 +339,7 @@ class Host:
                 self._tell(Finished(task.id, entry.attempt, name, outcome | {"spans": entry.spans}))
             else:
                 self._tell(Failed(task.id, entry.attempt, explain(task, outcome)))
+                task.outcome = StageError()  # lets go of the traceback, whose frames hold the task and its inputs
 
     def _end(self, entry: Entry) -> None:
         del self._entries[entry.task.id]

@@ -4,13 +4,14 @@ import itertools
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 from omni.media.interrupt import interruptible
 from omni.runtime.worker.entry import Entry
 from omni.types.payload import Payload, join
 
 AT_ONCE = 8  # enough that a few long files do not hold up a short one
-MAX_ABANDONED = 24  # a thread cannot be killed, so a `prepare` that never asks whether to stop runs on
+THREADS = 32  # a thread cannot be killed, so a `prepare` that never asks whether to stop keeps its own
 
 
 class Preparer:
@@ -21,45 +22,44 @@ class Preparer:
     ) -> None:
         self.running: dict[Entry, float] = {}  # -> since when
         self._waiting: dict[Entry, None] = {}
-        self._abandoned: set[Entry] = set()
+        self._abandoned: dict[Entry, float] = {}
         self._prepare, self._on_done = prepare, on_done
-        self._pool = ThreadPoolExecutor(AT_ONCE + MAX_ABANDONED, f"{name}-prepare")
+        self._pool = ThreadPoolExecutor(THREADS, f"{name}-prepare")
 
     @property
-    def clogged(self) -> bool:
-        return len(self._abandoned) > MAX_ABANDONED
+    def clogged_since(self) -> float | None:
+        """If abandoned work has every thread, when the last of it began. Any thread may ask."""
+        starts = self._abandoned.copy().values()
+        return max(starts) if len(starts) == THREADS else None
 
     def add(self, entry: Entry) -> None:
         self._waiting[entry] = None
 
     def start_some(self) -> None:
-        for entry in list(itertools.islice(self._waiting, AT_ONCE - len(self.running))):
+        room = min(AT_ONCE, THREADS - len(self._abandoned)) - len(self.running)
+        for entry in list(itertools.islice(self._waiting, room)):
             del self._waiting[entry]
             self.running[entry] = time.monotonic()
-            self._pool.submit(self._run, entry)
+            self._pool.submit(self._run, entry).add_done_callback(partial(self._on_done, entry))
 
     def take(self, entry: Entry) -> bool:
         """False if nobody wants the result any more."""
-        self._abandoned.discard(entry)
+        self._abandoned.pop(entry, None)
         return self.running.pop(entry, None) is not None
 
     def discard(self, entry: Entry) -> None:
         self._waiting.pop(entry, None)
-        if self.running.pop(entry, None) is not None:
-            self._abandoned.add(entry)
+        if entry in self.running:
+            self._abandoned[entry] = self.running.pop(entry)
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
-    def _run(self, entry: Entry) -> None:
-        started, result = time.time(), Future[Payload]()
-        try:
-            with interruptible(lambda: entry.task.ended):
-                gathered, entry.gathered = entry.gathered, []
-                result.set_result(self._prepare(entry.task, join(gathered)))
-        except BaseException as error:
-            result.set_exception(error)
+    def _run(self, entry: Entry) -> Payload:
+        started, gathered, entry.gathered = time.time(), entry.gathered, []
+        with interruptible(lambda: entry.task.ended):
+            prepared = self._prepare(entry.task, join(gathered))
         entry.note("queue", entry.arrived, started)
         entry.arrived = time.time()
         entry.note("prepare", started, entry.arrived)
-        self._on_done(entry, result)
+        return prepared

@@ -1,8 +1,10 @@
 import asyncio
 import contextlib
+import gc
 import queue
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -222,6 +224,33 @@ def test_slow_prepares_fail_alone_and_leave_their_places_to_others():
         assert pipeline.generate(inputs={"x": 1}).outputs == {"y": 1}
         assert pipeline.stats()["stages"][0]["error"] is None
     gate.set()
+
+
+def test_more_abandoned_prepares_than_threads_only_make_the_next_wait():
+    gate = threading.Event()
+    with preparing(lambda task: gate.wait(60)) as pipeline:
+        for _ in range(preparer.THREADS + 2):
+            with contextlib.closing(pipeline.stream(inputs={"x": 0})):
+                eventually(lambda: pipeline.stats()["stages"][0]["queued"])
+            eventually(lambda: not pipeline.stats()["stages"][0]["queued"])
+        time.sleep(0.5)
+        gate.set()
+        assert pipeline.generate(inputs={"x": 1}).outputs == {"y": 1} and not pipeline.stats()["stages"][0]["restarts"]
+
+
+def test_a_refused_request_is_freed_without_the_collector():
+    tasks = weakref.WeakSet()
+
+    def refuse(task):
+        tasks.add(task)
+        raise omni.InvalidRequest("no")
+
+    with preparing(refuse) as pipeline, contextlib.ExitStack() as undo:
+        gc.disable()
+        undo.callback(gc.enable)
+        with pytest.raises(omni.InvalidRequest):
+            pipeline.generate(inputs={"x": 0})
+        eventually(lambda: not tasks, 5)
 
 
 def test_decoding_stops_when_its_request_ends():

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import omni
-from omni.runtime.front import supervisor
+from omni.runtime.front import router, supervisor
 from omni.runtime.front.balance import Balancer, prefixes
 from omni.runtime.front.suspects import Suspects
 from omni.runtime.messages import Address
@@ -92,6 +92,26 @@ def test_after_two_deaths_the_suspects_go_in_halves_and_new_requests_do_not_wait
         assert [collect(list(stream)).outputs["number"] for stream in streams] == list(range(1, 9))
 
 
+def test_a_long_reply_outlives_many_culprits_and_holds_up_nobody():
+    end = threading.Event()
+
+    @omni.stage(inputs={"n": "any"}, outputs={"number": "any"})
+    def patient(n):
+        while n and not end.wait(0.001):
+            yield
+        yield n
+
+    with omni.Pipeline(omni.Graph([patient]), runtime="local") as pipeline:
+        doom(pipeline, "patient", lambda batch: batch[0].id == "bad", times=99)
+        long = pipeline.stream(inputs={"n": 1})
+        while pipeline.stats()["resumes"] < 2 * router.MAX_RESUMES:
+            with pytest.raises(omni.StageError, match="at last alone"):
+                pipeline.generate(inputs={"n": 0}, id="bad", timeout=20)
+            assert pipeline.generate(inputs={"n": 0}, timeout=20).outputs == {"number": 0}
+        end.set()
+        assert next(long).value == 1
+
+
 @given(st.integers(1, 200), st.sets(st.integers(0, 199), min_size=1, max_size=3))
 def test_halving_finds_each_culprit_and_nobody_else(count, bad):
     suspects, found, deaths = Suspects(), set(), 0
@@ -112,7 +132,7 @@ def test_halving_finds_each_culprit_and_nobody_else(count, bad):
 class Suspect:
     number: int
     deaths: Counter = dataclasses.field(default_factory=Counter)
-    died_in, attempt_started = "", 0
+    died_in, attempt_started, cleared = "", 0, 0
     attempt = -1
 
 
