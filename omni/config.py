@@ -49,7 +49,7 @@ class StageConfig(_Strict):
     scheduler_policy: Literal["guaranteed_no_evict", "max_utilization"] = "guaranteed_no_evict"
     prefix_cache: bool = True
     max_beam_width: int = Field(8, ge=1, le=MAX_WIDTH)
-    kernels: Literal["auto", "torch", "numba"] = "auto"
+    kernels: Literal["auto", "torch", "numba", "triton"] = "auto"
 
 
 class ControllerConfig(BaseModel):

@@ -1,22 +1,23 @@
 from .autoregressive import AutoregressiveStage, Piece, Work
-from .cuda_graphs import Graphed, to_device
+from .cuda_graphs import Graphed
 from .decoder import Decoder, fused
 from .kernels.base import Kernels, Layout
 from .kernels.choice import choose_kernels, set_up_torch
 from .kernels.cpu.compiler import load_compiled
 from .kernels.cpu.convolutions import Convolution, Convolutions
-from .plan import BLOCK_SIZE, Draw, Inputs, Paging, bucket
-from .runner import ModelRunner, Prediction
+from .plan import BLOCK_SIZE, Draw, Inputs, Paging, bucket, buckets
+from .runner import ModelRunner, Prediction, States
 from .sampler import gumbel
 from .scheduler import SequenceState
 from .text.detokenizer import Release
 from .text.generation import Generation
 from .text.thinker import Thinker
+from .transfer import to_device, to_host
 from .weights import Weights
 
 __all__ = [
     "BLOCK_SIZE", "AutoregressiveStage", "Convolution", "Convolutions", "Decoder", "Draw", "Generation", "Graphed",
     "Inputs", "Kernels", "Layout", "ModelRunner", "Paging", "Piece", "Prediction", "Release", "SequenceState",
-    "Thinker", "Weights", "Work", "bucket", "choose_kernels", "fused", "gumbel", "load_compiled", "set_up_torch",
-    "to_device",
+    "States", "Thinker", "Weights", "Work", "bucket", "buckets", "choose_kernels", "fused", "gumbel", "load_compiled",
+    "set_up_torch", "to_device", "to_host",
 ]  # fmt: skip

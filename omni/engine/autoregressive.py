@@ -10,7 +10,7 @@ from torch import Tensor
 
 from omni.engine import scheduler
 from omni.engine.plan import BLOCK_SIZE, Draw, Draws, Inputs, Paging, StepPlan
-from omni.engine.runner import ModelRunner, Prediction
+from omni.engine.runner import ModelRunner, Prediction, States
 from omni.graph import queues
 from omni.graph.protocol import Stage, StageContext, Task
 
@@ -29,10 +29,14 @@ class Piece:
 
     task: Task
     rows: range
-    x: Tensor  # [rows, width], the input
-    hidden: Tensor  # [rows, width], final and normed
-    layer_outputs: dict[int, Tensor]  # n -> [rows, width] after n layers
     branches: list[int]
+    states: States  # the whole step's
+    start: int  # where its own are among those
+
+    @property
+    def hidden(self) -> Tensor:
+        """[rows, width], final and normed."""
+        return self.states.hidden[self.start : self.start + len(self.rows)]
 
 
 class AutoregressiveStage(Stage):
@@ -48,7 +52,7 @@ class AutoregressiveStage(Stage):
         self.runner, self.decoder, self.cache = runner, runner.decoder, runner.cache
         overcommit = config.scheduler_policy == "max_utilization"
         self.scheduler = scheduler.Scheduler(
-            self.cache.blocks, BLOCK_SIZE, config.max_batch, config.prefill_chunk, overcommit, config.prefix_cache
+            self.cache.blocks, BLOCK_SIZE, config.max_batch, runner.prefill_chunk, overcommit, config.prefix_cache
         )
         self._owners: dict[scheduler.SequenceState, Task] = {}
         self._tokens = self._step_tokens = 0
@@ -61,8 +65,8 @@ class AutoregressiveStage(Stage):
         """How to choose the token after the last known row."""
         raise NotImplementedError
 
-    def keep(self, piece: Piece) -> None:
-        """Write to `cache.states`, before others can share the piece's blocks."""
+    def keep(self, inputs: Inputs, states: States) -> None:
+        """Write the step's rows of `cache.states`, before others can share their blocks."""
 
     def predict(self, pieces: Sequence[Piece], prediction: Prediction) -> Sequence[Any]:
         """What each piece that has caught up predicts. Changes no state, since it may be run again.
@@ -95,14 +99,13 @@ class AutoregressiveStage(Stage):
         tables = {task: task.state.tables(rows) for task, rows in spans}
         plan = self._plan_step([Work(task, rows, branch) for task, rows in spans for branch in tables[task]], tables)
         self.runner.kernels.use_threads(self.context.threads)
-        (x, hidden, layer_outputs), prediction = self.runner.run(plan)
+        states, prediction = self.runner.run(plan)
+        self.keep(plan.inputs, states)
 
         pieces, start = [], 0
         for task, rows in spans:
-            own, start = slice(start, start + len(rows)), start + len(rows) * len(tables[task])
-            inner = {n: states[own] for n, states in layer_outputs.items()}
-            pieces.append(Piece(task, rows, x[own], hidden[own], inner, list(tables[task])))
-            self.keep(pieces[-1])
+            pieces.append(Piece(task, rows, list(tables[task]), states, start))
+            start += len(rows) * len(tables[task])
         due = [piece for piece in pieces if piece.rows.stop == piece.task.state.known]
         predicted = dict(zip((p.task for p in due), self.predict(due, prediction) if prediction else (), strict=True))
         self._tokens, self._step_tokens = self._tokens + start, start
@@ -131,7 +134,8 @@ class AutoregressiveStage(Stage):
         return {
             "device": str(self.decoder.device),
             "kernels": self.runner.kernels.name,
-            "cuda_graphs": self.runner.replay.enabled,
+            "kernel_fallbacks": self.runner.kernels.fallbacks,
+            "cuda_graphs": self.runner.replay.complete,
             "queued": len(self.scheduler.waiting) - paused,
             "paused": paused,
             "pauses": self.scheduler.pauses,

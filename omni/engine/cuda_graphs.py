@@ -1,4 +1,4 @@
-"""What keeps a GPU busy: replayed CUDA graphs, and copies that do not make the host wait."""
+"""Replayed CUDA graphs, which spare the host a launch for each kernel."""
 
 import logging
 import threading
@@ -16,42 +16,47 @@ _CAPTURING = threading.Lock()  # a process may capture one graph at a time
 log = logging.getLogger(__name__)
 
 
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    if device.type == "cuda" and tensor.device.type == "cpu":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
-
-
 class Graphed:
     """Calls `step`; on CUDA through one graph for each set of shapes, captured when first met.
 
     `step` takes and returns tensors, reads no value on the host, and may be run twice to the same effect.
+    A capture stalls the stage, so its owner meets all usual shapes at the start, and then turns `capturing` off.
     """
 
-    def __init__(self, step: Step, device: torch.device) -> None:
+    def __init__(self, step: Step, device: torch.device, resident: Sequence[Tensor] = ()) -> None:
+        """`resident` are inputs that are the same tensor in every call, and so need no copy."""
         self.enabled = device.type == "cuda"
+        self.capturing = True
+        self.failed: set[Hashable] = set()  # these shapes run eagerly
         self._step = step
         self._device = device
+        self._resident = resident
         self._pool: tuple[int, int] | None = None  # shared, since one graph runs at a time and outputs are copied
         self._stream: Any = None  # one for all captures, or the pool's memory is not reused between them
         self._graphs: dict[Hashable, tuple[list[Tensor], Replay]] = {}
+
+    @property
+    def complete(self) -> bool:
+        return self.enabled and not self.failed
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         if not self.enabled:
             return self._step(*inputs)
         key = tuple((tensor.shape, tensor.dtype) for tensor in inputs)
-        if key not in self._graphs:
-            buffers = [tensor.clone() for tensor in inputs]
+        if self.capturing and key not in self._graphs and key not in self.failed:
+            buffers = [each if any(each is own for own in self._resident) else each.clone() for each in inputs]
             try:
                 self._graphs[key] = buffers, self._capture(buffers)
             except Exception as error:
-                log.warning("cannot capture a CUDA graph, so this step runs eagerly and slower: %s", error)
-                self.enabled = False
-                self._graphs.clear()
-                return self._step(*inputs)
+                if not self.failed:
+                    log.warning("cannot capture a CUDA graph, so this step runs eagerly and slower: %s", error)
+                self.failed.add(key)
+        if key not in self._graphs:
+            return self._step(*inputs)
         buffers, replay = self._graphs[key]
         for buffer, tensor in zip(buffers, inputs, strict=True):
-            buffer.copy_(tensor)
+            if buffer is not tensor:
+                buffer.copy_(tensor)
         return [tensor.clone() for tensor in replay()]
 
     def _capture(self, buffers: list[Tensor]) -> Replay:

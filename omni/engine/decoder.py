@@ -8,7 +8,7 @@ from torch import Tensor
 
 from omni.engine.cache import KVCache
 from omni.engine.cuda_graphs import Step
-from omni.engine.kernels.base import Kernels, Layout
+from omni.engine.kernels.base import Dimensions, Kernels, Layout
 from omni.engine.linear import Linear, Norm
 from omni.engine.plan import BLOCK_SIZE
 from omni.engine.weights import Weights
@@ -52,14 +52,22 @@ class Decoder:
         self.heads: int = config.num_attention_heads
         self.kv_heads: int = config.num_key_value_heads
         self.head_dim: int = getattr(config, "head_dim", None) or self.width // self.heads
+        self.context_length: int = config.max_position_embeddings
         self.layers = [
             _Layer(self, config, weights, f"{prefix}layers.{i}.", _is_sparse(config, i), qk_norm, scaled)
             for i in range(config.num_hidden_layers)
         ]
         self.final_norm = Norm(weights.take(f"{prefix}norm.weight", self.dtype), config.rms_norm_eps)
+        self._next_norms = [*(layer.attention_norm for layer in self.layers[1:]), self.final_norm]
         frequencies, self._rope_gain = _rope_frequencies(config, self.head_dim)
         self._frequencies = frequencies.to(self.device)
         self._axes = torch.tensor(_rope_axes(config, len(frequencies), interleaved), device=self.device)
+        mlp = max((layer.mlp for layer in self.layers), key=lambda mlp: isinstance(mlp, _Experts))
+        experts = (mlp.router.outputs, mlp.chosen) if isinstance(mlp, _Experts) else (0, 0)
+        self.dimensions = Dimensions(
+            self.width, self.heads, self.kv_heads, self.head_dim, qk_norm, mlp.down.inputs, *experts
+        )
+        kernels.check(self.dimensions)
 
     def blocks_in(self, megabytes: float, state_width: int = 0) -> int:
         row = (len(self.layers) * 2 * self.kv_heads * self.head_dim + state_width) * self.dtype.itemsize
@@ -94,8 +102,9 @@ class Decoder:
         `deepstack[i]` [rows, width] is added after layer i, and after its output is taken.
         """
         k, outputs = self.kernels, {0: x}
-        for i, layer in enumerate(self.layers):
-            qkv = k.product(k.norm(x, layer.attention_norm), layer.qkv).view(x.shape[0], -1, self.head_dim)
+        normed = k.norm(x, self.layers[0].attention_norm)
+        for i, (layer, next_norm) in enumerate(zip(self.layers, self._next_norms, strict=True)):
+            qkv = k.product(normed, layer.qkv).view(x.shape[0], -1, self.head_dim)
             if isinstance(past, tuple):
                 cache, layout = past[0].layers[i], past[1]
                 k.rotate(qkv, self.heads, cos, sin, layer.qk_norm, cache, layout)
@@ -103,13 +112,13 @@ class Decoder:
             else:
                 k.rotate(qkv, self.heads, cos, sin, layer.qk_norm)
                 attended = past(i, qkv)
-            x = k.add(x, k.product(attended, layer.out), layer.attention_scale)
-            x = k.add(x, layer.mlp(k, k.norm(x, layer.mlp_norm)), layer.mlp_scale)
+            x, normed = k.add_norm(x, k.product(attended, layer.out), layer.attention_scale, layer.mlp_norm)
+            x, normed = k.add_norm(x, layer.mlp(k, normed), layer.mlp_scale, next_norm)
             if i + 1 in output_layers:
                 outputs[i + 1] = x
             if i < len(deepstack):
-                x = k.add(x, deepstack[i])
-        return [k.norm(x, self.final_norm), *(outputs[n] for n in output_layers)]
+                x, normed = k.add_norm(x, deepstack[i], None, next_norm)
+        return [normed, *(outputs[n] for n in output_layers)]
 
 
 class _Layer:

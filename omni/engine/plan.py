@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 BLOCK_SIZE = 32
+GRAPHED_ROWS = 128  # a GPU replays a graph for any step of up to this many, also one with a short prompt
 
 Indices = NDArray[np.int64]
 NewRows = tuple[range, list[int]]  # a sequence's new rows, and its blocks
@@ -23,6 +25,11 @@ NewRows = tuple[range, list[int]]  # a sequence's new rows, and its blocks
 
 def bucket(count: int) -> int:
     return 1 << (count - 1).bit_length()
+
+
+def buckets(count: int) -> list[int]:
+    """Those of all counts up to `count`, largest first."""
+    return [1 << power for power in reversed(range(bucket(count).bit_length()))]
 
 
 def slots_of(rows: Iterable[int], blocks: Sequence[int]) -> list[int]:
@@ -61,8 +68,13 @@ class Inputs:
     tokens: Indices | None = None  # [rows]
     x: Tensor | None = None  # [rows, width], or one row for each of `at`
     at: Tensor | None = None
-    positions: Tensor | None = None  # [rows, 3], on the CPU; by default each row's place in its sequence
+    positions: NDArray[np.float32] | Tensor | None = (
+        None  # [rows, 3], on the CPU; by default each row's place in its sequence
+    )
     deepstack: Tensor | None = None  # [layers, one row for each of `at`, width], added after the first layers
+    # In place of `x`: values on the host, which go in the step's one copy, and what makes `x` of them on the device.
+    parts: Sequence[NDArray[Any] | Tensor] = ()
+    build: Callable[..., Tensor] | None = None
 
 
 class Draw(NamedTuple):
@@ -73,20 +85,30 @@ class Draw(NamedTuple):
     prompt: Sequence[int] = ()
     reply: Sequence[int] = ()
     banned: Sequence[int] = ()
+    key: Hashable | None = None  # the same in all draws whose `reply` only grows, so that a GPU can keep its counts
 
 
 @dataclass(frozen=True)
 class Draws:
-    """A batch of them. The last three are [2, pairs] of (draw, token), and list only what has an effect."""
+    """A batch of them. `banned`, `seen` and `said` are [2, pairs] of (draw, token), of those that have an effect."""
 
     seeds: Indices
     temperature: NDArray[np.float32]  # 0 is greedy
     top_k: Indices
     top_p: NDArray[np.float64]
     penalties: NDArray[np.float32]  # [3, draws]: repetition, frequency and presence
-    seen: Indices  # in the prompt or the reply
-    said: Indices  # in the reply, as often as they are
     banned: Indices
+    each: Sequence[Draw]
+
+    @cached_property
+    def seen(self) -> Indices:
+        """In the prompt or the reply."""
+        return _pairs([*d.prompt, *d.reply] if d.settings.repetition_penalty != 1 else () for d in self.each)
+
+    @cached_property
+    def said(self) -> Indices:
+        """In the reply, as often as they are."""
+        return _pairs(d.reply if d.settings.frequency_penalty or d.settings.presence_penalty else () for d in self.each)
 
     @classmethod
     def of(cls, draws: Sequence[Draw]) -> Draws:
@@ -98,9 +120,8 @@ class Draws:
             np.array([each.top_k for each in settings], np.int64),
             np.array([each.top_p for each in settings]),
             np.array(penalties, np.float32).reshape(-1, 3).T,
-            _pairs([*d.prompt, *d.reply] if d.settings.repetition_penalty != 1 else () for d in draws),
-            _pairs(d.reply if d.settings.frequency_penalty or d.settings.presence_penalty else () for d in draws),
             _pairs(draw.banned for draw in draws),
+            draws,
         )
 
 

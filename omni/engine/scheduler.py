@@ -13,6 +13,7 @@ from omni.engine.blocks import BlockPool
 from omni.graph.queues import Line
 
 MAX_OVERTAKEN = 8
+_serials = itertools.count()
 LOOKAHEAD = 16  # how far past a batch's worth a step looks for sequences that fit what the first ones leave
 
 
@@ -37,6 +38,7 @@ class SequenceState:
     reused: int = 0  # rows that it never had to compute
     priority: int = 0  # higher goes first; below 0 it only fills what the others leave
     overtaken: int = 0  # while it was first in line
+    serial: int = field(default_factory=lambda: next(_serials))  # unlike `id`, never used again
 
     def tables(self, rows: range) -> dict[int, list[int]]:
         """By branch, the blocks that `rows` and all before them lie in."""

@@ -184,3 +184,5 @@ class StageSpec:
     size: int = 0  # bytes of weights; a stage with none gets no GPU unless the config asks
     fetch: Callable[[], object] | None = None  # downloads; runs first, where the user can see progress
     voices: tuple[str, ...] = ()  # if it needs `task.voice` to be one of these
+    working: int = 0  # bytes that its largest step takes on a GPU, beside its weights and cache
+    cache: int = 0  # bytes of KV cache that a full batch of default replies takes

@@ -21,3 +21,10 @@ def decoder_parameters(config: dict[str, Any]) -> int:
     inner = experts + c["shared_expert_intermediate_size"] if experts else c["intermediate_size"]
     attention = 2 * head_dim * (c["num_attention_heads"] + (c["num_key_value_heads"] or c["num_attention_heads"]))
     return c["num_hidden_layers"] * c["hidden_size"] * (attention + 3 * inner)
+
+
+def cache_bytes(config: dict[str, Any], rows: int, dtype: str | None = None) -> int:
+    """Of a decoder's keys and values for this many rows."""
+    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    kv_heads = config.get("num_key_value_heads") or config["num_attention_heads"]
+    return weight_bytes(rows * config["num_hidden_layers"] * 2 * kv_heads * head_dim, dtype)

@@ -5,7 +5,15 @@ import importlib.util
 from functools import partial
 
 from omni import Config, ConfigError, Graph, Port, Stage, StageContext, StageSpec, TextSampling
-from omni.models import THINKER_OUTPUTS, THINKER_SETTINGS, check_supported, hub, language_model_parameters, weight_bytes
+from omni.models import (
+    THINKER_OUTPUTS,
+    THINKER_SETTINGS,
+    cache_bytes,
+    check_supported,
+    hub,
+    language_model_parameters,
+    weight_bytes,
+)
 from stages.lite import voices
 from stages.lite.sampling import ListenerSampling, SpeechSampling
 from stages.lite.voices import Voice
@@ -52,6 +60,8 @@ def build(config: Config) -> Graph:
             sampling=TextSampling,
             settings=THINKER_SETTINGS,
             size=weight_bytes(language_model_parameters(thinker_config), mind.dtype),
+            working=10**9,
+            cache=cache_bytes(thinker_config, mind.max_batch * 1024, mind.dtype),
         ),
         StageSpec(
             name="talker",

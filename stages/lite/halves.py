@@ -89,6 +89,8 @@ class CodecHalf:
 
 def _compile(graph: onnx.GraphProto, cut: str, context: StageContext) -> "Convolutions | None":
     wanted = context.config.kernels
+    if wanted == "triton":
+        raise ConfigError(f"the vocoder has no Triton kernels; set {context.name}.kernels to auto")
     if wanted == "torch" or (wanted == "auto" and _has_cuda(context)) or isinstance(compiled := load_compiled(), str):
         return None
     from omni.engine import Convolutions

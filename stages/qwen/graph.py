@@ -18,13 +18,16 @@ from omni import (
     TextSampling,
     TokenSampling,
 )
-from omni.models import ENGINE_SETTINGS, THINKER_OUTPUTS, THINKER_SETTINGS, weight_bytes
+from omni.models import ENGINE_SETTINGS, THINKER_OUTPUTS, THINKER_SETTINGS, cache_bytes, weight_bytes
 from stages.qwen import sizes
 from stages.qwen.checkpoint import Checkpoint
 
 # Talker and codec are both busy for all of a reply. Were each to use every core, its threads would keep
 # waiting for one that has been put aside, and the first audio would take nearly three times as long.
 _CORES = 0.5
+# On a GPU: estimates for placement, since the stages that have a cache measure it. The thinker's is for its encoders.
+_WORKING = {"thinker": 2_500_000_000, "talker": 400_000_000, "codec": 1_000_000_000}
+_REPLY_ROWS = {"thinker": 2048, "talker": 4096}  # that a request with no limit of its own reserves
 _SOURCE = frozenset({"model", "revision", "max_batch"})
 _TO_THINKER = {
     **dict.fromkeys(["messages", "clips", "images", "videos", "tools"], Port("list", optional=True)),
@@ -54,7 +57,6 @@ class Family:
     codec_dtype: str | None  # if it has only one
     load: Callable[[Sources, StageContext], Stage]  # by `context.name`
     voices: Callable[[Sources], Sequence[str]]
-    codec_room: int = 1  # the codec's memory, as a multiple of its weights
 
     def graph(self, config: Config, checkpoint: Callable[[str, str | None, str], Checkpoint] = Checkpoint) -> Graph:
         def source(stage: str, part: str) -> Checkpoint:
@@ -63,9 +65,13 @@ class Family:
         def spec(name: str, own: Checkpoint, dtype: str | None = None, **declared: Any) -> StageSpec:
             own.check(self.model_type)
             size = weight_bytes(sizes.parameters(own.part, own.own), dtype or config.stage(name).dtype)
-            size *= self.codec_room if name == "codec" else 1
+            if name != "codec":
+                rows, text = config.stage(name).max_batch * _REPLY_ROWS[name], own.own.get("text_config", own.own)
+                declared["cache"] = cache_bytes(text, rows, config.stage(name).dtype)
             load, cores = partial(self.load, sources), _CORES if speaks else 1
-            return StageSpec(name=name, load=load, fetch=own.fetch, size=size, cores=cores, **declared)
+            return StageSpec(
+                name=name, load=load, fetch=own.fetch, size=size, working=_WORKING[name], cores=cores, **declared
+            )
 
         sources = Sources(
             source("thinker", "thinker"), source("talker", "talker"), source("codec", self.codec_part), config.limits

@@ -1,5 +1,7 @@
 """A request's clips, pictures and videos as the encoders take them, within the released models' budgets."""
 
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -71,6 +73,20 @@ class MediaReader:
             sound.padded = min(ceiling, len(sound.samples) + _TAIL)
             sound.frames = min(-(-len(sound.samples) // hop), sound.padded // hop)
             sound.longest = ceiling // hop
+
+    def largest(self, tokens: int, audio_tokens: Callable[[int], int]) -> Iterator[Sound | NDArray[np.uint8]]:
+        """A blank picture and a silent clip, as large as the limits and a context of `tokens` allow."""
+        budget, area = self._images.size, self._cell**2
+        pixels = max(min(budget.longest_edge, self._limits.max_pixels), budget.shortest_edge)
+        video = min(budget.longest_edge, MAX_VIDEO_CELLS * area)  # small frames are scaled up
+        side = self._cell * math.ceil(math.sqrt(min(max(pixels, video) / area, tokens)))
+        yield np.zeros((1, side, side, 3), np.uint8)
+        samples = int(self._limits.max_audio_seconds * self._mel.sampling_rate)
+        samples = samples if self._pads_to_longest else min(samples, self._mel.n_samples)
+        fitting = samples * tokens // max(1, audio_tokens(samples // self._mel.hop_length))
+        sound = Sound(np.zeros(max(_MIN_SAMPLES, min(samples, fitting)), np.float32))
+        self.measure([sound])
+        yield sound
 
     def spectrogram(self, sound: Sound) -> Tensor:
         """[mel bins, frames]"""

@@ -133,11 +133,11 @@ def _last_run(seen: NDArray[np.bool_], order: NDArray[np.intp], grid: Places, ch
     return start
 
 
-def places(prompt_positions: Tensor, rows: range, from_highest: bool = False) -> Tensor:
+def places(prompt_positions: Places, rows: range, from_highest: bool = False) -> Places:
     """[rows, 3]. Past the prompt, positions go on from its last, or its highest; a video with sound can part them."""
     known = prompt_positions[rows.start : rows.stop]
     if len(known) == len(rows):
         return known
-    last = prompt_positions.max() if from_highest else prompt_positions[-1, 0]
-    later = last + (torch.arange(rows.start + len(known), rows.stop) + 1 - len(prompt_positions))
-    return torch.cat([known, later[:, None].expand(-1, 3)])
+    last, past = prompt_positions.max() if from_highest else prompt_positions[-1, 0], len(prompt_positions) - 1
+    later = last + np.arange(rows.start + len(known) - past, rows.stop - past, dtype=np.float32)
+    return np.concatenate([known, later[:, None].repeat(3, 1)])

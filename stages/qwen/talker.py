@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +20,6 @@ from omni.engine import (
     Prediction,
     SequenceState,
     Work,
-    to_device,
 )
 from stages.qwen import handover
 from stages.qwen.prompt import places
@@ -35,10 +35,12 @@ CHARS_PER_SECOND = 15  # the talker reads far ahead of its voice, so `text_end` 
 class Speech(SequenceState):
     settings: TokenSampling
     frames: list[list[int]]  # the forced ones are here from the start
+    firsts: list[int]  # each frame's first code
     length: int = 0  # of the prompt, in rows
     max_frames: int = 0
     sent: int = 0  # frames
-    prompt: Payload | None = None  # as the thinker sent it, on the device
+    prompt: Payload | None = None  # as the thinker sent it. All of these stay on the host
+    closing: Sequence[Tensor] = ()  # the rows of the text's end and of its padding
     text: list[Tensor] = field(default_factory=list)  # a row for each token, [1, thinker's width]
     chars: list[int] = field(default_factory=list)
 
@@ -91,11 +93,11 @@ class Talker(AutoregressiveStage):
             message = f"the talker's forced_tokens must be whole frames of {self.groups} codes below {self.codes}"
             raise InvalidRequest(message, "sampling.talker.forced_tokens")
         frames = [forced[at : at + self.groups] for at in range(0, len(forced), self.groups)]
-        task.state = Speech(limit=0, settings=settings, frames=frames)
+        task.state = Speech(limit=0, settings=settings, frames=frames, firsts=forced[:: self.groups])
 
     def receive(self, task: Task, payload: Payload) -> None:
         state: Speech = task.state
-        device, dtype = self.decoder.device, self.decoder.dtype
+        dtype = self.decoder.dtype
         if "plan" in payload:
             if state.length:
                 raise handover.refusal("plan must come once")
@@ -104,8 +106,11 @@ class Talker(AutoregressiveStage):
             if state.prompt or not state.length:
                 raise handover.refusal("prompt must come once, after its plan")
             prompt = handover.prompt(payload["prompt"], state.length, self.opening_rows, self.extras, self.text_width)
-            moved = {name: to_device(prompt[name], device) for name in ("is_media", "extras")}
-            state.prompt = prompt | moved | {"extras": moved["extras"].to(dtype)}
+            state.prompt = prompt | {
+                "extras": prompt["extras"].to(dtype),
+                "positions": prompt["positions"].float().numpy(),
+            }
+            state.closing = state.prompt["extras"][-2:].split(1)
             state.content = partial(_content, prompt)
             self.scheduler.add(state)  # only now, so that a request that waits for the thinker holds no room here
         if "row" in payload:
@@ -113,7 +118,7 @@ class Talker(AutoregressiveStage):
                 raise handover.refusal("rows must come after its prompt, each with its chars")
             row = handover.tensor("row", payload["row"], (1, self.text_width), floating=True)
             state.chars += [handover.count("chars", each) for each in payload["chars"]]
-            state.text.append(to_device(row, device).to(dtype))
+            state.text.append(row.to(dtype))
 
     def _plan(self, state: Speech, rows: int, max_tokens: int) -> None:
         settings, room = state.settings, self.capacity - rows
@@ -148,7 +153,7 @@ class Talker(AutoregressiveStage):
         frames, text, counts = [], [], []
         for task, rows, _ in work:
             state = task.state
-            end, pad = state.prompt["extras"][-2:].split(1)
+            end, pad = state.closing
             steps, count = (
                 range(max(rows.start, state.length) - state.length, rows.stop - state.length),
                 len(state.text),
@@ -156,23 +161,26 @@ class Talker(AutoregressiveStage):
             text += [state.text[k + 1] if k + 1 < count else end if k + 1 == count else pad for k in steps]
             frames += [state.frames[k] for k in steps]
             counts.append(len(steps))
-        x = torch.empty(0, self.decoder.width, dtype=self.decoder.dtype, device=self.decoder.device)
-        if frames:
-            x = self.frame_rows(to_device(torch.tensor(frames), x.device), torch.cat(text))
-        if len(x) < sum(len(each.rows) for each in work):
-            parts = []
-            for (task, rows, _), framed in zip(work, x.split(counts), strict=True):
-                inside = rows[: len(rows) - len(framed)]
-                parts += [self.prompt_rows(task, inside), framed] if inside else [framed]
-            x = torch.cat(parts)
         positions = [places(task.state.prompt["positions"], rows, self.from_highest) for task, rows, _ in work]
-        return Inputs(x=x, positions=torch.cat(positions))
+
+        def build(*uploaded: Tensor) -> Tensor:
+            framed = self.frame_rows(*uploaded) if frames else None
+            if framed is not None and len(framed) == sum(len(each.rows) for each in work):
+                return framed
+            parts, done = [], 0
+            for (task, rows, _), count in zip(work, counts, strict=True):
+                parts += [self.prompt_rows(task, inside)] if (inside := rows[: len(rows) - count]) else []
+                parts += [framed[done : (done := done + count)]] if framed is not None else []
+            return torch.cat(parts)
+
+        parts = (np.array(frames, np.int64), torch.cat(text)) if frames else ()
+        return Inputs(positions=np.concatenate(positions), parts=parts, build=build)
 
     def draw(self, work: Work) -> Draw:
         state: Speech = work.task.state
         step = work.rows.stop - state.length
-        before, banned = [frame[0] for frame in state.frames[:step]], self.ends * (step < state.settings.min_tokens)
-        return Draw(state.settings, work.task.seed_at(step), self.penalised, before, banned)
+        banned = self.ends * (step < state.settings.min_tokens)
+        return Draw(state.settings, work.task.seed_at(step), self.penalised, state.firsts[:step], banned, state.serial)
 
     def predict(self, pieces: Sequence[Piece], prediction: Prediction) -> list[list[int]]:
         return self.complete(pieces, prediction).tolist()
@@ -187,12 +195,13 @@ class Talker(AutoregressiveStage):
         stopped = step == len(state.frames) and prediction[0] in self.ends
         if step == len(state.frames) < limit and not stopped:
             state.frames.append(prediction)
+            state.firsts.append(prediction[0])
         for frame in state.frames[state.sent : step + 1]:
             read = state.chars[min(state.sent, len(state.chars) - 1)]
             state.sent += 1
             task.journal[0] += frame
             by_clock = int(state.sent / self.frames_per_second * CHARS_PER_SECOND)
-            task.emit(codes=torch.tensor([frame]).numpy(), text_ends=[[min(read, by_clock), read]])
+            task.emit(codes=np.array([frame], np.int64), text_ends=[[min(read, by_clock), read]])
         if stopped or state.sent >= limit:
             task.finish(reason="stop" if stopped else "length")
 

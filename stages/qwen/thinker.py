@@ -4,6 +4,7 @@ import hashlib
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from omni import MEDIA_INPUTS, InvalidRequest, Payload, StageContext, Task
-from omni.engine import Generation, Inputs, Piece, Release, Thinker, Work, set_up_torch, to_device
+from omni.engine import (
+    Generation,
+    Inputs,
+    Piece,
+    Prediction,
+    Release,
+    States,
+    Thinker,
+    Work,
+    set_up_torch,
+    to_device,
+    to_host,
+)
 from omni.media import while_wanted
 from stages.qwen.graph import Sources, ThinkerSampling
 from stages.qwen.media import MediaReader, Sight, Sound
-from stages.qwen.prompt import Item, Rules, expand, places
+from stages.qwen.prompt import Item, Places, Rules, expand, places
 
 READ_ALOUD = "Read the text aloud."  # the user's turn for a text that comes with no conversation
 VIDEO_PART = 0.75  # of the context; the rest is for sound, text and the reply
@@ -29,13 +42,14 @@ class Handover:
     kept: Tensor  # [prompt tokens] True for the rows that it reads
     positions: Tensor  # [its prompt's rows, 3]
     released: deque[tuple[int, int]] = field(default_factory=deque)  # not yet sent: (its row, characters so far)
+    fetched: dict[int, Tensor] = field(default_factory=dict)  # rows that came with a step's tokens; see `download`
     prompt_sent: bool = False
     chars: int = 0
 
 
 @dataclass
 class Scene:
-    positions: Tensor  # [prompt tokens, 3]
+    positions: Places  # [prompt tokens, 3]
     is_media: Tensor  # [prompt tokens]
     items: list[Item]
     handover: Handover | None
@@ -58,9 +72,17 @@ class OmniThinker(Thinker):
         self.eyes = weights.module(lambda: vision._from_config(self.config.vision_config), "visual.", dtype)
         self.config.text_config.tie_word_embeddings = getattr(self.config, "tie_word_embeddings", False)
         self.keeps_states = sources.talker.speaks
-        super().__init__(context, folder, self.config.text_config, weights, **decoder_flags)
+        self._device, self._dtype = device, dtype
         self.rules = self.make_rules()
         self.reader = MediaReader(folder, sources.limits, pads_to_longest=self.rules.chunk is None)
+        embed = self.eyes.patch_embed  # the same as its Conv3d, which can take seconds on a GPU
+        embed.forward = partial(torch.nn.functional.linear, weight=embed.proj.weight.flatten(1), bias=embed.proj.bias)
+        super().__init__(context, folder, self.config.text_config, weights, **decoder_flags)
+
+    def trial(self) -> None:
+        tokens = self.config.text_config.max_position_embeddings
+        for source in self.reader.largest(tokens, self.rules.audio_tokens):
+            self._encode(source)
 
     def make_rules(self) -> Rules:
         raise NotImplementedError
@@ -69,8 +91,8 @@ class OmniThinker(Thinker):
         """`marked` is the prompt with one marker for each of `media`, and `tokens` the same expanded."""
         raise NotImplementedError
 
-    def talker_rows(self, piece: Piece, is_media: Tensor) -> Tensor:
-        """[rows, width]: what the talker reads of a piece. `is_media` is [rows, 1]."""
+    def talker_rows(self, states: States, media: Tensor | None) -> Tensor:
+        """[rows, width]: what the talker reads of a step. `media` lists the rows that came from an encoder."""
         raise NotImplementedError
 
     def talker_tokens(self, task: Task) -> list[int]:
@@ -105,7 +127,7 @@ class OmniThinker(Thinker):
             is_media[item.rows] = True
             item.digest = self._digest(item.source) if self.scheduler.prefix_cache else b""
         handover = self.plan_handover(marked, media, prompt.tokens) if speaks else None
-        state.family = Scene(prompt.positions, is_media, prompt.items, handover)
+        state.family = Scene(prompt.positions.numpy(), is_media, prompt.items, handover)
         return {}
 
     def _dictation(self, text: str, prompt: int) -> dict[str, Any]:
@@ -160,7 +182,7 @@ class OmniThinker(Thinker):
     def content(self, state: Generation, rows: range) -> bytes:
         """Media rows all have one token, so their content and position count too."""
         media = b"".join(item.digest for item in _items_in(state.family, rows))
-        return state.token_bytes(rows) + places(state.family.positions, rows).numpy().tobytes() + media
+        return state.token_bytes(rows) + places(state.family.positions, rows).tobytes() + media
 
     def embed(self, work: Sequence[Work]) -> Inputs:
         """An item is encoded when the prefill reaches it, so a step's work stays bounded."""
@@ -171,11 +193,14 @@ class OmniThinker(Thinker):
                 if first == last:
                     continue
                 if item.features is None:
-                    item.features = self._encode(item)
+                    torch.set_num_threads(self.context.threads)  # until the step goes on
+                    item.features = self._encode(item.source)
                 at.append(item.rows[first:last] - rows.start + start)
-                features.append(item.features[:, first:last])  # [1 + deepstack layers, rows, width]
+                features.append(to_device(item.features[:, first:last], self._device))  # [1 + deepstack, rows, width]
+                # The rest waits on the host, since a GPU has room for one item and any number may be under way.
+                item.features = item.features.cpu() if last < len(item.rows) else None
             start += len(rows)
-        positions = torch.cat([places(task.state.family.positions, rows) for task, rows, _ in work])
+        positions = np.concatenate([places(task.state.family.positions, rows) for task, rows, _ in work])
         inputs = replace(super().embed(work), positions=positions)
         if not features:
             return inputs
@@ -184,26 +209,34 @@ class OmniThinker(Thinker):
         deepstack = media[1:] if depth > 1 else None
         return replace(inputs, x=media[0], at=to_device(torch.cat(at), media.device), deepstack=deepstack)
 
-    def _encode(self, item: Item) -> Tensor:
-        device, dtype = self.decoder.device, self.decoder.dtype
-        torch.set_num_threads(self.context.threads)  # until the step goes on
-        if isinstance(item.source, Sound):
-            return self.hear(to_device(self.reader.spectrogram(item.source), device).to(dtype), item.source)[None]
-        patches, grid = self.reader.patches(to_device(torch.from_numpy(item.source), device))
+    def _encode(self, source: Sound | NDArray[np.uint8]) -> Tensor:
+        device, dtype = self._device, self._dtype
+        if isinstance(source, Sound):
+            return self.hear(to_device(self.reader.spectrogram(source), device).to(dtype), source)[None]
+        patches, grid = self.reader.patches(to_device(torch.from_numpy(source), device))
         seen = self.eyes(patches.to(dtype), grid_thw=torch.tensor([[1, *grid]], device=device))
         return torch.stack([seen.pooler_output, *seen.get("deepstack_features", ())])
 
-    def keep(self, piece: Piece) -> None:
+    def keep(self, inputs: Inputs, states: States) -> None:
         """For every request, since a later one that speaks may reuse these rows."""
-        state, scene, rows = piece.task.state, piece.task.state.family, piece.rows
-        if self.keeps_states and not (state.branches and rows.start >= state.fork):
-            is_media = scene.is_media[rows.start : rows.stop]
-            mask = to_device(torch.nn.functional.pad(is_media, (0, len(rows) - len(is_media))), piece.x.device)
-            made = self.talker_rows(piece, mask[:, None])
-            self.cache.states.index_copy_(0, self.cache.slots(rows, state.blocks), made)
-        for item in scene.items if rows.start < len(scene.is_media) else ():
-            if item.span.stop <= rows.stop:
-                item.features = None
+        if self.keeps_states:
+            self.cache.states.index_copy_(0, states.slots, self.talker_rows(states, inputs.at))
+
+    def download(self, pieces: Sequence[Piece], prediction: Prediction) -> list[int]:
+        """The talker's rows come in the same copy, known by their place in the sequence or else by their token."""
+        if not any(piece.task.state.family.handover for piece in pieces):
+            return super().download(pieces, prediction)
+        if self.needs_hidden:
+            rows = self.cache.states.index_select(0, pieces[0].states.slots.index_select(0, prediction.rows))
+        else:
+            rows = self.runner.lookup(prediction.tokens)
+        drawn, rows = to_host(prediction.tokens, rows)
+        tokens, at = drawn.tolist(), 0
+        for piece in pieces:
+            if (handover := piece.task.state.family.handover) and not piece.task.state.branches:
+                handover.fetched[piece.rows.stop - 1 if self.needs_hidden else tokens[at]] = rows[at : at + 1]
+            at += len(piece.branches)
+        return tokens
 
     def release(self, task: Task, release: Release, info: dict[str, Any]) -> None:
         super().release(task, release, info)
@@ -221,7 +254,9 @@ class OmniThinker(Thinker):
             if not handover.prompt_sent:
                 task.emit(prompt=self._talker_prompt(task, state.family, handover))
                 handover.prompt_sent = True
-            row = self._states(state, [at]) if self.needs_hidden else self.lookup(state.tokens(range(at, at + 1)))
+            key = at if self.needs_hidden else state.tokens(range(at, at + 1))[0]
+            if (row := handover.fetched.pop(key, None)) is None:  # of a forced reply, a replay or a beam search
+                row = self._states(state, [at]) if self.needs_hidden else self.lookup([key])
             task.emit(row=row, chars=[chars])
             handover.released.popleft()
         return True
@@ -230,11 +265,13 @@ class OmniThinker(Thinker):
         return self.cache.states.index_select(0, self.cache.slots(rows, state.blocks))
 
     def _talker_prompt(self, task: Task, scene: Scene, handover: Handover) -> Payload:
+        kept = self._states(task.state, handover.kept.nonzero()[:, 0].tolist())
+        rows, extras = to_host(kept, self.lookup(self.talker_tokens(task)))
         return {
-            "rows": self._states(task.state, handover.kept.nonzero()[:, 0].tolist()),
+            "rows": rows,
             "is_media": scene.is_media[handover.kept],
             "positions": handover.positions,
-            "extras": self.lookup(self.talker_tokens(task)),
+            "extras": extras,
         }
 
 

@@ -7,7 +7,7 @@ Windows with a little context come close, since the noise is tied to the positio
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, groupby
 from typing import Any
 
 import torch
@@ -15,16 +15,16 @@ from torch import Tensor
 from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as modeling
 
 from omni import InvalidRequest, Payload, StageContext, Task
-from omni.engine import set_up_torch, to_device
+from omni.engine import buckets, set_up_torch, to_device
 from stages.qwen.checkpoint import Checkpoint
 from stages.qwen.codec import Codec, Voicing
+from stages.qwen2_5_omni.flow import Flow
 from stages.qwen2_5_omni.voices import CodecSampling, speakers
 
 WINDOWS = (1, 2, 4, 8, 16)  # blocks of the flow's attention, 0.24 s each; the last repeats
 BEHIND, AHEAD = 2, 1  # blocks of context: what one evaluation sees
 FADE = 480  # samples over which one window gives way to the next
 STEP_FRAMES = 2048  # of spectrogram in one batch, to bound a step
-_SOLVER_POINTS, _GUIDANCE = 10, 0.5  # the reference's
 
 
 @dataclass(frozen=True)
@@ -42,22 +42,35 @@ class Qwen25Codec(Codec):
         weights = checkpoint.weights(self.device)
         model = weights.module(lambda: modeling.Qwen2_5OmniToken2WavModel._from_config(config), "", torch.float32)
         weights.check_all_used()
-        self.flow, self.vocoder = model.code2wav_dit_model, model.code2wav_bigvgan_model
+        self.vocoder, self.bins = model.code2wav_bigvgan_model, model.code2wav_dit_model.mel_dim
         self.codes = config.dit_config.num_embeds + 1
         self.repeats: int = config.dit_config.repeats  # spectrogram frames for each code
         self.block: int = config.dit_config.block_size // self.repeats  # in codes
         self.max_codes: int = config.dit_config.max_position_embeddings // self.repeats
         self.reach, self.hop = _geometry(config.bigvgan_config)
         with torch.inference_mode():
-            self.voices = {name: self._condition(speaker) for name, speaker in speakers(checkpoint).items()}
+            self.flow = Flow(model.code2wav_dit_model, voices := speakers(checkpoint), self.device)
+            if self.flow.graphed.enabled:
+                self.flow.capture(self._usual_shapes())
             codes = torch.zeros(1, self.block, dtype=torch.long, device=self.device)
-            self.vocoder(self._solve(codes, self._noise(0, range(self.block))[None], list(self.voices)[:1]))
+            self.vocoder(self.flow.solve(codes, self._noise(0, range(self.block))[None], list(voices)[:1], False))
 
-    def _condition(self, speaker: dict[str, Tensor]) -> Tensor:
-        """[2, features]: the speaker, and nobody, for guidance. The reference works this out 36 times a call."""
-        vector, mel = (speaker[name].to(self.device, torch.float32) for name in ("cond", "ref_mel"))
-        encoded = self.flow.input_embed.spk_encoder(torch.cat([mel, torch.zeros_like(mel)]))
-        return torch.cat([encoded, torch.cat([vector, torch.zeros_like(vector)])], 1)
+    def _usual_shapes(self) -> list[tuple[int, int]]:
+        """(batch, codes read) of the streamed windows, largest first. A reply's last is padded to one of them."""
+        done = accumulate(WINDOWS, initial=0)
+        lengths = {
+            (min(before, BEHIND) + size + AHEAD) * self.block for before, size in zip(done, WINDOWS, strict=False)
+        }
+        most = {length: min(self.context.config.max_batch, self._most(length)) for length in lengths}
+        return sorted(((batch, n) for n in lengths for batch in buckets(most[n])), key=math.prod, reverse=True)
+
+    def _most(self, length: int) -> int:
+        """Windows in a batch."""
+        padded = min((each for each in self.flow.lengths if each >= length), default=length)
+        return max(1, STEP_FRAMES // (padded * self.repeats))
+
+    def stats(self) -> dict[str, Any]:
+        return super().stats() | {"cuda_graphs": self.flow.graphed.complete}
 
     def open(self, task: Task) -> None:
         task.state = Voicing(CodecSampling(**task.sampling))
@@ -74,16 +87,17 @@ class Qwen25Codec(Codec):
         return range(state.done, stop), range(max(0, state.done - BEHIND * self.block), stop + AHEAD * self.block)
 
     def shape(self, task: Task) -> Hashable | None:
-        read, count = self._window(task.state)[1], len(task.state.frames)
-        if count < read.stop and not task.input_ended:
+        if len(task.state.frames) < self._window(task.state)[1].stop and not task.input_ended:
             return None
-        return min(count, read.stop) - read.start  # the flow has no mask for padding
+        return self._length(task), task.state.settings.wait_for_all  # a batch has one mask
+
+    def _length(self, task: Task) -> int:
+        read = self._window(task.state)[1]
+        return min(len(task.state.frames), read.stop) - read.start
 
     def schedule(self, tasks: Sequence[Task]) -> list[Task]:
         batch = super().schedule(tasks)
-        length = self.shape(batch[0]) if batch else 1
-        assert isinstance(length, int)
-        return batch[: max(1, STEP_FRAMES // (length * self.repeats))]
+        return batch and batch[: self._most(self._length(batch[0]))]
 
     def decode(self, batch: Sequence[Task]) -> list[tuple[int, Tensor, Any]]:
         spans = [
@@ -93,57 +107,34 @@ class Qwen25Codec(Codec):
         pairs = list(zip(batch, spans, strict=True))
         codes = torch.tensor([task.state.frames[read.start : read.stop] for task, (_, read) in pairs])[..., 0]
         noise = torch.stack([self._noise(task.seed, read) for task, (_, read) in pairs])
-        mels = self._solve(to_device(codes, self.device), noise, [str(task.voice) for task in batch])
+        voices, exact = [str(task.voice) for task in batch], batch[0].state.settings.wait_for_all
+        made = self.flow.solve(to_device(codes, self.device), noise, voices, exact)
+        mels = []  # what has been spoken, as context; the new codes'; and those read ahead, which are made anew later
+        for (task, (speak, read)), mel in zip(pairs, made, strict=True):
+            new = mel[:, (speak.start - read.start) * self.repeats :]
+            mels.append(torch.cat([task.state.carried.mel, new], 1) if task.state.carried else new)
+        sounds = self._vocode(mels)
         return [
-            (
-                speak.stop,
-                *self._vocode(task.state.carried, mel[:, (speak.start - read.start) * self.repeats :], len(speak)),
-            )
-            for (task, (speak, read)), mel in zip(pairs, mels, strict=True)
+            (speak.stop, *self._join(task.state.carried, mel, sound, len(speak)))
+            for (task, (speak, _)), mel, sound in zip(pairs, mels, sounds, strict=True)
         ]
 
     def _noise(self, seed: int, codes: range) -> Tensor:
         """[frames, bins]. Any prefix of a CPU draw is the same, and is what the reference draws after this seed."""
-        noise = torch.randn(codes.stop * self.repeats, self.flow.mel_dim, generator=torch.Generator().manual_seed(seed))
+        noise = torch.randn(codes.stop * self.repeats, self.bins, generator=torch.Generator().manual_seed(seed))
         return to_device(noise[codes.start * self.repeats :], self.device)
 
-    def _solve(self, codes: Tensor, noise: Tensor, voices: Sequence[str]) -> Tensor:
-        """codes [batch, codes], noise [batch, frames, bins] -> the spectrogram [batch, bins, frames]."""
-        flow, frames = self.flow, noise.shape[1]
-        voice = torch.stack([self.voices[name] for name in voices], 1).flatten(0, 1)[:, None].expand(-1, frames, -1)
-        encoded, vector = voice.split([flow.config.enc_dim, flow.config.enc_emb_dim], 2)
-        fixed = torch.cat([encoded, flow.text_embed(torch.cat([codes, torch.zeros_like(codes)])), vector], 2)
-        places = torch.arange(frames, device=self.device)
-        rotation, blocks = flow.rotary_emb(noise, places[None]), places // flow.block_size
-        distance = (blocks - blocks[:, None])[None, None].float()
+    def _vocode(self, mels: Sequence[Tensor]) -> list[Tensor]:
+        """Those of one length go together. Each call ends with a wait for the device."""
+        sounds: dict[int, Tensor] = {}
+        for _, alike in groupby(sorted((mel.shape[1], i) for i, mel in enumerate(mels)), lambda pair: pair[0]):
+            group = [i for _, i in alike]
+            sounds |= zip(group, self.vocoder(torch.stack([mels[i] for i in group])).view(len(group), -1), strict=True)
+        return [sounds[i] for i in range(len(mels))]
 
-        def velocity(time: Tensor, x: Tensor) -> Tensor:
-            hidden, moment = (
-                flow.input_embed.proj(torch.cat([x.repeat(2, 1, 1), fixed], 2)),
-                flow.time_embed(time[None]),
-            )
-            for layer in flow.transformer_blocks:
-                hidden = layer(hidden, moment, position_embeddings=rotation, block_diff=distance)
-            guided, free = flow.proj_out(flow.norm_out(hidden, moment)).chunk(2)
-            return guided + (guided - free) * _GUIDANCE
-
-        even = torch.linspace(0, 1, _SOLVER_POINTS, device=self.device)
-        x = noise
-        for start, stop in pairwise(1 - torch.cos(torch.pi / 2 * even)):  # Runge-Kutta's 3/8 rule
-            step = stop - start
-            k1 = velocity(start, x)
-            k2 = velocity(start + step / 3, x + step * k1 / 3)
-            k3 = velocity(start + step * 2 / 3, x + step * (k2 - k1 / 3))
-            k4 = velocity(stop, x + step * (k1 - k2 + k3))
-            x = x + (k1 + 3 * (k2 + k3) + k4) * step / 8
-        return x.mT
-
-    def _vocode(self, carried: _Carried | None, mel: Tensor, codes: int) -> tuple[Tensor, _Carried]:
-        """`mel` is that of `codes` new codes, then of those read ahead, which the next window makes anew."""
-        before = carried.mel if carried else mel[:, :0]
-        mel = torch.cat([before, mel], 1)
-        start, stop = before.shape[1], before.shape[1] + codes * self.repeats
-        sound = self.vocoder(mel[None]).view(-1)
+    def _join(self, carried: _Carried | None, mel: Tensor, sound: Tensor, codes: int) -> tuple[Tensor, _Carried]:
+        start = carried.mel.shape[1] if carried else 0
+        stop = start + codes * self.repeats
         spoken = sound[start * self.hop : stop * self.hop].clone()
         if carried:
             fade = len(carried.overhang)

@@ -39,7 +39,7 @@ class Qwen25Talker(Talker):
         """The thinker's rows, then the speaker and the first token."""
         prompt, count = task.state.prompt, len(task.state.prompt["rows"])
         read = to_device(prompt["rows"][rows.start : rows.stop], self.decoder.device).to(self.decoder.dtype)
-        opening = torch.cat([prompt["extras"][:1], task.state.text[0]]) + self._opening
+        opening = to_device(torch.cat([prompt["extras"][:1], task.state.text[0]]), read.device) + self._opening
         return self.project(torch.cat([read, opening[max(0, rows.start - count) : max(0, rows.stop - count)]]))
 
     def frame_rows(self, frames: Tensor, text: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as modeling
 
 from omni import StageContext, Task
-from omni.engine import Piece
+from omni.engine import States
 from stages.qwen.graph import Sources
 from stages.qwen.media import Sight, Sound
 from stages.qwen.prompt import Rules, expand
@@ -46,8 +46,8 @@ class Qwen25Thinker(OmniThinker):
         with_opening = marked + self.closing  # any two rows of text: the speaker and the first token
         return Handover(torch.ones(len(tokens), dtype=torch.bool), expand(with_opening, media, self.rules).positions)
 
-    def talker_rows(self, piece: Piece, is_media: Tensor) -> Tensor:
-        return piece.hidden + piece.x.masked_fill(is_media, 0)
+    def talker_rows(self, states: States, media: Tensor | None) -> Tensor:
+        return states.hidden + (states.x if media is None else states.x.index_fill(0, media, 0))
 
     def talker_tokens(self, task: Task) -> list[int]:
         return [int(self.speakers[str(task.voice)]["bos_token"]), *self.closing]

@@ -1,5 +1,6 @@
 """Qwen3-Omni's codec, carrying its state from chunk to chunk, so that a stream equals one decode of the whole."""
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -9,13 +10,13 @@ from torch import Tensor, nn
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
 
 from omni import StageContext, Task
-from omni.engine import Decoder, Graphed, Kernels, Weights, bucket, choose_kernels, to_device
+from omni.engine import Decoder, Graphed, Kernels, Weights, bucket, buckets, choose_kernels, to_device
 from stages.qwen.checkpoint import Checkpoint
 from stages.qwen.codec import Codec, Voicing
 from stages.qwen3_omni.sampling import CodecSampling
 
 # A graph keeps its memory for good. Larger steps are bound by arithmetic, and gain little from one.
-_GRAPHED_FRAMES, _GRAPHED_TOTAL = 8, 32
+_GRAPHED_TOTAL = 32  # frames
 _STEP_FRAMES = 256  # of all requests in a step, unless one alone has more
 
 
@@ -30,14 +31,32 @@ class Qwen3Codec(Codec):
         self.model = Code2Wav(config, weights, self.kernels)
         weights.check_all_used()
         self._decode = Graphed(self.model, self.device)
-        with torch.inference_mode():
-            self._decode(torch.zeros(1, 1, self.groups, dtype=torch.long, device=self.device))
+        self._warm_up(context.config.max_batch)
+
+    @torch.inference_mode()
+    def _warm_up(self, max_batch: int) -> None:
+        """Capture a graph for each step of the default chunks, largest first. Other steps run eagerly."""
+
+        def codes(rows: int, size: int) -> Tensor:
+            return torch.zeros(rows, size, self.groups, dtype=torch.long, device=self.device)
+
+        sizes, (_, *state) = CodecSampling().chunk_frames, self.model(codes(1, 1))
+        shapes = [(rows, size) for rows in buckets(max_batch) for size in set(sizes) if rows * size <= _GRAPHED_TOTAL]
+        for rows, size in sorted(shapes, key=math.prod, reverse=True) if self._decode.enabled else ():
+            self._decode(codes(rows, size), *(torch.cat([each] * rows) for each in state))
+            if size == sizes[0]:
+                self._decode(codes(rows, size))
+        self._decode.capturing = False
 
     def open(self, task: Task) -> None:
         task.state = Voicing(CodecSampling(**task.sampling))
 
     def stats(self) -> dict[str, Any]:
-        return super().stats() | {"kernels": self.kernels.name}
+        return super().stats() | {
+            "kernels": self.kernels.name,
+            "kernel_fallbacks": self.kernels.fallbacks,
+            "cuda_graphs": self._decode.complete,
+        }
 
     def _size(self, state: Voicing) -> int:
         sizes: list[int] = state.settings.chunk_frames
@@ -62,13 +81,15 @@ class Qwen3Codec(Codec):
         rows = [*range(len(batch)), *[0] * (bucket(len(batch)) - len(batch) if self.kernels.bucketed else 0)]
         codes = torch.tensor([windows[i] + [[0] * self.groups] * (size - len(windows[i])) for i in rows])
         carried = [torch.stack(each) for each in zip(*(states[i].carried or () for i in rows), strict=True)]
-        graphed = size <= _GRAPHED_FRAMES and len(rows) * size <= _GRAPHED_TOTAL
-        sound, *carried = (self._decode if graphed else self.model)(to_device(codes, self.device), *carried)
+        sound, *carried = self._decode(to_device(codes, self.device), *carried)
+        # Copies, or one slow request would keep the whole batch's state.
+        own = [torch.ops.aten.unbind_copy(each[: len(batch)]) for each in carried]
+        sound = sound.float().cpu()
         return [
             (
                 state.done + len(window),
                 sound[i, : sound.shape[1] - (size - len(window)) * self.model.hop],
-                [each[i].clone() for each in carried],  # or one slow request would keep the whole batch's state
+                [each[i] for each in own],
             )
             for i, (state, window) in enumerate(zip(states, windows, strict=True))
         ]

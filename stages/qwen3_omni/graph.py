@@ -25,7 +25,7 @@ def _voices(sources: Sources) -> list[str]:
     return sorted(sources.talker.own["speaker_id"], key=lambda name: name != "ethan")  # the reference's default
 
 
-FAMILY = Family("qwen3_omni_moe", "code2wav", CodecSampling, None, _load, _voices, codec_room=3)
+FAMILY = Family("qwen3_omni_moe", "code2wav", CodecSampling, None, _load, _voices)
 
 
 def build(config: Config) -> Graph:

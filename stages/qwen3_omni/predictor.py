@@ -38,7 +38,7 @@ class CodePredictor:
         kernels, batch = self.decoder.kernels, hidden.shape[0]
         if batch not in self._steps:
             self._steps[batch] = [self._lay_out(batch, group) for group in range(len(self.heads))]
-        if kernels.bucketed:  # its pages are read whole
+        if kernels.bucketed and not kernels.reads_tables:  # its pages are read whole
             self._cache.data[:, :, : batch * self._blocks * BLOCK_SIZE].zero_()
         x, codes = torch.cat([hidden, first]), []
         for (cos, sin, layout), head, table, own in zip(

@@ -1,6 +1,7 @@
 """Qwen3-Omni's talker. It samples a frame's first code, and a small second decoder predicts the others."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from omni.engine import (
     Prediction,
     Weights,
     bucket,
+    buckets,
     choose_kernels,
     fused,
     gumbel,
@@ -52,16 +54,19 @@ class Qwen3Talker(Talker):
         defaults = {name: stated.get(f"talker_{name}", value) for name, value in _DEFAULTS.items()}
         super().__init__(context, decoder, config.text_config, head, [config.codec_eos_token_id], defaults)
         with torch.inference_mode():
-            self._predict_rest(
-                self.table[:1], self.table[:1], torch.zeros(1, self.groups - 1, self.codes, device=device)
-            )
+            for rows in buckets(context.config.max_batch if self._predict_rest.enabled else 1):
+                blank = self.table.new_zeros(rows, decoder.width)
+                self._predict_rest(blank, blank, torch.zeros(rows, self.groups - 1, self.codes, device=device))
+
+    def stats(self) -> dict[str, Any]:
+        return super().stats() | {"cuda_graphs": self.runner.replay.complete and self._predict_rest.complete}
 
     def prompt_rows(self, task: Task, rows: range) -> Tensor:
         prompt = task.state.prompt
         user = to_device(prompt["rows"][rows.start : rows.stop], self.decoder.device).to(self.decoder.dtype)
         parts = []
         if len(user):
-            is_media = prompt["is_media"][rows.start : rows.stop, None]
+            is_media = to_device(prompt["is_media"][rows.start : rows.stop, None], user.device)
             parts.append(torch.where(is_media, self.from_hidden(user), self.from_text(user)))
         if len(user) < len(rows):
             turns = len(prompt["rows"])
@@ -74,7 +79,8 @@ class Qwen3Talker(Talker):
         text = torch.cat([extras[:3], extras[5:].expand(4, -1), extras[3:4], task.state.text[0]])
         thinking = [config.codec_nothink_id, config.codec_think_bos_id, config.codec_think_eos_id]
         ids = torch.tensor([*thinking, config.speaker_id[task.voice], config.codec_pad_id, config.codec_bos_id])
-        return self.from_text(text) + F.pad(self.table[to_device(ids, text.device)], (0, 0, 3, 0))
+        text, ids = (to_device(each, self.decoder.device) for each in (text, ids))
+        return self.from_text(text) + F.pad(self.table[ids], (0, 0, 3, 0))
 
     def frame_rows(self, frames: Tensor, text: Tensor) -> Tensor:
         return self.table[frames[:, 0]] + self.predictor.embed(frames[:, 1:]) + self.from_text(text)
@@ -82,14 +88,17 @@ class Qwen3Talker(Talker):
     def complete(self, pieces: Sequence[Piece], prediction: Prediction) -> Tensor:
         count, first = len(pieces), prediction.tokens
         spare = bucket(count) - count if self.decoder.kernels.bucketed else 0
-        seeds = [
-            None if p.task.state.settings.greedy else p.task.seed_at(p.rows.stop - p.task.state.length, 1)
-            for p in pieces
-        ]
-        noise = gumbel(seeds + [None] * spare, (self.groups - 1, self.codes), first.device)
+        shape = (self.groups - 1, self.codes)
+        noise = prediction.noise(shape) if prediction.noise else gumbel(list(map(_seed, pieces)), shape, first.device)
         hidden, embedded = (F.pad(each, (0, 0, 0, spare)) for each in (prediction.hidden, self.table[first]))
+        noise = F.pad(noise, (0, 0, 0, 0, 0, spare)) if spare else noise
         (rest,) = self._predict_rest(hidden, embedded, noise)
         return torch.cat([first[:, None], rest[:count]], 1)
+
+
+def _seed(piece: Piece) -> int | None:
+    state = piece.task.state
+    return None if state.settings.greedy else piece.task.seed_at(piece.rows.stop - state.length, 1)
 
 
 def _projection(weights: Weights, kernels: Kernels, name: str) -> Callable[[Tensor], Tensor]:

@@ -7,13 +7,14 @@ from torch import Tensor
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
 
 from omni import InvalidRequest, StageContext, Task
-from omni.engine import Piece
+from omni.engine import States
 from stages.qwen.graph import Sources
 from stages.qwen.media import Sight, Sound
 from stages.qwen.prompt import Rules, expand
 from stages.qwen.thinker import Handover, OmniThinker
 from stages.qwen3_omni.graph import OPENING_ROWS
 
+_CONVOLVED_SECONDS = 32  # at a time, at 6 MB each; it does not change the result
 HEADER_TOKENS = 3  # <|im_start|>assistant\n
 
 
@@ -44,6 +45,7 @@ class Qwen3Thinker(OmniThinker):
         return blank if blank > sound.frames else 0
 
     def hear(self, spectrogram: Tensor, sound: Sound) -> Tensor:
+        self.ears.conv_chunksize = min(self.ears.conv_chunksize, _CONVOLVED_SECONDS)
         if not (blank := self.blank_frames(sound)):
             return super().hear(spectrogram, sound)
         lengths = torch.tensor([sound.frames, blank], device=spectrogram.device)
@@ -71,8 +73,9 @@ class Qwen3Thinker(OmniThinker):
             mask.append(inside)
         return torch.tensor(mask)
 
-    def talker_rows(self, piece: Piece, is_media: Tensor) -> Tensor:
-        return torch.where(is_media, piece.layer_outputs[self.output_layers[0]], piece.x)
+    def talker_rows(self, states: States, media: Tensor | None) -> Tensor:
+        inner = states.layer_outputs[self.output_layers[0]]
+        return states.x if media is None else states.x.index_copy(0, media, inner[media])
 
     def talker_tokens(self, task: Task) -> list[int]:
         speech = [self.ids[f"tts_{name}_token_id"] for name in ("bos", "eos", "pad")]

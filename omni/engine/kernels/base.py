@@ -10,6 +10,7 @@ from omni.engine.cache import KVCache
 from omni.engine.cuda_graphs import Step
 from omni.engine.linear import Linear, Norm
 from omni.engine.plan import Paging
+from omni.engine.transfer import Transfer
 
 
 class Layout(NamedTuple):
@@ -25,12 +26,25 @@ class Layout(NamedTuple):
 
 
 class Routes(NamedTuple):
-    """The (row, expert) pairs of a mixture of experts."""
+    """The (row, expert) pairs of a mixture of experts. All but `shares` are in the set's own form."""
 
-    rows: Tensor  # [pairs, width], in order of expert
-    runs: Tensor  # which of those belong to which expert, in the set's own form
-    places: Tensor  # [rows, chosen], into `rows`
+    rows: Tensor  # the input of the first product: as a rule [pairs, width], in order of expert
+    runs: Tensor  # which pairs belong to which expert
+    places: Tensor  # where each pair is
     shares: Tensor  # [rows, chosen]
+
+
+class Dimensions(NamedTuple):
+    """Of a decoder."""
+
+    width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    qk_norm: bool
+    inner: int  # of an MLP, or of one expert
+    experts: int = 0
+    chosen: int = 0
 
 
 class Kernels(ABC):
@@ -38,11 +52,16 @@ class Kernels(ABC):
 
     name: str
     bucketed = False  # whether decode steps are padded to a few shapes, as CUDA graphs need
+    reads_tables = False  # whether attention reads `KVCache.tables`, so that a step's shapes depend on its rows alone
 
     def __init__(self, device: torch.device, dtype: torch.dtype, threads: int) -> None:
         self.device = device
         self.dtype = dtype
         self.threads = threads
+        self.fallbacks: dict[str, str] = {}  # the kernels that were replaced by torch's, and why
+
+    def check(self, dimensions: Dimensions) -> None:  # noqa: B027
+        """Called by each decoder, before its first step."""
 
     def use_threads(self, count: int) -> None:
         """For the kernels that follow, on this thread. torch gets what they leave, for the small operators between."""
@@ -69,7 +88,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def routed_product(self, x: Tensor, linear: Linear, routes: Routes) -> Tensor:
-        """x has a row for each pair, in the order of `routes.rows`."""
+        """x is `routes.rows` or, like the result, has a row for each pair."""
 
     @abstractmethod
     def combine(self, made: Tensor, routes: Routes, shared: Tensor | None, gate: Tensor | None) -> Tensor:
@@ -82,12 +101,18 @@ class Kernels(ABC):
     def add(self, x: Tensor, delta: Tensor, scale: Tensor | None = None) -> Tensor:
         """x + delta * scale, as a new tensor."""
 
+    def add_norm(self, x: Tensor, delta: Tensor, scale: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        """The sum, and its norm."""
+        x = self.add(x, delta, scale)
+        return x, self.norm(x, norm)
+
     @abstractmethod
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """[rows, 2 * width] -> silu(the first half) * the second"""
 
     @abstractmethod
-    def lay_out(self, cache: KVCache, paging: Paging) -> Layout: ...
+    def lay_out(self, cache: KVCache, paging: Paging, transfer: Transfer | None = None) -> Layout:
+        """With a step's `transfer`, the layout may be good for that step only."""
 
     @abstractmethod
     def rotate(

@@ -1,12 +1,17 @@
 """Which device, number type and set of kernels a stage runs on."""
 
+import logging
+
 import torch
 
+from omni.engine import memory
 from omni.engine.kernels.base import Kernels
 from omni.engine.kernels.cpu import compiler
 from omni.engine.kernels.reference import TorchKernels
 from omni.errors import ConfigError
 from omni.graph.protocol import StageContext
+
+log = logging.getLogger(__name__)
 
 
 def set_up_torch(context: StageContext) -> tuple[torch.device, torch.dtype]:
@@ -15,6 +20,10 @@ def set_up_torch(context: StageContext) -> tuple[torch.device, torch.dtype]:
     torch.set_num_threads(context.threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        torch.backends.cuda.enable_cudnn_sdp(
+            False
+        )  # it plans each new shape for half a second, and every prompt is one
+        memory.note_start(device)
     return device, getattr(torch, context.config.dtype or ("float32" if device.type == "cpu" else "bfloat16"))
 
 
@@ -27,8 +36,25 @@ def choose_kernels(context: StageContext) -> Kernels:
             f"the numba kernels compute in float32 on a CPU, and this stage has {dtype} on {device}; "
             f"set {context.name}.kernels to auto, or leave out its dtype and set its num_gpus to 0"
         )
+    if wanted == "triton" or (wanted == "auto" and device.type != "cpu"):
+        return _triton(context, device, dtype)
     if wanted != "torch" and fits and not isinstance(compiled := compiler.load_compiled(), str):
         from omni.engine.kernels.cpu.kernels import NumbaKernels
 
         return NumbaKernels(compiled, context.threads)
     return TorchKernels(device, dtype, context.threads)
+
+
+def _triton(context: StageContext, device: torch.device, dtype: torch.dtype) -> Kernels:
+    try:
+        from omni.engine.kernels.gpu.kernels import INTERPRETED, TritonKernels
+    except ImportError as error:
+        if context.config.kernels == "triton":
+            raise ConfigError(f"Triton cannot be imported ({error}); install it, or leave out kernels") from error
+        log.warning("stage %s uses torch's kernels, which are slower: %s", context.name, error)
+        return TorchKernels(device, dtype, context.threads)
+    if device.type == "cpu" and not INTERPRETED:
+        raise ConfigError(
+            f"the Triton kernels need a GPU, or TRITON_INTERPRET=1 on a CPU; set {context.name}.kernels to auto"
+        )
+    return TritonKernels(device, dtype, context.threads)

@@ -9,6 +9,7 @@ from omni.engine.kernels import attention
 from omni.engine.kernels.base import Kernels, Layout, Routes
 from omni.engine.linear import Linear, Norm
 from omni.engine.plan import Paging
+from omni.engine.transfer import Transfer
 
 
 class TorchKernels(Kernels):
@@ -54,7 +55,7 @@ class TorchKernels(Kernels):
         gate, up = gate_up.chunk(2, -1)
         return F.silu(gate).mul_(up)
 
-    def lay_out(self, cache: KVCache, paging: Paging) -> Layout:
+    def lay_out(self, cache: KVCache, paging: Paging, transfer: Transfer | None = None) -> Layout:
         return attention.lay_out(cache, paging, self.bucketed)
 
     def rotate(

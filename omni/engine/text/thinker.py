@@ -47,9 +47,8 @@ class Thinker(AutoregressiveStage):
         head = kernels.linear(self.table if tied else weights.take("lm_head.weight"))
         decoder = Decoder(config, weights, kernels, "model.", **decoder_flags)
         weights.check_all_used()
-        super().__init__(
-            context, ModelRunner(context, decoder, head, self.table, self.output_layers, self.keeps_states)
-        )
+        runner = ModelRunner(context, decoder, head, self.table, self.output_layers, self.keeps_states, self.trial)
+        super().__init__(context, runner)
 
         tokenizer = AutoTokenizer.from_pretrained(folder)
         # Multimodal checkpoints keep their template with the processor's files.
@@ -65,6 +64,9 @@ class Thinker(AutoregressiveStage):
         ends = next((ends for ends in sources if ends is not None), ())
         self.end_tokens: list[int] = [ends] if isinstance(ends, int) else list(ends)
         self.tokenizer.encode_chat([{"role": "user", "content": "Hello"}])  # compiles the template
+
+    def trial(self) -> None:
+        """On a GPU, before the cache is sized: do the most that `embed` may, so that memory is left for it."""
 
     def encode(self, task: Task, messages: Sequence[dict[str, Any]], tools: list[Any] | None) -> list[int]:
         if not self.tokenizer.has_tools and (tools or any(map(_is_tool_turn, messages))):
@@ -189,10 +191,10 @@ class Thinker(AutoregressiveStage):
         if state.settings.tool_choice == "none":
             banned = banned + self.tokenizer.call_tokens
         seed = task.seed_at(len(reply), branch) if branch else task.seed_at(len(reply))
-        return Draw(state.settings, seed, state.prompt, reply, banned)
+        return Draw(state.settings, seed, state.prompt, reply, banned, None if state.search else (state.serial, branch))
 
     def predict(self, pieces: Sequence[Piece], prediction: Prediction) -> list[list[Pick]]:
-        tokens, start, predicted = prediction.tokens.tolist(), 0, []  # one wait for the device, for all of them
+        tokens, start, predicted = self.download(pieces, prediction), 0, []
         for piece in pieces:
             state, own = piece.task.state, slice(start, start := start + len(piece.branches))
             if state.search:
@@ -205,6 +207,10 @@ class Thinker(AutoregressiveStage):
                 picks = [pick._replace(score=score(rows[pick.branch], pick.token, top)) for pick in picks]
             predicted.append(picks)
         return predicted
+
+    def download(self, pieces: Sequence[Piece], prediction: Prediction) -> list[int]:
+        """The step's one wait for the device."""
+        return prediction.tokens.tolist()
 
     def _pick(self, task: Task, branch: int, drawn: int) -> Pick:
         """Branches advance together, so a replay of several is followed token by token."""

@@ -18,6 +18,7 @@ from omni.engine.kernels.cpu.program import Program
 from omni.engine.kernels.cpu.threads import Threads, float_bits
 from omni.engine.linear import Linear, Norm
 from omni.engine.plan import Paging
+from omni.engine.transfer import Transfer
 
 _KINDS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
 _TASK_BYTES = 1 << 16  # of weights: long enough to stream well, and short enough that the threads end together
@@ -100,7 +101,7 @@ class NumbaKernels(Kernels):
         self._call("silu_mul", len(out), _FEW_ROWS // 2, 1, self._rows(gate_up, 2 * out.shape[1]), out, out.shape[1])
         return out
 
-    def lay_out(self, cache: KVCache, paging: Paging) -> Layout:
+    def lay_out(self, cache: KVCache, paging: Paging, transfer: Transfer | None = None) -> Layout:
         if paging.blocks.max() >= cache.blocks:
             raise ValueError(f"the cache has only {cache.blocks} blocks")
         return Layout(tuple(map(torch.from_numpy, (paging.slots, paging.lengths, paging.starts, paging.blocks))))

@@ -1,0 +1,131 @@
+"""Sampling that stays on a GPU: the same work for any number of rows, and no value read on the host.
+
+The host enqueues it while the decoder's graph still runs, so it needs no graph of its own.
+"""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omni.engine.plan import Draws
+from omni.engine.transfer import Transfer
+
+_IN_PROMPT = 1 << 30  # in a token's count, beside the times that the reply has it
+_WHOLE = 1 << 40  # probabilities are summed as integers, since CUDA's running sum of floats varies from run to run
+_GOLDEN, _MIX = 0x9E3779B97F4A7C15 - 2**64, (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
+
+
+class Uploaded(NamedTuple):
+    """What sampling reads of a `Draws`, on the device."""
+
+    seeds: Tensor  # [draws, 1], as are the next five
+    hot: Tensor
+    temperature: Tensor  # 1 where it is greedy
+    top_k: Tensor  # 0 for none
+    top_p: Tensor  # of _WHOLE; 0 for none
+    seats: Tensor
+    penalties: Tensor  # [3, draws, 1]
+    banned: Tensor  # places in the flattened logits
+
+
+class DeviceSampler:
+    """Each penalised sequence has a seat, whose counts of tokens stay here, so a step uploads only its new tokens."""
+
+    def __init__(self, seats: int, vocabulary: int, device: torch.device) -> None:
+        self._counts = torch.zeros(seats + 1, vocabulary, dtype=torch.int32, device=device)  # the last stays empty
+        # Least recently used first: key -> (its seat, how much of its reply is counted).
+        self._seats: OrderedDict[Hashable, tuple[int, int]] = OrderedDict((object(), (n, 0)) for n in range(seats))
+
+    def upload(self, draws: Draws, transfer: Transfer) -> Uploaded:
+        hot, size = draws.temperature > 0, self._counts.shape[1]
+        top_p = np.where(hot & (draws.top_p < 1), np.maximum(draws.top_p * _WHOLE, 1), 0).astype(np.int64)
+        temperature = np.where(hot, draws.temperature, np.float32(1))
+        columns = draws.seeds, hot, temperature, _top_k(draws, size), top_p, self._seat(draws, transfer)
+        banned = draws.banned[0] * size + draws.banned[1]
+        return Uploaded(*map(transfer.add, [*(each[:, None] for each in columns), draws.penalties[..., None], banned]))
+
+    def _seat(self, draws: Draws, transfer: Transfer) -> np.ndarray:
+        size, seats = self._counts.shape[1], np.full(len(draws.each), len(self._seats))
+        penalised = np.flatnonzero(_penalised(draws)).tolist()
+        if not penalised:
+            return seats
+        after, fresh, prompts, replies = self._seats.copy(), [], [], []
+        for index in penalised:
+            if draws.each[index].key in after:
+                after.move_to_end(draws.each[index].key)
+        for index in penalised:
+            draw = draws.each[index]
+            seat, counted = after.pop(draw.key) if (known := draw.key in after) else after.popitem(last=False)[1]
+            if not known or counted > len(draw.reply):
+                fresh.append(seat)
+                prompts += [seat * size + token for token in set(draw.prompt)]
+                counted = 0
+            replies += [seat * size + token for token in draw.reply[counted:]]
+            seats[index], after[object() if draw.key is None else draw.key] = seat, (seat, len(draw.reply))
+        cleared, places = (transfer.add(np.array(each, np.int64)) for each in (fresh, prompts + replies))
+        amounts = transfer.add(np.repeat(np.array([_IN_PROMPT, 1], np.int32), [len(prompts), len(replies)]))
+
+        def count() -> None:
+            if fresh:
+                self._counts.index_fill_(0, cleared, 0)
+            self._counts.view(-1).index_add_(0, places, amounts)  # integers, so the order does not matter
+            self._seats = after
+
+        transfer.then(count)
+        return seats
+
+    def sample(self, logits: Tensor, draws: Draws, uploaded: Uploaded) -> Tensor:
+        scores = self.adjust(logits, draws, uploaded)
+        return (scores + noise(uploaded, scores.shape[1:]) if draws.temperature.any() else scores).argmax(1)
+
+    def adjust(self, logits: Tensor, draws: Draws, uploaded: Uploaded) -> Tensor:
+        """As `sampler.adjust`, but a cut by top-p keeps all equal scores."""
+        scores, size = logits.float(), logits.shape[1]
+        if draws.banned.size:
+            scores = scores.flatten().index_fill(0, uploaded.banned, -torch.inf).view(scores.shape)
+        if _penalised(draws).any():
+            counts, (repetition, frequency, presence) = self._counts[uploaded.seats[:, 0]], uploaded.penalties
+            scores = torch.where(counts > 0, torch.where(scores < 0, scores * repetition, scores / repetition), scores)
+            if draws.penalties[1:].any():
+                said = counts & (_IN_PROMPT - 1)
+                scores = scores - frequency * said - presence * (said > 0)
+        if not draws.temperature.any():
+            return scores
+        scores = scores / uploaded.temperature
+        top_k, nucleus = _top_k(draws, size), (draws.temperature > 0) & (draws.top_p < 1)
+        if not (count := size if (nucleus & (top_k == 0)).any() else int(top_k.max())):
+            return scores
+        best = scores.topk(count).values
+        scores = _cut(scores, best, uploaded.top_k)
+        if nucleus.any():
+            shares = ((best - scores.logsumexp(1, keepdim=True)).exp() * _WHOLE).long()
+            scores = _cut(scores, best, (shares.cumsum(1) - shares < uploaded.top_p).sum(1, keepdim=True))
+        return scores
+
+
+def noise(uploaded: Uploaded, shape: Sequence[int], stream: int = 0) -> Tensor:
+    """[draws, *shape] of Gumbel noise, and zero for a greedy draw. It is SplitMix64 from each seed."""
+    first = (stream << 32) + 1
+    z = uploaded.seeds + torch.arange(first, first + prod(shape), device=uploaded.seeds.device) * _GOLDEN
+    for shift, factor in zip((30, 27), _MIX, strict=True):
+        z = (z ^ (z >> shift) & (1 << 64 - shift) - 1) * factor  # the mask makes the shift a logical one
+    uniform = ((z >> 41 & (1 << 23) - 1).float() + 0.5) / (1 << 23)
+    return (-(-uniform.log()).log() * uploaded.hot).view(-1, *shape)
+
+
+def _cut(scores: Tensor, best: Tensor, kept: Tensor) -> Tensor:
+    """Drop what is below each row's `kept`th best. A row with 0 keeps all."""
+    return scores.masked_fill((scores < best.gather(1, (kept - 1).clamp(min=0))) & (kept > 0), -torch.inf)
+
+
+def _top_k(draws: Draws, size: int) -> np.ndarray:
+    return np.where((draws.temperature > 0) & (draws.top_k < size), np.maximum(draws.top_k, 0), 0)
+
+
+def _penalised(draws: Draws) -> np.ndarray:
+    return (draws.penalties[0] != 1) | draws.penalties[1:].any(0)

@@ -1,0 +1,108 @@
+"""Small seeded inputs on which a set of kernels must agree with torch's, which runs them in float32 on the CPU."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from omni.engine.cache import KVCache
+from omni.engine.kernels.base import Dimensions, Kernels
+from omni.engine.kernels.reference import TorchKernels
+from omni.engine.linear import Norm
+from omni.engine.plan import GRAPHED_ROWS, Paging
+
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}  # of a result's largest value
+Random = Callable[..., Tensor]
+
+
+def needed(dimensions: Dimensions) -> list[str]:
+    return [name for name in CHECKS if dimensions.experts or name != "experts"]
+
+
+def problem(kernels: Kernels, name: str, dimensions: Dimensions) -> str | None:
+    try:
+        found = error(kernels, name, dimensions)
+    except Exception as failure:
+        return f"{type(failure).__name__}: {str(failure)[-300:]}"
+    return None if found <= TOLERANCE[kernels.dtype] else f"it differs from torch's by {found:.2g} of the largest value"
+
+
+@torch.inference_mode()
+def error(kernels: Kernels, name: str, dimensions: Dimensions, seed: int = 0) -> float:
+    """NaN if a result holds any."""
+
+    def results(k: Kernels) -> list[Tensor]:
+        generator = torch.Generator().manual_seed(seed)
+
+        def random(*shape: int, size: float = 1) -> Tensor:
+            return (size * torch.randn(shape, generator=generator)).to(kernels.dtype).to(k.device, k.dtype)
+
+        return [result.float().cpu() for result in CHECKS[name](k, dimensions, random)]
+
+    pairs = zip(results(kernels), results(TorchKernels(torch.device("cpu"), torch.float32, 1)), strict=True)
+    return float(torch.stack([(ours - theirs).abs().max() / theirs.abs().max() for ours, theirs in pairs]).max())
+
+
+def _norm(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
+    norm = Norm(random(d.width), 1e-5)
+    yield k.norm(random(3, d.width, size=0.01), norm)
+    for scale in (None, random(d.width)):
+        yield from k.add_norm(random(3, d.width), random(3, d.width), scale, norm)
+
+
+def _silu_mul(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
+    yield k.silu_mul(random(3, 2 * d.inner, size=3))
+
+
+def _cache(k: Kernels, d: Dimensions) -> KVCache:
+    return KVCache(16, 1, d.kv_heads, d.head_dim, k.dtype, k.device)
+
+
+def _rotate(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
+    cache, paging = _cache(k, d), Paging.of([(range(40, 41), [5, 2]), (range(31, 34), [7, 0])])
+    layout, norm = k.lay_out(cache, paging), Norm(random(d.heads + d.kv_heads, d.head_dim), 1e-6) if d.qk_norm else None
+    cache.data.zero_()
+    for stored in ((cache.layers[0], layout), ()):
+        qkv = random(4, d.heads + 2 * d.kv_heads, d.head_dim)
+        k.rotate(qkv, d.heads, random(4, d.head_dim // 2), random(4, d.head_dim // 2), norm, *stored)
+        yield qkv
+    yield cache.data
+
+
+def _attention(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
+    """Rows that decode, with padding; beside a short prompt; and beside a long one. Slots never written hold NaN."""
+    long, short, prompt = (range(230, 231), [9, 1, 4, 14, 3, 12, 6, 10]), (range(2, 3), [5]), [15, 0, 13, 2, 11]
+    for spans in (
+        [short],
+        [long, short, (range(33, 34), prompt)],
+        [short, (range(30, 33), prompt)],
+        [long, (range(20, 21 + GRAPHED_ROWS), prompt)],
+    ):
+        cache, paging = _cache(k, d), Paging.of(spans)
+        cache.data[:, :, : cache.spare_slot] = torch.nan if k.reads_tables else 0
+        for rows, blocks in spans:
+            filled = random(2 * d.kv_heads, rows.stop, d.head_dim)
+            cache.layers[0][:, cache.slots(range(rows.stop), blocks)] = filled
+        kept, layout = cache.data.clone(), k.lay_out(cache, paging)
+        qkv = random(len(paging.slots), d.heads + 2 * d.kv_heads, d.head_dim, size=2)
+        padded = torch.nn.functional.pad(qkv, (0, 0, 0, 0, 0, len(layout.slots) - len(qkv)))
+        yield k.attend(padded, d.heads, kept[0], layout)[: len(qkv)]
+
+
+def _experts(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
+    """One row, a few, and so many that an expert has several tiles. Large matrices are cut down."""
+    width, inner = min(d.width, 320), min(d.inner, 144)
+    up, down = (
+        k.linear(random(d.experts, *shape, size=shape[1] ** -0.5)) for shape in [(inner, width), (width, inner)]
+    )
+    for rows in (1, 5, 17 * d.experts // d.chosen + 1):
+        # No two scores are equal, since torch may take either. The first expert is in demand, and the last unused.
+        ranks = (torch.arange(d.experts) + 7 * torch.arange(rows)[:, None]) % d.experts
+        ranks[::2, 0], ranks[:, -1] = d.experts, -1
+        logits = ((ranks - d.experts // 2) / 4).to(k.device, k.dtype)
+        routes = k.route(random(rows, width), logits, d.chosen, rows != 5)
+        made = k.routed_product(k.routed_product(routes.rows, up, routes), down, routes)
+        yield k.combine(made, routes, *((random(rows, width), random(rows, 1)) if rows > 5 else (None, None)))
+
+
+CHECKS = {"norm": _norm, "silu_mul": _silu_mul, "rotate": _rotate, "attention": _attention, "experts": _experts}

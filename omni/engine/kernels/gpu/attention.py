@@ -1,0 +1,78 @@
+"""Attention over the paged cache. The query heads of one KV head form a tile, so its keys are read once."""
+
+import triton
+import triton.language as tl
+
+from omni.engine import plan
+
+BLOCK = tl.constexpr(plan.BLOCK_SIZE)
+NOTHING = tl.constexpr(-1e30)  # the greatest score before any key; -inf would give NaN when subtracted from itself
+
+
+@triton.jit(do_not_specialize=["head_slots", "table_width"])
+def attend(
+    qkv, cache, lengths, seats, tables, runs, out, tops, totals, head_slots, table_width, scale,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, DIM_TILE: tl.constexpr,
+):  # fmt: skip
+    """Grid: runs of rows x KV heads x splits of the context.
+
+    `runs` [runs, 2] holds the first and the count of one sequence's rows; with None each row is a run. With `tops`,
+    `out` [rows, heads, splits, dim] gets sums that `merge` has yet to divide. A row of length 0 is padding.
+    """
+    kv_head, split, splits = tl.program_id(1).to(tl.int64), tl.program_id(2), tl.num_programs(2)
+    if runs is not None:
+        first, count = tl.load(runs + 2 * tl.program_id(0)), tl.load(runs + 2 * tl.program_id(0) + 1)
+    else:
+        first, count = tl.program_id(0).to(tl.int64), 1
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    queries, columns = tl.arange(0, QUERIES), tl.arange(0, DIM_TILE)[None, :]
+    live, row, head = queries < count * GROUP, first + queries // GROUP, kv_head * GROUP + queries % GROUP
+    wanted = live[:, None] & (columns < DIM)
+    query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * DIM + columns, wanted, 0)
+    sees = tl.load(lengths + row, live, 0).to(tl.int32)
+    length = tl.load(lengths + first + count - 1).to(tl.int32)
+    table = tables + tl.load(seats + first) * table_width
+
+    top = tl.full([QUERIES], NOTHING, tl.float32)
+    total = tl.zeros([QUERIES], tl.float32)
+    summed = tl.zeros([QUERIES, DIM_TILE], tl.float32)
+    each = tl.cdiv(tl.cdiv(length, KEYS), splits) * KEYS
+    for start in range(split * each, tl.minimum(length, (split + 1) * each), KEYS):
+        places = start + tl.arange(0, KEYS)
+        slots = tl.load(table + places // BLOCK, places < length, 0).to(tl.int64) * BLOCK + places % BLOCK
+        at = cache + (kv_head * head_slots + slots)[:, None] * DIM + columns
+        filled = (places < length)[:, None] & (columns < DIM)  # the other slots may hold NaN
+        scores = tl.dot(query, tl.trans(tl.load(at, filled, 0)), input_precision="ieee") * scale
+        scores = tl.where(places[None, :] < sees[:, None], scores, float("-inf"))
+        higher = tl.maximum(top, tl.max(scores, 1))
+        weights, fade = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
+        values = tl.load(at + head_slots.to(tl.int64) * KV_HEADS * DIM, filled, 0)
+        summed = tl.dot(weights.to(values.dtype), values, summed * fade[:, None], input_precision="ieee")
+        top, total = higher, total * fade + tl.sum(weights, 1)
+
+    place = (row * HEADS + head) * splits + split
+    if tops is not None:
+        tl.store(tops + place, top, live)
+        tl.store(totals + place, total, live)
+    else:
+        summed = summed / tl.maximum(total, 1e-30)[:, None]
+    tl.store(out + place[:, None] * DIM + columns, summed, wanted)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge(
+    parts, tops, totals, out, splits,
+    HEADS: tl.constexpr, DIM: tl.constexpr, SPLIT_TILE: tl.constexpr, DIM_TILE: tl.constexpr,
+):  # fmt: skip
+    """Grid: rows x heads. One softmax over all splits, summed in a fixed order."""
+    place = tl.program_id(0).to(tl.int64) * HEADS + tl.program_id(1)
+    split, columns = tl.arange(0, SPLIT_TILE), tl.arange(0, DIM_TILE)
+    at, used = place * splits + split, split < splits
+    top = tl.load(tops + at, used, NOTHING)
+    weights = tl.exp(top - tl.max(top))
+    total = tl.sum(weights * tl.load(totals + at, used, 0))
+    summed = tl.load(parts + at[:, None] * DIM + columns[None, :], used[:, None] & (columns < DIM)[None, :], 0)
+    tl.store(
+        out + place * DIM + columns, tl.sum(summed * weights[:, None], 0) / tl.maximum(total, 1e-30), columns < DIM
+    )

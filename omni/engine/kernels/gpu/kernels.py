@@ -1,0 +1,196 @@
+"""The `Kernels` of a GPU. Plain products are torch's, and so is any kernel that fails its check at the start."""
+
+import contextlib
+import logging
+import threading
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from omni.engine.cache import BlockTables, KVCache
+from omni.engine.kernels import checks
+from omni.engine.kernels.base import Dimensions, Layout, Routes
+from omni.engine.kernels.gpu import attention, experts, rows
+from omni.engine.kernels.reference import TorchKernels
+from omni.engine.linear import Linear, Norm
+from omni.engine.plan import GRAPHED_ROWS, Paging, bucket
+from omni.engine.transfer import Transfer, to_device
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+_ONE_AT_A_TIME = threading.Lock() if INTERPRETED else contextlib.nullcontext()  # the interpreter's state is global
+_MAX_SPLITS = 3 if INTERPRETED else 32  # it runs the programs one after another
+_PROGRAMS = 1024  # that a step's attention is split into, to keep every multiprocessor busy
+_SHORT_PROMPT = 1 << 16  # positions that all its rows read; up to here, a graph is worth reading them row by row
+_COLUMNS = 1024
+
+log = logging.getLogger(__name__)
+
+
+class TritonKernels(TorchKernels):
+    name = "triton"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, threads: int) -> None:
+        super().__init__(device, dtype, threads)
+        self.bucketed = self.reads_tables = True
+
+    def check(self, dimensions: Dimensions) -> None:
+        for name in checks.needed(dimensions) if self.device.type != "meta" else ():
+            if name not in self.fallbacks and (problem := checks.problem(self, name, dimensions)):
+                log.warning("the Triton kernel for %s is replaced by torch's, which is slower: %s", name, problem)
+                self.fallbacks[name] = problem
+        self.reads_tables = "attention" not in self.fallbacks
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        if self.device.type != "meta":  # which has shapes and no values
+            with _ONE_AT_A_TIME:
+                kernel[grid](*arguments, **constants)
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return super().norm(x, norm) if "norm" in self.fallbacks else self._add_norm(x, None, None, norm)[1]
+
+    def add_norm(self, x: Tensor, delta: Tensor, scale: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        return (super().add_norm if "norm" in self.fallbacks else self._add_norm)(x, delta, scale, norm)
+
+    def _add_norm(self, x: Tensor, delta: Tensor | None, scale: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        x, width = x.contiguous(), x.shape[1]
+        delta = _checked(delta, *x.shape)
+        summed, out = x if delta is None else x.new_empty(x.shape), x.new_empty(x.shape)
+        tensors = x, delta, _checked(scale, width), _checked(norm.weight, width), summed, out
+        self.launch(rows.add_norm, (len(x),), *tensors, norm.eps, WIDTH=width, TILE=bucket(width))
+        return summed, out
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        if "silu_mul" in self.fallbacks:
+            return super().silu_mul(gate_up)
+        out = gate_up.new_empty(len(gate_up), width := gate_up.shape[1] // 2)
+        grid = len(out), triton.cdiv(width, _COLUMNS)
+        self.launch(rows.silu_mul, grid, gate_up.contiguous(), out, WIDTH=width, TILE=_COLUMNS)
+        return out
+
+    def rotate(
+        self, qkv: Tensor, heads: int, cos: Tensor, sin: Tensor, norm: Norm | None, cache: Tensor | None = None,
+        layout: Layout | None = None,
+    ) -> None:  # fmt: skip
+        if "rotate" in self.fallbacks:
+            return super().rotate(qkv, heads, cos, sin, norm, cache, layout)
+        count, all_heads, dim = qkv.shape
+        kv_heads, stored = (all_heads - heads) // 2, (None, None, 0)
+        weight, eps = (_checked(norm.weight, heads + kv_heads, dim), norm.eps) if norm else (None, 0.0)
+        turns = (_checked(each, count, dim // 2) for each in (cos, sin))
+        if cache is not None and layout:
+            stored = (_checked(cache, 2 * kv_heads, cache.shape[1], dim), layout.slots, cache.shape[1])  # type: ignore[assignment]
+        shape = {"HEADS": heads, "KV_HEADS": kv_heads, "HALF": dim // 2, "HEAD_TILE": 8, "TILE": bucket(dim // 2)}
+        return self.launch(rows.rotate, (count, triton.cdiv(all_heads, 8)), qkv, *turns, weight, *stored, eps, **shape)
+
+    def lay_out(self, cache: KVCache, paging: Paging, transfer: Transfer | None = None) -> Layout:
+        """The tensors are each row's slot, length and seat, and the tables. Only a long prefill has contexts."""
+        if not self.reads_tables:
+            return super().lay_out(cache, paging)
+        if transfer is None:
+            with Transfer(self.device, 0) as own:  # its tensors may be kept for good
+                return self._lay_out(cache, paging, BlockTables.fitting(paging, self.device), own)
+        return self._lay_out(cache, paging, cache.tables or BlockTables.fitting(paging, self.device), transfer)
+
+    def _lay_out(self, cache: KVCache, paging: Paging, tables: BlockTables, transfer: Transfer) -> Layout:
+        seats, count = tables.place(paging, transfer), len(paging.slots)
+        sizes = np.bincount(seats)
+        singles = int((sizes == 1).cumprod().sum())
+        per_row = singles == count or (count <= GRAPHED_ROWS and paging.lengths[singles:].sum() <= _SHORT_PROMPT)
+        packed = np.zeros((3, bucket(count) if per_row else count), np.int64)
+        packed[0] = cache.spare_slot
+        packed[:, :count] = paging.slots, paging.lengths, seats
+        tensors = (*map(transfer.add, packed), tables.data)
+        return Layout(tensors, () if per_row else (_Prefill(singles, sizes[singles:].tolist()),))
+
+    def attend(self, qkv: Tensor, heads: int, cache: Tensor, layout: Layout) -> Tensor:
+        if not self.reads_tables:
+            return super().attend(qkv, heads, cache, layout)
+        (count, _, dim), kv_heads, (_, lengths, seats, tables) = qkv.shape, len(cache) // 2, layout.tensors
+        out, group = qkv.new_empty(count, heads * dim), heads // kv_heads
+        shape = {"HEADS": heads, "DIM": dim, "DIM_TILE": max(16, bucket(dim))}
+        keys = 64 if shape["DIM_TILE"] * qkv.itemsize <= 256 else 32
+
+        def run(runs: Tensor | None, count: int, splits: int, queries: int, *results: Tensor | None) -> None:
+            arguments = qkv, cache, lengths, seats, tables, runs, *results, cache.shape[1], tables.shape[1], dim**-0.5
+            tiles = {"KV_HEADS": kv_heads, "QUERIES": queries, "KEYS": keys, "num_stages": 2}
+            self.launch(attention.attend, (count, kv_heads, splits), *arguments, **shape, **tiles)
+
+        if singles := layout.contexts[0].singles if layout.contexts else count:
+            splits = min(max(4, _PROGRAMS // (singles * kv_heads)), _MAX_SPLITS, tables.shape[1])
+            if splits == 1:
+                run(None, singles, 1, max(16, bucket(group)), out, None, None)
+            else:
+                parts = [qkv.new_empty(singles, heads, splits, each, dtype=torch.float32) for each in (dim, 1, 1)]
+                run(None, singles, splits, max(16, bucket(group)), *parts)
+                self.launch(attention.merge, (singles, heads), *parts, out, splits, SPLIT_TILE=32, **shape)
+        for prefill in layout.contexts:
+            queries = max(64, bucket(group))
+            runs = prefill.runs(queries // group, self.device)
+            run(runs, len(runs), 1, queries, out, None, None)
+        return out
+
+    def route(self, x: Tensor, logits: Tensor, chosen: int, normalised: bool) -> Routes:
+        """The rows stay where they are. `places` holds the pairs by expert, or for one row just its picks."""
+        if "experts" in self.fallbacks:
+            return super().route(x, logits, chosen, normalised)
+        count, total = logits.shape
+        picks, shares = x.new_empty(count * chosen, dtype=torch.int32), x.new_empty(count, chosen)
+        shape = {"EXPERTS": total, "CHOSEN": chosen, "NORMALISED": normalised, "TILE": bucket(total)}
+        self.launch(experts.pick, (count,), logits.contiguous(), picks, shares, **shape, num_warps=1)
+        if count == 1:
+            return Routes(x, picks[:0], picks, shares)
+        order, ends = picks.new_empty(len(picks)), picks.new_empty(total)
+        self.launch(experts.sort, (total,), picks, order, ends, len(picks), TILE=512)
+        return Routes(x, ends, order, shares)
+
+    def routed_product(self, x: Tensor, linear: Linear, routes: Routes) -> Tensor:
+        if "experts" in self.fallbacks:
+            return super().routed_product(x, linear, routes)
+        pairs, total = len(routes.places), len(linear.weight)
+        out = x.new_empty(pairs, linear.outputs)
+        # With few pairs for each expert the weights' bytes are the cost, and narrow tiles spread their reading.
+        height, outputs, depth = (16, 32, 256) if pairs <= 16 * total else (64, 64, 128)
+        tiles = {"PAIR_TILE": height, "OUTPUT_TILE": outputs, "INPUT_TILE": depth // x.itemsize}
+        shape = {"EXPERTS": total, "INPUTS": linear.inputs, "OUTPUTS": linear.outputs, "PAIRS_PER_ROW": pairs // len(x)}
+        grid = min(pairs, pairs // height + total), triton.cdiv(linear.outputs, outputs)
+        ends = routes.runs if len(routes.runs) else None
+        tensors = _checked(x, len(x), linear.inputs), linear.weight, out, routes.places, ends
+        self.launch(experts.routed_product, grid, *tensors, **shape, **tiles, EXPERT_TILE=bucket(total), num_stages=4)
+        return out
+
+    def combine(self, made: Tensor, routes: Routes, shared: Tensor | None, gate: Tensor | None) -> Tensor:
+        if "experts" in self.fallbacks:
+            return super().combine(made, routes, shared, gate)
+        (count, chosen), width = routes.shares.shape, made.shape[1]
+        out, grid = made.new_empty(count, width), (count, triton.cdiv(width, 512))
+        tensors = made, routes.shares, _checked(shared, count, width), _checked(gate, count, 1), out
+        self.launch(experts.combine, grid, *tensors, WIDTH=width, CHOSEN=chosen, TILE=512)
+        return out
+
+
+class _Prefill:
+    """The sequences with several rows, which follow the `singles`."""
+
+    def __init__(self, singles: int, sizes: list[int]) -> None:
+        self.singles, self._sizes = singles, sizes
+        self._runs: Tensor | None = None
+
+    def runs(self, most: int, device: torch.device) -> Tensor:
+        """[runs, 2]: the first row and the count. Made for the first layer, since the heads decide `most`."""
+        if self._runs is None:
+            runs, stop = [], self.singles
+            for size in self._sizes:
+                start, stop = stop, stop + size
+                runs += [(first, min(most, stop - first)) for first in range(start, stop, most)]
+            self._runs = to_device(torch.tensor(runs), device)
+        return self._runs
+
+
+def _checked(tensor: Tensor | None, *shape: int) -> Tensor | None:
+    """The kernels trust their addresses, so a checkpoint that does not match its config must be caught here."""
+    if tensor is not None and tensor.shape != shape:
+        raise ValueError(f"expected a tensor of shape {list(shape)}, not {list(tensor.shape)}")
+    return None if tensor is None else tensor.contiguous()

@@ -1,0 +1,46 @@
+"""How much of a stage's share of a GPU is left for its KV cache, found by trying its largest steps."""
+
+import threading
+from collections.abc import Callable, Sequence
+
+import torch
+
+from omni.errors import ConfigError
+from omni.graph.protocol import StageContext
+from omni.models.gpu import CONTEXT_BYTES
+
+GRAPH_BYTES = 0.25e9  # they are captured over the real cache, so they cannot be measured before it is sized
+SLACK = 1.1  # on the trial's peak, for the allocator's fragments
+
+_stage = threading.local()  # each stage loads on a thread of its own, also where several share a process
+
+
+def is_measured(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def note_start(device: torch.device) -> None:
+    """Call it before any weight is loaded."""
+    vars(_stage).setdefault("before", torch.cuda.memory_allocated(device))
+
+
+def cache_mb(context: StageContext, device: torch.device, trials: Sequence[Callable[[], object]]) -> float:
+    """A stated `kv_cache_mb` is kept. The trials run all the same, since they also compile and warm what they use."""
+    torch.cuda.empty_cache()
+    loaded, share = torch.cuda.memory_allocated(device), context.gpu_share
+    torch.cuda.reset_peak_memory_stats(device)
+    advice = f"raise {context.name}.num_gpus, or lower limits.max_pixels, limits.max_audio_seconds or its prefill_chunk"
+    try:
+        for trial in trials:
+            trial()
+    except torch.OutOfMemoryError:
+        raise ConfigError(f"the largest input allowed does not fit in the GPU's memory; {advice}") from None
+    working = SLACK * (torch.cuda.max_memory_allocated(device) - loaded) + GRAPH_BYTES
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    weights = loaded - getattr(_stage, "before", 0)
+    spare = min(share * total - CONTEXT_BYTES - weights, free) - working  # Ray does not know of all who hold memory
+    if spare <= 0 and not context.config.kv_cache_mb:
+        held = f"{weights / 1e9:.1f} GB of weights and {working / 1e9:.1f} GB for the largest input allowed"
+        raise ConfigError(f"{held} leave no room for a KV cache in {share:g} of the GPU; {advice}")
+    return context.config.kv_cache_mb or spare / 2**20
