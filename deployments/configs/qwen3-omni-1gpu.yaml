@@ -1,5 +1,5 @@
 # serve deploy deployments/configs/qwen3-omni-1gpu.yaml
-# One GPU of 80 GB. docs/qwen.md has the arithmetic. Not yet run on a GPU.
+# One GPU of 80 GB. docs/gpu.md has the arithmetic. Not yet run on a GPU.
 http_options:
   host: 127.0.0.1  # without this line, Serve listens on every interface: then set server.require_key in args
   port: 8000
@@ -11,6 +11,6 @@ applications:
     args:
       model: Qwen/Qwen3-Omni-30B-A3B-Instruct
       stages:
-        thinker: {num_gpus: 0.86}
-        talker: {num_gpus: 0.11}
-        codec: {num_gpus: 0.03}
+        thinker: {num_gpus: 0.855}
+        talker: {num_gpus: 0.12}
+        codec: {num_gpus: 0.025}

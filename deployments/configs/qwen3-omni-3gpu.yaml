@@ -1,5 +1,5 @@
 # serve deploy deployments/configs/qwen3-omni-3gpu.yaml
-# Three GPUs of 80 GB. On mixed GPUs, give each stage an accelerator_type. docs/qwen.md has the arithmetic. Not yet run on a GPU.
+# Three GPUs of 80 GB. On mixed GPUs, give each stage an accelerator_type. docs/gpu.md has the arithmetic. Not yet run on a GPU.
 http_options:
   host: 127.0.0.1  # without this line, Serve listens on every interface: then set server.require_key in args
   port: 8000

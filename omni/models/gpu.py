@@ -1,31 +1,56 @@
-"""How a stage's share of a GPU divides into weights, working room and KV cache."""
+"""The GPUs that a process can use, and whether a stage fits its share of one."""
 
+import logging
 import os
 
 from omni.errors import ConfigError
-from omni.graph.protocol import StageSpec
+from omni.graph.protocol import StageContext, StageSpec
 
-_CONTEXT_BYTES = 0.6e9  # what CUDA takes for each process
-_WORKING_PART = 0.04  # of the share, for activations and captured graphs
+CONTEXT_BYTES = 0.6e9  # what CUDA takes for each process
+
+log = logging.getLogger(__name__)
+
+
+def _has_driver() -> bool:
+    return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")))
 
 
 def gpu_memory() -> list[int]:
     """The bytes of each GPU that this process can see."""
-    if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd"))):
+    if not _has_driver():
         return []  # saves importing torch to be told so
     import torch
 
-    return [torch.cuda.get_device_properties(i).total_memory for i in range(torch.cuda.device_count())]
+    try:  # the count comes from the driver alone, so it finds a card that CUDA then cannot use
+        return [torch.cuda.get_device_properties(i).total_memory for i in range(torch.cuda.device_count())]
+    except RuntimeError as error:
+        raise ConfigError(
+            f"this machine has a GPU that torch, built for CUDA {torch.version.cuda}, cannot use. The driver may be "
+            "too old (CUDA 13 needs 580): update it, install a torch for the CUDA that nvidia-smi shows, or set "
+            f"CUDA_VISIBLE_DEVICES to nothing to run on the CPU. torch says: {str(error).splitlines()[0]}"
+        ) from None
 
 
-def spare_bytes(weights: int, share: float, memory: int) -> float:
-    return share * memory * (1 - _WORKING_PART) - _CONTEXT_BYTES - weights
+def memory_of(context: StageContext) -> int | None:
+    """Of the GPU that a stage was given. Ray may be told of GPUs that are not there, so None comes with a warning."""
+    if not context.gpu_share:
+        return None
+    if context.gpu_index < len(memory := gpu_memory()):
+        return memory[context.gpu_index]
+    why = "this torch is built without CUDA, or sees none" if _has_driver() else "this machine has no driver for one"
+    log.warning("stage %s was given a GPU, but runs on the CPU: %s", context.name, why)
+    return None
+
+
+def fixed_bytes(spec: StageSpec) -> float:
+    """What a stage needs before it has any cache."""
+    return spec.size + spec.working + CONTEXT_BYTES
 
 
 def check_fit(spec: StageSpec, share: float, memory: int) -> None:
-    if spec.size and spare_bytes(spec.size, share, memory) <= 0:
-        needed = (spec.size + _CONTEXT_BYTES) / (1 - _WORKING_PART)
+    if spec.size and share * memory + 1 < fixed_bytes(spec):
         raise ConfigError(
-            f"stage {spec.name} needs over {needed / 1e9:.1f} GB of GPU memory and would get {share * memory / 1e9:.1f}"
-            f" GB ({share:g} of a GPU); raise {spec.name}.num_gpus, use a larger GPU, or set it to 0 for the CPU"
+            f"stage {spec.name} needs over {fixed_bytes(spec) / 1e9:.1f} GB of GPU memory and would get "
+            f"{share * memory / 1e9:.1f} GB ({share:.2g} of a GPU); raise {spec.name}.num_gpus, use a larger GPU, or "
+            "set it to 0 for the CPU"
         )

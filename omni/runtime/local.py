@@ -58,7 +58,7 @@ class LocalRuntime:
         )
         context = StageContext(address.stage, settings, thread_count(settings, spec.cores), slot.share, slot.gpu or 0)
         try:
-            host = Host(spec, context, self.send, partial(self._lose, address))
+            host = Host(spec, placement.fitted(spec, context, slot), self.send, partial(self._lose, address))
         except Exception as error:
             raise start_error(address.stage, error) from error
         with self._lock:
@@ -122,9 +122,9 @@ def prefetch(graph: Graph, config: Config) -> None:
     for address, slot in placement.plan(graph, config, len(memory)).items():
         spec, settings = graph.stages[address.stage], config.stage(address.stage)
         if slot.gpu is not None and memory:
-            check_fit(spec, slot.share, max(memory))
+            check_fit(spec, slot.share_of(max(memory)), max(memory))
         elif "kernels" in spec.settings:
-            compiles |= settings.kernels != "torch" and settings.dtype in (None, "float32")
+            compiles |= settings.kernels in ("auto", "numba") and settings.dtype in (None, "float32")
     weights, room = sum(spec.size for spec in graph.stages.values()), psutil.virtual_memory().total
     if not memory and weights > room:
         raise ConfigError(

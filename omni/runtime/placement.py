@@ -1,19 +1,50 @@
 """Which stage goes on which GPU. Plain arithmetic, shared by both runtimes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from omni.config import Config
 from omni.graph.graph import Graph
+from omni.graph.protocol import StageContext, StageSpec
+from omni.models.gpu import check_fit, fixed_bytes, memory_of
 from omni.runtime.messages import Address
 
 _MIN_SHARE = 0.01
 
 
+class Need(NamedTuple):
+    """In bytes."""
+
+    fixed: float
+    cache: float
+
+
 @dataclass(frozen=True)
 class Slot:
     gpu: int | None = None  # stages with the same number share a device
-    share: float = 0.0
+    share: float = 0.0  # what Ray is asked for, before anybody knows how large the GPU is
+    # If placement chose the share: what this stage needs, and what all need that split `pool` of this GPU.
+    need: Need | None = None
+    total: Need | None = None
+    pool: float = 0.0
+
+    def share_of(self, memory: int) -> float:
+        """Each stage gets its fixed needs, and the rest goes by need of cache. A lack is shared by size."""
+        if self.need is None or self.total is None:
+            return self.share
+        rest = self.pool * memory - self.total.fixed
+        by_cache = rest > 0 and self.total.cache
+        part = self.need.cache / self.total.cache if by_cache else self.need.fixed / self.total.fixed
+        return (self.need.fixed + rest * part) / memory
+
+
+def fitted(spec: StageSpec, context: StageContext, slot: Slot) -> StageContext:
+    """On the stage's own node, and before anything is downloaded: its true share, which it must fit."""
+    if not spec.size or (memory := memory_of(context)) is None:
+        return context
+    check_fit(spec, share := slot.share_of(memory), memory)
+    return replace(context, gpu_share=share)
 
 
 def addresses(graph: Graph, config: Config) -> list[Address]:
@@ -46,10 +77,18 @@ def plan(graph: Graph, config: Config, gpus: int) -> dict[Address, Slot]:
     for gpu, group in groups.items():
         total = sum(sizes[address] for address in group)
         floor = min(_MIN_SHARE, room[gpu] / len(group)) if group else 0
+        needs = {address: _need(graph, config, address.stage) for address in group}
+        together = Need(sum(need.fixed for need in needs.values()), sum(need.cache for need in needs.values()))
         for address in group:
             share = floor + (room[gpu] - floor * len(group)) * sizes[address] / total
-            slots[address] = Slot(gpu, math.floor(share * 1000 + 1e-6) / 1000)  # rounded down, so all fit
+            share = math.floor(share * 1000 + 1e-6) / 1000  # rounded down, so all fit
+            slots[address] = Slot(gpu, share, needs[address], together, room[gpu])
     return slots
+
+
+def _need(graph: Graph, config: Config, name: str) -> Need:
+    spec, stated = graph.stages[name], config.stage(name).kv_cache_mb
+    return Need(fixed_bytes(spec) + stated * 2**20, 0) if stated else Need(fixed_bytes(spec), spec.cache)
 
 
 def gpus_needed(slots: dict[Address, Slot]) -> int:

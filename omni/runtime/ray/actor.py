@@ -19,6 +19,7 @@ from omni.graph.protocol import StageContext
 from omni.graph.route import FRONT
 from omni.models import hub
 from omni.models.threads import thread_count, wait_passively
+from omni.runtime import placement
 from omni.runtime.collector import starting_up
 from omni.runtime.local import start_error
 from omni.runtime.messages import Address, Chunk, EdgeComplete, Message, Stepped
@@ -57,7 +58,7 @@ class StageActor:
         commits: hub.Commits,
         config: StageConfig,
         cores: float,
-        gpu_share: float,
+        slot: placement.Slot,
     ) -> ConfigError | None:
         """`spec` comes pickled, since unpickling it may import torch, which reads the thread settings once."""
         cluster.restore_home()
@@ -67,9 +68,10 @@ class StageActor:
         sys.path += [folder for folder in path if folder not in sys.path]
         hub.commits.update(commits)
         try:
-            context = StageContext(self._name, config, threads, gpu_share)
+            context = StageContext(self._name, config, threads, slot.share)
             with starting_up():
-                self._host = Host(cloudpickle.loads(spec), context, self._send, self._crashed)
+                loaded = cloudpickle.loads(spec)
+                self._host = Host(loaded, placement.fitted(loaded, context, slot), self._send, self._crashed)
         except Exception as error:
             return start_error(self._name, error)
         self._place = {

@@ -85,7 +85,7 @@ class RayRuntime:
             placed = StageActor.options(num_cpus=0, **self._reservation.options[address])  # type: ignore[attr-defined]
             actor = self._loading[address] = placed.remote(name, self._owner)
         settings, cores = self._config.stage(name), self._graph.stages[name].cores
-        return actor.load.remote(spec, path, dict(hub.commits), settings, cores, self._reservation.slots[address].share)
+        return actor.load.remote(spec, path, dict(hub.commits), settings, cores, self._reservation.slots[address])
 
     def _enlist(self, addresses: list[Address]) -> None:
         """Every living stage knows the new actors before any request can be sent their way."""

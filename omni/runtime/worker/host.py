@@ -18,7 +18,6 @@ from omni.errors import StageError
 from omni.graph.protocol import ORDINARY, Stage, StageContext, StageSpec, Task
 from omni.graph.queues import POLL_SECONDS, TaskQueue
 from omni.graph.route import FRONT
-from omni.models.gpu import check_fit, gpu_memory
 from omni.models.threads import is_crowded
 from omni.runtime.messages import (
     Abort,
@@ -111,8 +110,6 @@ class Host:
 
     def _run(self, context: StageContext, loaded: Future[None], on_crash: OnCrash) -> None:
         try:
-            if context.device.startswith("cuda"):  # before `load`, which may download
-                check_fit(self._spec, context.gpu_share, gpu_memory()[context.gpu_index])
             # Loaded here because OpenMP keeps a pool for each thread that uses it, and slows down with two.
             self._stage = self._spec.load(replace(context, size=self._spec.size))
             self._crowded = is_crowded(context)

@@ -10,8 +10,9 @@ import omni
 from examples import tiny_qwen as tiny
 from omni.config import load_config
 from omni.models import hub
+from omni.models.gpu import fixed_bytes
 from omni.models.loading import build_graph
-from omni.runtime import local
+from omni.runtime import local, placement
 from stages.qwen import sizes
 from tests.stages.qwen import hollow
 from tests.stages.qwen.oracle import CASES, assert_equal, request, start
@@ -102,6 +103,16 @@ def test_the_fit_is_checked_before_the_download(tmp_path, monkeypatch, gigabytes
     config = load_config(hollow.full_size(tmp_path))
     with pytest.raises(omni.ConfigError, match=message):
         local.prefetch(build_graph(config), config)
+
+
+def test_on_one_gpu_the_talker_has_room_for_as_many_replies_as_the_thinker(tmp_path):
+    config = load_config(hollow.full_size(tmp_path))
+    graph, row_bytes = build_graph(config), {"thinker": 48 * 2 * 4 * 128 * 2, "talker": 20 * 2 * 2 * 128 * 2}
+    shares = {at.stage: slot.share_of(85 * 10**9) for at, slot in placement.plan(graph, config, 1).items()}
+    rows = {name: (shares[name] * 85e9 - fixed_bytes(graph[name])) / size for name, size in row_bytes.items()}
+    assert sum(shares.values()) == pytest.approx(1) and 28 < rows["talker"] / 4096 == pytest.approx(
+        rows["thinker"] / 2048
+    )
 
 
 def test_the_loader_leaves_torch_as_it_found_it(pipeline):
