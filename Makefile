@@ -20,6 +20,7 @@ SIZE ?= mid
 RUNTIME ?= ray
 test-gpu: .venv/.lite,dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no CUDA device")'
+	$(BIN)/python -m benchmarks.gpu
 	$(BIN)/pytest -m gpu
 	$(BIN)/python -m benchmarks.qwen --runtime $(RUNTIME) $(if $(CHECKPOINT),--checkpoint '$(CHECKPOINT)',--size $(SIZE))
 

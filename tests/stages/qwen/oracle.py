@@ -55,15 +55,15 @@ CASES = {
 }
 
 
-def start(folder, runtime="local", kernels="auto", **overrides):
+def settings(family, kernels):
     """Small prefill chunks, so that they cut through media. float32 on a GPU too, where parity is proved in it."""
     engine = {"prefill_chunk": 16, "dtype": "float32", "kv_cache_mb": 64, "threads": 1, "kernels": kernels}
-    settings = {
-        "thinker": engine,
-        "talker": engine,
-        "codec": {} if tiny.family_of(folder) == tiny.Q25 else {"dtype": "float32", "kernels": kernels},
-    }
-    return omni.Pipeline(folder, runtime=runtime, overrides=settings | overrides)
+    codec = {} if family == tiny.Q25 else {"dtype": "float32", "kernels": kernels}
+    return {"thinker": engine, "talker": engine, "codec": codec}
+
+
+def start(folder, runtime="local", kernels="auto", **overrides):
+    return omni.Pipeline(folder, runtime=runtime, overrides=settings(tiny.family_of(folder), kernels) | overrides)
 
 
 def request(messages, seed=0, max_tokens=TEXT_TOKENS, codec=None, voice=None, **talker):

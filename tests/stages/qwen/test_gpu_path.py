@@ -6,19 +6,13 @@ import numpy as np
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import omni
 from examples import tiny_qwen as tiny
-from omni.config import load_config
 from omni.engine.cuda_graphs import Graphed
 from omni.engine.kernels.reference import TorchKernels
-from omni.engine.plan import Inputs, Paging
 from omni.types.events import collect
-from stages.qwen3_omni.graph import FAMILY
-from tests.stages.qwen import hollow
-from tests.stages.qwen.oracle import CASES, assert_equal, request, start
+from tests.stages.qwen.oracle import CASES, assert_equal, clip, picture, request, start, user
 from tests.support import by_name
 
 SOME = ["text", "long text", "turns", "clips", "all"]
@@ -29,8 +23,9 @@ def stages_of(pipeline):
 
 
 def graphs_of(pipeline):
-    holders = [each for stage in stages_of(pipeline) for each in (stage, getattr(stage, "runner", None)) if each]
-    return [value for holder in holders for value in vars(holder).values() if isinstance(value, Graphed)]
+    stages = stages_of(pipeline)
+    holders = [*stages, *(getattr(stage, name, stage) for stage in stages for name in ("runner", "flow"))]
+    return list({value for holder in holders for value in vars(holder).values() if isinstance(value, Graphed)})
 
 
 def assert_parity(pipeline, oracle, cases, tolerance=1e-4):
@@ -65,11 +60,42 @@ def test_padded_buckets_replayed_from_a_recording_equal_the_reference(folders, o
         monkeypatch.setattr(Graphed, "_capture", capture)
         graphs = graphs_of(pipeline)
         for graphed in graphs:
-            graphed.enabled = True
+            graphed.enabled = graphed.capturing = True
         assert_parity(pipeline, oracle, SOME[:3])
-    assert [graphed.enabled and bool(graphed._graphs) for graphed in graphs] == [True] * (
+    assert sum(graphed.complete and bool(graphed._graphs) for graphed in graphs) == (
         2 if oracle.family == tiny.Q25 else 4
     )
+
+
+@pytest.mark.slow
+def test_qwen25s_flow_padded_and_replayed_gives_the_same_speech(folders, monkeypatch):
+    """The last windows of these replies have no graph of their own length, and three make no whole bucket."""
+    requests = [request(CASES["text"], seed=seed, min_tokens=41, max_tokens=10) for seed in range(3)]
+    for each in requests:
+        each.sampling["talker"]["max_tokens"] = 41
+    with start(folders[tiny.Q25], **{"codec.max_batch": 3}) as pipeline:
+        plain, codec = [pipeline.generate(each) for each in requests], stages_of(pipeline)[-1]
+        monkeypatch.setattr(Graphed, "_capture", record)
+        codec.flow.graphed.enabled = True
+        with torch.inference_mode():
+            codec.flow.capture(codec._usual_shapes())
+        monkeypatch.setattr(codec.flow.graphed, "_step", None)  # so that only a replay can answer
+        codes = [{"codes": reply.outputs["codes"]} for reply in plain]
+        streams = [pipeline.stream(inputs=each, seed=seed) for seed, each in enumerate(codes)]
+        for stream, reply in zip(streams, plain, strict=True):
+            np.testing.assert_allclose(collect(list(stream)).audio.samples, reply.audio.samples, atol=1e-4, rtol=0)
+    assert not torch.backends.cuda.matmul.allow_tf32
+
+
+def test_the_trial_encodes_no_less_than_the_largest_legal_input(pipeline, monkeypatch):
+    thinker, sizes = stages_of(pipeline)[0], []
+    plain = thinker._encode
+    monkeypatch.setattr(thinker, "_encode", lambda source: sizes.append((made := plain(source)).shape[1]) or made)
+    monkeypatch.setattr(thinker.reader, "_limits", omni.Limits(max_audio_seconds=3))
+    pipeline.generate(request(user(picture(900, 1200), clip(48_000))), modalities=["text"])
+    with torch.inference_mode():
+        thinker.trial()
+    assert len(sizes) == 4 and sizes[2] >= sizes[0] and sizes[3] == sizes[1]
 
 
 def test_a_failed_capture_warns_and_runs_eagerly(caplog):
@@ -78,48 +104,8 @@ def test_a_failed_capture_warns_and_runs_eagerly(caplog):
     with caplog.at_level(logging.WARNING):
         assert [graphed(torch.ones(1))[0].item() for _ in range(2)] == [2, 2]
     assert caplog.text.count("runs eagerly") == 1
-
-
-class OnMeta(omni.StageContext):
-    device = "meta"
-
-
-class NoStrayTensor(TorchDispatchMode):
-    """The meta device has no values to read, and this refuses operands on any other."""
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        assert len({tensor.device for tensor in tensors}) <= 1, function
-        return function(*args, **kwargs or {})
-
-
-@torch.inference_mode()
-def test_the_full_size_model_builds_and_steps_on_the_meta_device(tmp_path):
-    config = load_config(hollow.full_size(tmp_path))
-    graph = FAMILY.graph(config, hollow.Hollow)
-    thinker, talker, codec = (spec.load(OnMeta(name, config.stage(name), 1, 1)) for name, spec in graph.stages.items())
-
-    def empty(*shape, dtype=torch.bfloat16):
-        return torch.empty(shape, dtype=dtype, device="meta")
-
-    decode = [(range(40, 41), [0, 1]), (range(5, 6), [2]), (range(9, 10), [3])]
-    with NoStrayTensor():
-        hidden = thinker.runner.forward(Inputs(x=empty(3, 2048)), Paging.of(decode)).hidden
-        assert thinker.runner.logits(hidden).shape == (4, 152_064)
-        at, deepstack = empty(20, dtype=torch.long), empty(3, 20, 2048)
-        media = Inputs(np.zeros(21, np.int64), empty(20, 2048), at, torch.zeros(21, 3), deepstack)
-        assert thinker.runner.forward(media, Paging.of([decode[0], (range(20), [4])])).layer_outputs[24].shape == (
-            21,
-            2048,
-        )
-        rows = talker.frame_rows(empty(3, 16, dtype=torch.long), empty(3, 2048))
-        hidden = talker.runner.forward(Inputs(x=rows), Paging.of(decode)).hidden
-        assert talker.predictor(hidden, hidden, empty(4, 15, 2048, dtype=torch.float32))[0].shape == (4, 15)
-        first, *state = codec.model(empty(2, 1, 16, dtype=torch.long))
-        assert (first.shape, codec.model(empty(2, 8, 16, dtype=torch.long), *state)[0].shape) == (
-            (2, 1365),
-            (2, 15_360),
-        )
+    graphed._capture = lambda buffers: lambda: [buffers[0] + 2]  # other shapes are still captured
+    assert graphed(torch.ones(2))[0].tolist() == [3, 3] and not graphed.complete
 
 
 @pytest.mark.gpu
@@ -128,8 +114,7 @@ def test_parity_on_cuda_with_graphs(pipeline, oracle, cases, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     assert {stage["device"][:4] for stage in by_name(pipeline.stats()).values()} == {"cuda"}
     assert_parity(pipeline, oracle, cases, 1e-3)
-    if oracle.family == tiny.Q25:  # Qwen3's grouped product has a kernel for bfloat16 alone
-        assert all(graphed.enabled for graphed in graphs_of(pipeline))
+    assert all(graphed.complete for graphed in graphs_of(pipeline))
 
 
 @pytest.mark.gpu
@@ -138,6 +123,6 @@ def test_in_bfloat16_every_graph_is_captured_and_equals_the_eager_step(folders, 
     with omni.Pipeline(folders[family], runtime="local", overrides={"thinker.kv_cache_mb": 64}) as pipeline:
         replayed = pipeline.generate(one)
         for graphed in graphs_of(pipeline):
-            assert graphed.enabled and graphed._graphs
+            assert graphed.complete and graphed._graphs
             graphed.enabled = False
         assert pipeline.generate(one).outputs["codes"].tolist() == replayed.outputs["codes"].tolist()

@@ -1,0 +1,224 @@
+"""The parts of `benchmarks.gpu`. Each gives `attempt` a name and a function that returns figures, or raises."""
+
+import contextlib
+import tempfile
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from statistics import median
+
+import numpy as np
+import torch
+
+import omni
+from examples import tiny_qwen as tiny
+from omni.config import load_config
+from omni.engine.kernels import checks
+from omni.engine.kernels.base import Dimensions
+from omni.media.playback import Player
+from omni.models import decoder_parameters, hub
+from omni.types.events import collect
+from stages.qwen.checkpoint import Checkpoint
+from stages.qwen2_5_omni.graph import FAMILY as QWEN25
+from stages.qwen3_omni.graph import FAMILY as QWEN3
+from tests.stages.qwen import hollow, oracle
+
+Attempt = Callable[[str, Callable[[], dict]], None]
+RELEASED = {
+    "Qwen3 thinker": Dimensions(2048, 32, 4, 128, True, 768, 128, 8),
+    "Qwen3 talker": Dimensions(1024, 16, 2, 128, True, 384, 128, 6),
+    "Qwen2.5 7B thinker": Dimensions(3584, 28, 4, 128, False, 18944),
+    "Qwen2.5 3B talker": Dimensions(896, 14, 2, 64, False, 4864),
+}
+SMALL = {"odd sizes": Dimensions(70, 7, 1, 20, True, 33, 6, 3)}
+CROWDS = (1, 8, 32)
+TOKENS, FRAMES = {"full": 40, "tiny": 12}, {"full": 125, "tiny": 12}  # of a reply; 125 frames are 10 s
+
+
+def require(device: str) -> None:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise RuntimeError(f"torch {torch.__version__} sees no CUDA device; try --device cpu --size tiny")
+
+
+def kernels(_: None, options: Namespace, attempt: Attempt) -> None:
+    import triton
+
+    from omni.engine.kernels.gpu.kernels import TritonKernels
+
+    cuda = options.device == "cuda"
+    versions = {"torch": str(torch.__version__), "triton": triton.__version__}
+    attempt("machine", lambda: {"device": torch.cuda.get_device_name() if cuda else "cpu"} | versions)
+
+    def check(dtype: torch.dtype, name: str, dimensions: Dimensions) -> dict:
+        error = checks.error(TritonKernels(torch.device(options.device), dtype, 1), name, dimensions)
+        return {"ok": error <= checks.TOLERANCE[dtype], "error": error}
+
+    cases = [(torch.float16, SMALL), (torch.bfloat16, RELEASED) if cuda else (torch.float32, SMALL)]
+    for dtype, models in cases:
+        for model, dimensions in models.items():
+            for name in checks.needed(dimensions):
+                attempt(f"{name}, {model}, {dtype}", partial(check, dtype, name, dimensions))
+
+
+def start(folder: str, settings: dict, source: type[Checkpoint] = Checkpoint) -> omni.Pipeline:
+    """From the family itself, since without an installed package there are no entry points."""
+    family = QWEN3 if tiny.family_of(folder) == tiny.Q3 else QWEN25
+    return omni.Pipeline(family.graph(load_config(folder, settings), source), runtime="local", overrides=settings)
+
+
+def health(pipeline: omni.Pipeline, device: str) -> dict:
+    stages = pipeline.stats()["stages"]
+    problems = [f"{each['name']} is on {each['device']}" for each in stages if not each["device"].startswith(device)]
+    problems += [f"{each['name']}: {each['kernel_fallbacks']}" for each in stages if each.get("kernel_fallbacks")]
+    problems += [f"{each['name']} lacks graphs" for each in stages if device == "cuda" and not each["cuda_graphs"]]
+    caches = {
+        f"{each['name']}_cache_rows": 32 * each["kv_blocks_total"] for each in stages if "kv_blocks_total" in each
+    }
+    return {"ok": not problems, "kernels": stages[0]["kernels"], "problems": problems} | caches
+
+
+def parity(family: str, options: Namespace, attempt: Attempt) -> None:
+    """Tokens and codes must equal transformers', which runs on the CPU. The prefill is cut through the media."""
+    torch.backends.cudnn.allow_tf32 = False
+    cuda = options.device == "cuda"  # else the interpreter runs the kernels, which is too slow for much
+    cases, (tokens, steps) = (["text", "all", "turns", "video with sound"], (10, 20)) if cuda else (["image"], (3, 4))
+    with tempfile.TemporaryDirectory() as folder:
+        tiny.build(family, folder)
+        reference = oracle.Oracle(folder)
+        expected = {case: reference.answer(oracle.CASES[case], 0, tokens, steps) for case in cases}
+
+        def request(case: str, **options: object) -> omni.Request:
+            made = oracle.request(oracle.CASES[case], max_tokens=tokens, **options)
+            made.sampling["talker"]["max_tokens"] = steps
+            return made
+
+        def equal(names: list[str]) -> dict:
+            streams = [pipeline.stream(request(n, codec=reference.exact_codec)) for n in names]
+            for name, stream in zip(names, streams, strict=True):
+                reply, (*values, samples) = collect(list(stream)), expected[name]
+                if [reply.outputs["tokens"], reply.outputs["codes"].tolist()] != values:
+                    raise ValueError(f"the tokens or codes of {name!r} differ")
+                np.testing.assert_allclose(reply.audio.samples, samples, atol=1e-3, rtol=0)
+            return {}
+
+        def streamed() -> dict:
+            samples = pipeline.generate(request(cases[0])).audio.samples
+            return {"ok": (error := float(np.abs(samples - expected[cases[0]][2]).max())) < 0.02, "error": error}
+
+        def repeats() -> dict:
+            hot = {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.1, "min_tokens": 8, "max_tokens": 8}
+            sampled = request("text").model_copy(update={"sampling": {"thinker": hot, "talker": hot}})
+            codes = [pipeline.generate(sampled, seed=seed).outputs["codes"].tolist() for seed in (1, 1, 1, 2)]
+            return {"ok": codes[1] == codes[2] != codes[3]}  # the first fills the prefix cache
+
+        with start(folder, oracle.settings(family, "triton")) as pipeline:
+            attempt(f"{family} starts", partial(health, pipeline, options.device))
+            attempt(f"{family} equals transformers, {len(cases)} at once", partial(equal, cases))
+            if cuda:
+                attempt(f"{family} equals transformers alone, from the prefix cache", partial(equal, cases[1:2]))
+                attempt(f"{family} streams the same speech", streamed)
+                attempt(f"{family} repeats a seed", repeats)
+
+
+@contextlib.contextmanager
+def checkpoint(size: str) -> Iterator[tuple[str, type[Checkpoint]]]:
+    with tempfile.TemporaryDirectory() as folder:
+        hollow.full_size(folder) if size == "full" else tiny.build(tiny.Q3, folder)
+        yield folder, hollow.Hollow if size == "full" else Checkpoint
+
+
+def timing(asked: str, options: Namespace, attempt: Attempt) -> None:
+    """With `kernels: torch`, only the thinker's step."""
+    tokens, frames = TOKENS[options.size], FRAMES[options.size]
+    settings = {"thinker.kernels": asked, "thinker.prefix_cache": False, "talker.prefix_cache": False}
+    if asked == "torch":  # so that no time goes into the trial of the encoders
+        settings |= {"limits.max_pixels": 1 << 16, "limits.max_audio_seconds": 10}
+    with checkpoint(options.size) as (folder, source):
+        text, began = hub.read_config(folder)["thinker_config"]["text_config"], time.perf_counter()
+        bandwidth = measure_bandwidth(options.device)
+        with start(folder, settings, source) as pipeline:
+            if asked == "auto":
+                attempt("start", lambda: health(pipeline, options.device) | {"seconds": time.perf_counter() - began})
+            for rows in CROWDS:
+                figures = {"asked": asked, "rows": rows, "floor_ms": 1000 * bytes_read(text, rows) / bandwidth}
+                attempt(f"thinker's step, {asked}", lambda: figures | step(pipeline, rows, tokens))  # noqa: B023
+            for count in CROWDS if asked == "auto" else ():
+                attempt(f"{count} at once", partial(crowd, pipeline, count, tokens, frames))
+            for count in CROWDS if asked == "auto" else ():
+                for stage, source in [("talker", "thinker"), ("codec", "talker")]:
+                    work = partial(alone, pipeline, f"{source}->{stage}", count, tokens, frames)
+                    attempt(f"the {stage} alone, {count} at once", work)
+
+
+def measure_bandwidth(device: str) -> float:
+    """Bytes a second, read and written, of a large copy."""
+    source, times = torch.ones(1 << (30 if device == "cuda" else 26), dtype=torch.uint8, device=device), []
+    target, wait = source.clone(), getattr(torch, device).synchronize
+    for _ in range(5):
+        wait()
+        began = time.perf_counter()
+        target.copy_(source)
+        wait()
+        times.append(time.perf_counter() - began)
+    return 2 * len(source) / min(times)
+
+
+def bytes_read(text: dict, rows: int) -> float:
+    """The 16-bit weights of a step, if its rows choose their experts evenly."""
+    experts = text.get("num_experts") or text["num_local_experts"]
+    used = 1 - (1 - text["num_experts_per_tok"] / experts) ** rows
+    routed = text["num_hidden_layers"] * experts * 3 * text["hidden_size"] * text["moe_intermediate_size"]
+    return 2 * (decoder_parameters(text) - routed * (1 - used) + text["vocab_size"] * text["hidden_size"])
+
+
+def ask(seed: int, tokens: int, frames: int = 0) -> dict:
+    """Sampled, so that the rows of a step differ and go to different experts."""
+    sampling = {"thinker": {"min_tokens": tokens, "max_tokens": tokens, "temperature": 1, "top_k": 0}}
+    sampling |= {"talker": {"min_tokens": frames + 1, "max_tokens": frames + 1}} if frames else {}
+    content, wanted = f"{seed}: Why is the sky blue?", ["audio" if frames else "tokens"]
+    return {
+        "messages": [{"role": "user", "content": content}],
+        "seed": seed,
+        "sampling": sampling,
+        "modalities": wanted,
+    }
+
+
+def step(pipeline: omni.Pipeline, rows: int, tokens: int) -> dict:
+    """The median of the steps in which all rows decode, with the host's work. No other stage runs."""
+    steps = []
+    with pipeline.watch(steps.append):
+        for stream in [pipeline.stream(ask(seed, 2 * tokens + rows)) for seed in range(rows)]:
+            list(stream)
+    return {"ms": 1000 * median(each.seconds for each in steps if each.batch == each.tokens == rows)}
+
+
+def listen(pipeline: omni.Pipeline, request: dict) -> tuple[float, float, bool]:
+    """Seconds to the first audio, the real-time factor, and whether a player with a 200 ms buffer ran dry."""
+    began, player, first, seconds, gap = time.perf_counter(), Player(), None, 0.0, False
+    for event in pipeline.stream(request):
+        if isinstance(event, omni.AudioDelta):
+            now, length = time.perf_counter() - began, len(event.samples) / event.sample_rate
+            first, seconds, gap = first or now, seconds + length, bool(player.add(now, length)) or gap
+    return first, (time.perf_counter() - began) / seconds, gap
+
+
+def crowd(pipeline: omni.Pipeline, count: int, tokens: int, frames: int) -> dict:
+    """Medians, of the second of two rounds. The stages share one interpreter here, which on Ray they do not."""
+    with ThreadPoolExecutor(count) as pool:
+        for length in (min(frames, 30), frames):
+            heard = list(pool.map(partial(listen, pipeline), (ask(seed, tokens, length) for seed in range(count))))
+    firsts, factors, gaps = zip(*heard, strict=True)
+    return {"first_audio_ms": 1000 * median(firsts), "real_time_factor": median(factors), "with_gaps": sum(gaps)}
+
+
+def alone(pipeline: omni.Pipeline, edge: str, count: int, tokens: int, frames: int) -> dict:
+    stage, request = edge.split("->")[1], ask(0, tokens, frames)
+    chunks = pipeline.generate(request, taps=[edge]).taps[edge]
+    sampling = {stage: request["sampling"].get(stage, {})}
+    with ThreadPoolExecutor(count) as pool:
+        began = time.perf_counter()
+        list(pool.map(lambda seed: pipeline.run_stage(stage, chunks, seed=seed, sampling=sampling), range(count)))
+    return {"real_time_factor": (time.perf_counter() - began) / (frames / 12.5)}

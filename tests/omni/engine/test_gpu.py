@@ -1,0 +1,145 @@
+"""What a GPU runs, as far as a CPU can show it."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import omni
+from omni.config import StageConfig
+from omni.engine import memory
+from omni.engine.cache import BlockTables
+from omni.engine.device_sampler import DeviceSampler, noise
+from omni.engine.kernels.choice import choose_kernels
+from omni.engine.plan import BLOCK_SIZE, Draw, Draws, Paging
+from omni.engine.transfer import Transfer
+from omni.models import gpu
+from omni.types.sampling import TokenSampling
+from tests import toys
+from tests.omni.engine.test_sampler import SETTINGS, theirs
+
+CPU, ROOT = torch.device("cpu"), Path(__file__).parents[3]
+
+
+def uploaded(sampler, draws):
+    with Transfer(CPU) as transfer:
+        return (draws := Draws.of(draws)), sampler.upload(draws, transfer)
+
+
+@given(st.integers(0, 99), st.lists(SETTINGS, min_size=1, max_size=4), st.data())
+def test_the_devices_scores_equal_transformers_while_sequences_come_and_go(seed, settings, data):
+    """There are fewer seats than sequences, and one sequence has no key, as a beam has none."""
+    sampler, replies = DeviceSampler(2, 3000, CPU), [[] for _ in settings]
+    for step in range(4):
+        batch = data.draw(st.lists(st.sampled_from(range(len(settings))), min_size=1, max_size=2, unique=True))
+        logits = 3 * torch.randn(len(batch), 3000, generator=torch.Generator().manual_seed(seed + step))
+        draws = [Draw(settings[n], 0, [n, 9, 9], list(replies[n]), key=n or None) for n in batch]
+        for n, row, scores in zip(batch, logits, sampler.adjust(logits, *uploaded(sampler, draws)), strict=True):
+            expected = theirs(row, settings[n], [n, 9, *replies[n]])
+            both = scores.isfinite() & expected.isfinite()  # rounding may move a cut by top-p past a tiny share
+            assert (scores.softmax(0) - expected.softmax(0)).abs().max() < 1e-4
+            torch.testing.assert_close(scores[both], expected[both])
+            replies[n].append(int(scores.argmax()))
+
+
+def test_a_step_uploads_only_its_new_tokens_and_openais_penalties_count_the_reply():
+    sampler, settings = DeviceSampler(2, 4, CPU), TokenSampling(frequency_penalty=0.5, presence_penalty=0.25)
+    uploaded(sampler, [Draw(settings, 0, [0], [1, 2], key=1)])
+    draws = [Draw(TokenSampling(), 0, [0], [1], banned=[3]), Draw(settings, 0, [0], [None, None, 2], key=1)]
+    scores = sampler.adjust(torch.zeros(2, 4), *uploaded(sampler, draws))
+    assert scores.tolist() == [[0, 0, 0, -torch.inf], [0, -0.75, -1.25, 0]]
+
+
+def test_the_devices_draws_follow_the_distribution_and_its_noise_is_splitmix64():
+    probabilities, sampler = torch.tensor([0.6, 0.3, 0.1, 0.0]), DeviceSampler(1, 4, CPU)
+    draws = [Draw(TokenSampling(temperature=1), seed) for seed in range(4000)]
+    tokens = sampler.sample(probabilities.log().expand(4000, -1), *uploaded(sampler, draws))
+    torch.testing.assert_close(tokens.bincount(minlength=4) / 4000, probabilities, atol=0.025, rtol=0)
+    published = np.array([6457827717110365317, 3203168211198807973, 9817491932198370423], float)  # for this seed
+    made = noise(uploaded(sampler, [Draw(TokenSampling(temperature=1), 1234567), Draw(TokenSampling(), 1)])[1], [3])
+    np.testing.assert_allclose(made, [-np.log(-np.log(published / 2**64)), [0, 0, 0]], atol=1e-5)
+
+
+@given(st.lists(st.lists(st.lists(st.integers(0, 5), min_size=1, max_size=4), min_size=1, max_size=3), min_size=1))
+def test_block_tables_on_the_device_follow_the_steps_and_a_repeated_step_uploads_nothing(steps):
+    tables = BlockTables(3, 4, CPU)
+    for step in steps:
+        paging = Paging.of([(range(BLOCK_SIZE * len(table) - 2, BLOCK_SIZE * len(table)), table) for table in step])
+        with Transfer(CPU) as transfer:
+            seats = tables.place(paging, transfer)
+        assert [tables.data[seat, : len(table)].tolist() for seat, table in zip(seats[::2], step, strict=True)] == step
+        tables.place(paging, None)
+
+
+def test_the_cache_takes_what_the_weights_and_the_largest_trial_leave(monkeypatch):
+    now = SimpleNamespace(peak=0, free=70e9)
+    figures = {"memory_allocated": lambda _: 10e9, "max_memory_allocated": lambda _: 10e9 + now.peak}
+    figures |= {"mem_get_info": lambda _: (now.free, 80e9), "reset_peak_memory_stats": lambda _: None}
+    for name, function in figures.items():
+        monkeypatch.setattr(torch.cuda, name, function)
+
+    def gigabytes(peak):
+        context = omni.StageContext("thinker", StageConfig(), 1, 0.5)
+        return memory.cache_mb(context, CPU, [lambda: setattr(now, "peak", peak)]) * 2**20 / 1e9
+
+    assert gigabytes(3e9) == pytest.approx(40 - 0.6 - 10 - 3.3 - 0.25)
+    with pytest.raises(omni.ConfigError, match=r"no room for a KV cache.*limits\.max_pixels"):
+        gigabytes(30e9)
+    now.free = 5e9  # somebody else holds the rest
+    assert gigabytes(3e9) == pytest.approx(5 - 3.3 - 0.25)
+
+
+def test_an_old_driver_is_named(monkeypatch):
+    def refuse(index):
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12040).")
+
+    monkeypatch.setattr(gpu, "_has_driver", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", refuse)
+    with pytest.raises(omni.ConfigError, match=r"driver may be too old.*found version 12040"):
+        omni.Pipeline(toys.graph, runtime="local")
+
+
+def test_a_stage_that_was_given_a_gpu_says_so_if_it_runs_on_the_cpu(monkeypatch, caplog):
+    monkeypatch.setattr(gpu, "_has_driver", lambda: False)
+    assert gpu.memory_of(omni.StageContext("talker", StageConfig(), 1, 0.5)) is None
+    assert "stage talker was given a GPU, but runs on the CPU" in caplog.text
+
+
+def test_triton_on_a_cpu_needs_the_interpreter():
+    with pytest.raises(omni.ConfigError, match="Triton"):
+        choose_kernels(omni.StageContext("thinker", StageConfig(kernels="triton"), 1, 0))
+
+
+@pytest.mark.slow
+def test_the_kernels_in_the_interpreter():
+    pytest.importorskip("triton")
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        Path(__file__).with_name("interpreted.py"),
+    ]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True, timeout=290)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_gpu_benchmark_runs_on_a_cpu_with_no_ray(tmp_path):
+    pytest.importorskip("triton")
+    (tmp_path / "ray.py").write_text("raise ImportError('there is no Ray here')")
+    command = [sys.executable, "-m", "benchmarks.gpu", "--device", "cpu", "--size", "tiny", "--json", tmp_path / "out"]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(tmp_path)}, check=True)
+    names = [result["name"] for result in json.loads((tmp_path / "out").read_text())["results"]]
+    assert sum("equals transformers" in name for name in names) == 2 and "step of 32 against torch's" in names
