@@ -18,6 +18,7 @@ from omni.types.payload import Payload, pack
 from omni.types.sampling import Sampling
 
 CRITICAL, URGENT, ORDINARY, YIELDING = 2, 1, 0, -1
+MAX_WARNINGS = 16  # of one stage about one request
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Task:
     # Tells the host that there is something to send, so that it need not look at every task after a step.
     _notify: Callable[["Task"], object] | None = field(default=None, init=False, repr=False)
     ended: bool = field(default=False, init=False)  # for a long `prepare` to look at: nobody wants its result
+    warnings: list[str] = field(default_factory=list, init=False)
 
     @property
     def can_wait(self) -> bool:
@@ -100,6 +102,11 @@ class Task:
         endings = [(str(why), None if score is None else float(score)) for why, score in choices]
         self.outcome = {"reason": str(reason), "usage": usage, "choices": endings}
         self._touch()
+
+    def warn(self, message: str) -> None:
+        """Tell the caller, at the reply's end, of something that was not done as asked."""
+        if (message := str(message)[:1000]) not in self.warnings and len(self.warnings) < MAX_WARNINGS:
+            self.warnings.append(message)
 
     def fail(self, error: BaseException) -> None:
         """End this request with an error, and leave the rest of the batch alone."""

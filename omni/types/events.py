@@ -113,6 +113,14 @@ class TextDelta(Event):
 
 
 @dataclass(frozen=True, eq=False)
+class ReasoningDelta(Event):
+    """A piece of a <think> block. It is never spoken."""
+
+    text: str
+    choice: int = 0
+
+
+@dataclass(frozen=True, eq=False)
 class ToolCall(Event):
     id: str
     name: str
@@ -163,6 +171,7 @@ class Done(Event):
     seed: int  # send it again for the same reply
     endings: tuple[Ending, ...] = ()  # one for each choice of a thinker
     trace: Trace | None = None
+    warnings: tuple[str, ...] = ()  # what was not done as asked
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,6 +182,7 @@ class Choice:
     tool_calls: tuple[ToolCall, ...]
     finish_reason: str
     cumulative_logprob: float | None
+    reasoning: str = field(default="", kw_only=True)
 
     @property
     def message(self) -> dict[str, Any]:
@@ -195,6 +205,7 @@ class Reply(Choice):
     seed: int
     taps: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # by edge, its chunks
     trace: Trace | None = None
+    warnings: tuple[str, ...] = ()
 
     def _repr_html_(self) -> str:
         parts = [html.aside(f"Heard: {self.transcript}")] if self.transcript is not None else []
@@ -204,6 +215,7 @@ class Reply(Choice):
                 *(html.aside(f"{call.name}({call.arguments})") for call in choice.tool_calls),
             ]
         parts += [self.audio._repr_html_()] if self.audio else []
+        parts += map(html.aside, self.warnings)
         facts = [f"{self.usage.completion_tokens} tokens"] * bool(self.usage.completion_tokens)
         facts += [f"first audio after {self.timings.first_audio:.2f} s"] if self.timings.first_audio else []
         facts += [f"{self.timings.total:.2f} s in all", *(f"outputs[{name!r}]" for name in self.outputs)]
@@ -225,6 +237,7 @@ def collect(events: Sequence[Event]) -> Reply:
     return Reply(
         taps=taps,
         trace=done.trace,
+        warnings=done.warnings,
         **vars(choices[0]),
         request_id=done.request_id,
         choices=choices,
@@ -250,4 +263,6 @@ def _choice(events: Sequence[Event], number: int, ending: Ending) -> Choice:
     own = [event for event in events if isinstance(event, TextDelta | ToolCall) and event.choice == number]
     said = merge_text([TextDelta("", 0, ""), *(event for event in own if isinstance(event, TextDelta))])
     calls = tuple(event for event in own if isinstance(event, ToolCall))
-    return Choice(said.text, said.tokens, said.logprobs, calls, ending.finish_reason, ending.cumulative_logprob)
+    thought = "".join(event.text for event in events if isinstance(event, ReasoningDelta) and event.choice == number)
+    end = ending.finish_reason, ending.cumulative_logprob
+    return Choice(said.text, said.tokens, said.logprobs, calls, *end, reasoning=thought)

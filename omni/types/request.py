@@ -176,6 +176,7 @@ class Request(_Strict):
     beam_width: kinds.Width | None = None
     tool_choice: kinds.ToolChoice | None = None
     parallel_tool_calls: bool | None = None
+    reasoning: bool | None = None
 
     def __init__(self, /, **fields: Any) -> None:
         try:

@@ -69,6 +69,8 @@ class TextSampling(TokenSampling):
     length_penalty: float = Field(1.0, ge=-4, le=4)  # a beam is ranked by its log-probability / length ** this
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    reasoning: bool | None = None  # whether to think first, where the chat template can say so
+    score_turn_end: bool = False  # give no reply, but the log-probability that the last message ends where it does
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -23,7 +23,7 @@ THINKER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _SOURCE = frozenset({"model", "revision"})
 _OPTIONAL = Port("list", optional=True)
-_SPEECH = {"latents": Port("float32", (-1, -1)), "marks": _OPTIONAL}
+_SPEECH = {"latents": Port("float32", (-1, -1)), "marks": _OPTIONAL, "voice": Port("text", optional=True)}
 
 
 def build(config: Config) -> Graph:

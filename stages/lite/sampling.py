@@ -14,3 +14,4 @@ class ListenerSampling(Sampling):
 class SpeechSampling(Sampling):
     temperature: float = Field(1.0, ge=0, le=2)  # scales the voice's own noise; 0 gives the same speech for any seed
     speed: float = Field(1.0, ge=0.25, le=4)
+    normalize: bool = True  # say numbers, dates, units and symbols as a person would

@@ -1,10 +1,6 @@
 """The input audio buffer, and where speech starts and stops in it, by Silero VAD."""
 
-import functools
-import os
 from dataclasses import dataclass
-from importlib.metadata import distribution
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,27 +9,16 @@ import omni
 from deployments.openai.realtime.settings import Format, TurnDetection
 from omni.media.encode import Resampler, pcm16
 from omni.media.incremental import decode_raw
+from omni.media.vad import SpeechDetector
 
 RATE = 16_000  # of the detector, and of every model's ears
 PER_MS = RATE // 1000
 MAX_SECONDS = 600  # in the buffer
 MAX_TURN_SECONDS = 280  # a detected turn is ended here, within the 300 s that Qwen2.5 hears
 KEPT_SECONDS = 30  # of what the detector took for silence, in case the client commits it
-_FRAME, _CONTEXT = 512, 64  # the model's step, and the samples before it that it also sees
+_FRAME, _CONTEXT = SpeechDetector.FRAME, SpeechDetector.CONTEXT
 _ONSET = 3  # frames of speech in a row that start a turn; a click makes fewer
 _HYSTERESIS = 0.15  # as in Silero's own code
-
-
-@functools.cache
-def _model() -> Any:
-    """Read as a file, since importing the package would import torch."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    path = distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_sequence.onnx")
-    return onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
 
 
 @dataclass(frozen=True)
@@ -59,7 +44,7 @@ class Hearing:
         self._resampler = Resampler(RATE)
         self._judged = 0
         self._run = 0  # frames in a row that contradict `speaking`
-        self._state = [np.zeros((1, 1, 128), np.float32)] * 2
+        self._detector = SpeechDetector()
 
     @property
     def _end(self) -> int:
@@ -103,17 +88,7 @@ class Hearing:
             return []
         samples = self._slice(max(self._first, self._judged - _CONTEXT), self._judged + count * _FRAME)
         samples = np.pad(samples, (_CONTEXT + count * _FRAME - len(samples), 0))
-        frames = np.lib.stride_tricks.sliding_window_view(samples, _CONTEXT + _FRAME)[::_FRAME]
-        chances: list[float] = []
-        for start in range(0, count, 256):
-            inputs = {
-                "input": frames[start : start + 256] / np.float32(32768),
-                "h": self._state[0],
-                "c": self._state[1],
-            }
-            values, *self._state = _model().run(["speech_probs", "hn", "cn"], inputs)
-            chances += values.ravel().tolist()
-        return chances
+        return self._detector.chances(samples / np.float32(32768))
 
     def _judge(self, chance: float, detection: TurnDetection) -> Started | Stopped | None:
         self._judged += _FRAME

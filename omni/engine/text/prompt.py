@@ -54,8 +54,13 @@ class ChatTokenizer:
     def encode_text(self, text: str) -> list[int]:
         return _encode(self._literal, text)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], tools: list[Any] | None = None) -> list[int]:
-        """Each message's content is a string, or a list of parts for a template that takes them."""
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], tools: list[Any] | None = None, **options: Any
+    ) -> list[int]:
+        """Each message's content is a string, or a list of parts for a template that takes them.
+
+        `options` go to the template.
+        """
         mark = secrets.token_hex(8)  # stands in for a typed control token while the template runs
 
         def hide(value: Any) -> Any:
@@ -67,9 +72,9 @@ class ChatTokenizer:
 
         try:
             text = self._tokenizer.apply_chat_template(
-                hide(messages), tools=hide(tools or None), add_generation_prompt=True, tokenize=False
+                hide(messages), tools=hide(tools or None), tokenize=False, **{"add_generation_prompt": True} | options
             )
-        except TemplateError as error:
+        except (TemplateError, ValueError) as error:
             raise InvalidRequest(f"the model's chat template refuses these messages: {error}", "messages") from None
         if mark not in text:
             return _encode(self._backend, text)

@@ -76,7 +76,14 @@ class Thinker(AutoregressiveStage):
             raise InvalidRequest(problem, "tools", "unsupported_parameter")
         parts = [part for turn in messages for part in _as_parts(turn["content"])]
         self.check_characters(sum(len(part.get("text", "")) for part in parts) + len(str(tools)))
-        return self.tokenizer.encode_chat(messages, None if task.sampling.get("tool_choice") == "none" else tools)
+        options = (
+            {"add_generation_prompt": False, "continue_final_message": True}
+            if task.sampling.get("score_turn_end")
+            else {}
+        )
+        return self.tokenizer.encode_chat(
+            messages, None if task.sampling.get("tool_choice") == "none" else tools, **options
+        )
 
     def check_characters(self, count: int) -> None:
         if count > self.context_length * self.tokenizer.longest_token:  # too long to be worth tokenising
@@ -87,6 +94,9 @@ class Thinker(AutoregressiveStage):
     ) -> Generation:
         """Check that prompt and replies fit, and set the task's state."""
         chosen = settings(**self.defaults | task.sampling)
+        if chosen.score_turn_end:
+            forced = {"forced_tokens": self.end_tokens[:1], "logprobs": True, "max_tokens": 1}
+            chosen = settings(**forced, score_turn_end=True)
         if chosen.n == 1 and len(replay := task.replay.get(0, [])) > len(chosen.forced_tokens):
             winner = {"beam_width": 1, "max_tokens": len(replay), "min_tokens": 0} if chosen.beam_width > 1 else {}
             chosen = chosen.model_copy(update={"forced_tokens": replay} | winner)

@@ -29,6 +29,7 @@ from omni.types.events import (
     Ending,
     Event,
     Logprob,
+    ReasoningDelta,
     Tap,
     TensorDelta,
     TextDelta,
@@ -156,6 +157,8 @@ class RoutedRequest(ActiveRequest):
         self.mailbox.usage = Usage(info["prompt_tokens"], 0, info["cached_tokens"])
         if "call" in info:
             return ToolCall(*self._head("call"), **info["call"], choice=info["choice"])
+        if "reasoning" in info:
+            return ReasoningDelta(*self._head("reasoning"), info["reasoning"], info["choice"])
         scores = ([Logprob(*each) for each in score] for score in info["logprobs"])
         logprobs = tuple(replace(chosen, top=tuple(top)) for chosen, *top in scores)
         return TextDelta(*self._head("text"), text, tuple(info["tokens"]), logprobs, info["choice"])
@@ -199,7 +202,8 @@ class RoutedRequest(ActiveRequest):
         reason = next((reason for reason in reasons if reason != "stop"), "stop")
         endings = tuple(Ending(*ending) for ending in thinker.get("choices", ()))
         usage, trace = thinker.get("usage", Usage()), self._trace() if self.job.traced else None
-        return Done(self.id, 0, reason, usage, timings, self.job.seed, endings, trace)
+        warnings = tuple(each for name in self.job.route.stages for each in self._summaries[name].get("warnings", ()))
+        return Done(self.id, 0, reason, usage, timings, self.job.seed, endings, trace, warnings)
 
     def _trace(self) -> Trace:
         spans = (span._replace(start=span.start - self._epoch, end=span.end - self._epoch) for span in self._spans)

@@ -333,7 +333,9 @@ class Host:
         if outcome is not None:
             self._end(entry)
             if isinstance(outcome, dict):
-                self._tell(Finished(task.id, entry.attempt, name, outcome | {"spans": entry.spans}))
+                self._tell(
+                    Finished(task.id, entry.attempt, name, outcome | {"spans": entry.spans, "warnings": task.warnings})
+                )
             else:
                 self._tell(Failed(task.id, entry.attempt, explain(task, outcome)))
                 task.outcome = StageError()  # lets go of the traceback, whose frames hold the task and its inputs
