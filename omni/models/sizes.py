@@ -15,16 +15,21 @@ def language_model_parameters(config: dict[str, Any]) -> int:
 
 
 def decoder_parameters(config: dict[str, Any]) -> int:
-    c = defaultdict(int, {key: value for key, value in config.items() if isinstance(value, int)})
-    head_dim = c["head_dim"] or c["hidden_size"] // max(1, c["num_attention_heads"])
+    c = _whole_numbers(config)
     experts = (c["num_experts"] or c["num_local_experts"]) * c["moe_intermediate_size"]
     inner = experts + c["shared_expert_intermediate_size"] if experts else c["intermediate_size"]
-    attention = 2 * head_dim * (c["num_attention_heads"] + (c["num_key_value_heads"] or c["num_attention_heads"]))
+    attention = 2 * c["head_dim"] * (c["num_attention_heads"] + (c["num_key_value_heads"] or c["num_attention_heads"]))
     return c["num_hidden_layers"] * c["hidden_size"] * (attention + 3 * inner)
 
 
 def cache_bytes(config: dict[str, Any], rows: int, dtype: str | None = None) -> int:
     """Of a decoder's keys and values for this many rows."""
-    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    kv_heads = config.get("num_key_value_heads") or config["num_attention_heads"]
-    return weight_bytes(rows * config["num_hidden_layers"] * 2 * kv_heads * head_dim, dtype)
+    c = _whole_numbers(config)
+    kv_heads = c["num_key_value_heads"] or c["num_attention_heads"]
+    return weight_bytes(rows * c["num_hidden_layers"] * 2 * kv_heads * c["head_dim"], dtype)
+
+
+def _whole_numbers(config: dict[str, Any]) -> defaultdict[str, int]:
+    c = defaultdict(int, {key: value for key, value in config.items() if isinstance(value, int)})
+    c["head_dim"] = c["head_dim"] or c["hidden_size"] // max(1, c["num_attention_heads"])
+    return c

@@ -41,7 +41,7 @@ class Slot:
 
 def fitted(spec: StageSpec, context: StageContext, slot: Slot) -> StageContext:
     """On the stage's own node, and before anything is downloaded: its true share, which it must fit."""
-    if not spec.size or (memory := memory_of(context)) is None:
+    if (memory := memory_of(context)) is None or not spec.size:
         return context
     check_fit(spec, share := slot.share_of(memory), memory)
     return replace(context, gpu_share=share)

@@ -9,6 +9,7 @@ from torch import Tensor
 from omni import InvalidRequest, Payload
 
 MAX_COUNT = 1 << 24
+QWEN3_OPENING_ROWS = 9  # that its talker adds after the user's turns
 
 
 def refusal(problem: str) -> InvalidRequest:

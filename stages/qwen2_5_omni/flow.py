@@ -69,8 +69,8 @@ class Flow:
         encoded, vector = voice.split([model.config.enc_dim, model.config.enc_emb_dim], 2)
         fixed = torch.cat([encoded, model.text_embed(torch.cat([codes, torch.zeros_like(codes)])), vector], 2)
         places = torch.arange(frames, device=self._device)
-        blocks = places // model.block_size + _FAR * (places >= real)
-        return [fixed, *model.rotary_emb(x, places[None]), (blocks - blocks[:, None])[None, None].float()]
+        blocks = (places // model.block_size + _FAR * (places >= real)).float()
+        return [fixed, *model.rotary_emb(x, places[None]), (blocks - blocks[:, None])[None, None]]
 
     def _velocity(self, *inputs: Tensor) -> list[Tensor]:
         model, (time, x, fixed, cos, sin, distance) = self._model, inputs

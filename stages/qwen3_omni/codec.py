@@ -35,17 +35,18 @@ class Qwen3Codec(Codec):
 
     @torch.inference_mode()
     def _warm_up(self, max_batch: int) -> None:
-        """Capture a graph for each step of the default chunks, largest first. Other steps run eagerly."""
+        """Run each step of the default chunks, largest first, and capture the small ones. Others run eagerly."""
 
         def codes(rows: int, size: int) -> Tensor:
             return torch.zeros(rows, size, self.groups, dtype=torch.long, device=self.device)
 
         sizes, (_, *state) = CodecSampling().chunk_frames, self.model(codes(1, 1))
-        shapes = [(rows, size) for rows in buckets(max_batch) for size in set(sizes) if rows * size <= _GRAPHED_TOTAL]
+        shapes = [(rows, size) for rows in buckets(max_batch) for size in set(sizes) if rows * size <= _STEP_FRAMES]
         for rows, size in sorted(shapes, key=math.prod, reverse=True) if self._decode.enabled else ():
-            self._decode(codes(rows, size), *(torch.cat([each] * rows) for each in state))
+            step = self._decode if rows * size <= _GRAPHED_TOTAL else self.model
+            step(codes(rows, size), *(torch.cat([each] * rows) for each in state))
             if size == sizes[0]:
-                self._decode(codes(rows, size))
+                step(codes(rows, size))
         self._decode.capturing = False
 
     def open(self, task: Task) -> None:

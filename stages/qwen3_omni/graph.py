@@ -4,8 +4,6 @@ from omni import Config, Graph, Stage, StageContext
 from stages.qwen.graph import Family, Sources
 from stages.qwen3_omni.sampling import CodecSampling
 
-OPENING_ROWS = 9  # that the talker adds after the user's turns
-
 
 def _load(sources: Sources, context: StageContext) -> Stage:
     if context.name == "thinker":

@@ -24,8 +24,8 @@ from omni.engine import (
 )
 from omni.models import hub
 from stages.qwen.checkpoint import Checkpoint
+from stages.qwen.handover import QWEN3_OPENING_ROWS
 from stages.qwen.talker import Talker
-from stages.qwen3_omni.graph import OPENING_ROWS
 from stages.qwen3_omni.predictor import CodePredictor
 
 _DEFAULTS = {"temperature": 0.9, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.05}  # the reference's
@@ -33,7 +33,7 @@ _DEFAULTS = {"temperature": 0.9, "top_k": 50, "top_p": 1.0, "repetition_penalty"
 
 class Qwen3Talker(Talker):
     frames_per_second = 12.5
-    opening_rows, extras = OPENING_ROWS, 6
+    opening_rows, extras = QWEN3_OPENING_ROWS, 6
     lost_steps = 1  # the reference never completes the frame of its last step
 
     def __init__(self, context: StageContext, checkpoint: Checkpoint) -> None:

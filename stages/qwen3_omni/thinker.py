@@ -9,10 +9,10 @@ from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeli
 from omni import InvalidRequest, StageContext, Task
 from omni.engine import States
 from stages.qwen.graph import Sources
+from stages.qwen.handover import QWEN3_OPENING_ROWS
 from stages.qwen.media import Sight, Sound
 from stages.qwen.prompt import Rules, expand
 from stages.qwen.thinker import Handover, OmniThinker
-from stages.qwen3_omni.graph import OPENING_ROWS
 
 _CONVOLVED_SECONDS = 32  # at a time, at 6 MB each; it does not change the result
 HEADER_TOKENS = 3  # <|im_start|>assistant\n
@@ -63,7 +63,7 @@ class Qwen3Thinker(OmniThinker):
         # The reference does not tell its talker that a video has sound. It then places that video like
         # text, unless a picture follows. The speech depends on this, so we do the same.
         silent = [i for i, part in enumerate(media) if isinstance(part, Sight) and part.sound is None]
-        own += [self.ids["tts_pad_token_id"]] * OPENING_ROWS
+        own += [self.ids["tts_pad_token_id"]] * QWEN3_OPENING_ROWS
         return Handover(self._in_user_turns(tokens), expand(own, media, self.rules, max(silent, default=0)).positions)
 
     def _in_user_turns(self, tokens: list[int]) -> Tensor:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from omni.engine.cache import KVCache
 from omni.engine.kernels.base import Dimensions, Kernels
 from omni.engine.kernels.reference import TorchKernels
-from omni.engine.linear import Norm
+from omni.engine.linear import Linear, Norm
 from omni.engine.plan import GRAPHED_ROWS, Paging
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}  # of a result's largest value
@@ -90,18 +91,21 @@ def _attention(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
 
 
 def _experts(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
-    """One row, a few, and so many that an expert has several tiles. Large matrices are cut down."""
-    width, inner = min(d.width, 320), min(d.inner, 144)
-    up, down = (
-        k.linear(random(d.experts, *shape, size=shape[1] ** -0.5)) for shape in [(inner, width), (width, inner)]
-    )
+    """One row, a few, and so many that an expert has several tiles. Only the few experts in use are filled."""
+    width, used = d.width, np.linspace(0, d.experts - 1, min(d.experts, d.chosen + 2)).round().astype(int).tolist()
+
+    def stacked(outputs: int, inputs: int) -> Linear:
+        weight = torch.empty(d.experts, outputs, inputs, dtype=k.dtype, device=k.device)
+        weight[used] = random(len(used), outputs, inputs, size=inputs**-0.5)
+        return k.linear(weight)
+
+    up, down = stacked(2 * d.inner, width), stacked(width, d.inner)
     for rows in (1, 5, 17 * d.experts // d.chosen + 1):
-        # No two scores are equal, since torch may take either. The first expert is in demand, and the last unused.
-        ranks = (torch.arange(d.experts) + 7 * torch.arange(rows)[:, None]) % d.experts
-        ranks[::2, 0], ranks[:, -1] = d.experts, -1
-        logits = ((ranks - d.experts // 2) / 4).to(k.device, k.dtype)
-        routes = k.route(random(rows, width), logits, d.chosen, rows != 5)
-        made = k.routed_product(k.routed_product(routes.rows, up, routes), down, routes)
+        logits = torch.full((rows, d.experts), -4.0)  # among those in use no two are equal, since torch may take either
+        logits[:, used] = (torch.arange(len(used)) + torch.arange(rows)[:, None]) % len(used) / 4
+        routes = k.route(random(rows, width), logits.to(k.device, k.dtype), d.chosen, rows != 5)
+        inner = k.routed_product(routes.rows, up, routes)
+        made = k.routed_product(inner[:, : d.inner] + inner[:, d.inner :], down, routes)
         yield k.combine(made, routes, *((random(rows, width), random(rows, 1)) if rows > 5 else (None, None)))
 
 

@@ -23,6 +23,8 @@ def set_up_torch(context: StageContext) -> tuple[torch.device, torch.dtype]:
         torch.backends.cuda.enable_cudnn_sdp(
             False
         )  # it plans each new shape for half a second, and every prompt is one
+        if torch.cuda.current_stream() == torch.cuda.default_stream():  # or stages in one process wait for each other
+            torch.cuda.set_stream(torch.cuda.Stream())
         memory.note_start(device)
     return device, getattr(torch, context.config.dtype or ("float32" if device.type == "cpu" else "bfloat16"))
 

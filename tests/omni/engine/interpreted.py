@@ -77,6 +77,14 @@ def test_one_that_is_wrong_or_does_not_compile_gives_way_to_torchs(folder, monke
     ]
 
 
+@pytest.mark.parametrize("name", checks.CHECKS)
+def test_any_one_can_give_way_alone(name):
+    kernels, dimensions = TritonKernels(torch.device("cpu"), torch.float32, 1), Dimensions(8, 2, 1, 4, True, 4, 3, 2)
+    kernels.fallbacks[name] = "as a test"
+    kernels.check(dimensions)
+    assert list(kernels.fallbacks) == [name] and checks.problem(kernels, name, dimensions) is None
+
+
 def test_all_of_a_gpus_step_gives_torchs_tokens_and_captures_nothing_after_the_start(folder, monkeypatch):
     """With stand-ins for CUDA: a staged copy, graphs that replay on their own buffers, and the device's sampler."""
     expected, captured, eager = replies(folder, kernels="torch")[0], [], []

@@ -50,7 +50,7 @@ def test_hidden_states_equal_transformers_over_scattered_and_dirty_blocks(tiny, 
         [(0, range(69, 70)), (1, range(32, 33)), (2, range(8, 9))],
     ]:
         paging = Paging.of([(rows, blocks[i]) for i, rows in step])
-        _, hidden, inner = runner.forward(Inputs(x=torch.cat([inputs[i][rows] for i, rows in step])), paging)
+        _, hidden, inner, _ = runner.forward(Inputs(x=torch.cat([inputs[i][rows] for i, rows in step])), paging)
         for got, layer in [(hidden, -1), (inner[0], 0), (inner[2], 2)]:
             want = torch.cat([expected[i][layer][0, rows] for i, rows in step])
             theirs = torch.cat([strayed[i][layer][0, rows] for i, rows in step])

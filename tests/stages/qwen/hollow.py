@@ -11,6 +11,7 @@ from omni.engine.weights import Weights
 from stages.qwen.checkpoint import Checkpoint
 
 FULL_SIZE = json.loads(Path(__file__).with_name("qwen3-omni-30b.json").read_text())
+PIXELS = {"min_pixels": 3136, "max_pixels": 12_845_056}
 
 
 def full_size(folder):
@@ -21,7 +22,7 @@ def full_size(folder):
     for own, other in [(config, small), (config["thinker_config"], small["thinker_config"])]:
         own |= {key: other[key] for key in own if key.endswith("_token_id")}
     Path(folder, "config.json").write_text(json.dumps(config))
-    Path(folder, "preprocessor_config.json").write_text(json.dumps(tiny.preprocessor_config(tiny.Q3)))
+    Path(folder, "preprocessor_config.json").write_text(json.dumps(tiny.preprocessor_config(tiny.Q3) | PIXELS))
     return folder
 
 
@@ -58,9 +59,12 @@ class _RandomWeights(Weights):
         tensor = torch.empty(self._unread.pop(name), dtype=dtype or torch.bfloat16, device=self.device)
         if tensor.is_meta:
             return tensor
-        return (
-            tensor.fill_(name.endswith("weight")) if tensor.ndim == 1 else tensor.normal_(0, tensor[0].numel() ** -0.5)
-        )
+        if tensor.ndim == 1:
+            return tensor.fill_(name.endswith("weight"))
+        # A token must outweigh the layers' branches, or all rows would grow alike and choose the same few experts.
+        gain = 0.02 if name.endswith(("o_proj.weight", "down_proj.weight")) else 1
+        is_table = "embed_tokens" in name or "codec_embedding" in name
+        return tensor.normal_(0, 1 if is_table else gain * tensor[0].numel() ** -0.5)
 
 
 class Hollow(Checkpoint):

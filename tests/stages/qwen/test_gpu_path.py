@@ -98,6 +98,21 @@ def test_the_trial_encodes_no_less_than_the_largest_legal_input(pipeline, monkey
     assert len(sizes) == 4 and sizes[2] >= sizes[0] and sizes[3] == sizes[1]
 
 
+def test_qwen3s_codec_meets_all_its_shapes_at_the_start(folders, monkeypatch):
+    with start(folders[tiny.Q3], kernels="torch") as pipeline:
+        codec, captured = stages_of(pipeline)[-1], []
+        monkeypatch.setattr(
+            Graphed, "_capture", lambda self, buffers: captured.append(1) or (lambda: self._step(*buffers))
+        )
+        codec._decode.enabled = codec._decode.capturing = codec.kernels.bucketed = True
+        codec._warm_up(2)
+        codec._decode.capturing, count = True, len(captured)
+        codes = np.zeros((45, codec.groups), np.int64)
+        for stream in [pipeline.stream(inputs={"codes": codes}) for _ in range(2)]:
+            assert len(collect(list(stream)).audio.samples) == 45 * 1920 - 555
+    assert len(captured) == count == 14
+
+
 def test_a_failed_capture_warns_and_runs_eagerly(caplog):
     graphed = Graphed(lambda x: [x + 1], torch.device("cpu"))
     graphed.enabled = True  # so that it tries, where there is no CUDA device to capture on

@@ -85,10 +85,11 @@ def test_every_stage_steps_with_no_tensor_on_another_device(stages):
 
 
 @torch.inference_mode()
-def test_the_trial_encodes_the_largest_picture_and_clip(stages):
+def test_the_trial_has_the_largest_picture_and_clip(stages):
     thinker = stages["thinker"][0]
     picture, sound = thinker.reader.largest(65_536, thinker.rules.audio_tokens)
     largest = thinker.reader.look({"pixels": np.zeros((3000, 4000, 3), np.uint8)}, "it").slices[0]
+    assert picture.shape == (1, 3584, 3584, 3)
     assert largest.size <= picture.size < 1.3 * largest.size and len(sound.samples) == 3600 * 16_000
     assert len(list(thinker.reader.largest(1300, thinker.rules.audio_tokens))[1].samples) == 100 * 16_000
 

@@ -49,7 +49,8 @@ class TritonKernels(TorchKernels):
                 kernel[grid](*arguments, **constants)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return super().norm(x, norm) if "norm" in self.fallbacks else self._add_norm(x, None, None, norm)[1]
+        ours = x.ndim == 2 and "norm" not in self.fallbacks  # torch's `rotate` norms the heads of each row
+        return self._add_norm(x, None, None, norm)[1] if ours else super().norm(x, norm)
 
     def add_norm(self, x: Tensor, delta: Tensor, scale: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         return (super().add_norm if "norm" in self.fallbacks else self._add_norm)(x, delta, scale, norm)
