@@ -53,6 +53,7 @@ class Completion:
         choices: list[Chunk] = []
         for index, choice in enumerate(reply.choices):
             message = choice.message | {"content": choice.text or (None if choice.tool_calls else ""), "refusal": None}
+            message |= {"reasoning_content": choice.reasoning} if choice.reasoning else {}
             logprobs = logprobs_of(choice.logprobs) if choice.logprobs or self.call.request.logprobs else None
             choices.append({"index": index, "message": message, "logprobs": logprobs, **_ending(choice)})
         if self.call.audio_format and (reply.audio or not reply.tool_calls):
@@ -60,7 +61,7 @@ class Completion:
             audio = {"id": self._audio_id, "data": to_base64(data), "transcript": reply.text, "expires_at": expiry}
             choices[0]["message"]["audio"] = audio
             choices[0] |= self.about_audio(count)
-        return self._head("chat.completion") | {"choices": choices, "usage": usage_of(reply.usage)}
+        return self._head("chat.completion") | {"choices": choices, "usage": usage_of(reply.usage)} | _warnings(reply)
 
     def about_audio(self, samples: int) -> Chunk:
         return {}
@@ -108,6 +109,9 @@ class Completion:
             said.append(event.text)
             yield from self._begin(event.choice)
             yield from self.text(event)
+        elif isinstance(event, omni.ReasoningDelta):
+            yield from self._begin(event.choice)
+            yield self.chunk({"reasoning_content": event.text}, event.choice)
         elif isinstance(event, omni.ToolCall):
             yield from self._begin(event.choice)
             yield self.chunk({"tool_calls": [event.as_dict() | {"index": self._calls[event.choice]}]}, event.choice)
@@ -125,7 +129,7 @@ class Completion:
             )
             for choice, ending in enumerate(endings):
                 reason = {} if choice else {"finish_reason": event.finish_reason}  # the speech's counts too
-                yield self.chunk({}, choice, **_ending(ending) | reason)
+                yield self.chunk({}, choice, **_ending(ending) | reason) | ({} if choice else _warnings(event))
             if self.call.include_usage:
                 yield {"choices": [], "usage": usage_of(event.usage)}
 
@@ -136,6 +140,10 @@ class Completion:
 def _ending(ending: omni.Choice | Ending) -> dict[str, Any]:
     total = {} if ending.cumulative_logprob is None else {"cumulative_logprob": ending.cumulative_logprob}
     return {"finish_reason": ending.finish_reason, **total}
+
+
+def _warnings(reply: omni.Reply | omni.Done) -> dict[str, Any]:
+    return {"warnings": list(reply.warnings)} if reply.warnings else {}
 
 
 def logprobs_of(logprobs: Sequence[omni.Logprob]) -> dict[str, Any]:

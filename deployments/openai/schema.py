@@ -48,6 +48,10 @@ class _MediaOptions(Strict):
     use_audio_in_video: bool | None = None
 
 
+class _TemplateOptions(Strict):
+    enable_thinking: bool | None = None
+
+
 class _Body(Strict):
     model: str | None = None
     messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
@@ -57,6 +61,7 @@ class _Body(Strict):
     stream_options: _StreamOptions = _StreamOptions()
     max_completion_tokens: int | None = Field(None, ge=1)
     mm_processor_kwargs: _MediaOptions | None = None
+    chat_template_kwargs: _TemplateOptions = _TemplateOptions()
     sampling_params_list: list[dict[str, Any]] = Field([], max_length=16)
 
 
@@ -92,6 +97,7 @@ def parse_chat(data: Any, pipeline: omni.Pipeline, earlier: Mapping[str, str], a
         raise omni.InvalidRequest(f"streamed audio is pcm16, not {audio_format}; set audio.format", "audio.format")
     _alias(fields, "voice", "audio.voice", audio.voice.id if isinstance(audio.voice, VoiceId) else audio.voice)
     _alias(fields, "max_tokens", "max_completion_tokens", body.max_completion_tokens)
+    _alias(fields, "reasoning", "chat_template_kwargs.enable_thinking", body.chat_template_kwargs.enable_thinking)
     _alias(fields, "sampling", "sampling_params_list", by_stage(body.sampling_params_list, pipeline.graph) or None)
     request = omni.Request(
         messages=[_message(message, i, earlier) for i, message in enumerate(body.messages)],
@@ -133,6 +139,8 @@ def audio_ids(messages: Any) -> list[str]:
 def _message(message: dict[str, Any], index: int, earlier: Mapping[str, str]) -> dict[str, Any]:
     """Clients send earlier replies back as they got them, with empty fields and the audio."""
     message = {key: value for key, value in message.items() if key == "content" or value not in (None, [])}
+    if message.get("role") == "assistant":
+        message.pop("reasoning_content", None)  # templates leave earlier thinking out
     if message.get("role") == "assistant" and isinstance(message.get("audio"), dict):
         name = message["audio"].get("id")
         message["content"] = message.get("content") or message["audio"].get("transcript") or earlier.get(str(name))

@@ -15,7 +15,7 @@ from omni.config import Config
 from omni.control.call import Call
 from omni.errors import Overloaded
 from omni.graph.graph import Graph
-from omni.graph.settings import own_sampling
+from omni.graph.settings import for_speech, own_sampling
 from omni.media.sentences import first_part
 from omni.runtime.front.active import EVENT_BYTES, ActiveRequest
 from omni.runtime.front.admission import admit, draw_seed
@@ -27,6 +27,7 @@ from omni.types.events import (
     Done,
     Ending,
     Event,
+    ReasoningDelta,
     Reply,
     TensorDelta,
     TextDelta,
@@ -68,6 +69,7 @@ class Run:
         self._parts: asyncio.Queue[tuple[int, str] | None] = asyncio.Queue()
         self._samples = 0
         self._speech_cut = False
+        self._warnings: dict[str, None] = {}
 
     def submit(self, stage: str, /, **fields: Any) -> Call:
         """Start a call that ends at a stage, or at the one with that role: the caller's request with `fields` on top.
@@ -90,6 +92,8 @@ class Run:
         if isinstance(output, Choice):
             if isinstance(output, Reply) and output.transcript is not None:
                 self._put(Transcript("", 0, output.transcript))
+            if output.reasoning:
+                self._put(ReasoningDelta("", 0, output.reasoning), len(output.reasoning))
             self._say(
                 TextDelta("", 0, output.text, output.tokens, output.logprobs),
                 False,
@@ -98,17 +102,21 @@ class Run:
             for call in output.tool_calls:
                 self._put(replace(call, choice=0))
             if isinstance(output, Reply):
+                self._warnings |= dict.fromkeys(output.warnings)
                 for name, value in output.outputs.items():
                     self._put(TensorDelta("", 0, name, value))
                 if output.audio:
                     self.send(AudioDelta("", 0, output.audio.samples, output.audio.sample_rate, 0, 0))
             self._ending = Ending(output.finish_reason, output.cumulative_logprob)
         elif isinstance(output, Done):
+            self._warnings |= dict.fromkeys(output.warnings)
             self._ending = replace(
                 output.endings[0] if output.endings else self._ending, finish_reason=output.finish_reason
             )
         elif isinstance(output, TextDelta):
             self._say(replace(output, choice=0), more=True)
+        elif isinstance(output, ReasoningDelta):
+            self._put(replace(output, choice=0), len(output.text))
         elif isinstance(output, AudioDelta):
             offset, self._samples = self._samples, self._samples + len(output.samples)
             self._put(replace(output, offset=offset), output.samples.nbytes)
@@ -149,6 +157,8 @@ class Run:
         for stage, values in own_sampling(self.request, self._graph).items():
             if isinstance(values.get("seed"), int) and "seed" not in own_sampling(call, self._graph).get(stage, {}):
                 sampling[stage]["seed"] = _later(values["seed"], number)
+        if "audio" in self._wanted and (spoken := for_speech(self._graph)):
+            sampling[self._graph.roles["thinker"]] = sampling.get(self._graph.roles["thinker"], {}) | spoken
         base: dict[str, Any] = {"seed": _later(self._seed, number)}
         if fields.keys() & {"messages", "inputs"}:
             base |= {"messages": [], "inputs": {}, "tools": []}
@@ -180,8 +190,9 @@ class Run:
                 async for event in events:
                     if isinstance(event, AudioDelta):
                         self.send(replace(event, text_end=start + event.text_end))
-                    elif isinstance(event, Done) and event.finish_reason == "length":
-                        self._speech_cut = True
+                    elif isinstance(event, Done):
+                        self._speech_cut |= event.finish_reason == "length"
+                        self._warnings |= dict.fromkeys(event.warnings)
 
     def _end_text(self, reason: str | None) -> None:
         self.say("")
@@ -200,7 +211,7 @@ class Run:
         )
         head = (self._active.id, 0)
         reason = "length" if self._speech_cut and self._ending.finish_reason == "stop" else self._ending.finish_reason
-        return Done(*head, reason, usage, timings, self._seed, (self._ending,))
+        return Done(*head, reason, usage, timings, self._seed, (self._ending,), warnings=tuple(self._warnings))
 
 
 def _total(usages: Iterable[Usage]) -> Usage:

@@ -14,6 +14,7 @@ _ASKS_NOTHING: dict[str, list[Any]] = {
     "n": [1],
     "beam_width": [1],
     "logprobs": [False],
+    "reasoning": [False],
     "top_logprobs": [0],
     "tool_choice": ["auto", "none"],
     "parallel_tool_calls": [True, False],
@@ -55,6 +56,12 @@ def own_sampling(request: Request, graph: Graph) -> dict[str, dict[str, Any]]:
         name = graph.stage_name(given)
         own[name] = own.get(name, {}) | {key: value for key, value in values.items() if value is not None}
     return own
+
+
+def for_speech(graph: Graph) -> dict[str, Any]:
+    """What tells the thinker, if it can be told, that its reply will be spoken."""
+    thinker = graph.stages.get(graph.roles["thinker"])
+    return {"spoken": True} if thinker and "spoken" in thinker.sampling.model_fields else {}
 
 
 def merge_sampling(request: Request, graph: Graph, config: Config) -> dict[str, dict[str, Any]]:

@@ -70,6 +70,7 @@ class TextSampling(TokenSampling):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning: bool | None = None  # whether to think first, where the chat template can say so
+    spoken: bool = False  # the pipeline sets it for a reply that will be; a <think> block then comes apart
     score_turn_end: bool = False  # give no reply, but the log-probability that the last message ends where it does
 
     @model_validator(mode="after")

@@ -130,6 +130,11 @@ class OmniThinker(Thinker):
         state.family = Scene(prompt.positions.numpy(), is_media, prompt.items, handover)
         return {}
 
+    def template_options(self, task: Task) -> dict[str, Any]:
+        """The checkpoints that speak do not think unasked, and a talker cannot read the empty block that says so."""
+        unwritten = task.sampling.get("spoken") and not task.sampling.get("reasoning")
+        return {} if unwritten else super().template_options(task)
+
     def _dictation(self, text: str, prompt: int) -> dict[str, Any]:
         """The settings that make `text` the whole reply, whatever the defaults are."""
         self.check_characters(len(text))

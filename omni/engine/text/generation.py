@@ -9,8 +9,11 @@ from omni.engine import scheduler
 from omni.engine.sampler import Score
 from omni.engine.text.beams import BeamSearch
 from omni.engine.text.detokenizer import Detokenizer, Release
+from omni.engine.text.reasoning import Reasoning, ReasoningSplitter
 from omni.engine.text.tool_calls import CallSplitter, ParsedCall
 from omni.types.sampling import TextSampling
+
+Made = Release | Reasoning | ParsedCall
 
 
 @dataclass(eq=False)
@@ -22,13 +25,14 @@ class Draft:
     end_tokens: list[int]
     detokenizer: Detokenizer
     splitter: CallSplitter | None
+    reasoning: ReasoningSplitter | None = None
     tokens: list[int] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)  # one for each token, or none at all
     calls: int = 0
     ending: str | None = None  # why it is over
     _released: int = 0
 
-    def append(self, token: int, score: Score | None) -> list[Release | ParsedCall]:
+    def append(self, token: int, score: Score | None) -> list[Made]:
         """Returns what may now be sent."""
         self.tokens.append(token)
         self.scores += [score] if score else []
@@ -37,18 +41,21 @@ class Draft:
             self.ending = "stop"
         elif len(self.tokens) == self.max_tokens:
             self.ending = "length"
-        out: list[Release | ParsedCall] = []
+        sorted_out: list[Release | Reasoning] = []
         for release in releases + (self.detokenizer.flush() if self.ending else []):
             placed = replace(release, start=self._released)
             self._released += len(release.tokens)
-            out += self.splitter.push(placed) if self.splitter else [placed]
+            sorted_out += self.reasoning.push(placed) if self.reasoning else [placed]
+        out: list[Made] = []
+        for each in sorted_out + (self.reasoning.flush() if self.ending and self.reasoning else []):
+            out += self.splitter.push(each) if self.splitter and isinstance(each, Release) else [each]
         if self.ending and self.splitter:
             out += self.splitter.flush()
         return self._count_calls(out) if self.splitter else out
 
-    def _count_calls(self, out: list[Release | ParsedCall]) -> list[Release | ParsedCall]:
+    def _count_calls(self, out: list[Made]) -> list[Made]:
         if self.settings.tool_choice == "none":
-            return [each for each in out if isinstance(each, Release)]
+            return [each for each in out if not isinstance(each, ParsedCall)]
         places = [at for at, each in enumerate(out) if isinstance(each, ParsedCall)]
         if places and not self.settings.parallel_tool_calls:
             out, places, self.ending = out[: places[0] + 1], places[:1], self.ending or "stop"

@@ -10,6 +10,7 @@ from jinja2 import TemplateError
 from tokenizers import Tokenizer, decoders
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from omni.engine.text import reasoning
 from omni.engine.text.tool_calls import MARKS, OPEN
 from omni.errors import ConfigError, InvalidRequest
 
@@ -35,6 +36,9 @@ class ChatTokenizer:
         self._byte_level = isinstance(self._backend.decoder, decoders.ByteLevel)
         self.has_tools = OPEN in str(tokenizer.chat_template) and "tools" in str(tokenizer.chat_template)
         self.call_tokens = [self._controls[OPEN]] if OPEN in self._controls else []
+        self.silent_marks = {
+            i: t.content for i, t in added.items() if t.special and t.content in (reasoning.OPEN, reasoning.CLOSE)
+        }
         longest_first = sorted(self._controls, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self.longest_token = max(map(len, self._backend.get_vocab()))
@@ -50,6 +54,10 @@ class ChatTokenizer:
         if re.fullmatch("<0x[0-9A-F]{2}>", name):
             return bytes.fromhex(name[3:5])
         return name.replace("▁", " ").encode()
+
+    def opens_reasoning(self, prompt: Sequence[int]) -> bool:
+        """Some templates write the <think> themselves."""
+        return b"".join(map(self.token_bytes, prompt[-12:])).rstrip().endswith(reasoning.OPEN.encode())
 
     def encode_text(self, text: str) -> list[int]:
         return _encode(self._literal, text)

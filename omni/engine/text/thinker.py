@@ -21,6 +21,7 @@ from omni.engine.text.beams import BeamSearch, Pick
 from omni.engine.text.detokenizer import Detokenizer, Release
 from omni.engine.text.generation import Draft, Generation
 from omni.engine.text.prompt import ChatTokenizer
+from omni.engine.text.reasoning import Reasoning, ReasoningSplitter
 from omni.engine.text.tool_calls import CallSplitter, ParsedCall
 from omni.engine.weights import Weights
 from omni.errors import InvalidRequest
@@ -76,14 +77,15 @@ class Thinker(AutoregressiveStage):
             raise InvalidRequest(problem, "tools", "unsupported_parameter")
         parts = [part for turn in messages for part in _as_parts(turn["content"])]
         self.check_characters(sum(len(part.get("text", "")) for part in parts) + len(str(tools)))
-        options = (
-            {"add_generation_prompt": False, "continue_final_message": True}
-            if task.sampling.get("score_turn_end")
-            else {}
-        )
-        return self.tokenizer.encode_chat(
-            messages, None if task.sampling.get("tool_choice") == "none" else tools, **options
-        )
+        offered = None if task.sampling.get("tool_choice") == "none" else tools
+        return self.tokenizer.encode_chat(messages, offered, **self.template_options(task))
+
+    def template_options(self, task: Task) -> dict[str, Any]:
+        if task.sampling.get("score_turn_end"):
+            return {"add_generation_prompt": False, "continue_final_message": True}
+        if (thinks := task.sampling.get("reasoning")) is None and not task.sampling.get("spoken"):
+            return {}
+        return {"enable_thinking": bool(thinks)}
 
     def check_characters(self, count: int) -> None:
         if count > self.context_length * self.tokenizer.longest_token:  # too long to be worth tokenising
@@ -118,7 +120,10 @@ class Thinker(AutoregressiveStage):
 
         def draft() -> Draft:
             detokenizer = Detokenizer(self.tokenizer.decode, chosen.stop)
-            return Draft(chosen, max_tokens, end_tokens, detokenizer, CallSplitter() if has_tools else None)
+            made = Draft(chosen, max_tokens, end_tokens, detokenizer, CallSplitter() if has_tools else None)
+            if chosen.spoken or chosen.reasoning is not None:
+                made.reasoning = ReasoningSplitter(self.tokenizer.opens_reasoning(prompt), self.tokenizer.silent_marks)
+            return made
 
         task.state = state = Generation(
             limit=len(prompt) + max_tokens,
@@ -293,6 +298,8 @@ class Thinker(AutoregressiveStage):
                 if isinstance(made, ParsedCall):
                     name = f"call_{task.seed_at(len(state.prompt), choice, len(draft.tokens), at):016x}"
                     task.emit(text_info=info | {"call": {"id": name, **vars(made)}})
+                elif isinstance(made, Reasoning):
+                    task.emit(text_info=info | {"reasoning": made.text})
                 else:
                     self.release(task, made, info)
         task.journal[choice] += draft.tokens[len(task.journal[choice]) :]

@@ -11,7 +11,7 @@ from omni.graph.functions import check_plain_text
 from omni.graph.graph import Graph
 from omni.graph.ports import TEXT_INFO
 from omni.graph.route import FRONT, Route
-from omni.graph.settings import effective, merge_sampling, own_sampling, plain_sampling, resolve_voice
+from omni.graph.settings import effective, for_speech, merge_sampling, own_sampling, plain_sampling, resolve_voice
 from omni.runtime.messages import Job
 from omni.types import payload
 from omni.types.payload import Payload
@@ -32,6 +32,8 @@ def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, list[Pay
     thinker = graph[route.thinker] if route.thinker in route.stages else None
     if thinker and issubclass(thinker.sampling, TextSampling) and TEXT_INFO not in thinker.outputs:
         check_plain_text(thinker.name, sampling[thinker.name])
+    if thinker and (graph.roles["talker"] in route.stages or "audio" in route.outputs.values()):
+        sampling[thinker.name] |= for_speech(graph)
     edges = {f"{source}->{target}": (source, target) for source, target in route.edges if FRONT not in (source, target)}
     for name in set(request.taps) - edges.keys():
         raise InvalidRequest(f"this request has no edge {quote(name)}; it has: {', '.join(edges) or 'none'}", "taps")

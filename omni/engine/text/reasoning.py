@@ -1,0 +1,55 @@
+"""Take a <think> block out of a reply as it comes, so that no part of it is shown as text or spoken."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from omni.engine.text.detokenizer import Release
+
+OPEN, CLOSE = "<think>", "</think>"
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    text: str
+
+
+class ReasoningSplitter:
+    """The block's tokens are withheld, and so is one that is partly a mark. Blanks that follow a mark go with it."""
+
+    def __init__(self, inside: bool, silent_marks: Mapping[int, str]) -> None:
+        """`inside` if the prompt has opened the block. `silent_marks` are tokens that decode to nothing."""
+        self._inside = self._after_mark = inside
+        self._silent_marks = silent_marks
+        self._held: list[Release] = []  # perhaps the start of a mark
+        self._said = False
+
+    def push(self, release: Release) -> list[Release | Reasoning]:
+        silent = "".join(self._silent_marks.get(token, "") for token in release.tokens)
+        self._held.append(replace(release, text=release.text + silent))
+        out: list[Release | Reasoning] = []
+        while True:
+            text, mark = "".join(piece.text for piece in self._held), CLOSE if self._inside else OPEN
+            before, found, rest = text.partition(mark)
+            if not found:
+                before = text[: next((at for at in range(len(text)) if mark.startswith(text[at:])), len(text))]
+            while self._held and before.startswith(self._held[0].text):
+                before = before[len(self._held[0].text) :]
+                out += self._let_go(self._held.pop(0))
+            if not found:
+                return out
+            out += self._let_go(Release([], before)) if before else []
+            self._held, self._inside, self._after_mark = [Release([], rest)] if rest else [], not self._inside, True
+
+    def flush(self) -> list[Release | Reasoning]:
+        held, self._held = self._held, []
+        return [made for release in held for made in self._let_go(release)]
+
+    def _let_go(self, release: Release) -> list[Release | Reasoning]:
+        if self._after_mark and (self._inside or not self._said):  # within the text, a blank still parts two words
+            if not (release := replace(release, text=release.text.lstrip())).text:
+                return []
+            self._after_mark = False
+        if self._inside:
+            return [Reasoning(release.text)] if release.text else []
+        self._said |= bool(release.text.strip())
+        return [release]
