@@ -61,6 +61,11 @@ def quote(value: object) -> str:
     return text if len(text) <= 120 else text[:117] + "..."
 
 
+def printable(text: str) -> str:
+    """A model can be made to write control characters, which a terminal would obey."""
+    return "".join(c for c in text if c in "\n\t" or not (c < " " or "\x7f" <= c < "\xa0"))
+
+
 def explain(error: ValidationError, prefix: str = "") -> tuple[str, str]:
     """The first problem that pydantic found, as (message, name of the field)."""
     first = error.errors(include_input=False)[0]

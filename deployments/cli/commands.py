@@ -5,7 +5,6 @@ import contextlib
 import enum
 import importlib.util
 import json
-import os
 import signal
 import sys
 import time
@@ -15,7 +14,22 @@ from typing import Annotated, Any
 import typer
 
 import omni
+from deployments.cli import speech
+from deployments.cli.options import (
+    MODEL_HELP,
+    App,
+    Model,
+    RayAddress,
+    Runtime,
+    Settings,
+    Voice,
+    Where,
+    check_one_source,
+    check_writable,
+    note,
+)
 from omni.config import load_config, parse_override
+from omni.errors import printable
 from omni.media.encode import format_of
 from omni.models.loading import build_graph, settle
 from omni.registry import registered
@@ -32,22 +46,9 @@ app = typer.Typer(
 )
 
 
-class Runtime(enum.StrEnum):
-    ray = "ray"
-    local = "local"
-
-
 class Dialect(enum.StrEnum):
     openai = "openai"
     vllm_omni = "vllm-omni"
-
-
-_MODEL_HELP = "lite, echo, a hub id or folder, a pipeline YAML file, or module:attribute."
-Settings = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="STAGE.KEY=VALUE", help="Change a setting; may be repeated."),
-]
-RayAddress = Annotated[str | None, typer.Option(help="Use this Ray cluster rather than start one.")]
 
 
 @app.command()
@@ -56,12 +57,12 @@ def run(
     audio: Annotated[list[Path] | None, typer.Option(help="A recording to send.")] = None,
     image: Annotated[list[Path] | None, typer.Option(help="A picture, for models that see.")] = None,
     video: Annotated[list[Path] | None, typer.Option(help="A video, for models that see.")] = None,
-    model: Annotated[str, typer.Option(help=_MODEL_HELP)] = "lite",
-    voice: Annotated[str | None, typer.Option(help="Who speaks; lite has ljspeech and john.")] = None,
+    model: Annotated[str, typer.Option(help=MODEL_HELP)] = "lite",
+    voice: Voice = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="Where the speech goes.")] = Path("reply.wav"),
     settings: Settings = None,
     ray_address: RayAddress = None,
-    runtime: Annotated[Runtime, typer.Option(help="local runs the stages in this process.")] = Runtime.ray,
+    runtime: Where = Runtime.ray,
 ) -> None:
     """Ask one question: print the answer as it comes, and save its speech."""
     media = {"audio": audio, "image": image, "video": video}
@@ -70,15 +71,14 @@ def run(
         raise omni.InvalidRequest('there is nothing to ask; try: omni run "Why is the sky blue?"')
     request = omni.Request(messages=[{"role": "user", "content": parts + ([text] if text else [])}], voice=voice)
     format_of(output)
-    if output.is_dir() or not output.parent.is_dir():
-        raise omni.InvalidRequest(f"cannot write {output}; name a file in a folder that exists")
+    check_writable(output)
     config = load_config(model, dict(map(parse_override, settings or ())))
     config = settle(config, graph := build_graph(config))
     admit(request, graph, config)  # refuse what can be refused before the wait
     if not ray_address:
         prefetch(graph, config)
 
-    _note(f"Starting {config.served_name} ...")
+    note(f"Starting {config.served_name} ...")
     started, events = time.monotonic(), []
     with omni.Pipeline(config, runtime=runtime.value, ray_address=ray_address) as pipeline:
         ready = time.monotonic() - started
@@ -86,9 +86,9 @@ def run(
             for event in stream:
                 events.append(event)
                 if isinstance(event, omni.Transcript):
-                    _note(f"Heard: {_printable(event.text) or '(no speech)'}")
+                    note(f"Heard: {event.text or '(no speech)'}")
                 elif isinstance(event, omni.TextDelta):
-                    print(_printable(event.text), end="", flush=True)
+                    print(printable(event.text), end="", flush=True)
         print(flush=True)
         _report(collect(events), output, ready)
 
@@ -97,20 +97,26 @@ def _report(reply: omni.Reply, output: Path, ready: float) -> None:
     times = {"ready": ready, "first text": reply.timings.first_text, "first audio": reply.timings.first_audio}
     figures = [f"{name} {seconds:.2f} s" for name, seconds in times.items() if seconds is not None]
     cut = " (cut off by the token limit)" if reply.finish_reason == "length" else ""
-    _note(", ".join([*figures, f"total {reply.timings.total:.2f} s", f"{reply.usage.completion_tokens} tokens{cut}"]))
+    note(", ".join([*figures, f"total {reply.timings.total:.2f} s", f"{reply.usage.completion_tokens} tokens{cut}"]))
+    for warning in reply.warnings:
+        note(f"warning: {warning}")
     if reply.audio is None:
-        _note(f"The reply has no speech, so {output} was not written.")
+        note(f"The reply has no speech, so {output} was not written.")
         return
     try:
         reply.audio.save(output)
     except OSError as error:
         raise omni.OmniError(f"cannot write {output}: {error.strerror}") from None
-    _note(f"Wrote {output} ({reply.audio.duration:.1f} s of speech).")
+    note(f"Wrote {output} ({reply.audio.duration:.1f} s of speech).")
+
+
+app.command()(speech.speak)
+app.command()(speech.chat)
 
 
 @app.command()
 def serve(
-    model: Annotated[str, typer.Argument(help=_MODEL_HELP)] = "lite",
+    model: Annotated[str, typer.Argument(help=MODEL_HELP)] = "lite",
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
     api_key: Annotated[str | None, typer.Option(help="Ask clients for this key; OMNI_API_KEY sets it too.")] = None,
@@ -137,13 +143,13 @@ def serve(
     config = settle(config, graph := build_graph(config))
     if not ray_address:
         prefetch(graph, config)  # the replica would do it out of sight
-    _note(f"Starting {config.served_name} ...")
+    note(f"Starting {config.served_name} ...")
     with starting_up():
         from deployments.server import Place, serving
 
-    with serving(config, Place(host, port, grpc_port, name, route_prefix, metrics_port), ray_address, _note) as url:
+    with serving(config, Place(host, port, grpc_port, name, route_prefix, metrics_port), ray_address, note) as url:
         where = f"{url}/v1, with a page to talk to at {url}/" if "messages" in graph.inputs else f"{url}/v2"
-        _note(f"Serving {config.served_name} at {where} (Ctrl-C stops it)")
+        note(f"Serving {config.served_name} at {where} (Ctrl-C stops it)")
         while True:
             time.sleep(3600)
 
@@ -152,27 +158,24 @@ def serve(
 def batch(
     source: Annotated[Path, typer.Argument(metavar="IN", help="A JSON Lines or Parquet file, a request in each row.")],
     folder: Annotated[Path, typer.Argument(metavar="OUT_DIR", help="Where the Parquet parts go.")],
-    model: Annotated[str | None, typer.Option(help=_MODEL_HELP, show_default="lite")] = None,
-    app: Annotated[
-        str | None, typer.Option(help="Feed this running Serve application rather than start a model.")
-    ] = None,
+    model: Model = None,
+    app: App = None,
     concurrency: Annotated[int | None, typer.Option(min=1, max=4096, show_default="32 for each pipeline")] = None,
     settings: Settings = None,
     ray_address: RayAddress = None,
-    runtime: Annotated[Runtime, typer.Option(help="local runs the stages in this process.")] = Runtime.ray,
+    runtime: Where = Runtime.ray,
 ) -> None:
     """Answer every row of a file. Run it again to do what is left. The exit status is 3 if some rows failed."""
     from deployments.batch.command import run_batch
 
-    if app and (model or settings):
-        raise omni.ConfigError("a running application has its own model and settings; drop --model and --set")
+    check_one_source(model, app, settings)
     with omni.connect(app, ray_address=ray_address) if app else contextlib.nullcontext() as remote:
         config = remote.config if remote else load_config(model or "lite", dict(map(parse_override, settings or ())))
 
         def start() -> omni.Client:
             return remote or omni.Pipeline(config, runtime=runtime.value, ray_address=ray_address)
 
-        failed = run_batch(source, folder, config, start, concurrency, lambda line: _note(_printable(line)))
+        failed = run_batch(source, folder, config, start, concurrency, note)
     raise typer.Exit(3 if failed else 0)
 
 
@@ -201,26 +204,16 @@ def bench(
     if plot and not importlib.util.find_spec("matplotlib"):
         raise omni.ConfigError("--plot needs matplotlib; install ray-omni with the extra [notebook]")
     for path in filter(None, [json_file, plot]):
-        if path.is_dir() or not os.access(path.parent, os.W_OK):
-            raise omni.ConfigError(f"cannot write {path}; name a file in a folder that exists")
+        check_writable(path)
     prompts = command.contents(prompt or (), audio or ())
     fields = {key: value for key, value in [("model", model), ("max_tokens", max_tokens)] if value}
     summary = asyncio.run(command.run_bench(url, api_key, prompts, fields, requests, concurrency or 1, rate, timeout))
-    print(_printable(report.table(summary)))
+    print(printable(report.table(summary)))
     if json_file:
         json_file.write_text(json.dumps(summary, indent=1))
     if plot:
         report.plot(summary, plot)
     raise typer.Exit(3 if summary["failed"] else 0)
-
-
-def _note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
-
-
-def _printable(text: str) -> str:
-    """A model can be made to write control characters, which a terminal would obey."""
-    return "".join(c for c in text if c in "\n\t" or not (c < " " or "\x7f" <= c < "\xa0"))
 
 
 def main() -> None:
@@ -230,5 +223,5 @@ def main() -> None:
     try:
         app()
     except omni.OmniError as error:
-        _note(f"error: {error}")
+        note(f"error: {error}")
         sys.exit(1)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from omni.client import notebook
+from omni.client.chat import chat
 from omni.client.shaping import Shaper
 from omni.client.stream import Stream
 from omni.config import Config
@@ -40,6 +41,10 @@ class Client(ABC):
     def run_stage(self, stage: str, chunks: Mapping[str, Any] | Sequence[Mapping[str, Any]], **fields: Any) -> Reply:
         """Run one stage alone, on a dict of its inputs or on a list of them such as `reply.taps[edge]`."""
         return self.generate(stage=stage, chunks=[chunks] if isinstance(chunks, Mapping) else chunks, **fields)
+
+    def chat(self, *, speak: bool = True, **fields: Any) -> list[dict[str, Any]]:
+        """Take turns in the terminal until /exit, and return the conversation. It starts with any `messages`."""
+        return chat(self.stream, speak and "audio" in self.signature().outputs, fields)
 
     def _submit_whole(self, request: Request) -> Stream:
         return self._submit(request.model_copy(update=_PLAIN | {"live": bool(request.live)}), whole=True)

@@ -1,0 +1,119 @@
+"""A text of any length to a sound file. Only a few parts of its speech are in memory at a time."""
+
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import av
+import charset_normalizer
+import numpy as np
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
+
+import omni
+from deployments.cli.options import note
+from omni.media.encode import CODECS, Resampler, format_of, pcm16
+from omni.media.incremental import RATE
+from omni.media.sentences import sentence_breaks
+
+MAX_BYTES = 64 << 20
+PART, DICTATED_PART = 1500, 500  # characters in a request; fewer where a thinker reads them to its talker
+AHEAD = 1  # requests that run while an earlier one is written
+
+
+def read_text(file: BinaryIO, name: str) -> str:
+    if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+        raise omni.InvalidRequest(f"{name} is over {MAX_BYTES >> 20} MB; split it")
+    text = charset_normalizer.from_bytes(data, threshold=1, cp_isolation=["utf_8", "utf_16", "utf_32"]).best()
+    if text is None or "\0" in str(text):
+        raise omni.InvalidRequest(f"{name} is not plain text in UTF-8 or UTF-16; save it as UTF-8")
+    return "\n".join(str(text).splitlines())
+
+
+def parts(text: str, most: int) -> Iterator[str]:
+    """Cut inside a paragraph where it can, since the pause between two is made by the request that holds both."""
+    start = 0
+    while len(text) - start > most:
+        window = text[start : start + most]
+        ends = [each.end for each in sentence_breaks(window) if each.ends_sentence and each.end > most // 4]
+        inside = [end for end in ends if window[end - 1] != "\n"]
+        length = (inside or ends or [window.rfind(" ") + 1 or most])[-1]
+        yield window[:length]
+        start += length
+    yield text[start:]
+
+
+def speak_to_file(client: omni.Client, text: str, output: Path, fields: dict[str, Any]) -> float:
+    """Returns the seconds of speech. Until all is done it goes to a file beside `output`, which a failure leaves."""
+    unfinished, console = output.with_suffix(f".unfinished{output.suffix}"), Console(stderr=True)
+    pieces = parts(text, DICTATED_PART if "text" in client.signature().inputs else PART)
+    streams = (
+        (client.stream(inputs={"text": part}, modalities=["audio"], live=False, **fields), len(part))
+        for part in pieces
+        if part.strip()
+    )
+    running, warnings, samples = deque[tuple[omni.Stream, int]](), dict[str, None](), 0.0
+    columns = BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    try:
+        with (
+            contextlib.closing(_SoundFile(unfinished, format_of(output))) as file,
+            Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress,
+        ):
+            bar = progress.add_task("", total=len(text))
+            running += itertools.islice(streams, 1 + AHEAD)
+            while running:
+                for event in running[0][0]:
+                    if isinstance(event, omni.AudioDelta):
+                        samples += file.write(event)
+                    elif isinstance(event, omni.Done):
+                        cut = ["some speech was cut off by a limit"] * (event.finish_reason == "length")
+                        warnings |= dict.fromkeys([*event.warnings, *cut])
+                progress.advance(bar, running.popleft()[1])
+                running += itertools.islice(streams, 1)
+        if not samples:
+            raise omni.InvalidRequest("; ".join(["the text has nothing that this voice can say", *warnings]))
+        unfinished.replace(output)
+    except (OSError, av.FFmpegError) as error:
+        raise omni.OmniError(f"cannot write {output}: {error.strerror}") from None
+    finally:
+        for stream, _ in running:
+            stream.close()
+        if not samples:
+            unfinished.unlink(missing_ok=True)
+        elif unfinished.exists():
+            note(f"The speech so far is in {unfinished}.")
+    for warning in warnings:
+        note(f"warning: {warning}")
+    return samples / RATE
+
+
+class _SoundFile:
+    """Unlike a stream's encoder it can seek, so the header ends up with the length."""
+
+    def __init__(self, path: Path, format: str) -> None:
+        kind, codec = CODECS.get(format, ("wav", "pcm_s16le"))
+        self._file = path.open("w+b")  # by us, since FFmpeg would read a name such as "a:b.mp3" as a protocol
+        self._container: Any = av.open(
+            self._file, "w", kind, container_options={"rf64": "auto"} if kind == "wav" else {}
+        )
+        self._stream = self._container.add_stream(codec, RATE, layout="mono")
+        self._resampler = Resampler(RATE)
+
+    def write(self, delta: omni.AudioDelta) -> float:
+        """Returns how many samples it makes."""
+        self._encode(self._resampler.push(delta.samples, delta.sample_rate))
+        return len(delta.samples) * RATE / delta.sample_rate
+
+    def _encode(self, samples: Any) -> None:
+        if len(samples):
+            frame = av.AudioFrame.from_ndarray(np.frombuffer(pcm16(samples), "<i2")[None], format="s16", layout="mono")
+            frame.sample_rate = RATE
+            self._container.mux(self._stream.encode(frame))
+
+    def close(self) -> None:
+        with self._file, self._container:
+            self._encode(self._resampler.flush())
+            self._container.mux(self._stream.encode(None))

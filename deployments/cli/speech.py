@@ -1,0 +1,77 @@
+"""The commands that transcribe, speak and chat."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import omni
+from deployments.cli.options import (
+    App,
+    Model,
+    RayAddress,
+    Runtime,
+    Settings,
+    Voice,
+    Where,
+    check_writable,
+    note,
+    open_client,
+)
+from omni.media.encode import format_of
+
+
+def speak(
+    text: Annotated[str | None, typer.Argument(help="What to say.", show_default="standard input")] = None,
+    file: Annotated[Path | None, typer.Option(help="A text file to say, such as a book.")] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .wav, .flac, .mp3, .opus or .aac.")] = Path(
+        "speech.wav"
+    ),
+    voice: Voice = None,
+    seed: Annotated[int | None, typer.Option(help="The same seed gives the same speech.")] = None,
+    model: Model = None,
+    app: App = None,
+    settings: Settings = None,
+    ray_address: RayAddress = None,
+    runtime: Where = Runtime.ray,
+) -> None:
+    """Say a text of any length into a file."""
+    from deployments.cli.speak import read_text, speak_to_file
+
+    format_of(output)
+    check_writable(output)
+    if text is not None and file:
+        raise omni.InvalidRequest("give a text or --file, not both")
+    if file:
+        try:
+            with file.open("rb") as source:
+                text = read_text(source, str(file))
+        except OSError as error:
+            raise omni.InvalidRequest(f"cannot read {file}: {error.strerror}") from None
+    elif text == "-" or (text is None and not sys.stdin.isatty()):
+        text = read_text(sys.stdin.buffer, "the standard input")
+    if not (text and text.strip()):
+        raise omni.InvalidRequest('there is nothing to say; try: omni speak "Good morning." -o morning.mp3')
+    with open_client(model, app, settings, ray_address, runtime) as client:
+        seconds = speak_to_file(client, text, output, {"voice": voice, "seed": seed})
+    note(f"Wrote {output} ({seconds:.1f} s of speech).")
+
+
+def chat(
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    voice: Voice = None,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Do not speak the replies.")] = False,
+    model: Model = None,
+    app: App = None,
+    settings: Settings = None,
+    ray_address: RayAddress = None,
+    runtime: Where = Runtime.ray,
+) -> None:
+    """Take turns in the terminal. Replies are spoken where there is a player."""
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (it gives `input` editing and a history)
+
+    with open_client(model, app, settings, ray_address, runtime) as client:
+        client.chat(speak=not quiet, voice=voice, messages=[{"role": "system", "content": system}] if system else [])

@@ -1,0 +1,121 @@
+"""`omni speak` and `omni chat`, on stages whose speech is the text's own characters."""
+
+import io
+import sys
+
+import av
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from typer.testing import CliRunner
+
+import omni
+from deployments.cli import speak
+from deployments.cli.commands import app
+from omni.client import chat
+
+TEXT = "Caf\u00e9 \u201cone\u201d.\n\nTwo."
+
+
+@omni.stage(inputs={"messages": "list"}, outputs={"text": "text"})
+def thinker(messages):
+    texts = [turn["content"][0]["text"] for turn in messages]
+    if sum(map(len, texts)) > 40:
+        raise omni.InvalidRequest("too long", code="context_length_exceeded")
+    yield from ["re ", texts[-1], "\x1b"]
+
+
+@omni.stage(inputs={"text": "text"}, outputs={"audio": "audio"}, per_chunk=True)
+def talker(text):
+    if "boom" in text:
+        raise ValueError("boom")
+    return omni.Audio(np.array([ord(c) for c in text if c != "#"], np.float32) / 32768, 24_000)
+
+
+graph = omni.Graph([thinker, talker], outputs=["text", "audio"])
+
+
+def run(*arguments, **options):
+    common = ["--model", f"{__name__}:graph", "--runtime", "local"]
+    return CliRunner().invoke(app, [*map(str, arguments), *common], **options)
+
+
+def heard(path):
+    with av.open(path) as file:
+        samples = np.concatenate([frame.to_ndarray()[0] for frame in file.decode(audio=0)])
+        assert file.streams.audio[0].duration == len(samples)
+    return "".join(map(chr, samples))
+
+
+@given(st.text("aB .\n", max_size=200), st.integers(8, 40))
+def test_the_parts_add_up_to_the_text(text, most):
+    parts = list(speak.parts(text, most))
+    assert "".join(parts) == text and max(map(len, parts)) <= most
+
+
+def test_a_part_ends_inside_a_paragraph_and_at_no_decimal_point():
+    assert list(speak.parts("One is here. It is 2.50 now.\n\nNext one.", 32)) == [
+        "One is here. ",
+        "It is 2.50 now.\n\nNext one.",
+    ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_file_reads_the_same_however_it_was_saved(encoding, newline):
+    assert speak.read_text(io.BytesIO(TEXT.replace("\n", newline).encode(encoding)), "it") == TEXT
+
+
+@pytest.mark.parametrize("data", [TEXT.encode("cp1252"), (TEXT + ".").encode("cp1252"), b"PK\3\4\0\0"])
+def test_or_says_why_not(data):
+    with pytest.raises(omni.InvalidRequest, match="save it as UTF-8"):
+        speak.read_text(io.BytesIO(data), "it")
+
+
+def test_a_long_text_comes_out_whole_and_in_order(tmp_path):
+    book = " ".join(f"Line {number}." for number in range(900))
+    (tmp_path / "book.txt").write_text(book)
+    assert run("speak", "--file", tmp_path / "book.txt", "-o", tmp_path / "a:b.flac").exit_code == 0
+    assert run("speak", "-o", tmp_path / "piped.wav", input=TEXT).exit_code == 0
+    assert heard(tmp_path / "a:b.flac") == book and heard(tmp_path / "piped.wav") == TEXT
+
+
+def test_a_failure_leaves_the_old_file_and_the_speech_so_far(tmp_path):
+    (output := tmp_path / "out.wav").write_text("old")
+    assert "nothing that this voice can say" in str(run("speak", "###", "-o", output).exception)
+    assert list(tmp_path.iterdir()) == [output]
+    assert "boom" in str(run("speak", "Fine so far. " * 200 + "boom", "-o", output).exception)
+    assert output.read_text() == "old" and heard(tmp_path / "out.unfinished.wav").startswith("Fine so far. " * 100)
+
+
+def converse(monkeypatch, *lines, **fields):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("".join(f"{line}\n" for line in lines)))
+    with omni.Pipeline(graph, runtime="local") as pipeline:
+        return [turn["content"].strip("\x1b") for turn in pipeline.chat(**fields)]
+
+
+def test_a_chat_keeps_what_fits_and_a_message_that_is_too_long_costs_nothing(monkeypatch, capsys):
+    system = [{"role": "system", "content": "S"}]
+    history = converse(
+        monkeypatch, "old", "/new", "first one", "second", "x" * 50, "", "third", speak=False, messages=system
+    )
+    assert history == ["S", "second", "re second", "third", "re third"]
+    out, errors = capsys.readouterr()
+    assert "re first one\n" in out and "\x1b" not in out and "error: too long" in errors
+
+
+def test_ctrl_c_stops_the_reply_and_not_the_chat(monkeypatch):
+    def interrupt(text):
+        if text == "stop":
+            raise KeyboardInterrupt
+        return text
+
+    monkeypatch.setattr(chat, "printable", interrupt)
+    assert converse(monkeypatch, "stop", "on", "/exit", "never", speak=False) == ["stop", "re stop", "on", "re on"]
+
+
+def test_a_player_gets_the_speech(monkeypatch, tmp_path):
+    monkeypatch.setattr(chat, "PLAYERS", ["no-such-player", f"tee {tmp_path}/{{}}.pcm"])
+    converse(monkeypatch, "hi")
+    assert (tmp_path / "24000.pcm").read_bytes().decode("utf-16-le") == "re hi\x1b"
