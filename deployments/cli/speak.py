@@ -99,7 +99,7 @@ class _SoundFile:
         self._container: Any = av.open(
             self._file, "w", kind, container_options={"rf64": "auto"} if kind == "wav" else {}
         )
-        self._stream = self._container.add_stream(codec, RATE, layout="mono")
+        self._stream: Any = self._container.add_stream(codec, RATE, layout="mono")
         self._resampler = Resampler(RATE)
 
     def write(self, delta: omni.AudioDelta) -> float:

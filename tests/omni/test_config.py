@@ -43,11 +43,11 @@ def test_a_pipeline_file_with_flags_on_top(tmp_path, encoding):
     config = load_config(tmp_path / "my.yaml", {"thinker.sampling.top_k": "7"})
     graph = build_graph(config)
     job, inputs = admit(as_request("Hi"), graph, config)
-    assert (job.voice, job.sampling["thinker"]) == ("john", {"temperature": 0.5, "top_k": 7})
+    assert (job.voice, job.sampling["thinker"]) == ("john", {"temperature": 0.5, "top_k": 7, "spoken": True})
     assert inputs[0]["messages"][0] == {"role": "system", "content": [{"type": "text", "text": "Sé breve."}]}
     request = as_request("Hi", seed=1, top_k=1, temperature=1, sampling={"thinker": {"top_k": 2}}, voice="Alloy")
     job, _ = admit(request, graph, config)
-    assert (job.seed, job.voice, job.sampling["thinker"]) == (1, "ljspeech", {"temperature": 1, "top_k": 2})
+    assert (job.seed, job.voice, job.sampling["thinker"]) == (1, "ljspeech", {"temperature": 1, "top_k": 2, "spoken": True})
     assert admit(as_request("Hi", voice="nova"), graph, config)[0].voice == "john"
 
 
