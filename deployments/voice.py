@@ -30,8 +30,8 @@ def takes(pipeline: omni.Pipeline, role: str, key: str) -> bool:
     return stage is not None and key in stage.sampling.model_fields
 
 
-def has_listener(pipeline: omni.Pipeline) -> bool:
-    return "transcript" in pipeline.graph.outputs
+def has_listener(pipeline: omni.Client) -> bool:
+    return "transcript" in pipeline.signature().outputs
 
 
 def pace(pipeline: omni.Pipeline, speed: float | None) -> tuple[dict[str, dict[str, Any]], float]:
@@ -61,17 +61,19 @@ def speech_request(pipeline: omni.Pipeline, text: str, **fields: Any) -> omni.Re
 
 
 def transcription_request(
-    pipeline: omni.Pipeline, audio: Any, language: str | None, prompt: str | None
+    pipeline: omni.Client, audio: Any, language: str | None, prompt: str | None, translate: bool = False
 ) -> omni.Request:
     """The words are the reply's transcript if the pipeline has a listener, and else its text."""
     clip = {"type": "audio", "audio": audio}
     if has_listener(pipeline):
-        hints = {key: value for key, value in [("language", language), ("prompt", prompt)] if value}
+        given = {"language": language, "prompt": prompt, "translate": translate}
+        hints = {key: value for key, value in given.items() if value}
         sampling = {"listener": hints} if hints else {}
         return omni.Request(
             messages=[{"role": "user", "content": [clip]}], modalities=["transcript"], sampling=sampling
         )
     task = "Transcribe the speech into text. Write only the words that are said."
+    task = "Translate the speech into English text. Write only the translation." if translate else task
     task += f" The language is {language}." if language else ""
     task += f" This came before it: {prompt}" if prompt else ""
     messages = [{"role": "system", "content": _TRANSCRIBER}, {"role": "user", "content": [clip, task]}]

@@ -19,7 +19,7 @@ from deployments.http.ids import RequestIds
 from deployments.http.sockets import Sockets
 from deployments.kserve import http as kserve
 from deployments.kserve.model import Model
-from deployments.openai import audio
+from deployments.openai import audio, transcriptions
 from deployments.openai.chat import Completion
 from deployments.openai.realtime.session import Session
 from deployments.openai.schema import audio_ids
@@ -37,7 +37,7 @@ def create_app(pipeline: omni.Pipeline, fleet: Fleet | None = None) -> FastAPI:
     app.add_exception_handler(HTTPException, errors.handle)
     app.add_middleware(Guard, config=server)
     if server.origins:  # outside the guard, since a browser's preflight carries no key
-        told = ["x-should-retry", "retry-after"]
+        told = ["x-should-retry", "retry-after", "x-omni-warnings"]
         app.add_middleware(
             CORSMiddleware, allow_origins=server.origins, allow_methods=["*"], allow_headers=["*"], expose_headers=told
         )
@@ -73,6 +73,7 @@ def _version_one(pipeline: omni.Pipeline, dialect: str, fleet: Fleet, sockets: S
     router, name, graph = APIRouter(), pipeline.config.served_name, pipeline.graph
     completion = Completion if dialect == "openai" else VllmCompletion
     router.include_router(audio.routes(pipeline, "mp3" if dialect == "openai" else "wav"))
+    router.include_router(transcriptions.routes(pipeline))
     router.add_api_websocket_route("/realtime", sockets.route(Session))
     router.add_api_websocket_route("/video/chat/stream", sockets.route(VideoChat))
     router.add_api_websocket_route("/audio/speech/stream", sockets.route(SpeechStream))

@@ -39,6 +39,7 @@ from omni.types.events import (
     Logprob,
     ReasoningDelta,
     Reply,
+    Segment,
     StepStats,
     Tap,
     TensorDelta,
@@ -48,6 +49,7 @@ from omni.types.events import (
     Transcript,
     Usage,
     Video,
+    Word,
 )
 from omni.types.payload import Payload
 from omni.types.request import MEDIA_INPUTS, Request, transcribed
@@ -57,11 +59,11 @@ from omni.types.trace import Trace
 __all__ = [
     "MEDIA_INPUTS", "Audio", "AudioDelta", "Call", "Cancelled", "Choice", "Client", "Config", "ConfigError", "Done",
     "Event", "Graph", "InvalidRequest", "Limits", "Logprob", "OmniError", "Overloaded", "Payload", "Pipeline", "Port",
-    "ReasoningDelta", "Reply", "Request", "RequestTimeout", "Run", "Sampling", "Stage", "StageContext", "StageDied",
-    "StageError", "StageSpec", "StepStats", "Stream", "Tap", "Task", "TensorDelta", "TextDelta", "TextSampling",
-    "Timings", "TokenSampling", "ToolCall", "Trace", "Transcript", "Usage", "Video", "changed_tasks", "connect",
-    "controller", "controllers", "drive", "engine", "load", "media", "models", "quote", "ray_cluster", "ready_tasks",
-    "stage", "transcribed",
+    "ReasoningDelta", "Reply", "Request", "RequestTimeout", "Run", "Sampling", "Segment", "Stage", "StageContext",
+    "StageDied", "StageError", "StageSpec", "StepStats", "Stream", "Tap", "Task", "TensorDelta", "TextDelta",
+    "TextSampling", "Timings", "TokenSampling", "ToolCall", "Trace", "Transcript", "Usage", "Video", "Word",
+    "changed_tasks", "connect", "controller", "controllers", "drive", "engine", "load", "media", "models", "quote",
+    "ray_cluster", "ready_tasks", "stage", "transcribed",
 ]  # fmt: skip
 
 # Where released modules lay. Programs import from there, and pickles name them.

@@ -52,6 +52,7 @@ def test_the_demo_runs(tmp_path):
         ("README.md", 1, "sky"),
         ("docs/python.md", 0, "Good morning"),
         ("docs/python.md", 1, "1 stop"),
+        ("docs/transcribing.md", 0, " train"),
         ("docs/stages.md", 0, "{'total': 12.0}"),
         ("docs/stages.md", 1, "[-2.  1.]"),
         ("docs/generation.md", 0, "StepStats(stage='thinker'"),

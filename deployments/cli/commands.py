@@ -110,6 +110,7 @@ def _report(reply: omni.Reply, output: Path, ready: float) -> None:
     note(f"Wrote {output} ({reply.audio.duration:.1f} s of speech).")
 
 
+app.command()(speech.transcribe)
 app.command()(speech.speak)
 app.command()(speech.chat)
 

@@ -3,6 +3,7 @@
 import enum
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -45,11 +46,16 @@ def check_one_source(model: str | None, app: str | None, settings: list[str] | N
 
 
 def open_client(
-    model: str | None, app: str | None, settings: list[str] | None, ray_address: str | None, runtime: Runtime
-) -> omni.Client:
+    model: str | None, app: str | None, settings: list[str] | None, ray_address: str | None, runtime: Runtime,
+    limits: Mapping[str, float] | None = None,
+) -> omni.Client:  # fmt: skip
+    """`limits` stand in for the defaults, in a pipeline of our own."""
     check_one_source(model, app, settings)
     if app:
         return omni.connect(app, ray_address=ray_address)
     config = load_config(model or "lite", dict(map(parse_override, settings or ())))
+    if limits:
+        own = omni.Limits.model_validate({**limits, **config.limits.model_dump(exclude_unset=True)})
+        config = config.model_copy(update={"limits": own})
     note(f"Starting {config.served_name} ...")
     return omni.Pipeline(config, runtime=runtime.value, ray_address=ray_address)

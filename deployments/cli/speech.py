@@ -1,6 +1,8 @@
 """The commands that transcribe, speak and chat."""
 
 import contextlib
+import enum
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -21,6 +23,42 @@ from deployments.cli.options import (
     open_client,
 )
 from omni.media.encode import format_of
+
+
+class Format(enum.StrEnum):
+    text = "text"
+    srt = "srt"
+    vtt = "vtt"
+    json = "json"
+
+
+def transcribe(
+    files: Annotated[list[Path], typer.Argument(help="Recordings, or videos with sound.", readable=False)],
+    format: Annotated[Format, typer.Option(help="json has the times of segments and words.")] = Format.text,
+    output_dir: Annotated[
+        Path | None, typer.Option("--output-dir", "-o", help="Write a file for each here, rather than print it.")
+    ] = None,
+    language: Annotated[str | None, typer.Option(help="A code such as de.", show_default="recognised")] = None,
+    prompt: Annotated[str | None, typer.Option(help="Names to spell right.")] = None,
+    translate: Annotated[bool, typer.Option("--translate", help="Write English, whatever is spoken.")] = False,
+    model: Model = None,
+    app: App = None,
+    settings: Settings = None,
+    ray_address: RayAddress = None,
+    runtime: Where = Runtime.ray,
+) -> None:
+    """Write down what is said. A bad file is reported, the others are done, and the exit status is then 1."""
+    from deployments.cli.transcribe import LIMITS, Options, targets, transcribe_all
+
+    missing = [file for file in files if not os.path.isfile(file)]
+    for file in missing:
+        note(f"error: {file}: there is no such file")
+    failed = len(missing)
+    if files := [file for file in dict.fromkeys(files) if file not in missing]:
+        outputs = targets(files, output_dir, format) if output_dir else {}
+        with open_client(model, app, settings, ray_address, runtime, LIMITS) as client:
+            failed += transcribe_all(client, files, outputs, Options(format, language, prompt, translate))
+    raise typer.Exit(1 if failed else 0)
 
 
 def speak(

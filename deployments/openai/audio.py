@@ -1,14 +1,12 @@
-"""/audio/speech, /audio/voices and /audio/transcriptions."""
+"""/audio/speech and /audio/voices."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request
-from fastapi.responses import JSONResponse, PlainTextResponse, Response
+from fastapi.responses import JSONResponse, Response
 from pydantic import AliasChoices, Field
-from starlette.datastructures import UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
 
 import omni
 from deployments import voice
@@ -56,15 +54,6 @@ class _Speech(SpeechSettings):
     stream_format: Literal["sse", "audio"] | None = None
 
 
-class _Transcription(Strict):
-    model: str | None = None
-    response_format: Literal["json", "text"] = "json"
-    language: str | None = Field(None, pattern=r"^[A-Za-z-]{0,16}$")
-    prompt: str | None = Field(None, max_length=4096)
-    temperature: float = Field(0, ge=0, le=0)
-    stream: Literal["false", "False"] = "false"
-
-
 def routes(pipeline: omni.Pipeline, default_format: Format) -> APIRouter:
     router, max_mb = APIRouter(prefix="/audio"), pipeline.config.limits.max_input_mb
 
@@ -93,19 +82,6 @@ def routes(pipeline: omni.Pipeline, default_format: Format) -> APIRouter:
         own = [name for name in pipeline.graph.voices if name not in pipeline.config.voices.values()]
         return JSONResponse({"voices": sorted({"default", *own, *pipeline.config.voices}), "uploaded_voices": []})
 
-    @router.post("/transcriptions")
-    async def transcriptions(http: Request) -> Response:
-        file, fields = await _read_form(http, await read_body(http, max_mb))
-        body = validated(_Transcription, fields)
-        voice.check_model(pipeline, body.model)
-        reply = await pipeline.agenerate(
-            named(voice.transcription_request(pipeline, file, body.language, body.prompt), http)
-        )
-        headers = {"X-Finish-Reason": reply.finish_reason}
-        if body.response_format == "text":
-            return PlainTextResponse(voice.words(reply) + "\n", headers=headers)
-        return JSONResponse({"text": voice.words(reply)}, headers=headers)
-
     return router
 
 
@@ -122,22 +98,3 @@ async def _speech_events(pieces: AsyncIterator[bytes | omni.Done], format: str) 
                 yield sse({"type": "speech.audio.done", "usage": usage | {"total_tokens": used.total_tokens}}, True)
     except omni.OmniError as error:
         yield sse({"type": "speech.audio.error"} | errors.describe(error)[1] | partial, True)
-
-
-async def _read_form(http: Request, body: bytearray) -> tuple[bytes, dict[str, Any]]:
-    async def pieces() -> AsyncGenerator[bytes]:
-        for start in range(0, len(body), 1 << 20):
-            yield bytes(body[start : start + (1 << 20)])
-            await asyncio.sleep(0)
-
-    if not http.headers.get("content-type", "").startswith("multipart/form-data"):
-        raise omni.InvalidRequest("send the recording as multipart/form-data, in the field `file`", "file")
-    parser = MultiPartParser(http.headers, pieces(), max_files=1, max_fields=32)
-    parser.spool_max_size = len(body) + 1  # a user's recording is never written to disk
-    try:
-        fields: dict[str, Any] = dict(await parser.parse())
-    except (MultiPartException, ValueError) as error:
-        raise omni.InvalidRequest(f"the form cannot be read: {error}") from None
-    if not isinstance(file := fields.pop("file", None), UploadFile):
-        raise omni.InvalidRequest("the form has no file; send the recording in the field `file`", "file")
-    return await file.read(), fields

@@ -91,7 +91,9 @@ class Run:
         """Pass on one of a call's events, or a whole Reply or Choice."""
         if isinstance(output, Choice):
             if isinstance(output, Reply) and output.transcript is not None:
-                self._put(Transcript("", 0, output.transcript))
+                timed = output.transcripts if self.request.timestamps else ()
+                for transcript in timed or [Transcript("", 0, output.transcript)]:
+                    self._put(transcript)
             if output.reasoning:
                 self._put(ReasoningDelta("", 0, output.reasoning), len(output.reasoning))
             self._say(

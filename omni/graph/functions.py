@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from omni.errors import ConfigError, InvalidRequest
-from omni.graph.ports import TEXT_INFO, Port
+from omni.graph.ports import TEXT_INFO, TRANSCRIPT_INFO, Port
 from omni.graph.protocol import Stage, StageContext, StageSpec, Task
 from omni.types.events import Usage
 from omni.types.payload import join
@@ -57,7 +57,8 @@ def in_place_of(run: Sequence[StageSpec], new: StageSpec | Callable[..., Any], p
     if not isinstance(new, StageSpec):
         if not callable(new):
             raise ConfigError(f"give a stage, or a function with the parameters {', '.join(run[0].inputs)}")
-        new = stage(name=run[0].name, inputs=run[0].inputs, outputs=run[-1].outputs, per_chunk=per_chunk)(new)
+        outputs = {name: port for name, port in run[-1].outputs.items() if name != TRANSCRIPT_INFO}  # it has no times
+        new = stage(name=run[0].name, inputs=run[0].inputs, outputs=outputs, per_chunk=per_chunk)(new)
         check_parameters(new)
     return dataclasses.replace(new, sampling=run[0].sampling) if new.sampling is Sampling and len(run) == 1 else new
 

@@ -10,7 +10,7 @@ from typing import Any
 from omni.config import Config
 from omni.errors import ConfigError, InvalidRequest, quote
 from omni.graph.functions import check_parameters, in_place_of
-from omni.graph.ports import TEXT_INFO, Port
+from omni.graph.ports import SIDE_PORTS, TEXT_INFO, Port
 from omni.graph.protocol import StageSpec
 from omni.graph.route import FRONT, Route
 
@@ -22,6 +22,7 @@ class Signature:
     inputs: dict[str, Port]
     outputs: dict[str, Port]
     edges: dict[str, dict[str, Port]]  # "talker->codec" -> what it carries
+    offered: frozenset[str] = frozenset()  # every output that a request may name
 
 
 ROLES = ("listener", "thinker", "talker")
@@ -168,7 +169,7 @@ class Graph:
 
     def _loose_ends(self) -> list[str]:
         carried = {(source, port) for feeds in self._feeds.values() for port, source in feeds.items()}
-        ends = [(name, port) for name, spec in self.stages.items() for port in spec.outputs if port != TEXT_INFO]
+        ends = [(name, port) for name, spec in self.stages.items() for port in spec.outputs if port not in SIDE_PORTS]
         ends = [end for end in ends if end not in carried]
         ports = [port for _, port in ends]
         plain = [end for end in ends if ports.count(end[1]) == 1 and self._producer(end[1]) == end]
@@ -199,7 +200,8 @@ class Graph:
         for target in self.stages:
             for port, source in sorted(self._feeds[target].items()):
                 edges.setdefault(f"{source}->{target}", {})[port] = self.stages[source].outputs[port]
-        return Signature(inputs, outputs, edges)
+        offered = frozenset(port for spec in self.stages.values() for port in spec.outputs if port not in SIDE_PORTS)
+        return Signature(inputs, outputs, edges, offered)
 
     def replacing(self, spec: StageSpec) -> "Graph":
         """The same with `spec` for the stage of its name, its edges checked anew."""
@@ -229,7 +231,7 @@ class Graph:
         """The names to ask for a stage's work by: the graph's own outputs if it makes any, or else all of its."""
         if stage not in self.stages:
             raise InvalidRequest(f"no stage is named {quote(stage)}; there are {', '.join(self.stages)}")
-        ports = [port for port in self.stages[stage].outputs if port != TEXT_INFO]
+        ports = [port for port in self.stages[stage].outputs if port not in SIDE_PORTS]
         # A thinker's text is the graph's, whatever filters lie after it.
         bare = {"text"} if stage == self.roles["thinker"] else set()
         names = [port if port in bare or self._producer(port) == (stage, port) else f"{stage}.{port}" for port in ports]

@@ -10,6 +10,9 @@ from omni.types.payload import is_tensor
 
 # A thinker's output beside `text`: its tokens, log-probabilities and tool calls. It goes where the caller's text goes.
 TEXT_INFO = "text_info"
+# A listener's output beside `transcript`: the other fields of its Transcript. It is made only for `timestamps`.
+TRANSCRIPT_INFO = "transcript_info"
+SIDE_PORTS = (TEXT_INFO, TRANSCRIPT_INFO)
 
 _PYTHON_TYPES: dict[str, type] = {"any": object, "text": str, "bytes": bytes, "list": list, "dict": dict}
 _DTYPE_STEMS = ("bool", "int", "uint", "float", "bfloat", "complex")

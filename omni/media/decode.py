@@ -65,6 +65,7 @@ def _from_file(data: bytes, rate: int, max_seconds: float, what: str) -> NDArray
     """Resamples frame by frame, so memory follows the output and a false header cannot pass the limit."""
     pieces, seconds, resampler = [np.zeros(0, np.float32)], 0.0, None
     to_float = av.AudioResampler(format="flt")  # interleaved
+    mix = _Downmix()
     with open_container(data) as container:
         if not container.streams.audio:
             raise refusal(f"{what} has no sound track")
@@ -78,12 +79,44 @@ def _from_file(data: bytes, rate: int, max_seconds: float, what: str) -> NDArray
                 resampler = resampler or soxr.ResampleStream(_checked_rate(frame.sample_rate, what), rate, 1)
                 seconds += frame.samples / frame.sample_rate
                 _check_length(seconds, max_seconds, what)
-                pieces.append(resampler.resample_chunk(frame.to_ndarray().reshape(frame.samples, -1).mean(1)))
+                pieces.append(resampler.resample_chunk(mix(frame.to_ndarray().reshape(frame.samples, -1))))
     if seconds < promised - _SLACK_SECONDS or is_cut_off(data):
         raise refusal(f"{what} is cut off; send the whole file")
     if resampler:
         pieces.append(resampler.resample_chunk(pieces[0], last=True))
     return np.concatenate(pieces)
+
+
+class _Downmix:
+    """The mean of the channels. Where they cancel, as after a miswired cable, those in opposition are inverted."""
+
+    _MEMORY = 1 << 14  # samples; a few periods of one low note, out of phase between two microphones, do not count
+    _CANCELLED = 0.25  # of the power that the sum of unrelated channels has
+
+    def __init__(self) -> None:
+        self._products = np.zeros((0, 0))  # [channels, channels], of the recent past
+        self._signs = np.ones(0, np.float32)
+
+    def __call__(self, block: NDArray[np.float32]) -> NDArray[np.float32]:
+        """[samples, channels] -> [samples]"""
+        count, channels = block.shape
+        if channels == 1 or not count or not np.isfinite(block).all():
+            return block.mean(1)
+        if channels != len(self._signs):
+            self._products, self._signs = np.zeros((channels, channels)), np.ones(channels, np.float32)
+        silent = not self._products.any()
+        rows = block.T.astype(np.float64, order="C")
+        rows -= rows.mean(1, keepdims=True)
+        products = self._products = self._products * np.exp(-count / self._MEMORY) + rows @ rows.T
+        before, apart = self._signs, products.trace()
+        if products.sum() > apart:
+            self._signs = np.ones_like(before)
+        elif before @ products @ before < self._CANCELLED * apart:
+            signs = np.where(products[products.diagonal().argmax()] < 0, -1, 1).astype(np.float32)
+            self._signs = signs * signs[0]
+        if not silent and (before != self._signs).any():  # faded, or it would click
+            return (block * np.linspace(before, self._signs, count, dtype=np.float32)).mean(1)
+        return block.mean(1) if self._signs.min() > 0 else block @ (self._signs / channels)
 
 
 def _frames(container: av.container.InputContainer) -> Iterator[av.AudioFrame]:

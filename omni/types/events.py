@@ -76,6 +76,31 @@ class Logprob:
 
 
 @dataclass(frozen=True)
+class Word:
+    """Times are in seconds from the start of its audio part."""
+
+    text: str  # with its punctuation
+    start: float
+    end: float
+    probability: float
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A sentence, or as much of one as fits a subtitle."""
+
+    text: str
+    start: float
+    end: float
+    words: tuple[Word, ...]
+    language: str  # that was spoken, as a code such as "en"
+    tokens: tuple[int, ...]
+    avg_logprob: float
+    no_speech_prob: float
+    compression_ratio: float
+
+
+@dataclass(frozen=True)
 class Ending:
     finish_reason: str
     cumulative_logprob: float | None = None  # of all tokens made, the end token too
@@ -134,9 +159,23 @@ class ToolCall(Event):
 
 @dataclass(frozen=True, eq=False)
 class Transcript(Event):
-    """What was heard in one audio part of the request."""
+    """What was heard in one audio part of the request. All but the text needs `timestamps`."""
 
     text: str
+    segments: tuple[Segment, ...] = ()
+    duration: float | None = None  # of the audio part, in seconds
+
+    @property
+    def words(self) -> tuple[Word, ...]:
+        return tuple(word for segment in self.segments for word in segment.words)
+
+    @property
+    def language(self) -> str | None:
+        """The one that was spoken longest."""
+        seconds = defaultdict[str, float](float)
+        for segment in self.segments:
+            seconds[segment.language] += segment.end - segment.start
+        return max(seconds, key=seconds.__getitem__, default=None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,6 +245,7 @@ class Reply(Choice):
     taps: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # by edge, its chunks
     trace: Trace | None = None
     warnings: tuple[str, ...] = ()
+    transcripts: tuple[Transcript, ...] = ()  # one for each audio part
 
     def _repr_html_(self) -> str:
         parts = [html.aside(f"Heard: {self.transcript}")] if self.transcript is not None else []
@@ -226,7 +266,7 @@ def collect(events: Sequence[Event]) -> Reply:
     done = events[-1]
     assert isinstance(done, Done)
     sound = [event for event in events if isinstance(event, AudioDelta)]
-    heard = [event.text for event in events if isinstance(event, Transcript)]
+    heard = tuple(event for event in events if isinstance(event, Transcript))
     first, *others = done.endings or [Ending(done.finish_reason)]
     endings = [replace(first, finish_reason=done.finish_reason), *others]  # speech may have been cut short
     choices = tuple(_choice(events, number, ending) for number, ending in enumerate(endings))
@@ -242,7 +282,8 @@ def collect(events: Sequence[Event]) -> Reply:
         request_id=done.request_id,
         choices=choices,
         audio=Audio(np.concatenate([event.samples for event in sound]), sound[0].sample_rate) if sound else None,
-        transcript="\n".join(heard) if heard else None,
+        transcript="\n".join(each.text for each in heard) if heard else None,
+        transcripts=heard,
         outputs=join({event.name: event.value} for event in events if isinstance(event, TensorDelta)),
         usage=done.usage,
         timings=done.timings,

@@ -21,6 +21,7 @@ MAX_FILE_BYTES = 2 << 30
 MEDIA_INPUTS = {"audio": "clips", "image": "images", "video": "videos"}  # kind of part -> a stage's input
 
 _Word = Annotated[str, Field(min_length=1, max_length=256)]
+_Granularity = Literal["segment", "word"]
 
 
 class _Strict(BaseModel):
@@ -177,6 +178,7 @@ class Request(_Strict):
     tool_choice: kinds.ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning: bool | None = None
+    timestamps: bool | _Granularity | Annotated[list[_Granularity], Field(max_length=2)] = False  # any gives both
 
     def __init__(self, /, **fields: Any) -> None:
         try:

@@ -23,6 +23,8 @@ THINKER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _SOURCE = frozenset({"model", "revision"})
 _OPTIONAL = Port("list", optional=True)
+_HEARD = {"transcript": Port("text"), "transcripts": Port("list")}
+_HEARD |= {"passages": Port("list"), "transcript_info": Port("dict")}
 _SPEECH = {"latents": Port("float32", (-1, -1)), "marks": _OPTIONAL, "voice": Port("text", optional=True)}
 
 
@@ -46,7 +48,7 @@ def build(config: Config) -> Graph:
             load=partial(_listener, listener, config.limits.max_audio_seconds),
             fetch=partial(hub.fetch_checkpoint, *listener),
             inputs={"clips": Port("list")},
-            outputs={"transcript": Port("text"), "transcripts": Port("list")},
+            outputs=_HEARD,
             sampling=ListenerSampling,
             settings=_SOURCE | {"dtype", "kernels"},
             size=weight_bytes(_whisper_parameters(listener_config), ears.dtype),
@@ -99,7 +101,7 @@ def _whisper_parameters(config: dict[str, int]) -> int:
 
 
 def _listener(source: tuple[str, str | None], max_seconds: float, context: StageContext) -> Stage:
-    from stages.lite.listener import Listener
+    from stages.lite.hearing.listener import Listener
 
     return Listener(context, hub.fetch_checkpoint(*source), max_seconds)
 

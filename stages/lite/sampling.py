@@ -9,6 +9,7 @@ class ListenerSampling(Sampling):
     language: str = Field("", max_length=16)  # by default it is recognised
     prompt: str = Field("", max_length=4096)  # earlier text, or names to spell right
     exact: bool = False  # always encode all of the padding
+    translate: bool = False  # write English, whatever is spoken
 
 
 class SpeechSampling(Sampling):

@@ -73,7 +73,8 @@ def test_refusals(lite_url):
     for change, message in [
         ({"file": b""}, "cannot be decoded"),
         ({"file": wav[:9000]}, "cut off"),
-        ({"response_format": "srt"}, "response_format"),
+        ({"response_format": "diarized_json"}, "response_format"),
+        ({"response_format": "srt", "stream": True}, "stream"),
         ({"language": "xx"}, "no language"),
         ({"timestamp_granularities": ["word"]}, "timestamp_granularities"),
     ]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
-from omni.graph.ports import TEXT_INFO
+from omni.graph.ports import TEXT_INFO, TRANSCRIPT_INFO
 from omni.graph.route import FRONT
 from omni.media.playback import Player
 from omni.runtime.front.mailbox import Mailbox
@@ -30,6 +30,7 @@ from omni.types.events import (
     Event,
     Logprob,
     ReasoningDelta,
+    Segment,
     Tap,
     TensorDelta,
     TextDelta,
@@ -37,6 +38,7 @@ from omni.types.events import (
     ToolCall,
     Transcript,
     Usage,
+    Word,
 )
 from omni.types.trace import MAX_SPANS, Span, Trace
 
@@ -130,6 +132,10 @@ class RoutedRequest(ActiveRequest):
                 text = values.pop("text", "")
                 if not self._repeated((TEXT_INFO, info["choice"]), 1):
                     self.mailbox.put(self._said(text, info), len(text) + payload.size(info) + EVENT_BYTES)
+            if (times := values.pop(TRANSCRIPT_INFO, None)) is not None:
+                text = values.pop("transcript", "")
+                if not self._repeated(("transcript",), 1):
+                    self.mailbox.put(self._heard(text, times), len(text) + payload.size(times) + EVENT_BYTES)
             for port, value in values.items():
                 if event := self._event(self.job.route.outputs[message.source, port], payload.unpack(value)):
                     self.mailbox.put(event, payload.size(value) + EVENT_BYTES)
@@ -162,6 +168,13 @@ class RoutedRequest(ActiveRequest):
         scores = ([Logprob(*each) for each in score] for score in info["logprobs"])
         logprobs = tuple(replace(chosen, top=tuple(top)) for chosen, *top in scores)
         return TextDelta(*self._head("text"), text, tuple(info["tokens"]), logprobs, info["choice"])
+
+    def _heard(self, text: str, times: dict[str, Any]) -> Transcript:
+        segments = tuple(
+            Segment(**each | {"words": tuple(Word(**word) for word in each["words"]), "tokens": tuple(each["tokens"])})
+            for each in times["segments"]
+        )
+        return Transcript(*self._head("transcript"), text, segments, times["duration"])
 
     def _repeated(self, output: Hashable, length: int) -> int:
         """How much of this piece, from its start, the caller has had."""

@@ -3,13 +3,14 @@
 import contextlib
 import json
 import secrets
+from dataclasses import replace
 from typing import Any
 
 from omni.config import Config
 from omni.errors import InvalidRequest, quote
 from omni.graph.functions import check_plain_text
 from omni.graph.graph import Graph
-from omni.graph.ports import TEXT_INFO
+from omni.graph.ports import TEXT_INFO, TRANSCRIPT_INFO
 from omni.graph.route import FRONT, Route
 from omni.graph.settings import effective, for_speech, merge_sampling, own_sampling, plain_sampling, resolve_voice
 from omni.runtime.messages import Job
@@ -22,6 +23,8 @@ from omni.types.sampling import TextSampling
 def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, list[Payload]]:
     """The job, with no replicas chosen yet, and its packed inputs, chunk by chunk."""
     route, chunks = _alone(request, graph) if request.stage or request.chunks else _through(request, graph, config)
+    if request.timestamps:
+        route = _timed(route, graph, config)
     for name in effective(plain_sampling(request)) if route.thinker not in route.stages else ():
         raise InvalidRequest(f"{name} is meant for a thinker, and this request uses none; leave it out", name)
     if payload.size(chunks) > (most := config.limits.max_input_mb) * 2**20:
@@ -80,6 +83,18 @@ def _through(request: Request, graph: Graph, config: Config) -> tuple[Route, lis
         wanted = [*wanted, "transcript"]  # it is made anyway
     route = graph.route(inputs, wanted)
     return route, [_checked_inputs(inputs, graph, route)]
+
+
+def _timed(route: Route, graph: Graph, config: Config) -> Route:
+    """With the times beside the transcript. A request that brings no sound has neither."""
+    makers = [name for name, spec in graph.stages.items() if "transcript" in spec.outputs]
+    if not makers or TRANSCRIPT_INFO not in graph[makers[-1]].outputs:
+        problem = f"{config.served_name} does not tell when words were said; leave out timestamps, or use lite"
+        raise InvalidRequest(problem, "timestamps", "unsupported_parameter")
+    if route.outputs.get((makers[-1], "transcript")) != "transcript":
+        return route
+    edge = makers[-1], FRONT
+    return replace(route, edges=route.edges | {edge: route.edges[edge] | {TRANSCRIPT_INFO}})
 
 
 def draw_seed(request: Request) -> int:

@@ -31,13 +31,14 @@ def video_file(frames, fps, sound=None, container="matroska", codec="ffv1"):
 
 
 def audio_file(samples, own_rate, container, codec, rate, channels="mono", live=False, cover=False):
-    """`channels` is mono, stereo, or right for stereo with a silent left. A `live` file is written without seeking."""
+    """`channels` is mono, stereo, inverted, or right for a silent left. A `live` file is written without seeking."""
 
     class Pipe:
         write = (file := io.BytesIO()).write
 
     samples = soxr.resample(samples, own_rate, rate)
-    planes = {"mono": [samples], "stereo": [samples] * 2, "right": [0 * samples, samples]}[channels]
+    planes = {"mono": [samples], "stereo": [samples] * 2, "right": [0 * samples, samples]}
+    planes = (planes | {"inverted": [samples, -samples]})[channels]
     layout = "mono" if channels == "mono" else "stereo"
     with av.open(Pipe() if live else Pipe.file, "w", container) as output:
         stream = output.add_stream(codec, rate, layout=layout, options={"strict": "-2"})

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import omni
 from omni.media.decode import decode_audio
 from omni.media.encode import FILE_FORMATS, Resampler, encode, pcm16
+from tests.omni.media.files import audio_file
 
 
 def tone(rate, seconds=1):
@@ -74,3 +75,9 @@ def test_a_playlist_cannot_open_another_file(tmp_path, monkeypatch):
     omni.Audio(tone(8000), 8000).save("other.wav")
     with pytest.raises(omni.InvalidRequest, match="cannot be decoded"):
         decode_audio(b"ffconcat version 1.0\nfile other.wav\n", 16_000, 9)
+
+
+@pytest.mark.parametrize(("channels", "gain"), [("inverted", 1), ("stereo", 1), ("right", 0.5)])
+def test_channels_are_averaged_unless_they_cancel(channels, gain):
+    file = audio_file(tone(16_000), 16_000, "wav", "pcm_f32le", 16_000, channels)
+    np.testing.assert_allclose(decode_audio(file, 16_000, 9), gain * tone(16_000), atol=1e-6)

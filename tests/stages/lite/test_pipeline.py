@@ -62,7 +62,7 @@ def test_a_short_clip_is_heard_again_in_full_only_when_in_doubt(lite, question, 
         lite.generate(spoken(question), modalities=["transcript"], sampling={"listener": {"exact": True}}).transcript
     ]
     for lead in (1e-6, 99):
-        monkeypatch.setattr("stages.lite.listener._CLEAR", lead)
+        monkeypatch.setattr("stages.lite.hearing.listener._CLEAR", lead)
         heard.append(hear(lite, question))
     assert heard == ["What is the capital of France?"] * 3 and thinned == [False, True, True, False]
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -26,8 +27,37 @@ _ACTIVATIONS: dict[str, Function] = {
 }
 
 
+@dataclass
+class Hearing:
+    """One encoded sound, and the transcript so far."""
+
+    model: "Whisper"
+    heard: Tensor  # [frames, width]
+    bias: Tensor | None  # [1, frames]
+    cache: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    attention: Tensor = field(init=False)  # [alignment heads, frames], behind the latest logits
+
+    def __call__(self, tokens: Sequence[int]) -> Tensor:
+        """Append tokens to the transcript, and give the next logits."""
+        before = self.cache[0][0].shape[2] if self.cache else 0
+        mask = torch.ones(len(tokens), before + len(tokens), dtype=torch.bool, device=self.heard.device).tril_(before)
+        places = range(before, before + len(tokens))
+        logits, self.attention = self.model.decode(self.heard, self.bias, self.cache, tokens, places, mask, 1)
+        return logits[0]
+
+    def openings(self, token: int, spans: Sequence[tuple[int, int]]) -> Tensor:
+        """[spans, vocabulary]: the logits after a first token that attends only to that span of frames."""
+        bias = self.heard.new_full((len(spans), len(self.heard)), -torch.inf)
+        for row, (start, stop) in zip(bias, spans, strict=True):
+            row[start:stop] = 0
+        count, alone = len(spans), torch.eye(len(spans), dtype=torch.bool, device=bias.device)
+        return self.model.decode(self.heard, bias, [], [token] * count, [0] * count, alone, count)[0]
+
+
 class Whisper:
-    def __init__(self, config: Any, weights: Weights, kernels: Kernels) -> None:
+    def __init__(self, config: Any, weights: Weights, kernels: Kernels, aligned: Sequence[Sequence[int]]) -> None:
+        """`aligned` has (layer, head) for each head of cross-attention that follows the words through the sound."""
+
         def take(name: str) -> Tensor:
             return weights.take(f"model.{name}", kernels.dtype)
 
@@ -45,6 +75,7 @@ class Whisper:
             _DecoderLayer(weights, kernels, f"model.decoder.layers.{i}.", config.decoder_attention_heads, activation)
             for i in range(config.decoder_layers)
         ]
+        self._aligned = [[head for layer, head in aligned if layer == i] for i in range(config.decoder_layers)]
         self._encoder_norm = _norm(weights, kernels, "model.encoder.layer_norm")
         self._decoder_norm = _norm(weights, kernels, "model.decoder.layer_norm")
         table = weights.take("model.decoder.embed_tokens.weight")
@@ -53,8 +84,8 @@ class Whisper:
         exact = all(torch.equal(rows.half().to(table.dtype), rows) for rows in table.split(1024))
         self._table = table.half() if exact else table
 
-    def hear(self, mel: Tensor, sound: int | None = None) -> Callable[[Sequence[int]], Tensor]:
-        """mel [bins, 3000]. Returns a function that appends tokens to the transcript and gives the next logits.
+    def hear(self, mel: Tensor, sound: int | None = None) -> Hearing:
+        """Encode mel [bins, 3000].
 
         Told how many of the 1,500 frames hold `sound`, it thins out the padding: one frame stands for several, with
         their weight in attention. That moves the logits a quarter as far as cutting the padding off does.
@@ -76,23 +107,26 @@ class Whisper:
         for layer in self._encoder:
             query, key, value = layer.project(x)
             x = layer.feed(layer.attend(x, query, key, value, bias))
-        return partial(self._decode, self._encoder_norm(x), bias, [])
+        return Hearing(self, self._encoder_norm(x), bias)
 
-    def _decode(
-        self, heard: Tensor, bias: Tensor | None, cache: list[tuple[Tensor, Tensor]], tokens: Sequence[int]
-    ) -> Tensor:
+    def decode(
+        self, heard: Tensor, bias: Tensor | None, cache: list[tuple[Tensor, Tensor]], tokens: Sequence[int],
+        places: Sequence[int], mask: Tensor, last: int,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        """The logits of the `last` rows, and the very last row's attention in the aligned heads. Extends `cache`."""
         self._kernels.use_threads(self._threads)
-        past, before = list(cache), cache[0][0].shape[2] if cache else 0
-        x = self._table[list(tokens)].to(heard.dtype) + self._places[before : before + len(tokens)]
-        mask = torch.ones(len(tokens), before + len(tokens), dtype=torch.bool, device=x.device).tril_(before)
+        past, looks = list(cache), []
+        x = self._table[list(tokens)].to(heard.dtype) + self._places[list(places)]
         cache.clear()
         for i, layer in enumerate(self._decoder):
             query, key, value = layer.project(x)
             if past:
                 key, value = torch.cat([past[i][0], key], 2), torch.cat([past[i][1], value], 2)
             cache.append((key, value))
-            x = layer.feed(layer.listen(layer.attend(x, query, key, value, mask), heard, bias))
-        return self._head(self._decoder_norm(x[-1:]))[0].float()
+            x, attention = layer.listen(layer.attend(x, query, key, value, mask), heard, bias)
+            looks += [attention[head, -1] for head in self._aligned[i]]
+            x = layer.feed(x)
+        return self._head(self._decoder_norm(x[-last:])).float(), torch.stack(looks)
 
 
 class _Layer:
@@ -131,12 +165,13 @@ class _DecoderLayer(_Layer):
         )
         self._value_bias = weights.take(f"{prefix}.v_proj.bias", kernels.dtype)
 
-    def listen(self, x: Tensor, heard: Tensor, bias: Tensor | None) -> Tensor:
+    def listen(self, x: Tensor, heard: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         """Attend to the sound. Its projections are applied to the few queries and results, not to its 1,500 frames."""
         query = self._cross_query(self._cross_norm(x)).view(len(x), self._heads, -1).transpose(0, 1)
         scores = (query * query.shape[2] ** -0.5) @ self._keys @ heard.T  # [heads, rows, frames]
-        out = (scores if bias is None else scores + bias).softmax(-1) @ heard @ self._values.mT
-        return self._cross_out(out.transpose(0, 1).flatten(1) + self._value_bias).add_(x)
+        attention = (scores if bias is None else scores + bias).softmax(-1)
+        out = attention @ heard @ self._values.mT
+        return self._cross_out(out.transpose(0, 1).flatten(1) + self._value_bias).add_(x), attention
 
 
 def _norm(weights: Weights, kernels: Kernels, name: str) -> Function:

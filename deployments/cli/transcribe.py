@@ -1,0 +1,101 @@
+"""Recordings to text or subtitles, one after the other."""
+
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
+
+import omni
+from deployments import transcripts, voice
+from deployments.cli.options import note
+from omni.errors import printable
+from omni.types.events import collect
+
+# For a pipeline of the command's own, which has no other users to protect. Four hours of sound take 0.9 GB.
+LIMITS = {"max_audio_seconds": 4 * 3600, "max_input_mb": 2048, "request_timeout": 86_400}
+_OF_THE_COMMAND = ("timestamps", "language", "translate")  # what would be wrong with every file
+
+
+@dataclass(frozen=True)
+class Options:
+    format: str
+    language: str | None
+    prompt: str | None
+    translate: bool
+
+
+def targets(files: Sequence[Path], folder: Path, format: str) -> dict[Path, Path]:
+    """The file in `folder` for each recording."""
+    found = {file: folder / f"{file.stem}.{'txt' if format == 'text' else format}" for file in files}
+    taken = {file.resolve(): file for file in files}
+    for file, target in found.items():
+        if other := taken.get(target.resolve()):
+            raise omni.ConfigError(f"the result of {file} would overwrite {other} or its result; rename one of them")
+        taken[target.resolve()] = file
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise omni.ConfigError(f"cannot make the folder {folder}: {error.strerror}") from None
+    return found
+
+
+def transcribe_all(client: omni.Client, files: Sequence[Path], outputs: dict[Path, Path], options: Options) -> int:
+    """Returns how many failed. What has no place in `outputs` is printed."""
+    failed = 0
+    for file in files:
+        try:
+            reply = _hear(client, file, options)
+            result = _written(reply, file, options)
+            if file in outputs:
+                outputs[file].write_text(result, "utf-8", "replace")
+        except (omni.OmniError, OSError) as error:
+            if getattr(error, "param", None) in _OF_THE_COMMAND:
+                raise
+            note(f"error: {file}: {error}")
+            failed += 1
+            continue
+        cut = ["a token limit cut the text short"] * (reply.finish_reason == "length")
+        for warning in [*reply.warnings, *cut, *["no speech was heard"] * (not voice.words(reply))]:
+            note(f"warning: {file}: {warning}")
+        if file in outputs:
+            note(f"Wrote {outputs[file]}.")
+        else:
+            heading = f"==> {file} <==\n" if len(files) > 1 and options.format != "json" else ""
+            print(printable(heading + result), end="", file=sys.stdout, flush=True)
+    return failed
+
+
+def _hear(client: omni.Client, file: Path, options: Options) -> omni.Reply:
+    request = voice.transcription_request(client, file, options.language, options.prompt, options.translate)
+    timed = options.format in ("srt", "vtt") or (options.format == "json" and voice.has_listener(client))
+    console, events = Console(stderr=True), []
+    columns = BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    with (
+        Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress,
+        transcripts.follow(client, request, timestamps=timed) as stream,
+    ):
+        bar, told = progress.add_task("", total=None), 0
+        for event in stream:
+            if not isinstance(event, omni.TensorDelta):
+                events.append(event)
+                continue
+            heard, duration = event.value[-1]["heard"], event.value[-1]["duration"]
+            progress.update(bar, completed=heard, total=duration)
+            if not console.is_terminal and heard // 60 > told:  # a log gets a line for each minute of sound
+                told = heard // 60
+                note(f"{file}: {heard / duration:.0%}")
+    return collect(events)
+
+
+def _written(reply: omni.Reply, file: Path, options: Options) -> str:
+    if options.format == "text":
+        return voice.words(reply) + "\n"
+    if options.format == "json":
+        body = {"file": str(file), "text": voice.words(reply)}
+        times = transcripts.verbose(reply.transcripts[0], options.translate, True) if reply.transcripts else {}
+        return json.dumps(body | times) + "\n"
+    return (transcripts.srt if options.format == "srt" else transcripts.vtt)(reply.transcripts[0].segments)

@@ -1,0 +1,136 @@
+"""/audio/transcriptions and /audio/translations."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request
+from fastapi.responses import JSONResponse, PlainTextResponse, Response
+from pydantic import Field
+from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+
+import omni
+from deployments import transcripts, voice
+from deployments.http import errors
+from deployments.http.bodies import Strict, read_body, validated
+from deployments.http.ids import named
+from deployments.http.responses import EventResponse, sse
+
+
+class _Form(Strict):
+    model: str | None = None
+    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    language: str | None = Field(None, pattern=r"^[A-Za-z-]{0,16}$")
+    prompt: str | None = Field(None, max_length=4096)
+    temperature: float = Field(0, ge=0, le=0)
+    stream: bool = False
+    timestamp_granularities: list[Literal["segment", "word"]] = []
+
+    @property
+    def timed(self) -> bool:
+        return self.response_format not in ("json", "text")
+
+    def check(self) -> None:
+        if self.timestamp_granularities and self.response_format != "verbose_json":
+            problem = "timestamp_granularities needs the response_format verbose_json; set that, or leave it out"
+            raise omni.InvalidRequest(problem, "timestamp_granularities")
+        if self.stream and self.timed:
+            raise omni.InvalidRequest(f"stream gives text alone; leave it out to get {self.response_format}", "stream")
+
+
+def routes(pipeline: omni.Pipeline) -> APIRouter:
+    router = APIRouter(prefix="/audio")
+
+    @router.post("/transcriptions")
+    async def transcriptions(http: Request) -> Response:
+        return await _respond(pipeline, http, translate=False)
+
+    @router.post("/translations")
+    async def translations(http: Request) -> Response:
+        return await _respond(pipeline, http, translate=True)
+
+    return router
+
+
+async def _respond(pipeline: omni.Pipeline, http: Request, translate: bool) -> Response:
+    file, fields = await _read_form(http, await read_body(http, pipeline.config.limits.max_input_mb))
+    form = validated(_Form, fields)
+    form.check()
+    voice.check_model(pipeline, form.model)
+    request = named(voice.transcription_request(pipeline, file, form.language, form.prompt, translate), http)
+    if form.stream:
+        events = await transcripts.follow(pipeline, request).__aenter__()
+        return EventResponse(events, _text_events(events))
+    try:
+        reply = await pipeline.agenerate(request, timestamps=form.timed)
+    except omni.InvalidRequest as error:
+        if error.param != "timestamps":
+            raise
+        asked = f"response_format {form.response_format}"
+        asked += " with timestamp_granularities" * bool(form.timestamp_granularities)
+        problem = f"{asked} needs timestamps, and {pipeline.config.served_name} has none; ask for json or text"
+        raise omni.InvalidRequest(problem, "response_format", error.code) from None
+    return await asyncio.to_thread(_whole, reply, form, translate)
+
+
+def _whole(reply: omni.Reply, form: _Form, translate: bool) -> Response:
+    headers = {"X-Finish-Reason": reply.finish_reason}
+    if form.response_format == "json":
+        return JSONResponse({"text": voice.words(reply)} | _warnings(reply), headers=headers)
+    if form.response_format == "verbose_json":
+        body = transcripts.verbose(reply.transcripts[0], translate, "word" in form.timestamp_granularities)
+        return JSONResponse(body | _warnings(reply), headers=headers)
+    headers |= {"X-Omni-Warnings": json.dumps(reply.warnings)} if reply.warnings else {}
+    if form.response_format == "text":
+        return PlainTextResponse(voice.words(reply) + "\n", headers=headers)
+    if form.response_format == "srt":
+        return PlainTextResponse(transcripts.srt(reply.transcripts[0].segments), headers=headers)
+    return Response(transcripts.vtt(reply.transcripts[0].segments), headers=headers, media_type="text/vtt")
+
+
+def _warnings(reply: omni.Reply | omni.Done) -> dict[str, Any]:
+    return {"warnings": list(reply.warnings)} if reply.warnings else {}
+
+
+async def _text_events(events: omni.Stream) -> AsyncIterator[str]:
+    sent, held = "", ""  # space at the end waits for a word, so that the deltas add up to the plain route's text
+    try:
+        async for event in events:
+            if isinstance(event, omni.TensorDelta):
+                held += "".join(f"{passage['text']} " for passage in event.value if passage["text"])
+            elif isinstance(event, omni.TextDelta):
+                held += event.text
+            elif isinstance(event, omni.Transcript) and not sent:  # from a listener with no passages
+                held = event.text
+            elif isinstance(event, omni.Done):
+                yield sse({"type": "transcript.text.done", "text": sent} | _warnings(event))
+            if delta := held.rstrip() if sent else held.strip():
+                sent, held = sent + delta, held[len(held.rstrip()) :]
+                yield sse({"type": "transcript.text.delta", "delta": delta})
+    except omni.OmniError as error:
+        yield sse({"type": "error"} | errors.describe(error)[1])
+
+
+async def _read_form(http: Request, body: bytearray) -> tuple[bytes, dict[str, Any]]:
+    async def pieces() -> AsyncGenerator[bytes]:
+        for start in range(0, len(body), 1 << 20):
+            yield bytes(body[start : start + (1 << 20)])
+            await asyncio.sleep(0)
+
+    if not http.headers.get("content-type", "").startswith("multipart/form-data"):
+        raise omni.InvalidRequest("send the recording as multipart/form-data, in the field `file`", "file")
+    parser = MultiPartParser(http.headers, pieces(), max_files=1, max_fields=32)
+    parser.spool_max_size = len(body) + 1  # a user's recording is never written to disk
+    try:
+        form = await parser.parse()
+    except (MultiPartException, ValueError) as error:
+        raise omni.InvalidRequest(f"the form cannot be read: {error}") from None
+    fields: dict[str, Any] = dict(form)
+    for name in fields.keys() & {"timestamp_granularities", "timestamp_granularities[]"}:
+        del fields[name]
+        fields["timestamp_granularities"] = form.getlist(name)
+    if not isinstance(file := fields.pop("file", None), UploadFile):
+        raise omni.InvalidRequest("the form has no file; send the recording in the field `file`", "file")
+    return await file.read(), fields

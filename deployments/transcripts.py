@@ -1,0 +1,66 @@
+"""Following a transcription, and writing its result as subtitles or as OpenAI's verbose JSON."""
+
+import html
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import omni
+
+_SRT_MARKUP = re.compile(r"<(?=[a-zA-Z/])|\{(?=\\)|--(?=>)")
+
+
+def follow(client: omni.Client, request: omni.Request, **fields: Any) -> omni.Stream:
+    """Its events, with a listener's `passages` if it has those."""
+    if request.modalities == ["transcript"] and "passages" in client.signature().offered:
+        fields["modalities"] = ["transcript", "passages"]
+    return client.stream(request, live=False, **fields)
+
+
+def srt(segments: Sequence[omni.Segment]) -> str:
+    """SubRip has no escapes, so an invisible word joiner breaks up what a player would take for markup."""
+    return "".join(
+        f"{number}\n{_span(each, ',')}\n" + _SRT_MARKUP.sub("\\g<0>\u2060", _one_line(each)) + "\n\n"
+        for number, each in enumerate(segments, 1)
+    )
+
+
+def vtt(segments: Sequence[omni.Segment]) -> str:
+    cues = (f"{_span(each, '.')}\n{html.escape(_one_line(each), quote=False)}\n\n" for each in segments)
+    return "WEBVTT\n\n" + "".join(cues)
+
+
+def verbose(transcript: omni.Transcript, translated: bool, with_words: bool) -> dict[str, Any]:
+    """As in OpenAI's, a segment's text starts with the space that parts it from the one before."""
+    from transformers.models.whisper.tokenization_whisper import LANGUAGES
+
+    language = "en" if translated else transcript.language or ""
+    plain = ("start", "end", "tokens", "avg_logprob", "compression_ratio", "no_speech_prob", "language")
+    segments = [
+        {"id": number, "seek": 0, "text": f" {each.text}", "temperature": 0.0}
+        | {name: getattr(each, name) for name in plain}
+        for number, each in enumerate(transcript.segments)
+    ]
+    words = [
+        {"word": each.text, "start": each.start, "end": each.end, "probability": each.probability}
+        for each in transcript.words
+    ]
+    return {
+        "task": "translate" if translated else "transcribe",
+        "language": LANGUAGES.get(language, language),
+        "duration": transcript.duration,
+        "text": transcript.text,
+        "segments": segments,
+    } | ({"words": words} if with_words else {})
+
+
+def _one_line(segment: omni.Segment) -> str:
+    return " ".join(segment.text.split())  # an empty line would end the cue
+
+
+def _span(segment: omni.Segment, point: str) -> str:
+    def clock(seconds: float) -> str:
+        ms = round(seconds * 1000)
+        return f"{ms // 3_600_000:02}:{ms // 60_000 % 60:02}:{ms // 1000 % 60:02}{point}{ms % 1000:03}"
+
+    return f"{clock(segment.start)} --> {clock(segment.end)}"
