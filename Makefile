@@ -37,6 +37,7 @@ bench: .venv/.lite,dev $(LLAMA)/.built
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.hearing
+	$(BIN)/python -m benchmarks.speaking words first growth book
 	$(BIN)/python -m benchmarks.routes
 	$(BIN)/python -m benchmarks.scheduling
 	$(BIN)/python -m benchmarks.qwen

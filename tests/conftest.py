@@ -31,6 +31,7 @@ _NO_CLUSTER = (
     "tests/omni/runtime/test_internals",
     "tests/omni/runtime/test_queueing",
     "tests/stages/lite/test_phrases",
+    "tests/stages/lite/test_spoken",
     "tests/stages/lite/test_vocoder",
     "tests/test_notebooks",
     "tests/test_docs.py::test_the_demo",

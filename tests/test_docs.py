@@ -56,6 +56,7 @@ def test_the_demo_runs(tmp_path):
         ("docs/stages.md", 0, "{'total': 12.0}"),
         ("docs/stages.md", 1, "[-2.  1.]"),
         ("docs/generation.md", 0, "StepStats(stage='thinker'"),
+        ("docs/speaking.md", 0, "Han script was not spoken"),
         ("docs/controllers.md", 0, "Paris"),
         ("docs/controllers.md", 1, "The capital of France is a secret."),
     ],

@@ -14,6 +14,7 @@ _ABBREVIATION = regex.compile(
     r"|\p{Lu}|(?:\p{L}\.)+\p{L}"  # an initial; e.g, U.S, a.m
     r")$"
 )
+_NUMBERED = regex.compile(r"(?i)(?:^|[\s(])(?:no|pp?|jan|feb|mar|apr|jun|jul|aug|sept?|oct|nov|dec)\Z")
 _LIST_NUMBER = regex.compile(r"(?:^|\n)[\s>#*_]*\d{1,3}$")
 # A mark with its closing quotes or emphasis, then the start of the next word: only that shows it is no decimal point.
 _BREAK = regex.compile(
@@ -50,5 +51,5 @@ def _ends_sentence(before: str, mark: str, following: str) -> bool:
         return False
     if mark != ".":
         return True
-    numbered = following.isdigit() and before.lower().endswith((" no", " pp", " p"))
+    numbered = following.isdigit() and bool(_NUMBERED.search(before[-5:]))
     return not (numbered or _ABBREVIATION.search(before) or _LIST_NUMBER.search(before))

@@ -23,13 +23,22 @@ THINKER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _SOURCE = frozenset({"model", "revision"})
 _OPTIONAL = Port("list", optional=True)
-_HEARD = {"transcript": Port("text"), "transcripts": Port("list")}
-_HEARD |= {"passages": Port("list"), "transcript_info": Port("dict")}
-_SPEECH = {"latents": Port("float32", (-1, -1)), "marks": _OPTIONAL, "voice": Port("text", optional=True)}
+_HEARD = {
+    "transcript": Port("text"),
+    "transcripts": Port("list"),
+    "passages": Port("list"),
+    "transcript_info": Port("dict"),
+}
+_SPEECH = {
+    "latents": Port("float32", (-1, -1)),
+    "marks": _OPTIONAL,
+    "pause": Port("float32", (1,), optional=True),
+    "voice": Port("text", optional=True),
+}
 
 
 def build(config: Config) -> Graph:
-    for module in ("onnx", "onnxruntime", "piper"):
+    for module in ("onnx", "onnxruntime", "piper", "unicode_rbnf"):
         if importlib.util.find_spec(module) is None:
             raise ConfigError(f"the lite pipeline needs {module}; install ray-omni with the extra [lite]")
     ears, mind = config.stage("listener"), config.stage("thinker")

@@ -19,6 +19,7 @@ from piper import PiperConfig, PiperVoice
 from omni import ConfigError, StageContext
 from omni.engine import load_compiled
 from stages.lite.planar import make_planar
+from stages.lite.voices import language_of
 
 if TYPE_CHECKING:
     from omni.engine import Convolutions
@@ -35,6 +36,7 @@ class TalkerHalf:
         self._session = _session(half, context)
         self._speaker = _speaker(model, settings)
         self._voice = PiperVoice(self._session, PiperConfig.from_dict(settings))
+        self.language = language_of(settings)
 
     def phonemes(self, text: str) -> list[list[str]]:
         """One list for each sentence."""

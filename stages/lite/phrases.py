@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import regex
 
 from omni.media import sentence_breaks
+from stages.lite.spoken import forms
 
 FIRST_LIMIT = 64  # characters before speech starts even without a clause
 FIRST_JOINT = 15  # characters before speech may start at a joint
@@ -12,6 +13,7 @@ MIN_LIMIT, MAX_LIMIT = 32, 280
 # Also under load, text is written several times faster than it is spoken. A phrase at most this many times as long as
 # all before it is ready before they have been played.
 GROWTH = 2
+STRETCH = 16  # characters by which a limit gives way, when it falls in a written form with no cut before it
 CLAUSES_UNTIL = 48  # characters; after them whole sentences are spoken, which sounds better
 
 # Before these words a speaker may draw breath, but not within "two hundred and five" or "ten to twenty".
@@ -21,6 +23,7 @@ _JOINT = regex.compile(
 )
 _LAST_SPACE = regex.compile(r"(?r)(?<!\b(?i:an?|the|of|in|on|at|to|for|with|by|from|and|or|your|its|our)) ")
 _OPEN_ADDRESS = regex.compile(r"\]\([^)\s]*\Z")
+_OPEN_LINK = regex.compile(r"(?:://|\bwww\.)\S*+\Z")
 _WORD = regex.compile(r"[\p{L}\p{N}]")
 
 
@@ -30,70 +33,115 @@ class Phrase:
     text: str
     starts_line: bool
     in_address: bool  # whether it begins inside a link's address
+    in_link: bool = False  # or inside a bare link, too long for one phrase
 
 
 class Phraser:
     """A cut depends only on the text up to the word after it, and never on how the text arrived."""
 
     def __init__(self) -> None:
-        self._text = ""  # not yet cut
+        self._text = ""
+        self._cut = 0  # in `_text`, which is not copied for each phrase since it may be a book
         self._start = 0
         self._spoken = 0  # characters in phrases with words
         self._starts_line = True
         self._in_address = False
+        self._in_link = False
 
     def push(self, text: str) -> None:
-        self._text += text
+        self._text, self._cut = self._text[self._cut :] + text, 0
 
     def pop(self, ended: bool) -> Phrase | None:
         """The next phrase, if the text so far decides it."""
         limit = min(max(GROWTH * self._spoken, MIN_LIMIT), MAX_LIMIT) if self._spoken else FIRST_LIMIT
-        cut = self._find_cut(self._text[: limit + 1], limit) or (len(self._text) if ended else 0)
-        if not cut:
+        text = self._text[self._cut : self._cut + MAX_LIMIT + forms.LOOKAHEAD]
+        while (cut := self._find_cut(text, limit, ended)) is None:
+            limit = min(limit + STRETCH, MAX_LIMIT)
+        if not (cut := cut or (len(text) if ended else 0)):
             return None
-        phrase = Phrase(self._start, self._text[:cut], self._starts_line, self._in_address)
-        self._text, self._start = self._text[cut:], self._start + cut
+        phrase = Phrase(self._start, text[:cut], self._starts_line, self._in_address, self._in_link)
+        self._cut, self._start = self._cut + cut, self._start + cut
+        self._in_link = bool(_OPEN_LINK.search("://" * self._in_link + phrase.text))
         self._starts_line = phrase.text.endswith("\n") or (self._starts_line and phrase.text.isspace())
         self._in_address = bool(_OPEN_ADDRESS.search("](" * self._in_address + phrase.text))
         self._spoken += len(speakable(phrase))
         return phrase
 
-    def _find_cut(self, text: str, limit: int) -> int:
+    def _find_cut(self, ahead: str, limit: int, ended: bool) -> int | None:
+        """0 if more text must come, and None if every cut within `limit` would split a written form."""
+        text = ahead[: limit + 1]
         clause, joints = 0, [found.end() for found in _JOINT.finditer(text, FIRST_JOINT)]
         early = joints[0] if joints and not self._spoken else None
         for found in sentence_breaks(text):
             if early and found.start >= early:
                 break
+            if forms.splits_at_mark(text, found.end):
+                continue
             if found.ends_sentence or (self._spoken < CLAUSES_UNTIL and _WORD.search(text, 0, found.start)):
                 return found.end
             clause = found.end
         if early or len(text) <= limit:
             return early or 0
-        space = _LAST_SPACE.search(text, 0, limit)
-        return clause or max(joints, default=0) or (space.end() if space else text.rfind(" ", 0, limit) + 1) or limit
+        return clause or max(joints, default=0) or _last_cut(ahead, limit, ended)
+
+
+def _last_cut(text: str, limit: int, ended: bool) -> int | None:
+    good = [space.end() for space in _LAST_SPACE.finditer(text, 0, limit)]
+    spaces = good + [at for at in range(limit, 0, -1) if text[at - 1] == " "]
+    for at in (at for at in spaces if at > limit // 4 or limit == MAX_LIMIT):  # a lone word is no phrase
+        if (splits := forms.splits_at_space(text, at, ended)) is None:
+            return 0
+        if not splits:
+            return at
+    if not spaces and (at := forms.unspaced_cut(text, limit)):
+        return at
+    return None if limit < MAX_LIMIT else next(iter(spaces), limit)
 
 
 _LINE_MARKS = regex.compile(r"^\s*(?:(?:```|~~~).*|(?:(?:#{1,6}|[-+*•]|\[[ xX]\])\s+|>\s*)+)")
+_MARKUP = regex.compile(r"\]\([^)\s]*\)?|!(?=\[)")  # a link's address; its label is kept
+_TAG = regex.compile(r"</?(?:br|b|i|u|em|strong|p|code|sub|sup)\s*/?>")
+_POWER = regex.compile(r"(?<=\d)\*\*(?=\d)")
+_PRODUCT = regex.compile(r"(?<=\d)\*(?=\d)|(?<=\w) \* (?=\w)")
+# Emphasis opens before a word and closes after one. Stars in "un*believ*able" or in "f*ck" are no operators either.
+_POWER_OF_NAMES = regex.compile(
+    r"(?<=(?<![\w*])\w{1,12}|\))\*\*(?=(?:\d{1,9}|\p{L})\b(?!\*))|(?<=[\w)]) \*\* (?=[\w(])"
+)
+_PRODUCT_OF_NAMES = regex.compile(
+    r"(?<=[\w)]) \* (?=[\w($-])|(?<=\d|\))\*(?=[\w(])|(?<=\w)\*(?=[\d(])"
+    r"|(?<=(?<![\w*])(?:\w{1,12}\*){0,8}\p{L}{1,2})(?<!\bsh)\*(?=\p{L}\b)|(?<=(?<![\w*])\w{3,24})\*(?=\p{L}{1,24}+(?![\w*]))"
+)
 _SILENT = [
     (regex.compile(pattern), replacement)
     for pattern, replacement in [
-        (r"\]\([^)\s]*\)?|!(?=\[)", ""),  # a link's address; its label is kept
-        (r"</?(?:br|b|i|u|em|strong|p|code|sub|sup)\s*/?>", " "),
-        (r"(?<=\d)\*\*(?=\d)", " to the power of "),
-        (r"(?<=\d)\*(?=\d)|(?<=\w) \* (?=\w)", " times "),
         (
             r"[©®™]|[\p{Extended_Pictographic}\p{Regional_Indicator}\p{Emoji_Modifier}\u200d\ufe0f\u20e3\ufffd]",
             " ",
         ),
         (r"[\U000e0020-\U000e007f]|[*`\[\]\\]|~~", ""),  # brackets too: Piper reads [[...]] as phonemes
-        (r"[_|•\p{Cc}]|(?<!\w)#+(?!\d)|[-=]{3,}", " "),
+        (r"[|•\p{Cc}]|(?<!\w)#+(?!\d)|[-=]{3,}", " "),
     ]
 ]
+_EDGE_UNDERSCORE = regex.compile(r"(?<![^\W_])_|_(?![^\W_])")
+_LINK = regex.compile(r"(?<=://|\bwww\.)\S++")
 
 
-def speakable(phrase: Phrase) -> str:
-    """The phrase without Markdown marks and emoji; empty if no word is left."""
+def speakable(phrase: Phrase, english: bool = True, for_rules: bool = False) -> str:
+    """The phrase without Markdown marks and emoji; empty if no word is left.
+
+    `for_rules` keeps what `normalize` has rules for: operators, and links and mail addresses in one piece.
+    """
     text = _LINE_MARKS.sub("", phrase.text) if phrase.starts_line else "](" * phrase.in_address + phrase.text
+    if for_rules and phrase.in_link and not phrase.in_address:
+        text = regex.sub(r"^\S+", "", text)
+    text = _TAG.sub(" ", _MARKUP.sub("", text))
+    if for_rules:
+        text = _LINK.sub(lambda link: regex.sub(r"[*|#_]|[-=]{3,}", "/", link[0].rstrip("*_|")), text)
+        text = _PRODUCT_OF_NAMES.sub(" × ", _POWER_OF_NAMES.sub("^", _POWER.sub("^", text)))
+        text = _EDGE_UNDERSCORE.sub(" ", text)
+    else:  # espeak names the signs in the voice's language
+        text = _POWER.sub(" to the power of " if english else " ^ ", text)
+        text = _PRODUCT.sub(" times " if english else " × ", text).replace("_", " ")
     for pattern, replacement in _SILENT:
         text = pattern.sub(replacement, text)
     text = regex.sub(r" (?=[.,!?;:](?: |$))", "", " ".join(text.split()))

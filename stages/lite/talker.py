@@ -1,13 +1,15 @@
 """Text to Piper latents, one phrase a step."""
 
-import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from omni import Payload, Stage, StageContext, Task
 from stages.lite.halves import TalkerHalf
-from stages.lite.phrases import Phrase, Phraser, speakable
+from stages.lite.phrases import Phrase, Phraser
+from stages.lite.reader import Reader
 from stages.lite.sampling import SpeechSampling
 from stages.lite.voices import Voice
 
@@ -16,13 +18,15 @@ MAX_PHONEMES = 400  # in one step; a phrase of long numbers has far more phoneme
 
 @dataclass(frozen=True)
 class _Utterance:
+    voice: str
     phonemes: list[str]
     word_ends: list[tuple[float, int]]  # (part of the utterance, offset in the whole text)
+    pause: float  # seconds before it
 
 
 @dataclass
 class _State:
-    voice: TalkerHalf
+    reader: Reader
     settings: SpeechSampling
     phraser: Phraser = field(default_factory=Phraser)
     queue: deque[_Utterance] = field(default_factory=deque)
@@ -33,6 +37,7 @@ class _State:
 class Talker(Stage):
     """Emits an utterance's `latents` [frames, channels] with `marks`: [frame, characters spoken by then] pairs.
 
+    `pause`, the seconds of silence before it, and `voice`, if not the request's, are there only where they apply.
     Requests take turns and are not padded into a batch, which would change their latents.
     """
 
@@ -43,7 +48,9 @@ class Talker(Stage):
             voice.latents(voice.phonemes("Hello there.")[0], seed=0, temperature=1, speed=1)
 
     def open(self, task: Task) -> None:
-        task.state = _State(self.voices[str(task.voice)], SpeechSampling(**task.sampling))
+        settings = SpeechSampling(**task.sampling)
+        languages = {name: voice.language for name, voice in self.voices.items()}
+        task.state = _State(Reader(str(task.voice), languages, settings.normalize), settings)
 
     def receive(self, task: Task, payload: Payload) -> None:
         task.state.phraser.push(payload["text"])
@@ -59,35 +66,47 @@ class Talker(Stage):
             phrase = state.phraser.pop(task.input_ended)
             state.has_news = phrase is not None
             if phrase is not None:
-                state.queue.extend(_utterances(phrase, state.voice))
+                state.queue.extend(self._utterances(task, phrase))
             elif task.input_ended:
                 task.finish()
         if state.queue:
             utterance, settings = state.queue.popleft(), state.settings
-            seed = task.seed_at(state.spoken)
-            latents = state.voice.latents(utterance.phonemes, seed, settings.temperature, settings.speed)
-            task.emit(
-                latents=latents,
-                marks=[[round(part * len(latents)), end] for part, end in utterance.word_ends],
-            )
+            seed, voice = task.seed_at(state.spoken), self.voices[utterance.voice]
+            latents = voice.latents(utterance.phonemes, seed, settings.temperature, settings.speed)
+            marks = [[round(part * len(latents)), end] for part, end in utterance.word_ends]
+            extras: dict[str, object] = {"voice": utterance.voice} if utterance.voice != task.voice else {}
+            if utterance.pause:
+                extras["pause"] = np.array([utterance.pause / settings.speed], np.float32)
+            task.emit(latents=latents, marks=marks, **extras)
             state.spoken += 1
 
+    def _utterances(self, task: Task, phrase: Phrase) -> Iterator[_Utterance]:
+        state: _State = task.state
+        reading = state.reader.read(phrase)
+        for warning in reading.warnings:
+            task.warn(warning)
+        parts = [(voice, _phonemes(self.voices[voice], text)) for voice, text in reading.parts]
+        total, done, pause = sum(len(phonemes) for _, phonemes in parts), 0, reading.pause
+        places = [(share * total / reading.word_ends[-1][0], end) for share, end in reading.word_ends]
+        for voice, phonemes in parts:
+            for piece in _pieces(phonemes):
+                inside = [((at - done) / len(piece), end) for at, end in places if done < at <= done + len(piece)]
+                yield _Utterance(voice, piece, inside, pause)
+                done, pause = done + len(piece), 0
 
-def _utterances(phrase: Phrase, voice: TalkerHalf) -> Iterator[_Utterance]:
-    text = speakable(phrase)
-    if not text:
-        return
+
+def _phonemes(voice: TalkerHalf, text: str) -> list[str]:
     phonemes: list[str] = []
     for sentence in voice.phonemes(text):  # espeak's own cuts, as after "Dr.", are undone
         phonemes += [" ", *sentence] if phonemes and phonemes[-1] != " " else sentence
-    # Words are placed in time by their share of the phrase's characters.
-    ends = [word.end() for word in re.finditer(r"\S+(?=\s+\S)", phrase.text)] + [len(phrase.text)]
-    places = [(end * len(phonemes) / len(phrase.text), phrase.start + end) for end in ends]
+    return phonemes
+
+
+def _pieces(phonemes: list[str]) -> Iterator[list[str]]:
     start = 0
     while start < len(phonemes):
         stop = min(start + MAX_PHONEMES, len(phonemes))
         if stop < len(phonemes):
             stop = next((at for at in range(stop, start, -1) if phonemes[at - 1] == " "), stop)
-        inside = [((at - start) / (stop - start), end) for at, end in places if start < at <= stop]
-        yield _Utterance(phonemes[start:stop], inside)
+        yield phonemes[start:stop]
         start = stop

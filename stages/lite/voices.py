@@ -28,6 +28,12 @@ class Voice:
         return dict(json.loads(hub.fetch_file(self.repository, f"{self.file}.json", self.revision).read_bytes()))
 
 
+def language_of(settings: dict[str, Any]) -> str:
+    """A voice's language without its region, such as "en"; empty if its settings name none."""
+    code = settings.get("language", {}).get("code") or settings.get("espeak", {}).get("voice") or ""
+    return re.split("[-_]", code.rpartition("/")[2])[0].lower()
+
+
 def configured(config: Config) -> dict[str, Voice]:
     """The two built-in voices, and every other that `voice` or `voices` names."""
     talker = config.stage("talker")

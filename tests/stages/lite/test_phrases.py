@@ -3,17 +3,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stages.lite.phrases import MAX_LIMIT, Phraser, speakable
+from tests.stages.lite import written
 
 OPENING = "This opening sentence has enough words in it before its end. "
 
 
 def cut(pieces):
-    phraser, phrases = Phraser(), []
-    for piece in [*pieces, None]:
-        phraser.push(piece or "")
-        while phrase := phraser.pop(ended=piece is None):
-            phrases.append(phrase)
-    return phrases
+    return list(written.phrases(pieces))
 
 
 def heard(text):
@@ -93,6 +89,13 @@ fragments = [
     "](",
     ")",
     "x" * 40,
+    "$1,250.50",
+    "July 4",
+    "VIII",
+    "I",
+    "No",
+    "-",
+    "https://",
 ]
 
 

@@ -59,3 +59,15 @@ def test_killing_each_actor(ray_cluster, case):
                 assert_same_reply(collect([*events, *stream]), case[1])
         eventually(lambda: is_idle(pipeline.stats()))
         assert pipeline.stats()["resumes"] == 4
+
+
+@pytest.mark.parametrize(("stage", "step"), [("talker", 3), ("codec", 3), ("codec", 4)])
+def test_pauses_and_warnings_come_once_after_a_death(lite, stage, step):
+    request = omni.Request(inputs={"text": "# Cost\n\n- $49.95\n- 你好\n- 8:05 pm\n\nDone."}, seed=4)
+    expected, before = lite.generate(request), by_name(lite.stats())[stage]["restarts"]
+    for health in lite._router.supervisor.health.values():
+        health.attempts = 0
+    doom(lite, stage, at_step(step))
+    reply = lite.generate(request)
+    assert_same_reply(reply, expected)
+    assert len(reply.warnings) == 1 and by_name(lite.stats())[stage]["restarts"] == before + 1

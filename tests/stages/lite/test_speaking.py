@@ -1,0 +1,73 @@
+"""Written text through the real talker and codec."""
+
+import json
+
+import numpy as np
+import pytest
+import soxr
+
+import omni
+from omni.config import load_config
+from omni.types.events import collect
+from stages.lite import graph, voices
+from tests.support import of_kind
+
+
+def speak(pipeline, text, voice=None, **settings):
+    return list(
+        pipeline.stream(inputs={"text": text}, voice=voice, sampling={"talker": {"temperature": 0, **settings}})
+    )
+
+
+def sound(*request, **settings):
+    return collect(speak(*request, **settings)).audio.samples
+
+
+def test_a_price_sounds_as_its_words_do_and_text_end_counts_what_was_written(lite):
+    events = speak(lite, "Pay $49.95 now.")
+    words = sound(lite, "Pay forty-nine dollars ninety-five cents now.", normalize=False)
+    np.testing.assert_allclose(collect(events).audio.samples, words, atol=1e-4, rtol=0)
+    ends = [event.text_end for event in of_kind(events, omni.AudioDelta)]
+    assert ends == sorted(ends) and ends[:2] == [3, 3] and ends[-1] == len("Pay $49.95 now.")
+    assert len(sound(lite, "Pay $49.95 now.", normalize=False)) != len(words)
+
+
+@pytest.mark.parametrize(("text", "speed", "seconds"), [("Yes.\n\nNo.", 1, 0.6), ("- Yes.\n- No.", 2, 0.15)])
+def test_layout_adds_silence_between_sentences(lite, text, speed, seconds):
+    yes, no = (sound(lite, word, speed=speed) for word in ("Yes.", "No."))
+    expected = np.concatenate([yes, np.zeros(round(seconds * 22_050)), no])
+    np.testing.assert_allclose(sound(lite, text, speed=speed), expected, atol=1e-4, rtol=0)
+
+
+def test_a_script_with_no_voice_is_skipped_with_a_warning(lite):
+    reply = collect(speak(lite, "Yes. 你好。再见。"))
+    np.testing.assert_allclose(reply.audio.samples, sound(lite, "Yes."), atol=1e-4, rtol=0)
+    assert len(reply.warnings) == 1 and "Han script was not spoken" in reply.warnings[0]
+    nothing = collect(speak(lite, "Привет."))
+    assert nothing.audio is None and "Cyrillic" in nothing.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [({"pause": np.array([np.nan], "f")}, "pause must be from 0 to 5"), ({"voice": "nobody"}, "unknown voice")],
+)
+def test_the_codec_refuses_a_bad_pause_or_voice(lite, extra, message):
+    with pytest.raises(omni.InvalidRequest, match=message):
+        lite.generate(inputs={"latents": np.zeros((4, 192), "f"), **extra})
+
+
+@pytest.mark.slow
+def test_a_configured_voice_reads_its_script_at_the_rate_of_the_reply(tmp_path):
+    """John's weights stand in for a Russian voice of another sample rate."""
+    path, settings = voices.configured(omni.Config())["john"].fetch()
+    settings |= {"language": {"code": "ru_RU"}, "espeak": {"voice": "ru"}, "audio": {"sample_rate": 16_000}}
+    (russian := tmp_path / "ru.onnx").symlink_to(path)
+    (tmp_path / "ru.onnx.json").write_text(json.dumps(settings))
+    stages = graph.build(load_config("lite", {"voices.ru": str(russian)})).stages
+    speech = omni.Graph([stages["talker"], stages["codec"]], voices=["ljspeech", str(russian)])
+    with omni.Pipeline(speech, runtime="local") as pipeline:
+        reply = collect(speak(pipeline, "Yes. Это стоит 25 рублей."))
+        theirs = soxr.resample(sound(pipeline, "Это стоит 25 рублей.", str(russian)), 16_000, 22_050)
+        expected = np.concatenate([sound(pipeline, "Yes."), theirs])
+    assert reply.warnings == () and reply.audio.sample_rate == 22_050
+    np.testing.assert_allclose(reply.audio.samples, expected, atol=1e-4, rtol=0)
