@@ -39,6 +39,8 @@ bench: .venv/.lite,dev $(LLAMA)/.built
 	$(BIN)/python -m benchmarks.hearing
 	$(BIN)/python -m benchmarks.speaking words first growth book
 	$(BIN)/python -m benchmarks.routes
+	$(BIN)/python -m benchmarks.turns
+	$(BIN)/python -m benchmarks.turns --timing
 	$(BIN)/python -m benchmarks.scheduling
 	$(BIN)/python -m benchmarks.qwen
 	$(BIN)/python -m benchmarks.qwen_memory

@@ -230,6 +230,19 @@ def test_talking_typing_and_interrupting(visit, recording, lite_url, question):
     keep(page, "playground")
 
 
+def test_turning_the_microphone_off_ends_a_turn_in_mid_sentence(visit, recording, lite_url, lite):
+    said = lite.generate(inputs={"text": "I would like to order, um,"}, voice="john", seed=1).audio
+    omni.Audio(np.pad(said.samples, (11_025, 22_050)), said.sample_rate).save(recording)
+    page = visit(lite_url)
+    button(page, "Talk").click()
+    expect(page.locator(".user")).to_have_text("…")
+    page.wait_for_timeout(1000 * said.duration + 300)
+    expect(page.locator(".assistant")).to_have_count(0)
+    button(page, "Talk").click()
+    expect(page.locator(".user")).to_contain_text("to order")
+    button(page, "Stop").click()
+
+
 def test_the_key_pictures_gapless_speech_and_markup_as_text(visit):
     with served(toys.seeing, **{"server.api_key": KEY}) as url:
         page = visit(url)

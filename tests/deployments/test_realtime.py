@@ -1,6 +1,8 @@
 """/v1/realtime with the stock client, mostly on the real models."""
 
+import asyncio
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import omni
-from deployments.openai.realtime.hearing import Hearing, Started
 from deployments.openai.realtime.response import timeline
-from deployments.openai.realtime.settings import Format, TurnDetection
+from deployments.openai.realtime.settings import Settings
+from deployments.openai.realtime.turns import Turns
 from omni.media.encode import pcm16
 from omni.media.incremental import Encoder, decode_raw
 from omni.types.trace import Span, Trace
@@ -113,7 +115,7 @@ def test_mistakes_get_an_error_and_the_call_goes_on(lite_url):
             ("session.update", {"session": {"audio": {"output": {"voice": "bob"}}}}, "unknown voice"),
             (
                 "session.update",
-                {"session": {"audio": {"input": {"turn_detection": {"type": "semantic_vad"}}}}},
+                {"session": {"audio": {"input": {"turn_detection": {"type": "psychic_vad"}}}}},
                 "server_vad",
             ),
             ("session.update", {"session": {"prompt": {"id": "a"}}}, "session.prompt is not supported"),
@@ -143,9 +145,25 @@ def test_mistakes_get_an_error_and_the_call_goes_on(lite_url):
 
 
 def turns(pieces):
-    hearing = Hearing()
-    found = [event for piece in pieces for event in hearing.append(piece, Format(), TurnDetection())]
-    return [(event.ms, None if isinstance(event, Started) else len(event.samples)) for event in found]
+    found = []
+
+    class Session:
+        settings = Settings(early_start=False)
+
+        async def speech_started(self, ms, interrupts):
+            found.append((ms, None))
+
+        async def speech_stopped(self, ms, turn, responds):
+            found.append((ms, len(turn.samples)))
+
+    async def hear():
+        detector = Turns(Session())
+        for piece in pieces:
+            await detector.hear(b64(piece))
+
+    with ThreadPoolExecutor(1) as thread:  # a browser's tests leave a loop running in this one
+        thread.submit(asyncio.run, hear()).result()
+    return found
 
 
 @settings(max_examples=10)

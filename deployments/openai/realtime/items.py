@@ -159,7 +159,7 @@ def _read_part(item: Item, at: int, part: _Part, format: Format, pipeline: omni.
     elif part.type == "input_audio" and (part.audio or part.transcript is None):
         require(pipeline, "clips", "audio")
         hearing = Hearing()
-        hearing.append(file_bytes({"base64": part.audio or ""}, "the audio"), format, None)
+        hearing.append(file_bytes({"base64": part.audio or ""}, "the audio"), format, False)
         item.media[at] = checked_turn(hearing.take())
     elif part.text is None and part.transcript is None:
         raise omni.InvalidRequest(f"a part of type {part.type} needs its text or transcript", "item.content")
@@ -236,6 +236,18 @@ def newest_input(items: list[Item]) -> list[Item]:
         return not (item.answered or item.role == "assistant" or item.body["type"] == "function_call")
 
     return list(takewhile(is_new, reversed(items)))[::-1]
+
+
+def spoken_turn(id: str, samples: NDArray[np.int16]) -> Item:
+    item = Item.of("message", id, role="user", content=[{"type": "input_audio", "transcript": None}])
+    item.media[0] = samples
+    return item
+
+
+def ends_in_question(items: list[Item]) -> bool:
+    """Whether the assistant spoke last, and asked something."""
+    last = items[-1] if items and items[-1].role == "assistant" else None
+    return bool(last and "".join(part.get("text", "") for part in last.parts()).rstrip().endswith(("?", "？")))
 
 
 def oldest_turns(items: list[Item], kept: float) -> list[Item]:

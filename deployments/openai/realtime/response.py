@@ -10,11 +10,11 @@ from deployments import voice
 from deployments.http import errors
 from deployments.http.responses import to_base64
 from deployments.http.sockets import stop
+from deployments.openai.realtime.drafts import Draft, request_for
 from deployments.openai.realtime.items import (
     Conversation,
     Item,
     Playback,
-    as_messages,
     new_id,
     newest_input,
     oldest_turns,
@@ -24,7 +24,6 @@ from omni.media.incremental import Encoder
 from omni.media.playback import Player
 from omni.types.trace import Trace
 
-_OPENING = "Begin."  # the user's turn, for a conversation that the assistant is to open
 _CUT_SHORT = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _TOO_LONG = "context_length_exceeded"
 _MAX_BARS = 100  # of one stage in a timeline
@@ -51,7 +50,15 @@ class Owner(Protocol):
 
 
 class Response:
-    def __init__(self, session: Owner, settings: Settings, items: list[Item] | None, kept: bool, metadata: Any) -> None:
+    def __init__(
+        self,
+        session: Owner,
+        settings: Settings,
+        items: list[Item] | None = None,
+        kept: bool = True,
+        metadata: Any = None,
+        draft: Draft | None = None,
+    ) -> None:
         """`items` stand in for the conversation. Unless `kept`, the output does not enter it."""
         self.id = new_id("resp")
         self.message: Item | None = None
@@ -65,7 +72,8 @@ class Response:
         self._tempo = voice.pace(session.pipeline, settings.audio.output.speed)[1]
         self._encoder = Encoder(settings.audio.output.format.name, self._tempo)
         self._usage = omni.Usage()
-        self._traced = session.wants_timelines and not settings.controller  # which takes no trace
+        self._draft = draft
+        self._warnings: tuple[str, ...] = ()
         self._trace: Trace | None = None
         self._task: asyncio.Task[None] | None = None
         self._ending = False
@@ -73,6 +81,8 @@ class Response:
     async def start(self) -> None:
         await self._session.send("response.created", response=self._body("in_progress"))
         self._task = self._session.spawn(self._run())
+        if draft := self._draft:  # the task may be cancelled before it can claim it
+            self._task.add_done_callback(lambda _: draft.drop())
 
     async def cancel(self, reason: str) -> None:
         """Of speech, the text keeps what had been sent."""
@@ -118,16 +128,9 @@ class Response:
             return events
 
     def _stream(self, items: list[Item], keep_room: bool = False) -> omni.Stream:
-        settings, pipeline = self._settings, self._session.pipeline
-        fields = settings.fields(pipeline)
-        for stage in ("thinker", "talker") if keep_room else ():
-            if voice.takes(pipeline, stage, "keep_room"):
-                fields["sampling"][stage] = fields["sampling"].get(stage, {}) | {"keep_room": True}
-        messages = [{"role": "system", "content": settings.instructions}] if settings.instructions else []
-        messages += as_messages(items)
-        if not any(message["role"] == "user" for message in messages):
-            messages.append({"role": "user", "content": _OPENING})
-        return pipeline.astream(messages=messages, trace=self._traced, **fields)
+        pipeline = self._session.pipeline
+        request = request_for(pipeline, self._settings, items, keep_room, self._session.wants_timelines)
+        return (self._draft and self._draft.claim(request)) or pipeline.astream(**request)
 
     async def _at_fault(self, error: omni.InvalidRequest, items: list[Item], old: list[Item]) -> list[Item]:
         """The items that a refusal is owed to. `old` would be dropped next."""
@@ -174,7 +177,7 @@ class Response:
                 "response.function_call_arguments.done", **place, name=event.name, arguments=event.arguments
             )
         elif isinstance(event, omni.Done):
-            self._usage, self._trace = event.usage, event.trace
+            self._usage, self._trace, self._warnings = event.usage, event.trace, event.warnings
             await self._sound(self._encoder.flush())
             reason = _CUT_SHORT.get(event.finish_reason)
             await self._end("incomplete" if reason else "completed", {"reason": reason} if reason else {})
@@ -249,6 +252,7 @@ class Response:
             "usage": None if status == "in_progress" else usage,
             "metadata": self._metadata,
             **({"timeline": timeline(self._trace)} if self._trace else {}),
+            **({"warnings": list(self._warnings)} if self._warnings else {}),
         }
 
 

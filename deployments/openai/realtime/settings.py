@@ -44,11 +44,31 @@ class TurnDetection(Strict):
     idle_timeout_ms: None = None
 
 
+class SemanticDetection(Strict):
+    type: Literal["semantic_vad"]
+    eagerness: Literal["low", "medium", "high", "auto"] = "auto"
+    create_response: bool = True
+    interrupt_response: bool = True
+
+
+Detection = TurnDetection | SemanticDetection
+
+
 class _Input(Strict):
     format: Format = Format()
     transcription: Transcription | None = None
-    turn_detection: TurnDetection | None = TurnDetection()
+    turn_detection: Detection | None = TurnDetection()
     noise_reduction: Any = None
+
+    @field_validator("turn_detection", mode="before")
+    @classmethod
+    def _by_type(cls, value: Any) -> Any:
+        """A union would report a mistake against both kinds, and under their class names."""
+        kind = value.get("type", "server_vad") if isinstance(value, dict) else "server_vad"
+        if kind not in ("server_vad", "semantic_vad"):
+            raise ValueError("its type is server_vad or semantic_vad")
+        shape = SemanticDetection if kind == "semantic_vad" else TurnDetection
+        return None if value is None else shape.model_validate(value)
 
     @field_validator("noise_reduction")
     @classmethod
@@ -96,6 +116,7 @@ class Settings(Strict):
     seed: Seed | None = None
     sampling: dict[str, dict[str, Any]] = {}
     controller: str | None = None
+    early_start: bool = True  # work on a turn from its first pause
 
     @property
     def speaks(self) -> bool:
@@ -142,6 +163,8 @@ def _merged(old: Any, new: Any) -> Any:
         return new
     switches = ("transcription", "turn_detection")
     old = old if isinstance(old, dict) else {}
+    if "create_response" in old and new.get("type") not in (None, old["type"]):  # the other kind of turn detection
+        old = {key: old[key] for key in ("create_response", "interrupt_response")}
     return old | {
         key: _merged(old.get(key), value) for key, value in new.items() if value is not None or key in switches
     }

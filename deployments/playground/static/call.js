@@ -59,7 +59,8 @@ export class Call {
 
   configure() {
     const { voice, instructions } = settings();
-    const input = { transcription: {}, format: { type: "audio/pcm", rate: this.#rate } };
+    const format = { type: "audio/pcm", rate: this.#rate };
+    const input = { transcription: {}, format, turn_detection: { type: "semantic_vad" } };
     this.#send("session.update", { session: { instructions, audio: { input, output: { voice } } } });
   }
 
@@ -193,9 +194,11 @@ export class Call {
       if (picture) this.#create(new Turn(`page_${++this.#ids}`, "user", "", picture));
       new Turn(item_id, "user");
     },
-    "input_audio_buffer.speech_stopped": () => {
+    "input_audio_buffer.speech_stopped": ({ item_id }) => {
       this.#askedAt = performance.now();
+      turns.get(item_id)?.remove();  // a sound with no words is never committed
     },
+    "input_audio_buffer.committed": ({ item_id }) => new Turn(item_id, "user"),
     "conversation.item.input_audio_transcription.completed": ({ item_id, transcript }) => {
       turns.get(item_id)?.write(transcript || "(no words)");
     },
@@ -223,9 +226,10 @@ export class Call {
       if (muted) this.#truncate(turn, 0);
       else this.#player.play(turn, pcm);
     },
-    "response.done": ({ response: { status, status_details, timeline } }) => {
+    "response.done": ({ response: { status, status_details, timeline, warnings } }) => {
       const { turn, muted } = this.#reply;
       if (status === "incomplete") turn?.note("end", "Cut short by a limit");
+      turn?.note("warnings", warnings?.join(" "));
       if (status === "failed" && !muted) this.#failed(status_details.error);
       else if (!muted) this.#typed = [];
       this.#endReply(timeline);

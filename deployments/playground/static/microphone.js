@@ -2,6 +2,7 @@
 import { Device } from "./device.js";
 import { $ } from "./dom.js";
 
+const CLOSING_SECONDS = 5;  // of silence, which end a turn that is still open, even in mid-sentence
 const WORKLET = URL.createObjectURL(new Blob([`
   registerProcessor("tap", class extends AudioWorkletProcessor {
     held = [];
@@ -28,7 +29,7 @@ export function createMicrophone(onStart, onAudio) {
     context.createMediaStreamSource(stream).connect(tap);
     signal.addEventListener("abort", () => {
       tap.port.onmessage = null;
-      onAudio(btoa("\0".repeat(2 * context.sampleRate)));  // a second of silence ends a turn that is still open
+      onAudio(btoa("\0".repeat(2 * CLOSING_SECONDS * context.sampleRate)));
     });
   });
 }

@@ -13,6 +13,7 @@ from deployments.web import create_app
 from omni.controllers import best_of, guard
 from omni.engine.text.detokenizer import Release
 from omni.engine.text.reasoning import Reasoning, ReasoningSplitter
+from tests.deployments.servers import realtime, served
 from tests.omni.engine import checkpoints
 from tests.support import at_step, doom
 
@@ -112,6 +113,13 @@ def test_over_http(pipeline, folder):
     assert (message["reasoning_content"], message["content"]) == ("So.", "No")
     assert "".join(chunk["choices"][0]["delta"].get("reasoning_content", "") for chunk in chunks) == "So."
     assert whole["warnings"] == chunks[-1]["warnings"] == ["It is only a toy."]
+
+
+def test_a_realtime_response_leaves_it_out(pipeline, folder):
+    with served(pipeline) as url, realtime(url, sampling=forcing(folder, REPLY)) as call:
+        done = call.respond()[-1]["response"]
+    assert (done["status"], done["output"][0]["content"][0]["transcript"]) == ("completed", "Yes.")
+    assert done["warnings"] == ["It is only a toy."]
 
 
 def test_the_score_of_a_turns_end_is_transformers(pipeline, folder):

@@ -1,0 +1,90 @@
+"""The words of what the user said: from the listener, or else from the thinker when it has time."""
+
+import asyncio
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+import omni
+from deployments import voice
+from deployments.http import errors
+from deployments.http.sockets import Socket
+from deployments.openai.realtime.hearing import RATE
+from deployments.openai.realtime.items import Item
+from deployments.openai.realtime.settings import Transcription
+
+_GRACE_SECONDS = 0.3  # for the `response.create` that may follow a commit
+_EVENT = "conversation.item.input_audio_transcription"
+
+
+@dataclass(frozen=True)
+class Words:
+    """A transcript that was begun before its turn ended."""
+
+    hints: Transcription | None
+    text: asyncio.Task[str | None]  # None if the listener failed
+
+
+def _request(pipeline: omni.Pipeline, samples: NDArray[np.int16], hints: Transcription | None) -> omni.Request:
+    hints, clip = hints or Transcription(), omni.Audio(samples, RATE)  # type: ignore[arg-type]
+    return voice.transcription_request(pipeline, clip, hints.language, hints.prompt)
+
+
+async def listen(pipeline: omni.Pipeline, samples: NDArray[np.int16], hints: Transcription | None) -> str:
+    return voice.words(await pipeline.agenerate(_request(pipeline, samples, hints), live=True))
+
+
+class Transcripts:
+    def __init__(self, socket: Socket) -> None:
+        self._socket = socket
+        self._calm = asyncio.Event()  # no response is waiting for its first audio
+        self._calm.set()
+        self._lock = asyncio.Lock()
+        self._aside: omni.Stream | None = None  # a transcript that the thinker is making
+
+    def give_way(self) -> None:
+        self._calm.clear()
+        if aside := self._aside:
+            self._aside = None
+            aside.close()
+
+    def go_on(self) -> None:
+        self._calm.set()
+
+    async def make(self, item: Item, at: int, asked: Transcription | None, early: Words | None) -> None:
+        samples, pipeline, send = item.media[at], self._socket.pipeline, self._socket.send
+        assert not isinstance(samples, bytes)
+        place, seconds = {"item_id": item.id, "content_index": at}, len(samples) / RATE
+        try:
+            text = await early.text if early else None
+            async with self._lock:
+                if voice.has_listener(pipeline):
+                    if text is None or (early and early.hints != asked):
+                        text = await listen(pipeline, samples, asked)
+                    del item.media[at]  # this thinker reads only the words, so no later turn pays for hearing them
+                else:
+                    limit = {"max_tokens": 16 + int(12 * seconds)}
+                    text = await self._ask_thinker(_request(pipeline, samples, asked).model_copy(update=limit))
+        except omni.OmniError as error:
+            if asked:
+                await send(f"{_EVENT}.failed", **place, **errors.describe(error)[1])
+            return
+        item.body["content"][at]["transcript"] = text
+        if asked:
+            await send(f"{_EVENT}.delta", **place, delta=text)
+            await send(f"{_EVENT}.completed", **place, transcript=text, usage={"type": "duration", "seconds": seconds})
+
+    async def _ask_thinker(self, request: omni.Request) -> str:
+        """It gives way to any response that has not spoken yet, and starts over afterwards."""
+        await asyncio.sleep(_GRACE_SECONDS)
+        while True:
+            while not self._calm.is_set():
+                await self._calm.wait()
+            try:
+                self._aside = self._socket.pipeline.astream(request, live=False)
+                async with self._aside as events:
+                    return "".join([event.text async for event in events if isinstance(event, omni.TextDelta)]).strip()
+            except omni.Cancelled:
+                if self._aside:
+                    raise

@@ -1,0 +1,226 @@
+"""Whose turn it is: when a sound becomes the user's turn, and when that turn ends.
+
+Decisions fall at places in the audio. One that needs the words waits for them there, and the audio behind it waits too,
+so a slow machine makes the same decisions later.
+"""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deployments import voice
+from deployments.openai.realtime import wording
+from deployments.openai.realtime.drafts import Draft
+from deployments.openai.realtime.hearing import FRAME_MS, Hearing
+from deployments.openai.realtime.items import Conversation, ends_in_question
+from deployments.openai.realtime.pause import Host, Pause
+from deployments.openai.realtime.settings import Detection, SemanticDetection, TurnDetection
+from deployments.openai.realtime.transcripts import Words
+from deployments.openai.realtime.wording import Ending
+from omni.media.decode import file_bytes
+
+MAX_TURN_SECONDS = 280  # a detected turn is ended here, within the 300 s that Qwen2.5 hears
+EARLY_SECONDS = 30  # every pause hears the turn anew, so a longer one is only judged, and by its last...
+TAIL_SECONDS = 8
+PAUSE_MS = 2 * FRAME_MS  # of silence that starts the work
+GAP_MS = 4 * FRAME_MS  # of silence after which a sound over a reply is judged; a shorter one may be inside a word
+LEAD_MS = 800  # before a long wait runs out, a reply is begun
+SURE_MS = 640  # of voice; "mhm" and a cough have less
+LOOK_MS = 2560  # the most voice between two hearings of a sound over a reply
+QUICK_LOOKS = 3  # pauses of one sound over a reply that are heard at once; music has no end of them
+_PLAIN = TurnDetection()
+
+
+class Waits(NamedTuple):
+    """The milliseconds of silence that end a turn."""
+
+    finished: int
+    unsure: int
+    unfinished: int
+    unknown: int  # there are no words to go by
+
+    def after(self, ending: Ending | None) -> int:
+        return int(getattr(self, ending.name.lower() if ending else "unknown"))
+
+
+WAITS = {
+    "high": Waits(320, 1000, 2000, 600),
+    "medium": Waits(500, 1500, 4000, 1000),
+    "auto": Waits(500, 1500, 4000, 1000),
+    "low": Waits(1000, 3000, 8000, 2000),
+}
+
+
+@dataclass(frozen=True)
+class Turn:
+    samples: NDArray[np.int16]
+    words: Words | None = None
+    draft: Draft | None = None
+
+
+class Owner(Host, Protocol):
+    conversation: Conversation
+
+    @property
+    def replying(self) -> bool: ...
+    async def speech_started(self, ms: int, interrupts: bool) -> None: ...
+    async def speech_stopped(self, ms: int, turn: Turn | None, responds: bool) -> None: ...
+
+
+class Turns:
+    def __init__(self, session: Owner) -> None:
+        self._session = session
+        self._hearing = Hearing()
+        self._pause: Pause | None = None
+        self._announced = False  # the client has been told of the present sound
+        self._over_reply = False  # the present sound has overlapped a reply
+        self._worded = False  # words have been found in it
+        self._pauses = 0
+        self._next_look = SURE_MS
+
+    @property
+    def speaking(self) -> bool:
+        return self._hearing.speaking
+
+    async def hear(self, audio: Any) -> None:
+        hearing, settings = self._hearing, self._session.settings.audio.input
+        detection = settings.turn_detection
+        levels = detection if isinstance(detection, TurnDetection) else _PLAIN
+
+        def listen() -> list[float]:
+            return hearing.append(file_bytes({"base64": audio}, "audio"), settings.format, bool(detection))
+
+        for chance in await asyncio.to_thread(listen):
+            assert detection
+            hearing.step(chance, levels.threshold, levels.prefix_padding_ms)
+            if not hearing.speaking:
+                continue
+            if isinstance(detection, TurnDetection):
+                await self._by_silence(detection)
+            else:
+                await self._by_meaning(detection)
+        if not detection:
+            self.forget()
+
+    def take(self) -> NDArray[np.int16]:
+        """All of the buffer, for a client that ends the turn itself."""
+        self.forget()
+        return self._hearing.take()
+
+    def forget(self) -> None:
+        self._drop_pause()
+        self._announced = self._over_reply = self._worded = False
+        self._pauses, self._next_look = 0, SURE_MS
+
+    @property
+    def _length_ms(self) -> int:
+        return self._hearing.now_ms - self._hearing.start_ms
+
+    def _drop_pause(self) -> None:
+        if self._pause:
+            self._pause.drop()
+        self._pause = None
+
+    def _paused(self) -> Pause:
+        if not self._pause:
+            whole = self._length_ms <= 1000 * EARLY_SECONDS
+            self._pause = Pause(self._session, self._hearing.so_far(EARLY_SECONDS if whole else TAIL_SECONDS), whole)
+        return self._pause
+
+    async def _announce(self, detection: Detection) -> None:
+        if not self._announced:
+            self._announced = True
+            await self._session.speech_started(self._hearing.start_ms, detection.interrupt_response)
+
+    async def _end(self, detection: Detection, is_turn: bool = True) -> None:
+        samples, pause, announced, turn = self._hearing.close(), self._pause, self._announced, None
+        if is_turn:
+            if pause and pause.whole and isinstance(detection, SemanticDetection):
+                samples = pause.samples  # the wait may have been long, and a model that hears would pay for it
+            turn, self._pause = Turn(samples, *(pause.hand_over() if pause else ())), None
+        self.forget()
+        if announced:
+            await self._session.speech_stopped(self._hearing.now_ms, turn, detection.create_response)
+
+    async def _by_silence(self, detection: TurnDetection) -> None:
+        hearing, session = self._hearing, self._session
+        if not self._announced:
+            return await self._announce(detection)
+        if not hearing.quiet_ms:
+            self._drop_pause()
+        if hearing.silent_ms >= max(1, detection.silence_duration_ms) or self._length_ms >= 1000 * MAX_TURN_SECONDS:
+            return await self._end(detection)
+        # A thinker that hears is owed the whole turn with its silence, so only a listener's pipeline starts early.
+        early = session.settings.early_start and voice.has_listener(session.pipeline)
+        if early and hearing.quiet_ms >= PAUSE_MS and self._length_ms <= 1000 * EARLY_SECONDS:
+            self._paused().listen()
+            if detection.create_response and hearing.silent_ms >= detection.silence_duration_ms - LEAD_MS:
+                self._paused().prepare(lambda _: True)
+        return None
+
+    async def _by_meaning(self, detection: SemanticDetection) -> None:
+        hearing, waits = self._hearing, WAITS[detection.eagerness]
+        if not self._announced and not self._over_reply:
+            self._over_reply = self._session.replying
+        if not hearing.silent_ms:
+            self._drop_pause()
+            await self._while_voiced(detection)
+        elif hearing.silent_ms >= PAUSE_MS:
+            await self._while_silent(detection, waits)
+        if hearing.speaking and self._length_ms >= 1000 * MAX_TURN_SECONDS:
+            await self._end(detection, self._announced)
+
+    async def _while_voiced(self, detection: SemanticDetection) -> None:
+        if self._announced or self._hearing.voiced_ms < self._next_look:
+            return
+        if self._over_reply:
+            self._next_look += min(self._next_look // 2, LOOK_MS)
+            look = Pause(self._session, self._hearing.so_far(TAIL_SECONDS), False)
+            text = await look.text()
+            look.drop()
+            if text is not None and not wording.takes_floor(text, cut=True):
+                return
+        await self._announce(detection)
+
+    async def _while_silent(self, detection: SemanticDetection, waits: Waits) -> None:
+        pause, silent = self._paused(), self._hearing.silent_ms
+        early = self._session.settings.early_start
+        drafts = early and detection.create_response
+        if self._over_reply and not self._announced and silent == GAP_MS:
+            self._pauses += 1
+            if self._pauses <= QUICK_LOOKS and self._is_turn(await pause.text()):
+                await self._announce(detection)
+        if early and (self._announced or not self._over_reply) and pause.listen():
+            pause.judge()
+            if drafts and silent >= waits.finished - LEAD_MS:
+                # Not waiting for the score saves its time, and costs a few tokens when it says to wait.
+                pause.prepare(lambda text: self._is_turn(text) and not wording.ending(text or ""))
+        if silent < waits.finished and voice.has_listener(self._session.pipeline):
+            return
+        if not self._is_turn(text := await pause.text()):
+            if silent >= waits.finished:
+                await self._end(detection, False)
+            return
+        self._worded = bool(text)
+        await self._announce(detection)
+        wait = waits.after(await pause.ending())
+        if silent >= wait:
+            await self._end(detection)
+        elif drafts and silent >= wait - LEAD_MS:
+            pause.prepare(lambda _: True, again=silent < wait - LEAD_MS + FRAME_MS)
+
+    def _is_turn(self, text: str | None) -> bool:
+        """With no words to go by, only the length of the sound tells."""
+        session = self._session
+        if text is None:
+            return self._announced or not self._over_reply or self._hearing.voiced_ms >= SURE_MS
+        if self._worded or (self._announced and self._pause and not self._pause.whole):
+            return True
+        asked = ends_in_question(session.conversation.items)
+        # A "yes" that overlaps only the end of a question is its answer.
+        if self._over_reply and not self._announced and (session.replying or not asked):
+            return wording.takes_floor(text)
+        return wording.is_speech(text, asked)

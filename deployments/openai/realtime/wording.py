@@ -1,0 +1,84 @@
+"""What a transcript says about the turn: whether it is speech, whether it asks for the floor, and how it ends."""
+
+import enum
+import re
+
+# Whisper describes sounds in brackets or stars, and writes these words for breath and coughs.
+_SOUND = re.compile(r"\[[^\[\]]*\]|\([^()]*\)|\*[^*]*\*|♪[^♪]*♪")
+_COUGH = re.compile(r"a+h+e+m+|coughs?|coughing|you|p+f+t*|ugh+|ha(ha)*|heh+")
+_HESITATION = re.compile(r"u+[hm]+|e+r+m*|e+h+m*|a+h+|h+m+|m+|euh+|ähm?|嗯+")
+_HUM = re.compile(r"[mhn]+|[aeu]?[mh]+[aeu]?[mh]+|aha|uhuh")  # "mhm", in the spellings that it gets
+# What a hum may be mistaken for. These are real words too, so they only keep a reply going.
+_MUMBLE = re.compile(r"[mhnaeou]+|him|i'm")
+_ASSENT = re.compile(
+    r"\b(i see|i know|got it|gotcha|go on|all right|alright|thank you|thanks|(that )?makes sense|of course|fair enough"
+    r"|(that's )?(right|true|good|great|nice|cool|interesting)|sounds good|y[ea]+[hyp]?|yes|yup|okay|ok|o k|kay"
+    r"|sure|wow|exactly|indeed|totally|absolutely|really|and|so|the|bye|ja|oui|sí|si|sim|da|да|ага|угу|genau|vale"
+    r"|d'accord|好|好的|对+|哦|はい|うん|네)\b"
+)
+# Whisper's guess at one syllable is often wrong, so a short word alone stops a reply only if it is one of these.
+_OBJECTIONS = re.compile(
+    r"no+|nope|nah|stop|wait|hold|hey|hi|what|why|how|who|when|help|hush|sh+|skip|next|back|slow|more|less|quit|exit"
+    r"|end|done|mute|oops|non|nee|nein|halt|para|alto|停|不"
+)
+_SHORT = 4  # letters
+# No English sentence ends on these...
+_OPEN = re.compile(r"a|an|the|and|or|but|because|if|my|your|our|their|than|whether|although|unless|i|very|every")
+# ...and a statement seldom does on these, though a question may: "What is it for?"
+_LOOSE = re.compile(r"to|of|for|with|at|from|about|into|is|are|was|were|like|so|then|that|which|when|where|i'm|it's")
+_CLAUSE = re.compile(r"(if|when|because|although|while|since|after|before|unless) (i|you|we|he|she|it|they|the|my)\b")
+_STOPS = ".!?。！？…,;:-–— "
+
+
+class Ending(enum.Enum):
+    FINISHED = enum.auto()
+    UNSURE = enum.auto()
+    UNFINISHED = enum.auto()
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+(?:'[^\W_]+)*", _SOUND.sub(" ", text).lower().replace("’", "'"))
+
+
+def is_speech(text: str, asked: bool) -> bool:
+    """Whether there is anything to reply to. A hum is an answer only if a question was `asked`."""
+    words = [word for word in _words(text) if not _COUGH.fullmatch(word)]
+    if asked and words and not _HESITATION.fullmatch("".join(words)):
+        return True
+    return any(not (_HESITATION.fullmatch(word) or _HUM.fullmatch(word)) for word in words)
+
+
+def takes_floor(text: str, cut: bool = False) -> bool:
+    """Whether this is more than a listener's "mhm". With `cut` the speaker is in mid-word, and that word is a guess."""
+    words = _words(text)
+    if cut and len(words) < 3:
+        words = words[:-1]
+    rest = _ASSENT.sub(" ", " ".join(words)).split()
+    if words == ["huh"] or any(word.isdigit() or _OBJECTIONS.fullmatch(word) for word in rest):
+        return True
+    if len(rest) == 1 and len(rest[0].encode()) <= _SHORT:  # in bytes, since two Chinese characters are a word
+        return False
+    rest = [word for word in rest if not any(kind.fullmatch(word) for kind in (_COUGH, _HESITATION, _MUMBLE))]
+    return len("".join(rest).encode()) > 2
+
+
+def ending(text: str) -> Ending | None:
+    """None if the wording does not tell."""
+    words, text = _words(text), _SOUND.sub(" ", text).strip()
+    if not words:
+        return None
+    last, question = words[-1], text.endswith("?")
+    if text.endswith(("...", "…", ",", "-", "–", "—", ":", "，")) or _HESITATION.fullmatch(last):
+        return Ending.UNFINISHED
+    if _OPEN.fullmatch(last):
+        capital = len(last) == 1 and text.rstrip(_STOPS)[-1:].isupper()  # "Plan A" and "Who am I?" are whole
+        return Ending.UNSURE if capital else Ending.UNFINISHED
+    sentence = last_sentence(text)
+    if not question and _CLAUSE.match(sentence.lower()) and "," not in sentence:
+        return Ending.UNSURE
+    return Ending.UNSURE if not question and _LOOSE.fullmatch(last) else None
+
+
+def last_sentence(text: str) -> str:
+    """Without its closing mark, which Whisper adds to unfinished sentences too."""
+    return re.split(r"(?<=[.!?])\s+", _SOUND.sub(" ", text).strip().rstrip(_STOPS))[-1]
