@@ -47,7 +47,11 @@ def test_a_pipeline_file_with_flags_on_top(tmp_path, encoding):
     assert inputs[0]["messages"][0] == {"role": "system", "content": [{"type": "text", "text": "Sé breve."}]}
     request = as_request("Hi", seed=1, top_k=1, temperature=1, sampling={"thinker": {"top_k": 2}}, voice="Alloy")
     job, _ = admit(request, graph, config)
-    assert (job.seed, job.voice, job.sampling["thinker"]) == (1, "ljspeech", {"temperature": 1, "top_k": 2, "spoken": True})
+    assert (job.seed, job.voice, job.sampling["thinker"]) == (
+        1,
+        "ljspeech",
+        {"temperature": 1, "top_k": 2, "spoken": True},
+    )
     assert admit(as_request("Hi", voice="nova"), graph, config)[0].voice == "john"
 
 
