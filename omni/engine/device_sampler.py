@@ -31,6 +31,8 @@ class Uploaded(NamedTuple):
     seats: Tensor
     penalties: Tensor  # [3, draws, 1]
     banned: Tensor  # places in the flattened logits
+    biases: tuple[Tensor, Tensor] | None  # such places, and what is added there
+    masks: tuple[Tensor, Tensor] | None
 
 
 class DeviceSampler:
@@ -38,6 +40,7 @@ class DeviceSampler:
 
     def __init__(self, seats: int, vocabulary: int, device: torch.device) -> None:
         self._counts = torch.zeros(seats + 1, vocabulary, dtype=torch.int32, device=device)  # the last stays empty
+        self._bits = (1 << torch.arange(8, device=device)).to(torch.uint8)
         # Least recently used first: key -> (its seat, how much of its reply is counted).
         self._seats: OrderedDict[Hashable, tuple[int, int]] = OrderedDict((object(), (n, 0)) for n in range(seats))
 
@@ -47,7 +50,14 @@ class DeviceSampler:
         temperature = np.where(hot, draws.temperature, np.float32(1))
         columns = draws.seeds, hot, temperature, _top_k(draws, size), top_p, self._seat(draws, transfer)
         banned = draws.banned[0] * size + draws.banned[1]
-        return Uploaded(*map(transfer.add, [*(each[:, None] for each in columns), draws.penalties[..., None], banned]))
+        plain = map(transfer.add, [*(each[:, None] for each in columns), draws.penalties[..., None], banned])
+        biases = masks = None
+        if draws.biases:
+            (rows, tokens), amounts = draws.biases
+            biases = transfer.add(rows * size + tokens), transfer.add(amounts)
+        if draws.masks:
+            masks = transfer.add(draws.masks[0]), transfer.add(draws.masks[1])
+        return Uploaded._make([*plain, biases, masks])
 
     def _seat(self, draws: Draws, transfer: Transfer) -> np.ndarray:
         size, seats = self._counts.shape[1], np.full(len(draws.each), len(self._seats))
@@ -86,6 +96,12 @@ class DeviceSampler:
     def adjust(self, logits: Tensor, draws: Draws, uploaded: Uploaded) -> Tensor:
         """As `sampler.adjust`, but a cut by top-p keeps all equal scores."""
         scores, size = logits.float(), logits.shape[1]
+        if uploaded.biases:  # no place comes twice, so the order of the additions does not matter
+            scores = scores.flatten().index_add(0, *uploaded.biases).view(scores.shape)
+        if uploaded.masks:
+            rows, bits = uploaded.masks
+            refused = (bits[..., None] & self._bits == 0).flatten(1)[:, :size]
+            scores = scores.index_copy(0, rows, scores.index_select(0, rows).masked_fill_(refused, -torch.inf))
         if draws.banned.size:
             scores = scores.flatten().index_fill(0, uploaded.banned, -torch.inf).view(scores.shape)
         if _penalised(draws).any():

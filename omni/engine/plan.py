@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -86,6 +86,8 @@ class Draw(NamedTuple):
     reply: Sequence[int] = ()
     banned: Sequence[int] = ()
     key: Hashable | None = None  # the same in all draws whose `reply` only grows, so that a GPU can keep its counts
+    allowed: bytes | None = None  # a bit for each token, lowest first
+    bias: Mapping[str, float] = {}  # by token id
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,19 @@ class Draws:
     def said(self) -> Indices:
         """In the reply, as often as they are."""
         return _pairs(d.reply if d.settings.frequency_penalty or d.settings.presence_penalty else () for d in self.each)
+
+    @cached_property
+    def masks(self) -> tuple[Indices, NDArray[np.uint8]] | None:
+        """The draws that a grammar holds, and [those, bytes] of their `allowed`."""
+        held = {index: draw.allowed for index, draw in enumerate(self.each) if draw.allowed}
+        bits = np.frombuffer(bytearray().join(held.values()), np.uint8)
+        return (np.array(list(held), np.int64), bits.reshape(len(held), -1)) if held else None
+
+    @cached_property
+    def biases(self) -> tuple[Indices, NDArray[np.float32]] | None:
+        """[2, pairs] of (draw, token), and what is added to each."""
+        amounts = [amount for draw in self.each for amount in draw.bias.values()]
+        return (_pairs([*map(int, d.bias)] for d in self.each), np.array(amounts, np.float32)) if amounts else None
 
     @classmethod
     def of(cls, draws: Sequence[Draw]) -> Draws:

@@ -46,7 +46,7 @@ def gumbel(seeds: Sequence[int | None], shape: Sequence[int], device: torch.devi
 
 
 def adjust(logits: Tensor, draws: Draws) -> Tensor:
-    """Penalties, temperature, top-k and top-p, in transformers' order. `logits` is left as it is.
+    """Bias, grammar, penalties, temperature, top-k and top-p, in transformers' order. `logits` is left as it is.
 
     The repetition penalty covers prompt and reply, as in transformers; OpenAI's two cover the reply.
     """
@@ -55,6 +55,12 @@ def adjust(logits: Tensor, draws: Draws) -> Tensor:
         return to_device(torch.from_numpy(values), logits.device)
 
     scores = logits.float()
+    if draws.biases:
+        scores = scores.index_put(tuple(tensor(draws.biases[0])), tensor(draws.biases[1]), accumulate=True)
+    if draws.masks:
+        allowed = np.ones(scores.shape, np.uint8)
+        allowed[draws.masks[0]] = np.unpackbits(draws.masks[1], 1, scores.shape[1], "little")
+        scores = scores.where(tensor(allowed.view(bool)), -torch.inf)
     if draws.banned.size:
         scores = scores.index_put(tuple(tensor(draws.banned)), scores.new_full((), -torch.inf))
     if draws.seen.size:

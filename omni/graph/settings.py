@@ -18,6 +18,8 @@ _ASKS_NOTHING: dict[str, list[Any]] = {
     "top_logprobs": [0],
     "tool_choice": ["auto", "none"],
     "parallel_tool_calls": [True, False],
+    "response_format": [{"type": "text"}],
+    "logit_bias": [{}],
 }
 _STOCK_VOICES = frozenset(
     ["default", "alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage",

@@ -1,6 +1,5 @@
 """The one request type."""
 
-import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from omni.errors import InvalidRequest, explain, quote
 from omni.types import sampling as kinds
 from omni.types.events import Audio, Video
+from omni.types.formats import LogitBias, ResponseFormat, ToolChoice, ToolName, json_bytes
 
 MAX_MESSAGES = 2048
 MAX_PARTS = 256  # in one message
@@ -29,19 +29,14 @@ class _Strict(BaseModel):
 
 
 class _Function(_Strict):
-    name: str = Field(pattern=r"^[\w.-]{1,128}$")
+    name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.strict:
-            raise ValueError("strict is not supported, since arguments are not held to the schema; remove it")
-        try:
-            json.dumps([self.description, self.parameters], ensure_ascii=False, allow_nan=False).encode()
-        except (TypeError, RecursionError) as error:
-            raise ValueError(f"parameters must be plain JSON: {error}") from None
+        json_bytes([self.description, self.parameters])
         return self
 
 
@@ -69,13 +64,13 @@ class Turn(_Strict):
     content: list[dict[str, Any]]
     tool_calls: list[_PastCall] = Field([], max_length=MAX_TOOLS)
     tool_call_id: _Word | None = None
-    name: _Word | None = None  # of the tool that answers
+    name: _Word | None = None  # of the speaker, or of the tool that answers
 
     @model_validator(mode="before")
     @classmethod
     def _check_tools(cls, data: Any) -> Any:
         if isinstance(data, dict):
-            for key, role in [("tool_calls", "assistant"), ("tool_call_id", "tool"), ("name", "tool")]:
+            for key, role in [("tool_calls", "assistant"), ("tool_call_id", "tool")]:
                 if data.get(key) and data.get("role") != role:
                     raise ValueError(f"{key} is supported only in a message with the role {role}; remove it")
             if data.get("tool_calls") and data.get("content") is None:
@@ -175,10 +170,13 @@ class Request(_Strict):
     top_logprobs: kinds.TopLogprobs | None = None
     n: kinds.Width | None = None
     beam_width: kinds.Width | None = None
-    tool_choice: kinds.ToolChoice | None = None
+    tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning: bool | None = None
     timestamps: bool | _Granularity | Annotated[list[_Granularity], Field(max_length=2)] = False  # any gives both
+    response_format: ResponseFormat | None = None
+    logit_bias: LogitBias | None = None
+    instructions: Annotated[str, Field(max_length=1 << 14)] | None = None  # how to speak, for a talker that can be told
 
     def __init__(self, /, **fields: Any) -> None:
         try:

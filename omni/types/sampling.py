@@ -1,10 +1,11 @@
 """What a request may set for a stage. Each stage names one of these models, or its own."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from omni.config import MAX_WIDTH
+from omni.types.formats import LogitBias, ResponseFormat, ToolChoice
 
 MAX_TOKENS = 1 << 20
 MAX_STOP_LENGTH = 256
@@ -23,7 +24,6 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenCount = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
 Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
-ToolChoice = Literal["auto", "none"]
 Stop = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]],
     Field(max_length=16),
@@ -72,6 +72,8 @@ class TextSampling(TokenSampling):
     reasoning: bool | None = None  # whether to think first, where the chat template can say so
     spoken: bool = False  # the pipeline sets it for a reply that will be; a <think> block then comes apart
     score_turn_end: bool = False  # give no reply, but the log-probability that the last message ends where it does
+    response_format: ResponseFormat | None = None
+    logit_bias: LogitBias = {}
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -142,7 +142,7 @@ class OmniThinker(Thinker):
         if prompt + len(forced) > self.capacity:
             raise self.too_long(f"the text and its prompt have {prompt + len(forced)} tokens", "shorten it")
         plain = {"min_tokens": 0, "stop": [], "stop_token_ids": [], "ignore_eos": False, "beam_width": 1, "n": 1}
-        return plain | {"forced_tokens": forced, "max_tokens": len(forced)}
+        return plain | {"forced_tokens": forced, "max_tokens": len(forced), "response_format": None}
 
     def _digest(self, source: Sound | NDArray[np.uint8]) -> bytes:
         values = source.samples if isinstance(source, Sound) else source

@@ -13,6 +13,11 @@ class Release:
     start: int = 0  # the first token's place in the reply
 
 
+def may_start(mark: str, text: str) -> bool:
+    """Whether a text that goes on from `text` can start with the mark."""
+    return mark.startswith(text[: len(mark)])
+
+
 class Detokenizer:
     """Holds a token back until its text is whole and no stop string can still include it."""
 

@@ -8,6 +8,7 @@ from typing import Any
 from omni.engine import scheduler
 from omni.engine.sampler import Score
 from omni.engine.text.beams import BeamSearch
+from omni.engine.text.constraints import Constraint
 from omni.engine.text.detokenizer import Detokenizer, Release
 from omni.engine.text.reasoning import Reasoning, ReasoningSplitter
 from omni.engine.text.tool_calls import CallSplitter, ParsedCall
@@ -26,6 +27,7 @@ class Draft:
     detokenizer: Detokenizer
     splitter: CallSplitter | None
     reasoning: ReasoningSplitter | None = None
+    constraint: Constraint | None = None
     tokens: list[int] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)  # one for each token, or none at all
     calls: int = 0

@@ -12,6 +12,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from omni.engine.text import reasoning
 from omni.engine.text.tool_calls import MARKS, OPEN
+from omni.engine.text.turns import with_names, with_tools
 from omni.errors import ConfigError, InvalidRequest
 
 _BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
@@ -41,10 +42,14 @@ class ChatTokenizer:
         }
         longest_first = sorted(self._controls, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        self.longest_token = max(map(len, self._backend.get_vocab()))
+        vocabulary = self._backend.get_vocab()
+        self.longest_token, self.size = max(map(len, vocabulary)), max(vocabulary.values()) + 1
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._reader.decode(tokens, skip_special_tokens=True))
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
 
     def token_bytes(self, token: int) -> bytes:
         """What one token stands for, which may be a part of a character."""
@@ -78,9 +83,12 @@ class ChatTokenizer:
                 return {hide(key): hide(item) for key, item in value.items()}
             return [hide(item) for item in value] if isinstance(value, list | tuple) else value
 
+        turns, tools = with_names(hide(messages)), hide(tools or None)
+        if not self.has_tools:
+            turns, tools = with_tools(turns, tools), None
         try:
             text = self._tokenizer.apply_chat_template(
-                hide(messages), tools=hide(tools or None), tokenize=False, **{"add_generation_prompt": True} | options
+                turns, tools=tools, tokenize=False, **{"add_generation_prompt": True} | options
             )
         except (TemplateError, ValueError) as error:
             raise InvalidRequest(f"the model's chat template refuses these messages: {error}", "messages") from None

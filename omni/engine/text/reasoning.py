@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from omni.engine.text.detokenizer import Release
+from omni.engine.text.detokenizer import Release, may_start
 
 OPEN, CLOSE = "<think>", "</think>"
 
@@ -16,8 +16,12 @@ class Reasoning:
 class ReasoningSplitter:
     """The block's tokens are withheld, and so is one that is partly a mark. Blanks that follow a mark go with it."""
 
-    def __init__(self, inside: bool, silent_marks: Mapping[int, str]) -> None:
-        """`inside` if the prompt has opened the block. `silent_marks` are tokens that decode to nothing."""
+    def __init__(self, inside: bool, silent_marks: Mapping[int, str], only_first: bool = False) -> None:
+        """`inside` if the prompt has opened the block. `silent_marks` are tokens that decode to nothing.
+
+        With `only_first`, a mark that comes after other text is text too.
+        """
+        self._only_first = only_first
         self._inside = self._after_mark = inside
         self._silent_marks = silent_marks
         self._held: list[Release] = []  # perhaps the start of a mark
@@ -29,6 +33,8 @@ class ReasoningSplitter:
         out: list[Release | Reasoning] = []
         while True:
             text, mark = "".join(piece.text for piece in self._held), CLOSE if self._inside else OPEN
+            if self._only_first and not self._inside and (self._said or not may_start(OPEN, text.lstrip())):
+                return out + self.flush()
             before, found, rest = text.partition(mark)
             if not found:
                 before = text[: next((at for at in range(len(text)) if mark.startswith(text[at:])), len(text))]

@@ -1,7 +1,7 @@
 """A language model as a stage: prompt tokens in, text out."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -20,6 +20,8 @@ from omni.engine.sampler import Score, adjust, score
 from omni.engine.text.beams import BeamSearch, Pick
 from omni.engine.text.detokenizer import Detokenizer, Release
 from omni.engine.text.generation import Draft, Generation
+from omni.engine.text.constraints import Constraint, Grammars
+from omni.engine.text.grammar import check_settings, shape_of
 from omni.engine.text.prompt import ChatTokenizer
 from omni.engine.text.reasoning import Reasoning, ReasoningSplitter
 from omni.engine.text.tool_calls import CallSplitter, ParsedCall
@@ -65,20 +67,20 @@ class Thinker(AutoregressiveStage):
         ends = next((ends for ends in sources if ends is not None), ())
         self.end_tokens: list[int] = [ends] if isinstance(ends, int) else list(ends)
         self.tokenizer.encode_chat([{"role": "user", "content": "Hello"}])  # compiles the template
+        self.grammars = Grammars(self.tokenizer.to_json, max(len(self.table), self.tokenizer.size), self.end_tokens)
 
     def trial(self) -> None:
         """On a GPU, before the cache is sized: do the most that `embed` may, so that memory is left for it."""
 
     def encode(self, task: Task, messages: Sequence[dict[str, Any]], tools: list[Any] | None) -> list[int]:
-        if not self.tokenizer.has_tools and (tools or any(map(_is_tool_turn, messages))):
-            problem = (
-                "this model's chat template has no tools in the <tool_call> form; leave out tools and tool messages"
-            )
-            raise InvalidRequest(problem, "tools", "unsupported_parameter")
         parts = [part for turn in messages for part in _as_parts(turn["content"])]
         self.check_characters(sum(len(part.get("text", "")) for part in parts) + len(str(tools)))
         offered = None if task.sampling.get("tool_choice") == "none" else tools
-        return self.tokenizer.encode_chat(messages, offered, **self.template_options(task))
+        options = self.template_options(task)
+        held = {key: task.sampling[key] for key in task.sampling.keys() & {"tool_choice", "response_format"}}
+        if shape_of(TextSampling(**held), tools or (), self.tokenizer.has_tools):
+            options = {"enable_thinking": False} | options  # its grammar has room for thinking only if that is asked
+        return self.tokenizer.encode_chat(messages, offered, **options)
 
     def template_options(self, task: Task) -> dict[str, Any]:
         if task.sampling.get("score_turn_end"):
@@ -106,8 +108,9 @@ class Thinker(AutoregressiveStage):
         fork = (len(prompt) - 1) // BLOCK_SIZE * BLOCK_SIZE  # each branch has the prompt's last block to itself
         branch_rows = (self.scheduler.capacity - fork) // BLOCK_SIZE // width * BLOCK_SIZE
         max_tokens = self._max_tokens(task, chosen, len(prompt), min(self.capacity, fork + branch_rows) - len(prompt))
-        if any(token >= len(self.table) for token in chosen.stop_token_ids):
-            raise InvalidRequest(f"stop_token_ids must be below {len(self.table)}", "stop_token_ids")
+        for name in ("stop_token_ids", "logit_bias"):
+            if any(int(token) >= len(self.table) for token in getattr(chosen, name)):
+                raise InvalidRequest(f"the tokens of {name} must be below {len(self.table)}", name)
         end_tokens = [*(() if chosen.ignore_eos else self.end_tokens), *chosen.stop_token_ids]
         search = None
         if chosen.beam_width > 1:
@@ -115,16 +118,10 @@ class Thinker(AutoregressiveStage):
             ends = partial(self._ends_beam, chosen.stop, end_tokens, max_tokens)
             search = BeamSearch(width, chosen.length_penalty, len(end_tokens), ends)
 
-        has_tools = inputs.get("tools") or any(map(_is_tool_turn, inputs.get("messages", ())))
-        has_tools = has_tools or (self.tokenizer.has_tools and chosen.tool_choice == "none")
-
-        def draft() -> Draft:
-            detokenizer = Detokenizer(self.tokenizer.decode, chosen.stop)
-            made = Draft(chosen, max_tokens, end_tokens, detokenizer, CallSplitter() if has_tools else None)
-            if chosen.spoken or chosen.reasoning is not None:
-                made.reasoning = ReasoningSplitter(self.tokenizer.opens_reasoning(prompt), self.tokenizer.silent_marks)
-            return made
-
+        drafts = [
+            Draft(chosen, max_tokens, end_tokens, Detokenizer(self.tokenizer.decode, chosen.stop), *readers)
+            for readers in self._readers(task, chosen, prompt, inputs)
+        ]
         task.state = state = Generation(
             limit=len(prompt) + max_tokens,
             known=len(prompt) + len(chosen.forced_tokens),
@@ -133,12 +130,36 @@ class Thinker(AutoregressiveStage):
             prompt=prompt,
             settings=chosen,
             max_tokens=max_tokens,
-            drafts=[draft() for _ in range(chosen.n)],
+            drafts=drafts,
             search=search,
         )
         if chosen.logprobs and chosen.forced_tokens:
             state.reusable = len(prompt) - 1
         return state
+
+    def _readers(
+        self, task: Task, chosen: TextSampling, prompt: list[int], inputs: Payload
+    ) -> Iterator[tuple[CallSplitter | None, ReasoningSplitter | None, Constraint | None]]:
+        """For each reply, what takes its calls and its thinking out, and what holds it to its grammar."""
+        tokenizer, tools, inside = self.tokenizer, inputs.get("tools") or (), self.tokenizer.opens_reasoning(prompt)
+        shape = None if chosen.score_turn_end else shape_of(chosen, tools, tokenizer.has_tools)
+        calls = tools or any(map(_is_tool_turn, inputs.get("messages", ())))
+        calls = shape.tools if shape else calls or (tokenizer.has_tools and chosen.tool_choice == "none")
+        thinks = chosen.spoken or chosen.reasoning is not None or (shape and inside)
+        constraints: Sequence[Constraint | None] = [None] * chosen.n
+        if shape:
+            check_settings(shape, chosen)
+            thinking = "open" if inside else "may" if chosen.reasoning else None
+            constraints = self.grammars.constraints(shape, thinking, chosen.n, task.warn)
+            thinks = thinks and (thinking or shape.free_text)
+        for constraint in constraints:
+            if constraint and chosen.forced_tokens:
+                constraint.allowed(chosen.forced_tokens)  # a resumed reply catches up here, off the step loop
+            yield (
+                CallSplitter(bool(shape), bool(shape and shape.format)) if calls else None,
+                ReasoningSplitter(inside, tokenizer.silent_marks, bool(shape)) if thinks else None,
+                constraint,
+            )
 
     def _width(self, task: Task, chosen: TextSampling) -> int:
         most = self.context.config.max_beam_width
@@ -206,7 +227,9 @@ class Thinker(AutoregressiveStage):
         if state.settings.tool_choice == "none":
             banned = banned + self.tokenizer.call_tokens
         seed = task.seed_at(len(reply), branch) if branch else task.seed_at(len(reply))
-        return Draw(state.settings, seed, state.prompt, reply, banned, None if state.search else (state.serial, branch))
+        key, constraint = (None, None) if state.search else ((state.serial, branch), state.drafts[branch].constraint)
+        allowed = constraint.allowed(reply) if constraint else None
+        return Draw(state.settings, seed, state.prompt, reply, banned, key, allowed, state.settings.logit_bias)
 
     def predict(self, pieces: Sequence[Piece], prediction: Prediction) -> list[list[Pick]]:
         tokens, start, predicted = self.download(pieces, prediction), 0, []

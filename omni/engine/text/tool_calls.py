@@ -4,10 +4,11 @@ import json
 import re
 from dataclasses import dataclass, replace
 
-from omni.engine.text.detokenizer import Release
+from omni.engine.text.detokenizer import Release, may_start
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 MARKS = (OPEN, CLOSE, "<tool_response>", "</tool_response>")
+_WELL_FORMED_END = "}\n" + CLOSE  # a JSON string has no bare line break
 _LOOSE_CALL = re.compile(r'\s*\{\s*"name"\s*:\s*"([\w.-]*)"\s*(?:,\s*"arguments"\s*:\s*)?')
 
 
@@ -20,16 +21,25 @@ class ParsedCall:
 class CallSplitter:
     """A token that is partly markup gives up its text and is itself withheld. Blank tokens beside a call go with it."""
 
-    def __init__(self) -> None:
+    def __init__(self, well_formed: bool = False, only_first: bool = False) -> None:
+        """A grammar may make calls `well_formed`, and allow them `only_first`. A mark within JSON is then text."""
+        self._well_formed, self._only_first = well_formed, only_first
         self._held: list[Release] = []  # blank, or perhaps the start of markup
         self._body: str | None = None  # of the open call
-        self._after_call = False
+        self._after_call = self._is_text = False
 
     def push(self, release: Release) -> list[Release | ParsedCall]:
         if self._body is not None:
-            body, closed, rest = (self._body + release.text).partition(CLOSE)
+            end = _WELL_FORMED_END if self._well_formed else CLOSE
+            body, closed, rest = (self._body + release.text).partition(end)
             self._body, self._after_call = None if closed else body, True
-            return [_parse(body), *self.push(Release([], rest))] if closed else []
+            parse = _parse_loosely if self._well_formed else _parse
+            return [parse(body), *self.push(Release([], rest))] if closed else []
+        if self._only_first and not self._after_call:
+            self._is_text |= not may_start(OPEN, "".join(piece.text for piece in [*self._held, release]))
+            if self._is_text:
+                held, self._held = self._held, []
+                return [*held, release]
         if release.text in MARKS[1:] or (self._after_call and not release.text.strip()):
             return []
         self._after_call = False
@@ -62,5 +72,9 @@ def _parse(body: str) -> ParsedCall:
         (name + arguments).encode()  # raises unless both are text, with no lone surrogate
         return ParsedCall(name, arguments)
     except (ValueError, KeyError, TypeError, RecursionError):
-        loose = _LOOSE_CALL.match(body)
-        return ParsedCall(loose[1], body[loose.end() :].strip()) if loose else ParsedCall("", body.strip())
+        return _parse_loosely(body)
+
+
+def _parse_loosely(body: str) -> ParsedCall:
+    loose = _LOOSE_CALL.match(body)
+    return ParsedCall(loose[1], body[loose.end() :].strip()) if loose else ParsedCall("", body.strip())

@@ -1,0 +1,65 @@
+"""Write into a chat's turns what its template has no place for: who speaks, and tools."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from omni.engine.text.tool_calls import CLOSE, MARKS, OPEN
+
+Turn = Mapping[str, Any]  # its content is a string, or a list of parts
+
+_TOOLS = """You can call these functions:
+{tools}
+
+To call one, answer with its name and arguments in this form, and nothing else:
+{example}
+
+If none of them is needed, answer in plain words."""
+
+
+def with_names(turns: Sequence[Turn]) -> list[Turn]:
+    named = (turn.get("name") and turn["role"] != "tool" for turn in turns)
+    return [_around(turn, f"{turn['name']}: ") if has else turn for turn, has in zip(turns, named, strict=True)]
+
+
+def with_tools(turns: Sequence[Turn], tools: Sequence[Any] | None) -> list[Turn]:
+    """Tools go in the system turn, calls in the assistant's text, and their results in a turn of the user's."""
+    written: list[Turn] = []
+    for before, turn in zip([None, *turns], turns, strict=False):
+        if turn["role"] != "tool":
+            calls = [_call(**call["function"]) for call in turn.get("tool_calls", ())]
+            plain = {"role": turn["role"], "content": turn["content"]}
+            written.append(_around(plain, after="\n".join([""] * bool(turn["content"] and calls) + calls)))
+            continue
+        result = _around({"role": "user", "content": turn["content"]}, f"{MARKS[2]}\n", f"\n{MARKS[3]}")
+        if before and before["role"] == "tool":  # some templates insist that turns alternate
+            result = _around(written.pop(), after="\n" + _text(result["content"]))
+        written.append(result)
+    if not tools:
+        return written
+    listed = "\n".join(_json({k: v for k, v in tool["function"].items() if k != "strict"}) for tool in tools)
+    about = _TOOLS.format(tools=listed, example=_call("NAME", {"KEY": "VALUE"}))
+    if written[0]["role"] == "system":
+        return [_around(written[0], after=f"\n\n{about}"), *written[1:]]
+    return [{"role": "system", "content": about}, *written]
+
+
+def _call(name: str, arguments: Any) -> str:
+    return f"{OPEN}\n{_json({'name': name, 'arguments': arguments})}\n{CLOSE}"
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _text(content: Any) -> str:
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
+def _around(turn: Turn, before: str = "", after: str = "") -> Turn:
+    if isinstance(content := turn["content"], str):
+        content = before + content + after
+    else:
+        first, last = ([{"type": "text", "text": text}] if text else [] for text in (before, after))
+        content = [*first, *content, *last]
+    return {**turn, "content": content}
