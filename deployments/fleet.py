@@ -11,6 +11,7 @@ class Fleet:
 
     def __init__(self, pipeline: omni.Pipeline) -> None:
         self.transcripts = Transcripts()
+        self.histories = Transcripts()  # apart, so that long conversations push out no spoken reply
         self._pipeline = pipeline
 
     @property
@@ -29,7 +30,8 @@ class Fleet:
             return self._pipeline.stats()
         if question == "cancel":
             return self._pipeline.cancel(subject)
-        return {name: text for name in subject if (text := self.transcripts.get(name)) is not None}
+        kept = self.histories if question == "history" else self.transcripts
+        return {name: text for name in subject if (text := kept.get(name)) is not None}
 
     async def _ask_all(self, question: str, subject: Any = None) -> list[Any]:
         """May include this pipeline's own answer, and lacks those that do not come in time."""
@@ -45,8 +47,14 @@ class Fleet:
         return self.answer("cancel", request_id) or any(await self._ask_all("cancel", request_id))
 
     async def recall(self, audio_ids: list[str]) -> dict[str, str]:
-        found: dict[str, str] = self.answer("recall", audio_ids)
-        if missing := [name for name in audio_ids if name not in found]:
-            for answer in await self._ask_all("recall", missing):
+        return await self._find("recall", audio_ids)
+
+    async def history(self, response_id: str) -> str | None:
+        return (await self._find("history", [response_id])).get(response_id)
+
+    async def _find(self, question: str, names: list[str]) -> dict[str, str]:
+        found: dict[str, str] = self.answer(question, names)
+        if missing := [name for name in names if name not in found]:
+            for answer in await self._ask_all(question, missing):
                 found |= answer
         return found

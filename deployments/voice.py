@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,12 @@ from omni.media.sentences import first_part
 
 MAX_TEXT = 16_384  # characters
 _PART = 500  # characters that a thinker's talker says in one go, well inside its limit on steps
-_OPENAI_MODELS = re.compile(r"(tts|whisper|gpt)-[\w.-]+")
+_OPENAI_MODELS = re.compile(r"(tts|whisper|gpt|chatgpt)-[\w.-]+|o[134](-[\w.-]+)?")
 _TRANSCRIBER = "You are a speech recognition model."
 
 
 def check_model(pipeline: omni.Pipeline, name: str | None) -> None:
-    """OpenAI's names pass, since voice clients often have them built in."""
+    """OpenAI's names pass, since clients often have them built in."""
     if name and name != pipeline.config.served_name and not _OPENAI_MODELS.fullmatch(name):
         raise unknown_model(name, pipeline.config.served_name)
 
@@ -61,12 +61,19 @@ def speech_request(pipeline: omni.Pipeline, text: str, **fields: Any) -> omni.Re
 
 
 def transcription_request(
-    pipeline: omni.Client, audio: Any, language: str | None, prompt: str | None, translate: bool = False
+    pipeline: omni.Client,
+    audio: Any,
+    language: str | None,
+    prompt: str | None,
+    translate: bool = False,
+    languages: Sequence[str] = (),
 ) -> omni.Request:
     """The words are the reply's transcript if the pipeline has a listener, and else its text."""
     clip = {"type": "audio", "audio": audio}
+    languages = list(filter(None, [language] if language else languages))
+    language, several = (languages[0], []) if len(languages) == 1 else (None, languages)
     if has_listener(pipeline):
-        given = {"language": language, "prompt": prompt, "translate": translate}
+        given = {"language": language, "languages": several, "prompt": prompt, "translate": translate}
         hints = {key: value for key, value in given.items() if value}
         sampling = {"listener": hints} if hints else {}
         return omni.Request(
@@ -74,7 +81,7 @@ def transcription_request(
         )
     task = "Transcribe the speech into text. Write only the words that are said."
     task = "Translate the speech into English text. Write only the translation." if translate else task
-    task += f" The language is {language}." if language else ""
+    task += f" The language is {' or '.join(languages)}." if languages else ""
     task += f" This came before it: {prompt}" if prompt else ""
     messages = [{"role": "system", "content": _TRANSCRIBER}, {"role": "user", "content": [clip, task]}]
     plain = {"temperature": 0, "repetition_penalty": 1, "stop": [], "n": 1}  # whatever the config gives chat

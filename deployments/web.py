@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
 
 import omni
-from deployments import playground
+from deployments import playground, voice
 from deployments.fleet import Fleet
 from deployments.http import errors
 from deployments.http.bodies import parse_json, present, read_body
@@ -22,6 +22,7 @@ from deployments.kserve.model import Model
 from deployments.openai import audio, transcriptions
 from deployments.openai.chat import Completion
 from deployments.openai.realtime.session import Session
+from deployments.openai.responses.route import respond
 from deployments.openai.schema import audio_ids
 from deployments.vllm_omni.chat import VllmCompletion
 from deployments.vllm_omni.speech import SpeechStream
@@ -90,14 +91,18 @@ def _version_one(pipeline: omni.Pipeline, dialect: str, fleet: Fleet, sockets: S
         earlier = await fleet.recall(audio_ids(data.get("messages")))
         return await (await asyncio.to_thread(completion, data, pipeline, fleet.transcripts, earlier)).respond(http)
 
+    @router.post("/responses")
+    async def responses(http: Request) -> Response:
+        data = await asyncio.to_thread(parse_json, await read_body(http, pipeline.config.limits.max_input_mb))
+        return await respond(data, http, pipeline, fleet.histories, fleet.history)
+
     @router.get("/models")
     async def models() -> Response:
         return JSONResponse({"object": "list", "data": [card]})
 
     @router.get("/models/{model:path}")
     async def model(model: str) -> Response:
-        if model != name:
-            raise errors.unknown_model(model, name)
+        voice.check_model(pipeline, model)
         return JSONResponse(card)
 
     return router

@@ -45,6 +45,7 @@ class _Body(Strict):
     parameters: dict[str, Any] = {}
     inputs: list[_Input] = Field([], max_length=1024)
     outputs: list[_Output] = Field([], max_length=64)
+    model_name: str | None = None  # KServe's SDK repeats it here
 
 
 def routes(model: Model) -> APIRouter:
@@ -93,6 +94,7 @@ def _parse(model: Model, data: bytearray, header: str | None) -> tuple[_Body, om
         raise omni.InvalidRequest(f"{HEADER} must be the length of the body's JSON part, not {quote(header)}")
     at = len(data) if header is None else int(header)
     body = validated(_Body, parse_json(data[:at], MAX_VALUES))
+    model.check(body.model_name or model.name)
     given = []
     for each in body.inputs:
         try:

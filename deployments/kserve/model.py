@@ -21,7 +21,8 @@ SERVER = {
 VERSION = "1"
 PROMPT = "input_text"  # stands in for `messages`, as one message of the user's
 _NO_TENSOR = {"n", "logprobs", "top_logprobs", "tool_choice", "parallel_tool_calls"}  # would carry what these ask for
-_PARAMETERS = (PLAIN_FIELDS - _NO_TENSOR) | {"seed", "voice", "controller", "stream_step"}
+_NESTED = {"response_format", "logit_bias"}  # the protocol's parameters are scalars
+_PARAMETERS = (PLAIN_FIELDS - _NO_TENSOR - _NESTED) | {"seed", "voice", "controller", "stream_step"}
 _BY_PORT_TYPE = {kind: datatype for datatype, kind in DATATYPES.items()}
 
 

@@ -1,4 +1,4 @@
-"""/audio/speech and /audio/voices."""
+"""/audio/speech, and the lists of its voices and models."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -14,6 +14,7 @@ from deployments.http import errors
 from deployments.http.bodies import Strict, parse_json, present, read_body, validated
 from deployments.http.ids import named
 from deployments.http.responses import EventResponse, sse, to_base64
+from deployments.openai.hints import unfollowed, warnings_field, warnings_header
 from deployments.openai.schema import VoiceId
 from omni.media.incremental import Encoder
 from omni.types.sampling import Seed, TokenCount
@@ -32,20 +33,22 @@ class SpeechSettings(Strict):
     seed: Seed | None = None
     max_new_tokens: TokenCount | None = None
     sample_rate: Literal[24_000] = 24_000
-    instructions: str = ""
+    instructions: str = Field("", max_length=voice.MAX_TEXT)
 
     def request(self, pipeline: omni.Pipeline, text: str) -> tuple[omni.Request, float]:
         """Also gives the tempo for the encoder."""
         voice.check_model(pipeline, self.model)
-        if self.instructions:
-            raise omni.InvalidRequest(
-                "instructions is not supported, as these voices take none; remove it", "instructions"
-            )
         sampling, tempo = voice.pace(pipeline, self.speed)
         if self.max_new_tokens:
             sampling["talker"] = sampling.get("talker", {}) | {"max_tokens": self.max_new_tokens}
+        if self.instructions and not self.warnings(pipeline):
+            sampling["talker"] = sampling.get("talker", {}) | {"instructions": self.instructions}
         name = self.voice.id if isinstance(self.voice, VoiceId) else self.voice
         return voice.speech_request(pipeline, text, voice=name, seed=self.seed, sampling=sampling), tempo
+
+    def warnings(self, pipeline: omni.Pipeline) -> list[str]:
+        told = voice.takes(pipeline, "talker", "instructions")
+        return [] if told else unfollowed(pipeline, {"instructions": self.instructions})
 
 
 class _Speech(SpeechSettings):
@@ -65,17 +68,24 @@ def routes(pipeline: omni.Pipeline, default_format: Format) -> APIRouter:
             body.stream_format or ("sse" if body.stream else None),
             _MEDIA_TYPES.get(format, f"audio/{format}"),
         )
-        request = named(request, http)
+        request, warnings = named(request, http), body.warnings(pipeline)
         if mode is None and format in ("wav", "flac"):  # their headers hold the length, which some readers need
             reply = await pipeline.agenerate(request)
             data, _ = await asyncio.to_thread(voice.whole_file, reply.audio, format, tempo)
-            return Response(data, media_type=media_type)
+            return Response(data, headers=warnings_header(warnings, reply.warnings), media_type=media_type)
         events = await pipeline.astream(request).__aenter__()
         pieces = voice.encoded(events, Encoder(format, tempo))
         if mode == "sse":
-            return EventResponse(events, _speech_events(pieces, format))
-        # A failure breaks the connection, since plain bytes have no other way to tell of it.
-        return EventResponse(events, (piece async for piece in pieces if isinstance(piece, bytes)), media_type)
+            response = EventResponse(events, _speech_events(pieces, format, warnings))
+        else:  # a failure breaks the connection, since plain bytes have no other way to tell of it
+            response = EventResponse(events, (piece async for piece in pieces if isinstance(piece, bytes)), media_type)
+        response.headers.update(warnings_header(warnings))
+        return response
+
+    @router.get("/models")
+    async def models() -> Response:
+        """Open WebUI asks here."""
+        return JSONResponse({"models": [{"id": pipeline.config.served_name}]})
 
     @router.get("/voices")
     async def voices() -> Response:
@@ -85,7 +95,9 @@ def routes(pipeline: omni.Pipeline, default_format: Format) -> APIRouter:
     return router
 
 
-async def _speech_events(pieces: AsyncIterator[bytes | omni.Done], format: str) -> AsyncIterator[str]:
+async def _speech_events(
+    pieces: AsyncIterator[bytes | omni.Done], format: str, warnings: list[str]
+) -> AsyncIterator[str]:
     partial: dict[str, Any] = {}
     try:
         async for piece in pieces:
@@ -95,6 +107,7 @@ async def _speech_events(pieces: AsyncIterator[bytes | omni.Done], format: str) 
             else:
                 used = piece.usage
                 usage = {"input_tokens": used.prompt_tokens, "output_tokens": used.completion_tokens}
-                yield sse({"type": "speech.audio.done", "usage": usage | {"total_tokens": used.total_tokens}}, True)
+                done = {"type": "speech.audio.done", "usage": usage | {"total_tokens": used.total_tokens}}
+                yield sse(done | warnings_field(warnings, piece.warnings), True)
     except omni.OmniError as error:
         yield sse({"type": "speech.audio.error"} | errors.describe(error)[1] | partial, True)

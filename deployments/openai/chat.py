@@ -13,6 +13,7 @@ import omni
 from deployments.http import errors
 from deployments.http.ids import named
 from deployments.http.responses import EventResponse, sse, to_base64
+from deployments.openai.hints import warnings_field
 from deployments.openai.memory import Transcripts
 from deployments.openai.schema import ChatCall, parse_chat
 from deployments.voice import whole_file
@@ -61,7 +62,8 @@ class Completion:
             audio = {"id": self._audio_id, "data": to_base64(data), "transcript": reply.text, "expires_at": expiry}
             choices[0]["message"]["audio"] = audio
             choices[0] |= self.about_audio(count)
-        return self._head("chat.completion") | {"choices": choices, "usage": usage_of(reply.usage)} | _warnings(reply)
+        body = self._head("chat.completion") | {"choices": choices, "usage": usage_of(reply.usage)}
+        return body | warnings_field(self.call.warnings, reply.warnings)
 
     def about_audio(self, samples: int) -> Chunk:
         return {}
@@ -129,7 +131,8 @@ class Completion:
             )
             for choice, ending in enumerate(endings):
                 reason = {} if choice else {"finish_reason": event.finish_reason}  # the speech's counts too
-                yield self.chunk({}, choice, **_ending(ending) | reason) | ({} if choice else _warnings(event))
+                warnings = {} if choice else warnings_field(self.call.warnings, event.warnings)
+                yield self.chunk({}, choice, **_ending(ending) | reason) | warnings
             if self.call.include_usage:
                 yield {"choices": [], "usage": usage_of(event.usage)}
 
@@ -140,10 +143,6 @@ class Completion:
 def _ending(ending: omni.Choice | Ending) -> dict[str, Any]:
     total = {} if ending.cumulative_logprob is None else {"cumulative_logprob": ending.cumulative_logprob}
     return {"finish_reason": ending.finish_reason, **total}
-
-
-def _warnings(reply: omni.Reply | omni.Done) -> dict[str, Any]:
-    return {"warnings": list(reply.warnings)} if reply.warnings else {}
 
 
 def logprobs_of(logprobs: Sequence[omni.Logprob]) -> dict[str, Any]:

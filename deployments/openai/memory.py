@@ -1,4 +1,4 @@
-"""The words of recent spoken replies, for turns that name one by its `audio.id`."""
+"""Recent texts that a later request may name: a spoken reply by its `audio.id`, or a response by its id."""
 
 import threading
 import time

@@ -1,14 +1,15 @@
 """The body of POST /v1/chat/completions, as an omni.Request."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import Field
 
 import omni
+from deployments import voice
 from deployments.http.bodies import Strict, present, validated
-from deployments.http.errors import unknown_model
+from deployments.openai.hints import Effort, Verbosity, thinking, unfollowed
 from omni.errors import quote
 from omni.types.request import MAX_MESSAGES, MEDIA_INPUTS, PLAIN_FIELDS
 
@@ -24,10 +25,6 @@ _INERT = frozenset(  # these cannot change a reply
     ["user", "metadata", "store", "service_tier", "safety_identifier",
      "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"]
 )  # fmt: skip
-_OFF: dict[str, Any] = {  # features that we lack, with the value that does not ask for them
-    "logit_bias": {},
-    "response_format": {"type": "text"},
-}
 
 
 class VoiceId(Strict):
@@ -63,6 +60,8 @@ class _Body(Strict):
     mm_processor_kwargs: _MediaOptions | None = None
     chat_template_kwargs: _TemplateOptions = _TemplateOptions()
     sampling_params_list: list[dict[str, Any]] = Field([], max_length=16)
+    reasoning_effort: Effort | None = None
+    verbosity: Verbosity | None = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +71,7 @@ class ChatCall:
     stream: bool
     include_usage: bool
     audio_format: str | None  # None for a reply without speech
+    warnings: Sequence[str] = ()
 
 
 def parse_chat(data: Any, pipeline: omni.Pipeline, earlier: Mapping[str, str], any_format: bool = False) -> ChatCall:
@@ -80,14 +80,10 @@ def parse_chat(data: Any, pipeline: omni.Pipeline, earlier: Mapping[str, str], a
         pipeline.config.served_name,
         {key: value for key, value in present(data).items() if key not in _INERT},
     )
-    for key, off in _OFF.items():
-        if data.pop(key, off) != off:
-            raise omni.InvalidRequest(f"{key} is not supported; remove it", key, "unsupported_parameter")
     fields = {key: data.pop(key) for key in _PASSED_ON & data.keys()}
     thinker = {key: data.pop(key) for key in _THINKER_ONLY if key in data}
     body = validated(_Body, data)
-    if body.model not in (None, served):
-        raise unknown_model(str(body.model), served)
+    voice.check_model(pipeline, body.model)
 
     audio = body.audio or _AudioOptions()
     audio_format = (audio.format or ("pcm16" if body.stream else "wav")) if "audio" in body.modalities else None
@@ -98,6 +94,9 @@ def parse_chat(data: Any, pipeline: omni.Pipeline, earlier: Mapping[str, str], a
     _alias(fields, "voice", "audio.voice", audio.voice.id if isinstance(audio.voice, VoiceId) else audio.voice)
     _alias(fields, "max_tokens", "max_completion_tokens", body.max_completion_tokens)
     _alias(fields, "reasoning", "chat_template_kwargs.enable_thinking", body.chat_template_kwargs.enable_thinking)
+    thinks, warnings = thinking(pipeline, body.reasoning_effort, "reasoning_effort")
+    _alias(fields, "reasoning", "reasoning_effort", thinks)
+    warnings += unfollowed(pipeline, {"verbosity": body.verbosity})
     _alias(fields, "sampling", "sampling_params_list", by_stage(body.sampling_params_list, pipeline.graph) or None)
     request = omni.Request(
         messages=[_message(message, i, earlier) for i, message in enumerate(body.messages)],
@@ -109,7 +108,7 @@ def parse_chat(data: Any, pipeline: omni.Pipeline, earlier: Mapping[str, str], a
     ):
         thinker |= request.sampling.get("thinker", {})
         request = request.model_copy(update={"sampling": request.sampling | {"thinker": thinker}})
-    return ChatCall(request, served, body.stream, bool(body.stream_options.include_usage), audio_format)
+    return ChatCall(request, served, body.stream, bool(body.stream_options.include_usage), audio_format, warnings)
 
 
 def _alias(fields: dict[str, Any], name: str, other: str, value: Any) -> None:
@@ -141,6 +140,7 @@ def _message(message: dict[str, Any], index: int, earlier: Mapping[str, str]) ->
     message = {key: value for key, value in message.items() if key == "content" or value not in (None, [])}
     if message.get("role") == "assistant":
         message.pop("reasoning_content", None)  # templates leave earlier thinking out
+        message.pop("parsed", None)  # the SDK's own addition
     if message.get("role") == "assistant" and isinstance(message.get("audio"), dict):
         name = message["audio"].get("id")
         message["content"] = message.get("content") or message["audio"].get("transcript") or earlier.get(str(name))

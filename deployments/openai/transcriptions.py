@@ -1,7 +1,6 @@
 """/audio/transcriptions and /audio/translations."""
 
 import asyncio
-import json
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any, Literal
 
@@ -14,16 +13,16 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 import omni
 from deployments import transcripts, voice
 from deployments.http import errors
-from deployments.http.bodies import Strict, read_body, validated
+from deployments.http.bodies import read_body, validated
 from deployments.http.ids import named
 from deployments.http.responses import EventResponse, sse
+from deployments.openai.hints import Listening, warnings_field, warnings_header
+
+_LISTS = ("timestamp_granularities", "languages", "keywords")
 
 
-class _Form(Strict):
-    model: str | None = None
+class _Form(Listening):
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
-    language: str | None = Field(None, pattern=r"^[A-Za-z-]{0,16}$")
-    prompt: str | None = Field(None, max_length=4096)
     temperature: float = Field(0, ge=0, le=0)
     stream: bool = False
     timestamp_granularities: list[Literal["segment", "word"]] = []
@@ -59,7 +58,7 @@ async def _respond(pipeline: omni.Pipeline, http: Request, translate: bool) -> R
     form = validated(_Form, fields)
     form.check()
     voice.check_model(pipeline, form.model)
-    request = named(voice.transcription_request(pipeline, file, form.language, form.prompt, translate), http)
+    request = named(form.request(pipeline, file, translate), http)
     if form.stream:
         events = await transcripts.follow(pipeline, request).__aenter__()
         return EventResponse(events, _text_events(events))
@@ -78,20 +77,16 @@ async def _respond(pipeline: omni.Pipeline, http: Request, translate: bool) -> R
 def _whole(reply: omni.Reply, form: _Form, translate: bool) -> Response:
     headers = {"X-Finish-Reason": reply.finish_reason}
     if form.response_format == "json":
-        return JSONResponse({"text": voice.words(reply)} | _warnings(reply), headers=headers)
+        return JSONResponse({"text": voice.words(reply)} | warnings_field(reply.warnings), headers=headers)
     if form.response_format == "verbose_json":
         body = transcripts.verbose(reply.transcripts[0], translate, "word" in form.timestamp_granularities)
-        return JSONResponse(body | _warnings(reply), headers=headers)
-    headers |= {"X-Omni-Warnings": json.dumps(reply.warnings)} if reply.warnings else {}
+        return JSONResponse(body | warnings_field(reply.warnings), headers=headers)
+    headers |= warnings_header(reply.warnings)
     if form.response_format == "text":
         return PlainTextResponse(voice.words(reply) + "\n", headers=headers)
     if form.response_format == "srt":
         return PlainTextResponse(transcripts.srt(reply.transcripts[0].segments), headers=headers)
     return Response(transcripts.vtt(reply.transcripts[0].segments), headers=headers, media_type="text/vtt")
-
-
-def _warnings(reply: omni.Reply | omni.Done) -> dict[str, Any]:
-    return {"warnings": list(reply.warnings)} if reply.warnings else {}
 
 
 async def _text_events(events: omni.Stream) -> AsyncIterator[str]:
@@ -105,7 +100,7 @@ async def _text_events(events: omni.Stream) -> AsyncIterator[str]:
             elif isinstance(event, omni.Transcript) and not sent:  # from a listener with no passages
                 held = event.text
             elif isinstance(event, omni.Done):
-                yield sse({"type": "transcript.text.done", "text": sent} | _warnings(event))
+                yield sse({"type": "transcript.text.done", "text": sent} | warnings_field(event.warnings))
             if delta := held.rstrip() if sent else held.strip():
                 sent, held = sent + delta, held[len(held.rstrip()) :]
                 yield sse({"type": "transcript.text.delta", "delta": delta})
@@ -121,16 +116,16 @@ async def _read_form(http: Request, body: bytearray) -> tuple[bytes, dict[str, A
 
     if not http.headers.get("content-type", "").startswith("multipart/form-data"):
         raise omni.InvalidRequest("send the recording as multipart/form-data, in the field `file`", "file")
-    parser = MultiPartParser(http.headers, pieces(), max_files=1, max_fields=32)
+    parser = MultiPartParser(http.headers, pieces(), max_files=1, max_fields=300)
     parser.spool_max_size = len(body) + 1  # a user's recording is never written to disk
     try:
         form = await parser.parse()
     except (MultiPartException, ValueError) as error:
         raise omni.InvalidRequest(f"the form cannot be read: {error}") from None
     fields: dict[str, Any] = dict(form)
-    for name in fields.keys() & {"timestamp_granularities", "timestamp_granularities[]"}:
+    for name in fields.keys() & {*_LISTS, *(f"{each}[]" for each in _LISTS)}:
         del fields[name]
-        fields["timestamp_granularities"] = form.getlist(name)
+        fields[name.removesuffix("[]")] = form.getlist(name)
     if not isinstance(file := fields.pop("file", None), UploadFile):
         raise omni.InvalidRequest("the form has no file; send the recording in the field `file`", "file")
     return await file.read(), fields

@@ -11,6 +11,7 @@ from deployments import voice
 from deployments.http.bodies import present, validated
 from deployments.http.sockets import Socket
 from deployments.openai.audio import SpeechSettings
+from deployments.openai.hints import warnings_field
 from deployments.vllm_omni.video import CONFIG_SECONDS
 from omni.media.incremental import RATE, Encoder
 from omni.media.sentences import first_part
@@ -99,6 +100,7 @@ class SpeechStream(Socket):
 
     async def _speak(self, config: _Config, text: str, place: dict[str, int]) -> None:
         format, total, failed = config.response_format or ("pcm" if config.stream_audio else "wav"), 0, False
+        warnings = config.warnings(self.pipeline)
         await self.send("audio.start", **place, sentence_text=text, format=format, sample_rate=RATE)
         try:
             request, tempo = config.request(self.pipeline, text)
@@ -108,14 +110,17 @@ class SpeechStream(Socket):
                         if isinstance(piece, bytes):
                             total += len(piece)
                             await self.send_raw(piece)
+                        else:
+                            warnings += piece.warnings
             else:
                 reply = await self.pipeline.agenerate(request, live=True)
                 file, _ = await asyncio.to_thread(voice.whole_file, reply.audio, format, tempo)
                 total = len(file)
+                warnings += reply.warnings
                 await self.send_raw(file)
         except omni.OmniError as error:
             failed = True
             await self.send(
                 "error", message=str(error), **({"partial_audio": True, "action": "discard"} if total else {})
             )
-        await self.send("audio.done", **place, total_bytes=total, error=failed)
+        await self.send("audio.done", **place, total_bytes=total, error=failed, **warnings_field(warnings))

@@ -78,7 +78,13 @@ def check_parameters(spec: StageSpec) -> None:
 
 def check_plain_text(stage: str, sampling: Mapping[str, Any]) -> None:
     """Refuse the settings that need a thinker that tells of its tokens, as the engine's do."""
-    plain = {"logprobs": [False], "n": [1], "beam_width": [1], "response_format": [{"type": "text"}], "logit_bias": [{}]}
+    plain = {
+        "logprobs": [False],
+        "n": [1],
+        "beam_width": [1],
+        "response_format": [{"type": "text"}],
+        "logit_bias": [{}],
+    }
     for name, values in (plain | {"tool_choice": ["auto", "none"]}).items():
         if name in sampling and sampling[name] not in values:
             raise InvalidRequest(f"stage {stage} gives plain text, so it has no {name}; leave that out", name)

@@ -176,7 +176,6 @@ class Request(_Strict):
     timestamps: bool | _Granularity | Annotated[list[_Granularity], Field(max_length=2)] = False  # any gives both
     response_format: ResponseFormat | None = None
     logit_bias: LogitBias | None = None
-    instructions: Annotated[str, Field(max_length=1 << 14)] | None = None  # how to speak, for a talker that can be told
 
     def __init__(self, /, **fields: Any) -> None:
         try:

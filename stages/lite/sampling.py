@@ -1,5 +1,7 @@
 """What a request may set for the listener and the talker."""
 
+from typing import Annotated
+
 from pydantic import Field
 
 from omni import Sampling
@@ -10,6 +12,7 @@ class ListenerSampling(Sampling):
     prompt: str = Field("", max_length=4096)  # earlier text, or names to spell right
     exact: bool = False  # always encode all of the padding
     translate: bool = False  # write English, whatever is spoken
+    languages: list[Annotated[str, Field(max_length=16)]] = Field([], max_length=128)  # to recognise it among
 
 
 class SpeechSampling(Sampling):

@@ -15,6 +15,7 @@ import omni
 from deployments.http.bodies import Strict, present, validated
 from deployments.openai.realtime.hearing import RATE, Hearing
 from deployments.openai.realtime.settings import Format
+from deployments.openai.responses.body import add_call
 from omni.config import Limits
 from omni.errors import quote
 from omni.media.decode import file_bytes
@@ -185,10 +186,7 @@ def as_messages(items: list[Item]) -> list[dict[str, Any]]:
         if body["type"] == "function_call_output":
             messages.append({"role": "tool", "tool_call_id": body["call_id"], "content": body["output"]})
         elif body["type"] == "function_call":
-            if not messages or messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant", "content": ""})
-            call = {"id": body["call_id"], "function": {"name": body["name"], "arguments": body["arguments"]}}
-            messages[-1].setdefault("tool_calls", []).append(call)
+            add_call(messages, body["call_id"], body["name"], body["arguments"])
         elif parts := [part for part in item.parts() if part.get("text") != ""]:  # a reply cut before its first word
             messages.append({"role": body["role"], "content": parts})
     return messages
@@ -213,7 +211,8 @@ class Conversation:
 
     def insert(self, item: Item, after: Any = None) -> None:
         if any(other.id == item.id for other in self.items):
-            raise omni.InvalidRequest(f"the conversation already has an item {quote(item.id)}", "item.id")
+            problem = f"the conversation already has an item {quote(item.id)}"
+            raise omni.InvalidRequest(problem, "item.id", "item_create_duplicate_item_id")
         at = len(self.items) if after is None else 0 if after == "root" else self.items.index(self.find(after)) + 1
         self.items.insert(at, item)
 

@@ -49,7 +49,7 @@ class Pause:
 
     def listen(self) -> Words | None:
         if not self._words and voice.has_listener(self._host.pipeline):
-            hints = self._host.settings.audio.input.transcription
+            hints = self._host.settings.transcription
             self._words = Words(hints, self._host.spawn(self._listen(hints)))
         return self._words
 

@@ -10,6 +10,7 @@ from deployments import voice
 from deployments.http import errors
 from deployments.http.responses import to_base64
 from deployments.http.sockets import stop
+from deployments.openai.hints import warnings_field
 from deployments.openai.realtime.drafts import Draft, request_for
 from deployments.openai.realtime.items import (
     Conversation,
@@ -41,7 +42,7 @@ class Owner(Protocol):
     def spawn(self, work: Coroutine[Any, Any, None], /) -> asyncio.Task[None]: ...
     def shown(self, settings: Settings) -> dict[str, Any]: ...
     def spoke(self) -> None: ...
-    def responded(self) -> None: ...
+    def responded(self, response: "Response") -> None: ...
     async def send(self, kind: str, /, **fields: Any) -> None: ...
     async def add(self, item: Item) -> None: ...
     async def announce(self, what: str, item: Item) -> None: ...
@@ -220,7 +221,7 @@ class Response:
             await session.send("response.output_item.done", response_id=self.id, output_index=index, item=item.body)
             if self.kept:
                 await session.announce("done", item)
-        session.responded()
+        session.responded(self)
         await session.send("response.done", response=self._body(status, details))
         await session.respond_if_owed()
 
@@ -252,7 +253,7 @@ class Response:
             "usage": None if status == "in_progress" else usage,
             "metadata": self._metadata,
             **({"timeline": timeline(self._trace)} if self._trace else {}),
-            **({"warnings": list(self._warnings)} if self._warnings else {}),
+            **warnings_field(self._settings.warnings(self._session.pipeline), self._warnings),
         }
 
 

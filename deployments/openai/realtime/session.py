@@ -14,6 +14,7 @@ from deployments.http import errors
 from deployments.http.bodies import present
 from deployments.http.responses import to_base64
 from deployments.http.sockets import Socket
+from deployments.openai.hints import warnings_field
 from deployments.openai.realtime.drafts import Draft
 from deployments.openai.realtime.hearing import RATE
 from deployments.openai.realtime.items import (
@@ -33,6 +34,8 @@ from deployments.openai.realtime.turns import Turn, Turns
 from omni.graph.settings import resolve_voice
 from omni.media.incremental import Encoder, decode_raw
 
+MAX_OUT_OF_BAND = 16  # responses at once
+
 
 class Session(Socket):
     idle_seconds = 900
@@ -43,10 +46,13 @@ class Session(Socket):
         self.wants_timelines = websocket.query_params.get("timeline") == "true"
         self._id = new_id("sess")
         self.settings = Settings(output_modalities=["audio" if "audio" in pipeline.graph.outputs else "text"])
+        if websocket.query_params.get("intent") == "transcription":
+            self.settings.type = "transcription"
         self._turns = Turns(self)
         self._transcripts = Transcripts(self)
         self._turn = new_id("item")  # that the buffer will become
-        self._response: Response | None = None
+        self._response: Response | None = None  # the one that writes to the conversation
+        self._out_of_band: list[Response] = []
         self._owed = False  # a turn ended during a response that it was not allowed to interrupt
         self._pushing = False  # a turn that the client ends by hand has begun, and has no response yet
 
@@ -94,11 +100,15 @@ class Session(Socket):
         for side in shown["audio"].values():
             if side["format"]["type"] != "audio/pcm":
                 del side["format"]["rate"]
+        if settings.transcribes:
+            own = {"object": "realtime.transcription_session", "audio": {"input": shown["audio"]["input"]}}
+            return {key: shown[key] for key in ("id", "type", "include")} | own
         return shown
 
     async def _update(self, event: dict[str, Any]) -> None:
         self.settings = self.settings.updated(event.get("session"), self.pipeline, "session")
-        await self.send("session.updated", session=self.shown(self.settings))
+        warnings = warnings_field(self.settings.warnings(self.pipeline))
+        await self.send("session.updated", session=self.shown(self.settings), **warnings)
 
     # The input buffer
 
@@ -109,6 +119,7 @@ class Session(Socket):
 
     async def _commit(self, _: dict[str, Any]) -> None:
         await self._add_turn(checked_turn(self._turns.take()))
+        self._pushing &= not self.settings.transcribes  # no response will follow
 
     async def _clear(self, _: dict[str, Any]) -> None:
         self._turns.take()
@@ -126,8 +137,16 @@ class Session(Socket):
         if turn is None:
             self._turn = new_id("item")
             return
+        await self._answer(turn, responds)
+
+    async def timed_out(self, start_ms: int, end_ms: int, turn: Turn, responds: bool) -> None:
+        span = {"audio_start_ms": start_ms, "audio_end_ms": end_ms}
+        await self.send("input_audio_buffer.timeout_triggered", **span, item_id=self._turn)
+        await self._answer(turn, responds)
+
+    async def _answer(self, turn: Turn, responds: bool) -> None:
         await self._add_turn(turn.samples, turn.words)
-        self._owed = responds
+        self._owed = responds and not self.settings.transcribes
         await self.respond_if_owed(turn.draft)
 
     def draft(self, samples: NDArray[np.int16], words: str | None) -> Draft | None:
@@ -136,7 +155,8 @@ class Session(Socket):
             if any(not task.done() for each in items for task in each.transcribing):
                 return None
             item.body["content"][0]["transcript"], item.media = words, {}
-        if self._response or self.settings.controller:  # a controller may act on the world, which cannot be undone
+        # A controller may act on the world, which cannot be undone.
+        if self._response or self.settings.controller or self.settings.transcribes:
             return None
         return Draft.begin(self.pipeline, self.settings, [*items, item], self.wants_timelines)
 
@@ -152,14 +172,14 @@ class Session(Socket):
         spoken = [(item, item.playback) for item in self.conversation.items if item.playback]
         running = self._response and self._response.message
         cuts = [(item, each.played_ms) for item, each in spoken if item is running or each.played_ms < each.sent_ms]
-        if self._response and self._response.kept:
+        if self._response:
             await self._response.cancel("turn_detected")
         for item, played in cuts:
             await self._cut(item, int(played))
 
     @property
     def replying(self) -> bool:
-        return bool(self._response and self._response.kept) or self.playing_until > time.monotonic()
+        return bool(self._response) or self.playing_until > time.monotonic()
 
     @property
     def playing_until(self) -> float:
@@ -172,7 +192,7 @@ class Session(Socket):
         await self.announce("added", item)
         # The newest item may yet be refused, so until then its size pushes nothing out.
         await self.delete(self.conversation.excess(self.conversation.items[:-1]))
-        asked = self.settings.audio.input.transcription
+        asked = self.settings.transcription
         if asked or voice.has_listener(self.pipeline):
             clips = [at for at, media in item.media.items() if not isinstance(media, bytes)]
             item.transcribing = [self.spawn(self._transcripts.make(item, at, asked, words)) for at in clips]
@@ -223,9 +243,6 @@ class Session(Socket):
     # Responses
 
     async def _create_response(self, event: dict[str, Any]) -> None:
-        if self._response:
-            problem = f"response {self._response.id} is running; wait for its end or cancel it"
-            raise omni.InvalidRequest(problem, code="conversation_already_has_active_response")
         options = present(event.get("response") or {}, "response")
         metadata, given, place = (
             options.pop("metadata", None),
@@ -234,11 +251,23 @@ class Session(Socket):
         )
         if place not in ("auto", "none"):
             raise omni.InvalidRequest("response.conversation is auto or none", "response.conversation")
+        self._check_room(place == "auto")
         if given is not None and not (isinstance(given, list) and len(given) <= MAX_ITEMS):
             raise omni.InvalidRequest(f"response.input is a list of up to {MAX_ITEMS} items", "response.input")
         settings = self.settings.updated(options, self.pipeline, "response")
         items = None if given is None else [await self._given(each) for each in given]
+        self._check_room(place == "auto")  # one that was owed may have begun meanwhile
         await self._start(Response(self, settings, items, place == "auto", metadata))
+
+    def _check_room(self, kept: bool) -> None:
+        if kept and self._response:
+            problem = f"Conversation already has an active response in progress: {self._response.id}"
+        elif not kept and len(self._out_of_band) >= MAX_OUT_OF_BAND:
+            problem = f"{MAX_OUT_OF_BAND} out-of-band responses are running"
+        else:
+            return
+        problem += "; wait for an end, or cancel"
+        raise omni.InvalidRequest(problem, code="conversation_already_has_active_response")
 
     async def _given(self, data: Any) -> Item:
         if isinstance(data, dict) and data.get("type") == "item_reference":
@@ -246,12 +275,18 @@ class Session(Socket):
         return await asyncio.to_thread(read_item, data, self.settings.audio.input.format, self.pipeline)
 
     async def _cancel(self, event: dict[str, Any]) -> None:
-        if not self._response or event.get("response_id") not in (None, self._response.id):
-            raise omni.InvalidRequest("no such response is running", code="response_cancel_not_active")
-        await self._response.cancel("client_cancelled")
+        for response in [*filter(None, [self._response]), *self._out_of_band]:
+            if event.get("response_id") in (None, response.id):
+                return await response.cancel("client_cancelled")
+        # LiveKit knows this error by its first words, and Pipecat by its code.
+        raise omni.InvalidRequest("Cancellation failed: no such response is running", code="response_cancel_not_active")
 
     async def _start(self, response: Response) -> None:
-        self._response, self._owed, self._pushing = response, False, False
+        if response.kept:
+            self._response, self._owed = response, False
+        else:
+            self._out_of_band.append(response)
+        self._pushing = False
         self._transcripts.give_way()
         await response.start()
 
@@ -264,6 +299,9 @@ class Session(Socket):
     def spoke(self) -> None:
         self._transcripts.go_on()
 
-    def responded(self) -> None:
-        self._response = None
+    def responded(self, response: Response) -> None:
+        if response.kept:
+            self._response = None
+        else:
+            self._out_of_band.remove(response)
         self._transcripts.go_on()

@@ -1,16 +1,18 @@
 """A session's settings, as clients send them and read them back."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator
 
 import omni
 from deployments import voice
 from deployments.http.bodies import Strict, present, validated
+from deployments.openai.hints import IF_SET, Effort, Listening, thinking, unfollowed
+from deployments.openai.responses.body import nested_choice, nested_tool
 from deployments.openai.schema import VoiceId
 from omni.graph.settings import merge_sampling, resolve_voice
 from omni.media.incremental import PHONE_RATE, RATE
-from omni.types.sampling import Seed, TokenCount, ToolChoice
+from omni.types.sampling import Seed, TokenCount
 
 _INERT = ("id", "object", "expires_at", "tracing")  # clients send back what they were given
 
@@ -28,10 +30,8 @@ class Format(Strict):
         return self.rate if self.name == "pcm" else PHONE_RATE
 
 
-class Transcription(Strict):
-    model: str | None = None
-    language: str | None = Field(None, pattern=r"^[A-Za-z-]{0,16}$")
-    prompt: str | None = Field(None, max_length=4096)
+class Transcription(Listening):
+    delay: Annotated[Effort | None, IF_SET] = None
 
 
 class TurnDetection(Strict):
@@ -41,7 +41,7 @@ class TurnDetection(Strict):
     silence_duration_ms: int = Field(500, ge=0, le=10_000)
     create_response: bool = True
     interrupt_response: bool = True
-    idle_timeout_ms: None = None
+    idle_timeout_ms: int | None = Field(None, ge=100, le=600_000)
 
 
 class SemanticDetection(Strict):
@@ -54,11 +54,15 @@ class SemanticDetection(Strict):
 Detection = TurnDetection | SemanticDetection
 
 
+class _NoiseReduction(Strict):
+    type: Literal["near_field", "far_field"] | None = None
+
+
 class _Input(Strict):
     format: Format = Format()
     transcription: Transcription | None = None
     turn_detection: Detection | None = TurnDetection()
-    noise_reduction: Any = None
+    noise_reduction: _NoiseReduction | None = None
 
     @field_validator("turn_detection", mode="before")
     @classmethod
@@ -69,12 +73,6 @@ class _Input(Strict):
             raise ValueError("its type is server_vad or semantic_vad")
         shape = SemanticDetection if kind == "semantic_vad" else TurnDetection
         return None if value is None else shape.model_validate(value)
-
-    @field_validator("noise_reduction")
-    @classmethod
-    def _refuse(cls, value: Any) -> None:
-        if value is not None:
-            raise ValueError("it is not supported; remove it")
 
 
 class _Output(Strict):
@@ -93,6 +91,16 @@ class _Tool(Strict):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: Annotated[bool | None, IF_SET] = None
+
+
+class _NamedTool(Strict):
+    type: Literal["function"]
+    name: str
+
+
+class _Reasoning(Strict):
+    effort: Effort | None = None
 
 
 class _Retention(Strict):
@@ -101,17 +109,18 @@ class _Retention(Strict):
 
 
 class Settings(Strict):
-    type: Literal["realtime"] = "realtime"
+    type: Literal["realtime", "transcription"] = "realtime"
     model: str | None = None
     instructions: str = ""
     output_modalities: list[Literal["text", "audio"]] = Field(["audio"], min_length=1, max_length=2)
     audio: _Audio = _Audio()
     tools: list[_Tool] = []
-    tool_choice: ToolChoice = "auto"
+    tool_choice: Literal["auto", "none", "required"] | _NamedTool = "auto"
     parallel_tool_calls: bool = True
     max_output_tokens: TokenCount | Literal["inf"] = "inf"
     truncation: Literal["auto", "disabled"] | _Retention = "auto"
     include: list[str] = Field([], max_length=0)
+    reasoning: Annotated[_Reasoning | None, IF_SET] = None
     # Ours, as in chat.
     seed: Seed | None = None
     sampling: dict[str, dict[str, Any]] = {}
@@ -121,6 +130,16 @@ class Settings(Strict):
     @property
     def speaks(self) -> bool:
         return "audio" in self.output_modalities
+
+    @property
+    def transcribes(self) -> bool:
+        """Whether it only does that, and never responds."""
+        return self.type == "transcription"
+
+    @property
+    def transcription(self) -> Transcription | None:
+        """None if the client wants no transcripts."""
+        return self.audio.input.transcription or (Transcription() if self.transcribes else None)
 
     @property
     def retention(self) -> float | None:
@@ -135,6 +154,8 @@ class Settings(Strict):
         audio = _merged(self.audio.model_dump(), changes.get("audio", {}))
         new = validated(type(self), self.model_dump() | changes | {"audio": audio}, f"{what}.")
         voice.check_model(pipeline, new.model)
+        if what == "response" and new.transcribes:
+            raise omni.InvalidRequest("a transcription session has no responses; set its type to realtime", "type")
         if new.audio.output.format.sample_rate not in (RATE, PHONE_RATE) or new.audio.output.format.rate != RATE:
             raise omni.InvalidRequest(f"the output's rate is {RATE}", f"{what}.audio.output.format.rate")
         request = omni.Request(**new.fields(pipeline))
@@ -146,22 +167,31 @@ class Settings(Strict):
         """Of an omni.Request."""
         output = self.audio.output
         paced = voice.pace(pipeline, None if output.speed == 1 else output.speed)[0]
-        tools = [{"type": "function", "function": tool.model_dump(exclude={"type"})} for tool in self.tools]
         return {
             "modalities": ["text", "audio"] if self.speaks else ["text"],
             "voice": output.voice.id if isinstance(output.voice, VoiceId) else output.voice,
             "max_tokens": None if self.max_output_tokens == "inf" else self.max_output_tokens,
             "sampling": {stage: paced.get(stage, {}) | self.sampling.get(stage, {}) for stage in paced | self.sampling},
-            "tools": tools,
-            **self.model_dump(include={"tool_choice", "parallel_tool_calls", "seed", "controller"}),
+            "tools": [nested_tool(tool.model_dump(), "tools") for tool in self.tools],
+            "tool_choice": nested_choice(self.model_dump(include={"tool_choice"})["tool_choice"]),
+            "reasoning": self._thinking(pipeline)[0],
+            **self.model_dump(include={"parallel_tool_calls", "seed", "controller"}),
         }
+
+    def warnings(self, pipeline: omni.Pipeline) -> list[str]:
+        heard = self.audio.input
+        hints = {"noise_reduction": heard.noise_reduction, "delay": heard.transcription and heard.transcription.delay}
+        return unfollowed(pipeline, hints) + self._thinking(pipeline)[1]
+
+    def _thinking(self, pipeline: omni.Pipeline) -> tuple[bool | None, list[str]]:
+        return thinking(pipeline, self.reasoning.effort if self.reasoning else None, "reasoning.effort")
 
 
 def _merged(old: Any, new: Any) -> Any:
     """An update names only what changes. A null turns a feature off, and leaves any other setting as it is."""
     if not isinstance(new, dict):
         return new
-    switches = ("transcription", "turn_detection")
+    switches = ("transcription", "turn_detection", "noise_reduction", "idle_timeout_ms")
     old = old if isinstance(old, dict) else {}
     if "create_response" in old and new.get("type") not in (None, old["type"]):  # the other kind of turn detection
         old = {key: old[key] for key in ("create_response", "interrupt_response")}

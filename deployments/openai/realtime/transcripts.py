@@ -27,8 +27,7 @@ class Words:
 
 
 def _request(pipeline: omni.Pipeline, samples: NDArray[np.int16], hints: Transcription | None) -> omni.Request:
-    hints, clip = hints or Transcription(), omni.Audio(samples, RATE)  # type: ignore[arg-type]
-    return voice.transcription_request(pipeline, clip, hints.language, hints.prompt)
+    return (hints or Transcription()).request(pipeline, omni.Audio(samples, RATE))  # type: ignore[arg-type]
 
 
 async def listen(pipeline: omni.Pipeline, samples: NDArray[np.int16], hints: Transcription | None) -> str:

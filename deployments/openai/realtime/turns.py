@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from deployments import voice
 from deployments.openai.realtime import wording
 from deployments.openai.realtime.drafts import Draft
-from deployments.openai.realtime.hearing import FRAME_MS, Hearing
+from deployments.openai.realtime.hearing import FRAME_MS, RATE, Hearing
 from deployments.openai.realtime.items import Conversation, ends_in_question
 from deployments.openai.realtime.pause import Host, Pause
 from deployments.openai.realtime.settings import Detection, SemanticDetection, TurnDetection
@@ -68,6 +68,7 @@ class Owner(Host, Protocol):
     def replying(self) -> bool: ...
     async def speech_started(self, ms: int, interrupts: bool) -> None: ...
     async def speech_stopped(self, ms: int, turn: Turn | None, responds: bool) -> None: ...
+    async def timed_out(self, start_ms: int, end_ms: int, turn: Turn, responds: bool) -> None: ...
 
 
 class Turns:
@@ -80,6 +81,7 @@ class Turns:
         self._worded = False  # words have been found in it
         self._pauses = 0
         self._next_look = SURE_MS
+        self._idle_ms = 0  # of audio since anybody spoke
 
     @property
     def speaking(self) -> bool:
@@ -97,8 +99,8 @@ class Turns:
             assert detection
             hearing.step(chance, levels.threshold, levels.prefix_padding_ms)
             if not hearing.speaking:
-                continue
-            if isinstance(detection, TurnDetection):
+                await self._while_idle(levels)
+            elif isinstance(detection, TurnDetection):
                 await self._by_silence(detection)
             else:
                 await self._by_meaning(detection)
@@ -113,7 +115,7 @@ class Turns:
     def forget(self) -> None:
         self._drop_pause()
         self._announced = self._over_reply = self._worded = False
-        self._pauses, self._next_look = 0, SURE_MS
+        self._pauses, self._next_look, self._idle_ms = 0, SURE_MS, 0
 
     @property
     def _length_ms(self) -> int:
@@ -144,6 +146,14 @@ class Turns:
         self.forget()
         if announced:
             await self._session.speech_stopped(self._hearing.now_ms, turn, detection.create_response)
+
+    async def _while_idle(self, detection: TurnDetection) -> None:
+        hearing, timeout = self._hearing, detection.idle_timeout_ms
+        self._idle_ms = self._idle_ms + FRAME_MS if timeout and not self._session.replying else 0
+        if timeout and self._idle_ms >= timeout and not hearing.silent_ms:  # which counts a sound's first frames too
+            start, self._idle_ms = hearing.now_ms - self._idle_ms, 0
+            turn = Turn(hearing.close()[-RATE:])  # a model that hears learns no more from a longer silence
+            await self._session.timed_out(start, hearing.now_ms, turn, detection.create_response)
 
     async def _by_silence(self, detection: TurnDetection) -> None:
         hearing, session = self._hearing, self._session

@@ -1,6 +1,7 @@
 """Compile grammars, and tell which tokens each allows next."""
 
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -17,6 +18,7 @@ from omni.types.formats import MAX_FORMAT_BYTES
 COMPILE_SECONDS = 1  # of CPU time, so that a busy machine refuses no more than an idle one
 _WAIT_SECONDS = 20
 _KEPT = 32  # compiled grammars
+_PREAMBLE = re.compile(r"^(at \d+\(\d+\): )?(failed to compile JSON schema: )?")  # a place in our grammar
 _LIMITS = LLParserLimits(verbose_errors=False)
 # A compiler that runs away can be neither interrupted nor survived, so it first runs in a process of its own.
 _TRIAL = f"""
@@ -36,10 +38,15 @@ class Constraint:
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher, self._consumed = matcher, 0
 
+    def start_from(self, forced: Sequence[int]) -> None:
+        if self._matcher.validate_tokens(list(forced)) < len(forced):
+            raise InvalidRequest("forced_tokens do not fit the reply's format; leave out one of them", "forced_tokens")
+        self.allowed(forced)
+
     def allowed(self, reply: Sequence[int]) -> bytes:
         """A bit for each token, lowest first. `reply` may only have grown since the last call."""
-        if not self._matcher.is_stopped() and not self._matcher.consume_tokens(list(reply[self._consumed :])):
-            raise InvalidRequest("the reply so far does not fit its format; leave out forced_tokens", "response_format")
+        if not self._matcher.is_stopped():
+            self._matcher.consume_tokens(list(reply[self._consumed :]))
         self._consumed = len(reply)
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
@@ -107,8 +114,8 @@ def _problems(rules: Sequence[str]) -> list[str] | None:
 
 def _brief(problem: str) -> str:
     """Without the grammar's own text, which llguidance quotes after its message."""
-    lines = [line.strip() for line in problem.splitlines() if " | " not in line[:10]]
-    return " ".join(filter(None, lines))[:300]
+    lines = (line for line in problem.splitlines() if " | " not in line[:10] and line.strip(" ^"))
+    return _PREAMBLE.sub("", " ".join(" ".join(lines).split()))[:300]
 
 
 def _too_hard(problem: str, param: str) -> InvalidRequest:

@@ -16,6 +16,8 @@ MAX_CALLS = 16  # in one reply
 # As json.dumps writes it. With no other blank between values, none can run on.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_OBJECT = {"type": "object"}
+# llguidance would otherwise follow fixed text to its end within one step, and `(a{1000}){1000}` has a megabyte of it.
+_OPTIONS = '%llguidance {"no_forcing": true}'
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ def shape_of(settings: TextSampling, tools: Sequence[dict[str, Any]], trained: b
     rules = {each["name"]: _arguments(each, f"{at}.function.parameters") for at, each in functions.items()}
     if len(rules) < len(functions):
         raise InvalidRequest("two tools have the same name; rename one", "tools")
-    calls = MAX_CALLS if settings.parallel_tool_calls and isinstance(choice, str) else 1
+    # A model that never learnt to end a run of calls repeats its first one.
+    calls = MAX_CALLS if trained and settings.parallel_tool_calls and isinstance(choice, str) else 1
     return Shape(format, rules, must_call, calls, strict)
 
 
@@ -78,7 +81,9 @@ def _format(format: dict[str, Any]) -> Rule | None:
         case "json_schema":
             lark = _json(format["json_schema"]["schema"])
         case "regex":
-            lark = f"/{regex_to_lark(format['regex'])}/"
+            if (len(pattern := format["regex"]) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
+                raise InvalidRequest("the regex ends in a lone backslash; double it or remove it", "response_format")
+            lark = f"/{regex_to_lark(pattern)}/"
         case "choice":
             lark = " | ".join(map(_literal, dict.fromkeys(format["choices"])))
         case _:
@@ -137,4 +142,4 @@ def to_lark(shape: Shape, thinking: str | None, token_of: Callable[[str], int | 
         text_around("thought", reasoning.CLOSE)
         thought = 'thought_mark "\\n\\n" '
         thought = thought if thinking == "open" else f"({mark(reasoning.OPEN)} {thought})? "
-    return "\n".join([f"start: {thought}({' | '.join(replies)})", "ANY: /(?s:.*)/", *rules])
+    return "\n".join([_OPTIONS, f"start: {thought}({' | '.join(replies)})", "ANY: /(?s:.*)/", *rules])

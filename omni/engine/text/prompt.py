@@ -36,6 +36,7 @@ class ChatTokenizer:
         self._reader = _with_marks(self._backend, special=False) if hidden_marks else self._backend
         self._byte_level = isinstance(self._backend.decoder, decoders.ByteLevel)
         self.has_tools = OPEN in str(tokenizer.chat_template) and "tools" in str(tokenizer.chat_template)
+        self.can_think = any(sign in str(tokenizer.chat_template) for sign in ("enable_thinking", reasoning.CLOSE))
         self.call_tokens = [self._controls[OPEN]] if OPEN in self._controls else []
         self.silent_marks = {
             i: t.content for i, t in added.items() if t.special and t.content in (reasoning.OPEN, reasoning.CLOSE)

@@ -18,9 +18,9 @@ from omni.engine.plan import BLOCK_SIZE, Draw, Draws, Inputs
 from omni.engine.runner import ModelRunner, Prediction
 from omni.engine.sampler import Score, adjust, score
 from omni.engine.text.beams import BeamSearch, Pick
+from omni.engine.text.constraints import Constraint, Grammars
 from omni.engine.text.detokenizer import Detokenizer, Release
 from omni.engine.text.generation import Draft, Generation
-from omni.engine.text.constraints import Constraint, Grammars
 from omni.engine.text.grammar import check_settings, shape_of
 from omni.engine.text.prompt import ChatTokenizer
 from omni.engine.text.reasoning import Reasoning, ReasoningSplitter
@@ -146,15 +146,17 @@ class Thinker(AutoregressiveStage):
         calls = tools or any(map(_is_tool_turn, inputs.get("messages", ())))
         calls = shape.tools if shape else calls or (tokenizer.has_tools and chosen.tool_choice == "none")
         thinks = chosen.spoken or chosen.reasoning is not None or (shape and inside)
+        if chosen.reasoning and not tokenizer.can_think:
+            task.warn("reasoning was not followed: the model's chat template knows no thinking")
         constraints: Sequence[Constraint | None] = [None] * chosen.n
         if shape:
             check_settings(shape, chosen)
-            thinking = "open" if inside else "may" if chosen.reasoning else None
+            thinking = "open" if inside else "may" if chosen.reasoning and tokenizer.can_think else None
             constraints = self.grammars.constraints(shape, thinking, chosen.n, task.warn)
             thinks = thinks and (thinking or shape.free_text)
         for constraint in constraints:
             if constraint and chosen.forced_tokens:
-                constraint.allowed(chosen.forced_tokens)  # a resumed reply catches up here, off the step loop
+                constraint.start_from(chosen.forced_tokens)  # a resumed reply catches up here, off the step loop
             yield (
                 CallSplitter(bool(shape), bool(shape and shape.format)) if calls else None,
                 ReasoningSplitter(inside, tokenizer.silent_marks, bool(shape)) if thinks else None,

@@ -81,13 +81,15 @@ class Listener(Stage):
         return named or list(product(range(layers // 2, layers), range(heads)))[:_MAX_HEADS]
 
     def prepare(self, task: Task, inputs: Payload) -> Payload:
-        settings, language = ListenerSampling(**task.sampling), None
-        if settings.language:
-            if (code := settings.language.split("-")[0].lower()) not in self._languages:
-                message = f"the listener knows no language {quote(settings.language)}; give a code such as en or de"
-                raise InvalidRequest(message, "language")
-            language = self._languages[code]
-        if settings.translate and not getattr(self.rules, "is_multilingual", False):
+        settings = ListenerSampling(**task.sampling)
+        asked = [settings.language] if settings.language else settings.languages
+        codes = {name.split("-")[0].lower(): name for name in asked or self._languages}
+        for code in codes.keys() - self._languages.keys():
+            message = f"the listener knows no language {quote(codes[code])}; give a code such as en or de"
+            raise InvalidRequest(message, "language")
+        multilingual = getattr(self.rules, "is_multilingual", False)
+        languages = [token for code in codes if multilingual and (token := self._languages[code]) is not None]
+        if settings.translate and not multilingual:
             message = "this listener knows only English and cannot translate; set listener.model to a multilingual one"
             raise InvalidRequest(message, "translate", "unsupported_parameter")
         typed = self._literal.encode(" " + settings.prompt.strip(), add_special_tokens=False).ids
@@ -98,7 +100,7 @@ class Listener(Stage):
             samples = decode_audio(source, RATE, allowed, f"audio part {number + 1}")
             allowed -= len(samples) / RATE
             clips.append(_Clip(number, len(samples) / RATE, deque(windows(samples))))
-        task.state = _State(clips, Hints(language, context, settings.exact, settings.translate))
+        task.state = _State(clips, Hints(languages, context, settings.exact, settings.translate))
         return {}
 
     def step(self, batch: Sequence[Task]) -> None:
@@ -182,9 +184,9 @@ class Listener(Stage):
     def _languages_in(self, hearing: Hearing, whole: Reading, hints: Hints) -> list[int | None]:
         """For each phrase. One more step of the decoder tells them all, with no new encoding."""
         phrases = parts.phrases(whole.activity)
-        if len(phrases) < 2 or hints.language or whole.language is None:
+        if len(phrases) < 2 or len(hints.languages) < 2 or whole.language is None:
             return [whole.language] * len(phrases)
-        tokens = list(self.rules.lang_to_id.values())
+        tokens = list(hints.languages)
         logits = hearing.openings(self.rules.decoder_start_token_id, phrases)
         logits[:, whole.language] += _FOREIGN
         return [tokens[best] for best in logits[:, tokens].argmax(1).tolist()]

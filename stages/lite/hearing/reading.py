@@ -26,7 +26,7 @@ class Doubt(Exception):
 
 @dataclass(frozen=True)
 class Hints:
-    language: int | None = None
+    languages: Sequence[int]  # their tokens; none for a model that knows only English
     context: Sequence[int] = ()
     exact: bool = False
     translate: bool = False
@@ -90,9 +90,8 @@ def read(hearing: Hearing, rules: Any, places: int, activity: Activity, hints: H
     if lead and no_speech > _NO_SPEECH / 2:
         raise Doubt
     feed = [rules.no_timestamps_token_id]
-    if getattr(rules, "is_multilingual", False):
-        languages = list(rules.lang_to_id.values())
-        reading.language = hints.language or languages[best(first[languages])]
+    if languages := list(hints.languages):
+        reading.language = languages[best(first[languages]) if len(languages) > 1 else 0]
         feed = [reading.language, rules.task_to_id["translate" if hints.translate else "transcribe"], *feed]
     tokens, speech = reading.tokens, activity.speech()
     most = min(16 + 20 * frames // FPS, places - 5 - len(hints.context))  # no language needs so many tokens a second

@@ -1,0 +1,55 @@
+"""What a client may wish for without changing the meaning of its request. What cannot be followed is named."""
+
+import json
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+import omni
+from deployments import voice
+from deployments.http.bodies import Strict
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
+IF_SET = Field(exclude_if=lambda value: value is None)  # for a setting that is shown back only once it is used
+_Language = Annotated[str, Field(pattern=r"^[A-Za-z-]{0,16}$")]
+_Keyword = Annotated[str, Field(max_length=256)]
+
+
+class Listening(Strict):
+    """What helps to transcribe a recording."""
+
+    model: str | None = None
+    language: _Language | None = None
+    prompt: str | None = Field(None, max_length=4096)
+    languages: Annotated[Annotated[list[_Language], Field(max_length=128)] | None, IF_SET] = None
+    keywords: Annotated[Annotated[list[_Keyword], Field(max_length=128)] | None, IF_SET] = None
+
+    def request(self, pipeline: omni.Pipeline, audio: Any, translate: bool = False) -> omni.Request:
+        # Whisper reads its prompt as the text before the recording, and spells as that does.
+        prompt = " ".join(filter(None, [self.prompt, ", ".join(self.keywords or ())]))
+        return voice.transcription_request(pipeline, audio, self.language, prompt, translate, self.languages or ())
+
+
+def unfollowed(pipeline: omni.Pipeline, hints: dict[str, Any]) -> list[str]:
+    """A warning for each of these that is set."""
+    served = pipeline.config.served_name
+    return [f"{name} was not followed: {served} has no such setting" for name, value in hints.items() if value]
+
+
+def thinking(pipeline: omni.Pipeline, effort: Effort | None, name: str) -> tuple[bool | None, list[str]]:
+    """A request's `reasoning`, and warnings. A thinker can only be told whether to think."""
+    if effort in (None, "none") or not voice.takes(pipeline, "thinker", "reasoning"):
+        return False if effort else None, unfollowed(pipeline, {name: effort not in (None, "none")})
+    thinks = effort != "minimal"
+    return thinks, [f"{name} has no levels here, so {effort} only turns thinking {'on' if thinks else 'off'}"]
+
+
+def warnings_field(*groups: Sequence[str]) -> dict[str, Any]:
+    return {"warnings": each} if (each := [warning for group in groups for warning in group]) else {}
+
+
+def warnings_header(*groups: Sequence[str]) -> dict[str, str]:
+    """For a body that is not JSON."""
+    return {"X-Omni-Warnings": json.dumps(each)} if (each := warnings_field(*groups).get("warnings")) else {}

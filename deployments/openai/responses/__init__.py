@@ -1,0 +1,1 @@
+"""POST /v1/responses, on top of chat."""
