@@ -11,7 +11,7 @@ demo: .venv/.lite
 test: .venv/.lite,dev
 	$(BIN)/pytest $(TWO_WORKERS)
 
-test-slow: .venv/.lite,dev
+test-slow: .venv/.lite,dev .venv/livekit/.built .venv/pipecat/.built
 	$(BIN)/pytest $(TWO_WORKERS) -m slow
 
 # SIZE is tiny, mid or full (random weights); CHECKPOINT=ID_OR_FOLDER runs a real one instead.
@@ -41,6 +41,7 @@ bench: .venv/.lite,dev $(LLAMA)/.built
 	$(BIN)/python -m benchmarks.routes
 	$(BIN)/python -m benchmarks.turns
 	$(BIN)/python -m benchmarks.turns --timing
+	$(BIN)/python -m benchmarks.formats
 	$(BIN)/python -m benchmarks.scheduling
 	$(BIN)/python -m benchmarks.qwen
 	$(BIN)/python -m benchmarks.qwen_memory
@@ -51,6 +52,12 @@ bench: .venv/.lite,dev $(LLAMA)/.built
 $(LLAMA)/.built:
 	$(PYTHON) -m venv $(LLAMA)
 	$(LLAMA)/bin/pip install --quiet --no-cache-dir --no-binary llama-cpp-python llama-cpp-python==0.3.38 gguf safetensors
+	touch $@
+
+# Clients for the slow tests. Their pins conflict with ours.
+.venv/%/.built: tests/clients/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile -r $<
 	touch $@
 
 # The stamp's name lists the extras.

@@ -67,7 +67,7 @@ def test_the_encoders_tempo_keeps_the_pitch(speed):
 
 def test_refusals(lite_url):
     audio, wav = client_of(lite_url).audio, encode(np.zeros(9000, np.float32), 16_000, "wav")
-    for change in [{"input": " "}, {"voice": "bob"}, {"speed": 5}, {"instructions": "Shout"}, {"input": "a" * 20_000}]:
+    for change in [{"input": " "}, {"voice": "bob"}, {"speed": 5}, {"input": "a" * 20_000}]:
         with pytest.raises(openai.BadRequestError, match="empty" if change == {"input": " "} else next(iter(change))):
             audio.speech.create(**SPEECH | change)
     for change, message in [

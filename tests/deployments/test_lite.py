@@ -136,7 +136,7 @@ def said(content):
 
 
 BAD = [
-    ({"model": "gpt-4o"}, 404, "unknown model 'gpt-4o'"),
+    ({"model": "llama"}, 404, "unknown model 'llama'"),
     ({"modalities": ["audio"], "audio": {"voice": "bob", "format": "pcm16"}}, 400, "ljspeech, john"),
     (said("word " * 9000), 400, "context is 8192"),
     (
@@ -153,8 +153,9 @@ BAD = [
     ({"messages": []}, 400, "messages"),
     ({"temperature": -1}, 400, "temperature"),
     ({"n": 2, "modalities": ["audio"]}, 400, "n above 1"),
-    ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "no tools"),
-    ({"logit_bias": {"1": 1}}, 400, "logit_bias is not supported"),
+    ({"tool_choice": "required"}, 400, "tools has none such"),
+    ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}}, 400, "response_format"),
+    ({"logit_bias": {"1": 101}}, 400, "logit_bias"),
     ({"inputs": {"text": "hi"}}, 400, "inputs is not supported"),
     ({"modalities": ["video"]}, 400, "modalities"),
     ({"sampling_params_list": [{}, {"top_q": 5}]}, 400, "talker.top_q"),

@@ -103,8 +103,6 @@ def test_none_and_one_at_a_time(client, folder):
     none = client.chat.completions.create(**ask(folder, "No." + twice, tool_choice="none"))
     assert (none.choices[0].message.tool_calls, none.choices[0].message.content) == (None, "No.")
     assert none.usage.prompt_tokens == 20 < one.usage.prompt_tokens
-    with pytest.raises(openai.BadRequestError, match="tool_choice"):
-        client.chat.completions.create(**ask(folder, "", tool_choice="required"))
 
 
 def test_n_and_logprobs_with_the_openai_client(client):
@@ -132,9 +130,7 @@ def test_typed_marks_stay_text(folder):
     assert tokenizer.decode([i for i in ids if i >= 256]) == marks
 
 
-@pytest.mark.parametrize(
-    "function", [{"name": "a b"}, {"name": "f", "strict": True}, {"name": "f", "parameters": {"a": {1}}}]
-)
+@pytest.mark.parametrize("function", [{"name": "a b"}, {"name": "f", "parameters": {"a": {1}}}])
 def test_bad_tools(function):
     with pytest.raises(omni.InvalidRequest, match=r"tools\.0\.function"):
         omni.Request(tools=[{"type": "function", "function": function}])
