@@ -136,7 +136,7 @@ def test_mistakes_get_an_error_and_the_call_goes_on(lite_url):
         call.send("response.cancel")
         assert call.until("response.done")[-1]["response"]["status"] == "cancelled"
         call.say("Hello!")
-        assert call.respond(tools=[{"name": "f"}])[-1]["response"]["status"] == "failed"
+        assert call.respond(tool_choice="required")[-1]["response"]["status"] == "failed"
         assert call.respond(max_output_tokens=2)[-1]["response"]["usage"]["output_tokens"] == 2
         call.send(
             "response.create", response={"max_output_tokens": 4000, "sampling": {"thinker": {"min_tokens": 4000}}}

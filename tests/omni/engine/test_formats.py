@@ -128,7 +128,8 @@ def test_held_and_free_requests_share_a_batch_and_resume(plain, tiny):
 
     alone, sizes = list(map(ask, requests)), []
     assert re.fullmatch("[a-z]{30}", alone[0]) and len(set(alone)) == 4
-    doom(plain, "thinker", lambda batch, due=at_step(12): sizes.append(len(batch)) or due(batch))
+    due = at_step(12)
+    doom(plain, "thinker", lambda batch: sizes.append(len(batch)) or due(batch))
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(ask, requests)) == alone
     assert plain.stats()["resumes"] and max(sizes) > 1
