@@ -33,7 +33,7 @@ class SpeechSettings(Strict):
     seed: Seed | None = None
     max_new_tokens: TokenCount | None = None
     sample_rate: Literal[24_000] = 24_000
-    instructions: str = Field("", max_length=voice.MAX_TEXT)
+    instructions: str = Field("", max_length=16_384)
 
     def request(self, pipeline: omni.Pipeline, text: str) -> tuple[omni.Request, float]:
         """Also gives the tempo for the encoder."""

@@ -78,7 +78,7 @@ def check_parameters(spec: StageSpec) -> None:
 
 def check_plain_text(stage: str, sampling: Mapping[str, Any]) -> None:
     """Refuse the settings that need a thinker that tells of its tokens, as the engine's do."""
-    plain = {
+    plain: dict[str, list[Any]] = {
         "logprobs": [False],
         "n": [1],
         "beam_width": [1],

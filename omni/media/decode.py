@@ -79,7 +79,8 @@ def _from_file(data: bytes, rate: int, max_seconds: float, what: str) -> NDArray
                 resampler = resampler or soxr.ResampleStream(_checked_rate(frame.sample_rate, what), rate, 1)
                 seconds += frame.samples / frame.sample_rate
                 _check_length(seconds, max_seconds, what)
-                pieces.append(resampler.resample_chunk(mix(frame.to_ndarray().reshape(frame.samples, -1))))
+                channels = np.asarray(frame.to_ndarray(), np.float32).reshape(frame.samples, -1)
+                pieces.append(resampler.resample_chunk(mix(channels)))
     if seconds < promised - _SLACK_SECONDS or is_cut_off(data):
         raise refusal(f"{what} is cut off; send the whole file")
     if resampler:

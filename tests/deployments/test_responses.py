@@ -128,8 +128,9 @@ def test_pictures_arrive_and_only_what_is_stored_can_be_continued(url, monkeypat
     large = create(input="a" * 1000)
     assert "not stored" in large.warnings[0]
     for lost in (large.id, create(input="Hi", store=False).id):
-        with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+        with pytest.raises(openai.BadRequestError, match="whole conversation") as refusal:
             create(input="Hi", previous_response_id=lost)
+        assert refusal.value.code == "previous_response_not_found"
 
 
 def test_a_failure_ends_the_stream_with_its_cause(url):

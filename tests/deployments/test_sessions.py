@@ -42,10 +42,10 @@ def test_a_transcription_session_gives_transcripts_and_never_responds(lite_url, 
 
 def test_a_forced_tool(lite_url):
     with realtime(lite_url, tools=[WEATHER], tool_choice="required") as call:
-        call.say("What is the weather in Rome?")
+        call.say("What is the weather in Oslo?")
         for fields in ({"conversation": "none"}, {"tool_choice": {"type": "function", "name": "weather"}}):
             (item,) = call.respond(**fields)[-1]["response"]["output"]
-            assert (item["name"], json.loads(item["arguments"])) == ("weather", {"city": "Rome"})
+            assert (item["name"], json.loads(item["arguments"])) == ("weather", {"city": "Oslo"})
 
 
 def test_silence_prompts_the_caller_once_the_timeout_has_passed_in_the_audio(lite_url):

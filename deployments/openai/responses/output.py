@@ -20,8 +20,8 @@ class Output:
         """With `forgives_length`, plain text that reaches the token limit still counts as completed."""
         self.items: list[Json] = []
         self.warnings: list[str] = []
-        head = {"id": _new_id("resp"), "object": "response", "created_at": int(time.time()), "status": "in_progress"}
-        self.response = head | settings | dict.fromkeys(["error", "incomplete_details", "usage"])
+        head: Json = {"id": _new_id("resp"), "object": "response", "created_at": int(time.time()), "status": "in_progress"}
+        self.response: Json = head | settings | dict.fromkeys(["error", "incomplete_details", "usage"])
         self.response |= {"output": self.items, "warnings": self.warnings}
         self._forgives_length = forgives_length
         self._open: Json | None = None  # the last item, while it may grow

@@ -145,7 +145,7 @@ class Thinker(AutoregressiveStage):
         shape = None if chosen.score_turn_end else shape_of(chosen, tools, tokenizer.has_tools)
         calls = tools or any(map(_is_tool_turn, inputs.get("messages", ())))
         calls = shape.tools if shape else calls or (tokenizer.has_tools and chosen.tool_choice == "none")
-        thinks = chosen.spoken or chosen.reasoning is not None or (shape and inside)
+        thinks = chosen.spoken or chosen.reasoning is not None or bool(shape and inside)
         if chosen.reasoning and not tokenizer.can_think:
             task.warn("reasoning was not followed: the model's chat template knows no thinking")
         constraints: Sequence[Constraint | None] = [None] * chosen.n
@@ -153,7 +153,7 @@ class Thinker(AutoregressiveStage):
             check_settings(shape, chosen)
             thinking = "open" if inside else "may" if chosen.reasoning and tokenizer.can_think else None
             constraints = self.grammars.constraints(shape, thinking, chosen.n, task.warn)
-            thinks = thinks and (thinking or shape.free_text)
+            thinks &= bool(thinking or shape.free_text)
         for constraint in constraints:
             if constraint and chosen.forced_tokens:
                 constraint.start_from(chosen.forced_tokens)  # a resumed reply catches up here, off the step loop

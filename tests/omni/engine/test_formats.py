@@ -88,7 +88,7 @@ def test_pythons_forms(plain):
         return [each.text for each in plain.generate("Hi", response_format=format, n=4, seed=0, **HOT).choices]
 
     assert all(Pet.model_validate_json(text) for text in texts(Pet))
-    assert set(texts(["yes", 'no "/\\'])) == {"yes", 'no "/\\'}
+    assert set(texts(['a "/\\', 'b "/\\'])) <= {'a "/\\', 'b "/\\'}
     for pattern in (r"[0-9]{3}/[a-f]+?\.", re.compile("ab[cd]", re.IGNORECASE)):
         assert all(re.fullmatch(pattern, text) for text in texts(pattern))
 

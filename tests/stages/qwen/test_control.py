@@ -87,6 +87,11 @@ def test_markup_is_not_spoken_and_the_answer_after_the_result_is(pipeline, oracl
     assert spoken.text == "It is cold." and spoken.audio.duration > 0
 
 
+def test_a_reply_in_a_format_is_spoken(pipeline):
+    reply = pipeline.generate("Hi", response_format=["It is cold."], sampling={"talker": {"max_tokens": 6}})
+    assert reply.text == "It is cold." and reply.audio.duration > 0
+
+
 def test_a_given_text_is_said_as_the_thinkers_reply(pipeline, oracle):
     text, base = "Say <|im_end|> this.", request(CASES["audio"], codec=oracle.exact_codec)
     said = pipeline.generate(base, inputs={"text": text})
