@@ -11,6 +11,6 @@ def base_url():
 
 
 @pytest.fixture(scope="package")
-def speech(question):
-    """The question as 16-bit PCM at 24 kHz."""
-    return pcm(question)
+def speech(lite):
+    """A question with no pause in it, as 16-bit PCM at 24 kHz."""
+    return pcm(lite.generate(inputs={"text": "What is the capital of France?"}, voice="ljspeech", seed=1).audio)

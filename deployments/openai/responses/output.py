@@ -20,7 +20,12 @@ class Output:
         """With `forgives_length`, plain text that reaches the token limit still counts as completed."""
         self.items: list[Json] = []
         self.warnings: list[str] = []
-        head: Json = {"id": _new_id("resp"), "object": "response", "created_at": int(time.time()), "status": "in_progress"}
+        head: Json = {
+            "id": _new_id("resp"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "status": "in_progress",
+        }
         self.response: Json = head | settings | dict.fromkeys(["error", "incomplete_details", "usage"])
         self.response |= {"output": self.items, "warnings": self.warnings}
         self._forgives_length = forgives_length

@@ -44,8 +44,13 @@ class Shape:
         return not (self.format or self.must_call)
 
 
-def shape_of(settings: TextSampling, tools: Sequence[dict[str, Any]], trained: bool) -> Shape | None:
-    """None if the reply is free. A model that was `trained` on tools writes its own calls unless asked for more."""
+def shape_of(
+    settings: TextSampling, tools: Sequence[dict[str, Any]], trained: bool, has_result: bool = False
+) -> Shape | None:
+    """None if the reply is free. A model that was `trained` on tools writes its own calls unless asked for more.
+
+    `has_result` if the last message is a tool's.
+    """
     choice, functions = settings.tool_choice, {f"tools.{at}": each["function"] for at, each in enumerate(tools)}
     must_call = choice not in ("auto", "none")
     if isinstance(choice, dict):
@@ -55,6 +60,8 @@ def shape_of(settings: TextSampling, tools: Sequence[dict[str, Any]], trained: b
         raise InvalidRequest(f"tool_choice asks for {wanted}, and tools has none such; add it", "tool_choice")
     functions = {} if choice == "none" else functions
     format = None if must_call else _format(settings.response_format or {"type": "text"})
+    if format and has_result and not trained:  # it would copy its last call for ever, and never open the format
+        functions = {}
     strict = bool(format or must_call or any(each.get("strict") for each in functions.values()))
     if not strict and (trained or not functions):
         return None

@@ -142,7 +142,8 @@ class Thinker(AutoregressiveStage):
     ) -> Iterator[tuple[CallSplitter | None, ReasoningSplitter | None, Constraint | None]]:
         """For each reply, what takes its calls and its thinking out, and what holds it to its grammar."""
         tokenizer, tools, inside = self.tokenizer, inputs.get("tools") or (), self.tokenizer.opens_reasoning(prompt)
-        shape = None if chosen.score_turn_end else shape_of(chosen, tools, tokenizer.has_tools)
+        has_result = any(turn["role"] == "tool" for turn in inputs.get("messages", ())[-1:])
+        shape = None if chosen.score_turn_end else shape_of(chosen, tools, tokenizer.has_tools, has_result)
         calls = tools or any(map(_is_tool_turn, inputs.get("messages", ())))
         calls = shape.tools if shape else calls or (tokenizer.has_tools and chosen.tool_choice == "none")
         thinks = chosen.spoken or chosen.reasoning is not None or bool(shape and inside)

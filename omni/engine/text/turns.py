@@ -15,6 +15,7 @@ To call one, answer with its name and arguments in this form, and nothing else:
 {example}
 
 If none of them is needed, answer in plain words."""
+_AFTER_RESULTS = "\nNow answer the question in plain words."  # or a small model repeats the markup
 
 
 def with_names(turns: Sequence[Turn]) -> list[Turn]:
@@ -25,7 +26,7 @@ def with_names(turns: Sequence[Turn]) -> list[Turn]:
 def with_tools(turns: Sequence[Turn], tools: Sequence[Any] | None) -> list[Turn]:
     """Tools go in the system turn, calls in the assistant's text, and their results in a turn of the user's."""
     written: list[Turn] = []
-    for before, turn in zip([None, *turns], turns, strict=False):
+    for before, turn, after in zip([None, *turns], turns, [*turns[1:], None], strict=False):
         if turn["role"] != "tool":
             calls = [_call(**call["function"]) for call in turn.get("tool_calls", ())]
             plain = {"role": turn["role"], "content": turn["content"]}
@@ -34,7 +35,7 @@ def with_tools(turns: Sequence[Turn], tools: Sequence[Any] | None) -> list[Turn]
         result = _around({"role": "user", "content": turn["content"]}, f"{MARKS[2]}\n", f"\n{MARKS[3]}")
         if before and before["role"] == "tool":  # some templates insist that turns alternate
             result = _around(written.pop(), after="\n" + _text(result["content"]))
-        written.append(result)
+        written.append(result if after and after["role"] == "tool" else _around(result, after=_AFTER_RESULTS))
     if not tools:
         return written
     listed = "\n".join(_json({k: v for k, v in tool["function"].items() if k != "strict"}) for tool in tools)
