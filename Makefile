@@ -38,6 +38,7 @@ bench: .venv/.lite,dev $(LLAMA)/.built
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.hearing
 	$(BIN)/python -m benchmarks.speaking words first growth book
+	for part in gate times growth; do $(BIN)/python -m benchmarks.transcribing $$part || exit; done
 	$(BIN)/python -m benchmarks.routes
 	$(BIN)/python -m benchmarks.turns
 	$(BIN)/python -m benchmarks.turns --timing

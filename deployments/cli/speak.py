@@ -71,7 +71,10 @@ def speak_to_file(client: omni.Client, text: str, output: Path, fields: dict[str
                     elif isinstance(event, omni.Done):
                         cut = ["some speech was cut off by a limit"] * (event.finish_reason == "length")
                         warnings |= dict.fromkeys([*event.warnings, *cut])
+                tenths = int(progress.tasks[0].percentage // 10)
                 progress.advance(bar, running.popleft()[1])
+                if not console.is_terminal and running and progress.tasks[0].percentage // 10 > tenths:
+                    note(f"{progress.tasks[0].percentage:.0f}%")
                 running += itertools.islice(streams, 1)
         if not samples:
             raise omni.InvalidRequest("; ".join(["the text has nothing that this voice can say", *warnings]))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stages.lite.phrases import Phrase, speakable
 from stages.lite.spoken.english import normalize
@@ -10,6 +10,9 @@ from stages.lite.spoken.pauses import Pauses
 from stages.lite.spoken.scripts import by_voice
 
 _WORD = re.compile(r"\s*+\S++(?:\s++\Z)?")
+
+# Within a sentence the mark is only mentioned.
+_THOUGHT = re.compile(r"(?m)^\s*+<think>(?s:.*?)(?:</think>|(?P<open>\Z))")
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,12 @@ class Reader:
         self._english = languages[voice] == "en"
         self._normalized = normalized and self._english
         self._pauses = Pauses()
+        self._thinking = False
 
     def read(self, phrase: Phrase) -> Reading:
+        given, phrase = phrase, self._without_thinking(phrase)
         text = speakable(phrase, self._english, self._normalized)
-        parts, warnings, rewritten = [], [], False
+        parts, warnings, rewritten = [], ["a <think> block was not spoken"] * (phrase != given), False
         for words, voice, script in by_voice(text, self._voice, self._languages) if text else ():
             if voice is None:
                 warnings.append(f"text in {script} script was not spoken: no voice of its language is configured")
@@ -41,6 +46,16 @@ class Reader:
             parts.append((voice, said))
         pause = self._pauses.read(phrase.text, bool(parts))
         return Reading(parts, pause, _word_ends(phrase, rewritten) if parts else [], warnings)
+
+    def _without_thinking(self, phrase: Phrase) -> Phrase:
+        """The engine's thinkers take it out themselves, but a given text may have it. Blanks keep the offsets."""
+
+        def blank(found: re.Match[str]) -> str:
+            self._thinking = found["open"] is not None
+            return " " * len(found[0])
+
+        opened = "<think>" * self._thinking
+        return replace(phrase, text=_THOUGHT.sub(blank, opened + phrase.text)[len(opened) :])
 
 
 def _word_ends(phrase: Phrase, rewritten: bool) -> list[tuple[int, int]]:

@@ -11,8 +11,10 @@ _HUM = re.compile(r"[mhn]+|[aeu]?[mh]+[aeu]?[mh]+|aha|uhuh")  # "mhm", in the sp
 # What a hum may be mistaken for. These are real words too, so they only keep a reply going.
 _MUMBLE = re.compile(r"[mhnaeou]+|him|i'm")
 _ASSENT = re.compile(
-    r"\b(i see|i know|got it|gotcha|go on|all right|alright|thank you|thanks|(that )?makes sense|of course|fair enough"
+    r"\b(i see|i know|got it|gotcha|go on|go ahead|all right|alright|thank you|thanks"
+    r"|(that )?makes sense|of course|fair enough"
     r"|(that's )?(right|true|good|great|nice|cool|interesting)|sounds good|y[ea]+[hyp]?|yes|yup|okay|ok|o k|kay"
+    r"|perfect|awesome|correct|understood|excellent|amazing|wonderful|lovely|fine|agreed|definitely"
     r"|sure|wow|exactly|indeed|totally|absolutely|really|and|so|the|bye|ja|oui|sí|si|sim|da|да|ага|угу|genau|vale"
     r"|d'accord|好|好的|对+|哦|はい|うん|네)\b"
 )
@@ -54,7 +56,8 @@ def takes_floor(text: str, cut: bool = False) -> bool:
     if cut and len(words) < 3:
         words = words[:-1]
     rest = _ASSENT.sub(" ", " ".join(words)).split()
-    if words == ["huh"] or any(word.isdigit() or _OBJECTIONS.fullmatch(word) for word in rest):
+    farewell = "bye" in words and len(words) > 1  # alone, it is what Whisper makes of a breath
+    if farewell or words == ["huh"] or any(word.isdigit() or _OBJECTIONS.fullmatch(word) for word in rest):
         return True
     if len(rest) == 1 and len(rest[0].encode()) <= _SHORT:  # in bytes, since two Chinese characters are a word
         return False

@@ -126,7 +126,7 @@ class Listener(Stage):
         text = " ".join(filter(None, map(self._text, readings)))
         for reading in readings:
             offset, language = first / RATE + reading.start / FPS, self._codes.get(reading.language, "en")
-            for start, stop in parts.skipped(reading)[:1]:
+            for start, stop in (parts.skipped(reading) or parts.unread(reading))[:1]:
                 where = f"{offset + start / FPS:.1f} s to {offset + stop / FPS:.1f} s"
                 task.warn(f"speech in audio part {clip.number + 1}, from {where}, gave no words")
             if "transcript_info" in task.wanted and self._text(reading):
@@ -160,7 +160,8 @@ class Listener(Stage):
 
         readings = [part(a, b) for a, b in spans if activity[a:b].varies]
         if all(each.language == whole.language for each in readings if each.tokens):
-            return readings if parts.skipped(whole) or parts.misheard(whole) else [whole]
+            more = sum(len(each.tokens) for each in readings) > len(whole.tokens) + len(readings)  # than full stops
+            return readings if more or parts.skipped(whole) or parts.misheard(whole) else [whole]
         joined = []  # a sentence reads better whole, so neighbours of one language are heard together
         for language, group in groupby(readings, lambda each: each.language if each.tokens else None):
             run = list(group)

@@ -36,6 +36,13 @@ def skipped(reading: Reading) -> list[Span]:
     return [(a, b) for a, b in spans if b - a >= _LOST and len(_scores_in(reading, a - _MARGIN, b + _MARGIN)) < 2]
 
 
+def unread(reading: Reading) -> list[Span]:
+    """The speech after the place where a loop or the limit on tokens ended the reading."""
+    last, speech = max(reading.peaks, default=0) + _MARGIN, reading.activity.speech()
+    rest = reading.broken and reading.tokens and speech and speech[-1][1] - last >= _LOST
+    return [(last, speech[-1][1])] if rest else []
+
+
 def misheard(reading: Reading) -> list[Span]:
     """The other sounds that gave a few or unsure words, or that left Whisper unsure how to begin."""
     found = []
@@ -43,7 +50,10 @@ def misheard(reading: Reading) -> list[Span]:
         scores = _scores_in(reading, start + _MARGIN, stop - _MARGIN)
         sung = len(scores) >= 4 and np.mean(scores) > 1.5 * SURE
         unsure = not reading.tokens or (start == 0 and reading.scores[0] < 2 * SURE)
-        if not sung and (unsure or (scores and min(scores) < SURE)):
+        voiced = [(a, b) for a, b in reading.activity.voiced() if start <= a and b <= stop and b - a >= _LOST]
+        # The detector is less sure of a shout, and attention lags behind a word.
+        shouted = any(len(_scores_in(reading, a - _MARGIN, b + 2 * _MARGIN)) >= 2 for a, b in voiced)
+        if not (sung or shouted) and (unsure or (scores and min(scores) < SURE)):
             found.append((start, stop))
     return found
 
@@ -60,6 +70,7 @@ def cut(reading: Reading, languages: Sequence[int | None]) -> list[Span]:
     for start, stop in others:
         inner = [start + _MARGIN] * (start > 0) + [stop - _MARGIN] * (stop < len(activity))
         edges |= dict.fromkeys(inner, stop - start)
+    edges |= {start: stop - start for start, stop in unread(reading)}
     widest = sorted(edges, key=edges.__getitem__, reverse=True)[: MAX_PARTS - 1]
     return list(pairwise([0, *sorted(widest), len(activity)]))
 

@@ -80,7 +80,8 @@ def _telephone(found: Match) -> str | None:
 
 
 @rule(
-    r"(?<=\b(?:(?i:call|dial|zip|zip code|postal code|extension|ending in|ending with|ext\.)|PIN|PIN is|code is),? )"
+    r"(?<=\b(?:(?i:call|dial|extension|ending in|ending with|ext\.),?|code(?: is|:)"
+    r"|(?:(?i:zip|(?:zip|postal|verification|security|access) code|passcode)|PIN)(?: is|[:,])?) )"
     r"\d{3,12}(?![\w-]|[.,]\d)"
     r"|(?<=(?:\p{Ll}, |^)[A-Z]{2},? )\d{5}(?:-\d{4})?(?!\w)"
 )
@@ -97,10 +98,15 @@ def _house(found: Match) -> str:
     return numbers.label(found[0])
 
 
+@rule(r"(?<!\w)#(?P<digits>\d{5,18})(?!\w)")
+def _reference(found: Match) -> str:
+    return f"number {numbers.digits(found['digits'])}"
+
+
 @rule(r"(?<![\w@])@(?=\w)")
 def _handle(found: Match) -> str:
     return "at"
 
 
 LINKS = [_link, _mail, _host, _handle]
-CODES = [_network, _telephone, _version, _code, _house]
+CODES = [_network, _telephone, _version, _code, _reference, _house]

@@ -42,6 +42,8 @@ _UNIT, _CURRENCY = any_of(_UNITS), any_of(_CURRENCIES)
 _SCALE = rf"(?: (?P<scale>(?i:thousand|[mb]illion|trillion)|[bm]n?|B)\b|(?P<scale>{any_of(_SCALES)})\b)"
 _PER = rf"(?:(?: ?/ ?| per )(?P<per>{_UNIT}|{_PERIODS})(?P<per_power>[²³23]|\^[23])?(?!\w))?"
 _ARTICLE = regex.compile(r"(?i)\ban? \Z")
+_PLURAL = regex.compile(r" (?:people|(?!(?:across|towards|plus|minus|less|was|has|is|as)\b)\p{Ll}{3,20}s)\b")
+_RATING = regex.compile(r"(?i)\b(?:scored?|rated|rating|got|(?:give|gave)s? it(?: an?)?):? \Z")
 _NOUN = regex.compile(r" (?!(?:and|or|to|of|in|on|at|for|per|is|was|each|by|with)\b)\p{Ll}")
 
 
@@ -99,7 +101,7 @@ def _height(found: Match) -> str:
 @rule(
     rf"(?<![\p{{L}}.])(?:(?P<whole>(?<!\d)\d{{1,4}}) (?=\d\d?/))?"
     rf"(?:(?<![\d/])(?P<top>\d\d?)/(?P<bottom>\d\d?)|(?P<amount>{NUMBER}))"
-    rf"(?P<scale> (?:thousand|million|billion))?(?P<gap>[ -]?)(?:(?P<power>sq|cu|fl)\.? ?)?(?P<unit>° [CF]|{_UNIT})"
+    rf"(?P<scale> (?:thousand|million|billion)\b)?(?P<gap>[ -]?)(?:(?P<power>sq|cu|fl)\.? ?)?(?P<unit>° [CF]|{_UNIT})"
     rf"(?P<power>[²³]|\^[23]|(?<=m|ft)[23])?(?![\w'’]|\.\p{{L}}|-\p{{Lu}})"
     rf"(?:(?<=\p{{L}}{{2}})\.(?= [\p{{Ll}}\d]))?{_PER}"
 )
@@ -124,6 +126,8 @@ def _is_no_unit(unit: str, gap: str, written: str, rest: str) -> bool:
         return bool(gap) and not (
             written.endswith(".") or rest[:1] in (")", ",") or rest == "." or rest.startswith((" x ", " by "))
         )
+    if unit == "m" and not gap and _PLURAL.match(rest):  # "5m users"
+        return True
     if unit in ("A", "J", "N", "K"):
         return gap != " " or rest.startswith(". ") or (unit == "A" and bool(_NOUN.match(rest)))
     return len(unit) == 1 and unit.isalpha() and gap == "-" and unit != "m"
@@ -145,7 +149,7 @@ def _slashed(found: Match) -> str:
     whole = f"{found['whole']} " if found["whole"] else ""
     if f"{top}/{bottom}" in ("24/7", "9/11", "50/50", "20/20") or len(top) == 4:
         return f"{whole}{top} {bottom}"
-    if "." in top or top == bottom:
+    if "." in top or top == bottom or _RATING.search(before(found)) or after(found).startswith(" star"):
         return f"{whole}{top} out of {bottom}"
     return f"{whole}{top} over {bottom}" if int(top) > int(bottom) > 10 else _fraction(found)
 
@@ -161,10 +165,27 @@ def _bare_rate(found: Match) -> str:
     return f"per {_named(_UNITS.get(found['per'], found['per']), one=True)}"
 
 
+@rule(r"(?<![\w.])(?=\d+[hm] ?\d)(?:(?P<h>\d{1,3})h ?)?(?P<min>\d\d?)m(?:in)?(?: ?(?P<s>\d\d?)s)?\b")
+def _duration(found: Match) -> str | None:
+    parts = [f"{count} {_named(_UNITS[unit], count == '1')}" for unit, count in found.groupdict().items() if count]
+    return " ".join(parts) if len(parts) > 1 else None
+
+
+@rule(r"""(?<![\w.'"“‘])(?P<amount>\d{1,3}(?:\.\d\d?)?)(?P<mark>["″'′])(?= (?:by |\p{Ll}{3})|(?<= by \d{1,3}.))""")
+def _marked_length(found: Match) -> str | None:
+    if found["mark"] in "\"'" and regex.search(rf"(?<!\w){found['mark']}\w", before(found)):
+        return None  # it closes a quotation
+    unit, rest = _UNITS["in" if found["mark"] in '"″' else "ft"], after(found)
+    one = found["amount"] == "1" or bool(
+        _NOUN.match(rest) and not regex.match(r" (?:long|wide|tall|high|deep)\b", rest)
+    )
+    return f"{found['amount']} {_named(unit, one)}"
+
+
 @rule(r"°[CF]\b|[℃℉]")
 def _degrees(found: Match) -> str:
     return _named(_UNITS[found[0]], one=False)
 
 
 MONEY = [_decimal_comma, _between_amounts, _sign_first, _sign_last, swap(r"(?<=(?<![\w.,])[1-9]\d)p\b", "pence")]
-MEASURES = [_height, _measure, _slashed, _rate, _bare_rate, _degrees]
+MEASURES = [_height, _marked_length, _duration, _measure, _slashed, _rate, _bare_rate, _degrees]

@@ -68,10 +68,23 @@ def _day_first(found: Match) -> str | None:
 
 @rule(rf"(?P<month>{MONTH})[ -](?P<day>{_DAY}){_TH}(?: ?[-–] ?(?P<last>{_DAY}){_TH})?{_END}{_YEAR}")
 def _month_first(found: Match) -> str | None:
-    if _is_verb(found["month"]) and not found["year"]:
+    counts = (
+        before(found).lower().endswith("in ") and found[0][-1].isdecimal() and regex.match(r" \p{Ll}", after(found))
+    )
+    if (_is_verb(found["month"]) or counts) and not found["year"]:  # "In March 20 people left"
         return None
     days = " to ".join(numbers.ordinal(day) for day in found.group("day", "last") if day)
     return _with_year(f"{_month(found['month'])} {days}", found["year"])
+
+
+@rule(
+    rf"(?<=\b(?i:on|due|by|until|since|dated?:?) )(?P<month>1[0-2]|0?[1-9])/(?P<day>{_DAY})"
+    r"(?![\w/%]|[.,]\d| (?:of|an?|cup|inch|mile)\b)"
+)
+def _without_year(found: Match) -> str | None:
+    if before(found).lower().endswith("by ") and int(found["month"]) < int(found["day"]) <= 10:  # "cut by 1/3"
+        return None
+    return f"{MONTHS[int(found['month']) - 1]} {numbers.ordinal(found['day'])}"
 
 
 @rule(rf"(?P<month>{MONTH}),? (?P<year>[12]\d{{3}}){_END}")
@@ -88,7 +101,10 @@ def _weekday(found: Match) -> str | None:
 
 @rule(
     r"(?<![\w.,])(?:(?P<year>[12]\d\d0)|['’](?P<year>\d0)"
-    r"|(?<=\b(?i:the|her|his|my|your|their|our|early|late|mid|and|or|to)[ -])(?P<year>[1-9]0))['’]?s\b"
+    r"|(?<=\b(?i:the|her|his|my|your|their|our|early|late|mid|high|low|upper)[ -]"
+    r"|\d0['’]?s,? (?:and|or|to) |ties,? (?:and|or|to) )(?P<year>[1-9]0)"
+    r"|(?P<year>[2-9]0)(?=['’]?s (?:and \d0s )?"
+    r"(?:music|kids?|movies?|films?|songs?|fashion|style|rock|pop|hits?|bands?|TV)\b))['’]?s\b"
 )
 def _decade(found: Match) -> str:
     return numbers.plural(numbers.year(found["year"]))
@@ -136,6 +152,7 @@ RULES = [
     swap(r"(?<=\d0['’]?s)[-–](?=['’]?\d{1,3}0['’]?s\b)", " to "),
     _weekday,
     _in_digits,
+    _without_year,
     _day_first,
     _month_first,
     _month_and_year,
@@ -143,5 +160,9 @@ RULES = [
     _era,
     _between_times,
     _twelve_hours,
+    swap(
+        r"(?<=\b(?i:at|until) (?:[01]?\d|2[0-3]))\.(?=(?:00|15|30|45)(?:[.,!?]?\Z|[.,!?] | (?:on|today|tomorrow)\b))",
+        ":",
+    ),
     _clock,
 ]

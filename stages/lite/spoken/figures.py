@@ -8,15 +8,17 @@ from stages.lite.spoken import numbers
 from stages.lite.spoken.numbers import NUMBER
 from stages.lite.spoken.rules import LETTER_A, Match, after, before, rule, swap, table
 
-_SCALES = table("k=thousand, M=million, bn=billion")
+_SCALES = table("k=thousand, m M=million, bn=billion")
 _YEAR_CUE = regex.compile(
-    r"(?i)\b(?:in|since|until|till|year|circa|during|early|late|mid|spring|summer|fall|winter|the)[ -]\Z"
+    r"(?i)\b(?:in|since|until|till|year|circa|during|early|late|mid|spring|summer|fall|winter|the"
+    r"|after|before|by|between(?: \d{4} and)?)[ -]\Z"
 )
 _COUNTED = regex.compile(
     r" (?:to \w+ (?:hundred|thousand)|people|men|women|children|feet|thousand|million|billion"
     r"|plus|minus|times|equals|divided"
     r"|(?!(?:was|has|is|as|his|its|this|does|thus|plus|unless|across|towards|marks|seems|looks)\b)\p{Ll}{2,20}s)\b"
 )
+_SPAN = regex.compile(r" (?:second|minute|hour|day|week|month|year|mile|step|point|vote)s\b")  # "after 1500 years"
 _SUM_CUE = regex.compile(r"\b(?:plus|minus|times|equals|by the|number|than) \Z")
 
 
@@ -56,7 +58,7 @@ def _ordinal(found: Match) -> str | None:
     return None if "." in found["number"] else numbers.ordinal(found["number"]) + found["many"]
 
 
-@rule(rf"(?<!\w)(?P<number>{NUMBER})(?P<scale>k|M|bn)\b")
+@rule(rf"(?<!\w)(?P<number>{NUMBER})(?P<scale>k|M|bn|m(?= \p{{Ll}}))\b")
 def _scaled(found: Match) -> str:
     return f"{numbers.decimal(found['number'])} {_SCALES[found['scale']]}"
 
@@ -77,7 +79,8 @@ def _number(found: Match) -> str:
         return numbers.digits(run)
     if len(run) == 4 and 1000 < int(run) < 2100:
         counts = _COUNTED.match(right) or _SUM_CUE.search(left)
-        if _YEAR_CUE.search(left) or not counts:
+        spans = _SPAN.match(right) and not left.lower().endswith("the ")
+        if (_YEAR_CUE.search(left) and not spans) or not counts:
             return numbers.year(run)
     return numbers.cardinal(run)
 

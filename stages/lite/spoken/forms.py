@@ -18,7 +18,7 @@ _UNDECIDED = regex.compile(r"(?:\p{Lu}\p{L}{0,4}|[IVXLCDM]{1,10}|[(+−–*/-])\
 _MARK_INSIDE = regex.compile(
     rf"(?<=(?:{MONTH}(?: \d\d?(?:st|nd|rd|th)?(?:[-–]\d\d?)?)?,"
     rf"|(?:{NUMBERED}|{WEEKDAY}|\d ?(?:ft|lbs?|hrs?)|\bRs)\.) )\d"
-    rf"|(?<={WEEKDAY}[.,] )[JFMASOND\d]|(?<=\d—)\d"
+    rf"|(?<={WEEKDAY}[.,] )[JFMASOND\d]|(?<=\d—|\b(?:code|PIN|ZIP): )\d"
 )
 _RUN_BEFORE, _RUN_AFTER = regex.compile(r"(?r)[!-~\p{Sc}]*\Z"), regex.compile(r"[!-~\p{Sc}]")
 

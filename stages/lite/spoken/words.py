@@ -22,7 +22,8 @@ _ALWAYS = table(
     "e.g. E.g.=for example, i.e. I.e.=that is, etc. etc=et cetera, vs. vs=versus, approx. Approx.=approximately,"
     "cf. Cf.=compare, dept. Dept.=department, Jr. Jr=Junior, Sr.=Senior, Inc.=Incorporated, Ltd. Ltd=Limited,"
     "Corp.=Corporation, Co.=Company, Bros.=Brothers, Ph.D.=P-H-D, w/o=without, w/=with, and/or=and or,"
-    "N/A n/a=not applicable, a.k.a.=also known as, misc.=miscellaneous, WWI WW1=World War One, WWII WW2=World War Two"
+    "N/A n/a=not applicable, hwy=highway, blvd=boulevard,"
+    "a.k.a.=also known as, misc.=miscellaneous, WWI WW1=World War One, WWII WW2=World War Two"
 )
 _COMPASS = table("N=North, S=South, E=East, W=West, NE=Northeast, NW=Northwest, SE=Southeast, SW=Southwest")
 ABBREVIATED = any_of([*_TITLES, *_STREETS, "Jr", "Sr", "Inc", "Ltd", "Corp", "Co"])
@@ -63,8 +64,10 @@ def _title_or_street(found: Match) -> str | None:
     return None
 
 
-@rule(rf"(?<![\w.])(?P<word>{NUMBERED})\.(?= ?\d)(?<!\d \w+\.)")
+@rule(rf"(?<![\w.])(?P<word>{NUMBERED})\.(?= ?\d)(?<!\d (?!ext)\w+\.)")
 def _numbered(found: Match) -> str | None:
+    if found["word"] == "no" and regex.search(r"\b(?:answer (?:is|was)|said|says?|or|voted) \Z", before(found)):
+        return None
     return _NUMBERED.get(found["word"].lower())
 
 

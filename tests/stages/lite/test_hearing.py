@@ -132,3 +132,15 @@ def test_a_loop_is_told_from_a_speaker_who_repeats():
     tokens = [1, 2, *[7, 8] * 8]
     assert reading._looped(tokens, [40] * 18) == 14
     assert reading._looped(tokens, list(range(0, 180, 10))) == reading._looped(list(range(18)), [40] * 18) == 0
+
+
+def test_words_in_a_voice_that_the_detector_doubts_are_not_taken_for_music():
+    chances = np.repeat([1.0, 0, 0.6, 0, 1], [100, 50, 55, 50, 100])
+    activity, fields = Activity(chances / 10, chances), {"tokens": [5] * 6, "scores": [0, 0, -1, -1, 0, 0, 0]}
+    assert parts.misheard(reading.Reading(activity, 0, **fields, peaks=[20, 90, 160, 190, 270, 340])) == []
+    assert parts.misheard(reading.Reading(activity, 0, **fields, peaks=[20, 90, 120, 235, 270, 340])) == [(100, 255)]
+
+
+@pytest.mark.slow
+def test_what_follows_a_loop_is_heard(lite):
+    assert "market" in hear(lite, *[trimmed(say("No,"))] * 12, trimmed(say("I will not go to the market today."))).text

@@ -143,3 +143,9 @@ def test_another_script_goes_to_a_voice_of_its_language_or_is_skipped(text, voic
     (reading,) = read([text], voice, others)
     assert reading.parts == parts
     assert [warning.split()[2] for warning in reading.warnings] == [skipped] * bool(skipped)
+
+
+def test_a_given_think_block_is_not_spoken_and_a_mention_of_its_mark_is():
+    assert said("<think>\nA secret. It has two sentences.\n</think>\n\nIt is four.") == "It is four."
+    assert said("<think>a secret</think>It is four.") == "It is four."
+    assert said("Write <think> first. Then go on.").endswith("Then go on.")

@@ -27,6 +27,26 @@ Open 24/7.~Open twenty-four seven.
 Come at 8:00.~Come at eight o'clock.
 Come at 8:05 pm.~Come at eight oh five P-M.
 Open 9am-5pm.~Open nine A-M to five P-M.
+In 1918 millions died.~In nineteen eighteen millions died.
+I love 80s music.~I love eighties music.
+In the 60s and 70s.~In the sixties and seventies.
+Set the timeout to 30s.~Set the timeout to thirty seconds.
+It is due on 12/25.~It is due on December twenty-fifth.
+Cut it by 1/3.~Cut it by one third.
+It got 4/5 stars.~It got four out of five stars.
+After 1945 things changed.~After nineteen forty-five things changed.
+After 1500 years it fell.~After one thousand five hundred years it fell.
+It has 5m users.~It has five million users.
+It took 2h 15m.~It took two hours fifteen minutes.
+Your verification code: 482913~Your verification code: four eight two nine one three
+My ZIP is 90210.~My ZIP is nine zero two one zero.
+See order #123456.~See order number one two three four five six.
+So 3 x 4 = 12.~So three times four equals twelve.
+A 27" monitor.~A twenty-seven inch monitor.
+It is 12' x 14'.~It is twelve feet by fourteen feet.
+He said "take 5" and left.~He said "take five" and left.
+In March 20 people left.~In March twenty people left.
+Lunch is at 12.30.~Lunch is at twelve thirty.
 The train is at 17:45.~The train is at seventeen forty-five.
 It ended in 1945.~It ended in nineteen forty-five.
 1945 people came.~one thousand nine hundred and forty-five people came.
