@@ -132,11 +132,11 @@ def report(pipeline: omni.Pipeline, url: str, eagerness: str) -> None:
         print("  delay, from the first word to the interruption:", spread([ms for t in objecting if (ms := stops[t])]))
 
 
-def first_audio(url: str, kind: str, early: bool, speech: bytes) -> float:
+def first_audio(url: str, audio_settings: dict[str, Any], early: bool, speech: bytes) -> float:
     """Milliseconds from sending the silence that closes the turn. The speech's last half second is sent live."""
     head, over, sent = len(speech) // PER_MS // PIECE_MS - 500 // PIECE_MS, threading.Event(), dict[int, float]()
     audio, size = speech + silence(5000), PIECE_MS * PER_MS
-    with realtime(url, audio=detecting(kind), early_start=early, max_output_tokens=24, seed=0) as call:
+    with realtime(url, audio=audio_settings, early_start=early, max_output_tokens=24, seed=0) as call:
         call.hear(audio[: head * size], 1 << 20)
         settled(call)
 
@@ -158,13 +158,14 @@ def first_audio(url: str, kind: str, early: bool, speech: bytes) -> float:
 
 
 def timing(pipeline: omni.Pipeline, url: str) -> None:
-    questions = [say(pipeline, text, number) for number, text in enumerate(WHOLE[:6])]
-    first_audio(url, KINDS[1], True, questions[0])  # warms every stage
-    for kind in KINDS:
+    questions = [say(pipeline, text, number) for number, text in enumerate(WHOLE[:12])]
+    kinds = {kind: detecting(kind) for kind in KINDS} | {"low eagerness": detecting(KINDS[1], eagerness="low")}
+    first_audio(url, kinds[KINDS[1]], True, questions[0])  # warms every stage
+    for kind, settings in kinds.items():
         times: dict[bool, list[float]] = {False: [], True: []}
         for number, speech in enumerate(questions):
             for early in (True, False) if number % 2 else (False, True):  # the second may find the prompt cached
-                times[early].append(first_audio(url, kind, early, speech))
+                times[early].append(first_audio(url, settings, early, speech))
         print(f"{kind}: {median(times[True]) / median(times[False]):.2f}x")
         print(f"  with the early start: {spread(times[True])}\n  without: {spread(times[False])}", flush=True)
 

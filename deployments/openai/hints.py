@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 import omni
 from deployments import voice
@@ -26,10 +26,21 @@ class Listening(Strict):
     languages: Annotated[Annotated[list[_Language], Field(max_length=128)] | None, IF_SET] = None
     keywords: Annotated[Annotated[list[_Keyword], Field(max_length=128)] | None, IF_SET] = None
 
+    @property
+    def _context(self) -> str:
+        """Whisper reads its prompt as the text before the recording, and spells as that does."""
+        return " ".join(filter(None, [self.prompt, ", ".join(self.keywords or ())]))
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(self._context) > 4096:
+            raise ValueError("prompt and keywords have over 4096 characters together; send fewer")
+        return self
+
     def request(self, pipeline: omni.Pipeline, audio: Any, translate: bool = False) -> omni.Request:
-        # Whisper reads its prompt as the text before the recording, and spells as that does.
-        prompt = " ".join(filter(None, [self.prompt, ", ".join(self.keywords or ())]))
-        return voice.transcription_request(pipeline, audio, self.language, prompt, translate, self.languages or ())
+        return voice.transcription_request(
+            pipeline, audio, self.language, self._context, translate, self.languages or ()
+        )
 
 
 def unfollowed(pipeline: omni.Pipeline, hints: dict[str, Any]) -> list[str]:
@@ -43,7 +54,7 @@ def thinking(pipeline: omni.Pipeline, effort: Effort | None, name: str) -> tuple
     if effort in (None, "none") or not voice.takes(pipeline, "thinker", "reasoning"):
         return False if effort else None, unfollowed(pipeline, {name: effort not in (None, "none")})
     thinks = effort != "minimal"
-    return thinks, [f"{name} has no levels here, so {effort} only turns thinking {'on' if thinks else 'off'}"]
+    return thinks, [f"{name} has no levels here, so {effort} was taken as reasoning: {str(thinks).lower()}"]
 
 
 def warnings_field(*groups: Sequence[str]) -> dict[str, Any]:

@@ -146,9 +146,11 @@ def test_a_failure_ends_the_stream_with_its_cause(url):
         ({"input": [{"role": "user", "content": [{"type": "input_file", "file_id": "a"}]}]}, 400, "input_file"),
         ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "/etc/hosts"}]}]}, 400, "URL"),
         ({"input": [{"type": "function_call", "name": "f"}]}, 400, "needs call_id"),
+        ({"metadata": {"a": "b" * 513}}, 400, "metadata"),
+        ({"sampling": {"thinker": {"n": 2}}}, 400, "one reply"),
         ({"input": []}, 400, "input is empty"),
         ({"background": True}, 400, "background is not supported"),
-        ({"text": {"format": {"type": "json_object"}}}, 400, "has no response_format"),
+        ({"text": {"format": {"type": "json_object"}}}, 400, "has no text.format"),
         ({"model": "llama"}, 404, "unknown model"),
     ],
 )

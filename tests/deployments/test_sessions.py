@@ -85,6 +85,14 @@ def test_out_of_band_responses_run_beside_the_main_one(lite_url):
         assert call.until("error")[-1]["error"]["code"] == "item_create_duplicate_item_id"
 
 
+def test_an_out_of_band_response_that_does_not_fit_deletes_nothing(lite_url):
+    with realtime(lite_url, **BRIEF) as call:
+        for text in ("word " * 8200, "Hello!"):
+            call.say(text)
+        events = call.respond(conversation="none")
+        assert events[-1]["response"]["output"] and not picked(events, "conversation.item.deleted", "item_id")
+
+
 def test_hints_that_are_not_followed_are_named(lite_url):
     def names(warnings):
         return [each.split()[0] for each in warnings]

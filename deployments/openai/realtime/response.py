@@ -109,8 +109,8 @@ class Response:
         items = list(session.conversation.items if self._items is None else self._items)
         if voice.has_listener(pipeline) and (pending := [task for item in items for task in item.transcribing]):
             await asyncio.wait(pending)
-        own = self._items is None
-        dropped = session.conversation.excess(items) if own else []  # deleted only once that has helped
+        own = self._items is None and self.kept  # whether it may change the conversation
+        dropped = session.conversation.excess(items) if self._items is None else []  # deleted only once that has helped
         while True:
             items = [item for item in items if item not in dropped]
             old = [] if settings.retention is None else oldest_turns(items, settings.retention)
@@ -123,7 +123,7 @@ class Response:
                     raise
                 dropped += old
                 continue
-            for item in items:
+            for item in items if self.kept else ():
                 item.answered = True
             await session.delete(dropped if own else [])
             return events

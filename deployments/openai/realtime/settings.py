@@ -154,7 +154,7 @@ class Settings(Strict):
         audio = _merged(self.audio.model_dump(), changes.get("audio", {}))
         new = validated(type(self), self.model_dump() | changes | {"audio": audio}, f"{what}.")
         voice.check_model(pipeline, new.model)
-        if what == "response" and new.transcribes:
+        if what == "response" and (self.transcribes or new.transcribes):
             raise omni.InvalidRequest("a transcription session has no responses; set its type to realtime", "type")
         if new.audio.output.format.sample_rate not in (RATE, PHONE_RATE) or new.audio.output.format.rate != RATE:
             raise omni.InvalidRequest(f"the output's rate is {RATE}", f"{what}.audio.output.format.rate")
@@ -180,7 +180,11 @@ class Settings(Strict):
 
     def warnings(self, pipeline: omni.Pipeline) -> list[str]:
         heard = self.audio.input
-        hints = {"noise_reduction": heard.noise_reduction, "delay": heard.transcription and heard.transcription.delay}
+        hints: dict[str, Any] = {
+            "noise_reduction": heard.noise_reduction,
+            "delay": heard.transcription and heard.transcription.delay,
+        }
+        hints |= {"instructions": self.instructions, "tools": self.tools} if self.transcribes else {}
         return unfollowed(pipeline, hints) + self._thinking(pipeline)[1]
 
     def _thinking(self, pipeline: omni.Pipeline) -> tuple[bool | None, list[str]]:

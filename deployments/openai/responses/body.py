@@ -1,6 +1,6 @@
 """The body of POST /v1/responses, as that of a chat completion."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -28,6 +28,7 @@ class _Text(Strict):
 class _Reasoning(Strict):
     effort: Effort | None = None
     summary: Literal["auto", "concise", "detailed"] | None = None
+    generate_summary: None = None  # its former name, which the SDK's type still has
 
 
 class _StreamOptions(Strict):
@@ -46,7 +47,9 @@ class Body(Strict):
     max_output_tokens: TokenCount | None = None
     include: list[str] = Field([], max_length=16)
     truncation: Literal["auto", "disabled"] = "disabled"
-    metadata: dict[str, str] = Field({}, max_length=16)
+    metadata: dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] = Field(
+        {}, max_length=16
+    )
     stream_options: _StreamOptions | None = None
 
 
@@ -116,7 +119,8 @@ def nested_tool(tool: dict[str, Any], param: str) -> dict[str, Any]:
 
 def nested_choice(choice: Any) -> Any:
     """Chat has a tool's name one level further down."""
-    return nested_tool(choice, "tool_choice") if isinstance(choice, dict) else choice
+    named = isinstance(choice, dict) and choice.get("type") == "function"
+    return nested_tool(choice, "tool_choice") if named else choice
 
 
 def _format(format: dict[str, Any] | None) -> dict[str, Any] | None:

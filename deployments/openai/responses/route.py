@@ -17,6 +17,7 @@ from deployments.openai.responses.body import Body, extend, read
 from deployments.openai.responses.output import Json, Output
 from deployments.openai.schema import parse_chat
 from omni.errors import quote
+from omni.graph.settings import merge_sampling
 
 MAX_HISTORY = MAX_CHARACTERS // 8  # of one response, so that it cannot push out all the others
 _OUR_NAMES = {"messages": "input", "response_format": "text.format", "max_tokens": "max_output_tokens"}
@@ -35,13 +36,17 @@ async def respond(data: Any, http: Request, pipeline: omni.Pipeline, kept: Trans
         await fetch_media(messages, pipeline.config)
         system = [{"role": "system", "content": body.instructions}] if body.instructions else []
         call = await asyncio.to_thread(parse_chat, chat | {"messages": system + messages}, pipeline, {})
+        thinker = merge_sampling(call.request, pipeline.graph, pipeline.config).get(pipeline.graph.roles["thinker"], {})
+        if thinker.get("n", 1) > 1:
+            raise omni.InvalidRequest("a response has one reply; leave out n, or use chat", "sampling")
         events = await pipeline.astream(named(call.request, http), live=call.stream).__aenter__()
     except omni.InvalidRequest as error:
         param = _OUR_NAMES.get((error.param or "").partition(".")[0], error.param)
-        raise omni.InvalidRequest(str(error), param, error.code) from None
+        message = str(error).replace(error.param, param, 1) if param and error.param else str(error)
+        raise omni.InvalidRequest(message, param, error.code) from None
 
     # The Agents SDK raises at an incomplete response, and OpenAI's models have no small limit of their own.
-    plain = (call.request.response_format or {"type": "text"})["type"] == "text"
+    plain = (thinker.get("response_format") or {"type": "text"})["type"] == "text"
     output = Output(_shown(body, call.request, call.model), plain and body.max_output_tokens is None)
     output.warnings += warnings
 
@@ -92,7 +97,8 @@ async def _lines(
 
 def _shown(body: Body, request: omni.Request, model: str) -> Json:
     """The settings that a response repeats."""
-    text = {"format": body.text.format or {"type": "text"}, "verbosity": body.text.verbosity}
+    format = body.text.format or {"type": "text"}
+    text = {"format": {"name": "response"} | format if "schema" in format else format, "verbosity": body.text.verbosity}
     more = {"model": model, "text": text, "parallel_tool_calls": request.parallel_tool_calls is not False}
     own = body.model_dump(exclude={"input", "include", "stream_options"})
     return own | more | {"temperature": request.temperature, "top_p": request.top_p}

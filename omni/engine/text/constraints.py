@@ -17,7 +17,9 @@ from omni.types.formats import MAX_FORMAT_BYTES
 
 COMPILE_SECONDS = 1  # of CPU time, so that a busy machine refuses no more than an idle one
 _WAIT_SECONDS = 20
-_KEPT = 32  # compiled grammars
+_KEPT = 32  # verdicts of trials
+_TRIALS = threading.Semaphore(2)  # at once
+_QUEUE_SECONDS = 1  # for a place among them; a request that waits keeps another from being prepared
 _PREAMBLE = re.compile(r"^(at \d+\(\d+\): )?(failed to compile JSON schema: )?")  # a place in our grammar
 _LIMITS = LLParserLimits(verbose_errors=False)
 # A compiler that runs away can be neither interrupted nor survived, so it first runs in a process of its own.
@@ -61,7 +63,7 @@ class Grammars:
         self._load = lru_cache(1)(lambda: LLTokenizer(tokenizer_json(), vocabulary, list(end_tokens)))
         self._loading = threading.Lock()
         self._problems = lru_cache(_KEPT)(_problems)
-        self._matcher = lru_cache(_KEPT)(self._compile)
+        self._turn_of = lru_cache(_KEPT)(lambda _: threading.Lock())  # so that equal grammars share one trial
 
     @property
     def tokenizer(self) -> LLTokenizer:
@@ -75,7 +77,9 @@ class Grammars:
         param = "tools" if shape.tools else "response_format"
         if sum(len(rule.lark) for rule in shape.tools.values()) > MAX_FORMAT_BYTES:
             raise InvalidRequest(f"the tools' schemas have over {MAX_FORMAT_BYTES} bytes; send fewer", param)
-        if (problems := self._problems(tuple(rule.lark for rule in rules))) is None:
+        with self._turn_of(texts := tuple(rule.lark for rule in rules)):
+            problems = self._problems(texts)
+        if problems is None:
             raise _too_hard(f"it does not compile in {COMPILE_SECONDS} s", param)
         failed = {rule: problem for rule, problem in zip(rules, problems, strict=True) if problem}
         for rule, problem in failed.items():
@@ -83,7 +87,10 @@ class Grammars:
                 raise InvalidRequest(f"{rule.param} is not supported: {_brief(problem)}", rule.param)
             warn(f"{rule.param} is not supported, so the arguments may be any JSON object: {_brief(problem)}")
         tools = {name: Rule(str(rule.fallback), "") if rule in failed else rule for name, rule in shape.tools.items()}
-        matcher = self._matcher(to_lark(replace(shape, tools=tools), thinking, self._control_token))
+        grammar = to_lark(replace(shape, tools=tools), thinking, self._control_token)
+        # Never one from another request: copies share their lexer, and with it its limits and its errors.
+        matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()  # the first is the dearest, and may show that the grammar allows nothing
         if matcher.is_error():
             raise _too_hard(matcher.get_error(), param)
         return [Constraint(matcher.deep_copy()) for _ in range(count)]
@@ -92,21 +99,21 @@ class Grammars:
         first, *rest = self.tokenizer.tokenize_str(mark, parse_special=True)
         return first if not rest and self.tokenizer.is_special_token(first) else None
 
-    def _compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()  # the first is the dearest, and may show that the grammar allows nothing
-        return matcher
-
 
 def _problems(rules: Sequence[str]) -> list[str] | None:
     """For each rule, why it does not compile, or "". None if the compiler ran out of time or of stack."""
     command = [sys.executable, "-I", "-S", "-c", _TRIAL]
+    busy = Overloaded("the machine is too busy to compile a grammar; try again")
+    if not _TRIALS.acquire(timeout=_QUEUE_SECONDS):
+        raise busy
     try:
         trial = subprocess.run(
             command, input=json.dumps([sys.path, rules]), capture_output=True, text=True, timeout=_WAIT_SECONDS
         )
     except subprocess.TimeoutExpired:
-        raise Overloaded("the machine is too busy to compile a grammar; try again") from None
+        raise busy from None
+    finally:
+        _TRIALS.release()
     if trial.returncode > 0:
         raise RuntimeError(f"the grammar compiler failed: {trial.stderr[-500:]}")
     return None if trial.returncode else list(json.loads(trial.stdout))

@@ -24,7 +24,7 @@ class Detokenizer:
     def __init__(self, decode: Callable[[list[int]], str], stop: Sequence[str] = ()) -> None:
         self.stopped = False
         self._decode = decode
-        self._stop = stop
+        self.stop = stop
         self._context: list[int] = []  # a token's text can depend on the one before, for its leading space
         self._partial: list[int] = []  # tokens that end inside a character
         self._held: list[Release] = []
@@ -54,14 +54,14 @@ class Detokenizer:
         return "".join(piece.text for piece in self._held)
 
     def _find_stop(self, text: str) -> int | None:
-        return min((at for stop in self._stop if (at := text.find(stop)) >= 0), default=None)
+        return min((at for stop in self.stop if (at := text.find(stop)) >= 0), default=None)
 
     def _release(self) -> list[Release]:
         text = self._held_text()
         safe = self._find_stop(text)
         self.stopped = safe is not None
         if safe is None:
-            open_ends = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stop))
+            open_ends = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self.stop))
             safe = next(open_ends, len(text))
         released = []
         while self._held and len(self._held[0].text) <= safe:

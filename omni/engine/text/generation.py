@@ -38,6 +38,8 @@ class Draft:
         """Returns what may now be sent."""
         self.tokens.append(token)
         self.scores += [score] if score else []
+        if self.constraint and self.splitter:  # a stop string must not cut a call that the grammar holds
+            self.detokenizer.stop = () if self.splitter.in_call else self.settings.stop
         releases = [] if token in self.end_tokens else self.detokenizer.push(token)
         if token in self.end_tokens or self.detokenizer.stopped:
             self.ending = "stop"

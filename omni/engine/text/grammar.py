@@ -1,7 +1,7 @@
 """The grammar of a reply, in llguidance's Lark: perhaps a <think> block, then text in a format, or tool calls."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,11 +45,11 @@ class Shape:
 
 
 def shape_of(
-    settings: TextSampling, tools: Sequence[dict[str, Any]], trained: bool, has_result: bool = False
+    settings: TextSampling, tools: Sequence[dict[str, Any]], trained: bool, called: Collection[str] = ()
 ) -> Shape | None:
     """None if the reply is free. A model that was `trained` on tools writes its own calls unless asked for more.
 
-    `has_result` if the last message is a tool's.
+    `called` are the tools that it has called since the user's last message.
     """
     choice, functions = settings.tool_choice, {f"tools.{at}": each["function"] for at, each in enumerate(tools)}
     must_call = choice not in ("auto", "none")
@@ -60,8 +60,8 @@ def shape_of(
         raise InvalidRequest(f"tool_choice asks for {wanted}, and tools has none such; add it", "tool_choice")
     functions = {} if choice == "none" else functions
     format = None if must_call else _format(settings.response_format or {"type": "text"})
-    if format and has_result and not trained:  # it would copy its last call for ever, and never open the format
-        functions = {}
+    if format and not trained:  # it would copy its last call for ever, and never open the format
+        functions = {at: each for at, each in functions.items() if each["name"] not in called}
     strict = bool(format or must_call or any(each.get("strict") for each in functions.values()))
     if not strict and (trained or not functions):
         return None
@@ -100,6 +100,8 @@ def _format(format: dict[str, Any]) -> Rule | None:
 
 def _arguments(function: dict[str, Any], param: str) -> Rule:
     schema = _ANY_OBJECT | closed(function.get("parameters") or {"properties": {}})
+    if schema["type"] != "object":
+        raise InvalidRequest(f"{param} must have the type object; make it a property of one", param)
     if function.get("strict"):
         return Rule(_json(schema), param)
     return Rule(_json(schema, lenient=True, coerce_one_of=True), param, _json(_ANY_OBJECT))

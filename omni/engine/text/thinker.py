@@ -25,6 +25,7 @@ from omni.engine.text.grammar import check_settings, shape_of
 from omni.engine.text.prompt import ChatTokenizer
 from omni.engine.text.reasoning import Reasoning, ReasoningSplitter
 from omni.engine.text.tool_calls import CallSplitter, ParsedCall
+from omni.engine.text.turns import called_since_user
 from omni.engine.weights import Weights
 from omni.errors import InvalidRequest
 from omni.graph.protocol import StageContext, Task
@@ -142,8 +143,8 @@ class Thinker(AutoregressiveStage):
     ) -> Iterator[tuple[CallSplitter | None, ReasoningSplitter | None, Constraint | None]]:
         """For each reply, what takes its calls and its thinking out, and what holds it to its grammar."""
         tokenizer, tools, inside = self.tokenizer, inputs.get("tools") or (), self.tokenizer.opens_reasoning(prompt)
-        has_result = any(turn["role"] == "tool" for turn in inputs.get("messages", ())[-1:])
-        shape = None if chosen.score_turn_end else shape_of(chosen, tools, tokenizer.has_tools, has_result)
+        called = called_since_user(inputs.get("messages", ()))
+        shape = None if chosen.score_turn_end else shape_of(chosen, tools, tokenizer.has_tools, called)
         calls = tools or any(map(_is_tool_turn, inputs.get("messages", ())))
         calls = shape.tools if shape else calls or (tokenizer.has_tools and chosen.tool_choice == "none")
         thinks = chosen.spoken or chosen.reasoning is not None or bool(shape and inside)

@@ -28,6 +28,10 @@ class CallSplitter:
         self._body: str | None = None  # of the open call
         self._after_call = self._is_text = False
 
+    @property
+    def in_call(self) -> bool:
+        return self._body is not None
+
     def push(self, release: Release) -> list[Release | ParsedCall]:
         if self._body is not None:
             end = _WELL_FORMED_END if self._well_formed else CLOSE

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from omni.engine.text.tool_calls import CLOSE, MARKS, OPEN
@@ -43,6 +44,11 @@ def with_tools(turns: Sequence[Turn], tools: Sequence[Any] | None) -> list[Turn]
     if written[0]["role"] == "system":
         return [_around(written[0], after=f"\n\n{about}"), *written[1:]]
     return [{"role": "system", "content": about}, *written]
+
+
+def called_since_user(turns: Sequence[Turn]) -> set[str]:
+    latest = takewhile(lambda turn: turn["role"] != "user", reversed(turns))
+    return {call["function"]["name"] for turn in latest for call in turn.get("tool_calls", ())}
 
 
 def _call(name: str, arguments: Any) -> str:

@@ -93,6 +93,8 @@ class Listener(Stage):
             message = "this listener knows only English and cannot translate; set listener.model to a multilingual one"
             raise InvalidRequest(message, "translate", "unsupported_parameter")
         typed = self._literal.encode(" " + settings.prompt.strip(), add_special_tokens=False).ids
+        if len(typed) > _CONTEXT:
+            task.warn(f"the listener read only the last {_CONTEXT} tokens of its prompt and keywords")
         context = [token for token in typed if token < self.rules.eos_token_id][-_CONTEXT:]  # no timestamps either
         context = [self.tokenizer.convert_tokens_to_ids("<|startofprev|>"), *context] if settings.prompt else []
         clips, allowed = deque[_Clip](), self.max_seconds

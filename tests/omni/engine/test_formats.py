@@ -18,7 +18,9 @@ import omni
 from omni.engine.device_sampler import DeviceSampler
 from omni.engine.plan import Draw, Draws
 from omni.engine.sampler import adjust
-from omni.types.sampling import TokenSampling
+from omni.engine.text.grammar import shape_of
+from omni.engine.text.turns import called_since_user
+from omni.types.sampling import TextSampling, TokenSampling
 from tests.omni.engine import checkpoints
 from tests.omni.engine.test_gpu import CPU, uploaded
 from tests.support import at_step, doom
@@ -184,3 +186,21 @@ def test_a_loose_tool_with_a_schema_that_we_lack_takes_any_object(plain):
     loose = [tool("f", {"type": "object", "properties": {"a": {"$ref": "#/nowhere"}}})]
     reply = plain.generate("Hi", tools=loose, tool_choice="required", max_tokens=45)
     assert reply.tool_calls[0].arguments.startswith("{") and "any JSON object" in reply.warnings[0]
+
+
+def test_a_thinker_with_no_tools_of_its_own_calls_each_once_before_its_format():
+    def offered(trained):
+        return list(shape_of(TextSampling(response_format=["a"]), TOOLS, trained, called_since_user(turns)).tools)
+
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "weather"}}]}
+    turns = [{"role": "user"}, call, {"role": "tool"}]
+    assert (offered(False), offered(True)) == (["time"], ["weather", "time"])
+    turns.append({"role": "user"})
+    assert offered(False) == ["weather", "time"]
+
+
+def test_a_stop_string_does_not_cut_a_held_call(plain, tiny):
+    forced = {"thinker": {"forced_tokens": transformers.AutoTokenizer.from_pretrained(tiny).encode("<tool_call>")}}
+    reply = plain.generate("Hi", tools=[tool("f", CITY)], stop=["\n", "city"], sampling=forced, max_tokens=80)
+    assert reply.finish_reason == "tool_calls"
+    jsonschema.validate(json.loads(reply.tool_calls[0].arguments), CITY)
