@@ -141,7 +141,7 @@ def test_n_samples_differ_end_apart_and_are_each_a_true_sample(terse):
         ({"beam_width": 2, "n": 3}, "at most beam_width"),
         ({"beam_width": 2, "temperature": 1}, "does not sample"),
         ({"top_logprobs": 2}, "needs logprobs"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "chat template has no tools"),
+        ({"tool_choice": "required"}, "tools has none such"),
     ],
 )
 def test_refusals(pipeline, fields, message):
