@@ -18,6 +18,7 @@ from benchmarks.qwen import Q3, apart, make
 from deployments.app import build
 from deployments.batch.feed import feed
 from deployments.batch.parts import Parts
+from deployments.batch.survey import survey
 from tests.support import free_port
 
 ROWS = 192
@@ -35,7 +36,7 @@ def batch(client: omni.Client, count: int, report=lambda result: None) -> float:
     with tempfile.TemporaryDirectory() as folder:
         source, start = Path(folder, "in.jsonl"), time.perf_counter()
         source.write_text("\n".join(map(json.dumps, rows(count))))
-        with Parts(Path(folder, "out"), "", {}) as parts:
+        with Parts(Path(folder, "out"), survey(source), {}) as parts:
             asyncio.run(feed(client, source, parts, None, report))
         assert not parts.failed
         return count / (time.perf_counter() - start)

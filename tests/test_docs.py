@@ -74,6 +74,20 @@ def test_examples_run(ray_cluster, lite, tmp_path, monkeypatch, capsys, page, nu
 
 
 @pytest.mark.slow
+def test_the_ray_data_example_runs(ray_cluster, serve_url, capsys):
+    from ray import serve
+
+    from deployments.app import build
+
+    serve.run(build({"model": "tests.toys:graph"}), name="omni")
+    try:
+        exec(blocks("docs/experiments.md", "python")[0].replace('"Hello!", "Who are you?"', '"2", "3"'), {})
+    finally:
+        serve.delete("omni")
+    assert "{'prompt': '3', 'text': '0 1 2 '}" in capsys.readouterr().out
+
+
+@pytest.mark.slow
 def test_the_triton_example_runs_against_echo(ray_cluster, serve_url):
     from ray import serve
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 import omni
 from deployments.batch.feed import feed, settings_of
 from deployments.batch.parts import Parts
-from deployments.batch.rows import OUTPUTS, survey
+from deployments.batch.rows import OUTPUTS
+from deployments.batch.survey import survey
 
 SHOWN_ERRORS = 5
 
@@ -25,12 +26,15 @@ def run_batch(
     start: Callable[[], omni.Client],
     at_once: int | None,
     note: Callable[[str], None],
+    keep: Sequence[str] = (),
+    retry_failed: bool = False,
 ) -> int:
     """Returns how many rows have failed, in this run or an earlier one. `start` is called only if rows are left."""
-    total, digest = survey(source)
-    stamp = source.stat()
+    keep = sorted(set(keep) - {"id"})
+    found = survey(source, keep)
+    total, stamp = found.count, source.stat()
     errors: list[str] = []
-    with Parts(folder, digest, settings_of(config)) as parts, contextlib.ExitStack() as stack:
+    with Parts(folder, found, settings_of(config), retry_failed) as parts, contextlib.ExitStack() as stack:
         before, began = len(parts.done), time.monotonic()
         if before < total:
             client, console = stack.enter_context(start()), Console(stderr=True)

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import omni
-from deployments.batch.parts import Parts
+from deployments.batch.parts import Parts, kept_name
 from deployments.batch.rows import Row, read_rows
+from deployments.batch.survey import Survey
 from omni.media.encode import encode
 
 ROWS_PER_PIPELINE = 32
@@ -19,8 +20,9 @@ OVERLOAD_SECONDS = 600
 
 def settings_of(config: omni.Config) -> dict[str, Any]:
     """What decides the replies. Where and how fast they are made may change between runs."""
+    deciding = {"model", "revision", "dtype", "sampling", "adapters", "url"}
     stages = {
-        name: stage.model_dump(mode="json", include={"model", "revision", "dtype", "sampling"}, exclude_defaults=True)
+        name: stage.model_dump(mode="json", include=deciding, exclude_defaults=True)
         for name, stage in config.stages.items()
     }
     shared = config.model_dump(mode="json", include={"model", "system_prompt", "voice", "voices", "controllers"})
@@ -31,7 +33,7 @@ async def feed(
     client: omni.Client, source: Path, parts: Parts, at_once: int | None, report: Callable[[dict[str, Any]], object]
 ) -> None:
     """Without `at_once`, the number follows how many pipelines there are."""
-    rows = (row for row in read_rows(source) if row.line not in parts.done)
+    rows = (row for row in read_rows(source, list(parts.source.kept)) if row.line not in parts.done)
     running: set[asyncio.Task[dict[str, Any]]] = set()
     most, counted = at_once or ROWS_PER_PIPELINE, -float("inf")
     try:
@@ -42,7 +44,7 @@ async def feed(
                     most = ROWS_PER_PIPELINE * len({stage["pipeline"] for stage in stages})
                 counted = time.monotonic()
             while len(running) < most and (row := next(rows, None)):
-                running.add(asyncio.create_task(_answer(client, row, source.parent)))
+                running.add(asyncio.create_task(_answer(client, row, parts.source)))
             if not running:
                 return
             ended, running = await asyncio.wait(running, timeout=1, return_when=asyncio.FIRST_COMPLETED)
@@ -55,11 +57,12 @@ async def feed(
             task.cancel()
 
 
-async def _answer(client: omni.Client, row: Row, folder: Path) -> dict[str, Any]:
+async def _answer(client: omni.Client, row: Row, source: Survey) -> dict[str, Any]:
     """A row's own fault is recorded. The pipeline's ends the run, and leaves the row for the next."""
     result: dict[str, Any] = {"id": row.id, "line": row.line}
+    result |= {kept_name(column): source.cell(column, value) for column, value in row.kept.items()}
     try:
-        reply = await _patiently(client, await asyncio.to_thread(row.request, folder))
+        reply = await _patiently(client, await asyncio.to_thread(row.request, source.path.parent))
     except (omni.StageDied, omni.Cancelled, omni.Overloaded):
         raise
     except omni.OmniError as error:

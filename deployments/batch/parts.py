@@ -5,18 +5,22 @@ import json
 import os
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import omni
+from deployments.batch.survey import Survey, survey
 
 FORMAT_VERSION = 1
 MANIFEST = "_omni.json"  # readers of Parquet folders skip names that start with _ or .
 PART_BYTES, PART_SECONDS = 16 << 20, 10
+PART_FAILURES = 64  # since a retry writes their part again, and their results may be large
 SCHEMA = pa.schema(
     {
         "id": pa.string(),
@@ -37,12 +41,21 @@ SCHEMA = pa.schema(
 )
 
 
+def kept_name(column: str) -> str:
+    return f"input_{column}" if column in SCHEMA.names else column
+
+
 class Parts:
-    def __init__(self, folder: Path, source: str, settings: dict[str, Any]) -> None:
-        """`source` is a hash of the input."""
+    def __init__(self, folder: Path, source: Survey, settings: dict[str, Any], retry: bool = False) -> None:
+        """With `retry`, a row that failed counts as not done, and stays in its part until it is replaced there."""
         self.done: set[int] = set()  # lines
         self.failed = 0
-        self._folder = folder
+        self.source = source
+        self._folder, self._retry = folder, retry
+        self._schema = pa.schema(
+            [*SCHEMA, *((kept_name(name), kind) for name, kind in source.kept.items())], SCHEMA.metadata
+        )
+        self._retried: dict[int, tuple[Path, str]] = {}  # by line: its part and its error
         self._rows: list[dict[str, Any]] = []
         self._bytes = 0
         self._flushed = time.monotonic()
@@ -52,7 +65,8 @@ class Parts:
         except OSError as error:
             raise omni.ConfigError(f"cannot use {folder} as the output folder: {error.strerror}") from None
         try:
-            self._claim({"version": FORMAT_VERSION, "input": source, "settings": settings})
+            hashes = {"input": source.whole, "rows": source.rows, "files": source.files}
+            self._claim({"version": FORMAT_VERSION, "settings": settings, "keep": list(source.kept)} | hashes)
         except BaseException:
             os.close(self._handle)
             raise
@@ -70,17 +84,49 @@ class Parts:
                 raise omni.ConfigError(f"{folder} holds other files; name a new or empty folder")
             if found and found["version"] != FORMAT_VERSION:
                 raise omni.ConfigError(f"{folder} is not in batch format {FORMAT_VERSION}; upgrade ray-omni")
-            for key in ("input", "settings") if found and parts else ():
-                if found[key] != manifest[key]:
-                    raise omni.ConfigError(f"{folder} was made from other {key}; name a new folder")
             for part in parts:
-                table = pq.read_table(part, columns=["line", "error"])
-                self.done.update(table["line"].to_pylist())
-                self.failed += len(table) - table["error"].null_count
+                for row in pq.read_table(part, columns=["line", "error"]).to_pylist():
+                    if self._retry and row["error"] is not None:
+                        self._retried[row["line"]] = part, row["error"]
+                    else:
+                        self.done.add(row["line"])
+                        self.failed += row["error"] is not None
+            if found and parts:
+                self._check(found, manifest)
         except (ValueError, KeyError, TypeError, OSError) as error:
             raise omni.ConfigError(f"{folder} is damaged ({error}); remove that file, or name a new folder") from None
-        if not parts:
+        if not parts or found["input"] != manifest["input"]:
             self._write(MANIFEST, lambda file: file.write(json.dumps(manifest, indent=1).encode()))
+
+    def _check(self, found: dict[str, Any], manifest: dict[str, Any]) -> None:
+        made = f"{self._folder} was made from other"
+        if (kept := found.get("keep", [])) != manifest["keep"]:
+            raise omni.ConfigError(f"{made} columns; give --keep for just these: {', '.join(kept) or 'none'}")
+        if found["input"] != manifest["input"] and not (self._retry and self._differs_only_in_undone_files(found)):
+            advice = "" if self._retry or not self.failed else ", or add --retry-failed if a failed row's file is new"
+            raise omni.ConfigError(f"{made} input; name a new folder{advice}")
+        if found["settings"] != manifest["settings"]:
+            raise omni.ConfigError(f"{made} settings; name a new folder")
+
+    def _differs_only_in_undone_files(self, found: dict[str, Any]) -> bool:
+        source = self.source
+        if "rows" in found:
+            same = (found["files"].get(str(line)) == source.files.get(str(line)) for line in self.done)
+            return bool(found["rows"] == source.rows and all(same))
+        # The first release kept one hash of all, and a row's error names only the first file that was missing.
+        missing = {line: error for line, (_, error) in self._retried.items() if "is not a file" in error}
+        reached: set[int] = set()
+
+        def from_the_named_on(line: int, file: Path) -> bool:
+            reached.update([line] if file.name in missing.get(line, "") else [])
+            return line in reached
+
+        guesses: list[Callable[[int, Path], bool]] = [
+            from_the_named_on,
+            lambda line, file: file.name in missing.get(line, ""),
+            lambda line, file: line in missing,
+        ]
+        return any(survey(source.path, skips=skips).whole == found["input"] for skips in guesses)
 
     def add(self, row: dict[str, Any]) -> None:
         self._rows.append(row)
@@ -93,10 +139,23 @@ class Parts:
         if self._rows and (due or not if_due):
             # Taken first: an interrupt may then lose these rows, which the next run does again, but never double them.
             rows, self._rows, self._bytes = sorted(self._rows, key=lambda row: row["line"]), [], 0
-            table = pa.Table.from_pylist(rows, SCHEMA)
-            name = f"part-{rows[0]['line']:09}-{uuid.uuid4().hex[:8]}.parquet"
-            self._write(name, lambda file: pq.write_table(table, file, use_dictionary=False))
+            groups: defaultdict[Path | int, list[dict[str, Any]]] = defaultdict(list)
+            failures = 0
+            for row in rows:
+                failures += row.get("error") is not None
+                groups[self._retried.get(row["line"], [failures // PART_FAILURES])[0]].append(row)
+            for part, own in groups.items():
+                self._save(own, part if isinstance(part, Path) else None)
             self._flushed = time.monotonic()
+
+    def _save(self, rows: list[dict[str, Any]], part: Path | None) -> None:
+        """As a new part, or in the place of the same rows of an old one. So a row is never missing or there twice."""
+        table = pa.Table.from_pylist(rows, self._schema)
+        if part:
+            old = pq.read_table(part, schema=self._schema)
+            table = pa.concat_tables([old.filter(~pc.field("line").isin(table["line"])), table])
+        name = part.name if part else f"part-{rows[0]['line']:09}-{uuid.uuid4().hex[:8]}.parquet"
+        self._write(name, lambda file: pq.write_table(table, file, use_dictionary=False))
 
     def _write(self, name: str, write: Callable[[Any], object]) -> None:
         draft = self._folder / ".draft"

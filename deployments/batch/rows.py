@@ -1,11 +1,11 @@
-"""The rows of a JSON Lines or Parquet file, as requests."""
+"""The rows of a JSON Lines, Parquet, CSV or TSV file, as requests."""
 
 import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import omni
+from deployments.batch import tables
 from omni.errors import quote
 from omni.types.request import MEDIA_INPUTS, PLAIN_FIELDS
 
@@ -37,13 +38,25 @@ class Row:
     id: str
     data: dict[str, Any]
     problem: str | None = None
+    kept: Mapping[str, Any] = field(default_factory=dict, repr=False)  # by the output's column; the repr is hashed
 
     @property
     def fault(self) -> str | None:
         """What is wrong with it whatever the model."""
-        unknown = (key for key in self.data if key not in _COLUMNS)
-        advice = "check its spelling, or put it in metadata"
-        return self.problem or next((f"the column {quote(key)} is unknown; {advice}" for key in unknown), None)
+        for key in () if self.problem else self.data:
+            if key not in _COLUMNS and key not in self.kept and key not in map(tables.column_name, self.kept):
+                return tables.unknown_column(key)
+        return self.problem
+
+    def files(self, folder: Path) -> Iterator[tuple[Path, bytes]]:
+        """Those that it names and that can be read, with their hashes."""
+        with contextlib.suppress(omni.InvalidRequest):
+            parts = (part for turn in self.messages(folder) for part in turn["content"] if isinstance(part, dict))
+            for named in (value for part in parts for value in part.values() if isinstance(value, Path)):
+                with contextlib.suppress(OSError, ValueError):
+                    if named.is_file():
+                        with named.open("rb") as file:
+                            yield named, hashlib.file_digest(file, "sha256").digest()
 
     def request(self, folder: Path) -> omni.Request:
         """It reads the row's files."""
@@ -92,15 +105,24 @@ def _anchored(part: Any, folder: Path) -> Any:
     return part | {kind: path}
 
 
-def read_rows(path: Path) -> Iterator[Row]:
+def read_rows(path: Path, keep: Sequence[str] = ()) -> Iterator[Row]:
     seen: dict[str, int] = {}
     try:
         with path.open("rb") as file:
-            start = file.read(4)
-        rows = _parquet(path) if start == b"PAR1" else _json_lines(path, json.detect_encoding(start))
+            start = file.read(256)
+        encoding = json.detect_encoding(start)
+        if start.startswith(b"PK\3\4"):
+            raise omni.ConfigError(f'{path} is a workbook or an archive; save its sheet as "CSV UTF-8"')
+        is_json = start.decode(encoding, "replace").lstrip().startswith("{")
+        if is_table := path.suffix.lower() in tables.SUFFIXES and not (is_json or start.startswith(b"PAR1")):
+            rows = tables.read_table(path, encoding, _COLUMNS, keep)
+        else:
+            rows = _parquet(path, keep) if start.startswith(b"PAR1") else _json_lines(path, encoding)
         for number, (line, data) in enumerate(rows, 1):
             problem = None
-            if not isinstance(data, dict):
+            if isinstance(data, tables.BadRow):
+                problem, data = str(data), {"id": data.id}
+            elif not isinstance(data, dict):
                 problem, data = str(data) if isinstance(data, Exception) else "a row is a JSON object on one line", {}
             data = {key: value for key, value in data.items() if value not in ("", [])}  # blank cells
             given = data.get("id", number)
@@ -108,7 +130,8 @@ def read_rows(path: Path) -> Iterator[Row]:
             name = str(given).encode(errors="replace").decode()
             if (first := seen.setdefault(name, line)) != line:
                 problem = problem or f"the id {quote(name)} is already on line {first}"
-            yield Row(line, name, data, problem)
+            kept = {column: data.get(tables.column_name(column) if is_table else column) for column in keep}
+            yield Row(line, name, data, problem, kept)
     except (OSError, pa.ArrowException) as error:
         raise omni.ConfigError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
@@ -133,10 +156,12 @@ def _json_lines(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
                     )
 
 
-def _parquet(path: Path) -> Iterator[tuple[int, Any]]:
+def _parquet(path: Path, keep: Sequence[str]) -> Iterator[tuple[int, Any]]:
     with pq.ParquetFile(path) as file:
         names = file.schema_arrow.names
-        columns = [name for name in names if name != "metadata" and not name.startswith("__index_level_")]
+        columns = [
+            name for name in names if name in keep or not (name == "metadata" or name.startswith("__index_level_"))
+        ]
         rows = (
             row for batch in file.iter_batches(16, columns=columns) for row in batch.to_pylist(maps_as_pydicts="lossy")
         )
@@ -148,24 +173,3 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None and item == item}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
-def survey(path: Path) -> tuple[int, str]:
-    """The number of rows, and a hash of them and of the files that they name."""
-    if path.exists() and not path.is_file():
-        raise omni.ConfigError(f"{path} is a folder or a pipe; name one file, which can be read again")
-    count, usable, digest, first = 0, 0, hashlib.sha256(), "give one JSON object on each line"
-    for row in read_rows(path):
-        first = first if count else f"line {row.line}: {row.fault}"
-        count, usable = count + 1, usable + (not row.fault)
-        digest.update(repr(row).encode(errors="replace"))
-        with contextlib.suppress(omni.InvalidRequest):
-            parts = (part for turn in row.messages(path.parent) for part in turn["content"] if isinstance(part, dict))
-            for named in (value for part in parts for value in part.values() if isinstance(value, Path)):
-                with contextlib.suppress(OSError, ValueError):
-                    if named.is_file():
-                        with named.open("rb") as file:
-                            digest.update(hashlib.file_digest(file, "sha256").digest())
-    if not usable:
-        raise omni.ConfigError(f"{path} has no usable row; {first}")
-    return count, digest.hexdigest()

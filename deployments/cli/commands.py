@@ -157,7 +157,7 @@ def serve(
 
 @app.command()
 def batch(
-    source: Annotated[Path, typer.Argument(metavar="IN", help="A JSON Lines or Parquet file, a request in each row.")],
+    source: Annotated[Path, typer.Argument(metavar="IN", help="CSV, TSV, JSON Lines or Parquet; a request a row.")],
     folder: Annotated[Path, typer.Argument(metavar="OUT_DIR", help="Where the Parquet parts go.")],
     model: Model = None,
     app: App = None,
@@ -165,6 +165,10 @@ def batch(
     settings: Settings = None,
     ray_address: RayAddress = None,
     runtime: Where = Runtime.ray,
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="Copy it to the output; may be repeated.")
+    ] = None,
+    retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Do the failed rows again.")] = False,
 ) -> None:
     """Answer every row of a file. Run it again to do what is left. The exit status is 3 if some rows failed."""
     from deployments.batch.command import run_batch
@@ -176,7 +180,7 @@ def batch(
         def start() -> omni.Client:
             return remote or omni.Pipeline(config, runtime=runtime.value, ray_address=ray_address)
 
-        failed = run_batch(source, folder, config, start, concurrency, note)
+        failed = run_batch(source, folder, config, start, concurrency, note, keep or (), retry_failed)
     raise typer.Exit(3 if failed else 0)
 
 

@@ -151,10 +151,10 @@ def test_default_ids_count_rows_and_what_cannot_be_kept_is_refused(home):
     rows = pq.read_table(home / "out").sort_by("line").to_pylist()
     assert [row["id"] for row in rows] == ["1", "1", "3"] and rows[0]["error"] is None
     assert "already on line 2" in rows[1]["error"] and "modalities" in rows[2]["error"]
-    (home / "in.csv").write_text("id,prompt\n1,Hi\n")
+    (home / "in.dat").write_text("id,prompt\n1,Hi\n")
     for source, flags, message in [
         (home, TOY, "a folder or a pipe"),
-        (home / "in.csv", TOY, "no usable row; line 1"),
+        (home / "in.dat", TOY, "no usable row; line 1"),
         (home / "in.jsonl", ["--model", "echo", "--runtime", "local"], "no column for this model's output"),
     ]:
         with pytest.raises(omni.ConfigError, match=message):
