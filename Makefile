@@ -43,6 +43,7 @@ bench: .venv/.lite,dev $(LLAMA)/.built
 	$(BIN)/python -m benchmarks.turns
 	$(BIN)/python -m benchmarks.turns --timing
 	$(BIN)/python -m benchmarks.formats
+	$(BIN)/python -m benchmarks.thinkers pictures endpoint adapters
 	$(BIN)/python -m benchmarks.scheduling
 	$(BIN)/python -m benchmarks.qwen
 	$(BIN)/python -m benchmarks.qwen_memory

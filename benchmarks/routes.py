@@ -17,7 +17,9 @@ from deployments.app import build
 from omni.media.decode import decode_audio
 from omni.media.encode import encode, pcm16
 from omni.runtime.ray import cluster
-from tests.deployments.servers import b64, client_of, realtime, wire
+from tests.deployments.servers import b64, client_of, realtime, served, wire
+from tests.omni.media.files import image_file
+from tests.stages.lite.pictures import MODEL, disc, user
 from tests.support import eventually, free_port, is_idle
 
 SETTINGS = {"thinker.prefix_cache": False, "thinker.sampling.max_tokens": 32}  # the questions repeat
@@ -114,6 +116,31 @@ def interruption(url: str, pipeline: omni.Pipeline) -> None:
         print(f"audio stops after {how}: median {1000 * median(seconds):.0f} ms, at most {1000 * max(seconds):.0f} ms")
 
 
+def live_video() -> None:
+    """From a query on the socket, and from a request in Python, each about a frame that is new."""
+
+    def python(frame):
+        start = time.perf_counter()
+        with pipeline.stream(messages=user(frame, "Describe this picture."), temperature=0) as events:
+            until(events, lambda event: isinstance(event, omni.AudioDelta))
+            return time.perf_counter() - start
+
+    def socket(frame):
+        with wire(f"{url}/v1/video/chat/stream") as live:
+            live.send("session.config")
+            live.send("video.frame", data=b64(image_file(frame)), frame_id=1)
+            live.until("video.frame.ack")
+            start = time.perf_counter()
+            live.send("video.query", text="Describe this picture.")
+            live.until("response.output_audio.delta")
+            return time.perf_counter() - start
+
+    with omni.Pipeline(MODEL, runtime="local", overrides=SETTINGS) as pipeline, served(pipeline) as url:
+        _, *rows = [(python(disc("red", shift=n)), socket(disc("red", shift=-n))) for n in range(1, 7)]
+    plain, live = map(median, zip(*rows, strict=True))
+    print(f"first audio, video socket: {live:.3f} s, {live / plain:.2f}x")
+
+
 def long_files() -> None:
     for format in ("wav", "mp3", "opus"):
         figures = []
@@ -141,4 +168,5 @@ if __name__ == "__main__":
         with omni.Pipeline("lite", overrides=SETTINGS) as own, omni.connect() as deployed:
             first_audio(f"http://127.0.0.1:{port}", own, deployed)
             interruption(f"http://127.0.0.1:{port}", own)
+    live_video()
     long_files()

@@ -23,7 +23,7 @@ from deployments.openai import audio, transcriptions
 from deployments.openai.chat import Completion
 from deployments.openai.realtime.session import Session
 from deployments.openai.responses.route import respond
-from deployments.openai.schema import audio_ids
+from deployments.openai.schema import adapters_of, audio_ids
 from deployments.vllm_omni.chat import VllmCompletion
 from deployments.vllm_omni.speech import SpeechStream
 from deployments.vllm_omni.video import VideoChat
@@ -98,10 +98,14 @@ def _version_one(pipeline: omni.Pipeline, dialect: str, fleet: Fleet, sockets: S
 
     @router.get("/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
+        return JSONResponse(
+            {"object": "list", "data": [card, *(card | {"id": each} for each in adapters_of(pipeline))]}
+        )
 
     @router.get("/models/{model:path}")
     async def model(model: str) -> Response:
+        if model in adapters_of(pipeline):
+            return JSONResponse(card | {"id": model})
         voice.check_model(pipeline, model)
         return JSONResponse(card)
 

@@ -13,6 +13,7 @@ from omni.errors import ConfigError, explain, quote
 
 FORMAT_VERSION = 1
 MAX_WIDTH = 64  # of beams, or of replies to one request
+MAX_ADAPTERS = 64
 MAX_FILE_BYTES = 1 << 20
 PLACEMENT_KEYS = frozenset(
     {"replicas", "num_gpus", "accelerator_type", "resources", "threads", "sampling", "step_timeout"}
@@ -24,6 +25,7 @@ def _from_path(value: Any) -> Any:
 
 
 Name = Annotated[str, Field(min_length=1, max_length=4096), BeforeValidator(_from_path)]
+AdapterName = Annotated[str, Field(pattern=r"^[\w-]{1,128}$")]
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
 
 
@@ -50,6 +52,9 @@ class StageConfig(_Strict):
     prefix_cache: bool = True
     max_beam_width: int = Field(8, ge=1, le=MAX_WIDTH)
     kernels: Literal["auto", "torch", "numba", "triton"] = "auto"
+    adapters: dict[AdapterName, Name] = Field({}, max_length=MAX_ADAPTERS)  # a name for requests -> a hub id or folder
+    url: Name | None = None
+    api_key_env: Name | None = None
 
 
 class ControllerConfig(BaseModel):
@@ -208,12 +213,16 @@ def _anchor_paths(data: dict[str, Any], base: Path) -> None:
         server["media_folder"] = os.path.abspath(base / os.path.expanduser(folder))
     slots = [(data, "model"), (data, "voice")]
     slots += [(stage, "model") for stage in stages.values()] if isinstance(stages, dict) else []
+    for stage in stages.values() if isinstance(stages, dict) else ():
+        adapters = stage.get("adapters") if isinstance(stage, dict) else None
+        slots += [(adapters, name) for name in adapters] if isinstance(adapters, dict) else []
     slots += [(voices, name) for name in voices] if isinstance(voices, dict) else []
     for holder, key in slots:
         value = holder.get(key) if isinstance(holder, dict) else None
         if isinstance(value, str | os.PathLike):
             path = os.path.abspath(base / os.path.expanduser(value))
             # A folder that merely shares a family's or a voice's name is not meant.
-            is_model = os.path.isfile(os.path.join(path, "config.json")) or path.endswith(".onnx")
+            configs = (os.path.join(path, name) for name in ("config.json", "adapter_config.json"))
+            is_model = any(map(os.path.isfile, configs)) or path.endswith(".onnx")
             if os.path.exists(path) and (is_model or os.sep in os.fspath(value)):
                 holder[key] = path

@@ -26,11 +26,12 @@ async def budget(
     run: Run, every: Annotated[int, Field(ge=1, le=4096)] = 10, limit: Annotated[int, Field(ge=1)] = 100
 ) -> str | None:
     """Look every `every` tokens, and cancel once there are more than `limit`. What was made is kept and spoken."""
-    call = run.submit("thinker", stream_step=every)
+    call, pieces = run.submit("thinker", stream_step=every), 0
     async for event in call:
         run.send(event)
+        pieces += every * (isinstance(event, TextDelta) and not call.tokens)  # of a thinker that tells no tokens
         # A short step is the text's last, and the reply's own end follows.
-        if isinstance(event, TextDelta) and len(event.tokens) >= every and len(call.tokens) > limit:
+        if pieces > limit or (isinstance(event, TextDelta) and len(event.tokens) >= every and len(call.tokens) > limit):
             call.cancel()
             return "length"
     return None

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import dataclasses
 import os
+import threading
 import uuid
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -12,9 +13,9 @@ from typing import Any, Literal
 from omni.client import notebook
 from omni.client.client import Client
 from omni.client.stream import Stream
-from omni.config import Config, load_config
+from omni.config import MAX_ADAPTERS, Config, load_config
 from omni.control.runner import Runner
-from omni.errors import ConfigError, quote
+from omni.errors import ConfigError, InvalidRequest, quote
 from omni.graph import functions
 from omni.graph.families import check_config
 from omni.graph.graph import Graph, Signature
@@ -64,6 +65,7 @@ class Pipeline(Client):
         self._controllers = registered(self.config)
         notebook.close_with_cell(self)
         self._undo = contextlib.ExitStack()
+        self._adapting = threading.Lock()
         self._id = uuid.uuid4().hex[:8]
         with contextlib.ExitStack() as undo:
             self._runtime = self._make_runtime(runtime, ray_address)
@@ -125,6 +127,39 @@ class Pipeline(Client):
                 self._router.reload(name, lambda: vars(self.graph).update(vars(before)))
             raise
         return old
+
+    def add_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+        """Let requests name a LoRA adapter, given as a hub id or a folder. It is tried first, on one token."""
+        thinker = self.graph[self.graph.roles["thinker"]]
+        if "adapters" not in thinker.settings:
+            raise ConfigError(f"stage {thinker.name} takes no adapters; it must run on the engine")
+        ((name, source),) = load_config("lite", {"own.adapters": {name: source}}).stage("own").adapters.items()
+        trial = f"trial-{uuid.uuid4().hex}"
+        with self._adapting:
+            known = self.config.stage(thinker.name).adapters
+            if len(known.keys() | {name}) > MAX_ADAPTERS:
+                raise ConfigError(f"there are {MAX_ADAPTERS} adapters already; remove one")
+            try:
+                self._set_adapters(known | {trial: source})
+                self.generate("Hello", adapter=trial, max_tokens=1, modalities=self.graph.outputs_of(thinker.name))
+                known = known | {name: source}
+            except InvalidRequest as error:
+                raise ConfigError(str(error)) from None
+            finally:
+                self._set_adapters(known)
+
+    def remove_adapter(self, name: str) -> None:
+        """Requests that are using it finish with it."""
+        with self._adapting:
+            known = self.config.stage(self.graph.roles["thinker"]).adapters
+            if name not in known:
+                raise ConfigError(f"no adapter is named {quote(name)}; there are: {', '.join(known) or 'none'}")
+            self._set_adapters({each: source for each, source in known.items() if each != name})
+
+    def _set_adapters(self, adapters: dict[str, str]) -> None:
+        """In the config, which admission reads for each request, and the runtime for each stage that it starts."""
+        thinker = self.graph.roles["thinker"]
+        self.config.stages[thinker] = self.config.stage(thinker).model_copy(update={"adapters": adapters})
 
     def watch(self, callback: Callable[[StepStats], object]) -> contextlib.AbstractContextManager[None]:
         """Within the block, `callback` hears of every step that works on a request submitted in it."""

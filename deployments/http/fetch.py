@@ -38,7 +38,8 @@ async def fetch_media(messages: Any, config: omni.Config) -> None:
                     data = await asyncio.to_thread(_read, url, config.server.media_folder, room)
                 if (room := room - len(data)) < 0:
                     raise _refusal("the files are over the request's limit; send less or raise limits.max_input_mb")
-                del part[kind]
+                if isinstance(given := part.pop(kind), dict) and kind == "image_url":
+                    part["detail"] = given.get("detail")
                 part.update({"type": kind.removesuffix("_url"), kind.removesuffix("_url"): data})
     except TimeoutError:
         raise _refusal(f"fetching the request's URLs took over {SECONDS} s; send the files as data: URLs") from None

@@ -83,7 +83,10 @@ def parse_chat(data: Any, pipeline: omni.Pipeline, earlier: Mapping[str, str], a
     fields = {key: data.pop(key) for key in _PASSED_ON & data.keys()}
     thinker = {key: data.pop(key) for key in _THINKER_ONLY if key in data}
     body = validated(_Body, data)
-    voice.check_model(pipeline, body.model)
+    if body.model != served and body.model in adapters_of(pipeline):  # as in vLLM
+        _alias(fields, "adapter", "model", served := str(body.model))
+    else:
+        voice.check_model(pipeline, body.model)
 
     audio = body.audio or _AudioOptions()
     audio_format = (audio.format or ("pcm16" if body.stream else "wav")) if "audio" in body.modalities else None
@@ -109,6 +112,10 @@ def parse_chat(data: Any, pipeline: omni.Pipeline, earlier: Mapping[str, str], a
         thinker |= request.sampling.get("thinker", {})
         request = request.model_copy(update={"sampling": request.sampling | {"thinker": thinker}})
     return ChatCall(request, served, body.stream, bool(body.stream_options.include_usage), audio_format, warnings)
+
+
+def adapters_of(pipeline: omni.Pipeline) -> list[str]:
+    return list(pipeline.config.stage(pipeline.graph.roles["thinker"]).adapters)
 
 
 def _alias(fields: dict[str, Any], name: str, other: str, value: Any) -> None:

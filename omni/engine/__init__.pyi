@@ -11,13 +11,42 @@ from .sampler import gumbel
 from .scheduler import SequenceState
 from .text.detokenizer import Release
 from .text.generation import Generation
+from .text.reasoning import Reasoning, ReasoningSplitter
 from .text.thinker import Thinker
 from .transfer import to_device, to_host
 from .weights import Weights
 
 __all__ = [
-    "BLOCK_SIZE", "AutoregressiveStage", "Convolution", "Convolutions", "Decoder", "Draw", "Generation", "Graphed",
-    "Inputs", "Kernels", "Layout", "ModelRunner", "Paging", "Piece", "Prediction", "Release", "SequenceState",
-    "States", "Thinker", "Weights", "Work", "bucket", "buckets", "choose_kernels", "fused", "gumbel", "load_compiled",
-    "set_up_torch", "to_device", "to_host",
+    "BLOCK_SIZE",
+    "AutoregressiveStage",
+    "Convolution",
+    "Convolutions",
+    "Decoder",
+    "Draw",
+    "Generation",
+    "Graphed",
+    "Inputs",
+    "Kernels",
+    "Layout",
+    "ModelRunner",
+    "Paging",
+    "Piece",
+    "Prediction",
+    "Reasoning",
+    "ReasoningSplitter",
+    "Release",
+    "SequenceState",
+    "States",
+    "Thinker",
+    "Weights",
+    "Work",
+    "bucket",
+    "buckets",
+    "choose_kernels",
+    "fused",
+    "gumbel",
+    "load_compiled",
+    "set_up_torch",
+    "to_device",
+    "to_host",
 ]  # fmt: skip

@@ -88,6 +88,27 @@ class Decoder:
             lambda x, cos, sin, *layout: self(x, cos, sin, (cache, Layout(layout)), output_layers)
         )
 
+    def recorded_with_adapters(self, cache: KVCache, output_layers: Sequence[int] = ()) -> Step:
+        """As `recorded`, with the tensor from `Kernels.assign` after sin."""
+        return self.kernels.record(
+            lambda x, cos, sin, own, *layout: self(x, cos, sin, (cache, Layout(layout)), output_layers, (), own)
+        )
+
+    @property
+    def sites(self) -> int:
+        """The products that an adapter may change: for each layer qkv, out, gate_up and down."""
+        return 4 * len(self.layers)
+
+    def place_of(self, layer: int, projection: str) -> tuple[int, int, tuple[int, int]] | None:
+        """Of q, k, v, o, gate, up or down: its site, its first column there, and its shape. Experts have none."""
+        queries, keys, mlp = self.heads * self.head_dim, self.kv_heads * self.head_dim, self.layers[layer].mlp
+        width, inner = self.width, mlp.down.inputs
+        places = {"q": (0, 0, queries, width), "k": (0, queries, keys, width), "v": (0, queries + keys, keys, width)}
+        places["o"] = 1, 0, width, queries
+        if isinstance(mlp, _GatedMLP):
+            places |= {"gate": (2, 0, inner, width), "up": (2, inner, inner, width), "down": (3, 0, width, inner)}
+        return (4 * layer + place[0], place[1], place[2:]) if (place := places.get(projection)) else None
+
     def __call__(
         self,
         x: Tensor,
@@ -96,15 +117,24 @@ class Decoder:
         past: tuple[KVCache, Layout] | Attention,
         output_layers: Sequence[int] = (),
         deepstack: Sequence[Tensor] = (),
+        adapters: Any = None,
     ) -> list[Tensor]:
         """x [rows, width] -> the final, normed states, and then those after each count of `output_layers`.
 
         `deepstack[i]` [rows, width] is added after layer i, and after its output is taken.
+        `adapters` are the rows', from `Kernels.assign`.
         """
         k, outputs = self.kernels, {0: x}
+
+        def product(x: Tensor, linear: Linear, site: int) -> Tensor:
+            out = k.product(x, linear)
+            if adapters is not None:
+                k.adapt(x, out, site, adapters)
+            return out
+
         normed = k.norm(x, self.layers[0].attention_norm)
         for i, (layer, next_norm) in enumerate(zip(self.layers, self._next_norms, strict=True)):
-            qkv = k.product(normed, layer.qkv).view(x.shape[0], -1, self.head_dim)
+            qkv = product(normed, layer.qkv, 4 * i).view(x.shape[0], -1, self.head_dim)
             if isinstance(past, tuple):
                 cache, layout = past[0].layers[i], past[1]
                 k.rotate(qkv, self.heads, cos, sin, layer.qk_norm, cache, layout)
@@ -112,8 +142,12 @@ class Decoder:
             else:
                 k.rotate(qkv, self.heads, cos, sin, layer.qk_norm)
                 attended = past(i, qkv)
-            x, normed = k.add_norm(x, k.product(attended, layer.out), layer.attention_scale, layer.mlp_norm)
-            x, normed = k.add_norm(x, layer.mlp(k, normed), layer.mlp_scale, next_norm)
+            x, normed = k.add_norm(x, product(attended, layer.out, 4 * i + 1), layer.attention_scale, layer.mlp_norm)
+            if isinstance(mlp := layer.mlp, _GatedMLP):
+                fed = product(k.silu_mul(product(normed, mlp.gate_up, 4 * i + 2)), mlp.down, 4 * i + 3)
+            else:
+                fed = mlp(k, normed)
+            x, normed = k.add_norm(x, fed, layer.mlp_scale, next_norm)
             if i + 1 in output_layers:
                 outputs[i + 1] = x
             if i < len(deepstack):
@@ -157,6 +191,7 @@ class _Experts:
             """Filled in place, since a layer's experts are too large to hold twice."""
             parts = [f"{prefix}experts.{i}.{name}_proj.weight" for i in range(config.num_experts) for name in names]
             first = weights.take(parts[0])
+            first = first.float() if any(map(weights.is_adapted, parts)) else first  # as those will be
             stack = first.new_empty(len(parts), *first.shape)
             for index, name in enumerate(parts):
                 stack[index] = weights.take(name) if index else first

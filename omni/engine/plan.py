@@ -16,6 +16,8 @@ from omni.types.sampling import TokenSampling
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from omni.engine.linear import Adapter
+
 BLOCK_SIZE = 32
 GRAPHED_ROWS = 128  # a GPU replays a graph for any step of up to this many, also one with a short prompt
 
@@ -75,6 +77,7 @@ class Inputs:
     # In place of `x`: values on the host, which go in the step's one copy, and what makes `x` of them on the device.
     parts: Sequence[NDArray[Any] | Tensor] = ()
     build: Callable[..., Tensor] | None = None
+    adapters: Sequence[Adapter | None] = ()  # one for each row, or none at all
 
 
 class Draw(NamedTuple):

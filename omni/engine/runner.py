@@ -83,6 +83,7 @@ class ModelRunner:
             cache.tables = BlockTables(self._seats, width, decoder.device)
         resident = [cache.tables.data] if cache.tables else []
         self.replay = Graphed(decoder.recorded(cache, self.output_layers), decoder.device, resident)
+        self._replay_adapted = decoder.recorded_with_adapters(cache, self.output_layers)
 
     def _largest_step(self) -> None:
         """A whole chunk of prefill beside a full batch, all sampling in the costliest way, on a stand-in cache."""
@@ -93,7 +94,7 @@ class ModelRunner:
         costly = TokenSampling(temperature=1, top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.1)
         draws = Draws.of([Draw(costly, 0)] * self._seats)
         self.run(StepPlan(self._blank(len(paging.slots)), paging, np.arange(self._seats), draws))
-        del self.cache, self.replay
+        del self.cache, self.replay, self._replay_adapted
 
     @torch.inference_mode()
     def _warm_up(self) -> None:
@@ -143,18 +144,22 @@ class ModelRunner:
         places = paging.lengths - 1 if inputs.positions is None else np.asarray(inputs.positions)
         positions, parts = transfer.add(_padded(places, rows)), [transfer.add(part) for part in inputs.parts]
         tokens = None if inputs.tokens is None else transfer.add(_padded(inputs.tokens, rows))
+        adapters = self.kernels.assign(inputs.adapters, transfer) if inputs.adapters else None
 
         def compute() -> States:
             x = self._embed(inputs, tokens, parts)
             x = torch.nn.functional.pad(x, (0, 0, 0, rows - len(x))) if len(x) < rows else x
             cos, sin = decoder.rotary(positions)
+            deepstack: Sequence[Tensor] = ()
             if inputs.deepstack is not None and inputs.at is not None:
-                deepstack = x.new_zeros(len(inputs.deepstack), *x.shape).index_copy_(1, inputs.at, inputs.deepstack)
-                hidden, *inner = decoder(x, cos, sin, (self.cache, layout), self.output_layers, deepstack.unbind())
-            elif layout.contexts:
-                hidden, *inner = decoder(x, cos, sin, (self.cache, layout), self.output_layers)
-            else:
+                added = x.new_zeros(len(inputs.deepstack), *x.shape).index_copy_(1, inputs.at, inputs.deepstack)
+                deepstack = added.unbind()
+            if deepstack or layout.contexts or not isinstance(adapters, Tensor | None):
+                hidden, *inner = decoder(x, cos, sin, (self.cache, layout), self.output_layers, deepstack, adapters)
+            elif adapters is None:
                 hidden, *inner = self.replay(x, cos, sin, *layout.tensors)
+            else:
+                hidden, *inner = self._replay_adapted(x, cos, sin, adapters, *layout.tensors)
             return States(x, hidden, dict(zip(self.output_layers, inner, strict=True)), layout.slots)
 
         return compute

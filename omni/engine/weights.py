@@ -1,45 +1,95 @@
 """Read a checkpoint's tensors one at a time, and account for every one."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from omni.errors import ConfigError
+from omni.engine import lora
+from omni.errors import ConfigError, quote
 from omni.models import hub
 
 _PIECE = 8 << 20  # values; a file stays in memory as far as it was read, so it is closed after this many
+_HEAD, _TABLE = "lm_head.weight", "model.embed_tokens.weight"
+
+
+class _Stored(NamedTuple):
+    path: Path
+    name: str  # in that file
+    target: str  # what an adapter calls it
 
 
 class Weights:
-    """The tensors whose names start with `prefix`, known by the rest of their names."""
+    """The tensors whose names start with `prefix`, known by the rest of their names.
+
+    If the folder holds an adapter too, each comes with that merged in.
+    """
 
     def __init__(self, folder: Path, device: torch.device, prefix: str = "") -> None:
         self.device = device
         self._folder = folder
         self._prefix = prefix
-        self._unread: dict[str, Path] = {}
+        self._unread: dict[str, _Stored] = {}
         self._open: dict[Path, Any] = {}
         self._mapped = 0  # values read through the open files
+        stored = set(hub.read_json(folder / "model.safetensors.index.json").get("weight_map", ()))
         for path in hub.weight_files(folder, prefix):
             try:
                 with safe_open(path, "pt") as file:
-                    names = [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
+                    stored.update(names := file.keys())
             except SafetensorError as error:
                 raise ConfigError(f"{path} is damaged ({error}); delete it and download it again") from None
-            self._unread |= {name.removeprefix(prefix): path for name in names}
+            self._unread |= {
+                name.removeprefix(prefix): _Stored(path, name, name) for name in names if name.startswith(prefix)
+            }
+        self._changes: dict[str, lora.Update | Tensor] = {}
+        changes = lora.read(folder) if (folder / hub.ADAPTER_WEIGHTS).exists() else {}
+        stays_tied = hub.read_json(folder / hub.ADAPTER_CONFIG).get("ensure_weight_tying")
+        if (
+            _HEAD not in stored
+            and _TABLE in self._unread
+            and (_HEAD in changes or (_TABLE in changes and not stays_tied))
+        ):
+            self._unread[_HEAD] = self._unread[_TABLE]._replace(target=_HEAD)  # peft changes one and not the other
+            stored.add(_HEAD)
+        for name, change in changes.items():
+            if not (targets := stored & {name, f"thinker.{name}"}):
+                problem = f"changes {quote(name)}, which the checkpoint lacks: it is for another base, or a part"
+                raise lora.refusal(folder, f"{problem} that is not supported; merge it with peft's merge_and_unload")
+            self._changes[min(targets)] = change
 
     def __contains__(self, name: str) -> bool:
         return name in self._unread
 
+    def is_adapted(self, name: str) -> bool:
+        return name in self._unread and self._unread[name].target in self._changes
+
+    def renamed(self, prefixes: Mapping[str, str]) -> Self:
+        """Keep only the tensors under these prefixes, each with the prefix that it maps to."""
+        self._unread = {
+            new + name.removeprefix(old): place
+            for name, place in self._unread.items()
+            for old, new in prefixes.items()
+            if name.startswith(old)
+        }
+        return self
+
     def take(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         if name not in self._unread:
             raise ConfigError(f"the checkpoint in {self._folder} lacks the weight {self._prefix}{name}")
-        path, name = self._unread.pop(name), self._prefix + name
+        path, name, target = self._unread.pop(name)
+        if (change := self._changes.pop(target, None)) is None:
+            return self._copy(path, name, dtype)
+        if (shape := tuple(self._read(path, name).shape)) != (theirs := tuple(change.shape)):
+            raise lora.refusal(self._folder, f"was made for another base: {name} is {shape} here, not {theirs}")
+        changed = change if isinstance(change, Tensor) else change.applied_to(self._copy(path, name, torch.float32))
+        return changed.to(self.device, dtype)
+
+    def _copy(self, path: Path, name: str, dtype: torch.dtype | None) -> Tensor:
         stored = self._read(path, name)
         tensor = torch.empty(stored.shape, dtype=dtype or stored.dtype, device=self.device)
         for start in range(0, tensor.numel(), _PIECE):

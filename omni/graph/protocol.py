@@ -68,6 +68,8 @@ class Task:
     _notify: Callable[["Task"], object] | None = field(default=None, init=False, repr=False)
     ended: bool = field(default=False, init=False)  # for a long `prepare` to look at: nobody wants its result
     warnings: list[str] = field(default_factory=list, init=False)
+    resumes: bool = field(default=False, init=False)  # for `drop` to look at: another stage died, so it will be back
+    _wake: Callable[[], object] = field(default=lambda: None, init=False, repr=False)
 
     @property
     def can_wait(self) -> bool:
@@ -113,6 +115,10 @@ class Task:
         self.outcome = error
         self._touch()
 
+    def wake(self) -> None:
+        """From any thread: have `ready` asked about it at once."""
+        self._wake()
+
     def _touch(self) -> None:
         if self._notify:
             self._notify(self)
@@ -127,6 +133,7 @@ class Stage:
     """Load and warm up in `__init__`. All methods but `prepare` run on one thread."""
 
     max_batch = 1
+    accepts_on_emit = False  # whether a request may still be refused until its first `emit`, which may be empty
 
     def __init__(self, context: StageContext) -> None:
         self.context = context

@@ -1,4 +1,4 @@
-from .decode import decode_audio, refusal
+from .decode import decode_audio, file_bytes, refusal
 from .interrupt import while_wanted
 from .pictures import VideoSource, decode_image
 from .sentences import sentence_breaks
@@ -9,6 +9,7 @@ __all__ = [
     "VideoSource",
     "decode_audio",
     "decode_image",
+    "file_bytes",
     "refusal",
     "sentence_breaks",
     "while_wanted",

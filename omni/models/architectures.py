@@ -9,7 +9,7 @@ ENGINE_SETTINGS = frozenset(
     {"model", "revision", "dtype", "kernels"}
     | {"kv_cache_mb", "max_batch", "prefill_chunk", "scheduler_policy", "prefix_cache"}
 )
-THINKER_SETTINGS = ENGINE_SETTINGS | {"max_beam_width"}
+THINKER_SETTINGS = ENGINE_SETTINGS | {"max_beam_width", "adapters"}
 THINKER_OUTPUTS = {"text": Port("text"), "tokens": Port("list"), TEXT_INFO: Port("dict")}
 
 SUPPORTED = ("llama", "qwen2", "qwen3")

@@ -1,15 +1,17 @@
 """Model files from a folder or the Hugging Face hub. The cache is asked first, so a start needs no network."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from omni.errors import ConfigError
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
 # What each (model, revision) first resolved to. It is handed to replicas and actors, whose caches may hold another.
@@ -33,11 +35,60 @@ def fetch_file(model: str, name: str, revision: str | None = None) -> Path:
 
 
 def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
+    """For an adapter, its base's."""
+    model, revision = _base_of(model, revision) or (model, revision)
     return read_json(fetch_file(model, "config.json", revision))
+
+
+def fetch_adapter(model: str, revision: str | None = None) -> Path:
+    fetch_file(model, ADAPTER_CONFIG, revision)
+    return fetch_file(model, ADAPTER_WEIGHTS, revision).parent
+
+
+def name_of(folder: Path) -> str | None:
+    """The hub id of a checkpoint in the cache."""
+    repository = folder.parent.parent.name
+    return repository.removeprefix("models--").replace("--", "/") if repository.startswith("models--") else None
+
+
+def _base_of(model: str, revision: str | None) -> tuple[str, str | None] | None:
+    """None unless `model` is an adapter alone."""
+    try:
+        folder = fetch_file(model, "config.json", revision).parent
+        config = read_json(folder / ADAPTER_CONFIG)  # some trainers save the base's config beside an adapter
+        if not (config and _is_folder(model)) or any(path.is_file() for path in weight_files(folder)):
+            return None
+    except ConfigError as error:
+        try:
+            config = read_json(fetch_file(model, ADAPTER_CONFIG, revision))
+        except ConfigError:
+            raise error from error.__cause__
+    if not (base := config.get("base_model_name_or_path")):
+        raise ConfigError(f"the adapter {model} names no base; set base_model_name_or_path in its {ADAPTER_CONFIG}")
+    base = os.path.abspath(base) if os.path.isdir(base) else base
+    try:
+        fetch_file(base, "config.json", config.get("revision"))
+    except ConfigError as error:
+        raise ConfigError(f"the base of the adapter {model} is missing: {error}") from None
+    return base, config.get("revision")
+
+
+def _overlaid(base: Path, adapter: Path) -> Path:
+    """A folder of links to the files of both, so that it reads like a checkpoint that was saved with its adapter."""
+    files = {path.name: path for folder in (base, adapter) for path in sorted(folder.iterdir()) if path.is_file()}
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    both = Path(home, "ray-omni", f"adapted-{hashlib.sha256(repr(files).encode()).hexdigest()[:16]}")
+    both.mkdir(parents=True, exist_ok=True)
+    for name, path in files.items():
+        with suppress(FileExistsError):
+            (both / name).symlink_to(path)
+    return both
 
 
 def fetch_checkpoint(model: str, revision: str | None = None, prefix: str = "", needed: Sequence[str] = ()) -> Path:
     """The folder with a checkpoint's configs, tokenizer, `needed` files, and the shards with weights under `prefix`."""
+    if base := _base_of(model, revision):
+        return _overlaid(fetch_checkpoint(*base, prefix, needed), fetch_adapter(model, revision))
     folder = fetch_file(model, "config.json", revision).parent
     if not _is_folder(model) and not (_is_complete(folder, prefix) and all((folder / n).is_file() for n in needed)):
         from huggingface_hub import snapshot_download
@@ -49,6 +100,8 @@ def fetch_checkpoint(model: str, revision: str | None = None, prefix: str = "", 
     if not _is_complete(folder, prefix):
         hint = "" if _is_folder(model) else "; if it has them on the hub, check the network and try again"
         raise ConfigError(f"the model {model} lacks safetensors weights or a tokenizer{hint}")
+    if (folder / ADAPTER_CONFIG).is_file() or (folder / ADAPTER_WEIGHTS).is_file():
+        fetch_adapter(model, revision)
     for name in needed:
         if not (folder / name).is_file():
             raise ConfigError(f"the model {model} lacks {name}; copy it from the checkpoint that it was made from")

@@ -41,7 +41,7 @@ def settle(config: Config, graph: Graph) -> Config:
     if graph.config is None:
         return config
     for name in config.stages.keys() & graph.config.stages.keys():
-        for key in config.stages[name].model_fields_set & {"model", "revision"}:
+        for key in config.stages[name].model_fields_set & {"model", "revision", "url"}:
             if getattr(config.stages[name], key) != getattr(graph.config.stage(name), key):
                 raise ConfigError(f"{name}.{key} is read when the graph is made, so give it to omni.load")
     for key in config.limits.model_fields_set & {"max_audio_seconds", "max_video_seconds", "max_pixels"}:

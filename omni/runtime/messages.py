@@ -59,7 +59,7 @@ class Chunk(Message):
 
 @dataclass(frozen=True)
 class Abort(Message):
-    pass
+    resumes: bool = False
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,16 @@ class Turn(_Strict):
 
 
 def _part(part: Any) -> dict[str, Any]:
+    """A picture keeps OpenAI's `detail`, if that asks for something."""
+    if not (isinstance(part, dict) and part.get("type") in ("image", "image_url")):
+        return _plain_part(part)
+    inner = part.get("image_url")
+    detail = inner.get("detail") if isinstance(inner, dict) else part.get("detail")
+    plain = _plain_part({key: value for key, value in part.items() if key != "detail"})
+    return plain | ({"detail": "low" if detail == "low" else "high"} if detail in ("low", "high", "original") else {})
+
+
+def _plain_part(part: Any) -> dict[str, Any]:
     kind = part.get("type") if isinstance(part, dict) else None
     if kind not in ("text", "input_audio", "audio_url", "image_url", "video_url", *MEDIA_INPUTS):
         raise ValueError(f"parts of type {quote(kind)} are not supported; use text, input_audio or a *_url type")
@@ -176,6 +186,7 @@ class Request(_Strict):
     timestamps: bool | _Granularity | Annotated[list[_Granularity], Field(max_length=2)] = False  # any gives both
     response_format: ResponseFormat | None = None
     logit_bias: LogitBias | None = None
+    adapter: _Word | None = None
 
     def __init__(self, /, **fields: Any) -> None:
         try:

@@ -74,6 +74,7 @@ class TextSampling(TokenSampling):
     score_turn_end: bool = False  # give no reply, but the log-probability that the last message ends where it does
     response_format: ResponseFormat | None = None
     logit_bias: LogitBias = {}
+    adapter: str | None = None  # a request gives its name, and the stage gets its hub id or folder
 
     @model_validator(mode="after")
     def _check(self) -> Self:

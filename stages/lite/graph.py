@@ -2,20 +2,22 @@
 
 import contextlib
 import importlib.util
+import re
 from functools import partial
 
-from omni import Config, ConfigError, Graph, Port, Stage, StageContext, StageSpec, TextSampling
+from omni import Config, ConfigError, Graph, Limits, Port, Stage, StageContext, StageSpec, TextSampling
 from omni.models import (
     THINKER_OUTPUTS,
     THINKER_SETTINGS,
     cache_bytes,
     check_supported,
+    decoder_parameters,
     hub,
     language_model_parameters,
     weight_bytes,
 )
 from stages.lite import voices
-from stages.lite.sampling import ListenerSampling, SpeechSampling
+from stages.lite.sampling import EndpointSampling, ListenerSampling, SpeechSampling, VisionSampling
 from stages.lite.voices import Voice
 
 LISTENER = "openai/whisper-base"
@@ -23,6 +25,7 @@ THINKER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _SOURCE = frozenset({"model", "revision"})
 _OPTIONAL = Port("list", optional=True)
+_TO_THINKER = {"messages": Port("list"), "transcripts": _OPTIONAL, "tools": _OPTIONAL}
 _HEARD = {
     "transcript": Port("text"),
     "transcripts": Port("list"),
@@ -41,11 +44,10 @@ def build(config: Config) -> Graph:
     for module in ("onnx", "onnxruntime", "piper", "unicode_rbnf"):
         if importlib.util.find_spec(module) is None:
             raise ConfigError(f"the lite pipeline needs {module}; install ray-omni with the extra [lite]")
-    ears, mind = config.stage("listener"), config.stage("thinker")
+    ears = config.stage("listener")
     listener = (ears.model or LISTENER, ears.revision)
-    thinker = (mind.model or (config.model if _is_checkpoint(config.model) else THINKER), mind.revision)
-    thinker_config, listener_config = hub.read_config(*thinker), hub.read_config(*listener)
-    check_supported(thinker[0], thinker_config)
+    thinking = [_endpoint_spec(config)] if config.stage("thinker").url else _model_specs(config)
+    listener_config = hub.read_config(*listener)
     if listener_config.get("model_type") != "whisper":
         raise ConfigError(f"the listener must be a Whisper model, and {listener[0]} is not")
     speakers = voices.configured(config)
@@ -62,18 +64,7 @@ def build(config: Config) -> Graph:
             settings=_SOURCE | {"dtype", "kernels"},
             size=weight_bytes(_whisper_parameters(listener_config), ears.dtype),
         ),
-        StageSpec(
-            name="thinker",
-            load=partial(_thinker, thinker, config.system_prompt),
-            fetch=partial(hub.fetch_checkpoint, *thinker),
-            inputs={"messages": Port("list"), "transcripts": _OPTIONAL, "tools": _OPTIONAL},
-            outputs=THINKER_OUTPUTS,
-            sampling=TextSampling,
-            settings=THINKER_SETTINGS,
-            size=weight_bytes(language_model_parameters(thinker_config), mind.dtype),
-            working=10**9,
-            cache=cache_bytes(thinker_config, mind.max_batch * 1024, mind.dtype),
-        ),
+        *thinking,
         StageSpec(
             name="talker",
             load=partial(_talker, speakers),
@@ -96,7 +87,61 @@ def build(config: Config) -> Graph:
             size=7_000_000 * len(speakers),
         ),
     ]
-    return Graph(stages, outputs=["transcript", "text", "audio"])
+    edges = [(spec.name, "thinker") for spec in stages[:-3]] + [("thinker", "talker"), ("talker", "codec")]
+    return Graph(stages, edges, outputs=["transcript", "text", "audio"])
+
+
+def _model_specs(config: Config) -> list[StageSpec]:
+    """The thinker, after its vision stage if it sees."""
+    mind = config.stage("thinker")
+    source = (mind.model or (config.model if _is_checkpoint(config.model) else THINKER), mind.revision)
+    whole = hub.read_config(*source)
+    sees = whole.get("model_type") == "idefics3"
+    text = whole | {"model_type": "llama"} | whole["text_config"] if sees else whole
+    check_supported(source[0], text)
+    thinker = StageSpec(
+        name="thinker",
+        load=partial(_thinker, source, config.system_prompt, sees),
+        fetch=partial(hub.fetch_checkpoint, *source),
+        inputs=_TO_THINKER | ({"sight": Port("dict", optional=True)} if sees else {}),
+        outputs=THINKER_OUTPUTS,
+        sampling=TextSampling,
+        settings=THINKER_SETTINGS,
+        size=weight_bytes(language_model_parameters(text), mind.dtype),
+        working=10**9,
+        cache=cache_bytes(text, mind.max_batch * 1024, mind.dtype),
+    )
+    if not sees:
+        return [thinker]
+    vision = StageSpec(
+        name="vision",
+        load=partial(_vision, source, config.limits),
+        inputs=dict.fromkeys(["images", "details", "videos"], _OPTIONAL),
+        outputs={"sight": Port("dict")},
+        sampling=VisionSampling,
+        settings=frozenset({"dtype", "kernels"}),
+        size=weight_bytes(decoder_parameters(whole["vision_config"]), config.stage("vision").dtype),
+        working=10**9,
+    )
+    return [vision, thinker]
+
+
+def _endpoint_spec(config: Config) -> StageSpec:
+    mind = config.stage("thinker")
+    if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[^?#\s]*)?", str(mind.url)):
+        raise ConfigError("thinker.url is like http://127.0.0.1:11434/v1; a key goes in the variable api_key_env names")
+    if not mind.model:
+        raise ConfigError("thinker.url needs thinker.model, the name that the endpoint knows the model by")
+    if mind.replicas > 1:
+        raise ConfigError("one thinker with a url serves all requests, and alone can resume them; remove its replicas")
+    return StageSpec(
+        name="thinker",
+        load=partial(_endpoint, config.limits),
+        inputs=_TO_THINKER | dict.fromkeys(["images", "details"], _OPTIONAL),
+        outputs={name: port for name, port in THINKER_OUTPUTS.items() if name != "tokens"},
+        sampling=EndpointSampling,
+        settings=frozenset({"url", "model", "api_key_env"}),
+    )
 
 
 def _is_checkpoint(model: str) -> bool:
@@ -115,10 +160,23 @@ def _listener(source: tuple[str, str | None], max_seconds: float, context: Stage
     return Listener(context, hub.fetch_checkpoint(*source), max_seconds)
 
 
-def _thinker(source: tuple[str, str | None], system_prompt: str | None, context: StageContext) -> Stage:
+def _thinker(source: tuple[str, str | None], system_prompt: str | None, sees: bool, context: StageContext) -> Stage:
+    from stages.lite.seeing.thinker import SeeingThinker
     from stages.lite.thinker import ChatThinker
 
-    return ChatThinker(context, hub.fetch_checkpoint(*source), system_prompt)
+    return (SeeingThinker if sees else ChatThinker)(context, hub.fetch_checkpoint(*source), system_prompt)
+
+
+def _vision(source: tuple[str, str | None], limits: Limits, context: StageContext) -> Stage:
+    from stages.lite.seeing.encoder import Encoder
+
+    return Encoder(context, hub.fetch_checkpoint(*source, needed=["preprocessor_config.json"]), limits)
+
+
+def _endpoint(limits: Limits, context: StageContext) -> Stage:
+    from stages.lite.endpoint.stage import EndpointThinker
+
+    return EndpointThinker(context, limits)
 
 
 def _talker(speakers: dict[str, Voice], context: StageContext) -> Stage:

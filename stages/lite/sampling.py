@@ -1,10 +1,10 @@
-"""What a request may set for the listener and the talker."""
+"""What a request may set for the stages that have settings of their own."""
 
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, create_model
 
-from omni import Sampling
+from omni import Sampling, TextSampling
 
 
 class ListenerSampling(Sampling):
@@ -19,3 +19,17 @@ class SpeechSampling(Sampling):
     temperature: float = Field(1.0, ge=0, le=2)  # scales the voice's own noise; 0 gives the same speech for any seed
     speed: float = Field(1.0, ge=0.25, le=4)
     normalize: bool = True  # say numbers, dates, units and symbols as a person would
+
+
+class VisionSampling(Sampling):
+    detail: Literal["auto", "low", "high"] = "auto"  # for a picture that names none
+    max_frames: int = Field(8, ge=1, le=128)  # of one video
+
+
+# What OpenAI's chat API has of a thinker's settings, and the few that its imitators agree on.
+SENT_ON = ("temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty", "repetition_penalty", "max_tokens",
+           "stop", "logit_bias", "response_format", "tool_choice", "parallel_tool_calls")  # fmt: skip
+_FIELDS: dict[str, Any] = {name: (each.annotation, each) for name, each in TextSampling.model_fields.items()}
+EndpointSampling = create_model(
+    "EndpointSampling", __base__=Sampling, **{name: _FIELDS[name] for name in (*SENT_ON, "reasoning", "spoken")}
+)

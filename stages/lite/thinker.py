@@ -5,6 +5,7 @@ import operator
 from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,9 +17,13 @@ from omni.engine import BLOCK_SIZE, Inputs, Paging, Thinker, Weights
 
 class ChatThinker(Thinker):
     def __init__(self, context: StageContext, folder: Path, system_prompt: str | None = None) -> None:
-        config, weights = AutoConfig.from_pretrained(folder), Weights(folder, torch.device(context.device))
+        config, weights = self.checkpoint(folder, torch.device(context.device))
         super().__init__(context, folder, config, weights, qk_norm=config.model_type == "qwen3")
         self._opening, self._opening_block = self._read_opening(system_prompt)
+
+    def checkpoint(self, folder: Path, device: torch.device) -> tuple[Any, Weights]:
+        """The language model's config and weights."""
+        return AutoConfig.from_pretrained(folder), Weights(folder, device)
 
     @torch.inference_mode()
     def _read_opening(self, system_prompt: str | None) -> tuple[list[int], torch.Tensor]:
@@ -39,7 +44,7 @@ class ChatThinker(Thinker):
     def step(self, batch: Sequence[Task]) -> None:
         for state in (task.state for task in batch if task.state.blocks and not task.state.computed):
             most = min(self.scheduler.span(state).stop, len(state.prompt)) - 1  # the last row predicts
-            if shared := _shared(self._opening, state.prompt[:most]):
+            if not state.adapter and (shared := _shared(self._opening, state.prompt[:most])):
                 self.cache.data.narrow(2, state.blocks[0] * BLOCK_SIZE, BLOCK_SIZE).copy_(self._opening_block)
                 state.computed, state.reached = shared, max(state.reached, shared)
         super().step(batch)

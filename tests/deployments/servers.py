@@ -23,9 +23,13 @@ _EVENTS = {
 }
 
 
-@contextlib.contextmanager
 def served(pipeline):
-    server = uvicorn.Server(uvicorn.Config(create_app(pipeline), log_level="warning", timeout_graceful_shutdown=2))
+    return listening(create_app(pipeline))
+
+
+@contextlib.contextmanager
+def listening(app):
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

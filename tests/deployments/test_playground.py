@@ -23,6 +23,7 @@ from deployments.web import create_app
 from tests import toys
 from tests.deployments import servers
 from tests.omni.media.files import image_file
+from tests.stages.lite.pictures import MODEL, disc
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=30_000)
@@ -491,3 +492,17 @@ def test_only_the_pages_own_files_are_served_and_run(page, url):
         assert page.request.get(f"{url}/?file={name}").status == 404
     with pytest.raises(Exception, match="TrustedHTML"):
         page.evaluate("document.body.innerHTML = '<b>'")
+
+
+def test_the_camera_and_a_picture_on_a_thinker_that_sees(visit):
+    with served(MODEL, **{"thinker.sampling.max_tokens": 12}) as url:
+        page = visit(url)
+        page.locator("#file").set_input_files(
+            {"name": "a.png", "mimeType": "image/png", "buffer": image_file(disc("red"))}
+        )
+        expect(page.get_by_alt_text("Attached")).to_be_visible()
+        converse(page, "What color is the circle?", re.compile("red", re.IGNORECASE))
+        page.reload()
+        button(page, "Camera").click()
+        page.wait_for_function("() => document.querySelector('video').videoWidth")
+        converse(page, "What is the main color?", re.compile("green", re.IGNORECASE))  # as Chromium's fake camera is

@@ -21,6 +21,7 @@ from omni.errors import quote
 from omni.media.decode import file_bytes
 from omni.media.pictures import decode_image
 from omni.media.playback import Player
+from omni.runtime.front.admission import CAN_SEE
 from omni.types.request import MAX_PARTS
 
 MAX_ITEMS = 1024
@@ -117,7 +118,7 @@ class Item:
         parts: list[dict[str, Any]] = []
         for at, part in enumerate(self.body["content"]):
             if isinstance(media := self.media.get(at), bytes):
-                parts.append({"type": "image", "image": media})
+                parts.append({"type": "image", "image": media, "detail": part.get("detail")})
             elif media is not None:
                 parts.append({"type": "audio", "audio": omni.Audio(media, RATE)})  # type: ignore[arg-type]
             else:
@@ -164,12 +165,13 @@ def _read_part(item: Item, at: int, part: _Part, format: Format, pipeline: omni.
         item.media[at] = checked_turn(hearing.take())
     elif part.text is None and part.transcript is None:
         raise omni.InvalidRequest(f"a part of type {part.type} needs its text or transcript", "item.content")
-    return part.model_dump(include={"type", "text", "transcript"}, exclude_none=True)
+    return part.model_dump(include={"type", "text", "transcript", "detail"}, exclude_none=True)
 
 
 def require(pipeline: omni.Pipeline, port: str, what: str) -> None:
     if port not in pipeline.graph.inputs:
-        raise omni.InvalidRequest(f"{pipeline.config.served_name} does not take {what}", code="unsupported_modality")
+        problem = f"{pipeline.config.served_name} does not take {what}" + f". {CAN_SEE}" * (port == "images")
+        raise omni.InvalidRequest(problem, code="unsupported_modality")
 
 
 def checked_turn(samples: NDArray[np.int16]) -> NDArray[np.int16]:

@@ -15,7 +15,7 @@ _LOGPROBS = "message.output_text.logprobs"
 _AS_IN_CHAT = frozenset(
     ["model", "stream", "temperature", "top_p", "top_logprobs", "parallel_tool_calls", "user", "service_tier",
      "safety_identifier", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
-     "seed", "top_k", "sampling", "controller", "timeout"]  # ours
+     "seed", "top_k", "sampling", "controller", "timeout", "adapter"]  # ours
 )  # fmt: skip
 _STATEFUL = ("conversation", "prompt", "background")
 
@@ -59,8 +59,8 @@ class _Part(Strict):
     refusal: str | None = None
     image_url: str | None = None
     input_audio: dict[str, Any] | None = None
-    # These come back with an earlier output, or change nothing here.
-    detail: Any = None
+    detail: str | None = None
+    # These come back with an earlier output.
     annotations: Any = None
     logprobs: Any = None
     parsed: Any = None
@@ -175,7 +175,7 @@ def _part(data: dict[str, Any], param: str) -> dict[str, Any]:
     if (value := getattr(part, key)) is None:
         raise omni.InvalidRequest(f"a part of type {part.type} needs {key}", f"{param}.{key}")
     key = "text" if key == "refusal" else key
-    return {"type": key, key: value}
+    return {"type": key, key: {"url": value, "detail": part.detail} if key == "image_url" else value}
 
 
 def _unsupported(param: str, problem: str) -> omni.InvalidRequest:

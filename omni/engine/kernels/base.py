@@ -1,14 +1,16 @@
 """What a set of kernels does. It knows nothing of the model that calls it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from omni.engine.cache import KVCache
 from omni.engine.cuda_graphs import Step
-from omni.engine.linear import Linear, Norm
+from omni.engine.linear import Adapter, Linear, Norm
 from omni.engine.plan import Paging
 from omni.engine.transfer import Transfer
 
@@ -81,6 +83,18 @@ class Kernels(ABC):
 
     @abstractmethod
     def product(self, x: Tensor, linear: Linear) -> Tensor: ...
+
+    def assign(self, adapters: Sequence[Adapter | None], transfer: Transfer) -> Any:
+        """Each row's adapter, in the form that `adapt` reads. Only if that is a tensor can the step be replayed."""
+        own = {each: np.flatnonzero([row is each for row in adapters]) for each in dict.fromkeys(adapters) if each}
+        return {adapter: transfer.add(rows) for adapter, rows in own.items()}
+
+    def adapt(self, x: Tensor, out: Tensor, site: int, assigned: Any) -> None:
+        """Add to `out`, the product of x at that site, what each row's adapter changes."""
+        for adapter, rows in assigned.items():
+            for part in adapter.parts.get(site, ()):
+                change = x.index_select(0, rows) @ part.down.T @ part.up
+                out.narrow(1, part.offset, change.shape[1]).index_add_(0, rows, change)
 
     @abstractmethod
     def route(self, x: Tensor, logits: Tensor, chosen: int, normalised: bool) -> Routes:

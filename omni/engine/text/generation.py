@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from omni.engine import scheduler
+from omni.engine.linear import Adapter
 from omni.engine.sampler import Score
 from omni.engine.text.beams import BeamSearch
 from omni.engine.text.constraints import Constraint
@@ -82,6 +83,7 @@ class Generation(scheduler.SequenceState):
     search: BeamSearch | None  # while it lasts, the branches are its beams; else they are the drafts
     forced_scores: list[Score] = field(default_factory=list)
     family: Any = None  # a subclass's own
+    adapter: Adapter | None = None
 
     @property
     def ended(self) -> bool:

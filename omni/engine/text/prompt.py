@@ -68,6 +68,10 @@ class ChatTokenizer:
     def encode_text(self, text: str) -> list[int]:
         return _encode(self._literal, text)
 
+    def encode_markup(self, text: str) -> list[int]:
+        """With its control tokens, so never for what a user typed."""
+        return _encode(self._backend, text)
+
     def encode_chat(
         self, messages: Sequence[Mapping[str, Any]], tools: list[Any] | None = None, **options: Any
     ) -> list[int]:

@@ -17,6 +17,7 @@ from omni.engine.kernels.choice import choose_kernels
 from omni.engine.plan import BLOCK_SIZE, Draw, Draws, Inputs
 from omni.engine.runner import ModelRunner, Prediction
 from omni.engine.sampler import Score, adjust, score
+from omni.engine.text.adapters import Adapters
 from omni.engine.text.beams import BeamSearch, Pick
 from omni.engine.text.constraints import Constraint, Grammars
 from omni.engine.text.detokenizer import Detokenizer, Release
@@ -27,7 +28,7 @@ from omni.engine.text.reasoning import Reasoning, ReasoningSplitter
 from omni.engine.text.tool_calls import CallSplitter, ParsedCall
 from omni.engine.text.turns import called_since_user
 from omni.engine.weights import Weights
-from omni.errors import InvalidRequest
+from omni.errors import ConfigError, InvalidRequest
 from omni.graph.protocol import StageContext, Task
 from omni.models import hub
 from omni.types.payload import Payload
@@ -68,6 +69,12 @@ class Thinker(AutoregressiveStage):
         ends = next((ends for ends in sources if ends is not None), ())
         self.end_tokens: list[int] = [ends] if isinstance(ends, int) else list(ends)
         self.tokenizer.encode_chat([{"role": "user", "content": "Hello"}])  # compiles the template
+        self._adapters = Adapters(decoder, hub.name_of(folder))
+        for name, source in context.config.adapters.items():
+            try:
+                self._adapters.get(source)
+            except ConfigError as error:
+                raise ConfigError(f"{context.name}.adapters.{name}: {error}") from None
         self.grammars = Grammars(self.tokenizer.to_json, max(len(self.table), self.tokenizer.size), self.end_tokens)
 
     def trial(self) -> None:
@@ -101,7 +108,7 @@ class Thinker(AutoregressiveStage):
         chosen = settings(**self.defaults | task.sampling)
         if chosen.score_turn_end:
             forced = {"forced_tokens": self.end_tokens[:1], "logprobs": True, "max_tokens": 1}
-            chosen = settings(**forced, score_turn_end=True)
+            chosen = settings(**forced, score_turn_end=True, adapter=chosen.adapter)
         if chosen.n == 1 and len(replay := task.replay.get(0, [])) > len(chosen.forced_tokens):
             winner = {"beam_width": 1, "max_tokens": len(replay), "min_tokens": 0} if chosen.beam_width > 1 else {}
             chosen = chosen.model_copy(update={"forced_tokens": replay} | winner)
@@ -134,6 +141,10 @@ class Thinker(AutoregressiveStage):
             drafts=drafts,
             search=search,
         )
+        try:
+            state.adapter = self._adapters.get(chosen.adapter) if chosen.adapter else None
+        except ConfigError as error:
+            raise InvalidRequest(str(error), "adapter") from None
         if chosen.logprobs and chosen.forced_tokens:
             state.reusable = len(prompt) - 1
         return state
@@ -205,7 +216,8 @@ class Thinker(AutoregressiveStage):
         return InvalidRequest(f"{problem}, but {limit}", "messages", "context_length_exceeded")
 
     def open(self, task: Task) -> None:
-        task.state.content = partial(self.content, task.state)
+        state, key = task.state, task.state.adapter.key if task.state.adapter else b""
+        state.content = lambda rows: key + self.content(state, rows)
         self.scheduler.add(task.state)
 
     def drop(self, task: Task) -> None:
@@ -220,9 +232,9 @@ class Thinker(AutoregressiveStage):
         return self.runner.lookup(np.array(tokens, np.int64))
 
     def embed(self, work: Sequence[Work]) -> Inputs:
-        return Inputs(
-            np.array([token for task, rows, branch in work for token in task.state.tokens(rows, branch)], np.int64)
-        )
+        tokens = [token for task, rows, branch in work for token in task.state.tokens(rows, branch)]
+        adapters = [task.state.adapter for task, rows, _ in work for _ in rows]
+        return Inputs(np.array(tokens, np.int64), adapters=adapters if any(adapters) else ())
 
     def draw(self, work: Work) -> Draw:
         task, state, branch = work.task, work.task.state, work.branch

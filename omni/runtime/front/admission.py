@@ -19,6 +19,8 @@ from omni.types.payload import Payload
 from omni.types.request import MEDIA_INPUTS, Request, Turn
 from omni.types.sampling import TextSampling
 
+CAN_SEE = "A small model that sees is HuggingFaceTB/SmolVLM-256M-Instruct"
+
 
 def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, list[Payload]]:
     """The job, with no replicas chosen yet, and its packed inputs, chunk by chunk."""
@@ -32,6 +34,8 @@ def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, list[Pay
     sampling = merge_sampling(request, graph, config)
     for name in route.stages:
         _check_choices(sampling[name], own_sampling(request, graph).get(name, {}), route.targets(name).keys() - {FRONT})
+        if issubclass(graph[name].sampling, TextSampling) and (asked := sampling[name].get("adapter")):
+            sampling[name]["adapter"] = _adapter(asked, config.stage(name).adapters)
     thinker = graph[route.thinker] if route.thinker in route.stages else None
     if thinker and issubclass(thinker.sampling, TextSampling) and TEXT_INFO not in thinker.outputs:
         check_plain_text(thinker.name, sampling[thinker.name])
@@ -42,6 +46,12 @@ def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, list[Pay
         raise InvalidRequest(f"this request has no edge {quote(name)}; it has: {', '.join(edges) or 'none'}", "taps")
     taps, voice = frozenset(edges[name] for name in request.taps), resolve_voice(request.voice, graph, config)
     return Job(draw_seed(request), voice, sampling, route, {}, taps=taps, traced=request.trace), chunks
+
+
+def _adapter(asked: str, known: dict[str, str]) -> str:
+    if asked not in known:
+        raise InvalidRequest(f"unknown adapter {quote(asked)}; there are: {', '.join(known) or 'none'}", "adapter")
+    return known[asked]
 
 
 def _alone(request: Request, graph: Graph) -> tuple[Route, list[Payload]]:
@@ -131,10 +141,14 @@ def _chat_inputs(request: Request, graph: Graph, config: Config) -> Payload:
                 if MEDIA_INPUTS[kind] not in graph.inputs:
                     taken = ["text", *(kind for kind, port in MEDIA_INPUTS.items() if port in graph.inputs)]
                     message = f"{config.served_name} does not take {kind} input; send only {' and '.join(taken)}"
-                    raise InvalidRequest(message, "messages", "unsupported_modality")
+                    raise InvalidRequest(
+                        message + f". {CAN_SEE}" * (kind != "audio"), "messages", "unsupported_modality"
+                    )
                 if turn.role != "user":
                     raise InvalidRequest(f"{kind} belongs in a user message, not the {turn.role}'s", "messages")
                 inputs.setdefault(MEDIA_INPUTS[kind], []).append(part[kind])
+            if kind == "image" and "details" in graph.inputs:
+                inputs.setdefault("details", []).append(part.get("detail", "auto"))
             parts.append(part if kind == "text" else {"type": kind})
         role = "system" if turn.role == "developer" else turn.role
         inputs["messages"].append({"role": role, "content": parts, **_tool_fields(turn)})

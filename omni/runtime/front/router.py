@@ -273,7 +273,7 @@ class Router:
                     active.resumes += 1
                     active.unexplained += 1
                     self.resumes += 1
-                    self._withdraw(active)
+                    self._withdraw(active, resumes=True)
             for active in self._routed() if culprit else ():
                 active.unexplained = active.cleared = 0
             self._balancer.forget(address)
@@ -286,10 +286,10 @@ class Router:
         with self._lock:
             self._lock.post(address, AbortEarlier("", next(self._attempts)))
 
-    def _withdraw(self, active: ActiveRequest) -> None:
+    def _withdraw(self, active: ActiveRequest, resumes: bool = False) -> None:
         attempt, addresses, active.attempt, active.unfinished = active.attempt, active.unfinished, -1, set()
         self._load.subtract(addresses)
-        self._post((address, Abort(active.id, attempt)) for address in addresses)
+        self._post((address, Abort(active.id, attempt, resumes)) for address in addresses)
 
     def _sweep(self) -> None:
         while not self._closed.wait(SWEEP_SECONDS):

@@ -20,6 +20,7 @@ class Entry:
     sent: dict[str, int] = field(default_factory=dict)  # target -> its next offset
     gathered: list[Payload] = field(default_factory=list)  # input held for `prepare`
     opened: bool = False
+    accepted: bool = False
     turn: int = 0  # grows with the time of its arrival, and then of its last step
     journal: Journal = field(default_factory=dict)  # of the stages upstream
     journal_sent: dict[tuple[str, tuple[str, int]], int] = field(default_factory=dict)  # by target and journal

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+from typing import cast
 
-from omni.errors import InvalidRequest, OmniError, StageError
+from omni.errors import InvalidRequest, OmniError, Overloaded, RequestTimeout, StageDied, StageError
 from omni.graph.protocol import Task
 
 # These fail one request. Any other BaseException counts as the stage's death.
@@ -23,5 +24,7 @@ def explain(task: Task, error: BaseException) -> OmniError:
     """An error that any process can unpickle, whatever the stage raised."""
     if isinstance(error, InvalidRequest):
         return InvalidRequest(str(error), error.param and str(error.param), error.code and str(error.code))
+    if type(error) in (Overloaded, RequestTimeout, StageDied):  # of a service that the stage calls
+        return cast(type[OmniError], type(error))(str(error))
     log.error("stage %s failed on request %s", task.stage, task.id, exc_info=error)
     return StageError(f"stage {task.stage} failed on request {task.id}: {describe(error)}")

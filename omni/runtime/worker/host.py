@@ -190,6 +190,10 @@ class Host:
             entry.task.priority = self._priorities.get(entry.attempt, ORDINARY)
             self._tasks.put(entry.task, (-entry.task.priority, entry.turn))
 
+    def _woken(self, request_id: str) -> None:
+        if entry := self._entries.get(request_id):
+            self._enqueue(entry)
+
     def _receive_all(self, messages: Sequence[Message], arrived: float) -> None:
         for message in messages:
             if isinstance(message, Priorities):
@@ -213,6 +217,7 @@ class Host:
                     self._enqueue(entry)
                 continue
             if entry and (message.attempt > entry.attempt or isinstance(message, Abort)):
+                entry.task.resumes = not isinstance(message, Abort) or message.resumes
                 self._end(entry)
             if isinstance(message, Chunk):
                 self._receive(message, arrived)
@@ -227,6 +232,7 @@ class Host:
             entry = self._entries[chunk.request_id] = Entry.of(self._spec, chunk, chunk.job)
             entry.arrived, entry.turn = arrived, next(self._turns)
             entry.task.crowded, entry.task._notify = self._crowded, self._touched.append
+            entry.task._wake = partial(self._inbox.put, partial(self._woken, chunk.request_id))
         expected = entry.expected.get(chunk.source)
         if expected is None or chunk.offset < expected:
             return  # a repeat
@@ -262,16 +268,20 @@ class Host:
                     self._feed(entry, result.result())
 
     def _feed(self, entry: Entry, payload: Payload) -> None:
-        first = not entry.opened
-        if first:
+        if not entry.opened:
             self._stage.open(entry.task)
             entry.opened = True
         self._enqueue(entry)
         entry.task.input_ended = not entry.expected
         if payload:
             self._stage.receive(entry.task, payload)
-        if first and self._spec.name in entry.job.route.gates:
+        if not self._stage.accepts_on_emit:
+            self._accept(entry)
+
+    def _accept(self, entry: Entry) -> None:
+        if not entry.accepted and self._spec.name in entry.job.route.gates:
             self._tell(Accepted(entry.task.id, entry.attempt, self._spec.name))
+        entry.accepted = True
 
     @contextmanager
     def _isolated(self, entry: Entry) -> Iterator[None]:
@@ -321,6 +331,8 @@ class Host:
         task, name, outcome = entry.task, self._spec.name, entry.task.outcome
         if not task.emitted and outcome is None:
             return
+        if self._stage.accepts_on_emit and (task.emitted or isinstance(outcome, dict)):
+            self._accept(entry)
         try:
             chunks = list(entry.take_chunks())
         except FAULTS as error:  # its journal holds something else than integers

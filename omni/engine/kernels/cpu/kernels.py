@@ -16,7 +16,7 @@ from omni.engine.kernels.cpu.intrinsics import BFLOAT16, FLOAT16, FLOAT32, PANEL
 from omni.engine.kernels.cpu.panels import PanelStore
 from omni.engine.kernels.cpu.program import Program
 from omni.engine.kernels.cpu.threads import Threads, float_bits
-from omni.engine.linear import Linear, Norm
+from omni.engine.linear import Adapter, Linear, Norm
 from omni.engine.plan import Paging
 from omni.engine.transfer import Transfer
 
@@ -58,6 +58,13 @@ class NumbaKernels(Kernels):
             "product", len(x), ops.RUN, parts, self._tiles, x, out, linear.weight, linear.bias, *shape, alone=alone
         )
         return out
+
+    def assign(self, adapters: Sequence[Adapter | None], transfer: Transfer) -> Tensor:
+        """[rows]: the address of each one's table, or 0. So a program serves adapters that came after it."""
+        return torch.tensor([adapter.table.data_ptr() if adapter else 0 for adapter in adapters])
+
+    def adapt(self, x: Tensor, out: Tensor, site: int, assigned: Tensor) -> None:
+        self._call("adapt", len(x), 2, 1, self._rows(x, x.shape[1]), out, assigned, site, x.shape[1], out.shape[1])
 
     def route(self, x: Tensor, logits: Tensor, chosen: int, normalised: bool) -> Routes:
         (rows, experts), pairs, width = logits.shape, len(x) * chosen, x.shape[1]

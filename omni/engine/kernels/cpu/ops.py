@@ -172,6 +172,22 @@ def _dot(one: Any, other: Any, count: int) -> Any:
     return total
 
 
+def adapt(
+    first: int, last: int, part: int, thread: int, x: int, out: int, tables: int, site: int, inputs: int, outputs: int
+) -> None:
+    """`tables` has, for each row, the address of an `Adapter.table`, or 0."""
+    for row in range(first, last):
+        table, source = integers(tables)[row], floats(x + 4 * row * inputs)
+        for entry in range(3 * site, 3 * site + 3 if table else 0):
+            fields = integers(table + 40 * entry)
+            down, up, rank, columns = fields[0], fields[1], fields[2], fields[4]
+            target = floats(out + 4 * (row * outputs + fields[3]))
+            for j in range(rank):
+                share, line = _dot(source, floats(down + 4 * j * inputs), inputs), floats(up + 4 * j * columns)
+                for i in range(columns):
+                    target[i] += share * line[i]
+
+
 def convolve(
     first: int, last: int, part: int, thread: int, tiles: int, x: int, length: int, offset: int, channels: int,
     above: int, below: int, weight: int, bias: int, kernel: int, dilation: int, outputs: int, out: int, addend: int,
@@ -234,4 +250,4 @@ def run(program: int, length: int, rows: int, counters: int, thread: int) -> Non
             pause(_NAP_MICROSECONDS if spins > _SPINS else 0)
 
 
-KERNELS = (tiles, product, routed_product, norm, add, silu_mul, rotate, attend, pick, sort, combine, convolve)
+KERNELS = (tiles, product, routed_product, norm, add, silu_mul, rotate, attend, pick, sort, combine, adapt, convolve)

@@ -1,0 +1,68 @@
+"""The adapters that a thinker's requests may name."""
+
+import contextlib
+import re
+import threading
+from collections import OrderedDict, defaultdict
+from pathlib import Path
+
+from omni.config import MAX_ADAPTERS
+from omni.engine import lora
+from omni.engine.decoder import Decoder
+from omni.engine.linear import Adapter, LowRank
+from omni.errors import quote
+from omni.models import hub
+
+_LAYER = re.compile(r"model\.(?:text_model\.)?layers\.(\d+)\.(?:self_attn|mlp)\.(\w+)_proj\.weight")
+
+
+class Adapters:
+    """Each is read when it is first asked for, and again once its file has changed. Any thread may ask."""
+
+    def __init__(self, decoder: Decoder, base: str | None) -> None:
+        """`base` is the model's hub id, if it has one."""
+        self._decoder, self._base = decoder, base
+        self._loaded: OrderedDict[str, tuple[Path, Adapter]] = OrderedDict()  # least recently used first
+        self._lock = threading.Lock()
+
+    def get(self, source: str) -> Adapter:
+        with self._lock:
+            folder, adapter = self._loaded.get(source) or (hub.fetch_adapter(source), None)
+            with contextlib.suppress(FileNotFoundError):  # one that is loaded outlives its file
+                stat = (folder / hub.ADAPTER_WEIGHTS).stat()
+                key = repr((source, stat.st_mtime_ns, stat.st_size)).encode()
+                if adapter is None or adapter.key != key:
+                    adapter = self._read(folder, key)
+            assert adapter
+            self._loaded[source] = folder, adapter
+            self._loaded.move_to_end(source)
+            if len(self._loaded) > MAX_ADAPTERS:
+                self._loaded.popitem(last=False)
+            return adapter
+
+    def _read(self, folder: Path, key: bytes) -> Adapter:
+        self._check_base(folder)
+        decoder, parts = self._decoder, defaultdict[int, list[LowRank]](list)
+        for name, update in lora.read(folder).items():
+            if isinstance(update, lora.Update) and update.magnitude is None and not update.up.any():
+                continue  # a listed q_proj also matches the talker and the encoders, which training may never reach
+            found = _LAYER.fullmatch(name)
+            if found and int(found[1]) >= len(decoder.layers):
+                raise lora.refusal(folder, f"was made for another base: this one has no {quote(name)}")
+            place = decoder.place_of(int(found[1]), found[2]) if found else None
+            if not (place and isinstance(update, lora.Update)) or update.magnitude is not None:
+                what = "DoRA" if getattr(update, "magnitude", None) is not None else f"a change to {quote(name)}"
+                raise lora.refusal(folder, f"has {what}, which cannot be chosen by request; make it thinker.model")
+            site, offset, shape = place
+            if update.shape != shape:
+                raise lora.refusal(folder, f"was made for another base: {name} is {shape} here, not {update.shape}")
+            down, up = (each.to(decoder.device, decoder.dtype).contiguous() for each in (update.down, update.up.T))
+            parts[site].append(LowRank(down, up, offset))
+        return Adapter(key, dict(parts), decoder.sites)
+
+    def _check_base(self, folder: Path) -> None:
+        """Shapes do not tell a model from its tuned sibling. Mirrors differ only in the owner."""
+        theirs = str(hub.read_json(folder / hub.ADAPTER_CONFIG).get("base_model_name_or_path") or "")
+        on_hub = self._base and re.fullmatch(r"\w[\w.-]*/[\w.-]+", theirs) and not Path(theirs).is_dir()
+        if on_hub and theirs.split("/")[1].lower() != str(self._base).split("/")[-1].lower():
+            raise lora.refusal(folder, f"was made for {theirs}, not {self._base}; serve that as thinker.model")

@@ -1,0 +1,1 @@
+"""A thinker that asks any server with OpenAI's chat API."""

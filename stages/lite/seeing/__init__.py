@@ -1,0 +1,1 @@
+"""Pictures and video, for a thinker in the Idefics3 layout."""
