@@ -66,7 +66,7 @@ class Weights:
         return name in self._unread
 
     def is_adapted(self, name: str) -> bool:
-        return name in self._unread and self._unread[name].target in self._changes
+        return self._prefix + name in self._changes
 
     def renamed(self, prefixes: Mapping[str, str]) -> Self:
         """Keep only the tensors under these prefixes, each with the prefix that it maps to."""

@@ -125,6 +125,7 @@ def test_it_binds_into_a_users_own_application(serve_url):
         serve.delete("mine")
 
 
+@pytest.mark.slow
 def test_health_answers_while_a_stage_loads_and_a_failed_start_says_why(serve_url, tmp_path):
     config = load_config("tests.toys:gated", {"system_prompt": str(tmp_path / "gate")})
     started = serve.run(bind(config, wait=False), name="slow", route_prefix="/slow").started.remote()

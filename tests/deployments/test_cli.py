@@ -99,7 +99,7 @@ def test_mistakes_get_a_message_and_no_traceback(arguments, message):
 @pytest.mark.parametrize(
     ("command", "number"),
     [
-        ("serve", signal.SIGTERM),
+        pytest.param("serve", signal.SIGTERM, marks=pytest.mark.slow),
         ("run", signal.SIGINT),
         pytest.param("serve", signal.SIGINT, marks=pytest.mark.slow),
         pytest.param("run", signal.SIGTERM, marks=pytest.mark.slow),

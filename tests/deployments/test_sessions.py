@@ -114,6 +114,7 @@ def test_hints_that_are_not_followed_are_named(lite_url):
         assert names(call.respond(reasoning={"effort": "minimal"})[-1]["response"]["warnings"]) == ["reasoning.effort"]
 
 
+@pytest.mark.slow
 def test_names_languages_and_keywords_are_read(lite_url, lite):
     named = lite.generate(
         messages=[{"role": "user", "name": "Ada", "content": "Hi"}], modalities=["text"], max_tokens=8

@@ -191,6 +191,7 @@ def test_a_query_interrupts_the_one_before_and_mistakes_end_nothing(url, pipelin
             socket.next()
 
 
+@pytest.mark.slow
 def test_behind_serve_a_slow_reader_misses_nothing_and_the_key_holds(serve_url):
     handle = serve.run(
         build({"model": "tests.toys:seeing", "server.api_key": "sesame"}), name="video", route_prefix="/video"

@@ -74,6 +74,7 @@ sys.exit(pytest.main([{str(tests)!r}, "-q", "-x", "-p", "no:cacheprovider"]))
     assert process.returncode == 0, printed
 
 
+@pytest.mark.slow
 def test_without_numba_one_line_says_why_and_torch_gives_the_same_tokens(tiny):
     code = f"""
 import json, pathlib, sys

@@ -30,6 +30,7 @@ def test_a_reply_outlives_each_of_its_actors():
     eventually(lambda: not any(map(is_running, processes)))
 
 
+@pytest.mark.slow
 def test_a_frozen_actor_is_ended_and_its_spare_takes_over(monkeypatch):
     monkeypatch.setattr(distributed, "SILENT_SECONDS", 3)
     with omni.Pipeline(toys.graph, overrides={"talker.replicas": 2}) as pipeline:

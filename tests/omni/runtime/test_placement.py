@@ -52,6 +52,7 @@ def gpus(ray_cluster):
     eventually(lambda: ray.available_resources().get("GPU") == 4)
 
 
+@pytest.mark.slow
 def test_ray_gives_each_stage_its_own_gpu_and_shares_when_there_are_too_few(gpus):
     with omni.Pipeline(sized(50, 40, 30, 6, 2), overrides={"s4.resources": {"microphone": 1}}) as pipeline:
         seen = pipeline.generate(inputs={"x": None}).outputs["x"]

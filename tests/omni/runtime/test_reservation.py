@@ -31,6 +31,7 @@ def test_threads_keep_to_a_containers_quota(monkeypatch):
     assert threads.core_count() == 3
 
 
+@pytest.mark.slow
 def test_a_model_on_the_cpu_reserves_its_memory_and_starts_without_if_it_must(ray_cluster, caplog):
     settings, free = {"thinker.num_gpus": 0, "limits.placement_timeout": 2}, ray.available_resources()["memory"]
     with omni.Pipeline(HEAVY, overrides=settings):

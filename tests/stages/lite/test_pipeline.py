@@ -67,7 +67,11 @@ def test_a_short_clip_is_heard_again_in_full_only_when_in_doubt(lite, question, 
     assert heard == ["What is the capital of France?"] * 3 and thinned == [False, True, True, False]
 
 
-@pytest.mark.parametrize("prompt", ["Why is the sky blue?", f"Summarise this: {STORY} {STORY}"], ids=["short", "long"])
+@pytest.mark.parametrize(
+    "prompt",
+    ["Why is the sky blue?", pytest.param(f"Summarise this: {STORY} {STORY}", marks=pytest.mark.slow)],
+    ids=["short", "long"],
+)
 def test_greedy_tokens_equal_transformers(lite, prompt):
     reply = lite.generate(prompt, max_tokens=40, modalities=["tokens"])
     assert reply.outputs["tokens"] == reference(hub.fetch_checkpoint(graph.THINKER), prompt, 40)

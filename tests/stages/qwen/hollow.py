@@ -53,6 +53,7 @@ def shapes(folder):
 class _RandomWeights(Weights):
     def __init__(self, folder, device, prefix):
         self.device, self._folder, self._prefix = device, folder, prefix
+        self._changes = {}
         self._unread = {name.removeprefix(prefix): s for name, s in shapes(folder).items() if name.startswith(prefix)}
 
     def take(self, name, dtype=None):

@@ -9,6 +9,7 @@ from tests.stages.qwen.oracle import CASES, Oracle, assert_equal, request, start
 
 
 @pytest.mark.parametrize("wrapped", ["whole", "thinker"])
+@pytest.mark.slow
 def test_by_request_and_as_the_model(folders, family, pipeline, wrapped, tmp_path):
     oracle, messages = Oracle(folders[family]), CASES["image"]
     plain, thinkers = oracle.answer(messages), r"^base_model\.model\.(thinker\.)?model\.(language_model\.)?layers"

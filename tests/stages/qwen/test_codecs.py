@@ -52,6 +52,7 @@ def test_qwen3_chunks_start_at_one_frame_and_grow(pipeline):
 
 @qwen25
 @pytest.mark.parametrize("count", [1, 11, 12, 13, 24, 25, 600])
+@pytest.mark.slow
 def test_qwen25_streams_close_to_the_reference_and_waits_for_all_to_equal_it(pipeline, oracle, count):
     codes = random_codes(count, 1, 8192)
     expected = whole(oracle, codes)
