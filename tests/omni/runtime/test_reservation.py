@@ -5,6 +5,7 @@ import dataclasses
 import io
 import os
 
+import pytest
 import ray
 from ray.util.placement_group import placement_group_table
 
