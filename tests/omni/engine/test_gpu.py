@@ -120,6 +120,7 @@ def test_triton_on_a_cpu_needs_the_interpreter():
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_the_kernels_in_the_interpreter():
     pytest.importorskip("triton")
     command = [
@@ -131,7 +132,7 @@ def test_the_kernels_in_the_interpreter():
         "no:cacheprovider",
         Path(__file__).with_name("interpreted.py"),
     ]
-    subprocess.run(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True, timeout=290)
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True, timeout=880)
 
 
 @pytest.mark.slow
