@@ -31,7 +31,8 @@ def takes(pipeline: omni.Pipeline, role: str, key: str) -> bool:
 
 
 def has_listener(pipeline: omni.Client) -> bool:
-    return "transcript" in pipeline.signature().outputs
+    # A call asks this for each frame of a pause, and a signature is built anew each time.
+    return "transcript" in (pipeline.graph if isinstance(pipeline, omni.Pipeline) else pipeline.signature()).outputs
 
 
 def pace(pipeline: omni.Pipeline, speed: float | None) -> tuple[dict[str, dict[str, Any]], float]:

@@ -38,7 +38,7 @@ class Row:
     id: str
     data: dict[str, Any]
     problem: str | None = None
-    kept: Mapping[str, Any] = field(default_factory=dict, repr=False)  # by the output's column; the repr is hashed
+    kept: Mapping[str, Any] = field(default_factory=dict, repr=False)  # by the name given to --keep; the repr is hashed
 
     @property
     def fault(self) -> str | None:

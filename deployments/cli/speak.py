@@ -10,11 +10,10 @@ from typing import Any, BinaryIO
 import av
 import charset_normalizer
 import numpy as np
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
 import omni
 from deployments.cli.options import note
+from deployments.cli.progress import progress_bar
 from omni.media.encode import CODECS, Resampler, format_of, pcm16
 from omni.media.incremental import RATE
 from omni.media.sentences import sentence_breaks
@@ -48,7 +47,7 @@ def parts(text: str, most: int) -> Iterator[str]:
 
 def speak_to_file(client: omni.Client, text: str, output: Path, fields: dict[str, Any]) -> float:
     """Returns the seconds of speech. Until all is done it goes to a file beside `output`, which a failure leaves."""
-    unfinished, console = output.with_suffix(f".unfinished{output.suffix}"), Console(stderr=True)
+    unfinished = output.with_suffix(f".unfinished{output.suffix}")
     pieces = parts(text, DICTATED_PART if "text" in client.signature().inputs else PART)
     streams = (
         (client.stream(inputs={"text": part}, modalities=["audio"], live=False, **fields), len(part))
@@ -56,11 +55,10 @@ def speak_to_file(client: omni.Client, text: str, output: Path, fields: dict[str
         if part.strip()
     )
     running, warnings, samples = deque[tuple[omni.Stream, int]](), dict[str, None](), 0.0
-    columns = BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
     try:
         with (
             contextlib.closing(_SoundFile(unfinished, format_of(output))) as file,
-            Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress,
+            progress_bar() as progress,
         ):
             bar = progress.add_task("", total=len(text))
             running += itertools.islice(streams, 1 + AHEAD)
@@ -73,7 +71,7 @@ def speak_to_file(client: omni.Client, text: str, output: Path, fields: dict[str
                         warnings |= dict.fromkeys([*event.warnings, *cut])
                 tenths = int(progress.tasks[0].percentage // 10)
                 progress.advance(bar, running.popleft()[1])
-                if not console.is_terminal and running and progress.tasks[0].percentage // 10 > tenths:
+                if progress.disable and running and progress.tasks[0].percentage // 10 > tenths:
                     note(f"{progress.tasks[0].percentage:.0f}%")
                 running += itertools.islice(streams, 1)
         if not samples:

@@ -6,12 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
-
 import omni
 from deployments import transcripts, voice
 from deployments.cli.options import note
+from deployments.cli.progress import progress_bar
 from omni.errors import printable
 from omni.types.events import collect
 
@@ -72,10 +70,9 @@ def transcribe_all(client: omni.Client, files: Sequence[Path], outputs: dict[Pat
 def _hear(client: omni.Client, file: Path, options: Options) -> omni.Reply:
     request = voice.transcription_request(client, file, options.language, options.prompt, options.translate)
     timed = options.format in ("srt", "vtt") or (options.format == "json" and voice.has_listener(client))
-    console, events = Console(stderr=True), []
-    columns = BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    events = []
     with (
-        Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress,
+        progress_bar() as progress,
         transcripts.follow(client, request, timestamps=timed) as stream,
     ):
         bar, told = progress.add_task("", total=None), 0
@@ -85,7 +82,7 @@ def _hear(client: omni.Client, file: Path, options: Options) -> omni.Reply:
                 continue
             heard, duration = event.value[-1]["heard"], event.value[-1]["duration"]
             progress.update(bar, completed=heard, total=duration)
-            if not console.is_terminal and heard // 60 > told:  # a log gets a line for each minute of sound
+            if progress.disable and heard // 60 > told:  # a log gets a line for each minute of sound
                 told = heard // 60
                 note(f"{file}: {heard / duration:.0%}")
     return collect(events)

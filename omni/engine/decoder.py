@@ -125,16 +125,9 @@ class Decoder:
         `adapters` are the rows', from `Kernels.assign`.
         """
         k, outputs = self.kernels, {0: x}
-
-        def product(x: Tensor, linear: Linear, site: int) -> Tensor:
-            out = k.product(x, linear)
-            if adapters is not None:
-                k.adapt(x, out, site, adapters)
-            return out
-
         normed = k.norm(x, self.layers[0].attention_norm)
         for i, (layer, next_norm) in enumerate(zip(self.layers, self._next_norms, strict=True)):
-            qkv = product(normed, layer.qkv, 4 * i).view(x.shape[0], -1, self.head_dim)
+            qkv = _product(k, normed, layer.qkv, adapters, 4 * i).view(x.shape[0], -1, self.head_dim)
             if isinstance(past, tuple):
                 cache, layout = past[0].layers[i], past[1]
                 k.rotate(qkv, self.heads, cos, sin, layer.qk_norm, cache, layout)
@@ -142,12 +135,9 @@ class Decoder:
             else:
                 k.rotate(qkv, self.heads, cos, sin, layer.qk_norm)
                 attended = past(i, qkv)
-            x, normed = k.add_norm(x, product(attended, layer.out, 4 * i + 1), layer.attention_scale, layer.mlp_norm)
-            if isinstance(mlp := layer.mlp, _GatedMLP):
-                fed = product(k.silu_mul(product(normed, mlp.gate_up, 4 * i + 2)), mlp.down, 4 * i + 3)
-            else:
-                fed = mlp(k, normed)
-            x, normed = k.add_norm(x, fed, layer.mlp_scale, next_norm)
+            out = _product(k, attended, layer.out, adapters, 4 * i + 1)
+            x, normed = k.add_norm(x, out, layer.attention_scale, layer.mlp_norm)
+            x, normed = k.add_norm(x, layer.mlp(k, normed, adapters, 4 * i + 2), layer.mlp_scale, next_norm)
             if i + 1 in output_layers:
                 outputs[i + 1] = x
             if i < len(deepstack):
@@ -181,8 +171,9 @@ class _GatedMLP:
         self.gate_up = fused(weights, kernels, f"{prefix}gate_proj", f"{prefix}up_proj")
         self.down = fused(weights, kernels, f"{prefix}down_proj")
 
-    def __call__(self, k: Kernels, x: Tensor) -> Tensor:
-        return k.product(k.silu_mul(k.product(x, self.gate_up)), self.down)
+    def __call__(self, k: Kernels, x: Tensor, adapters: Any = None, site: int = 0) -> Tensor:
+        """`site` is that of its first product."""
+        return _product(k, k.silu_mul(_product(k, x, self.gate_up, adapters, site)), self.down, adapters, site + 1)
 
 
 class _Experts:
@@ -208,12 +199,20 @@ class _Experts:
             self.shared = _GatedMLP(weights, kernels, f"{prefix}shared_expert.")
             self.shared_gate = fused(weights, kernels, f"{prefix}shared_expert_gate")
 
-    def __call__(self, k: Kernels, x: Tensor) -> Tensor:
+    def __call__(self, k: Kernels, x: Tensor, adapters: Any, site: int) -> Tensor:
+        """No adapter has a part here; see `Decoder.place_of`."""
         routes = k.route(x, k.product(x, self.router), self.chosen, self.normalised)
         made = k.routed_product(k.silu_mul(k.routed_product(routes.rows, self.gate_up, routes)), self.down, routes)
         if self.shared is None:
             return k.combine(made, routes, None, None)
         return k.combine(made, routes, self.shared(k, x), k.product(x, self.shared_gate))
+
+
+def _product(k: Kernels, x: Tensor, linear: Linear, adapters: Any, site: int) -> Tensor:
+    out = k.product(x, linear)
+    if adapters is not None:
+        k.adapt(x, out, site, adapters)
+    return out
 
 
 def _is_sparse(config: Any, layer: int) -> bool:

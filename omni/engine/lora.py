@@ -41,9 +41,8 @@ class Update:
 
 
 def refusal(folder: Path, problem: str) -> ConfigError:
-    if (
-        folder.name.startswith("adapted-") and (folder / hub.ADAPTER_CONFIG).is_symlink()
-    ):  # links, which `hub` made to the user's own folder
+    # Such a folder is `hub`'s, with links to the user's own.
+    if folder.name.startswith("adapted-") and (folder / hub.ADAPTER_CONFIG).is_symlink():
         folder = (folder / hub.ADAPTER_CONFIG).readlink().parent
     return ConfigError(f"the adapter {hub.name_of(folder) or folder} {problem}")
 

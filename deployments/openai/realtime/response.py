@@ -21,11 +21,11 @@ from deployments.openai.realtime.items import (
     oldest_turns,
 )
 from deployments.openai.realtime.settings import Settings
+from deployments.openai.responses.output import CUT_SHORT
 from omni.media.incremental import Encoder
 from omni.media.playback import Player
 from omni.types.trace import Trace
 
-_CUT_SHORT = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _TOO_LONG = "context_length_exceeded"
 _MAX_BARS = 100  # of one stage in a timeline
 
@@ -180,7 +180,7 @@ class Response:
         elif isinstance(event, omni.Done):
             self._usage, self._trace, self._warnings = event.usage, event.trace, event.warnings
             await self._sound(self._encoder.flush())
-            reason = _CUT_SHORT.get(event.finish_reason)
+            reason = CUT_SHORT.get(event.finish_reason)
             await self._end("incomplete" if reason else "completed", {"reason": reason} if reason else {})
 
     async def _sound(self, data: bytes) -> None:

@@ -10,7 +10,7 @@ from deployments.http import errors
 from deployments.openai.chat import logprobs_of
 
 Json = dict[str, Any]
-_CUT_SHORT = {"length": "max_output_tokens", "content_filter": "content_filter"}
+CUT_SHORT = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
 class Output:
@@ -64,7 +64,7 @@ class Output:
         yield self._event("failed", response=self.response)
 
     def _end(self, done: omni.Done) -> Iterator[Json]:
-        reason, used = _CUT_SHORT.get(done.finish_reason), done.usage
+        reason, used = CUT_SHORT.get(done.finish_reason), done.usage
         self.warnings += done.warnings
         if done.finish_reason == "length" and self._forgives_length and self._open and "role" in self._open:
             self.warnings.append("the text stopped at the server's token limit; set max_output_tokens for more")

@@ -32,7 +32,8 @@ async def respond(data: Any, http: Request, pipeline: omni.Pipeline, kept: Trans
         await asyncio.to_thread(extend, messages, body.input)
         if not messages:
             raise omni.InvalidRequest("input is empty; give it a text or a list of items", "input")
-        history = await asyncio.to_thread(json.dumps, messages, ensure_ascii=False)  # with URLs, not their files
+        # Before the fetch, so that it has the URLs and not their files.
+        history = await asyncio.to_thread(json.dumps, messages, ensure_ascii=False) if body.store else ""
         await fetch_media(messages, pipeline.config)
         system = [{"role": "system", "content": body.instructions}] if body.instructions else []
         call = await asyncio.to_thread(parse_chat, chat | {"messages": system + messages}, pipeline, {})
