@@ -8,10 +8,10 @@ TWO_WORKERS := -n 2 --dist loadgroup  # tests/conftest.py says which tests each 
 demo: .venv/.lite
 	$(BIN)/python examples/demo.py
 
-test: .venv/.lite,dev
+test: .venv/.lite,dev .venv/packers/.built
 	$(BIN)/pytest $(TWO_WORKERS)
 
-test-slow: .venv/.lite,dev .venv/livekit/.built .venv/pipecat/.built
+test-slow: .venv/.lite,dev .venv/packers/.built .venv/livekit/.built .venv/pipecat/.built
 	$(BIN)/pytest $(TWO_WORKERS) -m slow
 
 # SIZE is tiny, mid or full (random weights); CHECKPOINT=ID_OR_FOLDER runs a real one instead.
@@ -33,6 +33,7 @@ lint: .venv/.lite,dev
 bench: .venv/.lite,dev $(LLAMA)/.built
 	$(BIN)/python -m benchmarks.engine --llama $(LLAMA)/bin/python
 	$(BIN)/python -m benchmarks.lite --llama $(LLAMA)/bin/python
+	$(BIN)/python -m benchmarks.quantised --llama $(LLAMA)/bin/python
 	$(BIN)/python -m benchmarks.release
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.growth
@@ -60,6 +61,11 @@ $(LLAMA)/.built:
 .venv/%/.built: tests/clients/%.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile -r $<
+	touch $@
+
+# Oracles that use our torch, and are imported only by processes of their own.
+.venv/packers/.built: .venv/%/.built: tests/%.txt | .venv/.lite,dev
+	$(BIN)/pip install --quiet --upgrade --no-deps --no-compile --no-build-isolation --target $(@D) -r $<
 	touch $@
 
 # The stamp's name lists the extras.

@@ -22,13 +22,13 @@ LLAMA_HELP = "the Python of an environment with llama-cpp-python, which `make be
 
 
 @contextlib.contextmanager
-def llama_cpp(python: str, model: str) -> Iterator[Callable[[str], tuple[list[int], float]]]:
+def llama_cpp(python: str, model: str, kind: str = "BF16") -> Iterator[Callable[[str], tuple[list[int], float]]]:
     """A function from a question to the greedy tokens and the median seconds of a decode step."""
     from transformers import AutoTokenizer
 
     folder, threads = hub.fetch_checkpoint(model), thread_count(omni.Config().stage("thinker"), 1)
     tokenizer, pipes = AutoTokenizer.from_pretrained(folder), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    command = [python, Path(__file__).with_name("llama_peer.py"), folder, str(threads)]
+    command = [python, Path(__file__).with_name("llama_peer.py"), folder, str(threads), kind]
     with subprocess.Popen(command, **pipes, stderr=subprocess.DEVNULL, text=True) as peer:
 
         def ask(question: str) -> tuple[list[int], float]:

@@ -21,6 +21,7 @@ GROUPS = [
     (150, [("kernels", None), ("parity", Q3), ("parity", Q25)]),
     (370, [("timing", "auto")]),
     (465, [("timing", "torch")]),
+    (510, [("products", None)]),
 ]
 
 
@@ -101,7 +102,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--size", choices=["tiny", "full"], default="full", help="of the model that is timed")
     parser.add_argument("--json", type=Path, default=Path(os.environ.get("OUT", "."), "gpu.json"))
-    parser.add_argument("--only", choices=["kernels", "parity", "timing"], action="append")
+    parser.add_argument("--only", choices=["kernels", "parity", "timing", "products"], action="append")
     parser.add_argument("--patience", type=float, help="multiplies the time limits; 3 on a CPU")
     options = parser.parse_args()
     report = Report(options.json)

@@ -17,6 +17,7 @@ from examples import tiny_qwen as tiny
 from omni.config import load_config
 from omni.engine.kernels import checks
 from omni.engine.kernels.base import Dimensions
+from omni.engine.quantised import Format, Matrix
 from omni.media.playback import Player
 from omni.models import decoder_parameters, hub
 from omni.types.events import collect
@@ -26,13 +27,18 @@ from stages.qwen3_omni.graph import FAMILY as QWEN3
 from tests.stages.qwen import hollow, oracle
 
 Attempt = Callable[[str, Callable[[], dict]], None]
+# Those of the published checkpoints: compressed-tensors, AWQ, block FP8; then 8 bits by group and by row.
+FORMATS = (Format("int4", 32, True), Format("int4", 128, False), Format("fp8", 128, True))
+FORMATS += (Format("int8", 32, True), Format("int8", 0, False))
 RELEASED = {
     "Qwen3 thinker": Dimensions(2048, 32, 4, 128, True, 768, 128, 8),
     "Qwen3 talker": Dimensions(1024, 16, 2, 128, True, 384, 128, 6),
     "Qwen2.5 7B thinker": Dimensions(3584, 28, 4, 128, False, 18944),
     "Qwen2.5 3B talker": Dimensions(896, 14, 2, 64, False, 4864),
 }
+RELEASED |= {f"quantised {name}": RELEASED[name]._replace(formats=FORMATS) for name in RELEASED if "thinker" in name}
 SMALL = {"odd sizes": Dimensions(70, 7, 1, 20, True, 33, 6, 3)}
+SMALL["quantised"] = Dimensions(96, 1, 1, 4, False, 40, 3, 2, FORMATS)
 CROWDS = (1, 8, 32)
 TOKENS, FRAMES = {"full": 40, "tiny": 12}, {"full": 125, "tiny": 12}  # of a reply; 125 frames are 10 s
 
@@ -60,6 +66,29 @@ def kernels(_: None, options: Namespace, attempt: Attempt) -> None:
         for model, dimensions in models.items():
             for name in checks.needed(dimensions):
                 attempt(f"{name}, {model}, {dtype}", partial(check, dtype, name, dimensions))
+
+
+def products(_: None, options: Namespace, attempt: Attempt) -> None:
+    """Each format's product against cuBLAS in 16 bits, for a 7B thinker's largest matrix, which no cache holds."""
+    from triton.testing import do_bench
+
+    from omni.engine.kernels.gpu.kernels import TritonKernels
+
+    def random(*shape: int, size: float = 1) -> torch.Tensor:
+        return (torch.randn(shape, device="cuda") * size).bfloat16()
+
+    def milliseconds(matrix: Matrix, rows: int) -> float:
+        return do_bench(partial(kernels.product, random(rows, 3584), kernels.linear(matrix)))
+
+    def compared(format: Format) -> dict:
+        both = random(37_888, 3584), checks.random_quantised(format, random, 37_888, 3584)
+        return {
+            f"faster_at_{rows}": milliseconds(both[0], rows) / milliseconds(both[1], rows) for rows in (1, 32, 2048)
+        }
+
+    for format in FORMATS if options.device == "cuda" else ():
+        kernels = TritonKernels(torch.device("cuda"), torch.bfloat16, 1)
+        attempt(f"product, {format}", partial(compared, format))
 
 
 def start(folder: str, settings: dict, source: type[Checkpoint] = Checkpoint) -> omni.Pipeline:

@@ -1,4 +1,4 @@
-"""llama.cpp on a Llama checkpoint's own bfloat16 weights: PYTHON benchmarks/llama_peer.py FOLDER THREADS
+"""llama.cpp on a Llama checkpoint's weights: PYTHON benchmarks/llama_peer.py FOLDER THREADS BF16|Q8_0|Q4_0
 
 It runs in an environment of its own, with llama-cpp-python, gguf and safetensors. It prints the build, and then answers
 each line of JSON {"prompt": ids, "tokens": count} with the greedy tokens and the seconds of each decode step.
@@ -45,12 +45,16 @@ def write_gguf(folder: Path, path: Path) -> None:
     writer.close()
 
 
-def main(folder: str, threads: str) -> None:
+def main(folder: str, threads: str, kind: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         write_gguf(Path(folder), path := Path(scratch, "model.gguf"))
         parameters = llama_cpp.llama_context_default_params()
         parameters.n_ctx, parameters.n_threads, parameters.n_threads_batch = 512, int(threads), int(threads)
         llama_cpp.llama_backend_init()
+        if kind != "BF16":  # as llama-quantize does, which keeps the head in 8 bits
+            options, wide = llama_cpp.llama_model_quantize_default_params(), path.rename(path.with_stem("wide"))
+            options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+            assert not llama_cpp.llama_model_quantize(bytes(wide), bytes(path), options)
         model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
         context = llama_cpp.llama_init_from_model(model, parameters)
         size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))

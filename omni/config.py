@@ -14,6 +14,7 @@ from omni.errors import ConfigError, explain, quote
 FORMAT_VERSION = 1
 MAX_WIDTH = 64  # of beams, or of replies to one request
 MAX_ADAPTERS = 64
+MAX_RANKS = 16
 MAX_FILE_BYTES = 1 << 20
 PLACEMENT_KEYS = frozenset(
     {"replicas", "num_gpus", "accelerator_type", "resources", "threads", "sampling", "step_timeout"}
@@ -55,6 +56,8 @@ class StageConfig(_Strict):
     adapters: dict[AdapterName, Name] = Field({}, max_length=MAX_ADAPTERS)  # a name for requests -> a hub id or folder
     url: Name | None = None
     api_key_env: Name | None = None
+    quantize: Literal["int8", "int4"] | None = None
+    tensor_parallel: int = Field(1, ge=1, le=MAX_RANKS)
 
 
 class ControllerConfig(BaseModel):

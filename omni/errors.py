@@ -21,6 +21,14 @@ class ConfigError(OmniError):
     pass
 
 
+class DoesNotFit(ConfigError):
+    memory = 0  # the bytes of the GPU that was too small
+
+
+class RanksLost(BaseException):
+    """A stage's ranks may be out of step. It is no Exception, so that it ends the stage rather than one request."""
+
+
 class InvalidRequest(OmniError):
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)

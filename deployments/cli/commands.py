@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 
 import omni
-from deployments.cli import speech
+from deployments.cli import plan, speech
 from deployments.cli.options import (
     MODEL_HELP,
     App,
@@ -113,6 +113,7 @@ def _report(reply: omni.Reply, output: Path, ready: float) -> None:
 app.command()(speech.transcribe)
 app.command()(speech.speak)
 app.command()(speech.chat)
+app.command()(plan.plan)
 
 
 @app.command()

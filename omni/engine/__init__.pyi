@@ -1,14 +1,16 @@
 from .autoregressive import AutoregressiveStage, Piece, Work
 from .cuda_graphs import Graphed
-from .decoder import Decoder, fused
+from .decoder import Decoder
 from .kernels.base import Kernels, Layout
 from .kernels.choice import choose_kernels, set_up_torch
 from .kernels.cpu.compiler import load_compiled
 from .kernels.cpu.convolutions import Convolution, Convolutions
+from .loader import fused
 from .plan import BLOCK_SIZE, Draw, Inputs, Paging, bucket, buckets
-from .runner import ModelRunner, Prediction, States
+from .runner import ModelRunner, Prediction
 from .sampler import gumbel
 from .scheduler import SequenceState
+from .shard import States
 from .text.detokenizer import Release
 from .text.generation import Generation
 from .text.reasoning import Reasoning, ReasoningSplitter

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from omni.engine import scheduler
 from omni.engine.plan import BLOCK_SIZE, Draw, Draws, Inputs, Paging, StepPlan
-from omni.engine.runner import ModelRunner, Prediction, States
+from omni.engine.runner import ModelRunner, Prediction
+from omni.engine.shard import States
 from omni.graph import queues
 from omni.graph.protocol import Stage, StageContext, Task
 

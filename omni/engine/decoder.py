@@ -1,6 +1,6 @@
 """The one transformer decoder, told in calls to `Kernels`: embeddings in, hidden states out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,9 +8,14 @@ from torch import Tensor
 
 from omni.engine.cache import KVCache
 from omni.engine.cuda_graphs import Step
+from omni.engine.formats import INPUTS, OUTPUTS
 from omni.engine.kernels.base import Dimensions, Kernels, Layout
-from omni.engine.linear import Linear, Norm
+from omni.engine.linear import Adapter, Linear, LowRank, Norm
+from omni.engine.loader import Loader, fused
+from omni.engine.lora import Update
 from omni.engine.plan import BLOCK_SIZE
+from omni.engine.quantised import Kind
+from omni.engine.ranks import Ranks
 from omni.engine.weights import Weights
 from omni.errors import ConfigError
 
@@ -18,21 +23,12 @@ from omni.errors import ConfigError
 Attention = Callable[[int, Tensor], Tensor]
 
 
-def fused(weights: Weights, kernels: Kernels, *names: str) -> Linear:
-    """The named linear layers as one product, their outputs side by side."""
-
-    def joined(kind: str) -> Tensor:
-        parts = [weights.take(f"{name}.{kind}") for name in names]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-    return kernels.linear(joined("weight"), joined("bias") if f"{names[0]}.bias" in weights else None)
-
-
 class Decoder:
     """Built from a transformers config and the weights under `prefix`. Holds no state of any request.
 
     The flags are what configs leave to the model's class: norms on queries and keys, multimodal RoPE whose
     axes alternate rather than follow each other, and a learned scale on each residual branch.
+    With `ranks` it holds one rank's share of the heads and of each MLP, and every rank must make the same calls.
     """
 
     def __init__(
@@ -45,16 +41,19 @@ class Decoder:
         qk_norm: bool = False,
         interleaved: bool = False,
         scaled: bool = False,
+        ranks: Ranks | None = None,
+        rounding: Kind | None = None,
     ) -> None:
-        self.kernels = kernels
+        self.kernels, self.ranks = kernels, ranks
+        loader, count = Loader(weights, kernels, ranks, rounding), ranks.count if ranks else 1
         self.dtype, self.device = kernels.dtype, kernels.device
         self.width: int = config.hidden_size
-        self.heads: int = config.num_attention_heads
-        self.kv_heads: int = config.num_key_value_heads
-        self.head_dim: int = getattr(config, "head_dim", None) or self.width // self.heads
+        self.heads: int = config.num_attention_heads // count
+        self.kv_heads: int = config.num_key_value_heads // count
+        self.head_dim: int = getattr(config, "head_dim", None) or self.width // config.num_attention_heads
         self.context_length: int = config.max_position_embeddings
         self.layers = [
-            _Layer(self, config, weights, f"{prefix}layers.{i}.", _is_sparse(config, i), qk_norm, scaled)
+            _Layer(self, config, loader, f"{prefix}layers.{i}.", _is_sparse(config, i), qk_norm, scaled)
             for i in range(config.num_hidden_layers)
         ]
         self.final_norm = Norm(weights.take(f"{prefix}norm.weight", self.dtype), config.rms_norm_eps)
@@ -64,9 +63,8 @@ class Decoder:
         self._axes = torch.tensor(_rope_axes(config, len(frequencies), interleaved), device=self.device)
         mlp = max((layer.mlp for layer in self.layers), key=lambda mlp: isinstance(mlp, _Experts))
         experts = (mlp.router.outputs, mlp.chosen) if isinstance(mlp, _Experts) else (0, 0)
-        self.dimensions = Dimensions(
-            self.width, self.heads, self.kv_heads, self.head_dim, qk_norm, mlp.down.inputs, *experts
-        )
+        shape = self.width, self.heads, self.kv_heads, self.head_dim
+        self.dimensions = Dimensions(*shape, qk_norm, mlp.down.inputs, *experts, tuple(sorted(loader.formats)))
         kernels.check(self.dimensions)
 
     def blocks_in(self, megabytes: float, state_width: int = 0) -> int:
@@ -94,20 +92,33 @@ class Decoder:
             lambda x, cos, sin, own, *layout: self(x, cos, sin, (cache, Layout(layout)), output_layers, (), own)
         )
 
-    @property
-    def sites(self) -> int:
-        """The products that an adapter may change: for each layer qkv, out, gate_up and down."""
-        return 4 * len(self.layers)
+    def shape_of(self, layer: int, projection: str) -> tuple[int, int] | None:
+        """Of all ranks' q, k, v, o, gate, up or down together, if an adapter may change it. Experts have none."""
+        if not (place := self._places(layer).get(projection)):
+            return None
+        whole = place[2] * (self.ranks.count if self.ranks else 1)
+        return (self.width, whole) if place[0] % 2 else (whole, self.width)
 
-    def place_of(self, layer: int, projection: str) -> tuple[int, int, tuple[int, int]] | None:
-        """Of q, k, v, o, gate, up or down: its site, its first column there, and its shape. Experts have none."""
+    def adapter(self, key: bytes, updates: Mapping[tuple[int, str], Update]) -> Adapter:
+        """This rank's slices of `updates`, which are by layer and projection."""
+        parts: dict[int, list[LowRank]] = {}
+        rank = self.ranks.rank if self.ranks else 0
+        for (layer, projection), update in updates.items():
+            site, offset, length = self._places(layer)[projection]
+            own = slice(rank * length, (rank + 1) * length)
+            pair = (update.down[:, own], update.up.T) if site % 2 else (update.down, update.up[own].T)
+            down, up = (each.to(self.device, self.dtype).contiguous() for each in pair)
+            parts.setdefault(4 * layer + site, []).append(LowRank(down, up, offset))
+        return Adapter(key, parts, 4 * len(self.layers), dict(updates) if self.ranks else {})
+
+    def _places(self, layer: int) -> dict[str, tuple[int, int, int]]:
+        """Each projection's product (qkv, out, gate_up or down), first column there, and length on the split axis."""
         queries, keys, mlp = self.heads * self.head_dim, self.kv_heads * self.head_dim, self.layers[layer].mlp
-        width, inner = self.width, mlp.down.inputs
-        places = {"q": (0, 0, queries, width), "k": (0, queries, keys, width), "v": (0, queries + keys, keys, width)}
-        places["o"] = 1, 0, width, queries
+        places = {"q": (0, 0, queries), "k": (0, queries, keys), "v": (0, queries + keys, keys), "o": (1, 0, queries)}
         if isinstance(mlp, _GatedMLP):
-            places |= {"gate": (2, 0, inner, width), "up": (2, inner, inner, width), "down": (3, 0, width, inner)}
-        return (4 * layer + place[0], place[1], place[2:]) if (place := places.get(projection)) else None
+            inner = mlp.down.inputs
+            places |= {"gate": (2, 0, inner), "up": (2, inner, inner), "down": (3, 0, inner)}
+        return places
 
     def __call__(
         self,
@@ -135,31 +146,37 @@ class Decoder:
             else:
                 k.rotate(qkv, self.heads, cos, sin, layer.qk_norm)
                 attended = past(i, qkv)
-            out = _product(k, attended, layer.out, adapters, 4 * i + 1)
+            out = self._summed(_product(k, attended, layer.out, adapters, 4 * i + 1))
             x, normed = k.add_norm(x, out, layer.attention_scale, layer.mlp_norm)
-            x, normed = k.add_norm(x, layer.mlp(k, normed, adapters, 4 * i + 2), layer.mlp_scale, next_norm)
+            out = self._summed(layer.mlp(k, normed, adapters, 4 * i + 2))
+            x, normed = k.add_norm(x, out, layer.mlp_scale, next_norm)
             if i + 1 in output_layers:
                 outputs[i + 1] = x
             if i < len(deepstack):
                 x, normed = k.add_norm(x, deepstack[i], None, next_norm)
         return [normed, *(outputs[n] for n in output_layers)]
 
+    def _summed(self, x: Tensor) -> Tensor:
+        if self.ranks:
+            self.kernels.in_place(x, self.ranks.sum)
+        return x
+
 
 class _Layer:
     def __init__(
-        self, decoder: Decoder, config: Any, weights: Weights, prefix: str, sparse: bool, qk_norm: bool, scaled: bool
+        self, decoder: Decoder, config: Any, loader: Loader, prefix: str, sparse: bool, qk_norm: bool, scaled: bool
     ) -> None:
-        kernels, dtype, eps, attention = decoder.kernels, decoder.dtype, config.rms_norm_eps, f"{prefix}self_attn."
+        weights, dtype, eps, attention = loader.weights, decoder.dtype, config.rms_norm_eps, f"{prefix}self_attn."
         self.attention_norm = Norm(weights.take(f"{prefix}input_layernorm.weight", dtype), eps)
         self.mlp_norm = Norm(weights.take(f"{prefix}post_attention_layernorm.weight", dtype), eps)
-        self.qkv = fused(weights, kernels, *(f"{attention}{name}_proj" for name in "qkv"))
-        self.out = fused(weights, kernels, f"{attention}o_proj")
+        self.qkv = loader.linear(OUTPUTS, *(f"{attention}{name}_proj" for name in "qkv"))
+        self.out = loader.linear(INPUTS, f"{attention}o_proj")
         self.qk_norm: Norm | None = None
         if qk_norm:
             query, key = (weights.take(f"{attention}{name}_norm.weight", dtype) for name in "qk")
             self.qk_norm = Norm(torch.cat([query.expand(decoder.heads, -1), key.expand(decoder.kv_heads, -1)]), eps)
         mlp = f"{prefix}mlp."
-        self.mlp = _Experts(config, weights, kernels, mlp) if sparse else _GatedMLP(weights, kernels, mlp)
+        self.mlp = _Experts(config, loader, mlp) if sparse else _GatedMLP(loader, mlp)
         self.attention_scale, self.mlp_scale = (
             weights.take(f"{prefix}{name}_layer_scale.scale", dtype) if scaled else None
             for name in ("self_attn", "mlp")
@@ -167,9 +184,9 @@ class _Layer:
 
 
 class _GatedMLP:
-    def __init__(self, weights: Weights, kernels: Kernels, prefix: str) -> None:
-        self.gate_up = fused(weights, kernels, f"{prefix}gate_proj", f"{prefix}up_proj")
-        self.down = fused(weights, kernels, f"{prefix}down_proj")
+    def __init__(self, loader: Loader, prefix: str) -> None:
+        self.gate_up = loader.linear(OUTPUTS, f"{prefix}gate_proj", f"{prefix}up_proj")
+        self.down = loader.linear(INPUTS, f"{prefix}down_proj")
 
     def __call__(self, k: Kernels, x: Tensor, adapters: Any = None, site: int = 0) -> Tensor:
         """`site` is that of its first product."""
@@ -177,30 +194,23 @@ class _GatedMLP:
 
 
 class _Experts:
-    def __init__(self, config: Any, weights: Weights, kernels: Kernels, prefix: str) -> None:
-        def stacked(*names: str) -> Linear:
-            """Filled in place, since a layer's experts are too large to hold twice."""
-            parts = [f"{prefix}experts.{i}.{name}_proj.weight" for i in range(config.num_experts) for name in names]
-            first = weights.take(parts[0])
-            first = first.float() if any(map(weights.is_adapted, parts)) else first  # as those will be
-            stack = first.new_empty(len(parts), *first.shape)
-            for index, name in enumerate(parts):
-                stack[index] = weights.take(name) if index else first
-            return kernels.linear(stack.view(config.num_experts, -1, first.shape[1]))
-
+    def __init__(self, config: Any, loader: Loader, prefix: str) -> None:
+        weights, kernels = loader.weights, loader.kernels
         self.chosen: int = config.num_experts_per_tok
         self.normalised: bool = config.norm_topk_prob
         self.router = fused(weights, kernels, f"{prefix}gate")
         if self.router.outputs != config.num_experts:
             raise ConfigError(f"{prefix}gate has {self.router.outputs} experts, and config.json {config.num_experts}")
-        self.gate_up, self.down = stacked("gate", "up"), stacked("down")
+        experts = [f"{prefix}experts.{i}" for i in range(config.num_experts)]
+        self.gate_up = loader.stacked(OUTPUTS, experts, "gate_proj", "up_proj")
+        self.down = loader.stacked(INPUTS, experts, "down_proj")
         self.shared: _GatedMLP | None = None
         if getattr(config, "shared_expert_intermediate_size", 0):
-            self.shared = _GatedMLP(weights, kernels, f"{prefix}shared_expert.")
+            self.shared = _GatedMLP(loader, f"{prefix}shared_expert.")
             self.shared_gate = fused(weights, kernels, f"{prefix}shared_expert_gate")
 
     def __call__(self, k: Kernels, x: Tensor, adapters: Any, site: int) -> Tensor:
-        """No adapter has a part here; see `Decoder.place_of`."""
+        """No adapter has a part here; see `Decoder.shape_of`."""
         routes = k.route(x, k.product(x, self.router), self.chosen, self.normalised)
         made = k.routed_product(k.silu_mul(k.routed_product(routes.rows, self.gate_up, routes)), self.down, routes)
         if self.shared is None:

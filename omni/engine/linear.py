@@ -6,15 +6,19 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from omni.engine.lora import Update
+from omni.engine.quantised import Quantised
+
 
 @dataclass(frozen=True)
 class Linear:
     """A matrix, or one for each expert."""
 
-    weight: Tensor  # its dtype is the format
+    weight: Tensor  # its dtype is the format, or uint8 if it is quantised
     bias: Tensor | None
     inputs: int
     outputs: int
+    quantised: Quantised | None = None  # on the meta device if `weight` holds all its values in another order
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Adapter:
     key: bytes  # tells it from all others in the prefix cache
     parts: dict[int, list[LowRank]]  # by site; up to three, since products are fused
     sites: int
+    updates: dict[tuple[int, str], Update]  # whole and on the host, by layer and projection, for other ranks
 
     @cached_property
     def table(self) -> Tensor:

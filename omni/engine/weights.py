@@ -1,5 +1,6 @@
 """Read a checkpoint's tensors one at a time, and account for every one."""
 
+import copy
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -9,11 +10,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from omni.engine import lora
+from omni.engine import formats, lora
+from omni.engine.formats import WHOLE, Cut
+from omni.engine.quantised import Kind, Matrix, rounded
 from omni.errors import ConfigError, quote
 from omni.models import hub
+from omni.models.quantisation import MARKS, Scheme, scheme_of
 
-_PIECE = 8 << 20  # values; a file stays in memory as far as it was read, so it is closed after this many
+_PIECE = 4 << 20  # values; a file stays in memory as far as it was read, so it is closed after about this many
 _HEAD, _TABLE = "lm_head.weight", "model.embed_tokens.weight"
 
 
@@ -29,6 +33,8 @@ class Weights:
     If the folder holds an adapter too, each comes with that merged in.
     """
 
+    scheme: Scheme | None = None
+
     def __init__(self, folder: Path, device: torch.device, prefix: str = "") -> None:
         self.device = device
         self._folder = folder
@@ -36,6 +42,7 @@ class Weights:
         self._unread: dict[str, _Stored] = {}
         self._open: dict[Path, Any] = {}
         self._mapped = 0  # values read through the open files
+        self.scheme = scheme_of(hub.name_of(folder) or str(folder), hub.read_json(folder / "config.json"))
         stored = set(hub.read_json(folder / "model.safetensors.index.json").get("weight_map", ()))
         for path in hub.weight_files(folder, prefix):
             try:
@@ -57,6 +64,10 @@ class Weights:
             self._unread[_HEAD] = self._unread[_TABLE]._replace(target=_HEAD)  # peft changes one and not the other
             stored.add(_HEAD)
         for name, change in changes.items():
+            layer = name.removesuffix("weight")
+            if any(f"{outer}{layer}{mark}" in stored for outer in ("", "thinker.") for mark in MARKS):
+                problem = f"changes {quote(name)}, which is quantised, so it cannot be merged"
+                raise lora.refusal(folder, f"{problem}; serve its base, and name it under thinker.adapters")
             if not (targets := stored & {name, f"thinker.{name}"}):
                 problem = f"changes {quote(name)}, which the checkpoint lacks: it is for another base, or a part"
                 raise lora.refusal(folder, f"{problem} that is not supported; merge it with peft's merge_and_unload")
@@ -78,25 +89,61 @@ class Weights:
         }
         return self
 
+    def detached(self) -> Self:
+        """A copy that can be sent to another process, which then sets its `device`."""
+        twin = copy.copy(self)
+        twin._unread, twin._changes, twin._open = dict(self._unread), dict(self._changes), {}
+        return twin
+
+    def is_quantised(self, layer: str) -> bool:
+        return any(f"{layer}.{mark}" in self for mark in MARKS)
+
+    def matrix(self, layer: str, cut: Cut = WHOLE, rounding: Kind | None = None) -> Matrix:
+        """A linear layer's weight, as small as the checkpoint has it or as `rounding` makes it."""
+        if not self.is_quantised(layer):
+            weight = self._take(f"{layer}.weight", None, cut)
+            return rounded(weight, rounding) if rounding else weight
+        try:
+            if not self.scheme:
+                raise ValueError("config.json has no quantization_config; copy it from the original")
+            return formats.read(_Layer(self, layer), self.scheme, cut)
+        except (ValueError, RuntimeError, IndexError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            where = f"{self._prefix}{layer} in {self._folder}"
+            raise ConfigError(f"the quantised layer {where} cannot be read: {error}") from None
+
     def take(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
+        """A quantised layer's weight comes widened. `matrix` keeps it small."""
+        if not (name.endswith(".weight") and self.is_quantised(layer := name.removesuffix(".weight"))):
+            return self._take(name, dtype, WHOLE)
+        matrix = self.matrix(layer)
+        return matrix if isinstance(matrix, Tensor) else matrix.widened(dtype or torch.float32)
+
+    def _take(self, name: str, dtype: torch.dtype | None, cut: Cut) -> Tensor:
         if name not in self._unread:
             raise ConfigError(f"the checkpoint in {self._folder} lacks the weight {self._prefix}{name}")
         path, name, target = self._unread.pop(name)
         if (change := self._changes.pop(target, None)) is None:
-            return self._copy(path, name, dtype)
+            return self._copy(path, name, dtype, cut)
         if (shape := tuple(self._read(path, name).shape)) != (theirs := tuple(change.shape)):
             raise lora.refusal(self._folder, f"was made for another base: {name} is {shape} here, not {theirs}")
         changed = change if isinstance(change, Tensor) else change.applied_to(self._copy(path, name, torch.float32))
-        return changed.to(self.device, dtype)
+        return cut.of(changed).contiguous().to(self.device, dtype, copy=cut.ranks > 1)
 
-    def _copy(self, path: Path, name: str, dtype: torch.dtype | None) -> Tensor:
-        stored = self._read(path, name)
+    def _shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._read(*self._unread[name][:2]).shape)
+
+    def _copy(self, path: Path, name: str, dtype: torch.dtype | None, cut: Cut = WHOLE) -> Tensor:
+        stored = cut.of(self._read(path, name))
         tensor = torch.empty(stored.shape, dtype=dtype or stored.dtype, device=self.device)
-        for start in range(0, tensor.numel(), _PIECE):
-            piece = self._read(path, name).view(-1)[start : start + _PIECE] if start else stored.view(-1)[:_PIECE]
-            tensor.view(-1)[start : start + _PIECE] = piece
-            self._mapped += piece.numel()
-            if self._mapped >= _PIECE:
+        target = torch.atleast_1d(tensor)
+        rows = max(1, _PIECE * len(target) // max(1, tensor.numel() * cut.ranks))
+        for start in range(0, len(target), rows):
+            stored = cut.of(self._read(path, name)) if start else torch.atleast_1d(stored)
+            target[start : start + rows] = piece = stored[start : start + rows]
+            self._mapped += piece.numel() * cut.ranks
+            if 2 * self._mapped >= _PIECE:
                 self._open, self._mapped = {}, 0
         return tensor
 
@@ -126,3 +173,16 @@ class Weights:
                 f"the checkpoint in {self._folder} has {len(unused)} weights that its config does not explain, "
                 f"such as {self._prefix}{unused[0]}"
             )
+
+
+class _Layer(NamedTuple):
+    """A `formats.Layer`."""
+
+    weights: Weights
+    name: str
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return self.weights._shape(whole) if (whole := f"{self.name}.{name}") in self.weights else None
+
+    def take(self, name: str, cut: Cut = WHOLE) -> Tensor:
+        return self.weights._take(f"{self.name}.{name}", None, cut)

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,7 @@ class StageContext:
     gpu_share: float  # the part of a GPU that placement gave this stage; 0 on the CPU
     gpu_index: int = 0
     size: int = 0  # bytes of weights, as the stage's spec has it
+    meeting: str = ""  # with `tensor_parallel`: the name by which the ranks of one replica find each other
 
     @property
     def device(self) -> str:
@@ -183,6 +184,13 @@ class Stage:
         return {}
 
 
+class Size(NamedTuple):
+    """Bytes of weights."""
+
+    total: int
+    divided: int  # those of them that `tensor_parallel` divides among the ranks
+
+
 @dataclass(frozen=True, kw_only=True)
 class StageSpec:
     """A stage as the graph sees it. It is cheap: only `load` touches weights."""
@@ -200,3 +208,5 @@ class StageSpec:
     voices: tuple[str, ...] = ()  # if it needs `task.voice` to be one of these
     working: int = 0  # bytes that its largest step takes on a GPU, beside its weights and cache
     cache: int = 0  # bytes of KV cache that a full batch of default replies takes
+    # If its settings change `size`: that from its name and settings. Raises ConfigError for those that cannot work.
+    sizing: Callable[[str, StageConfig], Size] | None = None

@@ -2,10 +2,10 @@
 
 from omni.models import hub
 from omni.models.architectures import ENGINE_SETTINGS, THINKER_OUTPUTS, THINKER_SETTINGS, check_supported
-from omni.models.sizes import cache_bytes, decoder_parameters, language_model_parameters, weight_bytes
+from omni.models.sizes import Sizing, cache_bytes, decoder_parameters, language_model_parameters, weight_bytes
 from omni.models.threads import wait_passively
 
 __all__ = [
-    "ENGINE_SETTINGS", "THINKER_OUTPUTS", "THINKER_SETTINGS", "cache_bytes", "check_supported", "decoder_parameters",
-    "hub", "language_model_parameters", "wait_passively", "weight_bytes",
+    "ENGINE_SETTINGS", "THINKER_OUTPUTS", "THINKER_SETTINGS", "Sizing", "cache_bytes", "check_supported",
+    "decoder_parameters", "hub", "language_model_parameters", "wait_passively", "weight_bytes",
 ]  # fmt: skip

@@ -4,12 +4,13 @@ from typing import Any
 
 from omni.errors import ConfigError, quote
 from omni.graph.ports import TEXT_INFO, Port
+from omni.models.quantisation import scheme_of
 
 ENGINE_SETTINGS = frozenset(
     {"model", "revision", "dtype", "kernels"}
     | {"kv_cache_mb", "max_batch", "prefill_chunk", "scheduler_policy", "prefix_cache"}
 )
-THINKER_SETTINGS = ENGINE_SETTINGS | {"max_beam_width", "adapters"}
+THINKER_SETTINGS = ENGINE_SETTINGS | {"max_beam_width", "adapters", "quantize", "tensor_parallel"}
 THINKER_OUTPUTS = {"text": Port("text"), "tokens": Port("list"), TEXT_INFO: Port("dict")}
 
 SUPPORTED = ("llama", "qwen2", "qwen3")
@@ -20,10 +21,10 @@ def check_supported(model: str, config: dict[str, Any]) -> None:
     if config.get("model_type") not in SUPPORTED:
         found = quote(config.get("model_type"))
         raise ConfigError(f"{model} has the architecture {found}; those supported are: {', '.join(SUPPORTED)}")
+    scheme_of(model, config)
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     for feature, present in {
-        "quantised weights": config.get("quantization_config"),
         "sliding-window attention": config.get("use_sliding_window"),
         f"the activation {quote(config.get('hidden_act'))}": config.get("hidden_act", "silu") != "silu",
         f"the RoPE type {quote(rope_type)}": rope_type not in _ROPE_TYPES,

@@ -3,7 +3,7 @@
 import logging
 import os
 
-from omni.errors import ConfigError
+from omni.errors import ConfigError, DoesNotFit
 from omni.graph.protocol import StageContext, StageSpec
 
 CONTEXT_BYTES = 0.6e9  # what CUDA takes for each process
@@ -49,8 +49,9 @@ def fixed_bytes(spec: StageSpec) -> float:
 
 def check_fit(spec: StageSpec, share: float, memory: int) -> None:
     if spec.size and share * memory + 1 < fixed_bytes(spec):
-        raise ConfigError(
+        error = DoesNotFit(
             f"stage {spec.name} needs over {fixed_bytes(spec) / 1e9:.1f} GB of GPU memory and would get "
-            f"{share * memory / 1e9:.1f} GB ({share:.2g} of a GPU); raise {spec.name}.num_gpus, use a larger GPU, or "
-            "set it to 0 for the CPU"
+            f"{share * memory / 1e9:.1f} GB ({share:.2g} of a GPU)"
         )
+        error.memory = memory
+        raise error

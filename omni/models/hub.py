@@ -40,6 +40,19 @@ def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
     return read_json(fetch_file(model, "config.json", revision))
 
 
+def tensor_names(model: str, revision: str | None = None) -> list[str] | None:
+    """Without fetching any weights, so None for a checkpoint in one file that is still on the hub."""
+    model, revision = _base_of(model, revision) or (model, revision)
+    if (single := fetch_file(model, "config.json", revision).with_name("model.safetensors")).is_file():
+        from safetensors import SafetensorError, safe_open
+
+        with suppress(SafetensorError), safe_open(single, "np") as file:
+            return list(file.keys())
+    with suppress(ConfigError):
+        return list(read_json(fetch_file(model, "model.safetensors.index.json", revision)).get("weight_map", ()))
+    return None
+
+
 def fetch_adapter(model: str, revision: str | None = None) -> Path:
     fetch_file(model, ADAPTER_CONFIG, revision)
     return fetch_file(model, ADAPTER_WEIGHTS, revision).parent

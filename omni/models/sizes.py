@@ -1,7 +1,15 @@
-"""How large a model is, within a few percent, from its config.json."""
+"""How large a model is, within a few percent, from its config.json and the names of its tensors."""
 
+import math
 from collections import defaultdict
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
+
+from omni.config import MAX_RANKS, StageConfig
+from omni.errors import ConfigError
+from omni.graph.protocol import Size
+from omni.models import hub
+from omni.models.quantisation import ROUNDING_BITS, ROUNDING_GROUP, Scheme, quantised_layers, scheme_of
 
 
 def weight_bytes(parameters: int, dtype: str | None = None) -> int:
@@ -16,20 +24,92 @@ def language_model_parameters(config: dict[str, Any]) -> int:
 
 def decoder_parameters(config: dict[str, Any]) -> int:
     c = _whole_numbers(config)
-    experts = (c["num_experts"] or c["num_local_experts"]) * c["moe_intermediate_size"]
+    experts = c["num_experts"] * c["moe_intermediate_size"]
     inner = experts + c["shared_expert_intermediate_size"] if experts else c["intermediate_size"]
-    attention = 2 * c["head_dim"] * (c["num_attention_heads"] + (c["num_key_value_heads"] or c["num_attention_heads"]))
+    attention = 2 * c["head_dim"] * (c["num_attention_heads"] + c["num_key_value_heads"])
     return c["num_hidden_layers"] * c["hidden_size"] * (attention + 3 * inner)
 
 
 def cache_bytes(config: dict[str, Any], rows: int, dtype: str | None = None) -> int:
     """Of a decoder's keys and values for this many rows."""
     c = _whole_numbers(config)
-    kv_heads = c["num_key_value_heads"] or c["num_attention_heads"]
-    return weight_bytes(rows * c["num_hidden_layers"] * 2 * kv_heads * c["head_dim"], dtype)
+    return weight_bytes(rows * c["num_hidden_layers"] * 2 * c["num_key_value_heads"] * c["head_dim"], dtype)
 
 
 def _whole_numbers(config: dict[str, Any]) -> defaultdict[str, int]:
     c = defaultdict(int, {key: value for key, value in config.items() if isinstance(value, int)})
     c["head_dim"] = c["head_dim"] or c["hidden_size"] // max(1, c["num_attention_heads"])
+    c["num_key_value_heads"] = c["num_key_value_heads"] or c["num_attention_heads"]
+    c["num_experts"] = c["num_experts"] or c["num_local_experts"]
     return c
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """A `StageSpec.sizing` for a stage that is built on one decoder. It also refuses settings that cannot work."""
+
+    config: dict[str, Any]  # the decoder's section of config.json
+    others: int  # parameters outside the decoder's layers
+    scheme: Scheme | None = None
+    quantised: int = 0  # parameters
+    quantised_bytes: int = 0
+
+    @classmethod
+    def read(cls, model: str, revision: str | None, config: dict[str, Any], parameters: int, *prefixes: str) -> Self:
+        """`parameters` are all the stage's, and the names of its decoder's tensors start with one of `prefixes`."""
+        others = parameters - decoder_parameters(config)
+        if not (scheme := scheme_of(model, hub.read_config(model, revision))):
+            return cls(config, others)
+        if scheme.reordered and _whole_numbers(config)["num_experts"]:
+            raise ConfigError(
+                f"{model} has experts quantised with desc_act, which is not supported; choose one without"
+            )
+        if (tensors := hub.tensor_names(model, revision)) is None:
+            layers = {"": decoder_parameters(config)}
+        else:
+            layers = {name: _parameters_of(name, config) for name in quantised_layers(tensors, prefixes or ("",))}
+        size = sum(count * scheme.bytes_per_weight(name) for name, count in layers.items())
+        return cls(config, others, scheme if layers else None, sum(layers.values()), int(size))
+
+    def __call__(self, name: str, settings: StageConfig) -> Size:
+        check_settings(name, settings, self.config, self.scheme)
+        count, others = decoder_parameters(self.config), weight_bytes(self.others, settings.dtype)
+        layers = weight_bytes(count - self.quantised, settings.dtype) + self.quantised_bytes
+        if settings.quantize:
+            head = self.config.get("vocab_size", 0) * self.config["hidden_size"]
+            layers = int(count * Scheme(ROUNDING_BITS[settings.quantize], ROUNDING_GROUP).bytes_per_weight(""))
+            others += int(head * Scheme(8, ROUNDING_GROUP).bytes_per_weight("")) - weight_bytes(head, settings.dtype)
+        return Size(others + layers, layers)
+
+
+def _parameters_of(layer: str, config: dict[str, Any]) -> int:
+    """0 for what is no projection in a decoder's layer."""
+    c, (*_, owner, kind) = _whole_numbers(config), ["", *layer.split(".")]
+    inner = "moe_" if owner.isdigit() else "shared_expert_" if owner == "shared_expert" else ""
+    widths = dict.fromkeys(["gate_proj", "up_proj", "down_proj"], c[f"{inner}intermediate_size"])
+    widths |= dict.fromkeys(["q_proj", "o_proj"], c["num_attention_heads"] * c["head_dim"])
+    widths |= dict.fromkeys(["k_proj", "v_proj"], c["num_key_value_heads"] * c["head_dim"])
+    return c["hidden_size"] * widths.get(kind, 0)
+
+
+def check_settings(name: str, settings: StageConfig, config: dict[str, Any], scheme: Scheme | None) -> None:
+    """Whether a decoder can be rounded and split as `settings` ask. A split must cut no head and no group."""
+    if settings.quantize and scheme:
+        raise ConfigError(f"{name}.quantize rounds a 16-bit checkpoint, and this one is quantised already; remove it")
+    if (ranks := settings.tensor_parallel) == 1:
+        return
+    if scheme and scheme.reordered:
+        raise ConfigError(f"weights quantised with desc_act cannot be split; remove {name}.tensor_parallel")
+    c = _whole_numbers(config)
+    inner = ["moe_intermediate_size", "shared_expert_intermediate_size"] if c["num_experts"] else []
+    inner += ["intermediate_size"] * bool(not inner or config.get("mlp_only_layers") or c["decoder_sparse_step"] > 1)
+    widths = [c["num_attention_heads"] * c["head_dim"], *(c[key] for key in inner if c[key])]
+    group = ROUNDING_GROUP if settings.quantize else max(8, scheme.group) if scheme else 1
+    most = math.gcd(c["num_key_value_heads"], *(1 if width % group else width // group for width in widths))
+    if most % ranks:
+        counts = ", ".join(str(count) for count in range(1, MAX_RANKS + 1) if most % count == 0)
+        groups = f" in groups of {group}" if group > 1 else ""
+        raise ConfigError(
+            f"{name}.tensor_parallel is {ranks}, but must divide its {c['num_key_value_heads']} KV heads and its "
+            f"widths of {' and '.join(map(str, widths))}{groups}; these would do: {counts}"
+        )

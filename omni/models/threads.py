@@ -27,7 +27,7 @@ def core_count() -> int:
 
 
 def thread_count(config: StageConfig, part: float) -> int:
-    return config.threads or min(max(1, int(core_count() * part)), MAX_DEFAULT_THREADS)
+    return config.threads or min(max(1, int(core_count() * part / config.tensor_parallel)), MAX_DEFAULT_THREADS)
 
 
 def is_crowded(context: StageContext) -> bool:

@@ -10,13 +10,13 @@ import psutil
 
 from omni.config import Config
 from omni.engine.kernels.cpu.compiler import precompile
-from omni.errors import ConfigError, OmniError
+from omni.errors import ConfigError, DoesNotFit, OmniError, RanksLost
 from omni.graph.graph import Graph
 from omni.graph.protocol import StageContext
 from omni.graph.route import FRONT
-from omni.models.gpu import check_fit, gpu_memory
+from omni.models.gpu import gpu_memory
 from omni.models.threads import thread_count, wait_passively
-from omni.runtime import placement
+from omni.runtime import fit, placement
 from omni.runtime.front.router import Router
 from omni.runtime.messages import Address, Message
 from omni.runtime.worker.host import Host
@@ -30,6 +30,8 @@ class LocalRuntime:
     on_this_machine = True
 
     def __init__(self, graph: Graph, config: Config) -> None:
+        for name in (name for name, stage in config.stages.items() if stage.tensor_parallel > 1):
+            raise ConfigError(f"{name}.tensor_parallel needs a process for each rank; use the ray runtime")
         self._graph = graph
         self._config = config
         self._hosts: dict[Address, Host] = {}
@@ -54,7 +56,7 @@ class LocalRuntime:
         spec, settings, slot = (
             self._graph.stages[address.stage],
             self._config.stage(address.stage),
-            self._slots[address],
+            self._slots[placement.Rank(*address)],
         )
         context = StageContext(address.stage, settings, thread_count(settings, spec.cores), slot.share, slot.gpu or 0)
         try:
@@ -110,6 +112,10 @@ class LocalRuntime:
 
 
 def start_error(stage: str, error: BaseException) -> ConfigError:
+    while isinstance(error, RanksLost) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, DoesNotFit):
+        return error
     reason = error if isinstance(error, OmniError) else f"{type(error).__name__}: {error}"
     return ConfigError(f"stage {stage} could not start: {reason}")
 
@@ -118,14 +124,20 @@ def prefetch(graph: Graph, config: Config) -> None:
     """For stages that will run on this machine: see that they fit, then download and compile in sight of the user."""
     wait_passively()  # before torch is imported to ask about GPUs
     memory = gpu_memory()
-    compiles = False
-    for address, slot in placement.plan(graph, config, len(memory)).items():
-        spec, settings = graph.stages[address.stage], config.stage(address.stage)
-        if slot.gpu is not None and memory:
-            check_fit(spec, slot.share_of(max(memory)), max(memory))
-        elif "kernels" in spec.settings:
+    parts, compiles = placement.parts(graph, config), False
+    slots = placement.plan(graph, config, len(memory))
+    # With too few GPUs Ray may yet get more, and each runtime reports that in its own way.
+    gpus = max(len(memory), placement.gpus_needed(slots))
+    try:
+        if memory:
+            fit.lay_out(graph, config, gpus, max(memory))
+    except DoesNotFit as error:
+        raise fit.advised(error, graph, config, gpus, max(memory)) from None
+    for who, spec in parts.items():
+        if "kernels" in spec.settings and not (memory and slots[who].gpu is not None):
+            settings = config.stage(who.stage)
             compiles |= settings.kernels in ("auto", "numba") and settings.dtype in (None, "float32")
-    weights, room = sum(spec.size for spec in graph.stages.values()), psutil.virtual_memory().total
+    weights, room = sum(spec.size for who, spec in parts.items() if not who.replica), psutil.virtual_memory().total
     if not memory and weights > room:
         raise ConfigError(
             f"{config.served_name} has {weights / 1e9:.0f} GB of weights, and this machine has {room / 1e9:.0f} GB "

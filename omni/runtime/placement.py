@@ -1,16 +1,26 @@
 """Which stage goes on which GPU. Plain arithmetic, shared by both runtimes."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from omni.config import Config
+from omni.config import Config, StageConfig
 from omni.graph.graph import Graph
-from omni.graph.protocol import StageContext, StageSpec
+from omni.graph.protocol import Size, StageContext, StageSpec
 from omni.models.gpu import check_fit, fixed_bytes, memory_of
 from omni.runtime.messages import Address
 
 _MIN_SHARE = 0.01
+_LATER_RANK_WORKING = 500_000_000  # bytes; it has no encoder and no head
+
+
+class Rank(NamedTuple):
+    """One process of a replica. There are several only with `tensor_parallel`."""
+
+    stage: str
+    replica: int = 0
+    rank: int = 0
 
 
 class Need(NamedTuple):
@@ -39,11 +49,19 @@ class Slot:
         return (self.need.fixed + rest * part) / memory
 
 
-def fitted(spec: StageSpec, context: StageContext, slot: Slot) -> StageContext:
+def part_of(spec: StageSpec, settings: StageConfig, rank: int = 0) -> StageSpec:
+    """The spec with what one rank holds under these settings. The first has all that is not divided."""
+    size, ranks = spec.sizing(spec.name, settings) if spec.sizing else Size(spec.size, 0), settings.tensor_parallel
+    if rank and spec.sizing:
+        return replace(spec, size=size.divided // ranks, working=_LATER_RANK_WORKING, cache=spec.cache // ranks)
+    return replace(spec, size=size.total - size.divided + size.divided // ranks, cache=spec.cache // ranks)
+
+
+def fitted(spec: StageSpec, context: StageContext, slot: Slot, rank: int = 0) -> StageContext:
     """On the stage's own node, and before anything is downloaded: its true share, which it must fit."""
     if (memory := memory_of(context)) is None or not spec.size:
         return context
-    check_fit(spec, share := slot.share_of(memory), memory)
+    check_fit(part_of(spec, context.config, rank), share := slot.share_of(memory), memory)
     return replace(context, gpu_share=share)
 
 
@@ -51,45 +69,64 @@ def addresses(graph: Graph, config: Config) -> list[Address]:
     return [Address(name, i) for name in graph.stages for i in range(config.stage(name).replicas)]
 
 
-def plan(graph: Graph, config: Config, gpus: int) -> dict[Address, Slot]:
-    """Stages with `num_gpus` get just that. The other model stages spread over the GPUs that are left,
-    largest first onto the emptiest, and split each by size. Only `num_gpus` can ask for more than `gpus`.
-    """
-    slots = dict.fromkeys(addresses(graph, config), Slot())
-    asked = {address: config.stage(address.stage).num_gpus for address in slots}
-    room: list[float] = []  # the unclaimed part of each GPU
-    for address, share in sorted(((a, s) for a, s in asked.items() if s), key=lambda item: -item[1]):
-        gpu = next((i for i, free in enumerate(room) if free >= share - 1e-9), len(room))
-        room[gpu : gpu + 1] = [(room[gpu] if gpu < len(room) else 1.0) - share]
-        slots[address] = Slot(gpu, share)
+def parts(graph: Graph, config: Config) -> dict[Rank, StageSpec]:
+    return {
+        Rank(*address, rank): part_of(graph.stages[address.stage], config.stage(address.stage), rank)
+        for address in addresses(graph, config)
+        for rank in range(config.stage(address.stage).tensor_parallel)
+    }
 
-    sizes = {a: graph.stages[a.stage].size for a in slots if asked[a] is None and graph.stages[a.stage].size}
+
+def plan(graph: Graph, config: Config, gpus: int) -> dict[Rank, Slot]:
+    """Stages with `num_gpus` get just that. The other model stages spread over the GPUs that are left,
+    largest first onto the emptiest, and split each by size. No two ranks of a replica share a GPU.
+    Only that rule and `num_gpus` can ask for more than `gpus`.
+    """
+    specs = parts(graph, config)
+    slots, asked = dict.fromkeys(specs, Slot()), {each: config.stage(each.stage).num_gpus for each in specs}
+    room: list[float] = []  # the unclaimed part of each GPU
+
+    def without_siblings(each: Rank, among: Iterable[int]) -> list[int]:
+        taken = {slot.gpu for other, slot in slots.items() if other[:2] == each[:2]}
+        return [gpu for gpu in among if gpu not in taken]
+
+    def another() -> int:
+        room.append(1.0)
+        return len(room) - 1
+
+    for each, share in sorted(((a, s) for a, s in asked.items() if s), key=lambda item: -item[1]):
+        fitting = [gpu for gpu in without_siblings(each, range(len(room))) if room[gpu] >= share - 1e-9]
+        room[gpu := fitting[0] if fitting else another()] -= share
+        slots[each] = Slot(gpu, share)
+
+    sizes = {each: spec.size for each, spec in specs.items() if asked[each] is None and spec.size}
     if not (gpus and sizes):
         return slots
-    spare = range(len(room), gpus)
-    room += [1.0] * len(spare)
-    usable = spare or [gpu for gpu, free in enumerate(room) if free >= _MIN_SHARE * len(sizes)]
-    if not usable:
-        usable, room = [len(room)], [*room, 1.0]  # one more than there is, which the runtime reports
-    groups: dict[int, list[Address]] = {gpu: [] for gpu in usable}
-    for address in sorted(sizes, key=lambda address: -sizes[address]):
-        groups[min(groups, key=lambda gpu: sum(sizes[a] for a in groups[gpu]) / room[gpu])].append(address)
+    groups: dict[int, list[Rank]] = {another(): [] for _ in range(len(room), gpus)}
+    used = [gpu for gpu, free in enumerate(room) if free >= _MIN_SHARE * len(sizes) and gpu not in groups]
+    groups = groups or {gpu: [] for gpu in used}
+    for each in sorted(sizes, key=lambda each: -sizes[each]):
+        # `another` is one more than there is, which the runtime reports.
+        usable = without_siblings(each, groups) or without_siblings(each, used) or [another()]
+        gpu = min(usable, key=lambda gpu: sum(sizes[a] for a in groups.get(gpu, ())) / room[gpu])
+        groups.setdefault(gpu, []).append(each)
+        slots[each] = Slot(gpu)
     for gpu, group in groups.items():
-        total = sum(sizes[address] for address in group)
+        total = sum(sizes[each] for each in group)
         floor = min(_MIN_SHARE, room[gpu] / len(group)) if group else 0
-        needs = {address: _need(graph, config, address.stage) for address in group}
+        needs = {each: _need(specs[each], config.stage(each.stage)) for each in group}
         together = Need(sum(need.fixed for need in needs.values()), sum(need.cache for need in needs.values()))
-        for address in group:
-            share = floor + (room[gpu] - floor * len(group)) * sizes[address] / total
+        for each in group:
+            share = floor + (room[gpu] - floor * len(group)) * sizes[each] / total
             share = math.floor(share * 1000 + 1e-6) / 1000  # rounded down, so all fit
-            slots[address] = Slot(gpu, share, needs[address], together, room[gpu])
+            slots[each] = Slot(gpu, share, needs[each], together, room[gpu])
     return slots
 
 
-def _need(graph: Graph, config: Config, name: str) -> Need:
-    spec, stated = graph.stages[name], config.stage(name).kv_cache_mb
+def _need(spec: StageSpec, settings: StageConfig) -> Need:
+    stated = settings.kv_cache_mb
     return Need(fixed_bytes(spec) + stated * 2**20, 0) if stated else Need(fixed_bytes(spec), spec.cache)
 
 
-def gpus_needed(slots: dict[Address, Slot]) -> int:
+def gpus_needed(slots: dict[Rank, Slot]) -> int:
     return len({slot.gpu for slot in slots.values()} - {None})

@@ -9,6 +9,7 @@ from omni import Config, ConfigError, Graph, Limits, Port, Stage, StageContext, 
 from omni.models import (
     THINKER_OUTPUTS,
     THINKER_SETTINGS,
+    Sizing,
     cache_bytes,
     check_supported,
     decoder_parameters,
@@ -99,6 +100,7 @@ def _model_specs(config: Config) -> list[StageSpec]:
     sees = whole.get("model_type") == "idefics3"
     text = whole | {"model_type": "llama"} | whole["text_config"] if sees else whole
     check_supported(source[0], text)
+    sizing = Sizing.read(*source, text, language_model_parameters(text), "model.text_model." if sees else "model.")
     thinker = StageSpec(
         name="thinker",
         load=partial(_thinker, source, config.system_prompt, sees),
@@ -107,7 +109,8 @@ def _model_specs(config: Config) -> list[StageSpec]:
         outputs=THINKER_OUTPUTS,
         sampling=TextSampling,
         settings=THINKER_SETTINGS,
-        size=weight_bytes(language_model_parameters(text), mind.dtype),
+        size=sizing("thinker", mind).total,
+        sizing=sizing,
         working=10**9,
         cache=cache_bytes(text, mind.max_batch * 1024, mind.dtype),
     )

@@ -35,6 +35,7 @@ class ChatThinker(Thinker):
         with contextlib.suppress(InvalidRequest):  # a template that takes no system turn tells each request so
             chats = [self.tokenizer.encode_chat([*system, {"role": "user", "content": text}]) for text in "a1"]
             tokens = chats[0][: min(_shared(*chats), BLOCK_SIZE - 1)]
+        tokens = [] if self.decoder.ranks else tokens  # the other ranks would need their copy of the block
         block = self.cache.data[:, :, :BLOCK_SIZE].zero_()
         if tokens:
             self.runner.forward(Inputs(np.array(tokens)), Paging.of([(range(len(tokens)), [0])]))

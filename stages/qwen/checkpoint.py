@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from omni import ConfigError
-from omni.models import hub
+from omni.models import Sizing, hub
+from stages.qwen import sizes
 
 if TYPE_CHECKING:
     import torch
@@ -39,14 +40,19 @@ class Checkpoint:
         """This part's section of config.json."""
         return dict(self.raw if self.thinker_only else self.raw[f"{self.part}_config"])
 
+    @property
+    def decoder(self) -> dict[str, Any]:
+        return self.own.get("text_config", self.own)
+
     def check(self, model_type: str) -> None:
         if self.raw.get("model_type") not in (model_type, f"{model_type}_thinker"):
             raise ConfigError(f"{self.model} is a {self.raw.get('model_type')} model, not a {model_type} one")
         if self.part != "thinker" and not self.speaks:
             raise ConfigError(f"{self.model} has no {self.part}; name a checkpoint that speaks")
-        if quantised := self.raw.get("quantization_config") or self.own.get("quantization_config"):
-            method = quantised.get("quant_method", "an unknown method")
-            raise ConfigError(f"{self.model} is quantised ({method}), which is not supported; use the original")
+
+    def sizing(self) -> Sizing:
+        inside = ("model.", "thinker.model.") if self.thinker_only else (f"{self.part}.model.",)
+        return Sizing.read(self.model, self.revision, self.decoder, sizes.parameters(self.part, self.own), *inside)
 
     def fetch(self) -> Path:
         needed = ["preprocessor_config.json"] if self.part == "thinker" else []

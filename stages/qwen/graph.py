@@ -64,10 +64,12 @@ class Family:
 
         def spec(name: str, own: Checkpoint, dtype: str | None = None, **declared: Any) -> StageSpec:
             own.check(self.model_type)
-            size = weight_bytes(sizes.parameters(own.part, own.own), dtype or config.stage(name).dtype)
+            settings = config.stage(name)
+            size = weight_bytes(sizes.parameters(own.part, own.own), dtype or settings.dtype)
             if name != "codec":
-                rows, text = config.stage(name).max_batch * _REPLY_ROWS[name], own.own.get("text_config", own.own)
-                declared["cache"] = cache_bytes(text, rows, config.stage(name).dtype)
+                declared["sizing"] = sizing = own.sizing()
+                declared["cache"] = cache_bytes(own.decoder, settings.max_batch * _REPLY_ROWS[name], settings.dtype)
+                size = sizing(name, settings).total
             load, cores = partial(self.load, sources), _CORES if speaks else 1
             return StageSpec(
                 name=name, load=load, fetch=own.fetch, size=size, working=_WORKING[name], cores=cores, **declared

@@ -1,7 +1,7 @@
 """What a set of kernels does. It knows nothing of the model that calls it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from omni.engine.cache import KVCache
 from omni.engine.cuda_graphs import Step
 from omni.engine.linear import Adapter, Linear, Norm
 from omni.engine.plan import Paging
+from omni.engine.quantised import Format, Matrix
 from omni.engine.transfer import Transfer
 
 
@@ -47,6 +48,7 @@ class Dimensions(NamedTuple):
     inner: int  # of an MLP, or of one expert
     experts: int = 0
     chosen: int = 0
+    formats: tuple[Format, ...] = ()  # of its quantised weights
 
 
 class Kernels(ABC):
@@ -77,8 +79,12 @@ class Kernels(ABC):
         """
         return step
 
+    def in_place(self, x: Tensor, change: Callable[[Tensor], object]) -> None:
+        """Call what is no kernel, such as a sum over ranks, also in each replay of a recorded step."""
+        change(x)
+
     @abstractmethod
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+    def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
         """From `weight` [outputs, inputs] or [experts, outputs, inputs], as a checkpoint stores it."""
 
     @abstractmethod

@@ -1,5 +1,6 @@
 """Small seeded inputs on which a set of kernels must agree with torch's, which runs them in float32 on the CPU."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -11,13 +12,15 @@ from omni.engine.kernels.base import Dimensions, Kernels
 from omni.engine.kernels.reference import TorchKernels
 from omni.engine.linear import Linear, Norm
 from omni.engine.plan import GRAPHED_ROWS, Paging
+from omni.engine.quantised import Format, Quantised
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}  # of a result's largest value
 Random = Callable[..., Tensor]
 
 
 def needed(dimensions: Dimensions) -> list[str]:
-    return [name for name in CHECKS if dimensions.experts or name != "experts"]
+    absent = {"experts": not dimensions.experts, "quantised": not dimensions.formats}
+    return [name for name in CHECKS if not absent.get(name)]
 
 
 def problem(kernels: Kernels, name: str, dimensions: Dimensions) -> str | None:
@@ -90,23 +93,53 @@ def _attention(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
         yield k.attend(padded, d.heads, kept[0], layout)[: len(qkv)]
 
 
+def random_quantised(format: Format, random: Random, *shape: int) -> Quantised:
+    """Its rows have about the length 1."""
+    *outer, inputs = shape
+    groups, top = inputs // math.gcd(format.group, inputs), {"int4": 15, "int8": 255, "fp8": 447}[format.kind]
+
+    def random_bytes(count: int) -> Tensor:
+        return random(*outer, count, size=90).int().to(torch.uint8)
+
+    codes = random_bytes(inputs // 2 if format.kind == "int4" else inputs)
+    codes = codes.masked_fill(codes & 127 == 127, 0) if format.kind == "fp8" else codes  # those are NaN
+    zeros = None if format.symmetric else random_bytes(groups) & top
+    return Quantised(format.kind, codes, random(*outer, groups, size=3 / top * inputs**-0.5), zeros)
+
+
+def _quantised(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
+    for format in d.formats:
+        for inputs, bias in ((d.width, random(70)), (d.inner, None)):
+            linear = k.linear(random_quantised(format, random, 70, inputs), bias)
+            yield from (k.product(random(rows, inputs), linear) for rows in (1, 70))
+
+
 def _experts(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
     """One row, a few, and so many that an expert has several tiles. Only the few experts in use are filled."""
     width, used = d.width, np.linspace(0, d.experts - 1, min(d.experts, d.chosen + 2)).round().astype(int).tolist()
 
-    def stacked(outputs: int, inputs: int) -> Linear:
-        weight = torch.empty(d.experts, outputs, inputs, dtype=k.dtype, device=k.device)
-        weight[used] = random(len(used), outputs, inputs, size=inputs**-0.5)
-        return k.linear(weight)
+    def spread(filled: Tensor) -> Tensor:
+        whole = filled.new_empty(d.experts, *filled.shape[1:])
+        whole[used] = filled
+        return whole
 
-    up, down = stacked(2 * d.inner, width), stacked(width, d.inner)
-    for rows in (1, 5, 17 * d.experts // d.chosen + 1):
-        logits = torch.full((rows, d.experts), -4.0)  # among those in use no two are equal, since torch may take either
-        logits[:, used] = (torch.arange(len(used)) + torch.arange(rows)[:, None]) % len(used) / 4
-        routes = k.route(random(rows, width), logits.to(k.device, k.dtype), d.chosen, rows != 5)
-        inner = k.routed_product(routes.rows, up, routes)
-        made = k.routed_product(inner[:, : d.inner] + inner[:, d.inner :], down, routes)
-        yield k.combine(made, routes, *((random(rows, width), random(rows, 1)) if rows > 5 else (None, None)))
+    def stacked(outputs: int, inputs: int, format: Format | None) -> Linear:
+        if format is None:
+            return k.linear(spread(random(len(used), outputs, inputs, size=inputs**-0.5)))
+        made = random_quantised(format, random, len(used), outputs, inputs)
+        zeros = None if made.zeros is None else spread(made.zeros)
+        return k.linear(Quantised(made.kind, spread(made.codes), spread(made.scales), zeros))
+
+    for format in d.formats or [None]:
+        up, down = stacked(2 * d.inner, width, format), stacked(width, d.inner, format)
+        for rows in (1, 5, 17 * d.experts // d.chosen + 1):
+            logits = torch.full((rows, d.experts), -4.0)  # among those in use no two are equal: torch may take either
+            logits[:, used] = (torch.arange(len(used)) + torch.arange(rows)[:, None]) % len(used) / 4
+            routes = k.route(random(rows, width), logits.to(k.device, k.dtype), d.chosen, rows != 5)
+            inner = k.routed_product(routes.rows, up, routes)
+            made = k.routed_product(inner[:, : d.inner] + inner[:, d.inner :], down, routes)
+            yield k.combine(made, routes, *((random(rows, width), random(rows, 1)) if rows > 5 else (None, None)))
 
 
-CHECKS = {"norm": _norm, "silu_mul": _silu_mul, "rotate": _rotate, "attention": _attention, "experts": _experts}
+CHECKS = {"norm": _norm, "silu_mul": _silu_mul, "rotate": _rotate, "attention": _attention}
+CHECKS |= {"experts": _experts, "quantised": _quantised}

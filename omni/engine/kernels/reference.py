@@ -9,6 +9,7 @@ from omni.engine.kernels import attention
 from omni.engine.kernels.base import Kernels, Layout, Routes
 from omni.engine.linear import Linear, Norm
 from omni.engine.plan import Paging
+from omni.engine.quantised import PIECE, Matrix, Quantised
 from omni.engine.transfer import Transfer
 
 
@@ -19,12 +20,17 @@ class TorchKernels(Kernels):
         super().__init__(device, dtype, threads)
         self.bucketed = device.type != "cpu"
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        outputs, inputs = weight.shape[-2:]
-        return Linear(weight.to(self.dtype), None if bias is None else bias.to(self.dtype), inputs, outputs)
+    def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
+        (outputs, inputs), bias = weight.shape[-2:], None if bias is None else bias.to(self.dtype)
+        if isinstance(weight, Quantised):
+            return Linear(weight.codes, bias, inputs, outputs, weight)
+        return Linear(weight.to(self.dtype), bias, inputs, outputs)
 
     def product(self, x: Tensor, linear: Linear) -> Tensor:
-        return F.linear(x, linear.weight, linear.bias)
+        if not linear.quantised:
+            return F.linear(x, linear.weight, linear.bias)
+        out = _widening_product(x, linear.quantised)
+        return out if linear.bias is None else out.add_(linear.bias)
 
     def route(self, x: Tensor, logits: Tensor, chosen: int, normalised: bool) -> Routes:
         """Rows are sorted on the device, so shapes do not depend on the routing."""
@@ -36,6 +42,9 @@ class TorchKernels(Kernels):
         return Routes(x.index_select(0, order // chosen), ends, order.argsort().view(-1, chosen), shares.to(x.dtype))
 
     def routed_product(self, x: Tensor, linear: Linear, routes: Routes) -> Tensor:
+        if matrix := linear.quantised:  # this reads the routing on the host, so no CUDA graph can hold it
+            runs = x.tensor_split(routes.runs[:-1].tolist())
+            return torch.cat([_widening_product(run, matrix[i]) for i, run in enumerate(runs) if len(run)])
         if x.is_cpu and (linear.inputs * x.itemsize % 16 or linear.outputs * x.itemsize % 16):  # grouped_mm refuses
             runs = x.tensor_split(routes.runs[:-1].tolist())
             return torch.cat([F.linear(run, weight) for run, weight in zip(runs, linear.weight, strict=True)])
@@ -71,3 +80,10 @@ class TorchKernels(Kernels):
 
     def attend(self, qkv: Tensor, heads: int, cache: Tensor, layout: Layout) -> Tensor:
         return attention.attend(qkv[:, :heads], cache, layout)
+
+
+def _widening_product(x: Tensor, matrix: Quantised) -> Tensor:
+    """Only a piece is wide at any time. A GPU takes larger ones, since each costs it several launches."""
+    rows = max(1, PIECE * (1 if x.is_cpu else 64) // matrix.inputs)
+    starts = range(0, len(matrix.codes), rows)
+    return torch.cat([F.linear(x, matrix[start : start + rows].widened(x.dtype)) for start in starts], -1)

@@ -3,13 +3,13 @@
 import contextlib
 import re
 import threading
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from pathlib import Path
 
 from omni.config import MAX_ADAPTERS
 from omni.engine import lora
 from omni.engine.decoder import Decoder
-from omni.engine.linear import Adapter, LowRank
+from omni.engine.linear import Adapter
 from omni.errors import quote
 from omni.models import hub
 
@@ -42,23 +42,21 @@ class Adapters:
 
     def _read(self, folder: Path, key: bytes) -> Adapter:
         self._check_base(folder)
-        decoder, parts = self._decoder, defaultdict[int, list[LowRank]](list)
+        decoder, updates = self._decoder, {}
         for name, update in lora.read(folder).items():
             if isinstance(update, lora.Update) and update.magnitude is None and not update.up.any():
                 continue  # a listed q_proj also matches the talker and the encoders, which training may never reach
             found = _LAYER.fullmatch(name)
             if found and int(found[1]) >= len(decoder.layers):
                 raise lora.refusal(folder, f"was made for another base: this one has no {quote(name)}")
-            place = decoder.place_of(int(found[1]), found[2]) if found else None
-            if not (place and isinstance(update, lora.Update)) or update.magnitude is not None:
+            shape = decoder.shape_of(int(found[1]), found[2]) if found else None
+            if not (found and shape and isinstance(update, lora.Update)) or update.magnitude is not None:
                 what = "DoRA" if getattr(update, "magnitude", None) is not None else f"a change to {quote(name)}"
                 raise lora.refusal(folder, f"has {what}, which cannot be chosen by request; make it thinker.model")
-            site, offset, shape = place
             if update.shape != shape:
                 raise lora.refusal(folder, f"was made for another base: {name} is {shape} here, not {update.shape}")
-            down, up = (each.to(decoder.device, decoder.dtype).contiguous() for each in (update.down, update.up.T))
-            parts[site].append(LowRank(down, up, offset))
-        return Adapter(key, dict(parts), decoder.sites)
+            updates[int(found[1]), found[2]] = update
+        return decoder.adapter(key, updates)
 
     def _check_base(self, folder: Path) -> None:
         """Shapes do not tell a model from its tuned sibling. Mirrors differ only in the owner."""

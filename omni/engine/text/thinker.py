@@ -12,9 +12,10 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from omni.engine.autoregressive import AutoregressiveStage, Piece, Work
-from omni.engine.decoder import Decoder
+from omni.engine.follower import lead
 from omni.engine.kernels.choice import choose_kernels
 from omni.engine.plan import BLOCK_SIZE, Draw, Draws, Inputs
+from omni.engine.quantised import rounded
 from omni.engine.runner import ModelRunner, Prediction
 from omni.engine.sampler import Score, adjust, score
 from omni.engine.text.adapters import Adapters
@@ -48,9 +49,13 @@ class Thinker(AutoregressiveStage):
         """Takes all that is left of `weights`."""
         kernels = choose_kernels(context)
         self.table = weights.take("model.embed_tokens.weight")
-        tied = getattr(config, "tie_word_embeddings", False) and "lm_head.weight" not in weights
-        head = kernels.linear(self.table if tied else weights.take("lm_head.weight"))
-        decoder = Decoder(config, weights, kernels, "model.", **decoder_flags)
+        stored = "lm_head.weight" in weights or weights.is_quantised("lm_head")
+        tied = getattr(config, "tie_word_embeddings", False) and not stored
+        matrix = self.table if tied else weights.matrix("lm_head")
+        # The head chooses the token, and suffers most from 4 bits.
+        head = kernels.linear(rounded(matrix, "int8") if context.config.quantize else matrix)
+        del matrix
+        decoder = lead(context, config, weights, kernels, **decoder_flags)
         weights.check_all_used()
         runner = ModelRunner(context, decoder, head, self.table, self.output_layers, self.keeps_states, self.trial)
         super().__init__(context, runner)
@@ -327,7 +332,7 @@ class Thinker(AutoregressiveStage):
                 sources += state.branches[parent][(alike - state.fork) // BLOCK_SIZE :]
                 targets += state.branches[branch][(alike - state.fork) // BLOCK_SIZE :]
         if sources:
-            self.cache.copy(sources, targets)
+            self.runner.copy_blocks(sources, targets)
 
     def _append(self, task: Task, choice: int, tokens: Sequence[int], scores: Sequence[Score | None]) -> None:
         state, draft = task.state, task.state.drafts[choice]

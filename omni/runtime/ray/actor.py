@@ -7,15 +7,16 @@ import sys
 import threading
 import time
 from collections import deque
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
 from ray import cloudpickle
 
 from omni.config import StageConfig
-from omni.errors import ConfigError
+from omni.errors import ConfigError, RanksLost
 from omni.graph.ports import TEXT_INFO
-from omni.graph.protocol import StageContext
+from omni.graph.protocol import StageContext, StageSpec
 from omni.graph.route import FRONT
 from omni.models import hub
 from omni.models.threads import thread_count, wait_passively
@@ -27,12 +28,37 @@ from omni.runtime.ray import cluster
 from omni.runtime.worker.host import Host
 
 HEARTBEAT_SECONDS = 0.8
+SILENT_SECONDS = 10  # an actor that sends no heartbeat for this long counts as dead
 OWNER_SILENT_SECONDS = 30
 # A trip to the client costs about a third of a small model's decode step, so after a reply's
 # first words, text waits this long for company. Nothing else waits.
 GATHER_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    """What an actor needs to load a stage, or one rank of it."""
+
+    spec: bytes  # pickled, since unpickling it may import torch, which reads the thread settings once
+    path: list[str]
+    commits: hub.Commits
+    config: StageConfig
+    cores: float
+    slot: placement.Slot
+    meeting: str
+
+    def enter(self, name: str, rank: int = 0) -> tuple[StageSpec, StageContext]:
+        """Set this process up."""
+        cluster.restore_home()
+        wait_passively()
+        threads = thread_count(self.config, self.cores)
+        os.environ["OMP_NUM_THREADS"] = str(threads)  # Ray sets it to 1 for an actor that reserves no cores
+        sys.path += [folder for folder in self.path if folder not in sys.path]
+        hub.commits.update(self.commits)
+        spec, context = cloudpickle.loads(self.spec), StageContext(name, self.config, threads, self.slot.share)
+        return spec, placement.fitted(spec, replace(context, meeting=self.meeting), self.slot, rank)
 
 
 @ray.remote(concurrency_groups={"poll": 1}, enable_task_events=False)  # type: ignore[call-overload]
@@ -51,28 +77,11 @@ class StageActor:
     def __repr__(self) -> str:
         return cluster.STAGE_PREFIX + self._name
 
-    def load(
-        self,
-        spec: bytes,
-        path: list[str],
-        commits: hub.Commits,
-        config: StageConfig,
-        cores: float,
-        slot: placement.Slot,
-    ) -> ConfigError | None:
-        """`spec` comes pickled, since unpickling it may import torch, which reads the thread settings once."""
-        cluster.restore_home()
-        wait_passively()
-        threads = thread_count(config, cores)
-        os.environ["OMP_NUM_THREADS"] = str(threads)  # Ray sets it to 1 for an actor that reserves no cores
-        sys.path += [folder for folder in path if folder not in sys.path]
-        hub.commits.update(commits)
+    def load(self, start: Start) -> ConfigError | None:
         try:
-            context = StageContext(self._name, config, threads, slot.share)
             with starting_up():
-                loaded = cloudpickle.loads(spec)
-                self._host = Host(loaded, placement.fitted(loaded, context, slot), self._send, self._crashed)
-        except Exception as error:
+                self._host = Host(*start.enter(self._name), self._send, self._crashed)
+        except (Exception, RanksLost) as error:
             return start_error(self._name, error)
         self._place = {
             "node": ray.get_runtime_context().get_node_id(),

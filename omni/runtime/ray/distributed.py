@@ -6,6 +6,9 @@ import os
 import sys
 import threading
 import time
+import uuid
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import ray
@@ -13,19 +16,19 @@ from ray import cloudpickle
 from ray.exceptions import GetTimeoutError, RayError
 
 from omni.config import Config
-from omni.errors import ConfigError
+from omni.errors import ConfigError, DoesNotFit
 from omni.graph import families
 from omni.graph.graph import Graph
 from omni.models import hub
-from omni.runtime import placement
+from omni.runtime import fit, placement
 from omni.runtime.front.router import Router
 from omni.runtime.local import IDLE, start_error
 from omni.runtime.messages import Address, Message
 from omni.runtime.ray import cluster
-from omni.runtime.ray.actor import StageActor
+from omni.runtime.ray.actor import SILENT_SECONDS, StageActor, Start
+from omni.runtime.ray.followers import Follower
 from omni.runtime.ray.reservation import Owner, Reservation
 
-SILENT_SECONDS = 10  # a stage that sends no heartbeat for this long counts as dead
 _NOT_STARTED = IDLE | {"pid": None, "node": None, "steps": 0}
 
 
@@ -35,7 +38,9 @@ class RayRuntime:
         self._config = config
         self._actors: dict[Address, Any] = {}
         self._stats: dict[Address, dict[str, Any]] = {}
+        self._pids: dict[Address, list[int]] = {}
         self._loading: dict[Address, Any] = {}
+        self._followers: dict[Any, list[Follower]] = {}  # by the first rank's actor; all live and die with it
         self._pollers: dict[Address, threading.Thread] = {}
         self._restarting: set[threading.Thread] = set()
         self._lock = threading.Lock()
@@ -50,7 +55,7 @@ class RayRuntime:
     def start(self, router: Router) -> None:
         self._router = router
         self._reservation.make()
-        self._await_loading({self._load(address): address.stage for address in self.addresses})
+        self._await_loading({self._load(address): address for address in self.addresses})
         self._enlist(self.addresses)
 
     def restart(self, address: Address) -> None:
@@ -60,7 +65,7 @@ class RayRuntime:
             loaded, patience = self._load(address), max(self._config.limits.placement_timeout, 60)
             if not ray.wait([self._loading[address].placed.remote()], timeout=patience)[0]:
                 raise ConfigError(f"after {patience:g} s no node has room for stage {address.stage}; add one")
-            self._await_loading({loaded: address.stage})
+            self._await_loading({loaded: address})
             self._enlist([address])
         except BaseException:
             self._kill(self._loading.pop(address, None))
@@ -79,18 +84,33 @@ class RayRuntime:
             spec = cloudpickle.dumps(self._graph.stages[name])
         except Exception as error:
             raise start_error(name, error) from error
+        settings, slots, options = self._config.stage(name), self._reservation.slots, self._reservation.options
+        first, *others = (placement.Rank(*address, rank) for rank in range(settings.tensor_parallel))
+        start = Start(
+            spec, path, dict(hub.commits), settings, self._graph.stages[name].cores, slots[first], uuid.uuid4().hex
+        )
         with self._lock:
             if self._closed or not ray.is_initialized():
                 raise ConfigError("the pipeline is closed")
-            placed = StageActor.options(num_cpus=0, **self._reservation.options[address])  # type: ignore[attr-defined]
+            placed = StageActor.options(num_cpus=0, **options[first])  # type: ignore[attr-defined]
             actor = self._loading[address] = placed.remote(name, self._owner)
-        settings, cores = self._config.stage(name), self._graph.stages[name].cores
-        return actor.load.remote(spec, path, dict(hub.commits), settings, cores, self._reservation.slots[address])
+            # With the first rank gone, whoever waits for it or polls it ends the others.
+            self._followers[actor] = [
+                Follower(name, each.rank, options[each], replace(start, slot=slots[each]), partial(ray.kill, actor))
+                for each in others
+            ]
+        return actor.load.remote(start)
+
+    def _loss(self, actor: Any) -> Exception | None:
+        return next((each.loss for each in self._followers.get(actor, ()) if each.loss), None)
 
     def _enlist(self, addresses: list[Address]) -> None:
         """Every living stage knows the new actors before any request can be sent their way."""
         for address in addresses:
-            self._stats[address] = ray.get(self._loading[address].poll.remote(wait=False), timeout=60)[1]
+            actor = self._loading[address]
+            self._stats[address] = stats = ray.get(actor.poll.remote(wait=False), timeout=60)[1]
+            others = ray.get([each.actor.pid.remote() for each in self._followers[actor]], timeout=60)
+            self._pids[address] = [stats["pid"], *others]
         with self._lock:  # so that each actor gets its lists in order
             self._actors |= {address: self._loading.pop(address) for address in addresses}
             told = [actor.meet.remote(dict(self._actors)) for actor in self._actors.values()]
@@ -99,19 +119,21 @@ class RayRuntime:
             self._pollers[address] = threading.Thread(target=self._poll, args=(address,), name="omni-poll", daemon=True)
             self._pollers[address].start()
 
-    def _await_loading(self, loading: dict[Any, str]) -> None:
+    def _await_loading(self, loading: dict[Any, Address]) -> None:
         timeout = self._config.limits.start_timeout
         deadline = time.monotonic() + timeout
         while loading:
             done, _ = ray.wait(list(loading), timeout=max(0, deadline - time.monotonic()))
             if not done:
-                late = ", ".join(loading.values())
+                late = ", ".join(address.stage for address in loading.values())
                 raise ConfigError(f"not ready after {timeout:g} s: {late}; raise limits.start_timeout")
-            name = loading.pop(done[0])
+            address = loading.pop(done[0])
             try:
                 failure = ray.get(done[0])
             except RayError as error:
-                raise start_error(name, error) from error
+                failure = self._loss(self._loading[address]) or start_error(address.stage, error)
+            if isinstance(failure, DoesNotFit):
+                raise fit.advised(failure, self._graph, self._config, self._reservation.gpus, failure.memory)
             if failure is not None:
                 raise failure
 
@@ -130,7 +152,7 @@ class RayRuntime:
                 else:
                     crash = f"no heartbeat for {SILENT_SECONDS} s"
         except RayError as error:
-            crash = f"its process ended ({type(error).__name__})"
+            crash = str(self._loss(actor) or f"its process ended ({type(error).__name__})")
         except Exception as error:
             crash = f"its output cannot be read ({type(error).__name__}: {error})"
         if crash and not self._closed and self._actors.get(address) is actor:
@@ -139,8 +161,14 @@ class RayRuntime:
             self._router.died(address, crash)
 
     def _kill(self, actor: Any) -> None:
+        followers = self._followers.pop(actor, [])
+        for follower in followers:
+            follower.dismissed = True
         if actor is not None and ray.is_initialized():
-            ray.kill(actor)
+            for each in (actor, *(follower.actor for follower in followers)):
+                ray.kill(each)
+        for follower in followers:
+            follower.thread.join(2)
 
     def send(self, address: Address, messages: list[Message]) -> None:
         actor = self._actors.get(address)
@@ -150,7 +178,7 @@ class RayRuntime:
             contextvars.Context().run(actor.deliver.remote, messages)
 
     def stats(self, address: Address) -> dict[str, Any]:
-        return self._stats.get(address, _NOT_STARTED)
+        return self._stats.get(address, _NOT_STARTED) | {"pids": self._pids.get(address, [])}
 
     def close(self) -> None:
         with self._lock:

@@ -16,10 +16,11 @@ from omni.config import Config
 from omni.errors import ConfigError
 from omni.graph.graph import Graph
 from omni.runtime import placement
-from omni.runtime.messages import Address
+from omni.runtime.placement import Rank
 from omni.runtime.ray import internals
 
 PROCESS_BYTES = 400e6  # of a stage with a model, beside its weights and cache
+_OVER_HALF = 0.51  # two such bundles cannot land on one GPU
 Resources = Mapping[str, float]
 
 log = logging.getLogger(__name__)
@@ -44,10 +45,11 @@ class Reservation:
 
     def make(self) -> None:
         """Sets `slots`, and each actor's `options`. One bundle per GPU keeps the stages that share it together."""
-        self.slots = placement.plan(self._graph, self._config, self._usable_gpus())
-        self.options: dict[Address, dict[str, Any]] = {}
-        groups: dict[object, list[Address]] = {}
-        needs: dict[Address, Resources] = {}
+        self.gpus = self._usable_gpus()
+        self.slots = placement.plan(self._graph, self._config, self.gpus)
+        self.options: dict[Rank, dict[str, Any]] = {}
+        groups: dict[object, list[Rank]] = {}
+        needs: dict[Rank, Resources] = {}
         for address, slot in self.slots.items():
             settings = self._config.stage(address.stage)
             need = dict(settings.resources)
@@ -59,17 +61,23 @@ class Reservation:
                 groups.setdefault(address if slot.gpu is None else slot.gpu, []).append(address)
         if groups:
             bundles = [_total(needs[address] for address in group) for group in groups.values()]
+            for bundle, group in zip(bundles, groups.values(), strict=True):
+                if "GPU" in bundle and any(self._config.stage(each.stage).tensor_parallel > 1 for each in group):
+                    bundle["GPU"] = max(bundle["GPU"], _OVER_HALF)
             wanted = _total(bundles)
+            strategy = "STRICT_PACK" if any(each.rank and need for each, need in needs.items()) else "PACK"
             grows = not _covers(ray.cluster_resources(), wanted) and _covers(internals.autoscaler_limits(), wanted)
             knob = "start_timeout" if grows else "placement_timeout"
-            if not self._reserve("resources", bundles, patience := getattr(self._config.limits, knob), strategy="PACK"):
+            if not self._reserve(
+                "resources", bundles, patience := getattr(self._config.limits, knob), strategy=strategy
+            ):
                 raise ConfigError(_shortage(needs, patience, knob))
             for index, group in enumerate(groups.values()):
                 self._place(group, PlacementGroupSchedulingStrategy(self._groups[-1], index))
         others = [address for address, need in needs.items() if not need]
         self._place(others, self._node_for(others))
 
-    def _place(self, addresses: Iterable[Address], strategy: object) -> None:
+    def _place(self, addresses: Iterable[Rank], strategy: object) -> None:
         for address in addresses:
             self.options[address]["scheduling_strategy"] = strategy
 
@@ -107,10 +115,11 @@ class Reservation:
                 return False
         return True
 
-    def _node_for(self, addresses: list[Address]) -> object:
+    def _node_for(self, addresses: list[Rank]) -> object:
         """This node, or another if only that has the memory. With none, they start here all the same."""
         node = ray.get_runtime_context().get_node_id()
-        sizes = [(self._graph.stages[a.stage].size, self._config.stage(a.stage).kv_cache_mb or 0) for a in addresses]
+        parts = placement.parts(self._graph, self._config)
+        sizes = [(parts[a].size, self._config.stage(a.stage).kv_cache_mb or 0) for a in addresses]
         needed = sum(size + cache * 2**20 + PROCESS_BYTES for size, cache in sizes if size)
         largest = max(each["Resources"].get("memory", 0) for each in ray.nodes() if each["Alive"])
         if bundle := int(min(needed, largest)):
@@ -138,7 +147,7 @@ def _total(needs: Iterable[Resources]) -> dict[str, float]:
     return {name: round(amount, 4) for name, amount in total.items()}
 
 
-def _shortage(needs: dict[Address, Resources], waited: float, knob: str) -> str:
+def _shortage(needs: dict[Rank, Resources], waited: float, knob: str) -> str:
     free, present = ray.available_resources(), ray.cluster_resources()
     wanted = _total(needs.values())
     short = [name for name, amount in wanted.items() if amount > free.get(name, 0)]
@@ -151,5 +160,5 @@ def _shortage(needs: dict[Address, Resources], waited: float, knob: str) -> str:
     problem = "lacks resources" if short else "has the resources, but not together on one node or device"
     return (
         f"after {waited:g} s the cluster {problem}. {'; '.join(lines)}. "
-        f"Free or add them, lower the stages' num_gpus or resources, or raise limits.{knob}"
+        f"Free or add them, lower the stages' num_gpus, tensor_parallel or resources, or raise limits.{knob}"
     )

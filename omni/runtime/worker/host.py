@@ -64,7 +64,8 @@ class Host:
         self._outgoing: dict[Address, list[Message]] = {}
         self._counts = {"steps": 0, "busy_seconds": 0.0, "step_seconds": 0.0, "batch": 0}
         self._counts |= {"chunks_received": 0, "chunks_sent": 0}
-        self._fixed = {"pid": os.getpid(), "gpu_share": context.gpu_share, "kv_blocks_used": 0, "paused": 0}
+        self._fixed = {"pid": os.getpid(), "pids": [os.getpid()], "gpu_share": context.gpu_share}
+        self._fixed |= {"kv_blocks_used": 0, "paused": 0}
         self._handoffs = {"handoff_bytes": 0, "handoff_seconds": 0.0}  # of chunks from other stages, up to `deliver`
         self._step_timeout = context.config.step_timeout
         self._aborted_up_to = -1

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.gpu_parts import FORMATS
 from omni.engine import autoregressive, device_sampler, memory, runner, transfer
 from omni.engine.cuda_graphs import Graphed
 from omni.engine.kernels import checks
@@ -18,23 +19,24 @@ from tests.omni.engine import checkpoints
 
 
 @st.composite
-def dimensions(draw):
+def dimensions(draw, quantised=False):
     kv_heads, experts = draw(st.integers(1, 2)), draw(st.integers(3, 9))
     heads, dim = kv_heads * draw(st.sampled_from([1, 3, 8, 17])), draw(st.sampled_from([2, 20, 64]))
-    widths = st.integers(1, 150) | st.just(1100)
-    return Dimensions(
-        draw(widths),
-        heads,
-        kv_heads,
-        dim,
-        draw(st.booleans()),
-        draw(widths),
-        experts,
-        draw(st.integers(2, experts - 1)),
-    )
+    widths = st.sampled_from([8, 96, 200, 1152]) if quantised else st.integers(1, 150) | st.just(1100)
+    shape = draw(widths), heads, kv_heads, dim, draw(st.booleans()), draw(widths)
+    return Dimensions(*shape, experts, draw(st.integers(2, experts - 1)))
 
 
-@pytest.mark.parametrize("name", checks.CHECKS)
+@pytest.mark.parametrize("name", ["quantised", "experts"])
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+@settings(max_examples=2)
+@given(dimensions(quantised=True), st.sampled_from([torch.float32, torch.float16]))
+def test_each_format_equals_torchs(name, format, dimensions, dtype):
+    kernels = TritonKernels(torch.device("cpu"), dtype, 1)
+    assert checks.error(kernels, name, dimensions._replace(formats=(format,)), 0) <= checks.TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("name", [name for name in checks.CHECKS if name != "quantised"])
 @settings(max_examples=6)
 @given(dimensions(), st.sampled_from([torch.float32, torch.float16]), st.integers(0, 99))
 def test_each_equals_torchs(name, dimensions, dtype, seed):
@@ -79,7 +81,8 @@ def test_one_that_is_wrong_or_does_not_compile_gives_way_to_torchs(folder, monke
 
 @pytest.mark.parametrize("name", checks.CHECKS)
 def test_any_one_can_give_way_alone(name):
-    kernels, dimensions = TritonKernels(torch.device("cpu"), torch.float32, 1), Dimensions(8, 2, 1, 4, True, 4, 3, 2)
+    kernels = TritonKernels(torch.device("cpu"), torch.float32, 1)
+    dimensions = Dimensions(8, 2, 1, 4, True, 4, 3, 2, FORMATS[:1])
     kernels.fallbacks[name] = "as a test"
     kernels.check(dimensions)
     assert list(kernels.fallbacks) == [name] and checks.problem(kernels, name, dimensions) is None

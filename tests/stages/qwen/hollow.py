@@ -1,6 +1,7 @@
 """Checkpoints with a config and no weight files: random values made on the device, or none on the meta device."""
 
 import json
+import re
 from pathlib import Path
 
 import torch
@@ -8,6 +9,7 @@ import transformers
 
 from examples import tiny_qwen as tiny
 from omni.engine.weights import Weights
+from omni.models.quantisation import scheme_of
 from stages.qwen.checkpoint import Checkpoint
 
 FULL_SIZE = json.loads(Path(__file__).with_name("qwen3-omni-30b.json").read_text())
@@ -24,6 +26,54 @@ def full_size(folder):
     Path(folder, "config.json").write_text(json.dumps(config))
     Path(folder, "preprocessor_config.json").write_text(json.dumps(tiny.preprocessor_config(tiny.Q3) | PIXELS))
     return folder
+
+
+def seven_billion(folder):
+    """Qwen2.5-Omni-7B's dimensions, likewise."""
+
+    def resize(config):
+        thinker, real = config["thinker_config"], transformers.Qwen2_5OmniConfig().to_dict()
+        thinker |= {key: real["thinker_config"][key] for key in ("text_config", "audio_config", "vision_config")}
+        thinker["vision_config"] |= {"hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 3584}
+        rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
+        thinker["text_config"]["rope_parameters"] = rope
+        talker = {"hidden_size": 896, "embedding_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 24}
+        talker |= {"num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 128, "rope_parameters": rope}
+        talker |= {"layer_types": None, "max_position_embeddings": 32768}
+        return config | {
+            "talker_config": config["talker_config"] | talker,
+            "token2wav_config": real["token2wav_config"],
+        }
+
+    tiny.build(tiny.Q25, folder)
+    for path in Path(folder).glob("*.safetensors*"):
+        path.unlink()
+    (path := Path(folder, "config.json")).write_text(json.dumps(resize(json.loads(path.read_text()))))
+    return folder
+
+
+def quantised(folder, scheme):
+    """Give the config a quantised thinker, and list its tensors as a checkpoint's index does."""
+    path = Path(folder, "config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": scheme}))
+    names = dict.fromkeys(tensors(folder), "absent.safetensors")
+    Path(folder, "model.safetensors.index.json").write_text(json.dumps({"weight_map": names}))
+    return folder
+
+
+def tensors(folder):
+    """On the meta device, but for those whose values are read while loading. Quantised ones have 4 bits."""
+    found = {name: torch.empty(shape, dtype=torch.bfloat16, device="meta") for name, shape in shapes(folder).items()}
+    scheme = scheme_of("", json.loads(Path(folder, "config.json").read_text()))
+    for name in [name for name in found if scheme and re.match(r"thinker\.model\.layers.*_proj\.weight", name)]:
+        outputs, inputs = (weight := found.pop(name)).shape
+        words, scales = weight.int(), weight.new_empty(outputs, inputs // scheme.group)
+        if scheme.symmetric:  # compressed-tensors
+            own = {"weight_packed": words[:, ::8], "weight_scale": scales, "weight_shape": torch.tensor(weight.shape)}
+        else:  # AWQ
+            own = {"qweight": words[::8].T, "scales": scales.T, "qzeros": torch.zeros(scales[::8].T.shape).int()}
+        found |= {name.removesuffix("weight") + key: tensor for key, tensor in own.items()}
+    return found
 
 
 def shapes(folder):
@@ -54,10 +104,16 @@ class _RandomWeights(Weights):
     def __init__(self, folder, device, prefix):
         self.device, self._folder, self._prefix = device, folder, prefix
         self._changes = {}
-        self._unread = {name.removeprefix(prefix): s for name, s in shapes(folder).items() if name.startswith(prefix)}
+        self._unread = {name.removeprefix(prefix): t for name, t in tensors(folder).items() if name.startswith(prefix)}
+        self.scheme = scheme_of("", json.loads(Path(folder, "config.json").read_text()))
 
-    def take(self, name, dtype=None):
-        tensor = torch.empty(self._unread.pop(name), dtype=dtype or torch.bfloat16, device=self.device)
+    def _shape(self, name):
+        return self._unread[name].shape
+
+    def _take(self, name, dtype, cut):
+        if not (stored := cut.of(self._unread.pop(name))).is_meta:
+            return stored
+        tensor = torch.empty(stored.shape, dtype=dtype or stored.dtype, device=self.device)
         if tensor.is_meta:
             return tensor
         if tensor.ndim == 1:

@@ -155,6 +155,7 @@ def test_each_kernel_compiles_at_the_released_sizes_within_the_chips_shared_memo
     from omni.engine.kernels.gpu.kernels import TritonKernels
 
     names = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32", torch.int64: "*i64"}
+    names |= {torch.uint8: "*u8", torch.float16: "*fp16"}
     variants = {}
 
     def launch(self, kernel, grid, *arguments, **constants):
@@ -181,7 +182,11 @@ def test_each_kernel_compiles_at_the_released_sizes_within_the_chips_shared_memo
     talker.predictor(hidden, hidden, hidden.new_empty(1, 15, 2048))
     codec.model(torch.empty(1, 1, 16, dtype=torch.long, device="meta"))
     kernels = TritonKernels(torch.device("meta"), torch.bfloat16, 1)
-    for dimensions in (each for each in RELEASED.values() if not each.experts):  # Qwen2.5's
+    for dimensions in (each for each in RELEASED.values() if each.formats or not each.experts):  # not yet seen
+        # Each format takes half a minute, so the chips share them out. sm_80 gets FP8, which it lacks.
+        dimensions = dimensions._replace(
+            formats=dimensions.formats[{80: slice(1, 3), 89: slice(1), 90: slice(3, 4)}[chip]]
+        )
         for name in checks.needed(dimensions):
             list(checks.CHECKS[name](kernels, dimensions, lambda *shape, size=1: hidden.new_empty(shape)))
 
@@ -191,4 +196,4 @@ def test_each_kernel_compiles_at_the_released_sizes_within_the_chips_shared_memo
         assert compiled.asm["cubin"] and not re.search(r"\b(atom|red)\.", compiled.asm["ptx"])
         shared[source.name] = max(shared[source.name], compiled.metadata.shared)
     print(chip, len(variants), shared)
-    assert len(shared) == 9 and 0 < max(shared.values()) <= SHARED_BYTES[chip]
+    assert len(shared) == 10 and 0 < max(shared.values()) <= SHARED_BYTES[chip]

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from omni.engine.kernels.cpu.intrinsics import (
-    FLOAT32,
     PANEL,
     TILE_ROWS,
     call,
@@ -13,6 +12,7 @@ from omni.engine.kernels.cpu.intrinsics import (
     integers,
 )
 from omni.engine.kernels.cpu.maths import exp, exponentiate, inner, normalise
+from omni.engine.kernels.cpu.tile import FLOAT32
 from omni.engine.plan import BLOCK_SIZE
 
 QUERIES = 2 * TILE_ROWS  # that attend together

@@ -1,6 +1,8 @@
 """The `Kernels` of a CPU: float32 arithmetic on weights that stay as narrow as the checkpoint has them."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,15 +14,15 @@ from omni.engine.cuda_graphs import Step
 from omni.engine.kernels.base import Kernels, Layout, Routes
 from omni.engine.kernels.cpu import attention, ops
 from omni.engine.kernels.cpu.compiler import Compiled
-from omni.engine.kernels.cpu.intrinsics import BFLOAT16, FLOAT16, FLOAT32, PANEL
-from omni.engine.kernels.cpu.panels import PanelStore
+from omni.engine.kernels.cpu.intrinsics import PANEL
+from omni.engine.kernels.cpu.panels import PanelStore, kind_of
 from omni.engine.kernels.cpu.program import Program
 from omni.engine.kernels.cpu.threads import Threads, float_bits
 from omni.engine.linear import Adapter, Linear, Norm
 from omni.engine.plan import Paging
+from omni.engine.quantised import Matrix, Quantised
 from omni.engine.transfer import Transfer
 
-_KINDS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
 _TASK_BYTES = 1 << 16  # of weights: long enough to stream well, and short enough that the threads end together
 _FEW_ROWS = 8  # in a task that only passes over its rows
 _ALONE_BYTES = 1 << 20  # a single product that reads less is done before a helper could wake
@@ -44,20 +46,37 @@ class NumbaKernels(Kernels):
         self.threads = count
         super().use_threads(1)  # torch's pool would spin against ours after each operator
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+    def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
         outputs, inputs = weight.shape[-2:]
         _check(bias, outputs)
         padded = None if bias is None else F.pad(bias.float(), (0, -outputs % PANEL))
-        return Linear(self._store.pack(weight), padded, inputs, outputs)
+        if not isinstance(weight, Quantised):
+            return Linear(self._store.pack(weight), padded, inputs, outputs)
+        if weight.group % 4:
+            raise ValueError(f"the numba kernels take groups of a multiple of 4 weights, not {weight.group}")
+        zeros = None if weight.zeros is None else weight.zeros.to("meta")
+        shapes = replace(weight, codes=weight.codes.to("meta"), scales=weight.scales.to("meta"), zeros=zeros)
+        return Linear(self._store.pack_quantised(weight), padded, inputs, outputs, shapes)
 
     def product(self, x: Tensor, linear: Linear) -> Tensor:
         x, out = self._rows(x, linear.inputs), self._empty(len(x), linear.outputs)
-        parts, shape = _cut(linear)
+        if linear.quantised and linear.quantised.order is not None:
+            given, x = x, self._empty(*x.shape)
+            self._call("reorder", len(x), _FEW_ROWS, 1, given, x, linear.quantised.order, linear.inputs)
+        (name, first), (parts, shape) = self._product_for(linear), _cut(linear)
         alone = len(x) * linear.weight.nbytes < _ALONE_BYTES
-        self._call(
-            "product", len(x), ops.RUN, parts, self._tiles, x, out, linear.weight, linear.bias, *shape, alone=alone
-        )
+        self._call(name, len(x), ops.RUN, parts, first, x, out, linear.weight, linear.bias, *shape, alone=alone)
         return out
+
+    def _product_for(self, linear: Linear) -> tuple[str, int]:
+        """The kernel, and its first argument."""
+        return ("quantised_product", linear.quantised.group) if linear.quantised else ("product", self._tiles)
+
+    def in_place(self, x: Tensor, change: Callable[[Tensor], object]) -> None:
+        if self._recording:
+            self._recording.pause(x, change)
+        else:
+            change(x)
 
     def assign(self, adapters: Sequence[Adapter | None], transfer: Transfer) -> Tensor:
         """[rows]: the address of each one's table, or 0. So a program serves adapters that came after it."""
@@ -78,8 +97,8 @@ class NumbaKernels(Kernels):
 
     def routed_product(self, x: Tensor, linear: Linear, routes: Routes) -> Tensor:
         x, out = self._rows(x, linear.inputs), self._empty(len(x), linear.outputs)
-        parts, shape = _cut(linear)
-        weight, callees = linear.weight, (self._threads.addresses["product"], self._tiles)
+        (name, first), (parts, shape) = self._product_for(linear), _cut(linear)
+        weight, callees = linear.weight, (self._threads.addresses[name], first)
         self._call("routed_product", len(x), 1, parts, *callees, x, out, weight, weight[0].nbytes, *shape, routes.runs)
         return out
 
@@ -191,5 +210,5 @@ def _address(tensor: Tensor) -> int:
 
 def _cut(linear: Linear) -> tuple[int, tuple[int, ...]]:
     """The parts of a product, and its last arguments."""
-    panels = max(1, round(_TASK_BYTES / (linear.inputs * PANEL * linear.weight.itemsize)))
-    return -(-linear.outputs // (panels * PANEL)), (_KINDS[linear.weight.dtype], linear.inputs, linear.outputs, panels)
+    panels = max(1, round(_TASK_BYTES / (math.prod(linear.weight.shape[-2:]) * linear.weight.itemsize)))
+    return -(-linear.outputs // (panels * PANEL)), (kind_of(linear), linear.inputs, linear.outputs, panels)

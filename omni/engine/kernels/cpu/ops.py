@@ -12,7 +12,6 @@ import numpy as np
 from omni.engine.kernels.cpu.attention import attend, rotate
 from omni.engine.kernels.cpu.intrinsics import (
     ARGUMENTS,
-    FLOAT32,
     PANEL,
     TILE_ROWS,
     call,
@@ -23,9 +22,9 @@ from omni.engine.kernels.cpu.intrinsics import (
     integers,
     load_acquire,
     pause,
-    tile,
 )
 from omni.engine.kernels.cpu.maths import ONE, ZERO, exp, exponentiate, inner, normalise, summing
+from omni.engine.kernels.cpu.tile import FLOAT32, block_bytes, quantised_tile, tile
 
 FIELDS = 4 + ARGUMENTS
 RUN = 8 * TILE_ROWS  # rows in a task of a product, which stay in the cache from panel to panel
@@ -38,7 +37,7 @@ def streams_for(inputs: int) -> int:
     return min(inputs & -inputs, 8)
 
 
-_streams = inner(streams_for)
+_streams, _block_bytes = inner(streams_for), inner(block_bytes)
 
 
 def tiles(
@@ -70,6 +69,30 @@ def product(
             weight + index * inputs * line, line, length * line,
             bias + 4 * column if bias else 0, 0, out + 4 * (first * outputs + column), 4 * outputs, outputs - column,
         )  # fmt: skip
+
+
+def quantised_product(
+    first: int, last: int, part: int, thread: int, group: int, x: int, out: int, weight: int, bias: int, kind: int,
+    inputs: int, outputs: int, panels: int,
+) -> None:  # fmt: skip
+    """As `product`, with the size of a group in the place of `tiles`."""
+    panel_bytes = inputs // group * _block_bytes(kind, group)
+    for index in range(part * panels, min((part + 1) * panels, (outputs + PANEL - 1) // PANEL)):
+        column, row = index * PANEL, first
+        for left in range((last - first + TILE_ROWS - 1) // TILE_ROWS, 0, -1):
+            count = (last - row) // left
+            quantised_tile(
+                kind, count, x + 4 * row * inputs, inputs, group, weight + index * panel_bytes,
+                bias + 4 * column if bias else 0, out + 4 * (row * outputs + column), 4 * outputs, outputs - column,
+            )  # fmt: skip
+            row += count
+
+
+def reorder(first: int, last: int, part: int, thread: int, x: int, out: int, order: int, width: int) -> None:
+    for row in range(first, last):
+        source, target = floats(x + 4 * row * width), floats(out + 4 * row * width)
+        for i in range(width):
+            target[i] = source[integers(order)[i]]
 
 
 def routed_product(
@@ -250,4 +273,7 @@ def run(program: int, length: int, rows: int, counters: int, thread: int) -> Non
             pause(_NAP_MICROSECONDS if spins > _SPINS else 0)
 
 
-KERNELS = (tiles, product, routed_product, norm, add, silu_mul, rotate, attend, pick, sort, combine, adapt, convolve)
+KERNELS = (
+    tiles, product, quantised_product, reorder, routed_product, norm, add, silu_mul, rotate, attend, pick, sort,
+    combine, adapt, convolve,
+)  # fmt: skip

@@ -10,6 +10,9 @@ from torch import Tensor
 
 from omni.engine.kernels.cpu.intrinsics import LANES, PANEL, WIDENS_FLOAT16
 from omni.engine.kernels.cpu.ops import streams_for
+from omni.engine.kernels.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, FP8, INT4, INT8, block_bytes
+from omni.engine.linear import Linear
+from omni.engine.quantised import Quantised
 
 _ARENA_BYTES = 1 << 28
 _PIECE = 1 << 20  # values that are converted at once
@@ -32,10 +35,30 @@ class PanelStore:
         ):
             for piece, panels in zip(source.split(at_once * PANEL), target.split(at_once), strict=True):
                 piece = F.pad(piece, (0, 0, 0, -len(piece) % PANEL)).view(-1, 2, LANES, inputs)
-                if packed.dtype == torch.bfloat16:  # see `intrinsics._widen`
+                if packed.dtype == torch.bfloat16:  # see `tile._widen`
                     piece = piece.transpose(1, 2)
                 dealt = piece.reshape(len(panels), PANEL, -1, streams_for(inputs)).permute(0, 3, 2, 1)
                 panels.view(dealt.shape).copy_(dealt)
+        return packed
+
+    def pack_quantised(self, matrix: Quantised) -> Tensor:
+        """-> uint8 [..., panels, groups, bytes]; see `tile.block_bytes`."""
+        (*experts, outputs, inputs), kind, group = matrix.shape, _quantised_kind(matrix), matrix.group
+        packed = self._empty((*experts, -(-outputs // PANEL), inputs // group, block_bytes(kind, group)), torch.uint8)
+        at_once = max(1, _PIECE // (inputs * PANEL))
+
+        def by_panel(values: Tensor) -> Tensor:
+            """[outputs, columns] -> [panels, columns, PANEL]"""
+            return F.pad(values, (0, 0, 0, -len(values) % PANEL)).unflatten(0, (-1, PANEL)).mT.contiguous()
+
+        for expert, target in enumerate(packed.view(-1, *packed.shape[-3:])):
+            for index, panels in enumerate(target.split(at_once)):
+                piece = (matrix[expert] if experts else matrix)[index * at_once * PANEL : (index + 1) * at_once * PANEL]
+                codes = by_panel(piece.unpacked() ^ 128 if kind == INT8 else piece.unpacked())
+                codes = codes[..., :LANES] | codes[..., LANES:] << 4 if matrix.kind == "int4" else codes
+                zeros = [] if piece.zeros is None else [by_panel(piece.zeros)]
+                scales = by_panel(piece.scales.float()).view(torch.uint8)
+                torch.cat([scales, *zeros, codes.view(*panels.shape[:2], -1)], 2, out=panels)
         return packed
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -47,6 +70,15 @@ class PanelStore:
             self._room = torch.frombuffer(memory, dtype=torch.uint8)
         taken, self._room = self._room[:size], self._room[size + -size % 64 :]
         return taken.view(dtype).view(shape)
+
+
+def kind_of(linear: Linear) -> int:
+    plain = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
+    return _quantised_kind(linear.quantised) if linear.quantised else plain[linear.weight.dtype]
+
+
+def _quantised_kind(matrix: Quantised) -> int:
+    return {"int4": INT4, "int8": INT8, "fp8": FP8}[matrix.kind] + (matrix.zeros is not None)
 
 
 def _narrowest(weight: Tensor) -> torch.dtype:

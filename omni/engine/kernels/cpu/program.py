@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ class Program:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.recorded: list[list[int]] = []
+        self._pauses: list[tuple[int, Tensor, Callable[[Tensor], object]]] = []
         self._buffers: list[Tensor] = []
         self._free: defaultdict[int, list[Tensor]] = defaultdict(list)
 
@@ -33,6 +34,11 @@ class Program:
         buffer = self._free[size].pop()
         weakref.finalize(array := buffer.numpy(), self._free[size].append, buffer).atexit = False
         return torch.from_numpy(array).view(dtype).view(*shape)
+
+    def pause(self, x: Tensor, change: Callable[[Tensor], object]) -> None:
+        """Each run stops here to call `change` on x's rows."""
+        buffer = next(each for each in self._buffers if each.data_ptr() == x.data_ptr())  # x itself would keep it taken
+        self._pauses.append((len(self.recorded), buffer.view(x.dtype).view(x.shape), change))
 
     def finish(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         self._instructions = np.array(self.recorded, np.int64)
@@ -49,5 +55,10 @@ class Program:
             raise ValueError(f"the step was recorded for rows of {self._kinds}, not {[t.shape for t in inputs]}")
         for places, tensor in zip(self._places, inputs, strict=True):
             fields[places] = tensor.data_ptr()
-        threads.run(self._instructions, rows, count)
+        start = 0
+        for stop, x, change in self._pauses:
+            threads.run(self._instructions[start:stop], rows, count)
+            change(x[:rows])
+            start = stop
+        threads.run(self._instructions[start:], rows, count)
         return [inputs[output] if isinstance(output, int) else output[:rows].clone() for output in self._outputs]

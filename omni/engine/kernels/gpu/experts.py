@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from omni.engine.kernels.gpu.quantised import widened
+
 
 @triton.jit
 def pick(
@@ -40,13 +42,15 @@ def sort(picks, order, ends, pairs, TILE: tl.constexpr):
 
 @triton.jit
 def routed_product(
-    x, weight, out, order, ends,
+    x, weight, scales, zeros, out, order, ends,
+    KIND: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
     EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, PAIRS_PER_ROW: tl.constexpr,
     EXPERT_TILE: tl.constexpr, PAIR_TILE: tl.constexpr, INPUT_TILE: tl.constexpr, OUTPUT_TILE: tl.constexpr,
 ):  # fmt: skip
     """Grid: the most tiles of pairs that any routing makes x tiles of outputs. Each pair writes its own row.
 
     With `ends` None nothing was sorted: `order` holds the picks, and each pair is a tile.
+    With `scales`, `weight` holds codes.
     """
     tile, within = tl.program_id(0), tl.arange(0, PAIR_TILE)
     if ends is not None:
@@ -68,14 +72,21 @@ def routed_product(
 
     outputs, inputs = tl.program_id(1) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE), tl.arange(0, INPUT_TILE)
     rows = x + (pair // PAIRS_PER_ROW)[:, None] * INPUTS + inputs[None, :]
-    columns = weight + (expert.to(tl.int64) * OUTPUTS + outputs)[None, :] * INPUTS + inputs[:, None]
+    columns, real = expert.to(tl.int64) * OUTPUTS + outputs, outputs < OUTPUTS
     summed = tl.zeros([PAIR_TILE, OUTPUT_TILE], tl.float32)
     for start in range(0, INPUTS, INPUT_TILE):
         inside = start + inputs < INPUTS
         left = tl.load(rows + start, live[:, None] & inside[None, :], 0)
-        right = tl.load(columns + start, inside[:, None] & (outputs < OUTPUTS)[None, :], 0)
-        summed = tl.dot(left, right, summed, input_precision="ieee")
-    tl.store(out + pair[:, None] * OUTPUTS + outputs[None, :], summed, live[:, None] & (outputs < OUTPUTS)[None, :])
+        if scales is None:
+            right = tl.load(
+                weight + columns[None, :] * INPUTS + (start + inputs)[:, None], inside[:, None] & real[None, :], 0
+            )
+        else:
+            right = widened(
+                weight, scales, zeros, columns, real, start, KIND, INPUTS, GROUP, RUN, INPUT_TILE, OUTPUT_TILE
+            )
+        summed = tl.dot(left, right.to(left.dtype), summed, input_precision="ieee")
+    tl.store(out + pair[:, None] * OUTPUTS + outputs[None, :], summed, live[:, None] & real[None, :])
 
 
 @triton.jit

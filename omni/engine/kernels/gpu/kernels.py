@@ -1,7 +1,8 @@
-"""The `Kernels` of a GPU. Plain products are torch's, and so is any kernel that fails its check at the start."""
+"""The `Kernels` of a GPU. Products in 16 bits are torch's, and so is any kernel that fails its check at the start."""
 
 import contextlib
 import logging
+import math
 import threading
 from typing import Any
 
@@ -13,10 +14,11 @@ from torch import Tensor
 from omni.engine.cache import BlockTables, KVCache
 from omni.engine.kernels import checks
 from omni.engine.kernels.base import Dimensions, Layout, Routes
-from omni.engine.kernels.gpu import attention, experts, rows
+from omni.engine.kernels.gpu import attention, experts, quantised, rows
 from omni.engine.kernels.reference import TorchKernels
 from omni.engine.linear import Linear, Norm
 from omni.engine.plan import GRAPHED_ROWS, Paging, bucket
+from omni.engine.quantised import Quantised
 from omni.engine.transfer import Transfer, to_device
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -47,6 +49,23 @@ class TritonKernels(TorchKernels):
         if self.device.type != "meta":  # which has shapes and no values
             with _ONE_AT_A_TIME:
                 kernel[grid](*arguments, **constants)
+
+    def product(self, x: Tensor, linear: Linear) -> Tensor:
+        if not (matrix := linear.quantised) or "quantised" in self.fallbacks:
+            return super().product(x, linear)
+        x = x if matrix.order is None else x.index_select(1, matrix.order)
+        height, width = (16, 32) if len(x) <= 16 else (64, 64)
+        depth, grid = 256 // x.itemsize, (triton.cdiv(len(x), height), triton.cdiv(linear.outputs, width))
+        # With few rows the weights' bytes are the cost, and more programs read them faster.
+        spans = max(1, min(_PROGRAMS // 2 // grid[1], linear.inputs // (4 * depth))) if height == 16 else 1
+        span = triton.cdiv(linear.inputs, spans * depth) * depth
+        out = x.new_empty(spans, len(x), linear.outputs, dtype=torch.float32 if spans > 1 else None)
+        (scales, zeros), constants = _quantisation(matrix, depth)
+        tensors = _checked(x, len(x), linear.inputs), matrix.codes, scales, zeros, _checked(linear.bias, linear.outputs)
+        constants |= {"INPUTS": linear.inputs, "OUTPUTS": linear.outputs, "SPAN": span, "num_stages": 3}
+        tiles = {"ROW_TILE": height, "INPUT_TILE": depth, "OUTPUT_TILE": width}
+        self.launch(quantised.product, (*grid, spans), *tensors, out, len(x), **constants, **tiles)
+        return out.sum(0).to(x.dtype) if spans > 1 else out[0]
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         ours = x.ndim == 2 and "norm" not in self.fallbacks  # torch's `rotate` norms the heads of each row
@@ -158,7 +177,9 @@ class TritonKernels(TorchKernels):
         shape = {"EXPERTS": total, "INPUTS": linear.inputs, "OUTPUTS": linear.outputs, "PAIRS_PER_ROW": pairs // len(x)}
         grid = min(pairs, pairs // height + total), triton.cdiv(linear.outputs, outputs)
         ends = routes.runs if len(routes.runs) else None
-        tensors = _checked(x, len(x), linear.inputs), linear.weight, out, routes.places, ends
+        groups, constants = _quantisation(linear.quantised, tiles["INPUT_TILE"])
+        tensors = _checked(x, len(x), linear.inputs), linear.weight, *groups, out, routes.places, ends
+        shape |= constants
         self.launch(experts.routed_product, grid, *tensors, **shape, **tiles, EXPERT_TILE=bucket(total), num_stages=4)
         return out
 
@@ -188,6 +209,14 @@ class _Prefill:
                 runs += [(first, min(most, stop - first)) for first in range(start, stop, most)]
             self._runs = to_device(torch.tensor(runs), device)
         return self._runs
+
+
+def _quantisation(matrix: Quantised | None, tile: int) -> tuple[tuple[Tensor | None, Tensor | None], dict[str, int]]:
+    """The scales and zero points, and the constants of `quantised.widened`."""
+    if matrix is None:
+        return (None, None), {"KIND": 0, "GROUP": 1, "RUN": 1}
+    kind = ("int4", "int8", "fp8").index(matrix.kind)
+    return (matrix.scales, matrix.zeros), {"KIND": kind, "GROUP": matrix.group, "RUN": math.gcd(matrix.group, tile)}
 
 
 def _checked(tensor: Tensor | None, *shape: int) -> Tensor | None:

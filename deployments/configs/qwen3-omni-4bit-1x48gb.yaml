@@ -1,0 +1,13 @@
+# serve deploy deployments/configs/qwen3-omni-4bit-1x48gb.yaml
+# One GPU of 48 GB. Not yet run on a GPU or on this checkpoint.
+# `omni plan` shows where the stages go; see docs/fitting.md.
+http_options:
+  host: 127.0.0.1  # without this line, Serve listens on every interface: then set server.require_key in args
+  port: 8000
+
+applications:
+  - name: omni
+    route_prefix: /
+    import_path: deployments.app:build
+    args:
+      model: cyankiwi/Qwen3-Omni-30B-A3B-Instruct-AWQ-4bit

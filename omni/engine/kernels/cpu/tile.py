@@ -1,0 +1,205 @@
+"""A tile of a matrix product, held in vector registers and written in LLVM's IR."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from omni.engine.kernels.cpu.intrinsics import (
+    BYTES,
+    HAS_TABLES,
+    I32,
+    I64,
+    LANES,
+    PANEL,
+    TILE_ROWS,
+    VECTOR,
+    WIDENS_FLOAT16,
+    WORDS,
+    call_named,
+    lowered,
+)
+
+FLOAT32, FLOAT16, BFLOAT16, INT4, INT4_ZEROS, INT8, INT8_ZEROS, FP8 = range(8)
+_AHEAD = 512  # bytes of weights to prefetch
+_AHEAD_QUANTISED = 2048  # these are read as one stream
+
+Sums = dict[tuple[int, int], Any]  # by row and half of the panel: where a vector is
+
+
+def block_bytes(kind: int, group: int) -> int:
+    """A quantised panel has a block for each group: float32 scales, a byte for each zero point if it has any, and a
+    line of codes for each input. A byte of int4 holds two columns that lie LANES apart.
+    """
+    zeros = PANEL if kind in (INT4_ZEROS, INT8_ZEROS) else 0
+    return 4 * PANEL + zeros + group * (LANES if kind <= INT4_ZEROS else PANEL)
+
+
+@lowered(types.void)
+def tile(b: Any, kind: Any, rows: Any, *operands: Any) -> None:
+    """out[:rows, :columns] = start + x @ panel, for up to TILE_ROWS rows and PANEL columns; see `_tile`."""
+    _switch(b, [FLOAT32, BFLOAT16, *[FLOAT16] * WIDENS_FLOAT16], kind, rows, _tile, operands)
+
+
+@lowered(types.void)
+def quantised_tile(b: Any, kind: Any, rows: Any, *operands: Any) -> None:
+    _switch(b, range(INT4, FP8 + 1), kind, rows, _quantised_tile, operands)
+
+
+def _switch(b: Any, kinds: Sequence[int], kind: Any, rows: Any, emit: Callable[..., None], operands: Any) -> None:
+    end = b.append_basic_block()
+    switch = b.switch(b.add(b.mul(kind, I64(TILE_ROWS)), rows), end)
+    for each_kind in kinds:
+        for count in range(1, TILE_ROWS + 1):
+            switch.add_case(each_kind * TILE_ROWS + count, block := b.append_basic_block())
+            b.position_at_end(block)
+            emit(b, each_kind, count, *operands)
+            b.branch(end)
+    b.position_at_end(end)
+
+
+def _tile(
+    b: Any, kind: int, rows: int, x: Any, x_stride: Any, runs: Any, run_stride: Any, depth: Any, panel: Any,
+    panel_run_stride: Any, panel_stride: Any, start: Any, start_stride: Any, out: Any, out_stride: Any, columns: Any,
+) -> None:  # fmt: skip
+    """Addresses and strides are in bytes. `start` may be null, for zeros.
+
+    A row of x is `runs` stretches of `depth` floats, `run_stride` apart, and the panel has a line for each float.
+    The panel and `start` are read PANEL columns wide whatever `columns` is, so that memory must exist.
+    Each sum runs over x in order, whatever `rows` is. That is why a row's result does not depend on its batch.
+    """
+    x, panel = b.inttoptr(x, BYTES), b.inttoptr(panel, BYTES)
+    sums = _started(b, rows, start, start_stride)
+    with cgutils.for_range(b, runs) as run, cgutils.for_range(b, depth) as step:
+        line = b.gep(panel, [b.add(b.mul(run.index, panel_run_stride), b.mul(step.index, panel_stride))])
+        for offset in range(0, PANEL * (4 if kind == FLOAT32 else 2), 64):
+            _prefetch(b, line, _AHEAD + offset)
+        column = b.gep(x, [b.add(b.mul(run.index, run_stride), b.mul(step.index, I64(4)))])
+        _accumulate(b, sums, column, x_stride, _widen(b, kind, line))
+    _store(b, sums, out, out_stride, columns)
+
+
+def _quantised_tile(
+    b: Any, kind: int, rows: int, x: Any, inputs: Any, group: Any, panel: Any, start: Any, out: Any, out_stride: Any,
+    columns: Any,
+) -> None:  # fmt: skip
+    """Each group is summed with its codes as they are and then scaled, in the same order whatever `rows` is.
+
+    `group` is a multiple of 4, and x's rows are `inputs` long.
+    """
+    x, panel, x_stride = b.inttoptr(x, BYTES), b.inttoptr(panel, BYTES), b.mul(inputs, I64(4))
+    header, line = block_bytes(kind, 0), block_bytes(kind, 1) - block_bytes(kind, 0)
+    sums = _started(b, rows, start, I64(0))
+    with cgutils.for_range(b, b.udiv(inputs, group)) as each:
+        block = b.gep(panel, [b.mul(each.index, b.add(I64(header), b.mul(group, I64(line))))])
+        for offset in range(0, header, 64):
+            _prefetch(b, block, _AHEAD_QUANTISED + offset)
+        zeros = [_bytes(b, block, 4 * PANEL + LANES * half) for half in range(2) if header > 4 * PANEL]
+        parts, first = _zeroed(b, rows), b.gep(x, [b.mul(b.mul(each.index, group), I64(4))])
+        with cgutils.for_range(b, b.udiv(group, I64(4))) as four:
+            lines = b.gep(block, [b.add(I64(header), b.mul(four.index, I64(4 * line)))])
+            for offset in range(0, 4 * line, 64):
+                _prefetch(b, lines, _AHEAD_QUANTISED + offset)
+            for step in range(4):
+                column = b.gep(first, [b.add(b.mul(four.index, I64(16)), I64(4 * step))])
+                _accumulate(b, parts, column, x_stride, _decode(b, kind, b.gep(lines, [I64(step * line)]), zeros))
+        for (row, half), total in sums.items():
+            scales = b.load(_cell(b, block, I64(0), 0, half), align=4)
+            b.store(_multiply_add(b, b.load(parts[row, half]), scales, b.load(total)), total)
+    _store(b, sums, out, out_stride, columns)
+
+
+def _widen(b: Any, kind: int, line: Any) -> list[Any]:
+    """One row of a panel as two vectors of float32."""
+    if kind == BFLOAT16:  # each word holds two columns that lie LANES apart, so a shift and a mask part them
+        pairs = b.load(b.bitcast(line, WORDS.as_pointer()), align=4)
+        return [b.bitcast(half, VECTOR) for half in (b.shl(pairs, _all(16)), b.and_(pairs, _all(-65536)))]
+    stored = VECTOR if kind == FLOAT32 else ir.VectorType(ir.HalfType(), LANES)
+    halves = [b.load(b.gep(b.bitcast(line, stored.as_pointer()), [I64(half)]), align=2) for half in range(2)]
+    return halves if kind == FLOAT32 else [b.fpext(half, VECTOR) for half in halves]
+
+
+def _decode(b: Any, kind: int, line: Any, zeros: list[Any]) -> list[Any]:
+    """A line of codes less their zero points. Those of INT8 are stored signed."""
+    if kind == FP8:
+        return [_float8(b, _bytes(b, line, LANES * half)) for half in range(2)]
+    if kind >= INT8:
+        codes = [_bytes(b, line, LANES * half, signed=kind == INT8) for half in range(2)]
+    else:
+        codes = [pairs := _bytes(b, line, 0), b.lshr(pairs, _all(4))]
+        if HAS_TABLES and not zeros:  # it reads the lowest four bits of each index
+            table = VECTOR([float(code - 8) for code in range(16)])
+            return [call_named(b, "llvm.x86.avx512.permvar.sf.512", VECTOR, table, each) for each in codes]
+        codes[0], zeros = b.and_(pairs, _all(15)), zeros or [_all(8)] * 2
+    return [b.sitofp(b.sub(each, zeros[half]) if zeros else each, VECTOR) for half, each in enumerate(codes)]
+
+
+def _float8(b: Any, bits: Any) -> Any:
+    """With no subnormal float32 on the way, which would be a hundred times slower."""
+    size = b.and_(bits, _all(127))
+    normal = b.add(b.shl(size, _all(20)), _all(120 << 23))
+    small = b.bitcast(b.fmul(b.sitofp(size, VECTOR), VECTOR([2.0**-9] * LANES)), WORDS)
+    sign = b.shl(b.and_(bits, _all(128)), _all(24))
+    return b.bitcast(b.or_(b.select(b.icmp_signed("<", size, _all(8)), small, normal), sign), VECTOR)
+
+
+def _all(value: int) -> Any:
+    return WORDS([value] * LANES)
+
+
+def _bytes(b: Any, base: Any, offset: int, signed: bool = False) -> Any:
+    address = b.bitcast(b.gep(base, [I64(offset)]), ir.VectorType(ir.IntType(8), LANES).as_pointer())
+    return (b.sext if signed else b.zext)(b.load(address, align=1), WORDS)
+
+
+def _cell(b: Any, base: Any, stride: Any, row: int, half: int) -> Any:
+    return b.bitcast(b.gep(base, [b.add(b.mul(stride, I64(row)), I64(4 * LANES * half))]), VECTOR.as_pointer())
+
+
+def _prefetch(b: Any, base: Any, offset: int) -> None:
+    call_named(b, "llvm.prefetch.p0", ir.VoidType(), b.gep(base, [I64(offset)]), I32(0), I32(3), I32(1))
+
+
+def _multiply_add(b: Any, *operands: Any) -> Any:
+    return call_named(b, f"llvm.fmuladd.v{LANES}f32", VECTOR, *operands)
+
+
+def _zeroed(b: Any, rows: int) -> Sums:
+    sums = {(row, half): cgutils.alloca_once(b, VECTOR) for row in range(rows) for half in range(2)}
+    for total in sums.values():
+        b.store(VECTOR([0.0] * LANES), total)
+    return sums
+
+
+def _started(b: Any, rows: int, start: Any, stride: Any) -> Sums:
+    sums, start = _zeroed(b, rows), b.inttoptr(start, BYTES)
+    with b.if_then(cgutils.is_not_null(b, start)):
+        for place, total in sums.items():
+            b.store(b.load(_cell(b, start, stride, *place), align=4), total)
+    return sums
+
+
+def _accumulate(b: Any, sums: Sums, column: Any, stride: Any, weights: list[Any]) -> None:
+    for row in range(len(sums) // 2):
+        value = b.load(b.bitcast(b.gep(column, [b.mul(stride, I64(row))]), ir.FloatType().as_pointer()))
+        one = b.insert_element(VECTOR(ir.Undefined), value, I32(0))
+        value = b.shuffle_vector(one, one, _all(0))
+        for half, weight in enumerate(weights):
+            b.store(_multiply_add(b, value, weight, b.load(sums[row, half])), sums[row, half])
+
+
+def _store(b: Any, sums: Sums, out: Any, stride: Any, columns: Any) -> None:
+    out = b.inttoptr(out, BYTES)
+    with b.if_else(b.icmp_signed(">=", columns, I64(PANEL)), likely=True) as (whole, partial):
+        with whole:
+            for place, total in sums.items():
+                b.store(b.load(total), _cell(b, out, stride, *place), align=4)
+        with partial:
+            spill = b.bitcast(cgutils.alloca_once(b, VECTOR, len(sums)), BYTES)
+            for place, total in sums.items():
+                b.store(b.load(total), _cell(b, spill, I64(4 * PANEL), *place))
+            with cgutils.for_range(b, I64(len(sums) // 2)) as row:
+                source = b.gep(spill, [b.mul(row.index, I64(4 * PANEL))])
+                cgutils.raw_memcpy(b, b.gep(out, [b.mul(row.index, stride)]), source, columns, 4)
