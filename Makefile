@@ -11,7 +11,7 @@ demo: .venv/.lite
 test: .venv/.lite,dev .venv/packers/.built
 	$(BIN)/pytest $(TWO_WORKERS)
 
-test-slow: .venv/.lite,dev .venv/packers/.built .venv/livekit/.built .venv/pipecat/.built
+test-slow: .venv/.lite,dev .venv/packers/.built .venv/qwen-tts/.built .venv/livekit/.built .venv/pipecat/.built
 	$(BIN)/pytest $(TWO_WORKERS) -m slow
 
 # SIZE is tiny, mid or full (random weights); CHECKPOINT=ID_OR_FOLDER runs a real one instead.
@@ -30,7 +30,7 @@ lint: .venv/.lite,dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.lite,dev $(LLAMA)/.built
+bench: .venv/.lite,dev .venv/qwen-tts/.built $(LLAMA)/.built
 	$(BIN)/python -m benchmarks.engine --llama $(LLAMA)/bin/python
 	$(BIN)/python -m benchmarks.lite --llama $(LLAMA)/bin/python
 	$(BIN)/python -m benchmarks.quantised --llama $(LLAMA)/bin/python
@@ -48,6 +48,7 @@ bench: .venv/.lite,dev $(LLAMA)/.built
 	$(BIN)/python -m benchmarks.scheduling
 	$(BIN)/python -m benchmarks.qwen
 	$(BIN)/python -m benchmarks.qwen_memory
+	$(BIN)/python -m benchmarks.qwen_tts
 	$(BIN)/python -m benchmarks.batch
 	$(BIN)/python -m benchmarks.soak
 
@@ -64,7 +65,7 @@ $(LLAMA)/.built:
 	touch $@
 
 # Oracles that use our torch, and are imported only by processes of their own.
-.venv/packers/.built: .venv/%/.built: tests/%.txt | .venv/.lite,dev
+.venv/packers/.built .venv/qwen-tts/.built: .venv/%/.built: tests/%.txt | .venv/.lite,dev
 	$(BIN)/pip install --quiet --upgrade --no-deps --no-compile --no-build-isolation --target $(@D) -r $<
 	touch $@
 

@@ -6,8 +6,10 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import numpy as np
+from pydantic import StrictBytes
 
 import omni
+from deployments.http.bodies import Strict
 from deployments.http.errors import unknown_model
 from omni.media.encode import encode
 from omni.media.incremental import RATE, Encoder, decode_raw
@@ -17,6 +19,15 @@ MAX_TEXT = 16_384  # characters
 _PART = 500  # characters that a thinker's talker says in one go, well inside its limit on steps
 _OPENAI_MODELS = re.compile(r"(tts|whisper|gpt|chatgpt)-[\w.-]+|o[134](-[\w.-]+)?")
 _TRANSCRIBER = "You are a speech recognition model."
+
+
+class Cloning(Strict):
+    """A request's fields for a voice to clone, after `fetch_clip`. omni.Request would read a string as a path."""
+
+    ref_audio: StrictBytes | None = None
+    ref_text: str | None = None
+    x_vector_only_mode: bool = False
+    speaker_embedding: list[float] | None = None
 
 
 def check_model(pipeline: omni.Pipeline, name: str | None) -> None:

@@ -13,13 +13,13 @@ from deployments import playground, voice
 from deployments.fleet import Fleet
 from deployments.http import errors
 from deployments.http.bodies import parse_json, present, read_body
-from deployments.http.fetch import fetch_media
+from deployments.http.fetch import fetch_clip, fetch_media
 from deployments.http.guard import Guard
 from deployments.http.ids import RequestIds
 from deployments.http.sockets import Sockets
 from deployments.kserve import http as kserve
 from deployments.kserve.model import Model
-from deployments.openai import audio, transcriptions
+from deployments.openai import audio, transcriptions, voices
 from deployments.openai.chat import Completion
 from deployments.openai.realtime.session import Session
 from deployments.openai.responses.route import respond
@@ -74,6 +74,7 @@ def _version_one(pipeline: omni.Pipeline, dialect: str, fleet: Fleet, sockets: S
     router, name, graph = APIRouter(), pipeline.config.served_name, pipeline.graph
     completion = Completion if dialect == "openai" else VllmCompletion
     router.include_router(audio.routes(pipeline, "mp3" if dialect == "openai" else "wav"))
+    router.include_router(voices.routes(pipeline))
     router.include_router(transcriptions.routes(pipeline))
     router.add_api_websocket_route("/realtime", sockets.route(Session))
     router.add_api_websocket_route("/video/chat/stream", sockets.route(VideoChat))
@@ -88,6 +89,7 @@ def _version_one(pipeline: omni.Pipeline, dialect: str, fleet: Fleet, sockets: S
     async def chat_completions(http: Request) -> Response:
         data = present(await asyncio.to_thread(parse_json, await read_body(http, pipeline.config.limits.max_input_mb)))
         await fetch_media(data.get("messages"), pipeline.config)
+        await fetch_clip(data, pipeline.config)
         earlier = await fleet.recall(audio_ids(data.get("messages")))
         return await (await asyncio.to_thread(completion, data, pipeline, fleet.transcripts, earlier)).respond(http)
 

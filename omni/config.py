@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, SecretStr, Tag, ValidationError
 
 from omni.errors import ConfigError, explain, quote
 
@@ -15,7 +15,9 @@ FORMAT_VERSION = 1
 MAX_WIDTH = 64  # of beams, or of replies to one request
 MAX_ADAPTERS = 64
 MAX_RANKS = 16
+MAX_REF_TEXT = 2000  # characters
 MAX_FILE_BYTES = 1 << 20
+_CLIPS = (".wav", ".mp3", ".flac", ".ogg", ".opus", ".m4a", ".aac", ".webm")
 PLACEMENT_KEYS = frozenset(
     {"replicas", "num_gpus", "accelerator_type", "resources", "threads", "sampling", "step_timeout"}
 )
@@ -68,6 +70,20 @@ class ControllerConfig(BaseModel):
     use: Name  # a shipped controller's name, or module:attribute
 
 
+class VoiceClip(_Strict):
+    """A voice to clone."""
+
+    ref_audio: Name
+    ref_text: str | None = Field(None, max_length=MAX_REF_TEXT)
+    x_vector_only_mode: bool = False
+
+
+_Voice = Annotated[
+    Annotated[Name, Tag("name")] | Annotated[VoiceClip, Tag("clip")],
+    Discriminator(lambda value: "clip" if isinstance(value, dict | VoiceClip) else "name"),
+]
+
+
 class ServerConfig(_Strict):
     api_key: Annotated[SecretStr, Field(min_length=1, max_length=1024)] | None = None
     dialect: Literal["openai", "vllm-omni"] = "openai"
@@ -79,6 +95,7 @@ class ServerConfig(_Strict):
     pipelines: int = Field(1, ge=1, le=1024)
     max_pipelines: int = Field(1, ge=1, le=1024)
     require_key: bool = False
+    voices_folder: Name | None = None
 
 
 class Limits(_Strict):
@@ -102,7 +119,7 @@ class Config(_Strict):
     served_model_name: Name | None = None
     system_prompt: str | None = None
     voice: Name | None = None
-    voices: dict[Name, Name] = {}  # a name for requests -> one of the family's voices
+    voices: dict[Name, _Voice] = {}  # a name for requests -> one of the family's voices, or a clip
     controllers: dict[Name, ControllerConfig] = {}
     server: ServerConfig = ServerConfig()
     limits: Limits = Limits()
@@ -212,8 +229,14 @@ def _merge(target: dict[str, Any], update: Mapping[str, Any]) -> None:
 def _anchor_paths(data: dict[str, Any], base: Path) -> None:
     """Make local models and voices absolute, since actors do not share the caller's working folder."""
     stages, voices, server = data.get("stages"), data.get("voices"), data.get("server")
-    if isinstance(server, dict) and isinstance(folder := server.get("media_folder"), str | os.PathLike) and folder:
-        server["media_folder"] = os.path.abspath(base / os.path.expanduser(folder))
+    files = [(server, "media_folder"), (server, "voices_folder")]
+    for name, voice in voices.items() if isinstance(voices, dict) else ():
+        if isinstance(voice, str | os.PathLike) and os.fspath(voice).lower().endswith(_CLIPS):
+            voices[name] = {"ref_audio": voice}  # type: ignore[index]
+        files.append((voices[name], "ref_audio"))  # type: ignore[index]
+    for holder, key in files:
+        if isinstance(holder, dict) and isinstance(value := holder.get(key), str | os.PathLike) and value:
+            holder[key] = os.path.abspath(base / os.path.expanduser(value))
     slots = [(data, "model"), (data, "voice")]
     slots += [(stage, "model") for stage in stages.values()] if isinstance(stages, dict) else []
     for stage in stages.values() if isinstance(stages, dict) else ():

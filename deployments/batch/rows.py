@@ -28,6 +28,8 @@ _PASSED_ON = (PLAIN_FIELDS - {"n", "logprobs", "top_logprobs"}) | {
     "modalities",
     "controller",
     "timeout",
+    "ref_audio",
+    "ref_text",
 }
 _COLUMNS = _PASSED_ON | {"id", "prompt", "metadata", *MEDIA_INPUTS}
 
@@ -51,7 +53,8 @@ class Row:
     def files(self, folder: Path) -> Iterator[tuple[Path, bytes]]:
         """Those that it names and that can be read, with their hashes."""
         with contextlib.suppress(omni.InvalidRequest):
-            parts = (part for turn in self.messages(folder) for part in turn["content"] if isinstance(part, dict))
+            parts = [part for turn in self.messages(folder) for part in turn["content"] if isinstance(part, dict)]
+            parts.append(self._clip(folder))
             for named in (value for part in parts for value in part.values() if isinstance(value, Path)):
                 with contextlib.suppress(OSError, ValueError):
                     if named.is_file():
@@ -67,7 +70,10 @@ class Row:
             raise omni.InvalidRequest(f"modalities is a list of what the table holds: {', '.join(OUTPUTS)}")
         if "inputs" not in fields or self.data.keys() & {"prompt", "messages", *MEDIA_INPUTS}:
             fields["messages"] = self.messages(folder)
-        return omni.Request(**fields)
+        return omni.Request(**fields | {"ref_audio": self._clip(folder)["audio"]})
+
+    def _clip(self, folder: Path) -> dict[str, Any]:
+        return dict(_anchored({"type": "audio", "audio": self.data.get("ref_audio")}, folder))
 
     def messages(self, folder: Path) -> list[Any]:
         """With the row's media before the last message's own content, and all paths anchored."""

@@ -114,4 +114,4 @@ def _value(name: str, cell: str) -> Any:
         return re.findall(r"\w+", cell.lower())
     if name in _FRACTIONS:
         return cell.strip().replace(",", ".")
-    return cell.strip() if name in ("id", "voice", "adapter", "controller", *MEDIA_INPUTS) else cell
+    return cell.strip() if name in ("id", "voice", "adapter", "controller", "ref_audio", *MEDIA_INPUTS) else cell

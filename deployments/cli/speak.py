@@ -48,7 +48,7 @@ def parts(text: str, most: int) -> Iterator[str]:
 def speak_to_file(client: omni.Client, text: str, output: Path, fields: dict[str, Any]) -> float:
     """Returns the seconds of speech. Until all is done it goes to a file beside `output`, which a failure leaves."""
     unfinished = output.with_suffix(f".unfinished{output.suffix}")
-    pieces = parts(text, DICTATED_PART if "text" in client.signature().inputs else PART)
+    pieces = parts(text, DICTATED_PART if client.signature().inputs.keys() >= {"text", "messages"} else PART)
     streams = (
         (client.stream(inputs={"text": part}, modalities=["audio"], live=False, **fields), len(part))
         for part in pieces

@@ -74,6 +74,10 @@ def speak(
     settings: Settings = None,
     ray_address: RayAddress = None,
     runtime: Where = Runtime.ray,
+    ref_audio: Annotated[Path | None, typer.Option(help="A clip of a voice to clone, 1 to 30 s long.")] = None,
+    ref_text: Annotated[str | None, typer.Option(help="What the clip says.")] = None,
+    instructions: Annotated[str | None, typer.Option(help="How to speak, for a model that can be told.")] = None,
+    language: Annotated[str | None, typer.Option(help="Such as German, for a model that can be told.")] = None,
 ) -> None:
     """Say a text of any length into a file."""
     from deployments.cli.speak import read_text, speak_to_file
@@ -92,8 +96,11 @@ def speak(
         text = read_text(sys.stdin.buffer, "the standard input")
     if not (text and text.strip()):
         raise omni.InvalidRequest('there is nothing to say; try: omni speak "Good morning." -o morning.mp3')
+    told = {name: value for name, value in [("instructions", instructions), ("language", language)] if value}
+    clip = omni.Request(ref_audio=ref_audio).ref_audio  # read once, and before the wait
+    fields = {"voice": voice, "seed": seed, "ref_audio": clip, "ref_text": ref_text}
     with open_client(model, app, settings, ray_address, runtime) as client:
-        seconds = speak_to_file(client, text, output, {"voice": voice, "seed": seed})
+        seconds = speak_to_file(client, text, output, fields | ({"sampling": {"talker": told}} if told else {}))
     note(f"Wrote {output} ({seconds:.1f} s of speech).")
 
 

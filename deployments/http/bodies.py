@@ -1,11 +1,15 @@
 """What clients send, read within its limits."""
 
+import asyncio
 import json
+from collections.abc import AsyncGenerator
 from typing import Any, TypeVar
 
 from fastapi import Request
 from pydantic import BaseModel, ConfigDict, ValidationError
+from starlette.datastructures import FormData
 from starlette.exceptions import HTTPException
+from starlette.formparsers import MultiPartException, MultiPartParser
 
 import omni
 from omni.errors import explain
@@ -34,8 +38,8 @@ def present(data: Any, what: str = "the request body") -> dict[str, Any]:
     return {key: value for key, value in data.items() if value is not None}
 
 
-async def read_body(http: Request, max_mb: float) -> bytearray:
-    too_large = HTTPException(413, f"the request body is over {max_mb:g} MB; send less or raise limits.max_input_mb")
+async def read_body(http: Request, max_mb: float, fix: str = "send less or raise limits.max_input_mb") -> bytearray:
+    too_large = HTTPException(413, f"the request body is over {max_mb:g} MB; {fix}")
     declared = http.headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > max_mb * 2**20:
         raise too_large
@@ -45,6 +49,24 @@ async def read_body(http: Request, max_mb: float) -> bytearray:
         if len(body) > max_mb * 2**20:
             raise too_large
     return body
+
+
+async def read_form(http: Request, body: bytearray, field: str = "file") -> FormData:
+    """A form with at most one file, which belongs in `field`."""
+
+    async def pieces() -> AsyncGenerator[bytes]:
+        for start in range(0, len(body), 1 << 20):
+            yield bytes(body[start : start + (1 << 20)])
+            await asyncio.sleep(0)
+
+    if not http.headers.get("content-type", "").startswith("multipart/form-data"):
+        raise omni.InvalidRequest(f"send the recording as multipart/form-data, in the field `{field}`", field)
+    parser = MultiPartParser(http.headers, pieces(), max_files=1, max_fields=300)
+    parser.spool_max_size = len(body) + 1  # a user's recording is never spooled to disk
+    try:
+        return await parser.parse()
+    except (MultiPartException, ValueError) as error:
+        raise omni.InvalidRequest(f"the form cannot be read: {error}") from None
 
 
 def parse_json(body: bytes | bytearray, max_values: int = MAX_VALUES) -> Any:

@@ -9,6 +9,7 @@ import httpx
 
 import omni
 from omni.errors import quote
+from omni.media.decode import file_bytes
 
 MAX_URLS = 64
 MAX_REDIRECTS = 5
@@ -43,6 +44,22 @@ async def fetch_media(messages: Any, config: omni.Config) -> None:
                 part.update({"type": kind.removesuffix("_url"), kind.removesuffix("_url"): data})
     except TimeoutError:
         raise _refusal(f"fetching the request's URLs took over {SECONDS} s; send the files as data: URLs") from None
+
+
+async def fetch_clip(fields: dict[str, Any], config: omni.Config) -> None:
+    """Put the file's bytes in place of the URL under `ref_audio`. A path is no URL, and is never read."""
+    if (url := fields.get("ref_audio")) is None:
+        return
+    try:
+        if not isinstance(url, str):
+            raise _refusal("ref_audio must be a URL, such as data:audio/wav;base64,...")
+        if url.startswith("data:"):
+            fields["ref_audio"] = await asyncio.to_thread(file_bytes, {"base64": url.partition(",")[2]}, "ref_audio")
+        else:
+            await fetch_media([{"content": [part := dict[str, Any](type="audio_url", audio_url=url)]}], config)
+            fields["ref_audio"] = part["audio"]
+    except omni.InvalidRequest as error:
+        raise omni.InvalidRequest(str(error), "ref_audio", error.code) from None
 
 
 async def _download(address: str, hosts: list[str], room: int) -> bytes:

@@ -35,6 +35,7 @@ class Socket:
 
     idle_seconds: float = 60
     max_message_bytes = 16 << 20  # as in the web server before us
+    larger_messages: Mapping[str, int] = {}  # by type
 
     def __init__(self, websocket: WebSocket, pipeline: omni.Pipeline) -> None:
         self.websocket = websocket
@@ -96,15 +97,19 @@ class Socket:
         return not self.in_turn or (self._last_tasks is not None and not self._last_tasks & self._tasks)
 
     async def _parse(self, data: bytes) -> dict[str, Any]:
-        if len(data) > self.max_message_bytes:
-            raise omni.InvalidRequest(f"Message too large: send at most {self.max_message_bytes} bytes at a time")
+        self._check_size(data, max([self.max_message_bytes, *self.larger_messages.values()]))
         try:
             parsed = await asyncio.to_thread(parse_json, data) if len(data) > _THREAD_ABOVE else parse_json(data)
         except omni.InvalidRequest as error:
             raise omni.InvalidRequest(f"Invalid JSON: {error}", code=error.code) from None
         if not (isinstance(parsed, dict) and isinstance(parsed.get("type"), str)):
             raise omni.InvalidRequest("a message is a JSON object with a type", "type")
+        self._check_size(data, self.larger_messages.get(parsed["type"], self.max_message_bytes))
         return parsed
+
+    def _check_size(self, data: bytes, most: int) -> None:
+        if len(data) > most:
+            raise omni.InvalidRequest(f"Message too large: send at most {most} bytes at a time")
 
     async def handle(
         self, handlers: Mapping[str, Callable[..., Awaitable[None] | None]], message: dict[str, Any]

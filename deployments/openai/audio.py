@@ -1,8 +1,8 @@
-"""/audio/speech, and the lists of its voices and models."""
+"""/audio/speech, and the list of its models."""
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response
@@ -11,7 +11,8 @@ from pydantic import AliasChoices, Field
 import omni
 from deployments import voice
 from deployments.http import errors
-from deployments.http.bodies import Strict, parse_json, present, read_body, validated
+from deployments.http.bodies import parse_json, present, read_body, validated
+from deployments.http.fetch import fetch_clip
 from deployments.http.ids import named
 from deployments.http.responses import EventResponse, sse, to_base64
 from deployments.openai.hints import unfollowed, warnings_field, warnings_header
@@ -20,10 +21,11 @@ from omni.media.incremental import Encoder
 from omni.types.sampling import Seed, TokenCount
 
 Format = Literal["wav", "pcm", "mp3", "opus", "flac", "aac"]
+_CHUNK_FRAMES = 8  # after a first chunk whose size the client chose
 _MEDIA_TYPES = {"mp3": "audio/mpeg", "opus": "audio/ogg"}
 
 
-class SpeechSettings(Strict):
+class SpeechSettings(voice.Cloning):
     """What the route and vLLM-Omni's socket share."""
 
     model: str | None = None
@@ -34,17 +36,32 @@ class SpeechSettings(Strict):
     max_new_tokens: TokenCount | None = None
     sample_rate: Literal[24_000] = 24_000
     instructions: str = Field("", max_length=16_384)
+    language: str | None = None
+    task_type: str | None = None
+    non_streaming_mode: bool | None = None
+    initial_codec_chunk_frames: int | None = Field(None, ge=0, le=512)
+
+    @classmethod
+    async def read(cls, data: Any, pipeline: omni.Pipeline) -> Self:
+        await fetch_clip(fields := present(data), pipeline.config)
+        return validated(cls, fields)
 
     def request(self, pipeline: omni.Pipeline, text: str) -> tuple[omni.Request, float]:
         """Also gives the tempo for the encoder."""
         voice.check_model(pipeline, self.model)
         sampling, tempo = voice.pace(pipeline, self.speed)
+        talker = self.model_dump(include={"language", "task_type", "non_streaming_mode"}, exclude_none=True)
         if self.max_new_tokens:
-            sampling["talker"] = sampling.get("talker", {}) | {"max_tokens": self.max_new_tokens}
+            talker["max_tokens"] = self.max_new_tokens
         if self.instructions and not self.warnings(pipeline):
-            sampling["talker"] = sampling.get("talker", {}) | {"instructions": self.instructions}
+            talker["instructions"] = self.instructions
+        if talker:
+            sampling["talker"] = sampling.get("talker", {}) | talker
+        if self.initial_codec_chunk_frames:
+            sampling["codec"] = {"chunk_frames": [self.initial_codec_chunk_frames, _CHUNK_FRAMES]}
+        fields = self.model_dump(include={"seed", *voice.Cloning.model_fields})
         name = self.voice.id if isinstance(self.voice, VoiceId) else self.voice
-        return voice.speech_request(pipeline, text, voice=name, seed=self.seed, sampling=sampling), tempo
+        return voice.speech_request(pipeline, text, voice=name, sampling=sampling, **fields), tempo
 
     def warnings(self, pipeline: omni.Pipeline) -> list[str]:
         told = voice.takes(pipeline, "talker", "instructions")
@@ -62,7 +79,7 @@ def routes(pipeline: omni.Pipeline, default_format: Format) -> APIRouter:
 
     @router.post("/speech")
     async def speech(http: Request) -> Response:
-        body = validated(_Speech, present(await asyncio.to_thread(parse_json, await read_body(http, max_mb))))
+        body = await _Speech.read(await asyncio.to_thread(parse_json, await read_body(http, max_mb)), pipeline)
         (request, tempo), format = body.request(pipeline, body.input), body.response_format or default_format
         mode, media_type = (
             body.stream_format or ("sse" if body.stream else None),
@@ -86,11 +103,6 @@ def routes(pipeline: omni.Pipeline, default_format: Format) -> APIRouter:
     async def models() -> Response:
         """Open WebUI asks here."""
         return JSONResponse({"models": [{"id": pipeline.config.served_name}]})
-
-    @router.get("/voices")
-    async def voices() -> Response:
-        own = [name for name in pipeline.graph.voices if name not in pipeline.config.voices.values()]
-        return JSONResponse({"voices": sorted({"default", *own, *pipeline.config.voices}), "uploaded_voices": []})
 
     return router
 

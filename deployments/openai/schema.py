@@ -21,6 +21,7 @@ _TOKEN_KEYS = frozenset(
     ["temperature", "top_k", "top_p", "repetition_penalty", "max_tokens", "min_tokens", "stop_token_ids", "ignore_eos"]
 )
 _PASSED_ON = PLAIN_FIELDS | {"seed", "voice", "sampling", "tools", "controller", "stream_step", "timeout", "live"}
+_PASSED_ON |= voice.Cloning.model_fields.keys()
 _INERT = frozenset(  # these cannot change a reply
     ["user", "metadata", "store", "service_tier", "safety_identifier",
      "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"]
@@ -83,6 +84,7 @@ def parse_chat(data: Any, pipeline: omni.Pipeline, earlier: Mapping[str, str], a
     fields = {key: data.pop(key) for key in _PASSED_ON & data.keys()}
     thinker = {key: data.pop(key) for key in _THINKER_ONLY if key in data}
     body = validated(_Body, data)
+    validated(voice.Cloning, {"ref_audio": fields.get("ref_audio")})
     if body.model != served and body.model in adapters_of(pipeline):  # as in vLLM
         _alias(fields, "adapter", "model", served := str(body.model))
     else:

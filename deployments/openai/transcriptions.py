@@ -1,19 +1,18 @@
 """/audio/transcriptions and /audio/translations."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from pydantic import Field
 from starlette.datastructures import UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
 
 import omni
 from deployments import transcripts, voice
 from deployments.http import errors
-from deployments.http.bodies import read_body, validated
+from deployments.http.bodies import read_body, read_form, validated
 from deployments.http.ids import named
 from deployments.http.responses import EventResponse, sse
 from deployments.openai.hints import Listening, warnings_field, warnings_header
@@ -109,19 +108,7 @@ async def _text_events(events: omni.Stream) -> AsyncIterator[str]:
 
 
 async def _read_form(http: Request, body: bytearray) -> tuple[bytes, dict[str, Any]]:
-    async def pieces() -> AsyncGenerator[bytes]:
-        for start in range(0, len(body), 1 << 20):
-            yield bytes(body[start : start + (1 << 20)])
-            await asyncio.sleep(0)
-
-    if not http.headers.get("content-type", "").startswith("multipart/form-data"):
-        raise omni.InvalidRequest("send the recording as multipart/form-data, in the field `file`", "file")
-    parser = MultiPartParser(http.headers, pieces(), max_files=1, max_fields=300)
-    parser.spool_max_size = len(body) + 1  # a user's recording is never written to disk
-    try:
-        form = await parser.parse()
-    except (MultiPartException, ValueError) as error:
-        raise omni.InvalidRequest(f"the form cannot be read: {error}") from None
+    form = await read_form(http, body)
     fields: dict[str, Any] = dict(form)
     for name in fields.keys() & {*_LISTS, *(f"{each}[]" for each in _LISTS)}:
         del fields[name]

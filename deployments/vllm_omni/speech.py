@@ -4,11 +4,11 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
+from types import MappingProxyType
 from typing import Any, Literal
 
 import omni
 from deployments import voice
-from deployments.http.bodies import present, validated
 from deployments.http.sockets import Socket
 from deployments.openai.audio import SpeechSettings
 from deployments.openai.hints import warnings_field
@@ -31,6 +31,7 @@ class _Config(SpeechSettings):
 class SpeechStream(Socket):
     idle_seconds = 30
     max_message_bytes = 128 << 10
+    larger_messages = MappingProxyType({"session.config": 4 << 20})  # it may hold a clip
 
     async def run(self) -> None:
         self._text = ""
@@ -39,8 +40,12 @@ class SpeechStream(Socket):
         self._worker: asyncio.Task[None] | None = None
         if (first := await self.receive(CONFIG_SECONDS))["type"] != "session.config":
             raise omni.InvalidRequest("the first message must be session.config")
-        self._configure(first)
-        handlers = {"session.config": self._configure, "input.text": self._add, "input.done": self._flush}
+        await self._configure(first)
+        handlers: dict[str, Any] = {
+            "session.config": self._configure,
+            "input.text": self._add,
+            "input.done": self._flush,
+        }
         while (message := await self.receive())["type"] != "session.close":
             await self.handle(handlers, message)
         await self.outlast(self._worker)
@@ -49,10 +54,10 @@ class SpeechStream(Socket):
     def in_turn(self) -> bool:
         return super().in_turn or bool(self._text or self._sentence)
 
-    def _configure(self, message: dict[str, Any]) -> None:
+    async def _configure(self, message: dict[str, Any]) -> None:
         if self._text or self._sentence:
             raise omni.InvalidRequest("session.config comes between utterances; send input.done first")
-        config = validated(_Config, present(message))
+        config = await _Config.read(message, self.pipeline)
         admit(config.request(self.pipeline, "Test.")[0], self.pipeline.graph, self.pipeline.config)
         self._config = config
 

@@ -9,10 +9,11 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any
 
-from omni.config import PLACEMENT_KEYS, Config
+from omni.config import PLACEMENT_KEYS, Config, VoiceClip
 from omni.errors import ConfigError, InvalidRequest, quote
 from omni.graph.graph import Graph
-from omni.graph.settings import merge_sampling, resolve_voice
+from omni.graph.settings import merge_sampling
+from omni.graph.voices import CAN_CLONE, REFERENCE, read_clip, resolve_voice
 from omni.types.request import Request
 
 GROUP = "omni.families"  # each entry is a Graph, or a function from a Config to one
@@ -78,5 +79,10 @@ def check_config(graph: Graph, config: Config) -> None:
         merge_sampling(Request(), graph, config)
         for voice in (None, *config.voices):
             resolve_voice(voice, graph, config)
+        for name, clip in config.voices.items():
+            if isinstance(clip, VoiceClip) and REFERENCE not in graph.inputs:
+                raise InvalidRequest(f"voices.{name} is a clip, and {config.served_name} does not clone; {CAN_CLONE}")
+            if isinstance(clip, VoiceClip):
+                read_clip(clip)
     except InvalidRequest as error:
         raise ConfigError(f"bad configuration: {error}") from None

@@ -1,4 +1,4 @@
-"""A request's voice and sampling, from its own fields, the config and the graph."""
+"""A request's sampling, from its own fields, the config and the graph."""
 
 from collections.abc import Collection
 from typing import Any
@@ -21,25 +21,6 @@ _ASKS_NOTHING: dict[str, list[Any]] = {
     "response_format": [{"type": "text"}],
     "logit_bias": [{}],
 }
-_STOCK_VOICES = frozenset(
-    ["default", "alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage",
-     "shimmer", "verse"]
-)  # fmt: skip
-
-
-def resolve_voice(asked: str | None, graph: Graph, config: Config) -> str | None:
-    """The graph's name for a voice. Names are matched in any case."""
-    own = {name.lower(): name for name in graph.voices}
-    aliases = {name.lower(): voice for name, voice in config.voices.items()}
-    if asked is None or (asked.lower() in _STOCK_VOICES and asked.lower() not in own | aliases):
-        asked = config.voice or next(iter(graph.voices), None)
-        if asked is None:
-            return None
-    voice = own.get(aliases.get(asked.lower(), asked).lower())
-    if voice is None:
-        choices = ", ".join([*graph.voices, *config.voices]) or "none"
-        raise InvalidRequest(f"unknown voice {quote(asked)}; the voices are: {choices}", "voice", "unknown_voice")
-    return voice
 
 
 def plain_sampling(request: Request) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from omni.errors import InvalidRequest
 from omni.media.interrupt import while_wanted
 
 MIN_RATE, MAX_RATE = 1_000, 384_000
+TOO_LONG = "takes the request past its limit on audio; send less or raise limits.max_audio_seconds"
 _SLACK_SECONDS = 0.25  # codecs pad and trim their ends
 # Containers only. Playlists and the like would have the decoder open other files and URLs.
 _CONTAINERS = "wav,w64,aiff,au,caf,flac,mp3,aac,ogg,mov,matroska,amr,asf,avi,mpegts,flv,gif"
@@ -169,8 +170,8 @@ def _checked_rate(rate: Any, what: str) -> int:
 
 def _check_length(seconds: float, max_seconds: float, what: str) -> None:
     if seconds > max_seconds + 1e-6:
-        raise refusal(f"{what} takes the request past its limit on audio; send less or raise limits.max_audio_seconds")
+        raise refusal(f"{what} {TOO_LONG}")
 
 
-def refusal(message: str) -> InvalidRequest:
-    return InvalidRequest(message, "messages", "invalid_media")
+def refusal(message: str, param: str = "messages") -> InvalidRequest:
+    return InvalidRequest(message, param, "invalid_media")

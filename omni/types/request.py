@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from omni.config import MAX_REF_TEXT
 from omni.errors import InvalidRequest, explain, quote
 from omni.types import sampling as kinds
 from omni.types.events import Audio, Video
@@ -21,6 +22,7 @@ MAX_FILE_BYTES = 2 << 30
 MEDIA_INPUTS = {"audio": "clips", "image": "images", "video": "videos"}  # kind of part -> a stage's input
 
 _Word = Annotated[str, Field(min_length=1, max_length=256)]
+Embedding = Annotated[list[Annotated[float, Field(ge=-1e4, le=1e4)]], Field(min_length=1, max_length=8192)]
 _Granularity = Literal["segment", "word"]
 
 
@@ -187,6 +189,16 @@ class Request(_Strict):
     response_format: ResponseFormat | None = None
     logit_bias: LogitBias | None = None
     adapter: _Word | None = None
+    # A voice to clone, which wins over `voice`.
+    ref_audio: Any = None  # as a message's audio
+    ref_text: str | None = Field(None, max_length=MAX_REF_TEXT)
+    x_vector_only_mode: bool = False
+    speaker_embedding: Embedding | None = None
+
+    @field_validator("ref_audio")
+    @classmethod
+    def _read_clip(cls, value: Any) -> Any:
+        return None if value is None else _source("audio", value)
 
     def __init__(self, /, **fields: Any) -> None:
         try:

@@ -4,6 +4,8 @@ import contextlib
 import importlib.util
 import re
 from functools import partial
+from itertools import pairwise
+from pathlib import Path
 
 from omni import Config, ConfigError, Graph, Limits, Port, Stage, StageContext, StageSpec, TextSampling
 from omni.models import (
@@ -20,6 +22,7 @@ from omni.models import (
 from stages.lite import voices
 from stages.lite.sampling import EndpointSampling, ListenerSampling, SpeechSampling, VisionSampling
 from stages.lite.voices import Voice
+from stages.qwen3_tts import graph as qwen3_tts
 
 LISTENER = "openai/whisper-base"
 THINKER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -42,54 +45,76 @@ _SPEECH = {
 
 
 def build(config: Config) -> Graph:
+    speaking = qwen3_tts.specs(config, streams=True) if _is_qwen3_tts(config) else _piper_specs(config)
+    thinking = [_endpoint_spec(config)] if config.stage("thinker").url else _model_specs(config)
+    clones = speaking[0].name == "encoder"
+    edges = [(spec.name, "thinker") for spec in thinking[:-1]] + [("listener", "thinker"), ("thinker", "talker")]
+    edges += [*pairwise(spec.name for spec in speaking), *[("listener", "talker")] * clones]
+    stages = [_listener_spec(config, clones), *thinking, *speaking]
+    return Graph(stages, edges, outputs=["transcript", "text", "audio"])
+
+
+def _listener_spec(config: Config, clones: bool) -> StageSpec:
+    """Where voices are cloned, it also writes down their clips."""
+    ears = config.stage("listener")
+    source = (ears.model or LISTENER, ears.revision)
+    if (stated := hub.read_config(*source)).get("model_type") != "whisper":
+        raise ConfigError(f"the listener must be a Whisper model, and {source[0]} is not")
+    return StageSpec(
+        name="listener",
+        load=partial(_listener, source, config.limits.max_audio_seconds, clones),
+        fetch=partial(hub.fetch_checkpoint, *source),
+        inputs={"clips": _OPTIONAL, "reference_clip": Port("dict", optional=True)}
+        if clones
+        else {"clips": Port("list")},
+        outputs=_HEARD | ({"reference_text": Port("text")} if clones else {}),
+        sampling=ListenerSampling,
+        settings=_SOURCE | {"dtype", "kernels"},
+        size=weight_bytes(_whisper_parameters(stated), ears.dtype),
+    )
+
+
+def _is_qwen3_tts(config: Config) -> bool:
+    talker = config.stage("talker")
+    if talker.model in (None, voices.REPOSITORY):
+        return False
+    try:
+        return hub.read_config(str(talker.model), talker.revision).get("model_type") == "qwen3_tts"
+    except ConfigError:  # a collection of Piper voices has no config.json
+        if "qwen" in Path(str(talker.model)).name.lower():
+            raise
+        return False
+
+
+def _piper_specs(config: Config) -> list[StageSpec]:
     for module in ("onnx", "onnxruntime", "piper", "unicode_rbnf"):
         if importlib.util.find_spec(module) is None:
             raise ConfigError(f"the lite pipeline needs {module}; install ray-omni with the extra [lite]")
-    ears = config.stage("listener")
-    listener = (ears.model or LISTENER, ears.revision)
-    thinking = [_endpoint_spec(config)] if config.stage("thinker").url else _model_specs(config)
-    listener_config = hub.read_config(*listener)
-    if listener_config.get("model_type") != "whisper":
-        raise ConfigError(f"the listener must be a Whisper model, and {listener[0]} is not")
     speakers = voices.configured(config)
     with contextlib.suppress(ConfigError):  # the talker reports it, if it stays in the graph
         next(iter(speakers.values())).settings()  # resolves the voices' revision once, for the talker and the codec
-    stages = [
-        StageSpec(
-            name="listener",
-            load=partial(_listener, listener, config.limits.max_audio_seconds),
-            fetch=partial(hub.fetch_checkpoint, *listener),
-            inputs={"clips": Port("list")},
-            outputs=_HEARD,
-            sampling=ListenerSampling,
-            settings=_SOURCE | {"dtype", "kernels"},
-            size=weight_bytes(_whisper_parameters(listener_config), ears.dtype),
-        ),
-        *thinking,
-        StageSpec(
-            name="talker",
-            load=partial(_talker, speakers),
-            fetch=lambda: [voice.fetch() for voice in speakers.values()],
-            inputs={"text": Port("text")},
-            outputs=_SPEECH,
-            sampling=SpeechSampling,
-            settings=_SOURCE,
-            voices=tuple(speakers),
-            cores=0.5,  # it runs beside the thinker and the codec, and gains little from more threads
-            size=56_000_000 * len(speakers),  # as for a medium voice
-        ),
-        StageSpec(
-            name="codec",
-            load=partial(_codec, speakers),
-            inputs=_SPEECH,
-            outputs={"audio": Port("audio")},
-            settings=frozenset({"kernels"}),
-            voices=tuple(speakers),
-            size=7_000_000 * len(speakers),
-        ),
-    ]
-    edges = [(spec.name, "thinker") for spec in stages[:-3]] + [("thinker", "talker"), ("talker", "codec")]
-    return Graph(stages, edges, outputs=["transcript", "text", "audio"])
+    talker = StageSpec(
+        name="talker",
+        load=partial(_talker, speakers),
+        fetch=lambda: [voice.fetch() for voice in speakers.values()],
+        inputs={"text": Port("text")},
+        outputs=_SPEECH,
+        sampling=SpeechSampling,
+        settings=_SOURCE,
+        voices=tuple(speakers),
+        cores=0.5,  # it runs beside the thinker and the codec, and gains little from more threads
+        size=56_000_000 * len(speakers),  # as for a medium voice
+    )
+    codec = StageSpec(
+        name="codec",
+        load=partial(_codec, speakers),
+        inputs=_SPEECH,
+        outputs={"audio": Port("audio")},
+        settings=frozenset({"kernels"}),
+        voices=tuple(speakers),
+        size=7_000_000 * len(speakers),
+    )
+    return [talker, codec]
 
 
 def _model_specs(config: Config) -> list[StageSpec]:
@@ -157,10 +182,11 @@ def _whisper_parameters(config: dict[str, int]) -> int:
     return width * (config["vocab_size"] + width * (12 * config["encoder_layers"] + 16 * config["decoder_layers"]))
 
 
-def _listener(source: tuple[str, str | None], max_seconds: float, context: StageContext) -> Stage:
+def _listener(source: tuple[str, str | None], max_seconds: float, clones: bool, context: StageContext) -> Stage:
     from stages.lite.hearing.listener import Listener
+    from stages.lite.hearing.reference import ReferenceListener
 
-    return Listener(context, hub.fetch_checkpoint(*source), max_seconds)
+    return (ReferenceListener if clones else Listener)(context, hub.fetch_checkpoint(*source), max_seconds)
 
 
 def _thinker(source: tuple[str, str | None], system_prompt: str | None, sees: bool, context: StageContext) -> Stage:

@@ -38,7 +38,7 @@ def configured(config: Config) -> dict[str, Voice]:
     """The two built-in voices, and every other that `voice` or `voices` names."""
     talker = config.stage("talker")
     known = {name.lower() for name in [*BUILT_IN, *config.voices]}
-    extra = [name for name in config.voices.values() if name.lower() not in BUILT_IN]
+    extra = [name for name in config.voices.values() if isinstance(name, str) and name.lower() not in BUILT_IN]
     extra += [config.voice] if config.voice and config.voice.lower() not in known else []
     voices = {}
     for name, source in (BUILT_IN | {name: name for name in extra}).items():

@@ -1,4 +1,4 @@
-"""What both codecs do around their models: collect frames, and batch requests whose next windows match."""
+"""What the codecs do around their models: collect frames, and batch requests whose next windows match."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +21,8 @@ class Voicing:
     frames: list[list[int]] = field(default_factory=list)
     text_ends: list[list[int]] = field(default_factory=list)  # by frame: [judged spoken, read]
     done: int = 0  # frames
-    windows: int = 0
+    unheard: int = 0  # the first frames, which only set the model's state
+    windows: int = 0  # of those that are heard
     carried: Any = None  # the model's state
 
 
@@ -59,14 +60,17 @@ class Codec(Stage):
                 task.finish()
         first = islice(ready_tasks(tasks, self.ready), self.context.config.max_batch + LOOKAHEAD)
         shapes = {task: self.shape(task) for task in first if not task.can_wait}
-        # A request that has not spoken yet goes first; it has only one such window, so none starves.
-        lead = min(shapes, key=lambda task: (-task.priority, task.state.windows > 0), default=None)
+        # A request's first window goes first; it has only one, so none starves.
+        opening = {task for task in shapes if task.state.done == task.state.unheard}
+        lead = min(shapes, key=lambda task: (-task.priority, task not in opening), default=None)
         return [task for task in shapes if lead and shapes[task] == shapes[lead]][: self.context.config.max_batch]
 
     @torch.inference_mode()
     def step(self, batch: Sequence[Task]) -> None:
         results = self.decode(batch)
         for task, (done, samples, _) in zip(batch, results, strict=True):
+            if done <= task.state.unheard:
+                continue
             last = task.input_ended and done == len(task.state.frames)
             text_end = task.state.text_ends[done - 1][last]
             task.emit(
@@ -74,7 +78,7 @@ class Codec(Stage):
             )
         for task, (done, _, carried) in zip(batch, results, strict=True):
             task.state.done, task.state.carried = done, carried
-            task.state.windows += 1
+            task.state.windows += done > task.state.unheard
 
     def stats(self) -> dict[str, Any]:
         return {"device": str(self.device)}

@@ -45,22 +45,12 @@ class Speech(SequenceState):
     chars: list[int] = field(default_factory=list)
 
 
-class Talker(AutoregressiveStage):
-    """The prompt ends with the first token's row. Input row k after it is frame k plus the row of token k + 1,
-    then of the text's end, then of padding. A row that has not come is waited for: padding early changes the speech.
-
-    The last two of the prompt's `extras` are the embeddings of the text's end and of its padding.
-    """
+class FrameStage(AutoregressiveStage):
+    """What all talkers do, wherever their text comes from."""
 
     groups: int  # codes in a frame
     codes: int  # valid values of each
     frames_per_second: float
-    text_width: int  # the thinker's
-    opening_rows: int  # that it puts after the thinker's
-    extras: int  # rows
-    lost_steps = 0  # the last steps of a limit that yield no frame
-    from_highest = False  # see `places`
-    penalised: Sequence[int] = ()  # ids that the repetition penalty counts from the start
 
     def __init__(
         self, context: StageContext, decoder: Decoder, config: Any, head: Tensor, ends: list[int], defaults: Payload
@@ -74,6 +64,39 @@ class Talker(AutoregressiveStage):
         self.defaults = defaults
         self.capacity = min(config.max_position_embeddings, self.scheduler.capacity)
 
+    def complete(self, pieces: Sequence[Piece], prediction: Prediction) -> Tensor:
+        """Each piece's frame [pieces, groups], from its first code."""
+        return prediction.tokens[:, None]
+
+    def predict(self, pieces: Sequence[Piece], prediction: Prediction) -> list[list[int]]:
+        return self.complete(pieces, prediction).tolist()
+
+    def forced_frames(self, *choices: list[int]) -> list[list[int]]:
+        """The longest of these runs of codes, as frames."""
+        forced = max(choices, key=len)
+        if len(forced) % self.groups or not all(0 <= code < self.codes for code in forced):
+            message = f"the talker's forced_tokens must be whole frames of {self.groups} codes below {self.codes}"
+            raise InvalidRequest(message, "sampling.talker.forced_tokens")
+        return [forced[at : at + self.groups] for at in range(0, len(forced), self.groups)]
+
+    def _in_proportion(self, tokens: int) -> int:
+        return round((BASE_SECONDS + SECONDS_PER_TOKEN * tokens) * self.frames_per_second)
+
+
+class Talker(FrameStage):
+    """The prompt ends with the first token's row. Input row k after it is frame k plus the row of token k + 1,
+    then of the text's end, then of padding. A row that has not come is waited for: padding early changes the speech.
+
+    The last two of the prompt's `extras` are the embeddings of the text's end and of its padding.
+    """
+
+    text_width: int  # the thinker's
+    opening_rows: int  # that it puts after the thinker's
+    extras: int  # rows
+    lost_steps = 0  # the last steps of a limit that yield no frame
+    from_highest = False  # see `places`
+    penalised: Sequence[int] = ()  # ids that the repetition penalty counts from the start
+
     def prompt_rows(self, task: Task, rows: range) -> Tensor:
         """[rows, width]"""
         raise NotImplementedError
@@ -82,18 +105,10 @@ class Talker(AutoregressiveStage):
         """frames [rows, groups] and text [rows, thinker's width] -> [rows, width]"""
         raise NotImplementedError
 
-    def complete(self, pieces: Sequence[Piece], prediction: Prediction) -> Tensor:
-        """Each piece's frame [pieces, groups], from its first code."""
-        return prediction.tokens[:, None]
-
     def open(self, task: Task) -> None:
         settings = TokenSampling(**self.defaults | task.sampling)
-        forced = max(settings.forced_tokens, task.replay.get(0, []), key=len)
-        if len(forced) % self.groups or any(code >= self.codes for code in forced):
-            message = f"the talker's forced_tokens must be whole frames of {self.groups} codes below {self.codes}"
-            raise InvalidRequest(message, "sampling.talker.forced_tokens")
-        frames = [forced[at : at + self.groups] for at in range(0, len(forced), self.groups)]
-        task.state = Speech(limit=0, settings=settings, frames=frames, firsts=forced[:: self.groups])
+        frames = self.forced_frames(settings.forced_tokens, task.replay.get(0, []))
+        task.state = Speech(limit=0, settings=settings, frames=frames, firsts=[frame[0] for frame in frames])
 
     def receive(self, task: Task, payload: Payload) -> None:
         state: Speech = task.state
@@ -135,9 +150,6 @@ class Talker(AutoregressiveStage):
                 "context_length_exceeded",
             )
         state.length, state.limit, state.max_frames = rows, rows + steps, steps - self.lost_steps
-
-    def _in_proportion(self, tokens: int) -> int:
-        return round((BASE_SECONDS + SECONDS_PER_TOKEN * tokens) * self.frames_per_second)
 
     def schedule(self, tasks: Sequence[Task]) -> list[Task]:
         for task in changed_tasks(tasks):
@@ -181,9 +193,6 @@ class Talker(AutoregressiveStage):
         step = work.rows.stop - state.length
         banned = self.ends * (step < state.settings.min_tokens)
         return Draw(state.settings, work.task.seed_at(step), self.penalised, state.firsts[:step], banned, state.serial)
-
-    def predict(self, pieces: Sequence[Piece], prediction: Prediction) -> list[list[int]]:
-        return self.complete(pieces, prediction).tolist()
 
     def commit(self, piece: Piece, prediction: list[int] | None) -> None:
         if prediction is None:

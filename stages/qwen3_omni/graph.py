@@ -2,7 +2,7 @@
 
 from omni import Config, Graph, Stage, StageContext
 from stages.qwen.graph import Family, Sources
-from stages.qwen3_omni.sampling import CodecSampling
+from stages.qwen.sampling import CodecSampling
 
 
 def _load(sources: Sources, context: StageContext) -> Stage:

@@ -1,6 +1,6 @@
 """Qwen3-Omni's talker. It samples a frame's first code, and a small second decoder predicts the others."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,25 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omni import StageContext, Task
-from omni.engine import (
-    Decoder,
-    Graphed,
-    Kernels,
-    Piece,
-    Prediction,
-    Weights,
-    bucket,
-    buckets,
-    choose_kernels,
-    fused,
-    gumbel,
-    to_device,
-)
+from omni.engine import Decoder, Piece, Prediction, choose_kernels, to_device
 from omni.models import hub
 from stages.qwen.checkpoint import Checkpoint
 from stages.qwen.handover import QWEN3_OPENING_ROWS
+from stages.qwen.predictor import CodePredictor, projection
 from stages.qwen.talker import Talker
-from stages.qwen3_omni.predictor import CodePredictor
 
 _DEFAULTS = {"temperature": 0.9, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.05}  # the reference's
 
@@ -44,22 +31,18 @@ class Qwen3Talker(Talker):
         self.groups, self.codes = config.num_code_groups, config.code_predictor_config.vocab_size
         self.text_width = config.thinker_hidden_size
         self.table = weights.take("model.codec_embedding.weight", dtype)
-        self.from_text, self.from_hidden = (_projection(weights, kernels, name) for name in ("text", "hidden"))
+        self.from_text, self.from_hidden = (projection(weights, kernels, name) for name in ("text", "hidden"))
         self.predictor = CodePredictor(config.code_predictor_config, weights, kernels, context.config.max_batch)
-        self._predict_rest = Graphed(self.predictor, device)
         head = weights.take("codec_head.weight")
         decoder = Decoder(config.text_config, weights, kernels, qk_norm=True, interleaved=True)
         weights.check_all_used()
         stated = hub.read_json(checkpoint.fetch() / "generation_config.json")
         defaults = {name: stated.get(f"talker_{name}", value) for name, value in _DEFAULTS.items()}
         super().__init__(context, decoder, config.text_config, head, [config.codec_eos_token_id], defaults)
-        with torch.inference_mode():
-            for rows in buckets(context.config.max_batch if self._predict_rest.enabled else 1):
-                blank = self.table.new_zeros(rows, decoder.width)
-                self._predict_rest(blank, blank, torch.zeros(rows, self.groups - 1, self.codes, device=device))
+        self.predictor.warm_up(context.config.max_batch)
 
     def stats(self) -> dict[str, Any]:
-        return super().stats() | {"cuda_graphs": self.runner.replay.complete and self._predict_rest.complete}
+        return super().stats() | {"cuda_graphs": self.runner.replay.complete and self.predictor.graphed.complete}
 
     def prompt_rows(self, task: Task, rows: range) -> Tensor:
         prompt = task.state.prompt
@@ -86,21 +69,9 @@ class Qwen3Talker(Talker):
         return self.table[frames[:, 0]] + self.predictor.embed(frames[:, 1:]) + self.from_text(text)
 
     def complete(self, pieces: Sequence[Piece], prediction: Prediction) -> Tensor:
-        count, first = len(pieces), prediction.tokens
-        spare = bucket(count) - count if self.decoder.kernels.bucketed else 0
-        shape = (self.groups - 1, self.codes)
-        noise = prediction.noise(shape) if prediction.noise else gumbel(list(map(_seed, pieces)), shape, first.device)
-        hidden, embedded = (F.pad(each, (0, 0, 0, spare)) for each in (prediction.hidden, self.table[first]))
-        noise = F.pad(noise, (0, 0, 0, 0, 0, spare)) if spare else noise
-        (rest,) = self._predict_rest(hidden, embedded, noise)
-        return torch.cat([first[:, None], rest[:count]], 1)
+        return self.predictor.complete(prediction, self.table, list(map(_seed, pieces)))
 
 
 def _seed(piece: Piece) -> int | None:
     state = piece.task.state
     return None if state.settings.greedy else piece.task.seed_at(piece.rows.stop - state.length, 1)
-
-
-def _projection(weights: Weights, kernels: Kernels, name: str) -> Callable[[Tensor], Tensor]:
-    inner, outer = (fused(weights, kernels, f"{name}_projection.linear_fc{i}") for i in (1, 2))
-    return lambda x: kernels.product(F.silu(kernels.product(x, inner)), outer)

@@ -31,7 +31,7 @@ from deployments.openai.realtime.response import Response
 from deployments.openai.realtime.settings import Settings
 from deployments.openai.realtime.transcripts import Transcripts, Words
 from deployments.openai.realtime.turns import Turn, Turns
-from omni.graph.settings import resolve_voice
+from omni.graph.voices import resolve_voice
 from omni.media.incremental import Encoder, decode_raw
 
 MAX_OUT_OF_BAND = 16  # responses at once

@@ -10,7 +10,8 @@ from deployments.http.bodies import Strict, present, validated
 from deployments.openai.hints import IF_SET, Effort, Listening, thinking, unfollowed
 from deployments.openai.responses.body import nested_choice, nested_tool
 from deployments.openai.schema import VoiceId
-from omni.graph.settings import merge_sampling, resolve_voice
+from omni.graph.settings import merge_sampling
+from omni.graph.voices import resolve_voice
 from omni.media.incremental import PHONE_RATE, RATE
 from omni.types.sampling import Seed, TokenCount
 

@@ -12,7 +12,8 @@ from omni.graph.functions import check_plain_text
 from omni.graph.graph import Graph
 from omni.graph.ports import TEXT_INFO, TRANSCRIPT_INFO
 from omni.graph.route import FRONT, Route
-from omni.graph.settings import effective, for_speech, merge_sampling, own_sampling, plain_sampling, resolve_voice
+from omni.graph.settings import effective, for_speech, merge_sampling, own_sampling, plain_sampling
+from omni.graph.voices import REFERENCE, check_cloning, reference_inputs, resolve_voice
 from omni.runtime.messages import Job
 from omni.types import payload
 from omni.types.payload import Payload
@@ -24,6 +25,7 @@ CAN_SEE = "A small model that sees is HuggingFaceTB/SmolVLM-256M-Instruct"
 
 def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, list[Payload]]:
     """The job, with no replicas chosen yet, and its packed inputs, chunk by chunk."""
+    check_cloning(request, graph, config)
     route, chunks = _alone(request, graph) if request.stage or request.chunks else _through(request, graph, config)
     if request.timestamps:
         route = _timed(route, graph, config)
@@ -44,7 +46,8 @@ def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, list[Pay
     edges = {f"{source}->{target}": (source, target) for source, target in route.edges if FRONT not in (source, target)}
     for name in set(request.taps) - edges.keys():
         raise InvalidRequest(f"this request has no edge {quote(name)}; it has: {', '.join(edges) or 'none'}", "taps")
-    taps, voice = frozenset(edges[name] for name in request.taps), resolve_voice(request.voice, graph, config)
+    taps, brought = frozenset(edges[name] for name in request.taps), request.ref_audio or request.speaker_embedding
+    voice = None if brought else resolve_voice(request.voice, graph, config)
     return Job(draw_seed(request), voice, sampling, route, {}, taps=taps, traced=request.trace), chunks
 
 
@@ -91,7 +94,11 @@ def _through(request: Request, graph: Graph, config: Config) -> tuple[Route, lis
     wanted = request.modalities
     if wanted and "clips" in inputs and "transcript" in graph.outputs:
         wanted = [*wanted, "transcript"]  # it is made anyway
-    route = graph.route(inputs, wanted)
+    clones = REFERENCE in graph.inputs and REFERENCE not in inputs
+    route = graph.route([*inputs, *[REFERENCE] * clones], wanted)
+    if clones and any(REFERENCE in ports for ports in route.targets(FRONT).values()):
+        inputs |= reference_inputs(request, graph, config)
+        route = graph.route(inputs, wanted)
     return route, [_checked_inputs(inputs, graph, route)]
 
 
@@ -122,6 +129,11 @@ def _check_choices(merged: dict[str, Any], own: dict[str, Any], followers: set[s
 def _chat_inputs(request: Request, graph: Graph, config: Config) -> Payload:
     """`messages` with a bare {"type": KIND} for each media part, and the media in lists of their own."""
     if "messages" not in graph.inputs:
+        talker, parts = graph.stages.get(graph.roles["talker"]), request.messages[-1].content
+        if talker and "text" in talker.inputs and all(part["type"] == "text" for part in parts):
+            if text := "\n".join(part["text"] for part in parts).strip():
+                return {"text": text}  # a model that only speaks says the last message
+            raise InvalidRequest("the last message is empty; give it a text to say", "messages")
         raise InvalidRequest(f"this pipeline takes no messages, but inputs: {', '.join(graph.inputs)}", "messages")
     last = request.messages[-1]
     if last.role != "tool" and not any(part["type"] != "text" or part["text"].strip() for part in last.content):

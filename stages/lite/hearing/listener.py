@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby, product
 from pathlib import Path
@@ -80,6 +80,10 @@ class Listener(Stage):
         named = [(a, b) for a, b in getattr(self.rules, "alignment_heads", None) or () if a < layers and b < heads]
         return named or list(product(range(layers // 2, layers), range(heads)))[:_MAX_HEADS]
 
+    def _tokens_of(self, codes: Iterable[str]) -> list[int]:
+        multilingual = getattr(self.rules, "is_multilingual", False)
+        return [token for code in codes if multilingual and (token := self._languages[code]) is not None]
+
     def prepare(self, task: Task, inputs: Payload) -> Payload:
         settings = ListenerSampling(**task.sampling)
         asked = [settings.language] if settings.language else settings.languages
@@ -87,9 +91,8 @@ class Listener(Stage):
         for code in codes.keys() - self._languages.keys():
             message = f"the listener knows no language {quote(codes[code])}; give a code such as en or de"
             raise InvalidRequest(message, "language")
-        multilingual = getattr(self.rules, "is_multilingual", False)
-        languages = [token for code in codes if multilingual and (token := self._languages[code]) is not None]
-        if settings.translate and not multilingual:
+        languages = self._tokens_of(codes)
+        if settings.translate and not getattr(self.rules, "is_multilingual", False):
             message = "this listener knows only English and cannot translate; set listener.model to a multilingual one"
             raise InvalidRequest(message, "translate", "unsupported_parameter")
         typed = self._literal.encode(" " + settings.prompt.strip(), add_special_tokens=False).ids

@@ -1,4 +1,4 @@
-"""What a request may set for the codec."""
+"""What a request may set for the codec of Qwen3-Omni or Qwen3-TTS."""
 
 from typing import Annotated
 

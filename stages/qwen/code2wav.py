@@ -1,0 +1,178 @@
+"""The Qwen3 models' codec, carrying its state from chunk to chunk, so that a stream equals one decode of the whole."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
+
+from omni import StageContext, Task
+from omni.engine import Decoder, Graphed, Kernels, Weights, bucket, buckets, to_device
+from stages.qwen.codec import Codec, Voicing
+from stages.qwen.sampling import CodecSampling
+
+# A graph keeps its memory for good. Larger steps are bound by arithmetic, and gain little from one.
+_GRAPHED_TOTAL = 32  # frames
+_STEP_FRAMES = 256  # of all requests in a step, unless one alone has more
+
+
+class StreamingCodec(Codec):
+    def __init__(self, context: StageContext, config: Any, model: "Code2Wav") -> None:
+        super().__init__(context)
+        self.model, self.kernels, self.device = model, model.decoder.kernels, model.decoder.device
+        self.groups, self.codes = config.num_quantizers, config.codebook_size
+        self._decode = Graphed(self.model, self.device)
+        self._warm_up(context.config.max_batch)
+
+    @torch.inference_mode()
+    def _warm_up(self, max_batch: int) -> None:
+        """Run each step of the default chunks, largest first, and capture the small ones. Others run eagerly."""
+
+        def codes(rows: int, size: int) -> Tensor:
+            return torch.zeros(rows, size, self.groups, dtype=torch.long, device=self.device)
+
+        sizes, (_, *state) = CodecSampling().chunk_frames, self.model(codes(1, 1))
+        self.first_state = state
+        shapes = [(rows, size) for rows in buckets(max_batch) for size in set(sizes) if rows * size <= _STEP_FRAMES]
+        for rows, size in sorted(shapes, key=math.prod, reverse=True) if self._decode.enabled else ():
+            step = self._decode if rows * size <= _GRAPHED_TOTAL else self.model
+            step(codes(rows, size), *(torch.cat([each] * rows) for each in state))
+            if size == sizes[0]:
+                step(codes(rows, size))
+        self._decode.capturing = False
+
+    def open(self, task: Task) -> None:
+        task.state = Voicing(CodecSampling(**task.sampling))
+
+    def stats(self) -> dict[str, Any]:
+        return super().stats() | {
+            "kernels": self.kernels.name,
+            "kernel_fallbacks": self.kernels.fallbacks,
+            "cuda_graphs": self._decode.complete,
+        }
+
+    def window(self, state: Voicing) -> int:
+        """The frames of its next step."""
+        sizes: list[int] = state.settings.chunk_frames
+        return sizes[min(state.windows, len(sizes) - 1)]
+
+    def shape(self, task: Task) -> Hashable | None:
+        state: Voicing = task.state
+        if len(state.frames) - state.done < (1 if task.input_ended else self.window(state)):
+            return None
+        return self.window(state), state.carried is None
+
+    def schedule(self, tasks: Sequence[Task]) -> list[Task]:
+        batch = super().schedule(tasks)
+        return batch and batch[: max(1, _STEP_FRAMES // self.window(batch[0].state))]
+
+    def decode(self, batch: Sequence[Task]) -> list[tuple[int, Tensor, Any]]:
+        states: list[Voicing] = [task.state for task in batch]
+        size = self.window(states[0])
+        windows = [state.frames[state.done : state.done + size] for state in states]
+        size = size if self.kernels.bucketed else max(map(len, windows))
+        # A short last chunk is padded at its end, which a causal model does not see. Spare rows repeat the first.
+        rows = [*range(len(batch)), *[0] * (bucket(len(batch)) - len(batch) if self.kernels.bucketed else 0)]
+        codes = torch.tensor([windows[i] + [[0] * self.groups] * (size - len(windows[i])) for i in rows])
+        carried = [torch.stack(each) for each in zip(*(states[i].carried or () for i in rows), strict=True)]
+        sound, *carried = self._decode(to_device(codes, self.device), *carried)
+        # Copies, or one slow request would keep the whole batch's state.
+        own = [torch.ops.aten.unbind_copy(each[: len(batch)]) for each in carried]
+        sound = sound.float().cpu()
+        return [
+            (
+                state.done + len(window),
+                sound[i, : sound.shape[1] - (size - len(window)) * self.model.hop],
+                [each[i] for each in own],
+            )
+            for i, (state, window) in enumerate(zip(states, windows, strict=True))
+        ]
+
+
+class Code2Wav:
+    """transformers' convolutions behind our decoder.
+
+    The state is the count of frames so far, the attention window's keys and values, and the end of each
+    convolution's input. The first chunk has none, and yields 555 samples fewer, which depend on the next frame.
+    """
+
+    def __init__(self, config: Any, weights: Weights, kernels: Kernels) -> None:
+        self.decoder = Decoder(config, weights, kernels, "pre_transformer.", scaled=True)
+        self.layers = weights.module(lambda: self.convolutions(config), "", kernels.dtype)
+        self.window: int = config.sliding_window
+        self.hop = int(self.layers.total_upsample)
+
+    def convolutions(self, config: Any) -> Any:
+        model = modeling.Qwen3OmniMoeCode2Wav._from_config(config)
+        del model.pre_transformer
+        return model
+
+    def embed(self, codes: Tensor, tails: Iterator[Tensor], following: list[Tensor]) -> Tensor:
+        """[batch, frames, groups] -> the transformer's rows, [batch * frames, width]"""
+        return self.layers.code_embedding(codes + self.layers.code_offset.view(-1)).mean(2).flatten(0, 1)
+
+    def project(self, x: Tensor) -> Tensor:
+        """The transformer's rows, as the convolutions take them."""
+        return x
+
+    def __call__(self, codes: Tensor, *state: Tensor) -> list[Tensor]:
+        """codes [batch, frames, groups] -> [samples [batch, samples], *the next state], each with the batch first."""
+        decoder, (batch, frames, _) = self.decoder, codes.shape
+        tails, following = iter(state[2:]), list[Tensor]()
+        x = self.embed(codes, tails, following)
+        shape = (batch, len(decoder.layers), 2 * decoder.kv_heads, self.window - 1, decoder.head_dim)
+        start, past = state[:2] or (codes.new_zeros(batch), x.new_zeros(shape))
+        keys_at = start[:, None] + torch.arange(1 - self.window, frames, device=x.device)  # [batch, past + frames]
+        positions = keys_at[:, -frames:]
+        behind = positions[:, :, None] - keys_at[:, None]
+        mask = ((behind >= 0) & (behind < self.window) & (keys_at[:, None] >= 0))[:, None]
+        kept = []
+
+        def attend(layer: int, qkv: Tensor) -> Tensor:
+            query, key_value = qkv.tensor_split([decoder.heads], 1)
+            seen = torch.cat([past[:, layer], key_value.unflatten(0, (batch, frames)).transpose(1, 2)], 2)
+            kept.append(seen[:, :, frames:])
+            query = query.unflatten(0, (batch, frames)).transpose(1, 2)
+            keys, values = seen.chunk(2, 1)
+            out = F.scaled_dot_product_attention(query, keys, values, mask, enable_gqa=True)
+            return out.transpose(1, 2).reshape(batch * frames, -1)
+
+        x = self.project(decoder(x, *decoder.rotary(positions.flatten()), attend)[0]).view(batch, frames, -1).mT
+        for module in (self.layers.upsample, self.layers.decoder):
+            x = stream(module, x, tails, following)
+        return [x[:, 0].clamp(-1, 1), start + frames, torch.stack(kept, 1), *following]
+
+
+def stream(module: Any, x: Tensor, tails: Iterator[Tensor], following: list[Tensor]) -> Tensor:
+    """Run `module` on x [batch, channels, time], with each convolution's last input in place of its padding."""
+
+    def run(inner: Any, x: Tensor) -> Tensor:
+        return stream(inner, x, tails, following)
+
+    if isinstance(module, modeling.Qwen3OmniMoeCausalConvNet) and module.padding:
+        tail = next(tails, None)
+        x = F.pad(x, (module.padding, 0)) if tail is None else torch.cat([tail, x], 2)
+        following.append(x[:, :, -module.padding :].clone())  # a view would keep all of x alive
+        return module.conv(x)
+    if isinstance(module, modeling.Qwen3OmniMoeCausalTransConvNet) and module.left_pad:
+        tail = next(tails, None)  # its kernel spans two steps, so each output lies between two input columns
+        following.append(x[:, :, -1:].clone())
+        return module(x if tail is None else torch.cat([tail, x], 2))
+    if isinstance(module, modeling.Qwen3OmniMoeConvNeXtBlock):
+        mixed = module.pwconv2(module.act(module.pwconv1(module.norm(run(module.dwconv, x).mT))))
+        return x + (module.gamma * mixed).mT
+    if isinstance(module, modeling.Qwen3OmniMoeCode2WavDecoderResidualUnit):
+        return run(module.conv2, run(module.act2, run(module.conv1, run(module.act1, x)))).add_(x)
+    if isinstance(module, modeling.Qwen3OmniMoeSnakeBeta):  # in place, since a fresh tensor costs more than its sums
+        wave = (x * module.alpha.exp()[:, None]).sin_().square_()
+        return wave.mul_(1 / (module.beta.exp()[:, None] + module.no_div_by_zero)).add_(x)
+    if isinstance(module, modeling.Qwen3OmniMoeCode2WavDecoderBlock):
+        return run(module.block, x)
+    if isinstance(module, nn.ModuleList):
+        for inner in module:
+            x = run(inner, x)
+        return x
+    return module(x)

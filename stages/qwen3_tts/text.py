@@ -1,0 +1,34 @@
+"""A text that is still coming, as pieces and their tokens. Neither depends on how the text was cut."""
+
+from pathlib import Path
+
+import regex
+from tokenizers import Tokenizer
+
+from omni.media import sentence_breaks
+
+MIN_PIECE, MAX_PIECE = 300, 600  # characters
+# Where Qwen's pre-tokenizer always splits, so that no token before it can change. It searches from the end.
+_SPLIT = regex.compile(r"(?r)(?<=\S)(?= )|(?<=\p{L})(?=\p{P})")
+
+
+def plain_tokenizer(folder: Path) -> Tokenizer:
+    """With no added tokens, so that `<|im_end|>` in a text is only text."""
+    from transformers import Qwen2Tokenizer
+
+    whole = Qwen2Tokenizer.from_pretrained(folder).backend_tokenizer
+    plain = Tokenizer(whole.model)
+    plain.normalizer, plain.pre_tokenizer = whole.normalizer, whole.pre_tokenizer
+    return plain
+
+
+def next_piece(text: str, start: int, ended: bool) -> tuple[str, int | None]:
+    """The part of the piece from `start` whose tokens are settled, and where the piece ends, if that is known."""
+    head = text[start : start + MAX_PIECE + 1]
+    end = next((each.end for each in sentence_breaks(head) if each.ends_sentence and each.start >= MIN_PIECE), None)
+    settled = split.start() if (split := _SPLIT.search(head)) else 0
+    if end is None and len(head) > MAX_PIECE:
+        end = settled or MAX_PIECE
+    elif end is None and ended:
+        end = len(head)
+    return (head[:settled].strip(), None) if end is None else (head[:end].strip(), start + end)
