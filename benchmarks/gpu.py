@@ -21,14 +21,15 @@ GROUPS = [
     (150, [("kernels", None), ("parity", Q3), ("parity", Q25)]),
     (370, [("timing", "auto")]),
     (465, [("timing", "torch")]),
-    (510, [("products", None)]),
+    (555, [("tts", None)]),
+    (590, [("products", None)]),
 ]
 
 
 def run_part(part: tuple[str, str | None], options: argparse.Namespace, send: Callable[[dict], None]) -> None:
     os.environ |= {"HF_HUB_OFFLINE": "1", "TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     if options.device == "cpu":
-        os.environ |= {"CUDA_VISIBLE_DEVICES": ""} | ({} if part[0] == "timing" else {"TRITON_INTERPRET": "1"})
+        os.environ |= {"CUDA_VISIBLE_DEVICES": ""} | ({} if part[0] in ("timing", "tts") else {"TRITON_INTERPRET": "1"})
 
     def attempt(name: str, work: Callable[[], dict]) -> None:
         try:
@@ -102,7 +103,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--size", choices=["tiny", "full"], default="full", help="of the model that is timed")
     parser.add_argument("--json", type=Path, default=Path(os.environ.get("OUT", "."), "gpu.json"))
-    parser.add_argument("--only", choices=["kernels", "parity", "timing", "products"], action="append")
+    parser.add_argument("--only", choices=["kernels", "parity", "timing", "tts", "products"], action="append")
     parser.add_argument("--patience", type=float, help="multiplies the time limits; 3 on a CPU")
     options = parser.parse_args()
     report = Report(options.json)

@@ -14,6 +14,7 @@ import torch
 
 import omni
 from examples import tiny_qwen as tiny
+from examples import tiny_qwen_tts
 from omni.config import load_config
 from omni.engine.kernels import checks
 from omni.engine.kernels.base import Dimensions
@@ -21,6 +22,7 @@ from omni.engine.quantised import Format, Matrix
 from omni.media.playback import Player
 from omni.models import decoder_parameters, hub
 from omni.types.events import collect
+from stages import qwen3_tts
 from stages.qwen.checkpoint import Checkpoint
 from stages.qwen2_5_omni.graph import FAMILY as QWEN25
 from stages.qwen3_omni.graph import FAMILY as QWEN3
@@ -251,3 +253,28 @@ def alone(pipeline: omni.Pipeline, edge: str, count: int, tokens: int, frames: i
         began = time.perf_counter()
         list(pool.map(lambda seed: pipeline.run_stage(stage, chunks, seed=seed, sampling=sampling), range(count)))
     return {"real_time_factor": (time.perf_counter() - began) / (frames / 12.5)}
+
+
+def speech(seed: int, frames: int) -> dict:
+    text = f"{seed}: " + "The sky is blue, and the birds are singing in the morning."
+    steps = {"min_tokens": frames + 1, "max_tokens": frames + 1}
+    return {"inputs": {"text": text}, "seed": seed, "sampling": {"talker": steps}}
+
+
+def tts(_: None, options: Namespace, attempt: Attempt) -> None:
+    """Qwen3-TTS 1.7B. On an H100, the figures to beat are 26 ms to first audio and 112 s of audio a second."""
+
+    def together(count: int) -> dict:
+        with ThreadPoolExecutor(count) as pool:
+            for frames in (8, FRAMES[options.size]):
+                began = time.perf_counter()
+                heard = list(pool.map(partial(listen, pipeline), (speech(seed, frames) for seed in range(count))))
+        rate = count * frames / 12.5 / (time.perf_counter() - began)
+        return {"first_audio_ms": 1000 * median(each[0] for each in heard), "audio_seconds_a_second": rate}
+
+    with tempfile.TemporaryDirectory() as folder:
+        graph = qwen3_tts.build(load_config(tiny_qwen_tts.build(folder, "custom_voice", options.size)))
+        with omni.Pipeline(graph, runtime="local", overrides={"talker.prefix_cache": False}) as pipeline:
+            attempt("Qwen3-TTS starts", partial(health, pipeline, options.device))
+            for count in CROWDS:
+                attempt(f"Qwen3-TTS, {count} at once", partial(together, count))

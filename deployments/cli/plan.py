@@ -36,6 +36,8 @@ def plan(
         print("Ray gives a stage any free GPU, so each counts as the smallest.")
     try:
         placed = fit.lay_out(graph, config, len(memory), min(memory))
+        if fit.at_once(placed) == 0:
+            raise DoesNotFit("the weights fit, but leave no room for one reply of the default length")
     except DoesNotFit as error:
         raise fit.advised(error, graph, config, len(memory), min(memory)) from None
     table = Table("Stage", "GPU", "Share", "Weights", "KV cache", "Replies", box=None, pad_edge=False)

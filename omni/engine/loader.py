@@ -18,7 +18,7 @@ from omni.errors import ConfigError
 
 def fused(weights: Weights, kernels: Kernels, *names: str, cut: Cut = WHOLE, rounding: Kind | None = None) -> Linear:
     """The named linear layers as one product, their outputs side by side."""
-    weight, bias = joined([weights.matrix(name, cut, rounding) for name in names]), None
+    weight, bias = joined([weights.matrix(name, cut, rounding) for name in names], kernels.dtype), None
     if f"{names[0]}.bias" in weights:
         biases = [weights.take(f"{name}.bias") for name in names]
         if cut.axis == OUTPUTS or cut.rank == 0:  # the ranks' results are summed, so only one adds it
@@ -47,7 +47,7 @@ class Loader:
                 raise ConfigError(f"{layer} has a bias, which the decoder's experts lack")
         parts = (weights.matrix(layer, self.cut(axis), self._rounding) for layer in layers)
         if self._rounding or any(map(weights.is_quantised, layers)):
-            stack = joined(list(parts))
+            stack = joined(list(parts), self.kernels.dtype)
         else:  # filled in place, since a layer's experts are too large to hold twice
             first = cast(Tensor, next(parts))
             merges = any(weights.is_adapted(f"{layer}.weight") for layer in layers)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -109,13 +109,15 @@ def rounded(weight: Matrix, kind: Kind) -> Matrix:
     return made
 
 
-def joined(parts: Sequence[Matrix]) -> Matrix:
+def joined(parts: Sequence[Matrix], dtype: torch.dtype = torch.float32) -> Matrix:
     """One above the other, with no value changed: in the finest of their formats, or if there is none, widened."""
     if len(parts) == 1:
         return parts[0]
     quantised = [part for part in parts if isinstance(part, Quantised)]
+    if not quantised:
+        return torch.cat(cast(list[Tensor], list(parts)))
     if len(quantised) < len(parts) or not all(_are_alike(quantised[0], part) for part in quantised[1:]):
-        return torch.cat([part.widened() if isinstance(part, Quantised) else part for part in parts])
+        return torch.cat([part.widened(dtype) if isinstance(part, Quantised) else part.to(dtype) for part in parts])
     kind, group = max(part.kind for part in quantised), math.gcd(*(part.group for part in quantised))
 
     def regrouped(part: Quantised, values: Tensor) -> Tensor:

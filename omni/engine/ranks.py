@@ -35,7 +35,7 @@ class Ranks:
         self._words = dist.new_group(backend="gloo", timeout=_PATIENCE)  # on the host, also beside NCCL
         self.sum(torch.zeros(1, device=device))  # NCCL connects on first use, which a CUDA graph cannot hold
         dist.barrier(self._words)
-        if rank == 0:
+        if rank == 0 and backend == "gloo":  # NCCL's watchdog goes on reading it
             os.unlink(path)
 
     def sum(self, x: Tensor) -> None:

@@ -143,7 +143,8 @@ class Weights:
             stored = cut.of(self._read(path, name)) if start else torch.atleast_1d(stored)
             target[start : start + rows] = piece = stored[start : start + rows]
             self._mapped += piece.numel() * cut.ranks
-            if 2 * self._mapped >= _PIECE:
+            # To open a file with many experts takes 40 ms, and beside a GPU the host's memory is not the limit.
+            if 2 * self._mapped >= _PIECE * (1 if self.device.type == "cpu" else 128):
                 self._open, self._mapped = {}, 0
         return tensor
 

@@ -13,7 +13,7 @@ from omni.config import PLACEMENT_KEYS, Config, VoiceClip
 from omni.errors import ConfigError, InvalidRequest, quote
 from omni.graph.graph import Graph
 from omni.graph.settings import merge_sampling
-from omni.graph.voices import CAN_CLONE, REFERENCE, read_clip, resolve_voice
+from omni.graph.voices import CAN_CLONE, REFERENCE, read_clip, resolve_voice, uploads
 from omni.types.request import Request
 
 GROUP = "omni.families"  # each entry is a Graph, or a function from a Config to one
@@ -77,7 +77,7 @@ def check_config(graph: Graph, config: Config) -> None:
             raise ConfigError(f"a seed belongs to a request, so that its reply can be replayed; remove {name}'s")
     try:
         merge_sampling(Request(), graph, config)
-        for voice in (None, *config.voices):
+        for voice in () if uploads(graph, config) else (None, *config.voices):  # a name may be uploaded later
             resolve_voice(voice, graph, config)
         for name, clip in config.voices.items():
             if isinstance(clip, VoiceClip) and REFERENCE not in graph.inputs:

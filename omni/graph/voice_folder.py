@@ -36,7 +36,7 @@ class VoiceFolder:
         return self._folder / f"{hashlib.sha256(name.lower().encode(errors='replace')).hexdigest()[:32]}.voice"
 
     def read(self, name: str) -> Payload:
-        """As a stage's `reference`."""
+        """As a stage's `voice_reference`."""
         with _opened(self._path(name), f"the voice {quote(name)}") as (file, details):
             if details["embedding_source"] == "direct":
                 return {"embedding": file.get_tensor("embedding")}

@@ -14,9 +14,9 @@ from omni.types.payload import Payload
 from omni.types.request import Request
 
 # A pipeline clones voices if a stage takes this: {"audio": a clip, "text": its words or None} or {"embedding": ...}.
-REFERENCE = "reference"
+REFERENCE = "voice_reference"
 # If a stage takes this too, a clip with no words goes there to get them, and the reference has "transcribed": True.
-REFERENCE_CLIP = "reference_clip"
+REFERENCE_CLIP = "voice_reference_clip"
 CAN_CLONE = "a model that does is Qwen/Qwen3-TTS-12Hz-0.6B-Base, as MODEL or as lite's talker.model"
 _SHOWN = 32  # names in an error
 _STOCK_VOICES = frozenset(
@@ -42,6 +42,8 @@ def resolve_voice(asked: str | None, graph: Graph, config: Config) -> str | None
 
     if asked is None or (asked.lower() in _STOCK_VOICES and asked.lower() not in aliases and not find(asked)):
         asked = config.voice or next(iter(own.values()), None)
+        if asked and folder and not find(asked):  # it is yet to be uploaded, which only a spoken reply must mind
+            return None
     if asked is None:
         return None
     if (voice := find(asked)) is None:
@@ -69,7 +71,8 @@ def reference_inputs(request: Request, graph: Graph, config: Config) -> Payload:
     elif request.ref_audio is not None:
         reference = {"audio": request.ref_audio, "text": request.ref_text}
     elif (name := resolve_voice(request.voice, graph, config)) is None:
-        problem = f"{config.served_name} speaks only in a cloned voice; send ref_audio, or name a voice"
+        lack = f", and its default {quote(config.voice)} is not uploaded" if config.voice else ""
+        problem = f"{config.served_name} speaks only in a cloned voice{lack}; send ref_audio, or name a voice"
         raise InvalidRequest(f"{problem} that was uploaded or that the config's `voices` gives a clip for", "voice")
     elif isinstance(clip := config.voices.get(name), VoiceClip):
         reference, alone = {"audio": read_clip(clip), "text": clip.ref_text}, alone or clip.x_vector_only_mode

@@ -1,6 +1,7 @@
 """How large a model is, within a few percent, from its config.json and the names of its tensors."""
 
 import math
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, Self
@@ -67,7 +68,10 @@ class Sizing:
         if (tensors := hub.tensor_names(model, revision)) is None:
             layers = {"": decoder_parameters(config)}
         else:
-            layers = {name: _parameters_of(name, config) for name in quantised_layers(tensors, prefixes or ("",))}
+            names = quantised_layers(tensors, prefixes or ("",))
+            plain = {name.removesuffix(".weight") for name in tensors if name.endswith("_proj.weight")} - set(names)
+            widened = set(map(_product_of, plain))
+            layers = {name: _parameters_of(name, config) for name in names if _product_of(name) not in widened}
         size = sum(count * scheme.bytes_per_weight(name) for name, count in layers.items())
         return cls(config, others, scheme if layers else None, sum(layers.values()), int(size))
 
@@ -80,6 +84,13 @@ class Sizing:
             layers = int(count * Scheme(ROUNDING_BITS[settings.quantize], ROUNDING_GROUP).bytes_per_weight(""))
             others += int(head * Scheme(8, ROUNDING_GROUP).bytes_per_weight("")) - weight_bytes(head, settings.dtype)
         return Size(others + layers, layers)
+
+
+def _product_of(layer: str) -> str:
+    """The same for layers that are fused or stacked. If one of those is not quantised, none stays so."""
+    return re.sub(
+        r"[qkv]_proj$", "qkv", re.sub(r"(gate|up)_proj$", "gate_up", re.sub(r"experts\.\d+", "experts", layer))
+    )
 
 
 def _parameters_of(layer: str, config: dict[str, Any]) -> int:

@@ -40,6 +40,10 @@ def lay_out(graph: Graph, config: Config, gpus: int, memory: int) -> list[Placed
             cache = (settings.kv_cache_mb or 0) * 2**20 or max(0, slot.share_of(memory) * memory - fixed_bytes(spec))
             replies = min(settings.max_batch, math.floor(settings.max_batch * cache / spec.cache))
         placed.append(Placed(who, slot.gpu, slot.share_of(memory), spec.size, cache, replies))
+    for gpu in {each.gpu for each in placed} - {None}:
+        if (held := sum(each.weights + each.cache for each in placed if each.gpu == gpu)) > memory:
+            problem = f"the weights and kv_cache_mb on GPU {gpu} come to {held / 1e9:.1f} GB"
+            raise DoesNotFit(f"{problem}, and it has {memory / 1e9:.1f} GB; lower kv_cache_mb")
     return placed
 
 

@@ -64,7 +64,7 @@ def _listener_spec(config: Config, clones: bool) -> StageSpec:
         name="listener",
         load=partial(_listener, source, config.limits.max_audio_seconds, clones),
         fetch=partial(hub.fetch_checkpoint, *source),
-        inputs={"clips": _OPTIONAL, "reference_clip": Port("dict", optional=True)}
+        inputs={"clips": _OPTIONAL, "voice_reference_clip": Port("dict", optional=True)}
         if clones
         else {"clips": Port("list")},
         outputs=_HEARD | ({"reference_text": Port("text")} if clones else {}),

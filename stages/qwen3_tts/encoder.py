@@ -54,7 +54,7 @@ class VoiceEncoder(Stage):
         self._encodings = 0
 
     def prepare(self, task: Task, inputs: Payload) -> Payload:
-        reference = inputs["reference"]
+        reference = inputs["voice_reference"]
         if "embedding" in reference:
             x_vector = np.asarray(reference["embedding"], np.float32)
             if x_vector.shape != (self.width,) or not np.isfinite(x_vector).all():

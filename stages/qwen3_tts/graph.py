@@ -43,7 +43,7 @@ def specs(
         name="encoder",
         load=partial(_load, source, streams),
         fetch=source.fetch_codec,
-        inputs={"reference": Port("dict")},
+        inputs={"voice_reference": Port("dict")},
         outputs={"voiceprint": Port("dict")},
         size=weight_bytes(_ENCODER_PARAMETERS, "float32"),
         working=10**9,
@@ -56,6 +56,7 @@ def specs(
         outputs=_TO_CODEC,
         sampling=sampling_of(source.kind, source.raw.get("tts_model_size")),
         settings=ENGINE_SETTINGS,
+        checks_prompt=True,
         voices=tuple(own.get("spk_id") or ()) if source.kind == "custom_voice" else (),
         cores=0.5,  # it and the codec are both busy for all of a reply
         size=weight_bytes(decoder_parameters(own) + decoder_parameters(predictor) + tables, settings.dtype),

@@ -52,6 +52,7 @@ class _Utterance(SequenceState):
     max_frames: int = 0
     sent: int = 0
     over: bool = False
+    stopped: bool = False  # by the talker's own choice, and not at a bound
 
 
 class TTSTalker(FrameStage):
@@ -107,18 +108,18 @@ class TTSTalker(FrameStage):
         reply: _Reply = task.state.reply
         reply.text += payload.get("text", "")
         reply.heard |= {name: value for name, value in payload.items() if name != "text"}
-        if reply.voice or not (print_ := reply.heard.get("voiceprint")):
+        if reply.voice or not (voiceprint := reply.heard.get("voiceprint")):
             return
-        if print_.get("transcribed") and "reference_text" not in reply.heard:
+        if voiceprint.get("transcribed") and "reference_text" not in reply.heard:
             return
-        words = print_.get("text") or reply.heard.get("reference_text") or ""
-        x_vector = np.asarray(print_["x_vector"], np.float32).reshape(self.decoder.width)
+        words = voiceprint.get("text") or reply.heard.get("reference_text") or ""
+        x_vector = np.asarray(voiceprint["x_vector"], np.float32).reshape(self.decoder.width)
         reply.voice = Voice(x_vector=x_vector)
-        if words and "codes" in print_:
-            frames = self.forced_frames(np.ravel(print_["codes"]).tolist()[: _MAX_REFERENCE * self.groups])
+        if words and "codes" in voiceprint:
+            frames = self.forced_frames(np.ravel(voiceprint["codes"]).tolist()[: _MAX_REFERENCE * self.groups])
             reply.voice = Voice(None, x_vector, self.prompter.tokens(words), frames)
             task.emit(reference_codes=np.array(frames, np.int64))
-        elif print_.get("transcribed"):
+        elif voiceprint.get("transcribed"):
             task.warn("no words were heard in the voice's clip, so only its timbre was cloned; give ref_text")
 
     def schedule(self, tasks: Sequence[Task]) -> list[Task]:
@@ -137,7 +138,7 @@ class TTSTalker(FrameStage):
             return False
         if state.end is None and state.seen != (seen := (len(reply.text), task.input_ended)):
             settled, state.end = next_piece(reply.text, state.start, task.input_ended)
-            state.seen, state.tokens = seen, self.prompter.tokens(settled)
+            state.seen, state.tokens = seen, self.prompter.tokens(settled) if any(map(str.isalnum, settled)) else []
             state.read = state.end or state.start + len(settled)
             text = [*voice.tokens, *state.tokens, *[self.prompter.end] * (state.end is not None)]
             whole = settings.non_streaming_mode
@@ -151,11 +152,12 @@ class TTSTalker(FrameStage):
                     task, self.prompter.rows(voice, text[:taken], whole, settings.language.lower(), instructions)
                 )
             if state.end is not None and not settings.max_tokens:  # before the end, the text is always ahead
-                bound = max(self._in_proportion(len(state.tokens)), settings.min_tokens, len(state.frames))
-                state.max_frames = min(state.max_frames, bound)
-            if state.prompt is not None and not state.limit and not state.over:
-                state.limit = len(state.prompt) + state.max_frames
-                self.scheduler.add(state)
+                usual = self._in_proportion(max(len(state.tokens), len(state.trailing) - 1))
+                state.max_frames = min(state.max_frames, max(usual, settings.min_tokens, len(state.frames)))
+            if state.prompt is not None and not state.over:
+                is_new, state.limit = not state.limit, len(state.prompt) + state.max_frames
+                if is_new:
+                    self.scheduler.add(state)
         if state.prompt is not None and not state.over:
             rows = len(state.frames) if state.end is not None else min(len(state.frames), len(state.trailing))
             state.known = min(len(state.prompt) + rows, len(state.prompt) + state.max_frames - 1)
@@ -182,7 +184,7 @@ class TTSTalker(FrameStage):
         elif not reply.left:
             task.finish(reason="length")
         else:
-            if self.kind == "voice_design" and reply.voice and not reply.voice.frames and state.frames:
+            if self.kind == "voice_design" and reply.voice and not reply.voice.frames and state.stopped:
                 reply.voice = Voice(None, None, state.tokens, state.frames)  # or each piece would get a new voice
             self.drop(task)
             task.state = self._utterance(task, reply, state.number + bool(state.tokens), state.end or 0)
@@ -239,5 +241,6 @@ class TTSTalker(FrameStage):
             by_clock = state.start + int(state.sent / self.frames_per_second * CHARS_PER_SECOND)
             task.emit(codes=np.array([frame], np.int64), text_ends=[[min(state.read, by_clock), state.read]])
         if stopped or state.sent >= state.max_frames:
-            state.over, state.reply.reason = True, state.reply.reason if stopped else "length"
+            state.over, state.stopped = True, stopped
+            state.reply.reason = state.reply.reason if stopped else "length"
             self.scheduler.remove(state)

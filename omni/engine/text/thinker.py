@@ -56,6 +56,8 @@ class Thinker(AutoregressiveStage):
         head = kernels.linear(rounded(matrix, "int8") if context.config.quantize else matrix)
         del matrix
         decoder = lead(context, config, weights, kernels, **decoder_flags)
+        if head.quantised and head.quantised.format not in decoder.dimensions.formats:
+            kernels.check(decoder.dimensions._replace(formats=(head.quantised.format,), experts=0))
         weights.check_all_used()
         runner = ModelRunner(context, decoder, head, self.table, self.output_layers, self.keeps_states, self.trial)
         super().__init__(context, runner)

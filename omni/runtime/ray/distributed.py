@@ -111,6 +111,8 @@ class RayRuntime:
             self._stats[address] = stats = ray.get(actor.poll.remote(wait=False), timeout=60)[1]
             others = ray.get([each.actor.pid.remote() for each in self._followers[actor]], timeout=60)
             self._pids[address] = [stats["pid"], *others]
+            for follower in self._followers[actor]:
+                follower.loaded = True
         with self._lock:  # so that each actor gets its lists in order
             self._actors |= {address: self._loading.pop(address) for address in addresses}
             told = [actor.meet.remote(dict(self._actors)) for actor in self._actors.values()]

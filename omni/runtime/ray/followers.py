@@ -50,19 +50,20 @@ class Follower:
         self.actor = RankActor.options(num_cpus=0, **options).remote(name, rank)  # type: ignore[attr-defined]
         self.loss: Exception | None = None
         self.dismissed = False
+        self.loaded = False  # until then it may be silent, within limits.start_timeout
         self._rank, self._on_loss, self._ended = rank, on_loss, self.actor.follow.remote(start)
         self.thread = threading.Thread(target=self._watch, name="omni-watch-rank", daemon=True)
         self.thread.start()
 
     def _watch(self) -> None:
-        beat, silent = self.actor.pid.remote(), None  # counted from its first answer, since it may wait for a node
+        beat, silent = self.actor.pid.remote(), 0
         try:
             while not (self.dismissed or self.loss):
                 if ray.wait([self._ended], timeout=1)[0]:
                     self.loss = ray.get(self._ended)
                 elif not self.dismissed and ray.wait([beat], timeout=0)[0]:
                     beat, silent = self.actor.pid.remote(), 0
-                elif silent is not None and (silent := silent + 1) >= SILENT_SECONDS:
+                elif self.loaded and (silent := silent + 1) >= SILENT_SECONDS:
                     self.loss = ConfigError(f"rank {self._rank} sent no heartbeat for {SILENT_SECONDS} s")
         except RayError as error:
             self.loss = ConfigError(f"the process of rank {self._rank} ended ({type(error).__name__})")

@@ -86,7 +86,10 @@ class Reservation:
         typed = any(stage.accelerator_type for stage in self._config.stages.values())
         if not (typed or ray.cluster_resources().get("GPU") or internals.autoscaler_limits().get("GPU")):
             return 0
-        return max(1, int(_total([ray.available_resources(), self._outgoing()]).get("GPU", 0) + 1e-6))
+        free = _total([ray.available_resources(), self._outgoing()]).get("GPU", 0)
+        if any(stage.tensor_parallel > 1 for stage in self._config.stages.values()):  # then all go on one node
+            free = min(free, max(node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"]))
+        return max(1, int(free + 1e-6))
 
     def _outgoing(self) -> Resources:
         """What the pipelines that this one replaces will give back."""

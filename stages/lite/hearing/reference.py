@@ -23,10 +23,11 @@ class ReferenceListener(Listener):
 
     def prepare(self, task: Task, inputs: Payload) -> Payload:
         super().prepare(task, {"clips": inputs.get("clips", [])})
-        if "reference_clip" not in inputs:
+        if "voice_reference_clip" not in inputs:
             return {}
-        source = inputs["reference_clip"].get("audio")
-        return {"key": voice_digest(source), "samples": decode_voice(source, RATE)}
+        source = inputs["voice_reference_clip"].get("audio")
+        key = voice_digest(source)
+        return {"key": key, "source": source} | ({} if key in self._known else {"samples": decode_voice(source, RATE)})
 
     def step(self, batch: Sequence[Task]) -> None:
         (task,) = batch
@@ -35,7 +36,8 @@ class ReferenceListener(Listener):
             return
         clip = task.inbox[0]
         if clip["key"] not in self._known:
-            readings = [each for _, part in windows(clip["samples"]) for each in self._transcribe(part, self._hints)]
+            samples = clip["samples"] if "samples" in clip else decode_voice(clip["source"], RATE)
+            readings = [each for _, part in windows(samples) for each in self._transcribe(part, self._hints)]
             self._known[clip["key"]] = " ".join(filter(None, map(self._text, readings)))
         task.emit(reference_text=self._known[clip["key"]])
         task.inbox.clear()

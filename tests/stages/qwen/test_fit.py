@@ -16,6 +16,7 @@ from deployments.cli.commands import app
 from omni.config import load_config
 from omni.engine import follower
 from omni.engine.plan import Inputs, Paging
+from omni.models import Sizing, hub
 from omni.models.loading import build_graph
 from omni.runtime import fit, local
 from stages.qwen2_5_omni.graph import FAMILY as QWEN25
@@ -94,3 +95,19 @@ def test_plan_shows_each_rank_and_advises_what_then_fits_as_the_start_does(tmp_p
 def test_plan_names_a_bad_list_of_cards(gpus):
     with pytest.raises(omni.ConfigError, match=r"--gpus takes .* such as 24,24"):
         plan("--gpus", gpus)
+
+
+def test_plan_refuses_a_cache_that_the_card_cannot_hold_or_that_holds_no_reply(tmp_path):
+    folder = hollow.full_size(tmp_path)
+    for megabytes, problem in [(40_000, "weights and kv_cache_mb|does not fit|needs"), (1, "no room for one reply")]:
+        with pytest.raises(omni.ConfigError, match=problem):
+            plan(folder, "--gpus", "80,80", "--set", f"thinker.kv_cache_mb={megabytes}")
+
+
+def test_one_plain_expert_makes_its_whole_stack_count_as_plain(monkeypatch):
+    config = {"num_hidden_layers": 1, "hidden_size": 64, "num_experts": 2, "moe_intermediate_size": 32}
+    names = [f"model.layers.0.mlp.experts.{n}.{kind}_proj.qweight" for n in "01" for kind in ("gate", "up", "down")]
+    names[0] = names[0].replace("qweight", "weight")
+    monkeypatch.setattr(hub, "read_config", lambda *_: {"quantization_config": {"quant_method": "gptq", "bits": 4}})
+    monkeypatch.setattr(hub, "tensor_names", lambda *_: names)
+    assert Sizing.read("m", None, config, 10**6).quantised == 2 * 64 * 32  # the down projections

@@ -145,3 +145,8 @@ def test_a_model_that_does_not_clone_says_which_does(custom, models, tmp_path):
         omni.load(models["custom"], {"voices.me": "me.wav"})
     with pytest.raises(omni.ConfigError, match=r"cannot read the voice .*me\.wav"):
         omni.load(models["base"], {"voices.me": "me.wav"})
+
+
+def test_a_last_piece_with_no_word_is_not_spoken(custom, monkeypatch):
+    prompts, reply = prompts_of(custom, request("你好" * 151 + "。”\n---", None), monkeypatch)
+    assert (len(prompts), reply.finish_reason) == (1, "stop")

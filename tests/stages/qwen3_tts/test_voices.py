@@ -125,7 +125,7 @@ def test_an_upload_is_encoded_once_seen_by_another_pipeline_and_can_be_deleted(h
 
 
 def test_an_embedding_is_a_voice_too(http, pipeline):
-    made = pipeline.generate(stage="encoder", chunks=[{"reference": {"audio": MINE}}]).outputs["voiceprint"]
+    made = pipeline.generate(stage="encoder", chunks=[{"voice_reference": {"audio": MINE}}]).outputs["voiceprint"]
     assert upload(http, "numbers", None, speaker_embedding=json.dumps(made["x_vector"].tolist())).is_success
     assert_says(say(http, voice="numbers").content, direct(pipeline, MINE))
     assert http.delete("/voices/numbers").is_success
@@ -202,3 +202,15 @@ def test_batch_says_each_prompt_in_its_rows_voice(pipeline, home, tmp_path):
     for row, file in zip(rows, (YOURS, MINE), strict=True):
         said = decode_audio(row["audio"], 24_000, 60)
         np.testing.assert_allclose(said, direct(pipeline, file, WORDS), atol=1e-4)
+
+
+def test_the_default_voice_may_be_uploaded_after_the_start(models, tmp_path):
+    settings = {"voice": "anna", "server.voices_folder": str(tmp_path), "talker.sampling.max_tokens": 12}
+    with (
+        start(models["base"], **settings) as pipeline,
+        served(pipeline) as url,
+        httpx.Client(base_url=f"{url}/v1/audio", trust_env=False, timeout=60) as client,
+    ):
+        assert "'anna' is not uploaded" in say(client).text
+        assert upload(client, "Anna").is_success
+        assert_says(say(client).content, direct(pipeline, YOURS))
