@@ -102,6 +102,9 @@ class Code2Wav:
     def __init__(self, config: Any, weights: Weights, kernels: Kernels) -> None:
         self.decoder = Decoder(config, weights, kernels, "pre_transformer.", scaled=True)
         self.layers = weights.module(lambda: self.convolutions(config), "", kernels.dtype)
+        for each in self.layers.modules():
+            if isinstance(each, nn.Conv1d | nn.ConvTranspose1d):  # in the order in which `stream` reads it
+                each.weight.data = each.weight.mT.contiguous().mT
         self.window: int = config.sliding_window
         self.hop = int(self.layers.total_upsample)
 
@@ -140,39 +143,48 @@ class Code2Wav:
             out = F.scaled_dot_product_attention(query, keys, values, mask, enable_gqa=True)
             return out.transpose(1, 2).reshape(batch * frames, -1)
 
-        x = self.project(decoder(x, *decoder.rotary(positions.flatten()), attend)[0]).view(batch, frames, -1).mT
+        x = self.project(decoder(x, *decoder.rotary(positions.flatten()), attend)[0]).view(batch, frames, -1)
         for module in (self.layers.upsample, self.layers.decoder):
             x = stream(module, x, tails, following)
-        return [x[:, 0].clamp(-1, 1), start + frames, torch.stack(kept, 1), *following]
+        return [x[:, :, 0].clamp(-1, 1), start + frames, torch.stack(kept, 1), *following]
 
 
 def stream(module: Any, x: Tensor, tails: Iterator[Tensor], following: list[Tensor]) -> Tensor:
-    """Run `module` on x [batch, channels, time], with each convolution's last input in place of its padding."""
+    """Run `module` on x [batch, time, channels], with each convolution's last input in place of its padding.
+
+    With the channels last, the convolutions take half the time, and many are plain products.
+    """
 
     def run(inner: Any, x: Tensor) -> Tensor:
         return stream(inner, x, tails, following)
 
-    if isinstance(module, modeling.Qwen3OmniMoeCausalConvNet) and module.padding:
+    if isinstance(module, modeling.Qwen3OmniMoeCausalConvNet):
+        conv = module.conv
+        if not module.padding:
+            return F.linear(x, conv.weight[:, :, 0], conv.bias)
         tail = next(tails, None)
-        x = F.pad(x, (module.padding, 0)) if tail is None else torch.cat([tail, x], 2)
-        following.append(x[:, :, -module.padding :].clone())  # a view would keep all of x alive
-        return module.conv(x)
-    if isinstance(module, modeling.Qwen3OmniMoeCausalTransConvNet) and module.left_pad:
-        tail = next(tails, None)  # its kernel spans two steps, so each output lies between two input columns
-        following.append(x[:, :, -1:].clone())
-        return module(x if tail is None else torch.cat([tail, x], 2))
+        x = F.pad(x, (0, 0, module.padding, 0)) if tail is None else torch.cat([tail, x], 1)
+        following.append(x[:, -module.padding :].clone())  # a view would keep all of x alive
+        image, weight = (each[:, None].permute(0, 3, 1, 2) for each in (x, conv.weight.mT))
+        return F.conv2d(image, weight, conv.bias, 1, 0, (1, module.dilation), conv.groups)[:, :, 0].mT
+    if isinstance(module, modeling.Qwen3OmniMoeCausalTransConvNet):
+        conv = module.conv
+        if module.left_pad:  # its kernel spans two steps, so each output lies between two inputs
+            tail = next(tails, None)
+            following.append(x[:, -1:].clone())
+            x = x if tail is None else torch.cat([tail, x], 1)
+        x = x @ conv.weight.mT.flatten(1)  # [batch, time, kernel * outputs]
+        if module.left_pad:
+            own, spilt = x.chunk(2, 2)
+            x = own[:, 1:] + spilt[:, :-1]
+        return x.view(len(x), -1, conv.out_channels).add_(conv.bias)
     if isinstance(module, modeling.Qwen3OmniMoeConvNeXtBlock):
-        mixed = module.pwconv2(module.act(module.pwconv1(module.norm(run(module.dwconv, x).mT))))
-        return x + (module.gamma * mixed).mT
+        return x + module.gamma * module.pwconv2(module.act(module.pwconv1(module.norm(run(module.dwconv, x)))))
     if isinstance(module, modeling.Qwen3OmniMoeCode2WavDecoderResidualUnit):
         return run(module.conv2, run(module.act2, run(module.conv1, run(module.act1, x)))).add_(x)
     if isinstance(module, modeling.Qwen3OmniMoeSnakeBeta):  # in place, since a fresh tensor costs more than its sums
-        wave = (x * module.alpha.exp()[:, None]).sin_().square_()
-        return wave.mul_(1 / (module.beta.exp()[:, None] + module.no_div_by_zero)).add_(x)
-    if isinstance(module, modeling.Qwen3OmniMoeCode2WavDecoderBlock):
-        return run(module.block, x)
-    if isinstance(module, nn.ModuleList):
-        for inner in module:
-            x = run(inner, x)
-        return x
-    return module(x)
+        wave = (x * module.alpha.exp()).sin_().square_()
+        return torch.addcdiv(x, wave, module.beta.exp() + module.no_div_by_zero, out=wave)
+    for inner in module.block if isinstance(module, modeling.Qwen3OmniMoeCode2WavDecoderBlock) else module:
+        x = run(inner, x)
+    return x

@@ -96,8 +96,8 @@ class _Model(Code2Wav):
         return model
 
     def embed(self, codes: Tensor, tails: Iterator[Tensor], following: list[Tensor]) -> Tensor:
-        x = stream(self.layers.pre_conv, self._tables[self._groups, codes].sum(2).mT, tails, following)
-        return self.decoder.kernels.product(x.mT.flatten(0, 1).contiguous(), self._into)
+        x = stream(self.layers.pre_conv, self._tables[self._groups, codes].sum(2), tails, following)
+        return self.decoder.kernels.product(x.flatten(0, 1).contiguous(), self._into)
 
     def project(self, x: Tensor) -> Tensor:
         return self.decoder.kernels.product(x, self._out_of)
