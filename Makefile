@@ -3,7 +3,7 @@ BIN := .venv/bin
 LLAMA := .venv/llama
 TWO_WORKERS := -n 2 --dist loadgroup  # tests/conftest.py says which tests each gets
 
-.PHONY: demo test test-slow test-gpu lint bench
+.PHONY: demo test test-slow test-lengthy test-gpu lint bench
 
 demo: .venv/.lite
 	$(BIN)/python examples/demo.py
@@ -12,7 +12,10 @@ test: .venv/.lite,dev .venv/packers/.built
 	$(BIN)/pytest $(TWO_WORKERS)
 
 test-slow: .venv/.lite,dev .venv/packers/.built .venv/qwen-tts/.built .venv/livekit/.built .venv/pipecat/.built
-	$(BIN)/pytest $(TWO_WORKERS) -m slow
+	$(BIN)/pytest $(TWO_WORKERS) -m 'slow and not lengthy'
+
+test-lengthy: .venv/.lite,dev .venv/packers/.built
+	$(BIN)/pytest $(TWO_WORKERS) -m lengthy
 
 # SIZE is tiny, mid or full (random weights); CHECKPOINT=ID_OR_FOLDER runs a real one instead.
 SIZE ?= mid

@@ -41,6 +41,35 @@ _NO_CLUSTER = (
     "tests/deployments/test_cli.py::test_a_clean",
 )
 
+# Slow tests of a minute or more each, by a part of their ids. With them, two slow cores would not finish CI in an hour.
+_LENGTHY = (
+    "test_cli.py::test_a_clean_install",
+    "test_cli.py::test_serve_deploy",
+    "test_cli.py::test_another_process",
+    "test_cli.py::test_run_is_quiet",
+    "no_process_and_no_noise[serve",
+    "test_compiler.py::test_the_kernels_are_right_on_other_processors",
+    "test_compiler.py::test_with_no_usable_cache",
+    "test_compiler.py::test_of_processes_that_start_together",
+    "test_fleet.py::test_a_node_is_removed",
+    "test_fleet.py::test_pipelines_scale",
+    "test_fleet.py::test_metrics",
+    "test_kserve.py::test_grpc",
+    "test_redeploy.py::test_with_room_for_both",
+    "test_redeploy.py::test_a_model_that_fits",
+    "test_redeploy.py::test_a_frozen_replica",
+    "test_gpu.py::",
+    "shared_memory[89]",
+    "shared_memory[90]",
+    "taps_beams_and_adapters[qwen2_5",
+    "dies_or_hangs[qwen3",
+    "test_routes.py::test_two_hundred_turns",
+    "test_docs.py::test_the_demo",
+    "test_notebooks.py::",
+    "test_recipes.py::test_omni_serve",
+    "test_recipes.py::test_a_family",
+)
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
@@ -51,6 +80,8 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group("tiny" if tiny and not on_ray else "cluster"))
         if tiny and on_ray:
             item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("slow") and any(part in item.nodeid for part in _LENGTHY):
+            item.add_marker(pytest.mark.lengthy)
 
 
 @pytest.hookimpl(tryfirst=True)
