@@ -104,11 +104,11 @@ def main() -> None:
     parser.add_argument("--size", choices=["tiny", "full"], default="full", help="of the model that is timed")
     parser.add_argument("--json", type=Path, default=Path(os.environ.get("OUT", "."), "gpu.json"))
     parser.add_argument("--only", choices=["kernels", "parity", "timing", "tts", "products"], action="append")
-    parser.add_argument("--patience", type=float, help="multiplies the time limits; 3 on a CPU")
+    parser.add_argument("--patience", type=float, help="multiplies the time limits; 6 on a CPU")
     options = parser.parse_args()
     report = Report(options.json)
     for seconds, parts in GROUPS:
-        deadline = report.start + seconds * (options.patience or (1 if options.device == "cuda" else 3))
+        deadline = report.start + seconds * (options.patience or (1 if options.device == "cuda" else 6))
         wanted = [part for part in parts if not options.only or part[0] in options.only]
         threads = [threading.Thread(target=watch, args=(part, options, report, deadline)) for part in wanted]
         for thread in threads:

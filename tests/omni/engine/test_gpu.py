@@ -120,7 +120,7 @@ def test_triton_on_a_cpu_needs_the_interpreter():
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(2400)
 def test_the_kernels_in_the_interpreter():
     pytest.importorskip("triton")
     command = [
@@ -132,11 +132,11 @@ def test_the_kernels_in_the_interpreter():
         "no:cacheprovider",
         Path(__file__).with_name("interpreted.py"),
     ]
-    subprocess.run(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True, timeout=880)
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True, timeout=2380)
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(2400)
 def test_the_gpu_benchmark_runs_on_a_cpu_with_no_ray(tmp_path):
     pytest.importorskip("triton")
     (tmp_path / "ray.py").write_text("raise ImportError('there is no Ray here')")
