@@ -116,12 +116,12 @@ async def encoded(events: omni.Stream, encoder: Encoder) -> AsyncIterator[bytes 
             yield event
 
 
-def whole_file(audio: omni.Audio | None, format: str, speed: float = 1) -> tuple[bytes, int]:
-    """At 24 kHz, with its length in the header. Also gives the number of samples."""
-    audio, encoder = audio or omni.Audio(np.zeros(0, np.float32), RATE), Encoder("pcm", speed)
+def whole_file(audio: omni.Audio | None, format: str, speed: float = 1, rate: int = RATE) -> tuple[bytes, int]:
+    """With its length in the header. Also gives the number of samples."""
+    audio, encoder = audio or omni.Audio(np.zeros(0, np.float32), RATE), Encoder("pcm", speed, rate)
     pcm = encoder.push(audio.samples, audio.sample_rate) + encoder.flush()
-    return pcm_file(pcm, format), len(pcm) // 2
+    return pcm_file(pcm, format, rate), len(pcm) // 2
 
 
-def pcm_file(pcm: bytes, format: str) -> bytes:
-    return pcm if format in ("pcm", "pcm16") else encode(decode_raw(pcm, "pcm"), RATE, format)
+def pcm_file(pcm: bytes, format: str, rate: int = RATE) -> bytes:
+    return pcm if format in ("pcm", "pcm16") else encode(decode_raw(pcm, "pcm"), rate, format)

@@ -34,7 +34,7 @@ class SpeechSettings(voice.Cloning):
     speed: float | None = Field(None, ge=0.25, le=4)
     seed: Seed | None = None
     max_new_tokens: TokenCount | None = None
-    sample_rate: Literal[24_000] = 24_000
+    sample_rate: Literal[8_000, 24_000] = 24_000
     instructions: str = Field("", max_length=16_384)
     language: str | None = None
     task_type: str | None = None
@@ -88,10 +88,10 @@ def routes(pipeline: omni.Pipeline, default_format: Format) -> APIRouter:
         request, warnings = named(request, http), body.warnings(pipeline)
         if mode is None and format in ("wav", "flac"):  # their headers hold the length, which some readers need
             reply = await pipeline.agenerate(request)
-            data, _ = await asyncio.to_thread(voice.whole_file, reply.audio, format, tempo)
+            data, _ = await asyncio.to_thread(voice.whole_file, reply.audio, format, tempo, body.sample_rate)
             return Response(data, headers=warnings_header(warnings, reply.warnings), media_type=media_type)
         events = await pipeline.astream(request).__aenter__()
-        pieces = voice.encoded(events, Encoder(format, tempo))
+        pieces = voice.encoded(events, Encoder(format, tempo, body.sample_rate))
         if mode == "sse":
             response = EventResponse(events, _speech_events(pieces, format, warnings))
         else:  # a failure breaks the connection, since plain bytes have no other way to tell of it

@@ -13,7 +13,7 @@ from deployments.http.sockets import Socket
 from deployments.openai.audio import SpeechSettings
 from deployments.openai.hints import warnings_field
 from deployments.vllm_omni.video import CONFIG_SECONDS
-from omni.media.incremental import RATE, Encoder
+from omni.media.incremental import Encoder
 from omni.media.sentences import first_part
 from omni.runtime.front.admission import admit
 
@@ -105,13 +105,13 @@ class SpeechStream(Socket):
 
     async def _speak(self, config: _Config, text: str, place: dict[str, int]) -> None:
         format, total, failed = config.response_format or ("pcm" if config.stream_audio else "wav"), 0, False
-        warnings = config.warnings(self.pipeline)
-        await self.send("audio.start", **place, sentence_text=text, format=format, sample_rate=RATE)
+        warnings, rate = config.warnings(self.pipeline), config.sample_rate
+        await self.send("audio.start", **place, sentence_text=text, format=format, sample_rate=rate)
         try:
             request, tempo = config.request(self.pipeline, text)
             if config.stream_audio:
                 async with self.pipeline.astream(request) as events:
-                    async for piece in voice.encoded(events, Encoder(format, tempo)):
+                    async for piece in voice.encoded(events, Encoder(format, tempo, rate)):
                         if isinstance(piece, bytes):
                             total += len(piece)
                             await self.send_raw(piece)
@@ -119,7 +119,7 @@ class SpeechStream(Socket):
                             warnings += piece.warnings
             else:
                 reply = await self.pipeline.agenerate(request, live=True)
-                file, _ = await asyncio.to_thread(voice.whole_file, reply.audio, format, tempo)
+                file, _ = await asyncio.to_thread(voice.whole_file, reply.audio, format, tempo, rate)
                 total = len(file)
                 warnings += reply.warnings
                 await self.send_raw(file)

@@ -14,9 +14,6 @@ RATE = 24_000  # OpenAI's PCM has no header, and clients assume this
 PHONE_RATE = 8_000
 PHONE_CODECS = {"pcmu": "pcm_mulaw", "pcma": "pcm_alaw"}
 _UNKNOWN = 0xFFFFFFFF
-_WAV_HEADER = struct.pack(
-    "<4sI8sIHHIIHH4sI", b"RIFF", _UNKNOWN, b"WAVEfmt ", 16, 1, 1, RATE, 2 * RATE, 2, 16, b"data", _UNKNOWN
-)
 
 
 class _Sink:
@@ -33,14 +30,14 @@ class _Sink:
 class Encoder:
     """`format` is pcm, pcmu, pcma, wav, mp3, opus, flac or aac. `speed` changes the tempo and not the pitch."""
 
-    def __init__(self, format: str = "pcm", speed: float = 1) -> None:
-        self.rate = PHONE_RATE if format in PHONE_CODECS else RATE
+    def __init__(self, format: str = "pcm", speed: float = 1, rate: int = RATE) -> None:
+        self.rate = PHONE_RATE if format in PHONE_CODECS else rate
         self._resampler = Resampler(self.rate)
         self._tempo = None if speed == 1 else _tempo_filter(speed, self.rate)
         self._sink = _Sink()
         self._container: Any = None
         if format == "wav":
-            self._sink.write(_WAV_HEADER)
+            self._sink.write(_wav_header(self.rate))
         elif format != "pcm":
             kind, codec = CODECS.get(format) or (PHONE_CODECS[format].removeprefix("pcm_"), PHONE_CODECS[format])
             eager = {"flush_packets": "1"} | ({"page_duration": "40000"} if kind == "ogg" else {})
@@ -87,6 +84,11 @@ class Encoder:
             frame.sample_rate = self.rate
             frames.append(frame)
         return frames + [None] * last
+
+
+def _wav_header(rate: int) -> bytes:
+    fields = b"RIFF", _UNKNOWN, b"WAVEfmt ", 16, 1, 1, rate, 2 * rate, 2, 16, b"data", _UNKNOWN
+    return struct.pack("<4sI8sIHHIIHH4sI", *fields)
 
 
 def _tempo_filter(speed: float, rate: int) -> av.filter.Graph:

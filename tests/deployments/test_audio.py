@@ -10,7 +10,7 @@ import pytest
 import soxr
 
 from deployments.openai import memory
-from omni.media.decode import decode_audio
+from omni.media.decode import decode_audio, open_container
 from omni.media.encode import encode, pcm16
 from omni.media.incremental import Encoder
 from tests.deployments.servers import client_of, picked, wav_samples, wire
@@ -42,6 +42,17 @@ def test_every_format_streamed_and_as_events(lite_url, expected, format):
         else:  # these codecs begin with a delay
             match = np.correlate(np.pad(got, (0, 2400))[: 24_000 + 2400], expected[:24_000]).max()
             assert match > 0.85 * np.sum(expected[:24_000] ** 2) and 0 <= len(got) - len(expected) < 3600
+
+
+@pytest.mark.parametrize("streamed", [{}, {"stream_format": "audio"}], ids=["whole", "streamed"])
+@pytest.mark.parametrize("format", ["wav", "mp3"])
+def test_speech_at_a_telephones_rate(lite_url, expected, format, streamed):
+    fields = SPEECH | streamed | {"extra_body": {"seed": 2, "sample_rate": 8000}}
+    data = client_of(lite_url).audio.speech.create(**fields, response_format=format).read()
+    assert open_container(data).streams.audio[0].rate == 8000
+    got, wanted = decode_audio(data, 8000, 99), soxr.resample(expected, 24_000, 8000)
+    match = np.correlate(got[: 8000 + 1200], wanted[:8000]).max() / np.sum(wanted[:8000] ** 2)
+    assert match == pytest.approx(1, abs=0.01 if format == "wav" else 0.2)
 
 
 def test_it_says_the_text_at_the_speed_asked_and_reads_it_back(lite_url, expected):
