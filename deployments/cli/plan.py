@@ -36,7 +36,7 @@ def plan(
         print("Ray gives a stage any free GPU, so each counts as the smallest.")
     try:
         placed = fit.lay_out(graph, config, len(memory), min(memory))
-        if fit.at_once(placed) == 0:
+        if (count := fit.at_once(placed)) == 0:
             raise DoesNotFit("the weights fit, but leave no room for one reply of the default length")
     except DoesNotFit as error:
         raise fit.advised(error, graph, config, len(memory), min(memory)) from None
@@ -48,7 +48,7 @@ def plan(
         held = [] if replies is None else [f"{cache / 1e9:.1f} GB", str(replies)]
         table.add_row(Text(printable(who)), *where, f"{weights / 1e9:.1f} GB", *held)
     Console().print(table)
-    if (count := fit.at_once(placed)) is not None:
+    if count is not None:
         verb = "speak" if "audio" in graph.outputs else "be answered"
         print(f"{count} can {verb} at once, with replies of the default length. Sizes are estimates.")
 

@@ -29,21 +29,10 @@ async def fetch_media(messages: Any, config: omni.Config) -> None:
     ]
     if len(parts) > MAX_URLS:
         raise _refusal(f"the request has over {MAX_URLS} URLs; send fewer, or data: URLs")
-    room = int(config.limits.max_input_mb * 2**20)
-    try:
-        async with asyncio.timeout(SECONDS):
-            for part, kind, url in parts:
-                if url.lower().startswith(("http://", "https://")):
-                    data = await _download(url, config.server.media_hosts, room)
-                else:
-                    data = await asyncio.to_thread(_read, url, config.server.media_folder, room)
-                if (room := room - len(data)) < 0:
-                    raise _refusal("the files are over the request's limit; send less or raise limits.max_input_mb")
-                if isinstance(given := part.pop(kind), dict) and kind == "image_url":
-                    part["detail"] = given.get("detail")
-                part.update({"type": kind.removesuffix("_url"), kind.removesuffix("_url"): data})
-    except TimeoutError:
-        raise _refusal(f"fetching the request's URLs took over {SECONDS} s; send the files as data: URLs") from None
+    for (part, kind, _), data in zip(parts, await _fetch([url for *_, url in parts], config), strict=True):
+        if isinstance(given := part.pop(kind), dict) and kind == "image_url":
+            part["detail"] = given.get("detail")
+        part.update({"type": kind.removesuffix("_url"), kind.removesuffix("_url"): data})
 
 
 async def fetch_clip(fields: dict[str, Any], config: omni.Config) -> None:
@@ -56,10 +45,25 @@ async def fetch_clip(fields: dict[str, Any], config: omni.Config) -> None:
         if url.startswith("data:"):
             fields["ref_audio"] = await asyncio.to_thread(file_bytes, {"base64": url.partition(",")[2]}, "ref_audio")
         else:
-            await fetch_media([{"content": [part := dict[str, Any](type="audio_url", audio_url=url)]}], config)
-            fields["ref_audio"] = part["audio"]
+            (fields["ref_audio"],) = await _fetch([url], config)
     except omni.InvalidRequest as error:
         raise omni.InvalidRequest(str(error), "ref_audio", error.code) from None
+
+
+async def _fetch(urls: list[str], config: omni.Config) -> list[bytes]:
+    room, files = int(config.limits.max_input_mb * 2**20), []
+    try:
+        async with asyncio.timeout(SECONDS):
+            for url in urls:
+                if url.lower().startswith(("http://", "https://")):
+                    files.append(await _download(url, config.server.media_hosts, room))
+                else:
+                    files.append(await asyncio.to_thread(_read, url, config.server.media_folder, room))
+                if (room := room - len(files[-1])) < 0:
+                    raise _refusal("the files are over the request's limit; send less or raise limits.max_input_mb")
+    except TimeoutError:
+        raise _refusal(f"fetching the request's URLs took over {SECONDS} s; send the files as data: URLs") from None
+    return files
 
 
 async def _download(address: str, hosts: list[str], room: int) -> bytes:

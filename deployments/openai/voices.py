@@ -32,7 +32,6 @@ class _Upload(Strict):
 
 def routes(pipeline: omni.Pipeline) -> APIRouter:
     router, graph, config = APIRouter(prefix="/audio/voices"), pipeline.graph, pipeline.config
-    own = [name for name in graph.voices if name not in config.voices.values()]
 
     def folder() -> VoiceFolder:
         if REFERENCE not in graph.inputs:
@@ -44,6 +43,7 @@ def routes(pipeline: omni.Pipeline) -> APIRouter:
     @router.get("")
     async def voices() -> Response:
         uploaded = await asyncio.to_thread(found.details) if (found := uploads(graph, config)) else []
+        own = [name for name in graph.voices if name not in config.voices.values()]
         names = {"default", *own, *config.voices, *(each["name"] for each in uploaded)}
         return JSONResponse({"voices": sorted(names), "uploaded_voices": uploaded})
 

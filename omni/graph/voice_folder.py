@@ -19,7 +19,7 @@ from omni.types.payload import Payload
 
 FORMAT_VERSION = 1
 MAX_VOICES = 1000
-RATE = 24_000
+RATE = 24_000  # of the stored samples, so a part of the format
 _LOCK_SECONDS = 10
 
 log = logging.getLogger(__name__)

@@ -63,14 +63,14 @@ def check_cloning(request: Request, graph: Graph, config: Config) -> None:
         raise InvalidRequest("ref_text is the words of ref_audio; send that too, or leave it out", "ref_text")
 
 
-def reference_inputs(request: Request, graph: Graph, config: Config) -> Payload:
-    """For a request that is to be spoken by a pipeline that clones."""
+def reference_inputs(request: Request, name: str | None, graph: Graph, config: Config) -> Payload:
+    """For a request that is to be spoken by a pipeline that clones. `name` is its resolved voice."""
     alone = request.x_vector_only_mode
     if request.speaker_embedding is not None:
         reference: Payload = {"embedding": np.array(request.speaker_embedding, np.float32)}
     elif request.ref_audio is not None:
         reference = {"audio": request.ref_audio, "text": request.ref_text}
-    elif (name := resolve_voice(request.voice, graph, config)) is None:
+    elif name is None:
         lack = f", and its default {quote(config.voice)} is not uploaded" if config.voice else ""
         problem = f"{config.served_name} speaks only in a cloned voice{lack}; send ref_audio, or name a voice"
         raise InvalidRequest(f"{problem} that was uploaded or that the config's `voices` gives a clip for", "voice")

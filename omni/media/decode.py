@@ -4,7 +4,7 @@ import base64
 import binascii
 import io
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -15,11 +15,20 @@ from omni.errors import InvalidRequest
 from omni.media.interrupt import while_wanted
 
 MIN_RATE, MAX_RATE = 1_000, 384_000
-TOO_LONG = "takes the request past its limit on audio; send less or raise limits.max_audio_seconds"
-_SLACK_SECONDS = 0.25  # codecs pad and trim their ends
+_TOO_LONG = "takes the request past its limit on audio; send less or raise limits.max_audio_seconds"
+SLACK_SECONDS = 0.25  # codecs pad and trim their ends
 # Containers only. Playlists and the like would have the decoder open other files and URLs.
 _CONTAINERS = "wav,w64,aiff,au,caf,flac,mp3,aac,ogg,mov,matroska,amr,asf,avi,mpegts,flv,gif"
 _SAFE = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+
+
+class _Limit(NamedTuple):
+    seconds: float
+    message: str
+
+    def check(self, seconds: float) -> None:
+        if seconds > self.seconds + 1e-6:
+            raise refusal(self.message)
 
 
 def open_container(data: bytes) -> av.container.InputContainer:
@@ -36,13 +45,19 @@ def file_bytes(source: Any, what: str) -> bytes:
         raise refusal(f"{what} is not valid base64; encode the file's bytes") from None
 
 
-def decode_audio(source: Any, rate: int, max_seconds: float, what: str = "the audio") -> NDArray[np.float32]:
-    """`source` is a file's bytes, {"base64": ...} or {"samples": ..., "sample_rate": ...}."""
+def decode_audio(
+    source: Any, rate: int, max_seconds: float, what: str = "the audio", too_long: str = _TOO_LONG
+) -> NDArray[np.float32]:
+    """`source` is a file's bytes, {"base64": ...} or {"samples": ..., "sample_rate": ...}.
+
+    A refusal starts with `what`, and for a clip of over `max_seconds` goes on with `too_long`.
+    """
+    limit = _Limit(max_seconds, f"{what} {too_long}")
     if isinstance(source, dict) and "samples" in source:
-        samples = _from_array(source, rate, max_seconds, what)
+        samples = _from_array(source, rate, limit, what)
     else:
         try:
-            samples = _from_file(file_bytes(source, what), rate, max_seconds, what)
+            samples = _from_file(file_bytes(source, what), rate, limit, what)
         except (av.FFmpegError, OSError, ValueError):
             raise refusal(f"{what} cannot be decoded; send a whole WAV, MP3, FLAC, Ogg, M4A or WebM file") from None
     if not len(samples):
@@ -52,17 +67,17 @@ def decode_audio(source: Any, rate: int, max_seconds: float, what: str = "the au
     return samples
 
 
-def _from_array(source: dict[str, Any], rate: int, max_seconds: float, what: str) -> NDArray[np.float32]:
+def _from_array(source: dict[str, Any], rate: int, limit: _Limit, what: str) -> NDArray[np.float32]:
     samples, own_rate = np.asarray(source["samples"]), source.get("sample_rate")
     if samples.ndim != 1 or not (samples.dtype.kind == "f" or samples.dtype == np.int16):
         raise refusal(f"{what} must be a 1-D array of floats or int16, not {samples.dtype} {list(samples.shape)}")
     own_rate = _checked_rate(own_rate, what)
-    _check_length(len(samples) / own_rate, max_seconds, what)
+    limit.check(len(samples) / own_rate)
     samples = (samples / 32768 if samples.dtype == np.int16 else samples).astype(np.float32)
     return samples if own_rate == rate else soxr.resample(samples, own_rate, rate)
 
 
-def _from_file(data: bytes, rate: int, max_seconds: float, what: str) -> NDArray[np.float32]:
+def _from_file(data: bytes, rate: int, limit: _Limit, what: str) -> NDArray[np.float32]:
     """Resamples frame by frame, so memory follows the output and a false header cannot pass the limit."""
     pieces, seconds, resampler = [np.zeros(0, np.float32)], 0.0, None
     to_float = av.AudioResampler(format="flt")  # interleaved
@@ -72,17 +87,17 @@ def _from_file(data: bytes, rate: int, max_seconds: float, what: str) -> NDArray
             raise refusal(f"{what} has no sound track")
         if container.streams.audio[0].codec_context is None:  # there is no decoder for it
             raise ValueError
-        if container.duration is None or container.duration / av.time_base > max_seconds:
-            _measure(data, max_seconds, what)
+        if container.duration is None or container.duration / av.time_base > limit.seconds:
+            _measure(data, limit)
         promised = _promised_seconds(container, data)
         for packet_frame in _frames(container):
             for frame in to_float.resample(packet_frame):
                 resampler = resampler or soxr.ResampleStream(_checked_rate(frame.sample_rate, what), rate, 1)
                 seconds += frame.samples / frame.sample_rate
-                _check_length(seconds, max_seconds, what)
+                limit.check(seconds)
                 channels = np.asarray(frame.to_ndarray(), np.float32).reshape(frame.samples, -1)
                 pieces.append(resampler.resample_chunk(mix(channels)))
-    if seconds < promised - _SLACK_SECONDS or is_cut_off(data):
+    if seconds < promised - SLACK_SECONDS or is_cut_off(data):
         raise refusal(f"{what} is cut off; send the whole file")
     if resampler:
         pieces.append(resampler.resample_chunk(pieces[0], last=True))
@@ -132,13 +147,13 @@ def _frames(container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
                 raise
 
 
-def _measure(data: bytes, max_seconds: float, what: str) -> None:
+def _measure(data: bytes, limit: _Limit) -> None:
     """Refuse what is too long by its packets, undecoded. A header may lack the length, or only guess it."""
     seconds = 0.0
     with open_container(data) as container:
         for packet in while_wanted(container.demux(container.streams.audio[0])):
             seconds += (packet.duration or 0) * float(packet.time_base or 0)
-            _check_length(seconds - _SLACK_SECONDS, max_seconds, what)
+            limit.check(seconds - SLACK_SECONDS)
 
 
 def _promised_seconds(container: av.container.InputContainer, data: bytes) -> float:
@@ -166,11 +181,6 @@ def _checked_rate(rate: Any, what: str) -> int:
     if not (isinstance(rate, int | np.integer) and MIN_RATE <= rate <= MAX_RATE):
         raise refusal(f"the sample rate of {what} must be a whole number from {MIN_RATE} to {MAX_RATE}")
     return int(rate)
-
-
-def _check_length(seconds: float, max_seconds: float, what: str) -> None:
-    if seconds > max_seconds + 1e-6:
-        raise refusal(f"{what} {TOO_LONG}")
 
 
 def refusal(message: str, param: str = "messages") -> InvalidRequest:

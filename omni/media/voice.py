@@ -1,17 +1,21 @@
 """A recording of a voice that is to be cloned."""
 
 import hashlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 import numpy as np
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from omni.errors import InvalidRequest
-from omni.media.decode import TOO_LONG, decode_audio, file_bytes, refusal
+from omni.media.decode import SLACK_SECONDS, decode_audio, file_bytes, refusal
 
 MAX_MB, MIN_SECONDS, MAX_SECONDS = 10, 1, 30
-_PADDING = 0.25  # seconds that a codec may add to a clip
+_KEPT = 1024  # voices
 _SILENT = 1e-3  # -60 dB, in the loudest 20 ms
+
+T = TypeVar("T")
 
 
 def decode_voice(source: Any, rate: int, what: str = "ref_audio") -> NDArray[np.float32]:
@@ -22,9 +26,9 @@ def decode_voice(source: Any, rate: int, what: str = "ref_audio") -> NDArray[np.
         if len(source) > MAX_MB << 20:
             raise refusal(f"{what} is over {MAX_MB} MB; send a shorter clip, or a compressed one", what)
     try:
-        samples = decode_audio(source, rate, MAX_SECONDS + _PADDING, what)
+        samples = decode_audio(source, rate, MAX_SECONDS + SLACK_SECONDS, what, f"is too long; {wanted}")
     except InvalidRequest as error:
-        raise refusal(f"{what} is too long; {wanted}" if TOO_LONG in str(error) else str(error), what) from None
+        raise refusal(str(error), what) from None
     if len(samples) < MIN_SECONDS * rate:
         raise refusal(f"{what} lasts {len(samples) / rate:.2f} s; {wanted}", what)
     window = rate // 50
@@ -33,8 +37,28 @@ def decode_voice(source: Any, rate: int, what: str = "ref_audio") -> NDArray[np.
     return samples
 
 
-def voice_digest(source: Any) -> bytes:
-    """What a stage knows a clip by, without decoding it."""
+class VoiceCache(Generic[T]):
+    """What `make` gave for the samples of each recent clip, so that a known one is not even decoded."""
+
+    def __init__(self, rate: int, make: Callable[[NDArray[np.float32]], T]) -> None:
+        self._rate, self._make = rate, make
+        self._known: LRUCache[bytes, T] = LRUCache(_KEPT)
+
+    def prepare(self, source: Any) -> dict[str, Any]:
+        """For a stage's `prepare`, where decoding holds up no step. The result goes to `get`."""
+        key = _digest(source)
+        return {"key": key, "source": source} | (
+            {} if key in self._known else {"samples": decode_voice(source, self._rate)}
+        )
+
+    def get(self, clip: dict[str, Any]) -> T:
+        if clip["key"] not in self._known:  # also if it was known at `prepare`, and has been dropped since
+            samples = clip["samples"] if "samples" in clip else decode_voice(clip["source"], self._rate)
+            self._known[clip["key"]] = self._make(samples)
+        return self._known[clip["key"]]
+
+
+def _digest(source: Any) -> bytes:
     if isinstance(source, dict) and "samples" in source:
         samples = np.ascontiguousarray(source["samples"])
         kind = repr((samples.dtype, samples.shape, source.get("sample_rate"))).encode()

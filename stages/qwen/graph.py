@@ -34,7 +34,7 @@ _TO_THINKER = {
     "text": Port("text", optional=True),  # the reply, given: the way to have a text spoken
 }
 _TO_TALKER = {"plan": Port("dict"), "prompt": Port("dict"), "row": Port("tensor", (1, -1)), "chars": Port("list")}
-_TO_CODEC = {"codes": Port("int64", (-1, -1)), "text_ends": Port("list", optional=True)}
+TO_CODEC = {"codes": Port("int64", (-1, -1)), "text_ends": Port("list", optional=True)}
 
 
 class ThinkerSampling(TextSampling):
@@ -93,7 +93,7 @@ class Family:
             "talker",
             sources.talker,
             inputs=_TO_TALKER,
-            outputs=_TO_CODEC,
+            outputs=TO_CODEC,
             sampling=TokenSampling,
             settings=ENGINE_SETTINGS,
             checks_prompt=True,
@@ -102,7 +102,7 @@ class Family:
             "codec",
             sources.codec,
             self.codec_dtype,
-            inputs=_TO_CODEC,
+            inputs=TO_CODEC,
             outputs={"audio": Port("audio")},
             sampling=self.codec_sampling,
             settings=_SOURCE if self.codec_dtype else _SOURCE | {"dtype", "kernels"},

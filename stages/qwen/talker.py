@@ -22,6 +22,7 @@ from omni.engine import (
     Work,
 )
 from stages.qwen import handover
+from stages.qwen.predictor import CodePredictor
 from stages.qwen.prompt import places
 
 _PLAN = [("rows", 1), ("max_tokens", 0)]  # with the least of each
@@ -51,6 +52,7 @@ class FrameStage(AutoregressiveStage):
     groups: int  # codes in a frame
     codes: int  # valid values of each
     frames_per_second: float
+    predictor: CodePredictor | None = None  # of a frame's later codes
 
     def __init__(
         self, context: StageContext, decoder: Decoder, config: Any, head: Tensor, ends: list[int], defaults: Payload
@@ -63,6 +65,10 @@ class FrameStage(AutoregressiveStage):
         self.ends = ends
         self.defaults = defaults
         self.capacity = min(config.max_position_embeddings, self.scheduler.capacity)
+
+    def stats(self) -> dict[str, Any]:
+        graphed = self.runner.replay.complete and (self.predictor is None or self.predictor.graphed.complete)
+        return super().stats() | {"cuda_graphs": graphed}
 
     def complete(self, pieces: Sequence[Piece], prediction: Prediction) -> Tensor:
         """Each piece's frame [pieces, groups], from its first code."""

@@ -1,7 +1,6 @@
 """Qwen3-Omni's talker. It samples a frame's first code, and a small second decoder predicts the others."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +19,7 @@ _DEFAULTS = {"temperature": 0.9, "top_k": 50, "top_p": 1.0, "repetition_penalty"
 
 class Qwen3Talker(Talker):
     frames_per_second = 12.5
+    predictor: CodePredictor
     opening_rows, extras = QWEN3_OPENING_ROWS, 6
     lost_steps = 1  # the reference never completes the frame of its last step
 
@@ -40,9 +40,6 @@ class Qwen3Talker(Talker):
         defaults = {name: stated.get(f"talker_{name}", value) for name, value in _DEFAULTS.items()}
         super().__init__(context, decoder, config.text_config, head, [config.codec_eos_token_id], defaults)
         self.predictor.warm_up(context.config.max_batch)
-
-    def stats(self) -> dict[str, Any]:
-        return super().stats() | {"cuda_graphs": self.runner.replay.complete and self.predictor.graphed.complete}
 
     def prompt_rows(self, task: Task, rows: range) -> Tensor:
         prompt = task.state.prompt

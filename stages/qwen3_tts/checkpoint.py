@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from omni import quote
 from omni.models import hub
 
 if TYPE_CHECKING:
@@ -38,10 +39,12 @@ class Checkpoint:
         """base, custom_voice or voice_design."""
         return str(self.raw.get("tts_model_type"))
 
-    @property
-    def languages(self) -> list[str]:
-        """Those that a caller may name. A dialect comes with its speaker."""
-        return ["auto", *(name for name in self.talker["codec_language_id"] if "dialect" not in name)]
+    def language_problem(self, language: str) -> str | None:
+        """A caller may not name a dialect, which comes with its speaker."""
+        known = ["auto", *(name for name in self.talker["codec_language_id"] if "dialect" not in name)]
+        if language.lower() in known:
+            return None
+        return f"the talker knows no language {quote(language)}; it has: {', '.join(known)}"
 
     def fetch(self) -> Path:
         return hub.fetch_checkpoint(self.model, self.revision)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from cachetools import LRUCache
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import MimiConfig, MimiModel
 from transformers.audio_utils import mel_filter_bank
@@ -14,11 +14,10 @@ from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDel
 
 from omni import InvalidRequest, Payload, Stage, StageContext, Task
 from omni.engine import set_up_torch
-from omni.media import decode_voice, voice_digest
+from omni.media import VoiceCache
 from stages.qwen.codec import SAMPLE_RATE
 from stages.qwen3_tts.checkpoint import Checkpoint
 
-_KEPT = 1024  # voices, of up to 56 KB each
 _FFT, _HOP, _MELS = 1024, 256, 128
 # What a released speaker_encoder_config leaves to its class.
 _ECAPA: dict[str, Any] = {
@@ -50,7 +49,7 @@ class VoiceEncoder(Stage):
         weights.check_all_used()
         filters = mel_filter_bank(_FFT // 2 + 1, _MELS, 0, SAMPLE_RATE / 2, SAMPLE_RATE, "slaney", "slaney")
         self._filters = torch.from_numpy(filters).float().to(self.device)  # [bins, mels]
-        self._known: LRUCache[bytes, Payload] = LRUCache(_KEPT)
+        self._voices = VoiceCache(SAMPLE_RATE, self._encode)  # up to 56 KB each
         self._encodings = 0
 
     def prepare(self, task: Task, inputs: Payload) -> Payload:
@@ -61,24 +60,20 @@ class VoiceEncoder(Stage):
                 raise InvalidRequest(f"speaker_embedding must be {self.width} finite numbers", "speaker_embedding")
             return {"told": {"x_vector": x_vector}}
         told = {"text": reference.get("text"), "transcribed": bool(reference.get("transcribed"))}
-        source = reference.get("audio")
-        key = voice_digest(source)
-        return {"told": told, "key": key, "source": source} | (
-            {} if key in self._known else {"samples": decode_voice(source, SAMPLE_RATE)}
-        )
+        return {"told": told, "clip": self._voices.prepare(reference.get("audio"))}
 
-    @torch.inference_mode()
     def step(self, batch: Sequence[Task]) -> None:
         (task,) = batch
-        given, made = task.inbox[0], {}
-        if "key" in given and not (made := self._known.get(given["key"], {})):
-            clip = given["samples"] if "samples" in given else decode_voice(given["source"], SAMPLE_RATE)
-            samples = torch.tensor(clip, device=self.device)
-            codes = self.mimi.encode(samples[None, None], num_quantizers=self.groups).audio_codes[0].T
-            made = {"x_vector": self._x_vector(samples).cpu().numpy(), "codes": codes.cpu().numpy()}
-            self._known[given["key"]], self._encodings = made, self._encodings + 1
-        task.emit(voiceprint=made | given["told"])
+        given = task.inbox[0]
+        task.emit(voiceprint=(self._voices.get(given["clip"]) if "clip" in given else {}) | given["told"])
         task.finish()
+
+    @torch.inference_mode()
+    def _encode(self, clip: NDArray[np.float32]) -> Payload:
+        samples = torch.tensor(clip, device=self.device)
+        codes = self.mimi.encode(samples[None, None], num_quantizers=self.groups).audio_codes[0].T
+        self._encodings += 1
+        return {"x_vector": self._x_vector(samples).cpu().numpy(), "codes": codes.cpu().numpy()}
 
     def _x_vector(self, samples: Tensor) -> Tensor:
         padded = F.pad(samples[None], ((_FFT - _HOP) // 2,) * 2, "reflect")

@@ -1,19 +1,15 @@
 """encoder -> talker -> codec. Each stage's module is imported only where that stage runs."""
 
-from collections.abc import Callable
 from functools import partial
 
 from omni import Config, ConfigError, Graph, Port, Stage, StageContext, StageSpec, quote
 from omni.models import ENGINE_SETTINGS, cache_bytes, decoder_parameters, weight_bytes
+from stages.qwen.graph import TO_CODEC
 from stages.qwen.sampling import CodecSampling
 from stages.qwen3_tts.checkpoint import MODEL_TYPE, Checkpoint
 from stages.qwen3_tts.sampling import sampling_of
 
-_TO_CODEC = {
-    "codes": Port("int64", (-1, -1)),
-    "text_ends": Port("list", optional=True),
-    "reference_codes": Port("int64", (-1, -1), optional=True),
-}
+_TO_CODEC = TO_CODEC | {"reference_codes": Port("int64", (-1, -1), optional=True)}
 _CODEC_PARAMETERS, _ENCODER_PARAMETERS = 114_000_000, 68_000_000  # alike in all checkpoints
 _REPLY_ROWS = 1024  # that a sentence or two reserve
 
@@ -22,18 +18,16 @@ def build(config: Config) -> Graph:
     return Graph(specs(config), outputs=["audio"])
 
 
-def specs(
-    config: Config, streams: bool = False, checkpoint: Callable[[str, str | None], Checkpoint] = Checkpoint
-) -> list[StageSpec]:
+def specs(config: Config, streams: bool = False) -> list[StageSpec]:
     """A chain. With `streams`, text goes into speech that is under way unless a request says otherwise."""
     settings = config.stage("talker")
-    source = checkpoint(settings.model or config.model, settings.revision)
+    source = Checkpoint(settings.model or config.model, settings.revision)
     if source.raw.get("model_type") != MODEL_TYPE or source.raw.get("tokenizer_type") != "qwen3_tts_tokenizer_12hz":
         raise ConfigError(f"{source.model} is not a 12Hz Qwen3-TTS checkpoint; name one that is")
     if source.kind not in ("base", "custom_voice", "voice_design"):
         raise ConfigError(f"{source.model} has the tts_model_type {quote(source.kind)}, which is not supported")
-    if (language := str(settings.sampling.get("language", "auto"))).lower() not in source.languages:
-        raise ConfigError(f"the talker knows no language {quote(language)}; it has: {', '.join(source.languages)}")
+    if problem := source.language_problem(str(settings.sampling.get("language", "auto"))):
+        raise ConfigError(problem)
     own, clones = source.talker, source.kind == "base"
     predictor = own["code_predictor_config"]
     tables = own["text_hidden_size"] * (own["text_vocab_size"] + own["text_hidden_size"] + own["hidden_size"])

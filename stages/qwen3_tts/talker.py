@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from omni import InvalidRequest, Payload, StageContext, Task, changed_tasks, quote
+from omni import InvalidRequest, Payload, StageContext, Task, changed_tasks
 from omni.engine import Decoder, Draw, Inputs, Piece, Prediction, SequenceState, Work, choose_kernels
 from omni.models import hub
 from stages.qwen.codec import MAX_FRAMES
@@ -57,6 +56,7 @@ class _Utterance(SequenceState):
 
 class TTSTalker(FrameStage):
     frames_per_second = 12.5
+    predictor: CodePredictor
 
     def __init__(self, context: StageContext, checkpoint: Checkpoint, streams: bool) -> None:
         kernels, own, folder = choose_kernels(context), checkpoint.talker, checkpoint.fetch()
@@ -64,7 +64,7 @@ class TTSTalker(FrameStage):
             context = replace(context, config=context.config.model_copy(update={"kv_cache_mb": _CPU_CACHE_MB}))
         weights, stated = checkpoint.weights(kernels.device, "talker"), hub.read_json(folder / "generation_config.json")
         self.groups, self.codes = own["num_code_groups"], own["code_predictor_config"]["vocab_size"]
-        self.kind, self.languages, self.whole = checkpoint.kind, checkpoint.languages, not streams
+        self.checkpoint, self.kind, self.whole = checkpoint, checkpoint.kind, not streams
         self.sampling = sampling_of(self.kind, checkpoint.raw.get("tts_model_size"))
         self.prompter = Prompter(checkpoint, plain_tokenizer(folder))
         self.words = weights.take("model.text_embedding.weight")
@@ -80,13 +80,9 @@ class TTSTalker(FrameStage):
         super().__init__(context, decoder, config, head, [own["codec_eos_token_id"]], defaults)
         self.predictor.warm_up(context.config.max_batch)
 
-    def stats(self) -> dict[str, Any]:
-        return super().stats() | {"cuda_graphs": self.runner.replay.complete and self.predictor.graphed.complete}
-
     def open(self, task: Task) -> None:
         settings = self.sampling(**self.defaults | task.sampling)
-        if settings.language.lower() not in self.languages:
-            problem = f"the talker knows no language {quote(settings.language)}; it has: {', '.join(self.languages)}"
+        if problem := self.checkpoint.language_problem(settings.language):
             raise InvalidRequest(problem, "language")
         if self.kind == "voice_design" and not getattr(settings, "instructions", "").strip():
             problem = 'VoiceDesign needs instructions that describe the voice, such as "A calm old man"'

@@ -26,7 +26,9 @@ CAN_SEE = "A small model that sees is HuggingFaceTB/SmolVLM-256M-Instruct"
 def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, list[Payload]]:
     """The job, with no replicas chosen yet, and its packed inputs, chunk by chunk."""
     check_cloning(request, graph, config)
-    route, chunks = _alone(request, graph) if request.stage or request.chunks else _through(request, graph, config)
+    voice = None if request.ref_audio or request.speaker_embedding else resolve_voice(request.voice, graph, config)
+    alone = request.stage or request.chunks
+    route, chunks = _alone(request, graph) if alone else _through(request, voice, graph, config)
     if request.timestamps:
         route = _timed(route, graph, config)
     for name in effective(plain_sampling(request)) if route.thinker not in route.stages else ():
@@ -46,8 +48,7 @@ def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, list[Pay
     edges = {f"{source}->{target}": (source, target) for source, target in route.edges if FRONT not in (source, target)}
     for name in set(request.taps) - edges.keys():
         raise InvalidRequest(f"this request has no edge {quote(name)}; it has: {', '.join(edges) or 'none'}", "taps")
-    taps, brought = frozenset(edges[name] for name in request.taps), request.ref_audio or request.speaker_embedding
-    voice = None if brought else resolve_voice(request.voice, graph, config)
+    taps = frozenset(edges[name] for name in request.taps)
     return Job(draw_seed(request), voice, sampling, route, {}, taps=taps, traced=request.trace), chunks
 
 
@@ -77,7 +78,7 @@ def _alone(request: Request, graph: Graph) -> tuple[Route, list[Payload]]:
         raise InvalidRequest(f"input {error}", "chunks") from None
 
 
-def _through(request: Request, graph: Graph, config: Config) -> tuple[Route, list[Payload]]:
+def _through(request: Request, voice: str | None, graph: Graph, config: Config) -> tuple[Route, list[Payload]]:
     inputs = _chat_inputs(request, graph, config) if request.messages else {}
     for name, value in request.inputs.items():
         if name in inputs:
@@ -97,7 +98,7 @@ def _through(request: Request, graph: Graph, config: Config) -> tuple[Route, lis
     clones = REFERENCE in graph.inputs and REFERENCE not in inputs
     route = graph.route([*inputs, *[REFERENCE] * clones], wanted)
     if clones and any(REFERENCE in ports for ports in route.targets(FRONT).values()):
-        inputs |= reference_inputs(request, graph, config)
+        inputs |= reference_inputs(request, voice, graph, config)
         route = graph.route(inputs, wanted)
     return route, [_checked_inputs(inputs, graph, route)]
 

@@ -1,13 +1,17 @@
 """Voices in the config, over HTTP, in the folder of uploads, and from the commands."""
 
 import base64
+import dataclasses
 import json
 import os
+from functools import partial
+from itertools import takewhile
 
 import httpx
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import soxr
 from typer.testing import CliRunner
 from websockets.sync.client import connect
 
@@ -104,6 +108,24 @@ def test_the_socket_takes_a_clip_larger_than_its_other_messages(http, pipeline):
             socket.send(json.dumps({"type": kind} | fields))
         assert json.loads(socket.recv(60))["type"] == "audio.start"
         assert_says(socket.recv(60), direct(pipeline, file, WORDS))
+
+
+def test_the_socket_speaks_at_a_telephones_rate(http, pipeline):
+    wanted = soxr.resample(direct(pipeline, MINE, WORDS), 24_000, 8000)
+    for streamed in (False, True):
+        with connect(str(http.base_url.copy_with(scheme="ws")) + "speech/stream", proxy=None) as socket:
+            config = {"sample_rate": 8000, "seed": 1, "response_format": "pcm", "stream_audio": streamed}
+            for kind, fields in [("session.config", config), ("input.text", {"text": TEXT}), ("input.done", {})]:
+                socket.send(json.dumps({"type": kind} | fields))
+            assert json.loads(socket.recv(60))["sample_rate"] == 8000
+            pieces = takewhile(lambda message: isinstance(message, bytes), iter(partial(socket.recv, 60), None))
+            assert_says(b"".join(pieces), wanted.clip(-1, 1))
+
+
+def test_the_list_follows_a_replaced_stage(models):
+    with start(models["base"]) as pipeline, served(pipeline) as url:
+        pipeline.replace("talker", dataclasses.replace(pipeline.graph["talker"], voices=("ada",)))
+        assert httpx.get(f"{url}/v1/audio/voices", trust_env=False).json()["voices"] == ["ada", "default"]
 
 
 def test_an_upload_is_encoded_once_seen_by_another_pipeline_and_can_be_deleted(http, pipeline, home):
