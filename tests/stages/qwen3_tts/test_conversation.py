@@ -6,6 +6,7 @@ import pytest
 
 import omni
 from stages.lite.hearing.listener import Listener
+from tests.deployments.servers import served
 from tests.stages.qwen3_tts.support import LONG, assert_same_speech, clip, request
 from tests.support import is_idle
 
@@ -46,6 +47,17 @@ def test_text_streams_into_speech_that_is_under_way_however_it_is_cut(pipeline, 
     voice = {"ref_audio": clip(), "ref_text": "What it says."}
     reply = chat(pipeline, **voice)
     assert (reply.text, reply.transcript) == (REPLY, None)
+    assert_same_speech(reply, base.generate(request(REPLY, None, **voice)))
+
+
+def test_it_is_the_voice_of_a_remote_thinker(pipeline, models, base, monkeypatch):
+    monkeypatch.setitem(CUT, "size", 7)
+    voice = {"ref_audio": clip(), "ref_text": "What it says."}
+    with served(pipeline) as url:
+        overrides = {"thinker": {"url": f"{url}/v1", "model": "graph"}, "talker.model": models["base"]}
+        with omni.Pipeline("lite", runtime="local", overrides=overrides | {"talker.kv_cache_mb": 16}) as near:
+            reply = chat(near, **voice)
+    assert reply.text == REPLY
     assert_same_speech(reply, base.generate(request(REPLY, None, **voice)))
 
 
