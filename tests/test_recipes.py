@@ -40,8 +40,8 @@ def start(request, tmp_path, monkeypatch):
 
 
 @contextlib.contextmanager
-def serving(model, **options):
-    with started(BIN / "omni", "serve", model, "--port", port := free_port(), **options) as (process, _):
+def serving(model, *flags, **options):
+    with started(BIN / "omni", "serve", model, *flags, "--port", port := free_port(), **options) as (process, _):
         line = next((line for line in process.stdout if line.startswith(("Serving", "error"))), "")
         assert line.startswith("Serving"), line
         assert eventually(lambda: httpx.get(f"http://127.0.0.1:{port}/health").is_success)

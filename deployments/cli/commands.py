@@ -150,10 +150,15 @@ def serve(
         from deployments.server import Place, serving
 
     with serving(config, Place(host, port, grpc_port, name, route_prefix, metrics_port), ray_address, note) as url:
-        where = f"{url}/v1, with a page to talk to at {url}/" if "messages" in graph.inputs else f"{url}/v2"
-        note(f"Serving {config.served_name} at {where} (Ctrl-C stops it)")
+        note(f"Serving {config.served_name} at {where_to_call(graph, url)} (Ctrl-C stops it)")
         while True:
             time.sleep(3600)
+
+
+def where_to_call(graph: omni.Graph, url: str) -> str:
+    if "messages" in graph.inputs:
+        return f"{url}/v1, with a page to talk to at {url}/"
+    return f"{url}/v1/audio/speech" if "text" in graph.inputs and "audio" in graph.outputs else f"{url}/v2"
 
 
 @app.command()

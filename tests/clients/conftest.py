@@ -6,7 +6,8 @@ from tests.test_recipes import serving
 
 @pytest.fixture(scope="package")
 def base_url():
-    with serving("lite") as (client, _):
+    """These clients send no seed, and with the voice's own noise Whisper sometimes mishears the reply."""
+    with serving("lite", "--set", "talker.sampling.temperature=0") as (client, _):
         yield str(client.base_url).rstrip("/")
 
 

@@ -45,14 +45,14 @@ def test_every_format_streamed_and_as_events(lite_url, expected, format):
 
 
 @pytest.mark.parametrize("streamed", [{}, {"stream_format": "audio"}], ids=["whole", "streamed"])
-@pytest.mark.parametrize("format", ["wav", "mp3"])
+@pytest.mark.parametrize("format", ["wav", "flac", "mp3", "aac", "opus"])
 def test_speech_at_a_telephones_rate(lite_url, expected, format, streamed):
     fields = SPEECH | streamed | {"extra_body": {"seed": 2, "sample_rate": 8000}}
     data = client_of(lite_url).audio.speech.create(**fields, response_format=format).read()
-    assert open_container(data).streams.audio[0].rate == 8000
+    assert open_container(data).streams.audio[0].rate == (48_000 if format == "opus" else 8000)  # Opus has one rate
     got, wanted = decode_audio(data, 8000, 99), soxr.resample(expected, 24_000, 8000)
     match = np.correlate(got[: 8000 + 1200], wanted[:8000]).max() / np.sum(wanted[:8000] ** 2)
-    assert match == pytest.approx(1, abs=0.01 if format == "wav" else 0.2)
+    assert match == pytest.approx(1, abs=0.01 if format in ("wav", "flac") else 0.2)
 
 
 def test_it_says_the_text_at_the_speed_asked_and_reads_it_back(lite_url, expected):

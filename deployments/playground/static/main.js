@@ -49,7 +49,8 @@ async function load() {
     const [{ id, input_modalities: takes, output_modalities: gives }] = (await get("/v1/models")).data;
     $("model").textContent = id;
     $("unlock").hidden = true;
-    if (!takes.includes("text")) throw new Refused("This model holds no conversation. Call it through /v2.");
+    const routes = gives.includes("audio") ? "/v1/audio/speech or /v2" : "/v2";
+    if (!takes.includes("text")) throw new Refused(`This model holds no conversation. Call it through ${routes}.`);
     loadSettings((await get("/v1/audio/voices")).voices);
     $("voices").hidden = !gives.includes("audio") || !$("voice").length;
     $("talk").hidden = !takes.includes("audio");

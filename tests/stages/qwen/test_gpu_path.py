@@ -24,7 +24,7 @@ def stages_of(pipeline):
 
 def graphs_of(pipeline):
     stages = stages_of(pipeline)
-    holders = [*stages, *(getattr(stage, name, stage) for stage in stages for name in ("runner", "flow", "predictor"))]
+    holders = [*stages, *(vars(stage).get(name, stage) for stage in stages for name in ("runner", "flow", "predictor"))]
     return list({value for holder in holders for value in vars(holder).values() if isinstance(value, Graphed)})
 
 

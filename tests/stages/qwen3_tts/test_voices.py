@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 from websockets.sync.client import connect
 
 import omni
-from deployments.cli.commands import app
+from deployments.cli.commands import app, where_to_call
 from omni.graph import voice_folder
 from omni.media import decode_audio
 from omni.media.encode import encode
@@ -120,6 +120,11 @@ def test_the_socket_speaks_at_a_telephones_rate(http, pipeline):
             assert json.loads(socket.recv(60))["sample_rate"] == 8000
             pieces = takewhile(lambda message: isinstance(message, bytes), iter(partial(socket.recv, 60), None))
             assert_says(b"".join(pieces), wanted.clip(-1, 1))
+
+
+def test_serve_names_the_route_that_speaks(models):
+    assert where_to_call(omni.load(models["base"]), "URL") == "URL/v1/audio/speech"
+    assert where_to_call(omni.load("echo"), "URL") == "URL/v2"
 
 
 def test_the_list_follows_a_replaced_stage(models):
