@@ -13,6 +13,8 @@ from omni.engine.plan import Draws
 from omni.engine.transfer import to_device
 
 _CANDIDATES = 128  # that top-p looks at first; it mostly keeps far fewer
+# [256, 8]: the highest score of each token in a byte of a grammar's mask. `minimum` is vectorised and `where` is not.
+_CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.float32(np.inf), np.float32(-np.inf))
 
 Score = list[tuple[int, float]]  # (token, log-probability): the chosen token's, then the likeliest ones'
 
@@ -58,9 +60,9 @@ def adjust(logits: Tensor, draws: Draws) -> Tensor:
     if draws.biases:
         scores = scores.index_put(tuple(tensor(draws.biases[0])), tensor(draws.biases[1]), accumulate=True)
     if draws.masks:
-        allowed = np.ones(scores.shape, np.uint8)
-        allowed[draws.masks[0]] = np.unpackbits(draws.masks[1], 1, scores.shape[1], "little")
-        scores = scores.where(tensor(allowed.view(bool)), -torch.inf)
+        allowed = np.full((len(scores), draws.masks[1].shape[1]), 255, np.uint8)
+        allowed[draws.masks[0]] = draws.masks[1]
+        scores = scores.minimum(tensor(_CEILINGS.take(allowed, 0)).flatten(1)[:, : scores.shape[1]])
     if draws.banned.size:
         scores = scores.index_put(tuple(tensor(draws.banned)), scores.new_full((), -torch.inf))
     if draws.seen.size:
