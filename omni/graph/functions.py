@@ -11,6 +11,7 @@ from omni.graph.ports import TEXT_INFO, TRANSCRIPT_INFO, Port
 from omni.graph.protocol import Stage, StageContext, StageSpec, Task
 from omni.types.events import Usage
 from omni.types.payload import join
+from omni.types.request import ASKS_NOTHING
 from omni.types.sampling import Sampling
 
 
@@ -78,15 +79,8 @@ def check_parameters(spec: StageSpec) -> None:
 
 def check_plain_text(stage: str, sampling: Mapping[str, Any]) -> None:
     """Refuse the settings that need a thinker that tells of its tokens, as the engine's do."""
-    plain: dict[str, list[Any]] = {
-        "logprobs": [False],
-        "n": [1],
-        "beam_width": [1],
-        "response_format": [{"type": "text"}],
-        "logit_bias": [{}],
-    }
-    for name, values in (plain | {"tool_choice": ["auto", "none"]}).items():
-        if name in sampling and sampling[name] not in values:
+    for name in ("logprobs", "n", "beam_width", "response_format", "logit_bias", "tool_choice"):
+        if name in sampling and sampling[name] not in ASKS_NOTHING[name]:
             raise InvalidRequest(f"stage {stage} gives plain text, so it has no {name}; leave that out", name)
 
 

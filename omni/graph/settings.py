@@ -8,19 +8,7 @@ from pydantic import ValidationError
 from omni.config import Config
 from omni.errors import InvalidRequest, explain, quote
 from omni.graph.graph import Graph
-from omni.types.request import PLAIN_FIELDS, Request
-
-_ASKS_NOTHING: dict[str, list[Any]] = {
-    "n": [1],
-    "beam_width": [1],
-    "logprobs": [False],
-    "reasoning": [False],
-    "top_logprobs": [0],
-    "tool_choice": ["auto", "none"],
-    "parallel_tool_calls": [True, False],
-    "response_format": [{"type": "text"}],
-    "logit_bias": [{}],
-}
+from omni.types.request import ASKS_NOTHING, PLAIN_FIELDS, Request
 
 
 def plain_sampling(request: Request) -> dict[str, Any]:
@@ -29,7 +17,7 @@ def plain_sampling(request: Request) -> dict[str, Any]:
 
 def effective(values: dict[str, Any], taken: Collection[str] = ()) -> dict[str, Any]:
     """Clients send n=1 and the like unasked, also to stages that have no such setting."""
-    return {key: value for key, value in values.items() if key in taken or value not in _ASKS_NOTHING.get(key, ())}
+    return {key: value for key, value in values.items() if key in taken or value not in ASKS_NOTHING.get(key, ())}
 
 
 def own_sampling(request: Request, graph: Graph) -> dict[str, dict[str, Any]]:

@@ -86,11 +86,14 @@ def _base_of(model: str, revision: str | None) -> tuple[str, str | None] | None:
     return base, config.get("revision")
 
 
+def cache_home() -> str:
+    return os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+
+
 def _overlaid(base: Path, adapter: Path) -> Path:
     """A folder of links to the files of both, so that it reads like a checkpoint that was saved with its adapter."""
     files = {path.name: path for folder in (base, adapter) for path in sorted(folder.iterdir()) if path.is_file()}
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    both = Path(home, "ray-omni", f"adapted-{hashlib.sha256(repr(files).encode()).hexdigest()[:16]}")
+    both = Path(cache_home(), "ray-omni", f"adapted-{hashlib.sha256(repr(files).encode()).hexdigest()[:16]}")
     both.mkdir(parents=True, exist_ok=True)
     for name, path in files.items():
         with suppress(FileExistsError):

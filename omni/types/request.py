@@ -209,6 +209,18 @@ class Request(_Strict):
 
 PLAIN_FIELDS = frozenset(Request.model_fields.keys() & kinds.TextSampling.model_fields.keys()) - {"seed"}
 RequestLike = Request | Mapping[str, Any] | str | None
+# The values with which a setting changes nothing.
+ASKS_NOTHING: dict[str, list[Any]] = {
+    "n": [1],
+    "beam_width": [1],
+    "logprobs": [False],
+    "reasoning": [False],
+    "top_logprobs": [0],
+    "tool_choice": ["auto", "none"],
+    "parallel_tool_calls": [True, False],
+    "response_format": [{"type": "text"}],
+    "logit_bias": [{}],
+}
 
 
 def as_request(request: RequestLike, **fields: Any) -> Request:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from omni.engine.plan import BLOCK_SIZE
+from omni.models.hub import cache_home
 
 _LOCK_SECONDS = 300
 _ONE_THREAD = threading.Lock()
@@ -33,8 +34,7 @@ def cache_folder() -> Path:
     sources = sorted(Path(__file__).parent.glob("*.py"))
     target = [platform.machine(), *(os.environ.get(f"NUMBA_CPU_{name}") for name in ("NAME", "FEATURES"))]
     versions = [importlib.metadata.version("numba"), sys.version, *((path, path.stat().st_mtime) for path in sources)]
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    root = Path(os.environ.get("NUMBA_CACHE_DIR") or home, "ray-omni")
+    root = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_home(), "ray-omni")
     return root / f"kernels-{hashlib.sha256(repr([target, versions, BLOCK_SIZE]).encode()).hexdigest()[:16]}"
 
 
