@@ -9,7 +9,6 @@ import itertools
 import random
 import sys
 import tempfile
-import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -98,20 +97,18 @@ def kill(pipeline: omni.Pipeline, name: str) -> None:
 
 def soak(pipeline: omni.Pipeline, count: int) -> bool:
     pool = [(request, pipeline.generate(request)) for request in map(seeded, range(POOL))]
-    stop = threading.Event()
+    # By count and not by the clock, so that each stage is killed on a machine of any speed.
+    kills = {count * place // (len(STAGES) + 1): name for place, name in enumerate(STAGES, 1)}
 
-    def killer() -> None:
-        for name in itertools.cycle(STAGES):
-            if stop.wait(60):
-                return
-            kill(pipeline, name)
+    def ask(number: int) -> str:
+        if number in kills:
+            kill(pipeline, kills[number])
+        return one(pipeline, pool, number)
 
-    with ThreadPoolExecutor(AT_ONCE + 1) as threads, ThreadPoolExecutor(AT_ONCE) as callers:
-        list(callers.map(lambda number: one(pipeline, pool, number), range(-100, 0)))
-        before, start, killing = levels(pipeline), time.perf_counter(), threads.submit(killer)
-        outcomes = Counter(callers.map(lambda number: one(pipeline, pool, number), range(count)))
-        stop.set()
-        killing.result()
+    with ThreadPoolExecutor(AT_ONCE) as callers:
+        list(callers.map(ask, range(-100, 0)))
+        before, start = levels(pipeline), time.perf_counter()
+        outcomes = Counter(callers.map(ask, range(count)))
     seconds, after, stats = time.perf_counter() - start, levels(pipeline), pipeline.stats()
     print(f"{count} requests in {seconds:.0f} s: {dict(outcomes)}")
     print(f"{sum(stage['restarts'] for stage in stats['stages'])} kills, {stats['resumes']} resumes; idle afterwards")
@@ -164,8 +161,7 @@ def beside_a_long_one(pipeline: omni.Pipeline) -> None:
 
 def bookkeeping(folder: str) -> None:
     """The journal's and the input copy's share of the time, by a profile of the local runtime."""
-    from omni.runtime.front import active as active
-    from omni.runtime.front import router
+    from omni.runtime.front import active, router
     from omni.runtime.worker import entry, host
 
     spent = Counter()
