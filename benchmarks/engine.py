@@ -3,10 +3,12 @@
 import argparse
 import contextlib
 import json
+import shlex
 import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import omni
 from deployments.bench.command import QUESTIONS
@@ -31,13 +33,18 @@ def llama_cpp(python: str, model: str, kind: str = "BF16") -> Iterator[Callable[
     command = [python, Path(__file__).with_name("llama_peer.py"), folder, str(threads), kind]
     with subprocess.Popen(command, **pipes, stderr=subprocess.DEVNULL, text=True) as peer:
 
+        def read() -> Any:
+            if not (line := peer.stdout.readline()):
+                raise RuntimeError(f"llama.cpp ended with status {peer.wait()}: {shlex.join(map(str, command))}")
+            return json.loads(line)
+
         def ask(question: str) -> tuple[list[int], float]:
             prompt = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)
             print(json.dumps({"prompt": prompt["input_ids"], "tokens": TOKENS}), file=peer.stdin, flush=True)
-            tokens, seconds = json.loads(peer.stdout.readline())
+            tokens, seconds = read()
             return tokens, median(seconds)
 
-        print(json.loads(peer.stdout.readline()), flush=True)
+        print(read(), flush=True)
         yield ask
 
 
