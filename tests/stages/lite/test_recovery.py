@@ -29,9 +29,9 @@ def case(lite, question):
         ("thinker", 1),
         ("thinker", 8),
         ("thinker", 28),
+        ("talker", 0),
         ("talker", 1),
-        ("talker", 9),
-        ("talker", 20),
+        ("talker", 3),
         ("codec", 1),
         ("codec", 2),
         ("codec", 3),
@@ -41,7 +41,8 @@ def test_injected_deaths(lite, case, stage, step):
     before = by_name(lite.stats())[stage]["restarts"]
     for health in lite._router.supervisor.health.values():
         health.attempts = 0  # no back-off
-    doom(lite, stage, at_step(step))
+    # How many steps the talker takes depends on how fast the text comes, so its count is of phrases.
+    doom(lite, stage, (lambda batch: batch[0].state.spoken >= step) if stage == "talker" else at_step(step))
     reply = lite.generate(case[0])
     assert_same_reply(reply, case[1])
     assert reply.transcript == case[1].transcript and by_name(lite.stats())[stage]["restarts"] == before + 1
