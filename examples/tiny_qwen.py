@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 import transformers as tf
+from safetensors.torch import load_file, save_file
 from tokenizers.pre_tokenizers import ByteLevel
 from torch import nn
 
@@ -60,6 +61,9 @@ MARKERS = {
     ),
 }
 CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<tts_pad>", "<tts_text_bos>", "<tts_text_eod>"]
+NO_THINKING = (
+    "{% if add_generation_prompt and enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}"
+)
 THINKER_WIDTH, TALKER_WIDTH = 64, 48  # unequal on purpose: a skipped projection must fail
 Q3_CODEBOOK, Q3_GROUPS = 128, 4  # real: 2048 and 16
 
@@ -88,7 +92,7 @@ def chat_template(family):
         "{% endfor %}{% endif %}"
         "{% for call in turn.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
         "{{ '<|im_end|>\\n' }}{% endfor %}"
-        "{{ '<|im_start|>assistant\\n' if add_generation_prompt else '' }}"
+        "{{ '<|im_start|>assistant\\n' if add_generation_prompt else '' }}" + (NO_THINKING if family == Q3 else "")
     )
 
 
@@ -127,8 +131,9 @@ def preprocessor_config(family):
         "n_fft": 400,
         "hop_length": 160,
         "sampling_rate": 16000,
-        "chunk_length": 30,
-        "return_attention_mask": True,  # real 2.5: 300 s
+        "n_samples": 4_800_000,  # with no chunk_length, so transformers takes 30 s
+        **({"chunk_length": 30} if family == Q25 else {}),  # real: 300 s
+        "return_attention_mask": True,
         "image_processor_type": "Qwen2VLImageProcessor",
         "patch_size": PATCH[family],
         "merge_size": 2,
@@ -185,6 +190,7 @@ def load_processor(path):
 
     images = tf.Qwen2VLImageProcessorPil.from_pretrained(path)
     tok = tf.AutoTokenizer.from_pretrained(path)
+    tok.chat_template = json.loads(Path(path, "chat_template.json").read_text())["chat_template"]
     return Processor(
         image_processor=images,
         video_processor=FrameVideoProcessor(images),
@@ -428,7 +434,53 @@ def build(family, path, seed=0, shard_size="1MB", resize=None, dtype=torch.float
     model.to(dtype).save_pretrained(path, max_shard_size=shard_size)
     tok.save_pretrained(path)
     (path / "preprocessor_config.json").write_text(json.dumps(preprocessor_config(family), indent=1))
+    respell(family, path)
     return model
 
 
-# ---------------------------------------------------------------- the reference run
+# ---------------------------------------------------------------- the released files' quirks
+
+
+def respell(family, path):
+    """The released files were written by transformers 4, and differ from what it writes today."""
+    config = json.loads((path / "config.json").read_text(), object_hook=with_rope_scaling)
+    (path / "config.json").write_text(json.dumps(config, indent=1))
+    (path / "generation_config.json").write_text("{}")  # names no end token
+    template = path / "chat_template.jinja"
+    (path / "chat_template.json").write_text(json.dumps({"chat_template": template.read_text()}))
+    template.unlink()
+    if family == Q3:
+        split_tokenizer(path)
+    else:
+        add_surplus_tensor(path)
+
+
+def with_rope_scaling(section):
+    if "mrope_section" not in (section.get("rope_parameters") or {}):
+        return section
+    rope = section.pop("rope_parameters")
+    return section | {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope | {"type": "default"}}
+
+
+def split_tokenizer(path):
+    """Into vocab.json and merges.txt, with no tokenizer.json."""
+    whole = json.loads((path / "tokenizer.json").read_text())
+    (path / "tokenizer.json").unlink()
+    added = {token.pop("id"): token for token in whole["added_tokens"]}
+    vocab = {token: index for token, index in whole["model"]["vocab"].items() if index not in added}
+    merges = ["#version: 0.2", *map(" ".join, whole["model"]["merges"])]
+    (path / "vocab.json").write_text(json.dumps(vocab))
+    (path / "merges.txt").write_text("\n".join(merges) + "\n", "utf-8")
+    settings = json.loads((path / "tokenizer_config.json").read_text())
+    (path / "tokenizer_config.json").write_text(json.dumps(settings | {"added_tokens_decoder": added}))
+
+
+def add_surplus_tensor(path):
+    """A rotary table, which follows from the config."""
+    name, index = "token2wav.code2wav_dit_model.rotary_embed.inv_freq", path / "model.safetensors.index.json"
+    shard = max(path.glob("*.safetensors"))
+    save_file(load_file(shard) | {name: torch.ones(8)}, shard, {"format": "pt"})
+    if index.exists():
+        listed = json.loads(index.read_text())
+        listed["weight_map"][name] = shard.name
+        index.write_text(json.dumps(listed))

@@ -1,5 +1,6 @@
 """One Ray cluster and one copy of each real model serve the whole run."""
 
+import contextlib
 import os
 import sys
 
@@ -18,13 +19,14 @@ pytest.register_assert_rewrite("tests.deployments.servers")
 import omni  # noqa: E402
 from omni.models import threads  # noqa: E402
 from omni.runtime.ray import cluster  # noqa: E402
+from tests.gpu import logical  # noqa: E402
 from tests.support import free_port  # noqa: E402
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("quick")
 
 
-_TINY = ("tests/stages/qwen", "tests/omni/engine", "tests/omni/test_controllers")
+_TINY = ("tests/gpu", "tests/stages/qwen", "tests/omni/engine", "tests/omni/test_controllers")
 _NO_CLUSTER = (
     "tests/released",
     "tests/omni/media",
@@ -95,7 +97,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def ray_cluster():
     """Started as the product starts its own. The GPUs are logical ones."""
-    with cluster.connection(num_gpus=4, resources={"microphone": 1}):
+    with contextlib.ExitStack() as stack:
+        with cluster._environment(logical.ENVIRONMENT):
+            stack.enter_context(cluster.connection(num_gpus=4, resources={"microphone": 1}))
         yield
 
 

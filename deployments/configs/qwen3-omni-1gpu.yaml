@@ -11,6 +11,6 @@ applications:
     args:
       model: Qwen/Qwen3-Omni-30B-A3B-Instruct
       stages:
-        thinker: {num_gpus: 0.855}
-        talker: {num_gpus: 0.12}
-        codec: {num_gpus: 0.025}
+        thinker: {num_gpus: 0.861}
+        talker: {num_gpus: 0.111}
+        codec: {num_gpus: 0.028}

@@ -62,6 +62,10 @@ class AutoregressiveStage(Stage):
         """The whole step's rows. The same may be asked for again after a pause, but never those in the prefix cache."""
         raise NotImplementedError
 
+    def predicts(self, task: Task, rows: range) -> bool:
+        """Whether a token is to be chosen after these rows."""
+        return bool(rows.stop == task.state.known)
+
     def draw(self, work: Work) -> Draw:
         """How to choose the token after the last known row."""
         raise NotImplementedError
@@ -107,7 +111,7 @@ class AutoregressiveStage(Stage):
         for task, rows in spans:
             pieces.append(Piece(task, rows, list(tables[task]), states, start))
             start += len(rows) * len(tables[task])
-        due = [piece for piece in pieces if piece.rows.stop == piece.task.state.known]
+        due = [piece for piece in pieces if self.predicts(piece.task, piece.rows)]
         predicted = dict(zip((p.task for p in due), self.predict(due, prediction) if prediction else (), strict=True))
         self._tokens, self._step_tokens = self._tokens + start, start
         for piece in pieces:
@@ -118,7 +122,7 @@ class AutoregressiveStage(Stage):
                 piece.task.fail(error)
 
     def _plan_step(self, work: Sequence[Work], tables: dict[Task, dict[int, list[int]]]) -> StepPlan:
-        due = [index for index, (task, rows, _) in enumerate(work) if rows.stop == task.state.known]
+        due = [index for index, (task, rows, _) in enumerate(work) if self.predicts(task, rows)]
         return StepPlan(
             self.embed(work),
             Paging.of([(rows, tables[task][branch]) for task, rows, branch in work]),

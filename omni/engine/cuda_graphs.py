@@ -1,17 +1,16 @@
 """Replayed CUDA graphs, which spare the host a launch for each kernel."""
 
 import logging
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from omni.models.gpu import CAPTURING
+
 Step = Callable[..., Sequence[Tensor]]
 Replay = Callable[[], Sequence[Tensor]]
-
-_CAPTURING = threading.Lock()  # a process may capture one graph at a time
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +67,7 @@ class Graphed:
                 self._step(*buffers)  # libraries set themselves up on first use, which cannot be captured
             torch.cuda.current_stream().wait_stream(stream)
             # In the local runtime, other stages' threads use the GPU meanwhile.
-            with _CAPTURING, torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):  # type: ignore[arg-type]
+            with CAPTURING, torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):  # type: ignore[arg-type]
                 outputs = self._step(*buffers)
         self._pool = graph.pool()
 

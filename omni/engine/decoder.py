@@ -18,6 +18,7 @@ from omni.engine.quantised import Kind
 from omni.engine.ranks import Ranks
 from omni.engine.weights import Weights
 from omni.errors import ConfigError
+from omni.models.sizes import context_length
 
 # In place of the paged cache: (layer, qkv [rows, heads + 2 * kv_heads, dim], turned) -> [rows, heads * dim]
 Attention = Callable[[int, Tensor], Tensor]
@@ -51,7 +52,7 @@ class Decoder:
         self.heads: int = config.num_attention_heads // count
         self.kv_heads: int = config.num_key_value_heads // count
         self.head_dim: int = getattr(config, "head_dim", None) or self.width // config.num_attention_heads
-        self.context_length: int = config.max_position_embeddings
+        self.context_length = context_length(config.max_position_embeddings, config.rope_parameters)
         self.layers = [
             _Layer(self, config, loader, f"{prefix}layers.{i}.", _is_sparse(config, i), qk_norm, scaled)
             for i in range(config.num_hidden_layers)
@@ -87,7 +88,7 @@ class Decoder:
         )
 
     def recorded_with_adapters(self, cache: KVCache, output_layers: Sequence[int] = ()) -> Step:
-        """As `recorded`, with the tensor from `Kernels.assign` after sin."""
+        """As `recorded`, with the result of `Kernels.assign` after sin."""
         return self.kernels.record(
             lambda x, cos, sin, own, *layout: self(x, cos, sin, (cache, Layout(layout)), output_layers, (), own)
         )
@@ -108,6 +109,8 @@ class Decoder:
             own = slice(rank * length, (rank + 1) * length)
             pair = (update.down[:, own], update.up.T) if site % 2 else (update.down, update.up[own].T)
             down, up = (each.to(self.device, self.dtype).contiguous() for each in pair)
+            if not (down.isfinite().all() and up.isfinite().all()):  # they would reach the other rows of a batch
+                raise ConfigError(f"the adapter has NaN or infinite weights in layer {layer}; train it again")
             parts.setdefault(4 * layer + site, []).append(LowRank(down, up, offset))
         return Adapter(key, parts, 4 * len(self.layers), dict(updates) if self.ranks else {})
 

@@ -21,12 +21,14 @@ def is_measured(device: torch.device) -> bool:
 
 def note_start(device: torch.device) -> None:
     """Call it before any weight is loaded."""
-    vars(_stage).setdefault("before", torch.cuda.memory_allocated(device))
+    torch.cuda.empty_cache()
+    vars(_stage).setdefault("before", torch.cuda.memory_reserved(device))
 
 
 def cache_mb(context: StageContext, device: torch.device, trials: Sequence[Callable[[], object]]) -> float:
     """A stated `kv_cache_mb` is kept. The trials run all the same, since they also compile and warm what they use."""
     torch.cuda.empty_cache()
+    reserved = torch.cuda.memory_reserved(device)  # with the allocator's gaps and the encoders' graphs
     loaded, share = torch.cuda.memory_allocated(device), context.gpu_share
     torch.cuda.reset_peak_memory_stats(device)
     advice = f"raise {context.name}.num_gpus, or lower limits.max_pixels, limits.max_audio_seconds or its prefill_chunk"
@@ -38,7 +40,7 @@ def cache_mb(context: StageContext, device: torch.device, trials: Sequence[Calla
     working = SLACK * (torch.cuda.max_memory_allocated(device) - loaded) + GRAPH_BYTES
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    weights = loaded - getattr(_stage, "before", 0)
+    weights = reserved - getattr(_stage, "before", 0)
     spare = min(share * total - CONTEXT_BYTES - weights, free) - working  # Ray does not know of all who hold memory
     if spare <= 0 and not context.config.kv_cache_mb:
         held = f"{weights / 1e9:.1f} GB of weights and {working / 1e9:.1f} GB for the largest input allowed"

@@ -17,6 +17,7 @@ from omni.engine.sampler import sample
 from omni.engine.shard import Shard, States
 from omni.engine.transfer import Transfer
 from omni.graph.protocol import StageContext
+from omni.models.sizes import max_sequences
 from omni.types.sampling import TokenSampling
 
 CPU_CACHE_MB = 512
@@ -69,13 +70,15 @@ class ModelRunner(Shard):
 
     @torch.inference_mode()
     def _measured_blocks(self, context: StageContext, trial: Callable[[], object]) -> int:
-        """As many as every rank has room for."""
+        """As many as every rank has room for, and no more than a full batch of the longest sequences can fill."""
         decoder = self.decoder
         with self.together("measure"):
             megabytes = memory.cache_mb(context, decoder.device, [trial, self._largest_step])
         with self.together("measured"):
             blocks = decoder.blocks_in(megabytes, self._state_width)
-            return int(decoder.ranks.least(blocks)) if decoder.ranks else blocks
+            blocks = int(decoder.ranks.least(blocks)) if decoder.ranks else blocks
+        most = max_sequences(context.config) * -(-decoder.context_length // BLOCK_SIZE)
+        return blocks if context.config.kv_cache_mb else min(blocks, most)
 
     def _largest_step(self) -> None:
         """A whole chunk of prefill beside a full batch, all sampling in the costliest way, on a stand-in cache."""

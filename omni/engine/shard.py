@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from omni.config import MAX_ADAPTERS
@@ -15,6 +16,8 @@ from omni.engine.decoder import Decoder
 from omni.engine.linear import Adapter
 from omni.engine.plan import BLOCK_SIZE, Indices, Inputs, Paging
 from omni.engine.transfer import Transfer, to_device
+
+_GRAPHED_ADAPTERS = 8
 
 
 class States(NamedTuple):
@@ -45,10 +48,11 @@ class Shard:
             if self.kernels.reads_tables:
                 width = min(blocks, -(-decoder.context_length // BLOCK_SIZE))
                 cache.tables = BlockTables(self._seats, width, decoder.device)
-            resident = [cache.tables.data] if cache.tables else []
-            self.replay = Graphed(decoder.recorded(cache, self.output_layers), decoder.device, resident)
+            self._resident = [cache.tables.data] if cache.tables else []
+            self.replay = Graphed(decoder.recorded(cache, self.output_layers), decoder.device, self._resident)
             self.replay.enabled &= graphs
             self._replay_adapted = decoder.recorded_with_adapters(cache, self.output_layers)
+            self._adapted_graphs: LRUCache[Adapter, Graphed] = LRUCache(_GRAPHED_ADAPTERS)
 
     def drop_cache(self) -> None:
         with self.together("drop_cache"):
@@ -94,10 +98,11 @@ class Shard:
         """Returns the decoder's part of the step, to be called once the transfer has been made."""
         decoder, layout = self.decoder, self.kernels.lay_out(self.cache, paging, transfer)
         rows = len(layout.slots)
+        spare = rows - len(paging.slots)
         places = paging.lengths - 1 if inputs.positions is None else np.asarray(inputs.positions)
         positions, parts = transfer.add(_padded(places, rows)), [transfer.add(part) for part in inputs.parts]
         tokens = None if inputs.tokens is None else transfer.add(_padded(inputs.tokens, rows))
-        adapters = self.kernels.assign(inputs.adapters, transfer) if inputs.adapters else None
+        adapters = self.kernels.assign([*inputs.adapters, *[None] * spare], transfer) if inputs.adapters else None
 
         def compute() -> States:
             x = self._embed(inputs, tokens, parts)
@@ -116,15 +121,29 @@ class Shard:
 
         def decode(x: Tensor, deepstack: Sequence[Tensor]) -> States:
             cos, sin = decoder.rotary(positions)
-            if deepstack or layout.contexts or not isinstance(adapters, Tensor | None):
+            if deepstack or layout.contexts or (isinstance(adapters, dict) and len(adapters) > 1):
                 hidden, *inner = decoder(x, cos, sin, (self.cache, layout), self.output_layers, deepstack, adapters)
             elif adapters is None:
                 hidden, *inner = self.replay(x, cos, sin, *layout.tensors)
+            elif isinstance(adapters, dict):
+                ((adapter, others),) = adapters.items()
+                hidden, *inner = self._graphs_with(adapter)(x, cos, sin, others, *layout.tensors)
             else:
                 hidden, *inner = self._replay_adapted(x, cos, sin, adapters, *layout.tensors)
             return States(x, hidden, dict(zip(self.output_layers, inner, strict=True)), layout.slots)
 
         return compute
+
+    def _graphs_with(self, adapter: Adapter) -> Graphed:
+        """A graph holds its adapter's weights, so these are captured when first needed."""
+        if adapter not in self._adapted_graphs:
+            replay = self._replay_adapted
+
+            def step(x: Tensor, cos: Tensor, sin: Tensor, others: Tensor, *layout: Tensor) -> Sequence[Tensor]:
+                return replay(x, cos, sin, {adapter: others}, *layout)
+
+            self._adapted_graphs[adapter] = Graphed(step, self.decoder.device, self._resident)
+        return self._adapted_graphs[adapter]
 
     def _embed(self, inputs: Inputs, tokens: Tensor | None, parts: Sequence[Tensor]) -> Tensor:
         x = inputs.build(*parts) if inputs.build else inputs.x

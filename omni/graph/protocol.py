@@ -1,6 +1,7 @@
 """The stage protocol. A stage knows nothing of Ray, threads or its neighbours."""
 
 import hashlib
+import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -30,15 +31,11 @@ class StageContext:
     gpu_index: int = 0
     size: int = 0  # bytes of weights, as the stage's spec has it
     meeting: str = ""  # with `tensor_parallel`: the name by which the ranks of one replica find each other
+    neighbours: frozenset[tuple[str, int]] = frozenset()  # the other replicas on its GPU, by stage and number
 
     @property
     def device(self) -> str:
-        if not self.gpu_share:
-            return "cpu"
-        import torch
-
-        # Ray hands out whatever GPUs it was told of, so torch has the last word.
-        return f"cuda:{self.gpu_index}" if torch.cuda.is_available() else "cpu"
+        return f"cuda:{self.gpu_index}" if self.gpu_share else "cpu"
 
 
 @dataclass(eq=False)
@@ -58,6 +55,8 @@ class Task:
     priority: int = ORDINARY  # kept up to date by the front, which knows what each player has left to play
     crowded: bool = False  # whether this stage's threads take cores that other stages need
     feeds: bool = False  # whether another stage works on its output meanwhile
+    # If the stage that makes the reply's sound shares this one's GPU: set once the first sound is out.
+    first_audio: threading.Event | None = field(default=None, init=False, repr=False)
     # By branch. A stage whose choices might come out differently a second time appends them to `journal` as it emits.
     # After a failure the request starts over with them in `replay`, which the stage must then follow.
     journal: defaultdict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
@@ -208,5 +207,6 @@ class StageSpec:
     voices: tuple[str, ...] = ()  # if it needs `task.voice` to be one of these
     working: int = 0  # bytes that its largest step takes on a GPU, beside its weights and cache
     cache: int = 0  # bytes of KV cache that a full batch of default replies takes
+    max_cache: int = 0  # bytes that a full batch of the longest sequences takes, if that is known
     # If its settings change `size`: that from its name and settings. Raises ConfigError for those that cannot work.
     sizing: Callable[[str, StageConfig], Size] | None = None

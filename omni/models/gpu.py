@@ -1,14 +1,23 @@
 """The GPUs that a process can use, and whether a stage fits its share of one."""
 
-import logging
 import os
+import sys
+import threading
+from typing import NamedTuple
 
 from omni.errors import ConfigError, DoesNotFit
-from omni.graph.protocol import StageContext, StageSpec
+from omni.graph.protocol import StageSpec
 
 CONTEXT_BYTES = 0.6e9  # what CUDA takes for each process
+HEADROOM = 0.05  # the part of a GPU's memory that no stage is given, since their needs are estimates
+CAPTURING = threading.Lock()  # while a CUDA graph is captured, a process can capture no other nor synchronise
 
-log = logging.getLogger(__name__)
+
+class Memory(NamedTuple):
+    """Of one GPU, in bytes."""
+
+    total: int
+    free: float
 
 
 def _has_driver() -> bool:
@@ -31,15 +40,33 @@ def gpu_memory() -> list[int]:
         ) from None
 
 
-def memory_of(context: StageContext) -> int | None:
-    """Of the GPU that a stage was given. Ray may be told of GPUs that are not there, so None comes with a warning."""
-    if not context.gpu_share:
-        return None
-    if context.gpu_index < len(memory := gpu_memory()):
-        return memory[context.gpu_index]
-    why = "this torch is built without CUDA, or sees none" if _has_driver() else "this machine has no driver for one"
-    log.warning("stage %s was given a GPU, but runs on the CPU: %s", context.name, why)
-    return None
+def measure(stage: str, index: int = 0) -> Memory:
+    """Of the GPU that a stage was given. Ray hands out any that it was told of, so torch has the last word."""
+    if index < len(gpu_memory()):
+        import torch
+
+        torch.cuda.empty_cache()  # an earlier pipeline of this process may have left much there
+        free, total = torch.cuda.mem_get_info(index)
+        return Memory(total, min(total, free + CONTEXT_BYTES))  # the stages' needs count this process's context
+    if _has_driver():
+        why, fix = "its torch is built without CUDA, or sees no device", "install a torch for CUDA"
+    else:
+        why, fix = "its machine has no driver for one", "install the driver (in Docker, add --gpus all)"
+    raise ConfigError(
+        f"stage {stage} was given a GPU, but {why}; {fix}, or run on the CPU with num_gpus: 0 for each stage"
+    )
+
+
+def check_alive(device: str) -> None:
+    """Call it after a failure. An illegal access or a device assert makes every later call in the process fail."""
+    torch = sys.modules.get("torch")
+    if not (device.startswith("cuda") and torch and torch.cuda.is_initialized()):
+        return
+    try:
+        with CAPTURING:
+            torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        raise RuntimeError(f"CUDA cannot go on in this process: {str(error).splitlines()[0]}") from error
 
 
 def fixed_bytes(spec: StageSpec) -> float:
@@ -47,11 +74,14 @@ def fixed_bytes(spec: StageSpec) -> float:
     return spec.size + spec.working + CONTEXT_BYTES
 
 
-def check_fit(spec: StageSpec, share: float, memory: int) -> None:
+def check_fit(spec: StageSpec, share: float, memory: int, taken: float = 0) -> None:
+    """`memory` is without the bytes that others have `taken`."""
     if spec.size and share * memory + 1 < fixed_bytes(spec):
         error = DoesNotFit(
             f"stage {spec.name} needs over {fixed_bytes(spec) / 1e9:.1f} GB of GPU memory and would get "
             f"{share * memory / 1e9:.1f} GB ({share:.2g} of a GPU)"
+            + f", since other processes hold {taken / 1e9:.1f} GB of that GPU"
+            * (taken >= 0.5e9)
         )
         error.memory = memory
         raise error

@@ -37,6 +37,26 @@ def cache_bytes(config: dict[str, Any], rows: int, dtype: str | None = None) -> 
     return weight_bytes(rows * c["num_hidden_layers"] * 2 * c["num_key_value_heads"] * c["head_dim"], dtype)
 
 
+def max_cache_bytes(config: dict[str, Any], settings: StageConfig) -> int:
+    """The most that a stage can fill; 0 if its config states no context."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    context = context_length(config.get("max_position_embeddings", 0), rope)
+    return cache_bytes(config, max_sequences(settings) * context, settings.dtype)
+
+
+def max_sequences(settings: StageConfig) -> int:
+    """In one step. A request's beams run together, also if they are more than a batch."""
+    return max(settings.max_batch, settings.max_beam_width)
+
+
+def context_length(max_positions: int, rope: dict[str, Any]) -> int:
+    """YaRN is turned on by adding it to a config, whose max_position_embeddings then stays as it was."""
+    if rope.get("rope_type", rope.get("type")) != "yarn":
+        return max_positions
+    original = rope.get("original_max_position_embeddings") or max_positions
+    return max(max_positions, int(original * (rope.get("factor") or 1)))
+
+
 def _whole_numbers(config: dict[str, Any]) -> defaultdict[str, int]:
     c = defaultdict(int, {key: value for key, value in config.items() if isinstance(value, int)})
     c["head_dim"] = c["head_dim"] or c["hidden_size"] // max(1, c["num_attention_heads"])

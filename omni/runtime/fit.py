@@ -37,7 +37,8 @@ def lay_out(graph: Graph, config: Config, gpus: int, memory: int) -> list[Placed
         if slot.gpu is not None:
             check_fit(spec, slot.share_of(memory), memory)
         if slot.gpu is not None and spec.cache:
-            cache = (settings.kv_cache_mb or 0) * 2**20 or max(0, slot.share_of(memory) * memory - fixed_bytes(spec))
+            spare = max(0, slot.share_of(memory) * memory - fixed_bytes(spec))
+            cache = (settings.kv_cache_mb or 0) * 2**20 or min(spare, spec.max_cache or spare)
             replies = min(settings.max_batch, math.floor(settings.max_batch * cache / spec.cache))
         placed.append(Placed(who, slot.gpu, slot.share_of(memory), spec.size, cache, replies))
     for gpu in {each.gpu for each in placed} - {None}:

@@ -14,7 +14,7 @@ from omni.errors import ConfigError, DoesNotFit, OmniError, RanksLost
 from omni.graph.graph import Graph
 from omni.graph.protocol import StageContext
 from omni.graph.route import FRONT
-from omni.models.gpu import gpu_memory
+from omni.models.gpu import Memory, gpu_memory, measure
 from omni.models.threads import thread_count, wait_passively
 from omni.runtime import fit, placement
 from omni.runtime.front.router import Router
@@ -47,7 +47,7 @@ class LocalRuntime:
         slots = placement.plan(self._graph, self._config, gpus)
         if (needed := placement.gpus_needed(slots)) > gpus:
             raise ConfigError(f"the stages' num_gpus settings need {needed} GPU(s), and this machine has {gpus}")
-        self._slots = slots
+        self._slots = placement.measured(slots, _measure)
         for address in self.addresses:
             self.restart(address)
         threading.Thread(target=self._watch, name="omni-watchdog", daemon=True).start()
@@ -109,6 +109,10 @@ class LocalRuntime:
             hosts, self._hosts = self._hosts, {}  # lets go of the weights
         for host in hosts.values():
             host.stop(STOP_SECONDS)
+
+
+def _measure(groups: dict[int, list[placement.Rank]]) -> list[Memory]:
+    return [measure(group[0].stage, gpu) for gpu, group in groups.items()]
 
 
 def start_error(stage: str, error: BaseException) -> ConfigError:

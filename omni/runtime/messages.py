@@ -100,6 +100,11 @@ class EdgeComplete(Message):
 
 
 @dataclass(frozen=True)
+class FirstAudio(Message):
+    """From the stage that made a reply's first sound, to the others on its GPU."""
+
+
+@dataclass(frozen=True)
 class AbortEarlier(Message):
     """To a replacement: all attempts before this one were aborted in its predecessor, though chunks may yet come."""
 

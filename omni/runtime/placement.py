@@ -1,14 +1,14 @@
 """Which stage goes on which GPU. Plain arithmetic, shared by both runtimes."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from omni.config import Config, StageConfig
 from omni.graph.graph import Graph
 from omni.graph.protocol import Size, StageContext, StageSpec
-from omni.models.gpu import check_fit, fixed_bytes, memory_of
+from omni.models.gpu import HEADROOM, Memory, check_fit, fixed_bytes
 from omni.runtime.messages import Address
 
 _MIN_SHARE = 0.01
@@ -38,12 +38,16 @@ class Slot:
     need: Need | None = None
     total: Need | None = None
     pool: float = 0.0
+    # Once the GPU has been measured:
+    memory: Memory | None = None
+    claimed: float = 0.0  # the shares of all this pipeline's stages there
+    neighbours: frozenset[Address] = frozenset()
 
     def share_of(self, memory: int) -> float:
         """Each stage gets its fixed needs, and the rest goes by need of cache. A lack is shared by size."""
         if self.need is None or self.total is None:
-            return self.share
-        rest = self.pool * memory - self.total.fixed
+            return self.share * (1 - HEADROOM)
+        rest = self.pool * (1 - HEADROOM) * memory - self.total.fixed
         by_cache = rest > 0 and self.total.cache
         part = self.need.cache / self.total.cache if by_cache else self.need.fixed / self.total.fixed
         return (self.need.fixed + rest * part) / memory
@@ -52,17 +56,42 @@ class Slot:
 def part_of(spec: StageSpec, settings: StageConfig, rank: int = 0) -> StageSpec:
     """The spec with what one rank holds under these settings. The first has all that is not divided."""
     size, ranks = spec.sizing(spec.name, settings) if spec.sizing else Size(spec.size, 0), settings.tensor_parallel
+    spec = replace(spec, cache=spec.cache // ranks, max_cache=spec.max_cache // ranks)
     if rank and spec.sizing:
-        return replace(spec, size=size.divided // ranks, working=_LATER_RANK_WORKING, cache=spec.cache // ranks)
-    return replace(spec, size=size.total - size.divided + size.divided // ranks, cache=spec.cache // ranks)
+        return replace(
+            spec,
+            size=size.divided // ranks,
+            working=_LATER_RANK_WORKING,
+        )
+    return replace(spec, size=size.total - size.divided + size.divided // ranks)
+
+
+def measured(slots: dict[Rank, Slot], measure: Callable[[dict[int, list[Rank]]], list[Memory]]) -> dict[Rank, Slot]:
+    """With what each GPU has free before any stage loads. `measure` is told who is on each."""
+    groups: dict[int, list[Rank]] = {}
+    for who, slot in slots.items():
+        if slot.gpu is not None:
+            groups.setdefault(slot.gpu, []).append(who)
+    result = dict(slots)
+    for group, memory in zip(groups.values(), measure(groups), strict=True):
+        claimed = sum(slots[who].share for who in group)
+        for who in group:
+            neighbours = frozenset(Address(other.stage, other.replica) for other in group if other != who)
+            result[who] = replace(slots[who], memory=memory, claimed=claimed, neighbours=neighbours)
+    return result
 
 
 def fitted(spec: StageSpec, context: StageContext, slot: Slot, rank: int = 0) -> StageContext:
-    """On the stage's own node, and before anything is downloaded: its true share, which it must fit."""
-    if (memory := memory_of(context)) is None or not spec.size:
+    """Before anything is downloaded: a stage's true share, which it must fit."""
+    context = replace(context, neighbours=slot.neighbours)
+    if slot.memory is None or not spec.size:
         return context
-    check_fit(part_of(spec, context.config, rank), share := slot.share_of(memory), memory)
-    return replace(context, gpu_share=share)
+    # What others hold within the part that this pipeline did not claim costs it nothing.
+    total, free = slot.memory
+    memory = int(min(total, free / slot.claimed))
+    share = slot.share_of(memory)
+    check_fit(part_of(spec, context.config, rank), share, memory, total - free if memory < total else 0)
+    return replace(context, gpu_share=share * memory / total)
 
 
 def addresses(graph: Graph, config: Config) -> list[Address]:

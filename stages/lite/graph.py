@@ -17,6 +17,7 @@ from omni.models import (
     decoder_parameters,
     hub,
     language_model_parameters,
+    max_cache_bytes,
     weight_bytes,
 )
 from stages.lite import voices
@@ -71,6 +72,7 @@ def _listener_spec(config: Config, clones: bool) -> StageSpec:
         sampling=ListenerSampling,
         settings=_SOURCE | {"dtype", "kernels"},
         size=weight_bytes(_whisper_parameters(stated), ears.dtype),
+        working=200_000_000,
     )
 
 
@@ -138,6 +140,7 @@ def _model_specs(config: Config) -> list[StageSpec]:
         sizing=sizing,
         working=10**9,
         cache=cache_bytes(text, mind.max_batch * 1024, mind.dtype),
+        max_cache=max_cache_bytes(text, mind),
     )
     if not sees:
         return [thinker]
@@ -149,7 +152,7 @@ def _model_specs(config: Config) -> list[StageSpec]:
         sampling=VisionSampling,
         settings=frozenset({"dtype", "kernels"}),
         size=weight_bytes(decoder_parameters(whole["vision_config"]), config.stage("vision").dtype),
-        working=10**9,
+        working=200_000_000,
     )
     return [vision, thinker]
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,36 +14,52 @@ from omni import StageContext, Task
 from omni.engine import Decoder, Graphed, Kernels, Weights, bucket, buckets, to_device
 from stages.qwen.codec import Codec, Voicing
 from stages.qwen.sampling import CodecSampling
-
-# A graph keeps its memory for good. Larger steps are bound by arithmetic, and gain little from one.
-_GRAPHED_TOTAL = 32  # frames
-_STEP_FRAMES = 256  # of all requests in a step, unless one alone has more
+from stages.qwen.sizes import CODEC_GRAPHED_FRAMES, CODEC_STEP_FRAMES
 
 
 class StreamingCodec(Codec):
+    """A request's state is one flat tensor. A step's states are the rows of one buffer, which all graphs share."""
+
     def __init__(self, context: StageContext, config: Any, model: "Code2Wav") -> None:
         super().__init__(context)
         self.model, self.kernels, self.device = model, model.decoder.kernels, model.decoder.device
         self.groups, self.codes = config.num_quantizers, config.codebook_size
-        self._decode = Graphed(self.model, self.device)
-        self._warm_up(context.config.max_batch)
+        with torch.inference_mode():
+            _, *state = self.model(*self._blank(1, 1))
+        self._shapes = [each.shape[1:] for each in state]
+        rows = min(bucket(context.config.max_batch), CODEC_STEP_FRAMES)
+        self.states = state[0].new_empty(rows, sum(map(math.prod, self._shapes)))
+        self._decode = Graphed(self._forward, self.device, [self.states])
+        if self._decode.enabled:
+            self._warm_up()
+
+    def _blank(self, rows: int, frames: int) -> tuple[Tensor, Tensor]:
+        codes = torch.zeros(rows, frames, self.groups, dtype=torch.long, device=self.device)
+        return codes, codes.new_zeros(rows)
 
     @torch.inference_mode()
-    def _warm_up(self, max_batch: int) -> None:
+    def _warm_up(self) -> None:
         """Run each step of the default chunks, largest first, and capture the small ones. Others run eagerly."""
-
-        def codes(rows: int, size: int) -> Tensor:
-            return torch.zeros(rows, size, self.groups, dtype=torch.long, device=self.device)
-
-        sizes, (_, *state) = CodecSampling().chunk_frames, self.model(codes(1, 1))
-        self.first_state = state
-        shapes = [(rows, size) for rows in buckets(max_batch) for size in set(sizes) if rows * size <= _STEP_FRAMES]
-        for rows, size in sorted(shapes, key=math.prod, reverse=True) if self._decode.enabled else ():
-            step = self._decode if rows * size <= _GRAPHED_TOTAL else self.model
-            step(codes(rows, size), *(torch.cat([each] * rows) for each in state))
+        sizes = CodecSampling().chunk_frames
+        shapes = [(rows, size) for rows in buckets(len(self.states)) for size in set(sizes)]
+        for rows, size in sorted(shapes, key=math.prod, reverse=True):
+            if rows * size > CODEC_STEP_FRAMES:
+                continue
+            step = self._decode if rows * size <= CODEC_GRAPHED_FRAMES else self._forward
+            step(*self._blank(rows, size), self.states)
             if size == sizes[0]:
-                step(codes(rows, size))
+                step(*self._blank(rows, size))
         self._decode.capturing = False
+
+    def _forward(self, codes: Tensor, starts: Tensor, states: Tensor | None = None) -> list[Tensor]:
+        """[samples]. The next states replace the first rows of `self.states`; first chunks read none."""
+        before = []
+        if states is not None:
+            parts = states[: len(codes)].split([math.prod(shape) for shape in self._shapes], 1)
+            before = [part.unflatten(1, shape) for part, shape in zip(parts, self._shapes, strict=True)]
+        sound, *after = self.model(codes, starts, *before)
+        torch.cat([each.flatten(1) for each in after], 1, out=self.states[: len(codes)])
+        return [sound.float()]
 
     def open(self, task: Task) -> None:
         task.state = Voicing(CodecSampling(**task.sampling))
@@ -57,7 +74,7 @@ class StreamingCodec(Codec):
     def window(self, state: Voicing) -> int:
         """The frames of its next step."""
         sizes: list[int] = state.settings.chunk_frames
-        return sizes[min(state.windows, len(sizes) - 1)]
+        return min(sizes[min(state.windows, len(sizes) - 1)], CODEC_STEP_FRAMES)
 
     def shape(self, task: Task) -> Hashable | None:
         state: Voicing = task.state
@@ -67,27 +84,30 @@ class StreamingCodec(Codec):
 
     def schedule(self, tasks: Sequence[Task]) -> list[Task]:
         batch = super().schedule(tasks)
-        return batch and batch[: max(1, _STEP_FRAMES // self.window(batch[0].state))]
+        if not batch:
+            return batch
+        most = CODEC_STEP_FRAMES // self.window(batch[0].state)
+        return batch[: bucket(most + 1) // 2]  # a power of two, so that no padding makes the step larger
 
     def decode(self, batch: Sequence[Task]) -> list[tuple[int, Tensor, Any]]:
         states: list[Voicing] = [task.state for task in batch]
         size = self.window(states[0])
         windows = [state.frames[state.done : state.done + size] for state in states]
         size = size if self.kernels.bucketed else max(map(len, windows))
-        # A short last chunk is padded at its end, which a causal model does not see. Spare rows repeat the first.
-        rows = [*range(len(batch)), *[0] * (bucket(len(batch)) - len(batch) if self.kernels.bucketed else 0)]
-        codes = torch.tensor([windows[i] + [[0] * self.groups] * (size - len(windows[i])) for i in rows])
-        carried = [torch.stack(each) for each in zip(*(states[i].carried or () for i in rows), strict=True)]
-        sound, *carried = self._decode(to_device(codes, self.device), *carried)
-        # Copies, or one slow request would keep the whole batch's state.
-        own = [torch.ops.aten.unbind_copy(each[: len(batch)]) for each in carried]
-        sound = sound.float().cpu()
+        rows = bucket(len(batch)) if self.kernels.bucketed else len(batch)
+        # A short last chunk is padded at its end, which a causal model does not see.
+        codes, starts = np.zeros((rows, size, self.groups), np.int64), np.zeros(rows, np.int64)
+        for row, (state, window) in enumerate(zip(states, windows, strict=True)):
+            codes[row, : len(window)], starts[row] = window, state.done
+        inputs = [to_device(torch.from_numpy(each), self.device) for each in (codes, starts)]
+        if states[0].carried is not None:
+            torch.stack([state.carried for state in states], out=self.states[: len(batch)])
+            inputs.append(self.states)
+        (sound,) = self._decode(*inputs)
+        carried = torch.ops.aten.unbind_copy(self.states[: len(batch)])
+        sound = sound.cpu()
         return [
-            (
-                state.done + len(window),
-                sound[i, : sound.shape[1] - (size - len(window)) * self.model.hop],
-                [each[i] for each in own],
-            )
+            (state.done + len(window), sound[i, : sound.shape[1] - (size - len(window)) * self.model.hop], carried[i])
             for i, (state, window) in enumerate(zip(states, windows, strict=True))
         ]
 
@@ -95,8 +115,8 @@ class StreamingCodec(Codec):
 class Code2Wav:
     """transformers' convolutions behind our decoder.
 
-    The state is the count of frames so far, the attention window's keys and values, and the end of each
-    convolution's input. The first chunk has none, and yields 555 samples fewer, which depend on the next frame.
+    The state is the attention window's keys and values, and the end of each convolution's input.
+    The first chunk has none, and yields 555 samples fewer, which depend on the next frame.
     """
 
     def __init__(self, config: Any, weights: Weights, kernels: Kernels) -> None:
@@ -121,14 +141,17 @@ class Code2Wav:
         """The transformer's rows, as the convolutions take them."""
         return x
 
-    def __call__(self, codes: Tensor, *state: Tensor) -> list[Tensor]:
-        """codes [batch, frames, groups] -> [samples [batch, samples], *the next state], each with the batch first."""
+    def __call__(self, codes: Tensor, starts: Tensor, *state: Tensor) -> list[Tensor]:
+        """codes [batch, frames, groups] -> [samples [batch, samples], *the next state], each with the batch first.
+
+        `starts` [batch] counts the frames before these.
+        """
         decoder, (batch, frames, _) = self.decoder, codes.shape
-        tails, following = iter(state[2:]), list[Tensor]()
+        tails, following = iter(state[1:]), list[Tensor]()
         x = self.embed(codes, tails, following)
         shape = (batch, len(decoder.layers), 2 * decoder.kv_heads, self.window - 1, decoder.head_dim)
-        start, past = state[:2] or (codes.new_zeros(batch), x.new_zeros(shape))
-        keys_at = start[:, None] + torch.arange(1 - self.window, frames, device=x.device)  # [batch, past + frames]
+        past = state[0] if state else x.new_zeros(shape)
+        keys_at = starts[:, None] + torch.arange(1 - self.window, frames, device=x.device)  # [batch, past + frames]
         positions = keys_at[:, -frames:]
         behind = positions[:, :, None] - keys_at[:, None]
         mask = ((behind >= 0) & (behind < self.window) & (keys_at[:, None] >= 0))[:, None]
@@ -146,7 +169,7 @@ class Code2Wav:
         x = self.project(decoder(x, *decoder.rotary(positions.flatten()), attend)[0]).view(batch, frames, -1)
         for module in (self.layers.upsample, self.layers.decoder):
             x = stream(module, x, tails, following)
-        return [x[:, :, 0].clamp(-1, 1), start + frames, torch.stack(kept, 1), *following]
+        return [x[:, :, 0].clamp(-1, 1), torch.stack(kept, 1), *following]
 
 
 def stream(module: Any, x: Tensor, tails: Iterator[Tensor], following: list[Tensor]) -> Tensor:

@@ -18,15 +18,15 @@ from omni import (
     TextSampling,
     TokenSampling,
 )
-from omni.models import ENGINE_SETTINGS, THINKER_OUTPUTS, THINKER_SETTINGS, cache_bytes, weight_bytes
+from omni.models import ENGINE_SETTINGS, THINKER_OUTPUTS, THINKER_SETTINGS, cache_bytes, max_cache_bytes, weight_bytes
 from stages.qwen import sizes
 from stages.qwen.checkpoint import Checkpoint
 
 # Talker and codec are both busy for all of a reply. Were each to use every core, its threads would keep
 # waiting for one that has been put aside, and the first audio would take nearly three times as long.
 _CORES = 0.5
-# On a GPU: estimates for placement, since the stages that have a cache measure it. The thinker's is for its encoders.
-_WORKING = {"thinker": 2_500_000_000, "talker": 400_000_000, "codec": 1_000_000_000}
+# On a GPU: estimates for placement, since the stages that have a cache measure it. The codec's is for Qwen2.5's.
+_WORKING = {"thinker": 2_500_000_000, "talker": 500_000_000, "codec": 1_200_000_000}
 _REPLY_ROWS = {"thinker": 2048, "talker": 4096}  # that a request with no limit of its own reserves
 _SOURCE = frozenset({"model", "revision", "max_batch"})
 _TO_THINKER = {
@@ -66,14 +66,14 @@ class Family:
             own.check(self.model_type)
             settings = config.stage(name)
             size = weight_bytes(sizes.parameters(own.part, own.own), dtype or settings.dtype)
+            working = sizes.code2wav_working(own.own, config) if own.part == "code2wav" else _WORKING[name]
             if name != "codec":
                 declared["sizing"] = sizing = own.sizing()
                 declared["cache"] = cache_bytes(own.decoder, settings.max_batch * _REPLY_ROWS[name], settings.dtype)
+                declared["max_cache"] = max_cache_bytes(own.decoder, settings)
                 size = sizing(name, settings).total
             load, cores = partial(self.load, sources), _CORES if speaks else 1
-            return StageSpec(
-                name=name, load=load, fetch=own.fetch, size=size, working=_WORKING[name], cores=cores, **declared
-            )
+            return StageSpec(name=name, load=load, fetch=own.fetch, size=size, working=working, cores=cores, **declared)
 
         sources = Sources(
             source("thinker", "thinker"), source("talker", "talker"), source("codec", self.codec_part), config.limits

@@ -1,13 +1,13 @@
 """A request's clips, pictures and videos as the encoders take them, within the released models' budgets."""
 
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
@@ -15,7 +15,8 @@ from transformers import Qwen2VLImageProcessorPil, WhisperFeatureExtractor
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from omni import Limits
-from omni.media import VideoSource, decode_audio, decode_image, refusal
+from omni.engine import to_device
+from omni.media import VideoSource, decode_audio, decode_image, refusal, while_wanted
 
 # As in Qwen's own qwen-omni-utils. A cell is the square of pixels that becomes one token.
 FPS, MIN_FRAMES, MAX_FRAMES = 2.0, 4, 768
@@ -23,14 +24,27 @@ MIN_VIDEO_CELLS, MAX_VIDEO_CELLS = 128, 768
 MAX_ASPECT = 200
 _MIN_SAMPLES = 800  # fewer make no token
 _TAIL = 800  # samples of padding past which more would change no frame
+_FFT_FRAMES = 3000  # at a time
 
 
 @dataclass(eq=False)
 class Sound:
-    samples: NDArray[np.float32]
+    values: NDArray[np.float32]  # its samples, until `MediaReader.transform` makes them [mel bins, frames]
     frames: int = 0  # of the spectrogram
     padded: int = 0  # samples, with the zeros that the reference would add
     longest: int = 0  # frames of the request's longest clip
+
+
+@dataclass(eq=False)
+class Window:
+    """The frames of a sound that attend to each other in the encoder."""
+
+    sound: Sound
+    frames: range
+
+    @property
+    def mel(self) -> NDArray[np.float32]:
+        return self.sound.values[:, self.frames.start : self.frames.stop]
 
 
 @dataclass(eq=False)
@@ -49,6 +63,8 @@ class MediaReader:
         self._limits = limits
         self._pads_to_longest = pads_to_longest
         self._mel = WhisperFeatureExtractor.from_pretrained(folder)
+        self._hann = np.hanning(self._mel.n_fft + 1)[:-1].astype(np.float32)
+        self._filters = self._mel.mel_filters.astype(np.float32)  # [frequencies, mel bins]
         self._images = images = Qwen2VLImageProcessorPil.from_pretrained(folder)
         self._cell: int = images.patch_size * images.merge_size
         self._span: int = images.temporal_patch_size
@@ -56,7 +72,7 @@ class MediaReader:
     def hear(self, source: Any, heard: list[Sound], what: str) -> Sound:
         """Adds it to `heard`, the request's sounds so far."""
         rate = self._mel.sampling_rate
-        allowed = self._limits.max_audio_seconds - sum(len(sound.samples) for sound in heard) / rate
+        allowed = self._limits.max_audio_seconds - sum(len(sound.values) for sound in heard) / rate
         samples = decode_audio(source, rate, allowed, what)
         if len(samples) < _MIN_SAMPLES:
             raise refusal(f"{what} is too short to hear; send at least {_MIN_SAMPLES / rate:g} s")
@@ -69,29 +85,31 @@ class MediaReader:
         """Count each clip's frames, once all are known."""
         hop = self._mel.hop_length
         for sound in heard:
-            ceiling = max(len(other.samples) for other in heard) if self._pads_to_longest else self._mel.n_samples
-            sound.padded = min(ceiling, len(sound.samples) + _TAIL)
-            sound.frames = min(-(-len(sound.samples) // hop), sound.padded // hop)
+            ceiling = max(len(other.values) for other in heard) if self._pads_to_longest else self._mel.n_samples
+            sound.padded = min(ceiling, len(sound.values) + _TAIL)
+            sound.frames = min(-(-len(sound.values) // hop), sound.padded // hop)
             sound.longest = ceiling // hop
 
-    def largest(self, tokens: int, audio_tokens: Callable[[int], int]) -> Iterator[Sound | NDArray[np.uint8]]:
-        """A blank picture and a silent clip, as large as the limits and a context of `tokens` allow."""
+    def transform(self, sound: Sound) -> None:
+        """Whisper's log-mel spectrogram. In NumPy, since torch would start a pool of threads beside the step's."""
+        size, hop = self._mel.n_fft, self._mel.hop_length
+        samples = np.pad(sound.values, (0, sound.padded - len(sound.values)))
+        frames = sliding_window_view(np.pad(samples, size // 2, "reflect"), size)[::hop][:-1]
+        power = np.empty((len(frames), self._filters.shape[1]), np.float32)
+        for start in while_wanted(range(0, len(frames), _FFT_FRAMES)):
+            block = slice(start, start + _FFT_FRAMES)
+            power[block] = np.abs(np.fft.rfft(frames[block] * self._hann)) ** 2 @ self._filters
+        levels = np.log10(np.maximum(power, 1e-10))
+        levels = np.maximum(levels, levels.max() - 8)
+        sound.values = (levels[: sound.frames].T + 4) / 4
+
+    def largest_picture(self, tokens: int) -> NDArray[np.uint8]:
+        """A blank one, as large as the limits and a context of `tokens` allow."""
         budget, area = self._images.size, self._cell**2
         pixels = max(min(budget.longest_edge, self._limits.max_pixels), budget.shortest_edge)
         video = min(budget.longest_edge, MAX_VIDEO_CELLS * area)  # small frames are scaled up
         side = self._cell * math.ceil(math.sqrt(min(max(pixels, video) / area, tokens)))
-        yield np.zeros((1, side, side, 3), np.uint8)
-        samples = int(self._limits.max_audio_seconds * self._mel.sampling_rate)
-        samples = samples if self._pads_to_longest else min(samples, self._mel.n_samples)
-        fitting = samples * tokens // max(1, audio_tokens(samples // self._mel.hop_length))
-        sound = Sound(np.zeros(max(_MIN_SAMPLES, min(samples, fitting)), np.float32))
-        self.measure([sound])
-        yield sound
-
-    def spectrogram(self, sound: Sound) -> Tensor:
-        """[mel bins, frames]"""
-        options = {"sampling_rate": self._mel.sampling_rate, "max_length": sound.padded, "return_tensors": "pt"}
-        return self._mel(sound.samples, **options).input_features[0, :, : sound.frames]
+        return np.zeros((1, side, side, 3), np.uint8)
 
     def look(self, source: Any, what: str) -> Sight:
         pixels, budget = decode_image(source, self._limits, what), self._images.size
@@ -131,7 +149,7 @@ class MediaReader:
     def patches(self, pixels: Tensor) -> tuple[Tensor, tuple[int, int]]:
         """One slice as the encoder's rows [patches, 3 * 2 * patch * patch], and the patches down and across."""
         images, patch, merge = self._images, self._images.patch_size, self._images.merge_size
-        mean, deviation = (torch.tensor(each, device=pixels.device) for each in (images.image_mean, images.image_std))
+        mean, deviation = to_device(torch.tensor([images.image_mean, images.image_std]), pixels.device)
         _, height, width, _ = pixels.shape
         x = ((pixels.float() * images.rescale_factor - mean) / deviation).expand(self._span, -1, -1, -1)
         x = x.reshape(self._span, height // self._cell, merge, patch, width // self._cell, merge, patch, 3)

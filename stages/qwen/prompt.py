@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from omni import InvalidRequest
-from stages.qwen.media import Sight, Sound
+from stages.qwen.media import Sight, Sound, Window
 
 Places = NDArray[np.float32]  # [rows, 3]
 
@@ -26,6 +26,7 @@ class Rules:
     audio_end: int
     per_second: float  # positions
     audio_tokens: Callable[[int], int]  # from spectrogram frames
+    audio_window: int  # frames
     # Qwen2.5 rounds times down, alternates a video with its sound in chunks of this many positions, and gives
     # their two opening marks one position. Qwen3 (None) keeps fractions, and alternates row by row.
     chunk: int | None
@@ -33,10 +34,10 @@ class Rules:
 
 @dataclass(eq=False)
 class Item:
-    """What one call of an encoder fills."""
+    """What an encoder takes as one: a window of sound, a picture or a pair of frames."""
 
     rows: Tensor  # [tokens], rising
-    source: Sound | NDArray[np.uint8]
+    source: Window | NDArray[np.uint8]
     features: Tensor | None = None  # [1 + deepstack layers, tokens, width], while it is needed
     digest: bytes = b""  # of all that decides the features
 
@@ -74,7 +75,7 @@ def expand(tokens: Sequence[int], media: Sequence[Sound | Sight], rules: Rules, 
         done = at + 1
         if isinstance(part, Sound):
             count = rules.audio_tokens(part.frames)
-            items.append(Item(len(out) + torch.arange(count), part))
+            items += _windows(len(out) + torch.arange(count), part, rules)
             add([rules.audio] * count)
             continue
         grid, flat = _grid(part, rules), flat_from is not None and number >= flat_from
@@ -88,7 +89,7 @@ def expand(tokens: Sequence[int], media: Sequence[Sound | Sight], rules: Rules, 
             order = _alternate(grid[:, 0], line[:, 0], rules.chunk)
             seen = order < len(grid)
             rows = len(out) + torch.from_numpy(np.flatnonzero(seen))
-            items.append(Item(len(out) + torch.from_numpy(np.flatnonzero(~seen)), part.sound))
+            items += _windows(len(out) + torch.from_numpy(np.flatnonzero(~seen)), part.sound, rules)
             add(
                 np.where(seen, rules.video, rules.audio).tolist(), None if flat else np.concatenate([grid, line])[order]
             )
@@ -99,6 +100,13 @@ def expand(tokens: Sequence[int], media: Sequence[Sound | Sight], rules: Rules, 
         items += map(Item, rows.chunk(len(part.slices)), part.slices)
     add(tokens[done:])
     return Prompt(out, torch.from_numpy(np.concatenate(places)), items)
+
+
+def _windows(rows: Tensor, sound: Sound, rules: Rules) -> list[Item]:
+    """A last window that is too short for a token is left out."""
+    frames, size = range(sound.frames), rules.audio_window
+    parts = rows.split(rules.audio_tokens(size))
+    return [Item(own, Window(sound, frames[at * size : (at + 1) * size])) for at, own in enumerate(parts)]
 
 
 def _line(count: int) -> Places:

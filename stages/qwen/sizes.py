@@ -1,8 +1,14 @@
-"""How many parameters a part has, within a few percent, from its section of config.json and with no torch."""
+"""How large a part is, within a few percent, from its section of config.json and with no torch."""
 
+import math
 from typing import Any
 
-from omni.models import decoder_parameters, language_model_parameters
+from omni import Config
+from omni.models import cache_bytes, decoder_parameters, language_model_parameters, weight_bytes
+
+CODEC_STEP_FRAMES = 128  # of all requests in one step of a Qwen3 codec
+CODEC_GRAPHED_FRAMES = 32  # a graph keeps its memory for good, and larger steps are bound by arithmetic
+_CODEC_LIBRARIES = 150_000_000  # bytes of cuBLAS's and cuDNN's workspaces
 
 
 def parameters(part: str, config: dict[str, Any]) -> int:
@@ -25,6 +31,16 @@ def parameters(part: str, config: dict[str, Any]) -> int:
     return int(
         14 * width**2 * flow.get("num_hidden_layers", 22) + 49 * vocoder.get("upsample_initial_channel", 1536) ** 2
     )
+
+
+def code2wav_working(codec: dict[str, Any], config: Config, voices: int = 0) -> int:
+    """The bytes that a Qwen3 codec takes beside its weights: its states, its graphs and its largest step."""
+    settings, channels = config.stage("codec"), codec["decoder_dim"]
+    state = cache_bytes(codec, codec["sliding_window"], settings.dtype) + weight_bytes(100 * channels, settings.dtype)
+    states = config.limits.max_requests + voices + 3 * settings.max_batch  # a step's are there three times more
+    samples = math.prod([*codec["upsample_rates"], *codec["upsampling_ratios"]])
+    frame = weight_bytes(7 * samples * channels >> len(codec["upsample_rates"]), settings.dtype)  # in the last block
+    return states * state + (CODEC_STEP_FRAMES + CODEC_GRAPHED_FRAMES) * frame + _CODEC_LIBRARIES
 
 
 def _encoders(config: dict[str, Any]) -> int:

@@ -38,6 +38,7 @@ class Speech(SequenceState):
     frames: list[list[int]]  # the forced ones are here from the start
     firsts: list[int]  # each frame's first code
     length: int = 0  # of the prompt, in rows
+    ahead: int = 0  # those of its rows that are read before the first token's
     max_frames: int = 0
     sent: int = 0  # frames
     prompt: Payload | None = None  # as the thinker sent it. All of these stay on the host
@@ -64,7 +65,7 @@ class FrameStage(AutoregressiveStage):
         super().__init__(context, ModelRunner(context, decoder, decoder.kernels.linear(head, bias=mask)))
         self.ends = ends
         self.defaults = defaults
-        self.capacity = min(config.max_position_embeddings, self.scheduler.capacity)
+        self.capacity = min(decoder.context_length, self.scheduler.capacity)
 
     def stats(self) -> dict[str, Any]:
         graphed = self.runner.replay.complete and (self.predictor is None or self.predictor.graphed.complete)
@@ -100,6 +101,7 @@ class Talker(FrameStage):
     opening_rows: int  # that it puts after the thinker's
     extras: int  # rows
     lost_steps = 0  # the last steps of a limit that yield no frame
+    reads_ahead = False  # whether its thinker sends a prompt of text alone before reading it
     from_highest = False  # see `places`
     penalised: Sequence[int] = ()  # ids that the repetition penalty counts from the start
 
@@ -132,6 +134,8 @@ class Talker(FrameStage):
                 "positions": prompt["positions"].float().numpy(),
             }
             state.closing = state.prompt["extras"][-2:].split(1)
+            # By its content and never by what has come, since the rounding of a step depends on its rows.
+            state.ahead = state.length - 1 if self.reads_ahead and not prompt["is_media"].any() else 0
             state.content = partial(_content, prompt)
             self.scheduler.add(state)  # only now, so that a request that waits for the thinker holds no room here
         if "row" in payload:
@@ -162,10 +166,15 @@ class Talker(FrameStage):
             state: Speech = task.state
             if task.input_ended and not state.text:  # a reply with no token
                 task.finish()
+            elif state.computed < state.ahead:
+                state.known = state.ahead
             elif state.text:
                 rows = len(state.frames) if task.input_ended else min(len(state.frames), len(state.text) - 1)
                 state.known = state.length + rows
         return super().schedule(tasks)
+
+    def predicts(self, task: Task, rows: range) -> bool:
+        return rows.stop >= task.state.length and super().predicts(task, rows)
 
     def embed(self, work: Sequence[Work]) -> Inputs:
         frames, text, counts = [], [], []

@@ -1,10 +1,11 @@
 """A thinker that hears and sees, and feeds a talker."""
 
 import hashlib
+import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -21,18 +22,22 @@ from omni.engine import (
     Release,
     States,
     Thinker,
+    Weights,
     Work,
     set_up_torch,
     to_device,
     to_host,
 )
 from omni.media import while_wanted
+from stages.qwen.audio_encoder import AudioEncoder
 from stages.qwen.graph import Sources, ThinkerSampling
-from stages.qwen.media import MediaReader, Sight, Sound
+from stages.qwen.media import MediaReader, Sight, Sound, Window
 from stages.qwen.prompt import Item, Places, Rules, expand, places
+from stages.qwen.vision_encoder import VisionEncoder
 
 READ_ALOUD = "Read the text aloud."  # the user's turn for a text that comes with no conversation
 VIDEO_PART = 0.75  # of the context; the rest is for sound, text and the reply
+FIRST_AUDIO_SECONDS = 0.03  # the longest that decoding pauses for a reply's first sound
 
 
 @dataclass
@@ -44,6 +49,7 @@ class Handover:
     released: deque[tuple[int, int]] = field(default_factory=deque)  # not yet sent: (its row, characters so far)
     fetched: dict[int, Tensor] = field(default_factory=dict)  # rows that came with a step's tokens; see `download`
     prompt_sent: bool = False
+    rows_sent: int = 0
     chars: int = 0
 
 
@@ -56,33 +62,34 @@ class Scene:
 
 
 class OmniThinker(Thinker):
-    """Sends the talker `plan` at once, `prompt` with the first token, and for each token a `row` and `chars`."""
+    """Sends the talker `plan` at once, `prompt` when its rows are known, and for each token a `row` and `chars`."""
 
     default_max_tokens = 2048
     system_prompt: str | None = None  # for speech, when the request has none
     needs_hidden = False  # whether a token's row comes from the step that takes it as input
+    speaks_from_first_row = False  # whether the first sound needs no more of the reply
     rules: Rules
 
-    def __init__(self, context: StageContext, sources: Sources, audio: Any, vision: Any, **decoder_flags: bool) -> None:
-        """`audio` and `vision` are transformers' encoder classes."""
+    def __init__(self, context: StageContext, sources: Sources, **decoder_flags: bool) -> None:
         folder, self.config = sources.thinker.fetch(), sources.thinker.config()
-        device, dtype = set_up_torch(context)
-        weights = sources.thinker.weights(device)
-        self.ears = weights.module(lambda: audio._from_config(self.config.audio_config), "audio_tower.", dtype)
-        self.eyes = weights.module(lambda: vision._from_config(self.config.vision_config), "visual.", dtype)
+        self._device, dtype = set_up_torch(context)
+        weights = sources.thinker.weights(self._device)
+        self.audio_encoder, self.vision_encoder = self.load_encoders(weights, dtype)
         self.config.text_config.tie_word_embeddings = getattr(self.config, "tie_word_embeddings", False)
         self.keeps_states = sources.talker.speaks
-        self._device, self._dtype = device, dtype
+        self._first_rows: dict[Task, float] = {}  # when each was sent, until its sound has been waited for
         self.rules = self.make_rules()
         self.reader = MediaReader(folder, sources.limits, pads_to_longest=self.rules.chunk is None)
-        embed = self.eyes.patch_embed  # the same as its Conv3d, which can take seconds on a GPU
-        embed.forward = partial(torch.nn.functional.linear, weight=embed.proj.weight.flatten(1), bias=embed.proj.bias)
         super().__init__(context, folder, self.config.text_config, weights, **decoder_flags)
 
     def trial(self) -> None:
-        tokens = self.config.text_config.max_position_embeddings
-        for source in self.reader.largest(tokens, self.rules.audio_tokens):
-            self._encode(source)
+        self._see(self.reader.largest_picture(self.context_length))
+
+    def stats(self) -> dict[str, Any]:
+        return super().stats() | {"cuda_graphs": self.runner.replay.complete and self.audio_encoder.graphed.complete}
+
+    def load_encoders(self, weights: Weights, dtype: torch.dtype) -> tuple[AudioEncoder, VisionEncoder]:
+        raise NotImplementedError
 
     def make_rules(self) -> Rules:
         raise NotImplementedError
@@ -99,14 +106,6 @@ class OmniThinker(Thinker):
         """Tokens whose embeddings the talker needs beside the rows, since it holds no table of its own."""
         raise NotImplementedError
 
-    def blank_frames(self, sound: Sound) -> int:
-        """The length of a blank clip to encode beside this one, or 0."""
-        return 0
-
-    def hear(self, spectrogram: Tensor, sound: Sound) -> Tensor:
-        """[tokens, width]"""
-        return self.ears(spectrogram, torch.tensor([sound.frames], device=spectrogram.device)).last_hidden_state
-
     def prepare(self, task: Task, inputs: Payload) -> Payload:
         speaks, messages = "row" in task.wanted, inputs.get("messages")
         if "text" in inputs:
@@ -122,6 +121,8 @@ class OmniThinker(Thinker):
         if "text" in inputs:
             task.sampling |= self._dictation(inputs["text"], len(prompt.tokens))
         state = self.begin(task, prompt.tokens, inputs, ThinkerSampling)
+        for sound in dict.fromkeys(item.source.sound for item in prompt.items if isinstance(item.source, Window)):
+            self.reader.transform(sound)
         is_media = torch.zeros(len(prompt.tokens), dtype=torch.bool)
         for item in prompt.items:
             is_media[item.rows] = True
@@ -130,10 +131,10 @@ class OmniThinker(Thinker):
         state.family = Scene(prompt.positions.numpy(), is_media, prompt.items, handover)
         return {}
 
-    def template_options(self, task: Task) -> dict[str, Any]:
+    def template_options(self, task: Task, constrained: bool) -> dict[str, Any]:
         """The checkpoints that speak do not think unasked, and a talker cannot read the empty block that says so."""
         unwritten = task.sampling.get("spoken") and not task.sampling.get("reasoning")
-        return {} if unwritten else super().template_options(task)
+        return {} if unwritten else super().template_options(task, constrained)
 
     def _dictation(self, text: str, prompt: int) -> dict[str, Any]:
         """The settings that make `text` the whole reply, whatever the defaults are."""
@@ -144,10 +145,11 @@ class OmniThinker(Thinker):
         plain = {"min_tokens": 0, "stop": [], "stop_token_ids": [], "ignore_eos": False, "beam_width": 1, "n": 1}
         return plain | {"forced_tokens": forced, "max_tokens": len(forced), "response_format": None}
 
-    def _digest(self, source: Sound | NDArray[np.uint8]) -> bytes:
-        values = source.samples if isinstance(source, Sound) else source
-        facts = (source.frames, source.padded, self.blank_frames(source)) if isinstance(source, Sound) else source.shape
-        digest = hashlib.sha256(repr(facts).encode())
+    def _digest(self, source: Window | NDArray[np.uint8]) -> bytes:
+        values, lengths = (
+            (source.mel, self.audio_encoder.lengths(source)) if isinstance(source, Window) else (source, ())
+        )
+        digest = hashlib.sha256(repr((values.shape, lengths)).encode())
         digest.update(np.ascontiguousarray(values).data)
         return digest.digest()
 
@@ -184,6 +186,36 @@ class OmniThinker(Thinker):
             task.emit(plan={"rows": len(handover.positions), "max_tokens": task.state.max_tokens})
         super().open(task)
 
+    def schedule(self, tasks: Sequence[Task]) -> list[Task]:
+        batch = super().schedule(tasks)
+        if early := [task for task in batch if self._knows_talker_prompt(task)]:
+            for task in early:
+                kept = compress(task.state.prompt, task.state.family.handover.kept.tolist())
+                self._send_prompt(task, self.lookup(list(kept)))
+                task.wake()
+            return []  # so that the prompts go out before the step
+        if batch and all(task.state.computed >= len(task.state.prompt) for task in batch):
+            self._let_first_audio_out()
+        return batch
+
+    def _knows_talker_prompt(self, task: Task) -> bool:
+        """Whether it is still to be sent, and is only embeddings. The talker can then read it while we do."""
+        scene, handover = task.state.family, task.state.family.handover
+        if not handover or handover.prompt_sent or self.needs_hidden:
+            return False
+        return not scene.is_media[handover.kept].any()
+
+    def _let_first_audio_out(self) -> None:
+        """Stages on one GPU take turns, so our steps would hold up those that make a reply's first sound."""
+        while self._first_rows:
+            task, sent = self._first_rows.popitem()
+            if task.first_audio:
+                task.first_audio.wait(sent + FIRST_AUDIO_SECONDS - time.monotonic())
+
+    def drop(self, task: Task) -> None:
+        super().drop(task)
+        self._first_rows.pop(task, None)
+
     def content(self, state: Generation, rows: range) -> bytes:
         """Media rows all have one token, so their content and position count too."""
         media = b"".join(item.digest for item in _items_in(state.family, rows))
@@ -191,20 +223,15 @@ class OmniThinker(Thinker):
 
     def embed(self, work: Sequence[Work]) -> Inputs:
         """An item is encoded when the prefill reaches it, so a step's work stays bounded."""
-        at, features, start = [], [], 0
+        at, due, start = [], [], 0
         for task, rows, _ in work:
             for item in _items_in(task.state.family, rows):
                 first, last = torch.searchsorted(item.rows, torch.tensor([rows.start, rows.stop])).tolist()
-                if first == last:
-                    continue
-                if item.features is None:
-                    torch.set_num_threads(self.context.threads)  # until the step goes on
-                    item.features = self._encode(item.source)
-                at.append(item.rows[first:last] - rows.start + start)
-                features.append(to_device(item.features[:, first:last], self._device))  # [1 + deepstack, rows, width]
-                # The rest waits on the host, since a GPU has room for one item and any number may be under way.
-                item.features = item.features.cpu() if last < len(item.rows) else None
+                if first < last:
+                    at.append(item.rows[first:last] - rows.start + start)
+                    due.append((item, slice(first, last)))
             start += len(rows)
+        features = self._features(due) if due else []
         positions = np.concatenate([places(task.state.family.positions, rows) for task, rows, _ in work])
         inputs = replace(super().embed(work), positions=positions)
         if not features:
@@ -214,13 +241,23 @@ class OmniThinker(Thinker):
         deepstack = media[1:] if depth > 1 else None
         return replace(inputs, x=media[0], at=to_device(torch.cat(at), media.device), deepstack=deepstack)
 
-    def _encode(self, source: Sound | NDArray[np.uint8]) -> Tensor:
-        device, dtype = self._device, self._dtype
-        if isinstance(source, Sound):
-            return self.hear(to_device(self.reader.spectrogram(source), device).to(dtype), source)[None]
-        patches, grid = self.reader.patches(to_device(torch.from_numpy(source), device))
-        seen = self.eyes(patches.to(dtype), grid_thw=torch.tensor([[1, *grid]], device=device))
-        return torch.stack([seen.pooler_output, *seen.get("deepstack_features", ())])
+    def _features(self, due: Sequence[tuple[Item, slice]]) -> list[Tensor]:
+        """For that part of each item, [1 + deepstack layers, rows, width]. Windows of sound are encoded together."""
+        torch.set_num_threads(self.context.threads)  # until the step goes on
+        windows = {item: item.source for item, _ in due if isinstance(item.source, Window) and item.features is None}
+        for item, heard in zip(windows, self.audio_encoder(list(windows.values())), strict=True):
+            item.features = heard[None]
+        features = []
+        for item, part in due:
+            whole = self._see(item.source) if item.features is None else item.features
+            features.append(to_device(whole[:, part], self._device))
+            item.features = whole
+        for item, part in due:  # the rest waits on the host, since any number of items may be under way
+            item.features = item.features.cpu() if item.features is not None and part.stop < len(item.rows) else None
+        return features
+
+    def _see(self, pixels: Any) -> Tensor:
+        return self.vision_encoder(*self.reader.patches(to_device(torch.from_numpy(pixels), self._device)))
 
     def keep(self, inputs: Inputs, states: States) -> None:
         """For every request, since a later one that speaks may reuse these rows."""
@@ -257,27 +294,26 @@ class OmniThinker(Thinker):
             if state.computed < (at + 1 if self.needs_hidden else len(state.prompt)):
                 return False
             if not handover.prompt_sent:
-                task.emit(prompt=self._talker_prompt(task, state.family, handover))
-                handover.prompt_sent = True
+                self._send_prompt(task, self._states(state, handover.kept.nonzero()[:, 0].tolist()))
             key = at if self.needs_hidden else state.tokens(range(at, at + 1))[0]
             if (row := handover.fetched.pop(key, None)) is None:  # of a forced reply, a replay or a beam search
                 row = self._states(state, [at]) if self.needs_hidden else self.lookup([key])
             task.emit(row=row, chars=[chars])
             handover.released.popleft()
+            handover.rows_sent += 1
+            if handover.rows_sent == 1 and task.first_audio and self.speaks_from_first_row:
+                self._first_rows[task] = time.monotonic()
         return True
 
     def _states(self, state: Generation, rows: list[int]) -> Tensor:
         return self.cache.states.index_select(0, self.cache.slots(rows, state.blocks))
 
-    def _talker_prompt(self, task: Task, scene: Scene, handover: Handover) -> Payload:
-        kept = self._states(task.state, handover.kept.nonzero()[:, 0].tolist())
-        rows, extras = to_host(kept, self.lookup(self.talker_tokens(task)))
-        return {
-            "rows": rows,
-            "is_media": scene.is_media[handover.kept],
-            "positions": handover.positions,
-            "extras": extras,
-        }
+    def _send_prompt(self, task: Task, rows: Tensor) -> None:
+        scene, handover = task.state.family, task.state.family.handover
+        rows, extras = to_host(rows, self.lookup(self.talker_tokens(task)))
+        is_media = scene.is_media[handover.kept]
+        task.emit(prompt={"rows": rows, "is_media": is_media, "positions": handover.positions, "extras": extras})
+        handover.prompt_sent = True
 
 
 def _items_in(scene: Scene, rows: range) -> list[Item]:

@@ -1,17 +1,19 @@
 """Qwen2.5-Omni's thinker. Its talker reads every row, as the embedding plus the final hidden state."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as modeling
 
 from omni import StageContext, Task
-from omni.engine import States
+from omni.engine import States, Weights
 from stages.qwen.graph import Sources
 from stages.qwen.media import Sight, Sound
 from stages.qwen.prompt import Rules, expand
 from stages.qwen.thinker import Handover, OmniThinker
+from stages.qwen2_5_omni.encoders import Qwen25AudioEncoder, Qwen25VisionEncoder
 from stages.qwen2_5_omni.voices import speakers
 
 
@@ -24,10 +26,18 @@ class Qwen25Thinker(OmniThinker):
     )
 
     def __init__(self, context: StageContext, sources: Sources) -> None:
-        super().__init__(context, sources, modeling.Qwen2_5OmniAudioEncoder, modeling.Qwen2_5OmniVisionEncoder)
+        super().__init__(context, sources)
         if sources.talker.speaks:
             self.speakers = speakers(sources.talker)
             self.closing = [sources.talker.own[f"tts_text_{name}_token_id"] for name in ("end", "pad")]
+
+    def load_encoders(self, weights: Weights, dtype: torch.dtype) -> tuple[Qwen25AudioEncoder, Qwen25VisionEncoder]:
+        audio = partial(modeling.Qwen2_5OmniAudioEncoder._from_config, self.config.audio_config)
+        vision = partial(modeling.Qwen2_5OmniVisionEncoder._from_config, self.config.vision_config)
+        return (
+            Qwen25AudioEncoder(weights.module(audio, "audio_tower.", dtype)),
+            Qwen25VisionEncoder(weights.module(vision, "visual.", dtype)),
+        )
 
     def make_rules(self) -> Rules:
         config = self.config
@@ -38,7 +48,8 @@ class Qwen25Thinker(OmniThinker):
             config.audio_start_token_id,
             config.audio_end_token_id,
             config.position_id_per_seconds,
-            lambda frames: self.ears._get_feat_extract_output_lengths(frames)[1],
+            self.audio_encoder.tokens,
+            self.audio_encoder.window_frames,
             chunk=int(config.position_id_per_seconds * config.seconds_per_chunk),
         )
 

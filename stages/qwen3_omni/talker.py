@@ -21,6 +21,7 @@ class Qwen3Talker(Talker):
     frames_per_second = 12.5
     predictor: CodePredictor
     opening_rows, extras = QWEN3_OPENING_ROWS, 6
+    reads_ahead = True
     lost_steps = 1  # the reference never completes the frame of its last step
 
     def __init__(self, context: StageContext, checkpoint: Checkpoint) -> None:
@@ -56,7 +57,8 @@ class Qwen3Talker(Talker):
     def _opening(self, task: Task) -> Tensor:
         """[9, width]: the assistant's header, then the speaker and the first token."""
         config, extras = self.config, task.state.prompt["extras"]  # the header's three, then start, end, padding
-        text = torch.cat([extras[:3], extras[5:].expand(4, -1), extras[3:4], task.state.text[0]])
+        first = task.state.text[0] if task.state.text else extras[5:]  # its row is not read until it has come
+        text = torch.cat([extras[:3], extras[5:].expand(4, -1), extras[3:4], first])
         thinking = [config.codec_nothink_id, config.codec_think_bos_id, config.codec_think_eos_id]
         ids = torch.tensor([*thinking, config.speaker_id[task.voice], config.codec_pad_id, config.codec_bos_id])
         text, ids = (to_device(each, self.decoder.device) for each in (text, ids))

@@ -1,30 +1,40 @@
 """Qwen3-Omni's thinker. Its talker reads the user's turns: text as embeddings, media as a middle layer's states."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
 
 from omni import InvalidRequest, StageContext, Task
-from omni.engine import States
+from omni.engine import States, Weights
 from stages.qwen.graph import Sources
 from stages.qwen.handover import QWEN3_OPENING_ROWS
 from stages.qwen.media import Sight, Sound
 from stages.qwen.prompt import Rules, expand
 from stages.qwen.thinker import Handover, OmniThinker
+from stages.qwen3_omni.encoders import Qwen3AudioEncoder, Qwen3VisionEncoder
 
-_CONVOLVED_SECONDS = 32  # at a time, at 6 MB each; it does not change the result
 HEADER_TOKENS = 3  # <|im_start|>assistant\n
 
 
 class Qwen3Thinker(OmniThinker):
+    speaks_from_first_row = True
+
     def __init__(self, context: StageContext, sources: Sources) -> None:
         self.ids = sources.talker.raw
         if sources.talker.speaks:
             self.output_layers = (sources.talker.own["accept_hidden_layer"],)
-        encoders = modeling.Qwen3OmniMoeAudioEncoder, modeling.Qwen3OmniMoeVisionEncoder
-        super().__init__(context, sources, *encoders, qk_norm=True, interleaved=True)
+        super().__init__(context, sources, qk_norm=True, interleaved=True)
+
+    def load_encoders(self, weights: Weights, dtype: torch.dtype) -> tuple[Qwen3AudioEncoder, Qwen3VisionEncoder]:
+        audio = partial(modeling.Qwen3OmniMoeAudioEncoder._from_config, self.config.audio_config)
+        vision = partial(modeling.Qwen3OmniMoeVisionEncoder._from_config, self.config.vision_config)
+        return (
+            Qwen3AudioEncoder(weights.module(audio, "audio_tower.", dtype)),
+            Qwen3VisionEncoder(weights.module(vision, "visual.", dtype)),
+        )
 
     def make_rules(self) -> Rules:
         config = self.config
@@ -35,22 +45,10 @@ class Qwen3Thinker(OmniThinker):
             config.audio_start_token_id,
             config.audio_end_token_id,
             config.position_id_per_seconds,
-            lambda frames: modeling._get_feat_extract_output_lengths(frames, config.audio_config.n_window),
+            self.audio_encoder.tokens,
+            self.audio_encoder.window_frames,
             chunk=None,
         )
-
-    def blank_frames(self, sound: Sound) -> int:
-        """The encoder pads a short clip to the longest beside it, which changes it; a blank clip stands in for that."""
-        blank = min(sound.longest, 2 * self.config.audio_config.n_window)
-        return blank if blank > sound.frames else 0
-
-    def hear(self, spectrogram: Tensor, sound: Sound) -> Tensor:
-        self.ears.conv_chunksize = min(self.ears.conv_chunksize, _CONVOLVED_SECONDS)
-        if not (blank := self.blank_frames(sound)):
-            return super().hear(spectrogram, sound)
-        lengths = torch.tensor([sound.frames, blank], device=spectrogram.device)
-        heard = self.ears(torch.nn.functional.pad(spectrogram, (0, blank)), lengths).last_hidden_state
-        return heard[: self.rules.audio_tokens(sound.frames)]
 
     def plan_handover(self, marked: list[int], media: Sequence[Sound | Sight], tokens: list[int]) -> Handover:
         if marked[-HEADER_TOKENS:-1] != [self.ids["im_start_token_id"], self.ids["assistant_token_id"]]:

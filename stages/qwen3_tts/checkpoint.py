@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from omni.engine import Weights
 
 MODEL_TYPE = "qwen3_tts"
+KEPT_VOICES = 64  # whose state the codec keeps
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,8 @@ from omni import InvalidRequest, Payload, StageContext, Task
 from omni.engine import Kernels, Weights, choose_kernels, fused
 from stages.qwen.code2wav import Code2Wav, StreamingCodec, stream
 from stages.qwen.codec import Voicing
-from stages.qwen3_tts.checkpoint import Checkpoint, decoder_config
+from stages.qwen3_tts.checkpoint import KEPT_VOICES, Checkpoint, decoder_config
 
-_KEPT = 64  # voices, of 5 MB each
 _REFERENCE_STEP = 16  # frames, so that other requests get their turns
 
 
@@ -27,8 +26,8 @@ class TTSCodec(StreamingCodec):
         weights.check_all_used()
         super().__init__(context, config, model)
         # Its transposed convolutions trim only their right ends. Omni's compute the same after a column of zeros.
-        self._silence = [torch.zeros_like(each[0]) for each in self.first_state]
-        self._voices: LRUCache[bytes, list[Tensor]] = LRUCache(_KEPT)
+        self._silence = torch.zeros_like(self.states[0])
+        self._voices: LRUCache[bytes, Tensor] = LRUCache(KEPT_VOICES)
 
     def open(self, task: Task) -> None:
         super().open(task)
@@ -46,7 +45,7 @@ class TTSCodec(StreamingCodec):
             super().receive(task, payload)
 
     def _recall(self, state: Voicing) -> None:
-        if state.done < state.unheard and (carried := self._voices.get(_key(state))):
+        if state.done < state.unheard and (carried := self._voices.get(_key(state))) is not None:
             state.done, state.carried = state.unheard, carried
 
     def window(self, state: Voicing) -> int:

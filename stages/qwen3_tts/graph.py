@@ -3,10 +3,11 @@
 from functools import partial
 
 from omni import Config, ConfigError, Graph, Port, Stage, StageContext, StageSpec, quote
-from omni.models import ENGINE_SETTINGS, cache_bytes, decoder_parameters, weight_bytes
+from omni.models import ENGINE_SETTINGS, cache_bytes, decoder_parameters, max_cache_bytes, weight_bytes
+from stages.qwen import sizes
 from stages.qwen.graph import TO_CODEC
 from stages.qwen.sampling import CodecSampling
-from stages.qwen3_tts.checkpoint import MODEL_TYPE, Checkpoint
+from stages.qwen3_tts.checkpoint import KEPT_VOICES, MODEL_TYPE, Checkpoint
 from stages.qwen3_tts.sampling import sampling_of
 
 _TO_CODEC = TO_CODEC | {"reference_codes": Port("int64", (-1, -1), optional=True)}
@@ -54,8 +55,9 @@ def specs(config: Config, streams: bool = False) -> list[StageSpec]:
         voices=tuple(own.get("spk_id") or ()) if source.kind == "custom_voice" else (),
         cores=0.5,  # it and the codec are both busy for all of a reply
         size=weight_bytes(decoder_parameters(own) + decoder_parameters(predictor) + tables, settings.dtype),
-        working=400_000_000,
+        working=500_000_000,
         cache=cache_bytes(own, settings.max_batch * _REPLY_ROWS, settings.dtype),
+        max_cache=max_cache_bytes(own, settings),
     )
     codec = StageSpec(
         name="codec",
@@ -67,7 +69,7 @@ def specs(config: Config, streams: bool = False) -> list[StageSpec]:
         settings=frozenset({"max_batch", "dtype", "kernels"}),
         cores=0.5,
         size=weight_bytes(_CODEC_PARAMETERS, config.stage("codec").dtype),
-        working=10**9,
+        working=sizes.code2wav_working(source.codec["decoder_config"], config, KEPT_VOICES * clones),
     )
     return [encoder] * clones + [talker, codec]
 

@@ -91,16 +91,16 @@ class Kernels(ABC):
     def product(self, x: Tensor, linear: Linear) -> Tensor: ...
 
     def assign(self, adapters: Sequence[Adapter | None], transfer: Transfer) -> Any:
-        """Each row's adapter, in the form that `adapt` reads. Only if that is a tensor can the step be replayed."""
-        own = {each: np.flatnonzero([row is each for row in adapters]) for each in dict.fromkeys(adapters) if each}
-        return {adapter: transfer.add(rows) for adapter, rows in own.items()}
+        """Each row's adapter, as `adapt` reads it: one tensor, or by adapter a mask [rows, 1] of the other rows."""
+        used = filter(None, dict.fromkeys(adapters))
+        return {each: transfer.add(np.array([[row is not each] for row in adapters])) for each in used}
 
     def adapt(self, x: Tensor, out: Tensor, site: int, assigned: Any) -> None:
         """Add to `out`, the product of x at that site, what each row's adapter changes."""
-        for adapter, rows in assigned.items():
+        for adapter, others in assigned.items():
             for part in adapter.parts.get(site, ()):
-                change = x.index_select(0, rows) @ part.down.T @ part.up
-                out.narrow(1, part.offset, change.shape[1]).index_add_(0, rows, change)
+                narrow = (x @ part.down.T).masked_fill_(others, 0)
+                out.narrow(1, part.offset, part.up.shape[1]).addmm_(narrow, part.up)
 
     @abstractmethod
     def route(self, x: Tensor, logits: Tensor, chosen: int, normalised: bool) -> Routes:

@@ -13,6 +13,7 @@ from omni.engine.kernels.reference import TorchKernels
 from omni.engine.linear import Linear, Norm
 from omni.engine.plan import GRAPHED_ROWS, Paging
 from omni.engine.quantised import Format, Quantised
+from omni.models.gpu import check_alive
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}  # of a result's largest value
 Random = Callable[..., Tensor]
@@ -27,6 +28,7 @@ def problem(kernels: Kernels, name: str, dimensions: Dimensions) -> str | None:
     try:
         found = error(kernels, name, dimensions)
     except Exception as failure:
+        check_alive(str(kernels.device))  # or torch's kernel would fail too
         return f"{type(failure).__name__}: {str(failure)[-300:]}"
     return None if found <= TOLERANCE[kernels.dtype] else f"it differs from torch's by {found:.2g} of the largest value"
 

@@ -10,6 +10,7 @@ from omni.engine.kernels.cpu import compiler
 from omni.engine.kernels.reference import TorchKernels
 from omni.errors import ConfigError
 from omni.graph.protocol import StageContext
+from omni.models.gpu import check_alive
 
 log = logging.getLogger(__name__)
 
@@ -20,9 +21,8 @@ def set_up_torch(context: StageContext) -> tuple[torch.device, torch.dtype]:
     torch.set_num_threads(context.threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        torch.backends.cuda.enable_cudnn_sdp(
-            False
-        )  # it plans each new shape for half a second, and every prompt is one
+        # It plans each new shape for half a second, and every prompt is one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         if torch.cuda.current_stream() == torch.cuda.default_stream():  # or stages in one process wait for each other
             torch.cuda.set_stream(torch.cuda.Stream())
         memory.note_start(device)
@@ -51,12 +51,28 @@ def _triton(context: StageContext, device: torch.device, dtype: torch.dtype) -> 
     try:
         from omni.engine.kernels.gpu.kernels import INTERPRETED, TritonKernels
     except ImportError as error:
-        if context.config.kernels == "triton":
-            raise ConfigError(f"Triton cannot be imported ({error}); install it, or leave out kernels") from error
-        log.warning("stage %s uses torch's kernels, which are slower: %s", context.name, error)
-        return TorchKernels(device, dtype, context.threads)
+        return _without_triton(context, device, dtype, f"Triton cannot be imported ({error}); install it")
     if device.type == "cpu" and not INTERPRETED:
         raise ConfigError(
             f"the Triton kernels need a GPU, or TRITON_INTERPRET=1 on a CPU; set {context.name}.kernels to auto"
         )
-    return TritonKernels(device, dtype, context.threads)
+    kernels = TritonKernels(device, dtype, context.threads)
+    try:
+        kernels.silu_mul(torch.zeros(1, 2, dtype=dtype, device=device))  # any first launch builds Triton's C modules
+    except Exception as error:
+        check_alive(str(device))
+        problem = (
+            f"Triton cannot build its kernels ({type(error).__name__}: {str(error)[-300:]}). It needs a C compiler "
+            "and Python.h at run time; on Debian and Ubuntu, install gcc, libc6-dev and python3-dev"
+        )
+        return _without_triton(context, device, dtype, problem)
+    return kernels
+
+
+def _without_triton(context: StageContext, device: torch.device, dtype: torch.dtype, problem: str) -> Kernels:
+    if context.config.kernels == "triton":
+        raise ConfigError(f"{problem}, or leave out {context.name}.kernels")
+    log.warning("stage %s uses torch's kernels, which are slower: %s", context.name, problem)
+    kernels = TorchKernels(device, dtype, context.threads)
+    kernels.fallbacks["all"] = problem
+    return kernels

@@ -65,6 +65,14 @@ class ChatTokenizer:
         """Some templates write the <think> themselves."""
         return b"".join(map(self.token_bytes, prompt[-12:])).rstrip().endswith(reasoning.OPEN.encode())
 
+    def turn_end(self, end_tokens: Sequence[int]) -> list[int]:
+        """The token with which the template ends a user's message, or else the first of `end_tokens`."""
+        chat = [{"role": "user", "content": "Hello"}]
+        whole = self.encode_chat(chat, add_generation_prompt=False)
+        said = next((stop for stop in range(len(whole)) if "Hello" in self.decode(whole[:stop])), len(whole))
+        controls = {*self._controls.values(), *end_tokens}
+        return [*(token for token in whole[said:] if token in controls), *end_tokens][:1]
+
     def encode_text(self, text: str) -> list[int]:
         return _encode(self._literal, text)
 

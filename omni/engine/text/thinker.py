@@ -59,6 +59,7 @@ class Thinker(AutoregressiveStage):
         if head.quantised and head.quantised.format not in decoder.dimensions.formats:
             kernels.check(decoder.dimensions._replace(formats=(head.quantised.format,), experts=0))
         weights.check_all_used()
+        self.context_length = decoder.context_length
         runner = ModelRunner(context, decoder, head, self.table, self.output_layers, self.keeps_states, self.trial)
         super().__init__(context, runner)
 
@@ -68,14 +69,12 @@ class Thinker(AutoregressiveStage):
             "chat_template", tokenizer.chat_template
         )
         self.tokenizer = ChatTokenizer(tokenizer)
-        self.context_length: int = config.max_position_embeddings
         self.capacity = min(self.context_length, self.scheduler.capacity)
         generation = hub.read_json(folder / "generation_config.json")
         self.defaults = _sampling_defaults(generation)
-        sources = (generation.get("eos_token_id"), getattr(config, "eos_token_id", None), tokenizer.eos_token_id)
-        ends = next((ends for ends in sources if ends is not None), ())
-        self.end_tokens: list[int] = [ends] if isinstance(ends, int) else list(ends)
-        self.tokenizer.encode_chat([{"role": "user", "content": "Hello"}])  # compiles the template
+        self.default_max_tokens = generation.get("max_new_tokens") or self.default_max_tokens
+        self.end_tokens = _end_tokens(generation, config, tokenizer.eos_token_id)
+        self._turn_end = self.tokenizer.turn_end(self.end_tokens)  # also compiles the template
         self._adapters = Adapters(decoder, hub.name_of(folder))
         for name, source in context.config.adapters.items():
             try:
@@ -91,16 +90,16 @@ class Thinker(AutoregressiveStage):
         parts = [part for turn in messages for part in _as_parts(turn["content"])]
         self.check_characters(sum(len(part.get("text", "")) for part in parts) + len(str(tools)))
         offered = None if task.sampling.get("tool_choice") == "none" else tools
-        options = self.template_options(task)
         held = {key: task.sampling[key] for key in task.sampling.keys() & {"tool_choice", "response_format"}}
-        if shape_of(TextSampling(**held), tools or (), self.tokenizer.has_tools):
-            options = {"enable_thinking": False} | options  # its grammar has room for thinking only if that is asked
-        return self.tokenizer.encode_chat(messages, offered, **options)
+        constrained = bool(shape_of(TextSampling(**held), tools or (), self.tokenizer.has_tools))
+        return self.tokenizer.encode_chat(messages, offered, **self.template_options(task, constrained))
 
-    def template_options(self, task: Task) -> dict[str, Any]:
+    def template_options(self, task: Task, constrained: bool) -> dict[str, Any]:
+        """A reply that is spoken, or `constrained` by a grammar, has room for thinking only if that is asked."""
         if task.sampling.get("score_turn_end"):
             return {"add_generation_prompt": False, "continue_final_message": True}
-        if (thinks := task.sampling.get("reasoning")) is None and not task.sampling.get("spoken"):
+        thinks = task.sampling.get("reasoning")
+        if thinks is None and not (constrained or task.sampling.get("spoken")):
             return {}
         return {"enable_thinking": bool(thinks)}
 
@@ -114,7 +113,7 @@ class Thinker(AutoregressiveStage):
         """Check that prompt and replies fit, and set the task's state."""
         chosen = settings(**self.defaults | task.sampling)
         if chosen.score_turn_end:
-            forced = {"forced_tokens": self.end_tokens[:1], "logprobs": True, "max_tokens": 1}
+            forced = {"forced_tokens": self._turn_end, "logprobs": True, "max_tokens": 1}
             chosen = settings(**forced, score_turn_end=True, adapter=chosen.adapter)
         if chosen.n == 1 and len(replay := task.replay.get(0, [])) > len(chosen.forced_tokens):
             winner = {"beam_width": 1, "max_tokens": len(replay), "min_tokens": 0} if chosen.beam_width > 1 else {}
@@ -370,8 +369,20 @@ def _as_parts(content: Any) -> Sequence[dict[str, Any]]:
     return [{"text": content}] if isinstance(content, str) else content
 
 
+def _end_tokens(generation: dict[str, Any], config: Any, tokenizers_end: int | None) -> list[int]:
+    """With the tokenizer's, since a fine-tune often keeps the generation_config.json of a base that knew no turns."""
+    stated = generation.get("eos_token_id")
+    if stated is None:
+        stated = getattr(config, "eos_token_id", None)
+    ends = [*(stated if isinstance(stated, list) else [stated]), tokenizers_end]
+    return [token for token in dict.fromkeys(ends) if token is not None]
+
+
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
-    """What transformers' `generate` would do with this checkpoint."""
-    defaults = {"temperature": 1.0, "top_k": 50} if generation.get("do_sample") else {}
+    """As in transformers' `generate`, but a stated temperature means sampling unless `do_sample` says otherwise."""
+    samples = generation.get("do_sample")
+    if samples is None:
+        samples = generation.get("temperature") is not None
+    defaults = {"temperature": 1.0, "top_k": 50} if samples else {}
     names = ["repetition_penalty", *(["temperature", "top_k", "top_p"] if defaults else [])]
     return defaults | {name: generation[name] for name in names if generation.get(name) is not None}

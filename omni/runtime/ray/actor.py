@@ -48,10 +48,12 @@ class Start:
     cores: float
     slot: placement.Slot
     meeting: str
+    environment: dict[str, str]
 
     def enter(self, name: str, rank: int = 0) -> tuple[StageSpec, StageContext]:
         """Set this process up."""
         cluster.restore_home()
+        os.environ.update(self.environment)
         wait_passively()
         threads = thread_count(self.config, self.cores)
         os.environ["OMP_NUM_THREADS"] = str(threads)  # Ray sets it to 1 for an actor that reserves no cores

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import logging
 import os
 import sys
 import threading
@@ -30,6 +31,11 @@ from omni.runtime.ray.followers import Follower
 from omni.runtime.ray.reservation import Owner, Reservation
 
 _NOT_STARTED = IDLE | {"pid": None, "node": None, "steps": 0}
+# Each rank sees only its own GPU. On cards without peer access NCCL then fails, unless it keeps to its sockets.
+_NO_PEER_ACCESS = "peer access is not supported"
+_NCCL_OVER_SOCKETS = {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
+
+log = logging.getLogger(__name__)
 
 
 class RayRuntime:
@@ -41,6 +47,7 @@ class RayRuntime:
         self._pids: dict[Address, list[int]] = {}
         self._loading: dict[Address, Any] = {}
         self._followers: dict[Any, list[Follower]] = {}  # by the first rank's actor; all live and die with it
+        self._environments: dict[Address, dict[str, str]] = {}
         self._pollers: dict[Address, threading.Thread] = {}
         self._restarting: set[threading.Thread] = set()
         self._lock = threading.Lock()
@@ -86,9 +93,8 @@ class RayRuntime:
             raise start_error(name, error) from error
         settings, slots, options = self._config.stage(name), self._reservation.slots, self._reservation.options
         first, *others = (placement.Rank(*address, rank) for rank in range(settings.tensor_parallel))
-        start = Start(
-            spec, path, dict(hub.commits), settings, self._graph.stages[name].cores, slots[first], uuid.uuid4().hex
-        )
+        cores, environment = self._graph.stages[name].cores, self._environments.get(address, {})
+        start = Start(spec, path, dict(hub.commits), settings, cores, slots[first], uuid.uuid4().hex, environment)
         with self._lock:
             if self._closed or not ray.is_initialized():
                 raise ConfigError("the pipeline is closed")
@@ -134,6 +140,12 @@ class RayRuntime:
                 failure = ray.get(done[0])
             except RayError as error:
                 failure = self._loss(self._loading[address]) or start_error(address.stage, error)
+            if _NO_PEER_ACCESS in str(failure) and address not in self._environments:
+                log.warning("the GPUs of stage %s lack peer access, so its ranks start again without", address.stage)
+                self._environments[address] = _NCCL_OVER_SOCKETS  # which NCCL reads once in a process
+                self._kill(self._loading.pop(address))
+                loading[self._load(address)] = address
+                continue
             if isinstance(failure, DoesNotFit):
                 raise fit.advised(failure, self._graph, self._config, self._reservation.gpus, failure.memory)
             if failure is not None:

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
+from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from omni.config import Config
 from omni.errors import ConfigError
 from omni.graph.graph import Graph
+from omni.models import gpu
 from omni.runtime import placement
 from omni.runtime.placement import Rank
 from omni.runtime.ray import internals
@@ -76,6 +78,20 @@ class Reservation:
                 self._place(group, PlacementGroupSchedulingStrategy(self._groups[-1], index))
         others = [address for address, need in needs.items() if not need]
         self._place(others, self._node_for(others))
+        self.slots = placement.measured(self.slots, self._measure)
+
+    def _measure(self, groups: dict[int, list[Rank]]) -> list[gpu.Memory]:
+        """On each GPU's own node, in a process that then ends and so keeps none of it."""
+        task = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_measured)
+        calls = [task.options(**self.options[first]).remote(first.stage) for first, *_ in groups.values()]
+        try:
+            found: list[Any] = ray.get(calls, timeout=self._config.limits.start_timeout)
+        except RayError as error:
+            raise ConfigError(f"the GPUs' free memory could not be read: {error}") from error
+        for each in found:
+            if isinstance(each, ConfigError):
+                raise each
+        return found
 
     def _place(self, addresses: Iterable[Rank], strategy: object) -> None:
         for address in addresses:
@@ -137,6 +153,13 @@ class Reservation:
         self._closed = True
         for group in self._groups if ray.is_initialized() else ():
             remove_placement_group(group)
+
+
+def _measured(stage: str) -> gpu.Memory | ConfigError:
+    try:
+        return gpu.measure(stage)
+    except ConfigError as error:  # returned, since Ray would wrap it in a traceback
+        return error
 
 
 def _covers(present: Resources, wanted: Resources) -> bool:

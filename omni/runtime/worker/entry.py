@@ -1,5 +1,6 @@
 """What a host keeps of one request: how far each edge has got, and the chunks that its output becomes."""
 
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -24,12 +25,14 @@ class Entry:
     turn: int = 0  # grows with the time of its arrival, and then of its last step
     journal: Journal = field(default_factory=dict)  # of the stages upstream
     journal_sent: dict[tuple[str, tuple[str, int]], int] = field(default_factory=dict)  # by target and journal
+    awaiting_audio: list[Address] = field(default_factory=list)  # to be told of this stage's first sound
 
     arrived: float = 0  # until its first step; then 0
     spans: list[Span] = field(default_factory=list)  # by the wall clock
 
     @classmethod
-    def of(cls, spec: StageSpec, chunk: Chunk, job: Job) -> "Entry":
+    def of(cls, spec: StageSpec, chunk: Chunk, job: Job, neighbours: frozenset[tuple[str, int]]) -> "Entry":
+        """`neighbours` share this stage's GPU."""
         name, outputs = spec.name, spec.outputs
         sampling = dict(job.sampling.get(name, {}))
         seed = sampling.pop("seed", None)
@@ -37,7 +40,17 @@ class Entry:
         task = Task(chunk.request_id, name, job.seed if seed is None else seed, job.voice, sampling, wanted, outputs)
         task.feeds = bool(job.route.targets(name).keys() - {FRONT})
         task.replay = {branch: values for (stage, branch), values in job.replay.items() if stage == name}
-        return cls(task, chunk.attempt, job, dict.fromkeys(job.route.sources(name), 0))
+        entry = cls(task, chunk.attempt, job, dict.fromkeys(job.route.sources(name), 0))
+        near = {stage: Address(stage, replica) for stage, replica in job.replicas.items() & neighbours}
+        if job.route.outputs.get((name, "audio")) == "audio":
+            entry.awaiting_audio = list(near.values())
+        elif any(job.route.outputs.get((stage, "audio")) == "audio" for stage in near):
+            task.first_audio = threading.Event()
+        return entry
+
+    def note_first_audio(self) -> None:
+        if self.task.first_audio:
+            self.task.first_audio.set()
 
     def note(self, kind: str, start: float, end: float, size: int = 0) -> None:
         if self.job.traced and len(self.spans) < MAX_SPANS:

@@ -14,10 +14,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from omni.errors import StageError
+from omni.errors import InvalidRequest, StageError
 from omni.graph.protocol import ORDINARY, Stage, StageContext, StageSpec, Task
 from omni.graph.queues import POLL_SECONDS, TaskQueue
 from omni.graph.route import FRONT
+from omni.models.gpu import check_alive
 from omni.models.threads import is_crowded
 from omni.runtime.messages import (
     Abort,
@@ -28,6 +29,7 @@ from omni.runtime.messages import (
     EdgeComplete,
     Failed,
     Finished,
+    FirstAudio,
     Message,
     Priorities,
     Priority,
@@ -55,6 +57,7 @@ class Host:
     def __init__(self, spec: StageSpec, context: StageContext, send: Send, on_crash: OnCrash) -> None:
         self._spec = spec
         self._send = send
+        self._device, self._neighbours = context.device, context.neighbours
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._entries: dict[str, Entry] = {}
         self._tasks: TaskQueue[Task] = TaskQueue()  # the open ones
@@ -87,6 +90,9 @@ class Host:
             raise
 
     def deliver(self, messages: Sequence[Message]) -> None:
+        for message in messages:  # here, since the step thread may be waiting for it
+            if isinstance(message, FirstAudio) and (entry := self._entries.get(message.request_id)):
+                entry.note_first_audio()
         if chunks := [message for message in messages if isinstance(message, Chunk) and message.source != FRONT]:
             self._handoffs["handoff_bytes"] += sum(size(chunk.payload) for chunk in chunks)
             self._handoffs["handoff_seconds"] += max(0, time.time() - chunks[0].sent_at)
@@ -197,6 +203,8 @@ class Host:
 
     def _receive_all(self, messages: Sequence[Message], arrived: float) -> None:
         for message in messages:
+            if isinstance(message, FirstAudio):
+                continue
             if isinstance(message, Priorities):
                 self._priorities = message.by_attempt
                 for each in self._entries.values():
@@ -230,7 +238,7 @@ class Host:
         if entry is None:
             if chunk.job is None:
                 return
-            entry = self._entries[chunk.request_id] = Entry.of(self._spec, chunk, chunk.job)
+            entry = self._entries[chunk.request_id] = Entry.of(self._spec, chunk, chunk.job, self._neighbours)
             entry.arrived, entry.turn = arrived, next(self._turns)
             entry.task.crowded, entry.task._notify = self._crowded, self._touched.append
             entry.task._wake = partial(self._inbox.put, partial(self._woken, chunk.request_id))
@@ -332,6 +340,8 @@ class Host:
         task, name, outcome = entry.task, self._spec.name, entry.task.outcome
         if not task.emitted and outcome is None:
             return
+        if isinstance(outcome, BaseException) and not isinstance(outcome, InvalidRequest):
+            check_alive(self._device)  # if that raises, the stage has died, and the request resumes in the next
         if self._stage.accepts_on_emit and (task.emitted or isinstance(outcome, dict)):
             self._accept(entry)
         try:
@@ -341,6 +351,9 @@ class Host:
         for address, chunk in chunks:
             self._tell(chunk, address)
             self._counts["chunks_sent"] += address.stage != FRONT
+            if address.stage == FRONT and "audio" in chunk.payload:
+                while entry.awaiting_audio:
+                    self._tell(FirstAudio(task.id, entry.attempt), entry.awaiting_audio.pop())
             if chunk.payload and (name, address.stage) in entry.job.taps:
                 self._tell(Tapped(task.id, entry.attempt, f"{name}->{address.stage}", chunk.payload))
         if outcome is not None:

@@ -82,6 +82,7 @@ def spec(folder):
         outputs=THINKER_OUTPUTS,
         sampling=TextSampling,
         settings=THINKER_SETTINGS,
+        size=10**6,  # so that it takes a GPU if there is one
     )
 
 

@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 import omni
 from omni.models import hub
@@ -138,3 +139,10 @@ def test_a_change_to_one_of_two_tied_weights_leaves_the_other(changed, tmp_path)
     ids = transformers.AutoTokenizer.from_pretrained(base).apply_chat_template(chat, return_tensors="pt")["input_ids"]
     expected = model(ids).logits[0, -1].log_softmax(0).max()
     assert reply.cumulative_logprob == pytest.approx(expected.item(), abs=1e-4)
+
+
+def test_an_adapter_with_nan_is_refused_since_it_would_spoil_its_batch(made, tiny, tmp_path):
+    path = shutil.copytree(made["all"][0], tmp_path / "diverged") / "adapter_model.safetensors"
+    save_file({name: tensor * torch.nan for name, tensor in load_file(path).items()}, path)
+    with pytest.raises(omni.ConfigError, match="NaN or infinite weights"):
+        checkpoints.thinker(tiny, adapters={"diverged": path.parent})

@@ -82,6 +82,7 @@ def test_block_tables_on_the_device_follow_the_steps_and_a_repeated_step_uploads
 def test_the_cache_takes_what_the_weights_and_the_largest_trial_leave(monkeypatch):
     now = SimpleNamespace(peak=0, free=70e9)
     figures = {"memory_allocated": lambda _: 10e9, "max_memory_allocated": lambda _: 10e9 + now.peak}
+    figures |= {"memory_reserved": lambda _: 10e9}
     figures |= {"mem_get_info": lambda _: (now.free, 80e9), "reset_peak_memory_stats": lambda _: None}
     for name, function in figures.items():
         monkeypatch.setattr(torch.cuda, name, function)
@@ -106,12 +107,6 @@ def test_an_old_driver_is_named(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", refuse)
     with pytest.raises(omni.ConfigError, match=r"driver may be too old.*found version 12040"):
         omni.Pipeline(toys.graph, runtime="local")
-
-
-def test_a_stage_that_was_given_a_gpu_says_so_if_it_runs_on_the_cpu(monkeypatch, caplog):
-    monkeypatch.setattr(gpu, "_has_driver", lambda: False)
-    assert gpu.memory_of(omni.StageContext("talker", StageConfig(), 1, 0.5)) is None
-    assert "stage talker was given a GPU, but runs on the CPU" in caplog.text
 
 
 def test_triton_on_a_cpu_needs_the_interpreter():
@@ -139,8 +134,9 @@ def test_the_kernels_in_the_interpreter():
 @pytest.mark.timeout(2400)
 def test_the_gpu_benchmark_runs_on_a_cpu_with_no_ray(tmp_path):
     pytest.importorskip("triton")
-    (tmp_path / "ray.py").write_text("raise ImportError('there is no Ray here')")
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['ray'] = None")
     command = [sys.executable, "-m", "benchmarks.gpu", "--device", "cpu", "--size", "tiny", "--json", tmp_path / "out"]
     subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(tmp_path)}, check=True)
     names = [result["name"] for result in json.loads((tmp_path / "out").read_text())["results"]]
-    assert sum("equals transformers" in name for name in names) == 2 and "step of 32 against torch's" in names
+    assert sum("equals transformers" in name for name in names) == 2
+    assert "local: thinker's step of 32 against torch's" in names

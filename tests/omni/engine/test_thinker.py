@@ -127,6 +127,41 @@ def test_sampling_defaults_come_from_the_checkpoint(pipeline, tiny, tmp_path):
     assert got != tokens(pipeline.generate("Hi", seed=1, max_tokens=20))
 
 
+@pytest.mark.parametrize(("more", "samples"), [({}, True), ({"do_sample": False}, False)])
+def test_a_stated_temperature_means_sampling_and_a_stated_length_holds(pipeline, tiny, tmp_path, more, samples):
+    stated = {"temperature": 0.6, "top_p": 0.95, "top_k": 20}  # as in Qwen3-Omni's Thinking and Captioner
+    with checkpoints.thinker(
+        edited(tiny, tmp_path, "generation_config.json", **stated, **more, max_new_tokens=20)
+    ) as other:
+        got = tokens(other.generate("Hi", seed=1))
+    assert got == tokens(pipeline.generate("Hi", seed=1, max_tokens=20, **stated if samples else {}))
+    assert (got == checkpoints.reference(tiny, "Hi", 20)) != samples
+
+
+def test_a_stated_length_that_does_not_fit_gives_way(tiny, tmp_path):
+    with checkpoints.thinker(edited(tiny, tmp_path, "generation_config.json", max_new_tokens=32_768)) as pipeline:
+        reply = pipeline.generate("x" * 470, sampling={"thinker": {"ignore_eos": True}})
+    assert reply.usage.total_tokens == 512
+
+
+def test_the_end_of_a_turn_is_the_templates_also_if_the_generation_config_lacks_it(tiny, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
+    end_of_text, end_of_turn = tokenizer.convert_tokens_to_ids(["<|endoftext|>", "<|im_end|>"])
+    with checkpoints.thinker(edited(tiny, tmp_path, "generation_config.json", eos_token_id=[end_of_text])) as pipeline:
+        assert say(pipeline, tiny, "né<|im_end|>x").text == "né"
+        scored = pipeline.generate("Hi", sampling={"thinker": {"score_turn_end": True}})
+    logits = checkpoints.oracle(tiny)(torch.tensor([tokenizer.encode("<|im_start|>user\nHi")])).logits[0, -1]
+    assert scored.choices[0].cumulative_logprob == pytest.approx(logits.log_softmax(0)[end_of_turn].item(), abs=1e-3)
+
+
+def test_yarn_lengthens_the_context(tiny, tmp_path):
+    yarn = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 400}
+    with checkpoints.thinker(edited(tiny, tmp_path, "config.json", rope_parameters=yarn)) as pipeline:
+        assert tokens(pipeline.generate("xy" * 400, max_tokens=8)) == checkpoints.reference(tmp_path, "xy" * 400, 8)
+        with pytest.raises(omni.InvalidRequest, match="the model's context is 1600 tokens"):
+            pipeline.generate("x" * 1600)
+
+
 @pytest.mark.parametrize(("layers", "message"), [(4, "lacks the weight model.layers.3"), (2, "does not explain")])
 def test_a_missing_or_unused_weight_is_an_error(tiny, tmp_path, layers, message):
     with pytest.raises(omni.ConfigError, match=message):

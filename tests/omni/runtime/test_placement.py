@@ -41,7 +41,7 @@ def test_every_model_stage_gets_a_share_and_no_gpu_is_overbooked(sizes, gpus, re
         load[slot.gpu] += slot.share
         true[slot.gpu] += slot.share_of(80 * 10**9)
     assert max(load.values()) <= 1 + 1e-9
-    assert list(true.values()) == pytest.approx([1] * len(true))
+    assert list(true.values()) == pytest.approx([0.95] * len(true))
     assert len(load) == min(gpus, len(slots))
 
 

@@ -49,6 +49,7 @@ def seven_billion(folder):
     for path in Path(folder).glob("*.safetensors*"):
         path.unlink()
     (path := Path(folder, "config.json")).write_text(json.dumps(resize(json.loads(path.read_text()))))
+    Path(folder, "preprocessor_config.json").write_text(json.dumps(tiny.preprocessor_config(tiny.Q25) | PIXELS))
     return folder
 
 

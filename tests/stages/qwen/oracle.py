@@ -52,6 +52,7 @@ CASES = {
     "sound then image": user(video(6, samples=30_000, size=(256, 256)), picture(64, 64), "Both."),
     "wide video, brief sound": user(video(4, samples=33_000, size=(32, 1900))),
     "image then sound": user(picture(64, 64), video(4, fps=0.3, samples=100_000)),
+    "long audio": user(clip(17 * 16_000 + 170)),
 }
 
 

@@ -42,8 +42,8 @@ def rewrite(folder, change):
 
 def test_a_fine_tuned_thinker_works_with_the_stock_talker_and_neither_needs_the_others_shards(copy, oracle, tmp_path):
     oracle.model.thinker.save_pretrained(tmp_path / "tuned")
-    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "preprocessor_config.json"):
-        shutil.copy(copy / name, tmp_path / "tuned")
+    oracle.processor.tokenizer.save_pretrained(tmp_path / "tuned")
+    shutil.copy(copy / "preprocessor_config.json", tmp_path / "tuned")
     rewrite(copy, lambda tensors: None)
     (copy / "model-thinker.safetensors").unlink()
     with start(copy, **{"thinker.model": tmp_path / "tuned"}) as pipeline:
@@ -96,7 +96,7 @@ def test_sizes_follow_from_the_config(tmp_path):
 
 @pytest.mark.parametrize(
     ("gigabytes", "message"),
-    [([48], "thinker needs over 66.* GB"), ([24, 24, 24], "would get 24.0 GB"), ([85], "lacks safetensors")],
+    [([48], "thinker needs over 66.* GB"), ([24, 24, 24], "would get 22.8 GB"), ([85], "lacks safetensors")],
 )
 def test_the_fit_is_checked_before_the_download(tmp_path, monkeypatch, gigabytes, message):
     monkeypatch.setattr(local, "gpu_memory", lambda: [size * 10**9 for size in gigabytes])
@@ -110,9 +110,9 @@ def test_on_one_gpu_the_talker_has_room_for_as_many_replies_as_the_thinker(tmp_p
     graph, row_bytes = build_graph(config), {"thinker": 48 * 2 * 4 * 128 * 2, "talker": 20 * 2 * 2 * 128 * 2}
     shares = {at.stage: slot.share_of(85 * 10**9) for at, slot in placement.plan(graph, config, 1).items()}
     rows = {name: (shares[name] * 85e9 - fixed_bytes(graph[name])) / size for name, size in row_bytes.items()}
-    assert sum(shares.values()) == pytest.approx(1) and 28 < rows["talker"] / 4096 == pytest.approx(
-        rows["thinker"] / 2048
-    )
+    assert sum(shares.values()) == pytest.approx(0.95)
+    assert rows["talker"] / 4096 == pytest.approx(rows["thinker"] / 2048)
+    assert rows["talker"] / 4096 > 12
 
 
 def test_the_loader_leaves_torch_as_it_found_it(pipeline):

@@ -77,21 +77,20 @@ def test_every_stage_steps_with_no_tensor_on_another_device(stages):
         rows = talker.frame_rows(empty(3, 16, dtype=torch.long), empty(3, 2048))
         hidden = talker.runner.forward(Inputs(x=rows), Paging.of(decode)).hidden
         assert talker.predictor(hidden, hidden, empty(4, 15, 2048, dtype=torch.float32))[0].shape == (4, 15)
-        first, *state = codec.model(empty(2, 1, 16, dtype=torch.long))
-        assert (first.shape, codec.model(empty(2, 8, 16, dtype=torch.long), *state)[0].shape) == (
+        first, *state = codec.model(*codec._blank(2, 1))
+        assert (first.shape, codec.model(*codec._blank(2, 8), *state)[0].shape) == (
             (2, 1365),
             (2, 15_360),
         )
 
 
 @torch.inference_mode()
-def test_the_trial_has_the_largest_picture_and_clip(stages):
+def test_the_trial_has_the_largest_picture(stages):
     thinker = stages["thinker"][0]
-    picture, sound = thinker.reader.largest(65_536, thinker.rules.audio_tokens)
+    picture = thinker.reader.largest_picture(65_536)
     largest = thinker.reader.look({"pixels": np.zeros((3000, 4000, 3), np.uint8)}, "it").slices[0]
     assert picture.shape == (1, 3584, 3584, 3)
-    assert largest.size <= picture.size < 1.3 * largest.size and len(sound.samples) == 3600 * 16_000
-    assert len(list(thinker.reader.largest(1300, thinker.rules.audio_tokens))[1].samples) == 100 * 16_000
+    assert largest.size <= picture.size < 1.3 * largest.size
 
 
 def decoding(stages, name, rows, monkeypatch):
@@ -180,7 +179,7 @@ def test_each_kernel_compiles_at_the_released_sizes_within_the_chips_shared_memo
         stage.runner.forward(stage.runner._blank(rows), Paging.of([(range(rows), list(range(64)))]))
     hidden = talker.runner._blank(1).x.bfloat16()
     talker.predictor(hidden, hidden, hidden.new_empty(1, 15, 2048))
-    codec.model(torch.empty(1, 1, 16, dtype=torch.long, device="meta"))
+    codec.model(*codec._blank(1, 1))
     kernels = TritonKernels(torch.device("meta"), torch.bfloat16, 1)
     for dimensions in (each for each in RELEASED.values() if each.formats or not each.experts):  # not yet seen
         # Each format takes half a minute, so the chips share them out. sm_80 gets FP8, which it lacks.

@@ -1,5 +1,7 @@
 """One thinker on several processes, through gloo."""
 
+import os
+
 import psutil
 import pytest
 import torch
@@ -94,3 +96,23 @@ def test_a_split_that_cannot_work_is_refused_with_what_would(folder):
         build_graph(load_config(folder, {"thinker.tensor_parallel": 4, "thinker.quantize": "int8"}))
     with pytest.raises(omni.ConfigError, match="use the ray runtime"):
         start(folder, **{"thinker.tensor_parallel": 2})
+
+
+class NeedsSockets(omni.Stage):
+    """Fails as NCCL does between cards that have no peer access."""
+
+    def __init__(self, context):
+        if not os.environ.get("NCCL_P2P_DISABLE") == os.environ.get("NCCL_SHM_DISABLE") == "1":
+            raise RuntimeError("Cuda failure 217 'peer access is not supported between these two devices'")
+        super().__init__(context)
+
+    def step(self, batch):
+        batch[0].emit(x=os.environ["NCCL_SHM_DISABLE"])
+        batch[0].finish()
+
+
+@on_ray
+def test_a_stage_whose_gpus_lack_peer_access_starts_again_without(runtime):
+    ports = {"x": omni.Port("text")}
+    with omni.Pipeline(omni.Graph([omni.StageSpec(name="s", load=NeedsSockets, inputs=ports, outputs=ports)])) as pipe:
+        assert pipe.generate(inputs={"x": ""}).outputs["x"] == "1"

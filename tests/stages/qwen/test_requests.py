@@ -174,3 +174,20 @@ def test_the_released_layout_of_tokenizer_and_template(folders, oracle, tmp_path
         (tmp_path / name).unlink()
     with start(tmp_path) as pipeline:
         assert_equal(pipeline.generate(request(CASES["all"], codec=oracle.exact_codec)), oracle.answer(CASES["all"]))
+
+
+TOOL = {"name": "f", "parameters": {"type": "object", "properties": {}, "additionalProperties": False}}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tools": [{"type": "function", "function": TOOL | {"strict": True}}]},
+        {"tools": [{"type": "function", "function": TOOL}], "tool_choice": "required"},
+        {"response_format": {"type": "json_object"}},
+    ],
+    ids=["strict", "required", "json"],
+)
+def test_a_reply_with_a_grammar_can_be_spoken_under_the_released_template(pipeline, fields):
+    reply = pipeline.generate("Hi", max_tokens=60, sampling={"talker": {"max_tokens": 4}}, seed=0, **fields)
+    assert reply.tool_calls or len(reply.audio.samples)

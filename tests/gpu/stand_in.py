@@ -1,0 +1,78 @@
+"""A stand-in GPU for the local runtime. Within `installed()`, torch and the product see one card."""
+
+import contextlib
+import threading
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from omni.engine.kernels.gpu import kernels
+from omni.engine.kernels.reference import TorchKernels
+from omni.engine.plan import BLOCK_SIZE
+from omni.models import gpu
+from tests.gpu import device
+
+TOTAL = 80 * 10**9
+
+
+class Kernels(kernels.TritonKernels):
+    """Triton's layouts and graphs with torch's arithmetic, since Triton's interpreter takes a minute for a reply."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        reference = TorchKernels(device.CPU, self.dtype, 1)
+        for name in ("product", "norm", "add_norm", "silu_mul", "rotate", "route", "routed_product", "combine"):
+            setattr(self, name, partial(device.launch, getattr(reference, name)))
+
+    def attend(self, qkv, heads, cache, layout):
+        return device.launch(_attend, qkv, heads, cache, *layout.tensors[1:])
+
+
+def _attend(qkv, heads, cache, lengths, seats, tables):
+    """As the Triton kernel does, it reads each row's length and blocks from the device. A length of 0 is padding."""
+    out = qkv.new_zeros(len(qkv), heads * qkv.shape[2])
+    for seat in seats[lengths > 0].unique():
+        rows = ((seats == seat) & (lengths > 0)).nonzero()[:, 0]
+        places = torch.arange(lengths[rows].max())
+        keys, values = cache[:, tables[seat, places // BLOCK_SIZE] * BLOCK_SIZE + places % BLOCK_SIZE].chunk(2)
+        queries, mask = qkv[rows, :heads].transpose(0, 1), places < lengths[rows, None]
+        attended = torch.nn.functional.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
+        out[rows] = attended.transpose(0, 1).flatten(1)
+    return out
+
+
+@contextlib.contextmanager
+def installed(taken=0):
+    """`taken` are the bytes that other processes hold. Threads that start meanwhile see the card."""
+    stream = SimpleNamespace(wait_stream=lambda other: None)
+    cuda = {
+        "is_available": lambda: True,
+        "is_initialized": lambda: True,
+        "device_count": lambda: 1,
+        "get_device_properties": lambda index: SimpleNamespace(total_memory=TOTAL),
+        "mem_get_info": lambda index: (TOTAL - taken - gpu.CONTEXT_BYTES, TOTAL),
+        "current_stream": lambda: stream,
+        "default_stream": lambda: None,
+        "Stream": lambda: stream,
+        "CUDAGraph": device.Graph,
+        "graph": device.Graph.capture,
+        "is_current_stream_capturing": lambda: device.this_thread.capturing is not None,
+    }
+    cuda |= dict.fromkeys(["stream", "device"], lambda _: contextlib.nullcontext())
+    cuda |= dict.fromkeys(["memory_allocated", "max_memory_allocated", "memory_reserved"], lambda _: 0)
+    idle = ["_lazy_init", "set_device", "synchronize", "empty_cache", "reset_peak_memory_stats"]
+    cuda |= dict.fromkeys(idle, lambda *_: None)
+
+    def run(thread, plain=threading.Thread.run):
+        with device.Device():
+            plain(thread)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, function in cuda.items():
+            patch.setattr(torch.cuda, name, function)
+        patch.setattr(gpu, "_has_driver", lambda: True)
+        patch.setattr(kernels, "TritonKernels", Kernels)
+        patch.setattr(threading.Thread, "run", run)
+        yield
