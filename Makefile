@@ -17,15 +17,10 @@ test-slow: .venv/.lite,dev .venv/packers/.built .venv/qwen-tts/.built .venv/live
 test-lengthy: .venv/.lite,dev .venv/packers/.built
 	$(BIN)/pytest $(TWO_WORKERS) -m lengthy
 
-# SIZE is tiny, mid or full (random weights); CHECKPOINT=ID_OR_FOLDER runs a real one instead.
-SIZE ?= mid
-# With RUNTIME=local the benchmark needs no Ray, but its stages share one interpreter.
-RUNTIME ?= ray
+# It ends with a report to paste into a bug.
 test-gpu: .venv/.lite,dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no CUDA device")'
 	$(BIN)/python -m benchmarks.gpu
-	$(BIN)/pytest -m gpu
-	$(BIN)/python -m benchmarks.qwen --runtime $(RUNTIME) $(if $(CHECKPOINT),--checkpoint '$(CHECKPOINT)',--size $(SIZE))
 
 lint: .venv/.lite,dev
 	$(BIN)/ruff check .

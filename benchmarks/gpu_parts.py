@@ -1,12 +1,15 @@
 """The parts of `benchmarks.gpu`. Each gives `attempt` a name and a function that returns figures, or raises."""
 
 import contextlib
+import subprocess
+import sys
 import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import product
 from statistics import median
 
 import numpy as np
@@ -41,7 +44,9 @@ RELEASED = {
 RELEASED |= {f"quantised {name}": RELEASED[name]._replace(formats=FORMATS) for name in RELEASED if "thinker" in name}
 SMALL = {"odd sizes": Dimensions(70, 7, 1, 20, True, 33, 6, 3)}
 SMALL["quantised"] = Dimensions(96, 1, 1, 4, False, 40, 3, 2, FORMATS)
+GPU_TESTS = ["tests/stages/qwen/test_gpu_path.py", "tests/omni/engine/test_decoder.py"]
 CROWDS = (1, 8, 32)
+SPOKEN_SECONDS, ROUNDS = 5, 15
 TOKENS, FRAMES = {"full": 40, "tiny": 12}, {"full": 125, "tiny": 12}  # of a reply; 125 frames are 10 s
 
 
@@ -51,23 +56,33 @@ def require(device: str) -> None:
 
 
 def kernels(_: None, options: Namespace, attempt: Attempt) -> None:
-    import triton
-
     from omni.engine.kernels.gpu.kernels import TritonKernels
 
     cuda = options.device == "cuda"
-    versions = {"torch": str(torch.__version__), "triton": triton.__version__}
-    attempt("machine", lambda: {"device": torch.cuda.get_device_name() if cuda else "cpu"} | versions)
 
     def check(dtype: torch.dtype, name: str, dimensions: Dimensions) -> dict:
         error = checks.error(TritonKernels(torch.device(options.device), dtype, 1), name, dimensions)
-        return {"ok": error <= checks.TOLERANCE[dtype], "error": error}
+        return {"ok": error <= checks.TOLERANCE[dtype], "error": error, "brief": True}
 
     cases = [(torch.float16, SMALL), (torch.bfloat16, RELEASED) if cuda else (torch.float32, SMALL)]
     for dtype, models in cases:
         for model, dimensions in models.items():
             for name in checks.needed(dimensions):
                 attempt(f"{name}, {model}, {dtype}", partial(check, dtype, name, dimensions))
+
+
+def tests(_: None, options: Namespace, attempt: Attempt) -> None:
+    def run() -> dict:
+        done = subprocess.run(
+            [sys.executable, "-m", "pytest", "-qm", "gpu", *GPU_TESTS], stdout=subprocess.PIPE, text=True
+        )
+        print(done.stdout, file=sys.stderr)
+        lines = done.stdout.splitlines()
+        failures = [each for each in lines if each.startswith(("FAILED", "ERROR"))]
+        return {"ok": not done.returncode, "summary": lines[-1], "failures": failures}
+
+    if options.device == "cuda":
+        attempt("the tests marked gpu", run)
 
 
 def products(_: None, options: Namespace, attempt: Attempt) -> None:
@@ -93,10 +108,10 @@ def products(_: None, options: Namespace, attempt: Attempt) -> None:
         attempt(f"product, {format}", partial(compared, format))
 
 
-def start(folder: str, settings: dict, source: type[Checkpoint] = Checkpoint) -> omni.Pipeline:
+def start(folder: str, settings: dict, source: type[Checkpoint] = Checkpoint, runtime: str = "local") -> omni.Pipeline:
     """From the family itself, since without an installed package there are no entry points."""
     family = QWEN3 if tiny.family_of(folder) == tiny.Q3 else QWEN25
-    return omni.Pipeline(family.graph(load_config(folder, settings), source), runtime="local", overrides=settings)
+    return omni.Pipeline(family.graph(load_config(folder, settings), source), runtime=runtime, overrides=settings)
 
 
 def health(pipeline: omni.Pipeline, device: str) -> dict:
@@ -160,27 +175,31 @@ def checkpoint(size: str) -> Iterator[tuple[str, type[Checkpoint]]]:
         yield folder, hollow.Hollow if size == "full" else Checkpoint
 
 
-def timing(asked: str, options: Namespace, attempt: Attempt) -> None:
-    """With `kernels: torch`, only the thinker's step."""
+def timing(layout: str, options: Namespace, attempt: Attempt) -> None:
+    """Qwen3-Omni on the runtime `ray` or `local`. With `torch`, only the thinker's step, locally on those kernels."""
     tokens, frames = TOKENS[options.size], FRAMES[options.size]
-    settings = {"thinker.kernels": asked, "thinker.prefix_cache": False, "talker.prefix_cache": False}
-    if asked == "torch":  # so that no time goes into the trial of the encoders
-        settings |= {"limits.max_pixels": 1 << 16, "limits.max_audio_seconds": 10}
+    settings = {"thinker.prefix_cache": False, "talker.prefix_cache": False}
+    if layout == "torch":  # so that no time goes into the trial of the encoders
+        settings |= {"thinker.kernels": "torch", "limits.max_pixels": 1 << 16}
     with checkpoint(options.size) as (folder, source):
         text, began = hub.read_config(folder)["thinker_config"]["text_config"], time.perf_counter()
-        bandwidth = measure_bandwidth(options.device)
-        with start(folder, settings, source) as pipeline:
-            if asked == "auto":
-                attempt("start", lambda: health(pipeline, options.device) | {"seconds": time.perf_counter() - began})
+        # On Ray, this process must hold nothing of the GPU, as a user's does not.
+        bandwidth = None if layout == "ray" else measure_bandwidth(options.device)
+        with start(folder, settings, source, "ray" if layout == "ray" else "local") as pipeline:
+            if layout != "torch":
+                seconds = time.perf_counter() - began
+                attempt(f"{layout}: start", lambda: health(pipeline, options.device) | {"seconds": seconds})
             for rows in CROWDS:
-                figures = {"asked": asked, "rows": rows, "floor_ms": 1000 * bytes_read(text, rows) / bandwidth}
-                attempt(f"thinker's step, {asked}", lambda: figures | step(pipeline, rows, tokens))  # noqa: B023
-            for count in CROWDS if asked == "auto" else ():
-                attempt(f"{count} at once", partial(crowd, pipeline, count, tokens, frames))
-            for count in CROWDS if asked == "auto" else ():
-                for stage, source in [("talker", "thinker"), ("codec", "talker")]:
-                    work = partial(alone, pipeline, f"{source}->{stage}", count, tokens, frames)
-                    attempt(f"the {stage} alone, {count} at once", work)
+                floor = {"floor_ms": 1000 * bytes_read(text, rows) / bandwidth} if bandwidth else {}
+                attempt(f"{layout}: thinker's step of {rows}", partial(step, pipeline, rows, tokens, floor))
+            if layout == "torch":
+                return
+            attempt(f"{layout}: first audio", partial(first_audio, pipeline, tokens))
+            for count in CROWDS:
+                attempt(f"{layout}: {count} at once", partial(crowd, pipeline, count, tokens, frames))
+            for count, (stage, source) in product(CROWDS, [("talker", "thinker"), ("codec", "talker")]):
+                work = partial(alone, pipeline, f"{source}->{stage}", count, tokens, frames)
+                attempt(f"{layout}: the {stage} alone, {count} at once", work)
 
 
 def measure_bandwidth(device: str) -> float:
@@ -204,11 +223,14 @@ def bytes_read(text: dict, rows: int) -> float:
     return 2 * (decoder_parameters(text) - routed * (1 - used) + text["vocab_size"] * text["hidden_size"])
 
 
-def ask(seed: int, tokens: int, frames: int = 0) -> dict:
+def ask(seed: int, tokens: int, frames: int = 0, spoken: bool = False) -> dict:
     """Sampled, so that the rows of a step differ and go to different experts."""
     sampling = {"thinker": {"min_tokens": tokens, "max_tokens": tokens, "temperature": 1, "top_k": 0}}
     sampling |= {"talker": {"min_tokens": frames + 1, "max_tokens": frames + 1}} if frames else {}
     content, wanted = f"{seed}: Why is the sky blue?", ["audio" if frames else "tokens"]
+    if spoken:
+        noise = np.random.default_rng(seed).normal(0, 0.1, SPOKEN_SECONDS * 16_000).astype(np.float32)
+        content = [{"type": "audio", "audio": omni.Audio(noise, 16_000)}]
     return {
         "messages": [{"role": "user", "content": content}],
         "seed": seed,
@@ -217,13 +239,13 @@ def ask(seed: int, tokens: int, frames: int = 0) -> dict:
     }
 
 
-def step(pipeline: omni.Pipeline, rows: int, tokens: int) -> dict:
+def step(pipeline: omni.Pipeline, rows: int, tokens: int, floor: dict) -> dict:
     """The median of the steps in which all rows decode, with the host's work. No other stage runs."""
     steps = []
     with pipeline.watch(steps.append):
-        for stream in [pipeline.stream(ask(seed, 2 * tokens + rows)) for seed in range(rows)]:
+        for stream in [pipeline.stream(ask(seed, 4 * tokens + 2 * rows)) for seed in range(rows)]:
             list(stream)
-    return {"ms": 1000 * median(each.seconds for each in steps if each.batch == each.tokens == rows)}
+    return {"ms": 1000 * median(each.seconds for each in steps if each.batch == each.tokens == rows)} | floor
 
 
 def listen(pipeline: omni.Pipeline, request: dict) -> tuple[float, float, bool]:
@@ -236,8 +258,17 @@ def listen(pipeline: omni.Pipeline, request: dict) -> tuple[float, float, bool]:
     return first, (time.perf_counter() - began) / seconds, gap
 
 
+def first_audio(pipeline: omni.Pipeline, tokens: int) -> dict:
+    """Medians, of questions that come one at a time."""
+    figures = {}
+    for name, spoken in [("typed_ms", False), ("spoken_ms", True)]:
+        firsts = [listen(pipeline, ask(seed, tokens, 4, spoken))[0] for seed in range(ROUNDS)]
+        figures[name] = 1000 * median(firsts)
+    return figures
+
+
 def crowd(pipeline: omni.Pipeline, count: int, tokens: int, frames: int) -> dict:
-    """Medians, of the second of two rounds. The stages share one interpreter here, which on Ray they do not."""
+    """Medians, of the second of two rounds. In the local runtime the stages share one interpreter."""
     with ThreadPoolExecutor(count) as pool:
         for length in (min(frames, 30), frames):
             heard = list(pool.map(partial(listen, pipeline), (ask(seed, tokens, length) for seed in range(count))))
@@ -261,7 +292,7 @@ def speech(seed: int, frames: int) -> dict:
     return {"inputs": {"text": text}, "seed": seed, "sampling": {"talker": steps}}
 
 
-def tts(_: None, options: Namespace, attempt: Attempt) -> None:
+def tts(runtime: str, options: Namespace, attempt: Attempt) -> None:
     """Qwen3-TTS 1.7B. On an H100, the figures to beat are 26 ms to first audio and 112 s of audio a second."""
 
     def together(count: int) -> dict:
@@ -274,7 +305,7 @@ def tts(_: None, options: Namespace, attempt: Attempt) -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         graph = qwen3_tts.build(load_config(tiny_qwen_tts.build(folder, "custom_voice", options.size)))
-        with omni.Pipeline(graph, runtime="local", overrides={"talker.prefix_cache": False}) as pipeline:
-            attempt("Qwen3-TTS starts", partial(health, pipeline, options.device))
+        with omni.Pipeline(graph, runtime=runtime, overrides={"talker.prefix_cache": False}) as pipeline:
+            attempt(f"{runtime}: Qwen3-TTS starts", partial(health, pipeline, options.device))
             for count in CROWDS:
-                attempt(f"Qwen3-TTS, {count} at once", partial(together, count))
+                attempt(f"{runtime}: Qwen3-TTS, {count} at once", partial(together, count))
