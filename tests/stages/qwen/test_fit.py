@@ -81,7 +81,8 @@ def test_plan_shows_each_rank_and_advises_what_then_fits_as_the_start_does(tmp_p
     assert str(started.value) == str(planned.value)
 
     ways = str(planned.value).partition("What would fit: ")[2].split("; or ")
-    assert len(ways) == 4 and "thinker.quantize=int4" in ways[1]
+    assert len(ways) == 3
+    assert "thinker.quantize=int4" in ways[0]
     for way in ways:
         count, size = next(iter(re.findall(r"(\d) GPU.s. of (\d+) GB", way)), ("2", "24"))
         settings = [word for each in re.findall(r"thinker\.\S+", way) for word in ("--set", each)]

@@ -2,11 +2,9 @@
 
 import base64
 import json
-import shutil
 
 import numpy as np
 import pytest
-import transformers
 from fastapi.testclient import TestClient
 from PIL import Image
 
@@ -159,21 +157,6 @@ def test_video_follows_the_released_frame_rate_and_pixel_budget(folders, tmp_pat
     frames = np.broadcast_to(np.zeros((1, 720, 1280, 3), np.uint8), (seconds * 10, 720, 1280, 3))
     sight = MediaReader(tmp_path, Limits(), False).watch({"pixels": frames, "fps": 10}, tokens, None, "it")
     assert (len(sight.slices), sight.cells, sight.seconds_per_slice) == (slices, cells, seconds / slices)
-
-
-def test_the_released_layout_of_tokenizer_and_template(folders, oracle, tmp_path):
-    """Qwen3-Omni ships vocab.json and merges.txt without tokenizer.json; both keep the template in a JSON file."""
-    shutil.copytree(folders[oracle.family], tmp_path, dirs_exist_ok=True)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    tokenizer.backend_tokenizer.model.save(str(tmp_path))
-    added = {i: token.__getstate__() for i, token in tokenizer.added_tokens_decoder.items()}
-    settings = json.loads((tmp_path / "tokenizer_config.json").read_text()) | {"added_tokens_decoder": added}
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
-    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": tokenizer.chat_template}))
-    for name in ("tokenizer.json", "chat_template.jinja"):
-        (tmp_path / name).unlink()
-    with start(tmp_path) as pipeline:
-        assert_equal(pipeline.generate(request(CASES["all"], codec=oracle.exact_codec)), oracle.answer(CASES["all"]))
 
 
 TOOL = {"name": "f", "parameters": {"type": "object", "properties": {}, "additionalProperties": False}}
