@@ -35,6 +35,7 @@ def build(args: Mapping[str, Any] | None = None) -> serve.Application:
     args = dict(args or {})
     graph = args.pop("model") if isinstance(args.get("model"), omni.Graph) else None
     try:
+        _refuse_logged_key(args)
         config = load_config("graph" if graph else "lite", args)
         if checked := graph or _graph_as_seen_here(config):
             families.check_config(checked, settle(config, checked))
@@ -53,16 +54,31 @@ def _graph_as_seen_here(config: omni.Config) -> omni.Graph | None:
         return None  # the replica's node may have a folder or a module that this one lacks
 
 
-def with_key(config: omni.Config) -> omni.Config:
-    """The config, with the key from OMNI_API_KEY if it has none."""
-    key = config.server.api_key or SecretStr(os.environ.get("OMNI_API_KEY", "")) or None
-    if config.server.require_key and not key:
+def _refuse_logged_key(args: Mapping[str, Any]) -> None:
+    """Serve builds a file's application in a task of its own, and writes the file's args to its logs and status."""
+    server = args.get("server")
+    has_key = "server.api_key" in args or (isinstance(server, Mapping) and "api_key" in server)
+    if has_key and ray.is_initialized() and ray.get_runtime_context().get_task_id():
         raise omni.ConfigError(
-            "server.require_key is set, and there is no key. Give server.api_key, or set OMNI_API_KEY where the "
-            "application is built. For `serve deploy` that is the cluster, not your shell: set it before `ray start` "
-            "on every node, or in the application's runtime_env.env_vars"
+            "Serve writes a file's args to its logs, so server.api_key may not be among them. Take a new key, put it "
+            "in an environment variable on the cluster, and give that variable's name as server.api_key_env"
         )
-    return config.model_copy(update={"server": config.server.model_copy(update={"api_key": key})})
+
+
+def with_key(config: omni.Config) -> omni.Config:
+    """The config, with the key from the environment if it has none."""
+    server = config.server
+    key = server.api_key or SecretStr(os.environ.get(server.api_key_env or "OMNI_API_KEY", "")) or None
+    if not key and (server.require_key or server.api_key_env):
+        # The variable's name is not shown, since the key itself may have been given in its place.
+        problem = "server.require_key is set, and there is no key. Set OMNI_API_KEY"
+        if server.api_key_env:
+            problem = "the environment variable that server.api_key_env names holds no key. Set it"
+        raise omni.ConfigError(
+            f"{problem} where the application is built. For `serve deploy` that is the cluster, not your shell: "
+            "set it before `ray start` on every node"
+        )
+    return config.model_copy(update={"server": server.model_copy(update={"api_key": key})})
 
 
 def bind(config: omni.Config, wait: bool, graph: omni.Graph | None = None) -> serve.Application:

@@ -15,6 +15,7 @@ from ray.serve.exceptions import RayServeException
 
 import omni
 from deployments.fleet import Fleet
+from deployments.http.orphans import CancelOrphans
 from deployments.kserve.grpc import Service
 from deployments.kserve.model import Model
 from deployments.web import create_app
@@ -39,13 +40,21 @@ def surges(config: omni.Config) -> bool:
     return config.server.pipelines == 1
 
 
-def open_to_all(host: str | None, port: int, config: omni.Config) -> str | None:
-    """A warning, if the server listens beyond loopback with no key."""
+def is_loopback(host: str) -> bool:
     try:
-        private = host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
-        private = False
-    return None if private or config.server.api_key else f"anyone who can reach {host}:{port} can use this server"
+        return False
+
+
+def check_guarded(host: str | None, port: int, config: omni.Config) -> None:
+    """A `host` of None listens nowhere."""
+    if host is None or is_loopback(host) or config.server.api_key or config.server.require_key is False:
+        return
+    raise omni.ConfigError(
+        f"anyone who can reach {host}:{port} could use this server. Give it a key in OMNI_API_KEY, listen on "
+        "127.0.0.1, or set server.require_key: false if something else guards it"
+    )
 
 
 class _StartingPipeline(omni.Pipeline):
@@ -130,9 +139,12 @@ class Replica(Service):
     ) -> None:
         families.search_in(folders)
         hub.commits.update(commits or {})
-        http = internals.running_serve().http_config
-        if warning := open_to_all(http.host, http.port, config):
-            log.warning("%s; set server.api_key, or OMNI_API_KEY on the cluster", warning)
+        running = internals.running_serve()
+        check_guarded(running.http_config.host, running.http_config.port, config)
+        if (grpc := running.get_serve_details().get("grpc_options", {})).get("grpc_servicer_functions"):
+            check_guarded("[::]", grpc["port"], config)
+        if is_loopback(address := ray.util.get_node_ip_address()):
+            internals.bind_replica_to(address)
         settings = config.model_dump(exclude_unset=True)
         self._pipeline = _StartingPipeline(graph, overrides=settings) if graph else _StartingPipeline(config)
         self._model = Model(self._pipeline)
@@ -146,7 +158,9 @@ class Replica(Service):
         await asyncio.wrap_future(self._pipeline.started)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._pipeline, self._fleet)
+        app = create_app(self._pipeline, self._fleet)
+        app.add_middleware(CancelOrphans)
+        return app
 
     async def generate(self, request: RequestLike = None, **fields: Any) -> omni.Reply:
         return await self._pipeline.agenerate(request, **fields)

@@ -7,7 +7,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from ray import serve
 from ray.exceptions import RayError
@@ -15,9 +15,11 @@ from ray.exceptions import RayError
 import omni
 from deployments.app import bind, with_key
 from deployments.kserve import grpc
-from deployments.replica import open_to_all
+from deployments.replica import check_guarded
 from omni.errors import quote
 from omni.runtime.ray import cluster, internals
+
+_WATCH_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,10 @@ def serving(config: omni.Config, place: Place, ray_address: str | None, warn: Ca
     grpc_options = _grpc_options(config, place.grpc_port)
     own_cluster = (ray_address or os.environ.get("RAY_ADDRESS") or "local") == "local"
     if own_cluster:
+        check_guarded(host, port, config)
+        # Serve takes in a whole gRPC message, by default of up to 2 GiB, before we can look at its key.
+        most = min(int((config.limits.max_input_mb + 1) * 2**20), 2**31 - 1)
+        os.environ.setdefault("RAY_SERVE_GRPC_MAX_MESSAGE_SIZE", str(most))
         _check_free(host, port)
         if place.grpc_port:
             _check_free("127.0.0.1", place.grpc_port, "--grpc-port")
@@ -60,26 +66,39 @@ def serving(config: omni.Config, place: Place, ray_address: str | None, warn: Ca
                 host, port = str(running.http_config.host), running.http_config.port
                 warn(f"Serve already runs on this cluster, so its address {host}:{port} is kept.")
         else:
+            check_guarded(host, port, config)
             serve.start(http_options={"host": host, "port": port}, grpc_options=grpc_options)
         if not own_cluster or running:
             undo.callback(_delete, place.name)
-        if warning := open_to_all(host, port, config):
-            warn(f"warning: {warning}; give it an --api-key.")
         try:
             handle = serve.run(bind(config, wait=False), name=place.name, route_prefix=place.route_prefix)
             handle.started.remote().result()
         except (RuntimeError, RayError) as error:
             raise omni.ConfigError(_why_it_failed(place.name) or str(getattr(error, "cause", error))) from None
+        origin = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         try:
-            yield (f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}") + place.route_prefix.rstrip(
-                "/"
-            )
+            yield origin + place.route_prefix.rstrip("/")
         except SystemExit:  # SIGTERM. Ctrl-C, or a second signal, does not wait.
             serve.delete(place.name, **{internals.NO_WAIT_OPTION: False})
             deadline = time.monotonic() + config.limits.request_timeout
             while place.name in serve.status().applications and time.monotonic() < deadline:
                 time.sleep(0.2)
             raise
+
+
+def watch_proxy(warn: Callable[[str], None]) -> NoReturn:
+    """Serve replaces a dead HTTP proxy by itself, and says so only in its own logs."""
+    known = _proxies()
+    while True:
+        time.sleep(_WATCH_SECONDS)
+        if known - (now := _proxies()):
+            warn("Serve's HTTP proxy was lost, with the requests that it carried; a new one is taking its place.")
+        known = now
+
+
+def _proxies() -> set[str]:
+    details = internals.running_serve().get_serve_details()["proxies"].values()
+    return {proxy["actor_id"] for proxy in details if proxy.get("actor_id")}
 
 
 def _delete(name: str) -> None:

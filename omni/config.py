@@ -51,7 +51,7 @@ class StageConfig(_Strict):
     kv_cache_mb: float | None = Field(None, gt=0, le=1 << 20)
     max_batch: int = Field(32, ge=1, le=1024)
     prefill_chunk: int = Field(256, ge=1, le=1 << 16)
-    scheduler_policy: Literal["guaranteed_no_evict", "max_utilization"] = "guaranteed_no_evict"
+    scheduler_policy: Literal["auto", "guaranteed_no_evict", "max_utilization"] = "auto"
     prefix_cache: bool = True
     max_beam_width: int = Field(8, ge=1, le=MAX_WIDTH)
     kernels: Literal["auto", "torch", "numba", "triton"] = "auto"
@@ -94,8 +94,9 @@ class ServerConfig(_Strict):
     trim_first_chunk: bool = False
     pipelines: int = Field(1, ge=1, le=1024)
     max_pipelines: int = Field(1, ge=1, le=1024)
-    require_key: bool = False
+    require_key: bool | None = None  # by default, whenever the server listens beyond loopback
     voices_folder: Name | None = None
+    api_key_env: Name | None = None  # in place of OMNI_API_KEY
 
 
 class Limits(_Strict):
@@ -124,6 +125,7 @@ class Config(_Strict):
     server: ServerConfig = ServerConfig()
     limits: Limits = Limits()
     stages: dict[str, StageConfig] = {}
+    controller: Name | None = None  # one of `controllers`, for every reply
 
     def stage(self, name: str) -> StageConfig:
         return self.stages.get(name, StageConfig())

@@ -1,8 +1,10 @@
 """The controllers that ship. Call one to set its options: `budget(limit=50)`."""
 
 import asyncio
+import json
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated
 from unicodedata import normalize
 
@@ -11,7 +13,7 @@ from pydantic import Field
 
 from omni.control.controller import controller
 from omni.control.run import MAX_CALLS_AT_ONCE, Run
-from omni.types.events import Done, Event, Reply, TextDelta
+from omni.types.events import Done, ReasoningDelta, Reply, TextDelta, ToolCall
 
 __all__ = ["best_of", "budget", "guard"]
 
@@ -19,6 +21,7 @@ _Phrase = Annotated[str, Field(max_length=256, pattern=r"[\p{L}\p{N}]")]
 _WORD = r"[\p{L}\p{N}\p{M}]"
 _SILENT = r"[^\p{L}\p{N}\p{M}]"
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"  # scripts with no word borders
+_ESCAPES = regex.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
 
 
 @controller()
@@ -55,24 +58,67 @@ async def guard(
     """End the reply before any of `phrases`, in any case, spacing or punctuation, and say `instead`."""
     spellings = sorted({spelt for phrase in phrases for spelt in (normalize("NFC", phrase), normalize("NFD", phrase))})
     forbidden = regex.compile("|".join(map(_pattern, spellings)), regex.IGNORECASE | regex.V1)
-    call, sent = run.submit("thinker", stream_step=1), 0
-    held: deque[Event] = deque()
+    call = run.submit("thinker", stream_step=1)
+    reasoning, answer = _Held(forbidden, run), _Held(forbidden, run)
     async for event in call:
-        held.append(event)
-        # While text may follow, a match that touches the end is still open: "cat" may become "catalogue".
-        growing = not isinstance(event, Done)
-        found = forbidden.search(call.text, sent)
-        hit = found if found and not (growing and found.end() == len(call.text)) else None
-        doubt = hit or (next(_starts(forbidden, call.text, sent), None) if growing else None)
-        safe = doubt.start() if doubt else len(call.text)
-        while held and sent + (length := len(held[0].text) if isinstance(held[0], TextDelta) else 0) <= safe:
-            run.send(held.popleft())
-            sent += length
-        if hit:
+        if isinstance(event, ReasoningDelta):
+            reasoning.add(event)
+        elif isinstance(event, TextDelta):
+            answer.add(_without_alternatives(event, forbidden))
+        thinks, ended = isinstance(event, ReasoningDelta), isinstance(event, Done)
+        if reasoning.release(growing=thinks or not (answer.text or ended or isinstance(event, ToolCall))) is not None:
+            kept: str | None = ""
+        elif isinstance(event, ToolCall) and forbidden.search(f"{event.name} {_unescaped(event.arguments)}"):
+            kept = ""
+        else:
+            kept = answer.release(growing=not ended)
+        if kept is not None:
             call.cancel()
-            run.say(call.text[sent:safe] + instead)
+            run.say(kept + instead)
             return "content_filter"
+        if not isinstance(event, TextDelta | ReasoningDelta):
+            run.send(event)
     return None
+
+
+class _Held:
+    """The deltas of one text, each passed on once no forbidden phrase can include it."""
+
+    def __init__(self, forbidden: regex.Pattern[str], run: Run) -> None:
+        self.text = ""
+        self._sent = 0  # characters
+        self._deltas: deque[TextDelta | ReasoningDelta] = deque()
+        self._forbidden, self._run = forbidden, run
+
+    def add(self, delta: TextDelta | ReasoningDelta) -> None:
+        self.text += delta.text
+        self._deltas.append(delta)
+
+    def release(self, growing: bool) -> str | None:
+        """Send what is safe. If a phrase has come, returns the text before it that is still unsent."""
+        found = self._forbidden.search(self.text, self._sent)
+        # While text may follow, a match that touches the end is still open: "cat" may become "catalogue".
+        hit = found if found and not (growing and found.end() == len(self.text)) else None
+        doubt = hit or (next(_starts(self._forbidden, self.text, self._sent), None) if growing else None)
+        safe = doubt.start() if doubt else len(self.text)
+        while self._deltas and self._sent + len(self._deltas[0].text) <= safe:
+            self._sent += len(self._deltas[0].text)
+            self._run.send(self._deltas.popleft())
+        return self.text[self._sent : safe] if hit else None
+
+
+def _without_alternatives(delta: TextDelta, forbidden: regex.Pattern[str]) -> TextDelta:
+    """Those among the likeliest tokens that are a phrase by themselves."""
+    logprobs = (
+        replace(each, top=tuple(other for other in each.top if not forbidden.search(other.text)))
+        for each in delta.logprobs
+    )
+    return replace(delta, logprobs=tuple(logprobs))
+
+
+def _unescaped(arguments: str) -> str:
+    """JSON's escapes as the characters that a reader gets. The arguments may be cut off, and so no JSON."""
+    return str(_ESCAPES.sub(lambda found: json.loads(f'"{found[0]}"'), arguments))
 
 
 def _starts(forbidden: regex.Pattern[str], text: str, start: int) -> Iterator[regex.Match[str]]:

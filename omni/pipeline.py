@@ -14,7 +14,7 @@ from omni.client import notebook
 from omni.client.client import Client
 from omni.client.stream import Stream
 from omni.config import MAX_ADAPTERS, Config, load_config
-from omni.control.runner import Runner
+from omni.control.runner import Runner, check_steerable, writes_reply
 from omni.errors import ConfigError, InvalidRequest, quote
 from omni.graph import functions
 from omni.graph.families import check_config
@@ -102,10 +102,14 @@ class Pipeline(Client):
 
     def _submit(self, request: Request, whole: bool = False) -> Stream:
         request_id = request.id or uuid.uuid4().hex
-        if request.controller is not None:
-            return self._runner.start(request_id, request, choose(request.controller, self._controllers))
-        active = self._router.submit(request_id, *admit(request, self.graph, self.config), request)
-        return Stream._of(active, self._router)
+        job, inputs = admit(request, self.graph, self.config)  # what is wrong without a controller is wrong with one
+        names = [request.controller] if request.controller not in (None, self.config.controller) else []
+        if self.config.controller and writes_reply(request, job, self.graph):
+            names.insert(0, self.config.controller)
+        if names:
+            check_steerable(request, job, self.graph)
+            return self._runner.start(request_id, request, [choose(name, self._controllers) for name in names])
+        return Stream._of(self._router.submit(request_id, job, inputs, request), self._router)
 
     def cancel(self, request_id: str) -> bool:
         return self._router.cancel(request_id)

@@ -21,6 +21,9 @@ def registered(config: Config) -> dict[str, Controller]:
             shipped = ", ".join(controllers.__all__)
             raise ConfigError(f"controllers.{name}.use is {shipped} or module:attribute, not {quote(entry.use)}")
         found[name] = _as_controller(target)(**entry.model_extra or {})
+    if config.controller not in (None, *found):
+        names = ", ".join(found) or "none"
+        raise ConfigError(f"controller is {quote(config.controller)}, but under controllers the config has: {names}")
     return found
 
 

@@ -16,16 +16,19 @@ from omni.media.encode import encode
 ROWS_PER_PIPELINE = 32
 RECOUNT_SECONDS = 10
 OVERLOAD_SECONDS = 600
+_LOGISTICS = {"version", "served_model_name", "server", "limits"}
+_STAGES_LOGISTICS = {"replicas", "num_gpus", "accelerator_type", "resources", "threads", "tensor_parallel", "kernels"}
+_STAGES_LOGISTICS |= {"kv_cache_mb", "max_batch", "max_beam_width", "prefill_chunk", "scheduler_policy", "prefix_cache"}
+_STAGES_LOGISTICS |= {"step_timeout", "api_key_env"}
 
 
 def settings_of(config: omni.Config) -> dict[str, Any]:
-    """What decides the replies. Where and how fast they are made may change between runs."""
-    deciding = {"model", "revision", "dtype", "sampling", "adapters", "url"}
+    """What decides the replies. That is every setting, but for those of where and how fast they are made."""
     stages = {
-        name: stage.model_dump(mode="json", include=deciding, exclude_defaults=True)
+        name: stage.model_dump(mode="json", exclude=_STAGES_LOGISTICS, exclude_defaults=True)
         for name, stage in config.stages.items()
     }
-    shared = config.model_dump(mode="json", include={"model", "system_prompt", "voice", "voices", "controllers"})
+    shared = config.model_dump(mode="json", exclude=_LOGISTICS)
     return shared | {"stages": {name: stage for name, stage in stages.items() if stage}}
 
 
@@ -71,6 +74,9 @@ async def _answer(client: omni.Client, row: Row, source: Survey) -> dict[str, An
         return result | {"error": f"line {row.line}: {error}".encode(errors="replace").decode()}
     return result | {
         "text": reply.text,
+        "reasoning": reply.reasoning or None,
+        "tool_calls": [{"id": call.id, "name": call.name, "arguments": call.arguments} for call in reply.tool_calls],
+        "warnings": list(reply.warnings),
         "transcript": reply.transcript,
         "audio": reply.audio and encode(reply.audio.samples, reply.audio.sample_rate, "wav"),
         "finish_reason": reply.finish_reason,

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import omni
 from deployments.batch.survey import Survey, survey
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "_omni.json"  # readers of Parquet folders skip names that start with _ or .
 PART_BYTES, PART_SECONDS = 16 << 20, 10
 PART_FAILURES = 64  # since a retry writes their part again, and their results may be large
@@ -36,6 +36,9 @@ SCHEMA = pa.schema(
         "total_seconds": pa.float64(),
         "seed": pa.string(),
         "error": pa.string(),
+        "reasoning": pa.string(),
+        "tool_calls": pa.list_(pa.struct(dict.fromkeys(["id", "name", "arguments"], pa.string()))),
+        "warnings": pa.list_(pa.string()),
     },
     {"ray_omni.batch": str(FORMAT_VERSION)},
 )
@@ -82,8 +85,8 @@ class Parts:
             found = json.loads(path.read_bytes()) if path.exists() else {}
             if not found and any(not each.name.startswith(".") for each in folder.iterdir()):
                 raise omni.ConfigError(f"{folder} holds other files; name a new or empty folder")
-            if found and found["version"] != FORMAT_VERSION:
-                raise omni.ConfigError(f"{folder} is not in batch format {FORMAT_VERSION}; upgrade ray-omni")
+            if found and found["version"] > FORMAT_VERSION:
+                raise omni.ConfigError(f"{folder} is in a later batch format than {FORMAT_VERSION}; upgrade ray-omni")
             for part in parts:
                 for row in pq.read_table(part, columns=["line", "error"]).to_pylist():
                     if self._retry and row["error"] is not None:
@@ -93,9 +96,11 @@ class Parts:
                         self.failed += row["error"] is not None
             if found and parts:
                 self._check(found, manifest)
+            for part in parts if found.get("version") == 1 else ():
+                self._upgrade(part)
         except (ValueError, KeyError, TypeError, OSError) as error:
             raise omni.ConfigError(f"{folder} is damaged ({error}); remove that file, or name a new folder") from None
-        if not parts or found["input"] != manifest["input"]:
+        if not parts or (found["version"], found["input"]) != (FORMAT_VERSION, manifest["input"]):
             self._write(MANIFEST, lambda file: file.write(json.dumps(manifest, indent=1).encode()))
 
     def _check(self, found: dict[str, Any], manifest: dict[str, Any]) -> None:
@@ -105,8 +110,19 @@ class Parts:
         if found["input"] != manifest["input"] and not (self._retry and self._differs_only_in_undone_files(found)):
             advice = "" if self._retry or not self.failed else ", or add --retry-failed if a failed row's file is new"
             raise omni.ConfigError(f"{made} input; name a new folder{advice}")
-        if found["settings"] != manifest["settings"]:
-            raise omni.ConfigError(f"{made} settings; name a new folder")
+        for name in found["settings"].keys() | manifest["settings"].keys():
+            if found["settings"].get(name) != manifest["settings"].get(name):
+                raise omni.ConfigError(f"{made} settings ({name}); name a new folder")
+
+    def _upgrade(self, part: Path) -> None:
+        """Add the columns that format 1 lacked, since a reader takes a folder's columns from any one part."""
+        table = pq.ParquetFile(part).read()
+        if table.schema.metadata == SCHEMA.metadata:  # an earlier run got this far
+            return
+        added = SCHEMA.names[SCHEMA.names.index("error") + 1 :]
+        table = table.rename_columns([kept_name(name) if name in added else name for name in table.column_names])
+        columns = [table[each.name] if each.name not in added else pa.nulls(len(table)) for each in self._schema]
+        self._write_table(part.name, pa.table(columns, schema=self._schema))
 
     def _differs_only_in_undone_files(self, found: dict[str, Any]) -> bool:
         source = self.source
@@ -130,7 +146,7 @@ class Parts:
 
     def add(self, row: dict[str, Any]) -> None:
         self._rows.append(row)
-        self._bytes += len(row.get("audio") or b"") + len(row.get("text") or "") + 200
+        self._bytes += len(row.get("audio") or b"") + len(row.get("text") or "") + len(row.get("reasoning") or "") + 200
         self.done.add(row["line"])
         self.failed += row.get("error") is not None
 
@@ -155,6 +171,9 @@ class Parts:
             old = pq.read_table(part, schema=self._schema)
             table = pa.concat_tables([old.filter(~pc.field("line").isin(table["line"])), table])
         name = part.name if part else f"part-{rows[0]['line']:09}-{uuid.uuid4().hex[:8]}.parquet"
+        self._write_table(name, table)
+
+    def _write_table(self, name: str, table: pa.Table) -> None:
         self._write(name, lambda file: pq.write_table(table, file, use_dictionary=False))
 
     def _write(self, name: str, write: Callable[[Any], object]) -> None:

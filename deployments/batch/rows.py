@@ -22,6 +22,7 @@ MAX_LINE = 256 << 20  # characters
 _PASSED_ON = (PLAIN_FIELDS - {"n", "logprobs", "top_logprobs"}) | {
     "messages",
     "inputs",
+    "tools",
     "voice",
     "seed",
     "sampling",

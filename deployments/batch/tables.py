@@ -17,7 +17,7 @@ _MAX_CELL = 256 << 20  # characters
 _DELIMITERS = ",;\t"
 _FRACTIONS = ("temperature", "top_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "timeout")
 _LARGE = ("max_tokens", "seed", "top_k", "timeout")
-_STRUCTURES = ("messages", "inputs", "sampling", "logit_bias", "response_format")  # these cells are JSON
+_STRUCTURES = ("messages", "inputs", "tools", "sampling", "logit_bias", "response_format")  # these cells are JSON
 _MAYBE_LISTS = ("modalities", "stop", *MEDIA_INPUTS)
 _ONE_COLUMN = "\0"
 

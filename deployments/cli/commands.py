@@ -147,12 +147,11 @@ def serve(
         prefetch(graph, config)  # the replica would do it out of sight
     note(f"Starting {config.served_name} ...")
     with starting_up():
-        from deployments.server import Place, serving
+        from deployments.server import Place, serving, watch_proxy
 
     with serving(config, Place(host, port, grpc_port, name, route_prefix, metrics_port), ray_address, note) as url:
         note(f"Serving {config.served_name} at {where_to_call(graph, url)} (Ctrl-C stops it)")
-        while True:
-            time.sleep(3600)
+        watch_proxy(note)
 
 
 def where_to_call(graph: omni.Graph, url: str) -> str:

@@ -1,6 +1,6 @@
 # serve deploy deployments/configs/lite.yaml
 http_options:
-  host: 127.0.0.1  # without this line, Serve listens on every interface: then set server.require_key in args
+  host: 127.0.0.1  # without this line, Serve listens on every interface: then it needs a key in OMNI_API_KEY
   port: 8000
 
 applications:

@@ -2,7 +2,7 @@
 # Two GPUs of 48 GB in one machine. Not yet run on a GPU or on this checkpoint.
 # `omni plan` shows where the stages go; see docs/fitting.md.
 http_options:
-  host: 127.0.0.1  # without this line, Serve listens on every interface: then set server.require_key in args
+  host: 127.0.0.1  # without this line, Serve listens on every interface: then it needs a key in OMNI_API_KEY
   port: 8000
 
 applications:

@@ -1,7 +1,7 @@
 # serve deploy deployments/configs/qwen3-omni-3gpu.yaml
 # Three GPUs of 80 GB. On mixed GPUs, give each stage an accelerator_type. docs/gpu.md has the arithmetic. Not yet run on a GPU.
 http_options:
-  host: 127.0.0.1  # without this line, Serve listens on every interface: then set server.require_key in args
+  host: 127.0.0.1  # without this line, Serve listens on every interface: then it needs a key in OMNI_API_KEY
   port: 8000
 
 applications:

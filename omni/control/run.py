@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import time
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -52,13 +52,16 @@ class Run:
         router: Router,
         graph: Graph,
         config: Config,
+        start_inner: Callable[[str, Request], Stream] | None = None,
     ) -> None:
+        """`start_inner` runs a call under the request's own controller, if this is the config's."""
         self.request = request
         self._defaults = defaults
         self._active = active
         self._router = router
         self._graph = graph
         self._config = config
+        self._start_inner = start_inner
         self._seed = draw_seed(request)
         self._wanted = request.modalities or graph.outputs
         self._calls: list[Call] = []
@@ -81,7 +84,10 @@ class Run:
         request = self._request(
             len(self._calls), {"modalities": self._graph.outputs_of(self._graph.stage_name(stage))} | fields
         )
-        stream = self._start(request)
+        if self._start_inner and self._graph.stage_name(stage) == self._graph.roles["thinker"]:
+            stream = self._start_inner(self._new_id(), request)
+        else:
+            stream = self._start(request)
         stream._shaper = Shaper(request.stream_step)
         call = Call(stream, draw_seed(request), self._active.mailbox.accept, partial(self.submit, stage, **fields))
         self._calls.append(call)
@@ -167,9 +173,11 @@ class Run:
         settled = dict.fromkeys([*PLAIN_FIELDS, "id", "controller"]) | {"sampling": sampling}
         return as_request(self.request, **base | fields | settled)
 
+    def _new_id(self) -> str:
+        return f"{self._active.id} {uuid.uuid4().hex[:8]}"  # no caller's id has a space
+
     def _start(self, request: Request) -> Stream:
-        name = f"{self._active.id} {uuid.uuid4().hex[:8]}"  # no caller's id has a space
-        active = self._router.submit(name, *admit(request, self._graph, self._config), request, nested=True)
+        active = self._router.submit(self._new_id(), *admit(request, self._graph, self._config), request, nested=True)
         return Stream._of(active, self._router)
 
     async def _speak(self) -> None:

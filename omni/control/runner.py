@@ -5,6 +5,8 @@ import contextlib
 import contextvars
 import logging
 import threading
+from collections.abc import Sequence
+from functools import partial
 
 from omni.client.stream import Stream
 from omni.config import Config
@@ -13,13 +15,32 @@ from omni.control.run import Run
 from omni.errors import InvalidRequest, OmniError, StageError
 from omni.graph.graph import Graph
 from omni.runtime.front.active import ActiveRequest
-from omni.runtime.front.admission import admit
 from omni.runtime.front.router import Router
+from omni.runtime.messages import Job
 from omni.types.request import Request
 
 STOP_SECONDS = 5
 
 log = logging.getLogger(__name__)
+
+
+def writes_reply(request: Request, job: Job, graph: Graph) -> bool:
+    """Whether the thinker chooses words for it. It does not where it only reads out a text, or scores a turn's end."""
+    if (thinker := job.route.thinker) not in job.route.stages or job.sampling[thinker].get("score_turn_end"):
+        return False
+    dictated = "text" in request.inputs and {"text", "messages"} <= graph[thinker].inputs.keys()
+    return not (dictated and request.modalities == ["audio"])
+
+
+def check_steerable(request: Request, job: Job, graph: Graph) -> None:
+    if any(values.get("n", 1) > 1 for values in job.sampling.values()):
+        raise InvalidRequest("a controller gives one reply; set n to 1", "n")
+    for name in set(request.modalities or ()) - set(graph.outputs):
+        problem = f"under a controller the outputs are {', '.join(graph.outputs)}; leave out {name}"
+        raise InvalidRequest(problem, "modalities")
+    if request.taps or request.trace or request.stage:
+        problem = "under a controller, taps, trace and stage belong to its calls; give them to submit"
+        raise InvalidRequest(problem, "controller")
 
 
 class Runner:
@@ -31,20 +52,15 @@ class Runner:
         self._thread = threading.Thread(target=self._serve, name="omni-controllers", daemon=True)
         self._thread.start()
 
-    def start(self, request_id: str, request: Request, controller: Controller) -> Stream:
-        job, _ = admit(request, self._graph, self._config)  # what is wrong without a controller is wrong with one
-        if any(values.get("n", 1) > 1 for values in job.sampling.values()):
-            raise InvalidRequest("a controller gives one reply; set n to 1", "n")
-        for name in set(request.modalities or ()) - set(self._graph.outputs):
-            problem = f"under a controller the outputs are {', '.join(self._graph.outputs)}; leave out {name}"
-            raise InvalidRequest(problem, "modalities")
-        if request.taps or request.trace or request.stage:
-            raise InvalidRequest(
-                "under a controller, taps, trace and stage belong to its calls; give them to submit", "controller"
-            )
-        active = self._router.open(request_id, request.timeout)
+    def start(
+        self, request_id: str, request: Request, controllers: Sequence[Controller], nested: bool = False
+    ) -> Stream:
+        """Of several controllers, each runs within the one before: it answers that one's calls to the thinker."""
+        controller, *inner = controllers
+        active = self._router.open(request_id, request.timeout, nested)
         stream = Stream._of(active, self._router)
-        run = Run(request, controller.sampling, active, self._router, self._graph, self._config)
+        start_inner = partial(self.start, controllers=inner, nested=True) if inner else None
+        run = Run(request, controller.sampling, active, self._router, self._graph, self._config, start_inner)
         # In an empty context, so that the run is no part of the Serve request that started it.
         future = contextvars.Context().run(
             asyncio.run_coroutine_threadsafe, self._run(run, controller, active), self._loop

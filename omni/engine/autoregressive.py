@@ -15,6 +15,8 @@ from omni.engine.shard import States
 from omni.graph import queues
 from omni.graph.protocol import Stage, StageContext, Task
 
+RESERVED_ROWS = 512  # beyond a prompt. Most replies end within them, and so never cause a pause
+
 
 class Work(NamedTuple):
     """The rows that a step computes in one branch of one request."""
@@ -51,9 +53,14 @@ class AutoregressiveStage(Stage):
         super().__init__(context)
         config = context.config
         self.runner, self.decoder, self.cache = runner, runner.decoder, runner.cache
-        overcommit = config.scheduler_policy == "max_utilization"
         self.scheduler = scheduler.Scheduler(
-            self.cache.blocks, BLOCK_SIZE, config.max_batch, runner.prefill_chunk, overcommit, config.prefix_cache
+            self.cache.blocks,
+            BLOCK_SIZE,
+            config.max_batch,
+            runner.prefill_chunk,
+            overcommit=config.scheduler_policy != "guaranteed_no_evict",
+            prefix_cache=config.prefix_cache,
+            reserve=RESERVED_ROWS if config.scheduler_policy == "auto" else 0,
         )
         self._owners: dict[scheduler.SequenceState, Task] = {}
         self._tokens = self._step_tokens = 0

@@ -1,7 +1,7 @@
 """Continuous batching over paged KV blocks. It counts rows and blocks, and never sees a tensor.
 
-Sequences are admitted by priority and then in order of arrival. The first in line is overtaken only so often,
-and the earliest admitted is never paused, so each finishes.
+Sequences are admitted by priority and then in order of arrival. One that does not fit yet is overtaken, but only so
+often, and the earliest admitted is never paused, so each finishes.
 """
 
 import hashlib
@@ -37,7 +37,7 @@ class SequenceState:
     reached: int = 0  # the furthest that `computed` has been
     reused: int = 0  # rows that it never had to compute
     priority: int = 0  # higher goes first; below 0 it only fills what the others leave
-    overtaken: int = 0  # while it was first in line
+    overtaken: int = 0  # while it was first in line, or could not be admitted in its turn
     serial: int = field(default_factory=lambda: next(_serials))  # unlike `id`, never used again
 
     def tables(self, rows: range) -> dict[int, list[int]]:
@@ -53,11 +53,12 @@ class _Seat:
 
     admitted: int
     turn: int
+    reserved: int  # rows that are set aside for it under `overcommit`
     claim: int = 0
 
 
 class Scheduler:
-    """Admits a sequence when its worst case fits, or with `overcommit` when its known rows do.
+    """Admits a sequence when its worst case fits, or with `overcommit` when its known rows and `reserve` more do.
 
     An overcommitted cache can run out. Then the youngest sequence is paused, and later computed again.
     A step looks only at the heads of its lines, so it must be told of a change outside a step, by `update`.
@@ -71,6 +72,7 @@ class Scheduler:
         prefill_chunk: int,
         overcommit: bool = False,
         prefix_cache: bool = True,
+        reserve: int = 0,
     ) -> None:
         self.blocks = blocks
         self.block_size = block_size
@@ -78,6 +80,7 @@ class Scheduler:
         self.prefill_chunk = prefill_chunk
         self.overcommit = overcommit
         self.prefix_cache = prefix_cache
+        self.reserve = reserve
         self.pool = BlockPool(blocks)
         self.waiting: Line[SequenceState] = Line()  # the paused ones, and then oldest first
         self.paused: set[SequenceState] = set()  # the waiting ones that have had a step
@@ -149,10 +152,9 @@ class Scheduler:
         while True:
             while self._stale:
                 self._refresh(self._stale.pop())
-            while self.waiting and self._admits(sequence := self._next_in_line()):
-                self.waiting[0].overtaken += sequence is not self.waiting[0]
+            while self.waiting and (sequence := self._next_admitted()):
                 self._leave_lines(sequence)
-                self.running[sequence] = _Seat(now := next(self._clock), now)
+                self.running[sequence] = _Seat(now := next(self._clock), now, sequence.known + self.reserve)
                 self._refresh(sequence)
             seats = {sequence: self.running[sequence] for sequence in self._choose()}
             self._stale.update(seats)
@@ -185,25 +187,39 @@ class Scheduler:
                 else:
                     line.discard(sequence)
 
-    def _next_in_line(self) -> SequenceState:
-        first = self.waiting[0]
-        return first if first.overtaken >= MAX_OVERTAKEN else self._ranked[0]
+    def _next_admitted(self) -> SequenceState | None:
+        """The first that fits, unless that would pass one whose patience is spent."""
+        first, passed = self.waiting[0], list[SequenceState]()
+        for sequence in [first] if first.overtaken >= MAX_OVERTAKEN else self._ranked[:LOOKAHEAD]:
+            # Only the first is worth a look into the prefix cache at every step.
+            if self._fits(sequence) if passed else self._admits(sequence):
+                for each in {first, *passed} - {sequence}:
+                    each.overtaken += 1
+                return sequence
+            if sequence.overtaken >= MAX_OVERTAKEN:
+                break
+            passed.append(sequence)
+        return None
 
     def _claim(self, sequence: SequenceState) -> int:
         """The blocks that admission sets aside for it: of the whole cache, or with `overcommit` of the free ones."""
         if not self.overcommit:
             return self._need(sequence, sequence.limit)
         # A block of headroom, or a paused sequence would come back only to be paused again.
-        return self._lack(sequence, sequence.known + self.block_size)
+        seat = self.running.get(sequence)
+        reserved = seat.reserved if seat else sequence.known + self.reserve
+        return self._lack(sequence, max(reserved, sequence.known + self.block_size))
+
+    def _fits(self, sequence: SequenceState) -> bool:
+        return self._claimed + self._claim(sequence) <= (self.pool.available if self.overcommit else self.blocks)
 
     def _admits(self, sequence: SequenceState) -> bool:
-        if not self.overcommit:
-            return self._claimed + self._claim(sequence) <= self.blocks
-        self._reuse(sequence)
-        if self._claimed + self._claim(sequence) > self.pool.available:
+        """As `_fits`, with the blocks that it can share."""
+        if self.overcommit:
+            self._reuse(sequence)
+        if not (fits := self._fits(sequence)):
             self._release(sequence)
-            return False
-        return True
+        return fits
 
     def _choose(self) -> list[SequenceState]:
         """At most `max_batch` branches and `prefill_chunk` rows of prefill, unless one sequence alone has more."""

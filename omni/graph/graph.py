@@ -160,12 +160,28 @@ class Graph:
         roles = {role: rename.get(name, name) for role, name in self.roles.items() if name in self.stages}
         graph = Graph(stages, edges, outputs=outputs, voices=() if new.voices else self.voices, roles=roles)
         check_parameters(new)
+        graph._check_spoken(new)
         graph.config, brought = self.config, self.signature.inputs
         for name, spec in graph.stages.items():
             for port, kind in spec.inputs.items():
                 if not (kind.optional or port in graph._feeds[name] or port in brought):
                     raise ConfigError(f"stage {name} needs the input {quote(port)}, which no stage before it makes")
         return graph
+
+    def _check_spoken(self, new: StageSpec) -> None:
+        """Refuse a filter of the text that the speech would go round, as a Qwen omni talker's hidden states do."""
+        source, voice = self._feeds[new.name].get("text"), self._producer("audio")
+        if source and voice and self._producer("text") == (new.name, "text"):
+            before_voice = self._upstream(voice[0])
+            if source in before_voice and new.name not in before_voice:
+                raise ConfigError(
+                    f"stage {new.name} changes the text, but the speech is not made from the text, so the unfiltered "
+                    "words would be spoken; filter with a controller, or give its output another name"
+                )
+
+    def _upstream(self, stage: str) -> set[str]:
+        """With the stage itself."""
+        return {stage}.union(*map(self._upstream, set(self._feeds[stage].values())))
 
     def _loose_ends(self) -> list[str]:
         carried = {(source, port) for feeds in self._feeds.values() for port, source in feeds.items()}

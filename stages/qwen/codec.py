@@ -11,7 +11,7 @@ import torch
 from omni import InvalidRequest, Payload, Stage, Task, changed_tasks, ready_tasks
 
 SAMPLE_RATE = 24_000  # the configs do not state it
-MAX_FRAMES = 1 << 16
+MAX_FRAMES = 1 << 17
 LOOKAHEAD = 32  # how far past a batch's worth a step looks for first windows, and for windows that match
 
 

@@ -34,6 +34,7 @@ _TO_THINKER = {
     "text": Port("text", optional=True),  # the reply, given: the way to have a text spoken
 }
 _TO_TALKER = {"plan": Port("dict"), "prompt": Port("dict"), "row": Port("tensor", (1, -1)), "chars": Port("list")}
+_TO_TALKER["starts_sentence"] = Port("list", optional=True)  # comes with the row of such a token
 TO_CODEC = {"codes": Port("int64", (-1, -1)), "text_ends": Port("list", optional=True)}
 
 

@@ -22,11 +22,13 @@ from omni.engine import (
     Work,
 )
 from stages.qwen import handover
+from stages.qwen.codec import MAX_FRAMES
 from stages.qwen.predictor import CodePredictor
 from stages.qwen.prompt import places
 
 _PLAN = [("rows", 1), ("max_tokens", 0)]  # with the least of each
-MAX_STEPS = 4096  # the reference's limit
+MAX_STEPS = 4096  # the reference's limit. A reply that may take longer is spoken in pieces
+_USUAL_SECONDS_PER_TOKEN = 0.4  # by which a piece is judged full
 # With no limit of its own, a reply may last this long. Speech takes about 0.3 s a token; numbers take more.
 BASE_SECONDS, SECONDS_PER_TOKEN = 3.0, 0.8
 CHARS_PER_SECOND = 15  # the talker reads far ahead of its voice, so `text_end` is judged by the clock
@@ -45,6 +47,16 @@ class Speech(SequenceState):
     closing: Sequence[Tensor] = ()  # the rows of the text's end and of its padding
     text: list[Tensor] = field(default_factory=list)  # a row for each token, [1, thinker's width]
     chars: list[int] = field(default_factory=list)
+    # A long reply is spoken in pieces, each a sequence of its own after the same prompt.
+    number: int = 0
+    start: int = 0  # characters of the earlier pieces
+    earlier_frames: int = 0
+    later: list[tuple[Tensor, list[int], bool]] = field(default_factory=list)  # for `_add_row`, once this one is full
+    reason: str = "stop"
+
+    def position(self, rows: range) -> int:
+        """Of the frame that these rows predict, in the whole reply."""
+        return self.earlier_frames + rows.stop - self.length
 
 
 class FrameStage(AutoregressiveStage):
@@ -142,13 +154,51 @@ class Talker(FrameStage):
             if not (state.prompt and payload.get("chars")):
                 raise handover.refusal("rows must come after its prompt, each with its chars")
             row = handover.tensor("row", payload["row"], (1, self.text_width), floating=True)
-            state.chars += [handover.count("chars", each) for each in payload["chars"]]
-            state.text.append(row.to(dtype))
+            chars = [handover.count("chars", each) for each in payload["chars"]]
+            self._add_row(state, row.to(dtype), chars, bool(payload.get("starts_sentence")))
+
+    @property
+    def _piece_tokens(self) -> range:
+        """A piece ends at a sentence within these counts, or else after them."""
+        full = round(MAX_STEPS / self.frames_per_second / _USUAL_SECONDS_PER_TOKEN)
+        return range(full, full * 3 // 2)
+
+    def _add_row(self, state: Speech, row: Tensor, chars: list[int], starts_sentence: bool) -> None:
+        """With a max_tokens of its own, a reply is one piece."""
+        most = self._piece_tokens.start if starts_sentence else self._piece_tokens.stop
+        if state.later or (len(state.text) >= most and not state.settings.max_tokens):
+            state.later.append((row, chars, starts_sentence))
+        else:
+            state.text.append(row)
+            state.chars += chars
+
+    def _next_piece(self, task: Task) -> None:
+        done: Speech = task.state
+        self.drop(task)
+        frames = self.forced_frames(task.replay.get(done.number + 1, []))
+        task.state = state = Speech(
+            limit=done.limit,
+            content=done.content,
+            settings=done.settings.model_copy(update={"min_tokens": 0}),
+            frames=frames,
+            firsts=[frame[0] for frame in frames],
+            length=done.length,
+            max_frames=done.max_frames,
+            prompt=done.prompt,
+            closing=done.closing,
+            number=done.number + 1,
+            start=done.chars[-1],
+            earlier_frames=done.earlier_frames + done.sent,
+            reason=done.reason,
+        )
+        for waiting in done.later:
+            self._add_row(state, *waiting)
+        self.scheduler.add(state)
 
     def _plan(self, state: Speech, rows: int, max_tokens: int) -> None:
         settings, room = state.settings, self.capacity - rows
         least = max(settings.min_tokens, len(state.frames) + self.lost_steps, 1)
-        usual = min(MAX_STEPS, self._in_proportion(max_tokens))
+        usual = self._in_proportion(min(max_tokens, self._piece_tokens.stop))
         steps = settings.max_tokens or max(least, min(usual, max(room, self.capacity // 4 * settings.keep_room)))
         if least > steps:
             raise InvalidRequest("the talker's min_tokens or forced_tokens pass its max_tokens", "sampling.talker")
@@ -169,7 +219,8 @@ class Talker(FrameStage):
             elif state.computed < state.ahead:
                 state.known = state.ahead
             elif state.text:
-                rows = len(state.frames) if task.input_ended else min(len(state.frames), len(state.text) - 1)
+                has_all_text = task.input_ended or state.later
+                rows = len(state.frames) if has_all_text else min(len(state.frames), len(state.text) - 1)
                 state.known = state.length + rows
         return super().schedule(tasks)
 
@@ -207,27 +258,37 @@ class Talker(FrameStage):
         state: Speech = work.task.state
         step = work.rows.stop - state.length
         banned = self.ends * (step < state.settings.min_tokens)
-        return Draw(state.settings, work.task.seed_at(step), self.penalised, state.firsts[:step], banned, state.serial)
+        seed = work.task.seed_at(state.position(work.rows))
+        return Draw(state.settings, seed, self.penalised, state.firsts[:step], banned, state.serial)
 
     def commit(self, piece: Piece, prediction: list[int] | None) -> None:
         if prediction is None:
             return
         task, state = piece.task, piece.task.state
         step, limit = piece.rows.stop - state.length, state.max_frames
-        if task.input_ended and not state.settings.max_tokens:  # before the end, the text is always ahead
+        if (task.input_ended or state.later) and not state.settings.max_tokens:  # until then, the text is always ahead
             limit = min(limit, max(self._in_proportion(len(state.text)), state.settings.min_tokens, len(state.frames)))
-        stopped = step == len(state.frames) and prediction[0] in self.ends
+        # A replay does not ask again whether a piece ended, if the next one had begun.
+        stopped = step == len(state.frames) and (prediction[0] in self.ends or state.number + 1 in task.replay)
         if step == len(state.frames) < limit and not stopped:
             state.frames.append(prediction)
             state.firsts.append(prediction[0])
         for frame in state.frames[state.sent : step + 1]:
             read = state.chars[min(state.sent, len(state.chars) - 1)]
             state.sent += 1
-            task.journal[0] += frame
-            by_clock = int(state.sent / self.frames_per_second * CHARS_PER_SECOND)
+            task.journal[state.number] += frame
+            by_clock = state.start + int(state.sent / self.frames_per_second * CHARS_PER_SECOND)
             task.emit(codes=np.array([frame], np.int64), text_ends=[[min(read, by_clock), read]])
-        if stopped or state.sent >= limit:
-            task.finish(reason="stop" if stopped else "length")
+        if not (stopped or state.sent >= limit):
+            return
+        state.reason = state.reason if stopped else "length"
+        # A talker may stop before it has read all of its text, and what it then knows of the rest is down to timing.
+        if not state.later or step < len(state.text):
+            task.finish(reason=state.reason)
+        elif state.earlier_frames + state.sent + state.max_frames > MAX_FRAMES:
+            task.finish(reason="length")
+        else:
+            self._next_piece(task)
 
 
 def _content(prompt: Payload, rows: range) -> bytes | None:

@@ -1,6 +1,7 @@
 """A thinker that hears and sees, and feeds a talker."""
 
 import hashlib
+import re
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -38,6 +39,7 @@ from stages.qwen.vision_encoder import VisionEncoder
 READ_ALOUD = "Read the text aloud."  # the user's turn for a text that comes with no conversation
 VIDEO_PART = 0.75  # of the context; the rest is for sound, text and the reply
 FIRST_AUDIO_SECONDS = 0.03  # the longest that decoding pauses for a reply's first sound
+_SENTENCE_START = re.compile(r"(?<=\D[.!?])\s|(?<=[\n。！？])\S")
 
 
 @dataclass
@@ -46,11 +48,12 @@ class Handover:
 
     kept: Tensor  # [prompt tokens] True for the rows that it reads
     positions: Tensor  # [its prompt's rows, 3]
-    released: deque[tuple[int, int]] = field(default_factory=deque)  # not yet sent: (its row, characters so far)
+    released: deque[tuple[int, int, bool]] = field(default_factory=deque)  # unsent: row, `chars`, `starts_sentence`
     fetched: dict[int, Tensor] = field(default_factory=dict)  # rows that came with a step's tokens; see `download`
     prompt_sent: bool = False
     rows_sent: int = 0
     chars: int = 0
+    tail: str = ""  # the text's last characters
 
 
 @dataclass
@@ -64,7 +67,6 @@ class Scene:
 class OmniThinker(Thinker):
     """Sends the talker `plan` at once, `prompt` when its rows are known, and for each token a `row` and `chars`."""
 
-    default_max_tokens = 2048
     system_prompt: str | None = None  # for speech, when the request has none
     needs_hidden = False  # whether a token's row comes from the step that takes it as input
     speaks_from_first_row = False  # whether the first sound needs no more of the reply
@@ -285,12 +287,14 @@ class OmniThinker(Thinker):
         if handover := task.state.family.handover:
             handover.chars += len(release.text)
             first = len(task.state.prompt) + release.start
-            handover.released += [(first + at, handover.chars) for at in range(len(release.tokens))]
+            starts = bool(_SENTENCE_START.match(handover.tail + release.text, len(handover.tail)))
+            handover.tail = (handover.tail + release.text)[-2:]
+            handover.released += [(first + at, handover.chars, starts and not at) for at in range(len(release.tokens))]
 
     def hand_on(self, piece: Piece) -> bool:
         task, state, handover = piece.task, piece.task.state, piece.task.state.family.handover
         while handover and handover.released:
-            at, chars = handover.released[0]
+            at, chars, starts_sentence = handover.released[0]
             if state.computed < (at + 1 if self.needs_hidden else len(state.prompt)):
                 return False
             if not handover.prompt_sent:
@@ -298,7 +302,7 @@ class OmniThinker(Thinker):
             key = at if self.needs_hidden else state.tokens(range(at, at + 1))[0]
             if (row := handover.fetched.pop(key, None)) is None:  # of a forced reply, a replay or a beam search
                 row = self._states(state, [at]) if self.needs_hidden else self.lookup([key])
-            task.emit(row=row, chars=[chars])
+            task.emit(row=row, chars=[chars], **{"starts_sentence": [True]} if starts_sentence else {})
             handover.released.popleft()
             handover.rows_sent += 1
             if handover.rows_sent == 1 and task.first_audio and self.speaks_from_first_row:

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import subprocess
 import sys
@@ -51,7 +52,7 @@ def assert_answers(folder):
         "1 messages, shades []",
     ]
     assert [audio and wav_samples(audio).tolist() for audio in table.audio] == [[0, 1, 2], [0, 1, 2, 3, 4], None]
-    assert pq.read_table(folder).schema.metadata[b"ray_omni.batch"] == b"1"
+    assert pq.read_table(folder).schema.metadata[b"ray_omni.batch"] == b"2"
 
 
 @pytest.mark.parametrize(
@@ -159,3 +160,28 @@ def test_default_ids_count_rows_and_what_cannot_be_kept_is_refused(home):
     ]:
         with pytest.raises(omni.ConfigError, match=message):
             batch(source, home / "other", flags)
+
+
+@omni.controller()
+async def thorough(run):
+    head = "", 0
+    run.send(omni.ReasoningDelta(*head, "Hm."))
+    run.send(omni.ToolCall(*head, "call_1", "look_up", '{"city": "Oslo"}'))
+    run.send(dataclasses.replace(await run.submit("thinker"), warnings=("it was odd",)))
+
+
+def test_reasoning_tool_calls_and_warnings_are_columns(tmp_path):
+    (tmp_path / "in.jsonl").write_text(lines([{"prompt": "2", "modalities": ["text"]}]))
+    flags = ["--set", f"controllers.mine.use={__name__}:thorough", "--set", "controller=mine"]
+    assert batch(tmp_path / "in.jsonl", tmp_path / "out", TOY + flags).exit_code == 0
+    (row,) = pq.read_table(tmp_path / "out", columns=["reasoning", "tool_calls", "warnings"]).to_pylist()
+    call = {"id": "call_1", "name": "look_up", "arguments": '{"city": "Oslo"}'}
+    assert row == {"reasoning": "Hm.", "tool_calls": [call], "warnings": ["it was odd"]}
+
+
+@pytest.mark.parametrize("setting", ["thinker.quantize=int4", "controller=short", "thinker.dtype=float16"])
+def test_a_folder_does_not_go_on_under_a_setting_that_changes_replies(tmp_path, setting):
+    (tmp_path / "in.jsonl").write_text(lines([{"prompt": "2"}]))
+    assert batch(tmp_path / "in.jsonl", tmp_path / "out").exit_code == 0
+    with pytest.raises(omni.ConfigError, match="made from other settings"):
+        batch(tmp_path / "in.jsonl", tmp_path / "out", [*TOY, "--set", setting])

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -139,6 +140,28 @@ def test_another_process_connects_to_omni_serve():
                 f"import omni; print(omni.connect(ray_address='127.0.0.1:{port}').generate('3').text)",
             )
         assert result.stdout == "0 1 2 \n", result.stderr
+
+
+@pytest.mark.slow
+def test_omni_serve_listens_on_loopback_alone_and_outlives_its_proxy():
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    with started(BIN / "omni", "serve", TOY, "--port", port) as (process, family):
+        assert [process.stdout.readline().split()[0] for _ in range(2)] == ["Starting", "Serving"]
+        sockets = [each for member in family() for each in member.net_connections() if each.status == "LISTEN"]
+        assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
+
+        def requests():
+            return httpx.get(f"{url}/stats", trust_env=False).json()["requests"]
+
+        body = {"messages": [{"role": "user", "content": toys.ENDLESS}]}
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(httpx.post, f"{url}/v1/chat/completions", json=body, trust_env=False, timeout=60)
+            eventually(lambda: requests() == 1)
+            (proxy,) = [member for member in family() if "ProxyActor" in " ".join(member.cmdline())]
+            proxy.kill()
+        assert "proxy was lost" in process.stdout.readline()
+        eventually(lambda: is_healthy(port), 60)
+        eventually(lambda: requests() == 0)
 
 
 @pytest.fixture

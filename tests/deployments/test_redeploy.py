@@ -16,7 +16,8 @@ from websockets.exceptions import ConnectionClosed
 
 import omni
 from deployments.app import build
-from deployments.replica import WAITING, open_to_all
+from deployments.replica import WAITING, check_guarded
+from deployments.server import Place, serving
 from omni.config import load_config
 from omni.runtime.ray import internals
 from tests import toys
@@ -121,6 +122,7 @@ def test_the_status_of_a_bad_serve_file_begins_with_the_cause(serve_url):
         "tests.toys:graph has no stage 'thinkr'": {"stages": {"thinkr": {"threads": 1}}},
         "cannot load 'tests.toys:grap'": {"model": "tests.toys:grap"},
         "server.require_key is set": {"server": {"require_key": True}},
+        "Serve writes a file's args to its logs": {"server": {"api_key": "sesame"}},
     }
     try:
         for cause, args in causes.items():
@@ -134,12 +136,23 @@ def test_the_status_of_a_bad_serve_file_begins_with_the_cause(serve_url):
         serve.delete("typo")
 
 
-def test_a_key_from_the_environment_meets_the_requirement(monkeypatch):
-    monkeypatch.setenv("OMNI_API_KEY", "secret")
-    (config, *_) = build(TOY | {"server.require_key": True})._bound_deployment.init_args
-    assert config.server.api_key.get_secret_value() == "secret" and not open_to_all("0.0.0.0", 80, config)
+@pytest.mark.parametrize("variable", ["OMNI_API_KEY", "MY_KEY"])
+def test_the_key_comes_from_the_environment(monkeypatch, variable):
+    args = TOY | ({"server.api_key_env": variable} if variable == "MY_KEY" else {"server.require_key": True})
+    with pytest.raises(omni.ConfigError, match="no key"):
+        build(args)
+    monkeypatch.setenv(variable, "secret")
+    (config, *_) = build(args)._bound_deployment.init_args
+    assert config.server.api_key.get_secret_value() == "secret"
+    check_guarded("0.0.0.0", 80, config)
 
 
-def test_only_a_server_beyond_loopback_is_warned_of():
-    hosts = ["127.0.0.1", "127.0.0.2", "::1", "localhost", "0.0.0.0", "::", "10.0.0.1", "example"]
-    assert [bool(open_to_all(host, 80, load_config())) for host in hosts] == [False] * 4 + [True] * 4
+def test_a_server_beyond_loopback_needs_a_key_unless_its_config_says_otherwise():
+    for host in ["127.0.0.1", "127.0.0.2", "::1", "localhost", None]:
+        check_guarded(host, 80, load_config())
+    for host in ["0.0.0.0", "::", "10.0.0.1", "example"]:
+        check_guarded(host, 80, load_config("lite", {"server.require_key": False}))
+        with pytest.raises(omni.ConfigError, match="anyone who can reach"):
+            check_guarded(host, 80, load_config())
+    with pytest.raises(omni.ConfigError, match="anyone who can reach"):  # before anything listens
+        serving(load_config(), Place("0.0.0.0"), None, print).__enter__()

@@ -17,6 +17,9 @@ from omni.types.events import collect
 from tests.omni.engine import checkpoints
 from tests.support import eventually, is_idle, of_kind
 
+PARAMETERS = {"type": "object", "properties": {"a": {"type": "string"}}}
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": PARAMETERS}}]
+
 
 @omni.stage(inputs={"text": "text"}, outputs={"audio": "audio"})
 def talker(text):
@@ -179,3 +182,46 @@ def test_an_id_is_free_once_cancelled_and_a_stage_seed_moves_on(pipeline):
     for fields in ({"modalities": ["tokens"]}, {"modalities": ["text"], "sampling": {"thinker": {"n": "2"}}}):
         with pytest.raises(omni.InvalidRequest, match="controller"):
             pipeline.generate("Hi", controller=budget, **fields)
+
+
+@pytest.mark.parametrize(
+    ("text", "fields"),
+    [
+        ("<think>It is top secret.</think>Hello", {"reasoning": True}),
+        ("<think>It is top secret</think>Hello", {"reasoning": True}),
+        ('<tool_call>\n{"name": "f", "arguments": {"a": "top\\nsecret"}}\n</tool_call>', {"tools": TOOLS}),
+    ],
+    ids=["reasoning", "at its end", "a call"],
+)
+def test_a_guard_reads_reasoning_and_tool_calls(pipeline, saying, text, fields):
+    reply = pipeline.generate("Hi", controller=guard(phrases=["top secret"], instead="No."), **saying(text), **fields)
+    assert (reply.text, reply.tool_calls, reply.finish_reason) == ("No.", (), "content_filter")
+    assert reply.reasoning.strip() in ("", "It is")
+    harmless = pipeline.generate("Hi", controller=guard(phrases=["cat"]), **saying(text), **fields)
+    plain = pipeline.generate("Hi", **saying(text), **fields)
+    assert (harmless.text, harmless.reasoning) == (plain.text, plain.reasoning)
+    assert [call.arguments for call in harmless.tool_calls] == [call.arguments for call in plain.tool_calls]
+
+
+def test_no_request_gets_round_the_configs_controller(folder, saying):
+    graph = omni.Graph([checkpoints.spec(folder), talker], outputs=["text", "audio"])
+    controllers = {"safe": {"use": "guard", "phrases": ["secret"]}, "short": {"use": "budget", "every": 1, "limit": 3}}
+    with omni.Pipeline(
+        graph, runtime="local", overrides={"controllers": controllers, "controller": "safe"}
+    ) as pipeline:
+        for own in (None, "safe", best_of(n=2), budget):
+            reply = pipeline.generate("Hi", controller=own, **saying("It is secret."))
+            assert (reply.text, voiced(reply), reply.finish_reason) == ("It is ", "It is ", "content_filter")
+        assert pipeline.generate("Hi", controller="short", **saying("It is secret.")).text == "It i"
+        body = {"messages": [{"role": "user", "content": "Hi"}], **saying("It is secret.")}
+        answer = TestClient(create_app(pipeline)).post("/v1/chat/completions", json=body).json()
+        assert answer["choices"][0]["message"]["content"] == "It is "
+        for fields in ({"modalities": ["tokens"]}, {"taps": ["thinker->talker"]}, {"n": 2, "modalities": ["text"]}):
+            with pytest.raises(omni.InvalidRequest, match="controller"):
+                pipeline.generate("Hi", **fields)
+        with pytest.raises(omni.InvalidRequest, match="controller"):
+            pipeline.run_stage("thinker", [{"messages": [{"role": "user", "content": []}]}])
+        assert voiced(pipeline.generate(inputs={"text": "My secret."}, modalities=["audio"])) == "My secret."
+        eventually(lambda: is_idle(pipeline.stats()))
+    with pytest.raises(omni.ConfigError, match="controller is 'sfae'"):
+        omni.Pipeline(graph, runtime="local", overrides={"controllers": controllers, "controller": "sfae"})

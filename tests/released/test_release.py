@@ -1,15 +1,19 @@
 """What commit 93d8c14 offered and wrote keeps working. `record.py` made the files, with that commit's code."""
 
+import dataclasses
 import json
 import pickle
 import pkgutil
 import shutil
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import omni
+from deployments.batch.parts import Parts
+from deployments.batch.survey import survey
 from omni.config import load_config
 from tests import toys
 from tests.deployments.test_batch import batch
@@ -41,7 +45,12 @@ def test_a_pipeline_file_means_the_same():
         return all(within(value, new[key]) for key, value in old.items()) if isinstance(old, dict) else old == new
 
     config = load_config(FILES / "pipeline.yaml")
-    assert within(json.loads((FILES / "config.json").read_text()), config.model_dump(mode="json"))
+    released = json.loads((FILES / "config.json").read_text())
+    # The file leaves these two out, and their defaults have since become safer.
+    released["server"].pop("require_key", None)
+    for stage in released["stages"].values():
+        del stage["scheduler_policy"]
+    assert within(released, config.model_dump(mode="json"))
     with omni.Pipeline(config, runtime="local") as pipeline:
         assert pipeline.generate("3").text == toys.text(3)
 
@@ -59,11 +68,19 @@ def test_a_half_finished_batch_goes_on_also_with_a_setting_that_changes_no_reply
     assert batch(FILES / "rows.jsonl", folder, flags).exit_code == 0
     after = pq.read_table(folder).sort_by("line").to_pylist()
     assert [row["text"] for row in after] == [toys.text(n) for n in range(1, 5)]
-    assert len(before) == 2 and all(row in after for row in before)
+    assert after[:2] == [row | dict.fromkeys(["reasoning", "tool_calls", "warnings"]) for row in before]
+    assert after[2]["warnings"] == []
+    assert json.loads((folder / "_omni.json").read_text())["version"] == 2
 
 
-def test_the_choice_of_kernels_is_no_part_of_a_batchs_identity():
-    from deployments.batch.feed import settings_of
-
-    stored = json.loads((FILES / "batch/_omni.json").read_text())["settings"]
-    assert settings_of(load_config("tests.toys:graph", {"thinker.kernels": "torch"})) == stored
+def test_a_kept_column_that_is_now_an_outputs_name_keeps_its_values(tmp_path):
+    folder = shutil.copytree(FILES / "batch", tmp_path / "batch")
+    for part in folder.glob("*.parquet"):
+        pq.write_table(pq.ParquetFile(part).read().append_column("warnings", [["mine"]]), part)
+    manifest = json.loads((folder / "_omni.json").read_text()) | {"keep": ["warnings"]}
+    (folder / "_omni.json").write_text(json.dumps(manifest))
+    source = dataclasses.replace(survey(FILES / "rows.jsonl"), kept={"warnings": pa.string()})
+    with Parts(folder, source, manifest["settings"]):
+        table = pq.read_table(folder)
+    assert table["input_warnings"].to_pylist() == ["mine", "mine"]
+    assert table["warnings"].to_pylist() == [None, None]

@@ -39,7 +39,7 @@ from omni.types.sampling import MAX_STOP_LENGTH, TextSampling
 class Thinker(AutoregressiveStage):
     """Emits `architectures.THINKER_OUTPUTS`. A family's `prepare` makes the prompt and passes it to `begin`."""
 
-    default_max_tokens = 512
+    default_max_tokens = 2048
     output_layers: tuple[int, ...] = ()
     keeps_states = False  # whether `keep` fills `cache.states`
 

@@ -2,13 +2,14 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from omni.graph.ports import TEXT_INFO, TRANSCRIPT_INFO
 from omni.graph.route import FRONT
 from omni.media.playback import Player
+from omni.runtime.front.delivered import Delivered
 from omni.runtime.front.mailbox import Mailbox
 from omni.runtime.messages import (
     Accepted,
@@ -86,12 +87,12 @@ class RoutedRequest(ActiveRequest):
         self.player = Player()
         self._journal: Journal = {}
         self._complete_edges: set[tuple[str, str]] = set()
-        self._delivered: Counter[Hashable] = Counter()  # by output: samples, characters or pieces
+        self._delivered = Delivered()
 
     @property
     def catching_up(self) -> bool:
         """Whether a replay is still making speech that the caller has had."""
-        return self._made["audio"] < self._delivered["audio"]
+        return self._delivered.lacking("audio") > 0
 
     def start(self, attempt: int, replicas: dict[str, int], watched: bool) -> list[tuple[Address, Chunk]]:
         replay = {key: list(values) for key, values in self._journal.items()}
@@ -99,7 +100,7 @@ class RoutedRequest(ActiveRequest):
         self.unfinished = {Address(*pair) for pair in replicas.items()}
         self._unaccepted = set(self.job.route.gates)
         self._summaries: dict[str, dict[str, Any]] = {}
-        self._made: Counter[Hashable] = Counter()
+        self._delivered.restart()
         self._complete_edges = set()
         self.attempt_started = self.heard_at = time.monotonic()
         sends = []
@@ -122,6 +123,7 @@ class RoutedRequest(ActiveRequest):
         return uses and bool(waiting & {address.stage, *incomplete})
 
     def take(self, message: Message) -> None:
+        """Raises Differs rather than join two different replies."""
         self.heard_at = time.monotonic()
         if isinstance(message, Chunk):
             extend_journal(self._journal, message.journal)
@@ -130,11 +132,12 @@ class RoutedRequest(ActiveRequest):
                 self._spans.append(Span("front", "handoff", message.sent_at, time.time(), payload.size(values)))
             if (info := values.pop(TEXT_INFO, None)) is not None:
                 text = values.pop("text", "")
-                if not self._repeated((TEXT_INFO, info["choice"]), 1):
+                said = text, info.get("tokens"), info.get("reasoning"), info.get("call")
+                if not self._delivered.repeated((TEXT_INFO, info["choice"]), [said]):
                     self.mailbox.put(self._said(text, info), len(text) + payload.size(info) + EVENT_BYTES)
             if (times := values.pop(TRANSCRIPT_INFO, None)) is not None:
                 text = values.pop("transcript", "")
-                if not self._repeated(("transcript",), 1):
+                if not self._delivered.repeated(("transcript",), [text]):
                     self.mailbox.put(self._heard(text, times), len(text) + payload.size(times) + EVENT_BYTES)
             for port, value in values.items():
                 if event := self._event(self.job.route.outputs[message.source, port], payload.unpack(value)):
@@ -142,7 +145,7 @@ class RoutedRequest(ActiveRequest):
         elif isinstance(message, EdgeComplete):
             self._complete_edges.add((message.source, message.target))
         elif isinstance(message, Tapped):
-            if not self._repeated(message.edge, 1):
+            if not self._delivered.skip(message.edge, 1):
                 tap = Tap(*self._head(message.edge), message.edge, payload.unpack(message.payload))
                 self.mailbox.put(tap, payload.size(message.payload) + EVENT_BYTES)
         elif isinstance(message, Accepted):
@@ -153,6 +156,8 @@ class RoutedRequest(ActiveRequest):
             self._summaries[message.source] = message.summary
             self._spans += message.summary["spans"]
             self.unfinished.discard(Address(message.source, self.job.replicas[message.source]))
+            if not self.unfinished:
+                self._delivered.check_caught_up()
 
     def _head(self, name: str) -> tuple[str, int]:
         """An event's id and index. The stream numbers the events as they are read."""
@@ -176,30 +181,23 @@ class RoutedRequest(ActiveRequest):
         )
         return Transcript(*self._head("transcript"), text, segments, times["duration"])
 
-    def _repeated(self, output: Hashable, length: int) -> int:
-        """How much of this piece, from its start, the caller has had."""
-        start = self._made[output]
-        self._made[output] += length
-        had, self._delivered[output] = self._delivered[output], max(self._delivered[output], start + length)
-        return min(length, had - start)
-
     def _event(self, name: str, value: Any) -> Event | None:
         if name == "text" and isinstance(value, str):
-            repeated = self._repeated(name, len(value))
+            repeated = self._delivered.repeated(name, value)
             return TextDelta(*self._head(name), value[repeated:]) if repeated < len(value) else None
         if name == "audio" and isinstance(value, dict) and value.keys() >= {"samples", "sample_rate"}:
-            samples, offset = value["samples"], self._delivered[name]
+            samples, offset = value["samples"], self._delivered.counts[name]
             samples = samples.detach().numpy() if payload.is_tensor(samples) else samples
-            samples = samples[self._repeated(name, len(samples)) :]
+            samples = samples[self._delivered.repeated_sound(samples) :]
             if not len(samples):
                 return None
             self._play(len(samples) / value["sample_rate"])
             return AudioDelta(*self._head(name), samples, value["sample_rate"], offset, value.get("text_end", 0))
         if name == "transcript" and isinstance(value, str):
-            return None if self._repeated((name,), 1) else Transcript(*self._head(name), value)
+            return None if self._delivered.repeated((name,), [value]) else Transcript(*self._head(name), value)
         # What `join` would concatenate is counted by its rows, since a replay may cut it elsewhere.
         rows = len(value) if isinstance(value, str | bytes | list) or getattr(value, "ndim", None) else 0
-        repeated = self._repeated((name, bool(rows)), rows or 1)
+        repeated = self._delivered.repeated((name, bool(rows)), value if rows else [value])
         if repeated == (rows or 1):
             return None
         return TensorDelta(*self._head(name), name, value[repeated:] if repeated else value)

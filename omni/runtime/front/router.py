@@ -25,6 +25,7 @@ from omni.errors import (
 )
 from omni.runtime.front.active import ActiveRequest, RoutedRequest
 from omni.runtime.front.balance import Balancer, prefixes
+from omni.runtime.front.delivered import Differs
 from omni.runtime.front.outbox import OutboxLock
 from omni.runtime.front.pacing import Pacer
 from omni.runtime.front.supervisor import Supervisor
@@ -96,9 +97,9 @@ class Router:
 
     # Coming in
 
-    def open(self, request_id: str, timeout: float | None) -> ActiveRequest:
+    def open(self, request_id: str, timeout: float | None, nested: bool = False) -> ActiveRequest:
         """A request whose events the caller makes, and ends with `finish` or `fail`. All limits hold for it."""
-        active = ActiveRequest(request_id, self._timeout(timeout))
+        active = ActiveRequest(request_id, self._timeout(timeout), nested)
         self._admit(active)
         return active
 
@@ -232,6 +233,10 @@ class Router:
                     continue
                 try:
                     active.take(message)
+                except Differs:
+                    problem = f"a stage died during request {active.id}, and a second attempt gave another reply"
+                    self.fail(active, StageDied(f"{problem}; send it again"))
+                    continue
                 except Exception as error:
                     self.fail(active, StageError(f"the output of request {active.id} cannot be read: {error!r}"))
                     continue

@@ -30,6 +30,7 @@ _CALM = {
     "RAY_task_events_report_interval_ms": "0",
     "RAY_worker_niceness": "0",  # by default any other busy process starves the stages
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "1",  # a dead proxy is replaced after three checks, by default 10 s apart
 }
 # Serve's handles leave gRPC threads behind. With its fork handlers on, gRPC starts them again in each forked child,
 # and aborts about one child in 400, such as the control store of the next cluster. It reads this at its first channel.

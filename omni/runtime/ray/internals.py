@@ -22,6 +22,7 @@ NAMES = {
     "serve_client": "ray.serve.context:_get_global_client",
     "set_serve_client": "ray.serve.context:_set_global_client",
     "serve_loop": "ray.serve._private.router:SingletonThreadRouter._asyncio_loop",
+    "add_replica_port": "ray.serve._private.replica:add_port_to_grpc_server",
     "route_path": "starlette._utils:get_route_path",
 }
 REPLICA_ATTRIBUTES = ("_replica_impl", "_shutting_down")  # from a Serve replica's actor; they exist only inside one
@@ -104,6 +105,13 @@ def running_serve() -> Any:
 def autoscaler_limits() -> dict[str, float]:
     """The most of each resource that the cluster may grow to. Empty if it has no autoscaler."""
     return dict(get("autoscaler_limits")() or {})
+
+
+def bind_replica_to(host: str) -> None:
+    """Call it in a replica's constructor. Serve then opens the replica's own gRPC port, and would on all interfaces."""
+    add_port = get("add_replica_port")
+    address = f"[{host}]:0" if ":" in host else f"{host}:0"
+    setattr(*_place("add_replica_port"), lambda server, _: add_port(server, address))
 
 
 def replica_is_leaving() -> bool:

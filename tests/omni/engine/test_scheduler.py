@@ -74,7 +74,14 @@ ARRIVAL = st.tuples(
 @given(
     st.lists(st.tuples(ARRIVAL, st.none() | st.integers(0, 9), st.integers(0, 3)), max_size=20),
     st.builds(
-        Scheduler, st.integers(8, 16), st.just(SIZE), st.integers(1, 4), st.integers(1, 9), st.booleans(), st.booleans()
+        Scheduler,
+        st.integers(8, 16),
+        st.just(SIZE),
+        st.integers(1, 4),
+        st.integers(1, 9),
+        st.booleans(),
+        st.booleans(),
+        st.integers(0, 9),
     ),
 )
 def test_any_mix_reads_its_own_rows_finishes_and_frees_every_block(arrivals, scheduler):
@@ -168,3 +175,25 @@ def test_a_step_looks_at_few_of_a_crowd_of_prompts_and_finds_a_decode_behind_the
     looked, span = set(), scheduler.span
     monkeypatch.setattr(scheduler, "span", lambda sequence: looked.add(sequence) or span(sequence))
     assert advance(scheduler)[0] == [*prompts[:2], decoding] and len(looked) < 50
+
+
+def test_those_that_fit_pass_one_that_does_not_but_only_so_often():
+    scheduler = Scheduler(10, 4, 8, 8)
+    long, waiting = (SequenceState(limit=32, known=1) for _ in range(2))
+    scheduler.add(long)
+    scheduler.add(waiting)
+    passed = []
+    for _ in range(MAX_OVERTAKEN + 2):
+        scheduler.add(short := SequenceState(limit=4, known=1))
+        passed.append(short in scheduler.schedule())
+        scheduler.remove(short)
+    assert passed == [True] * MAX_OVERTAKEN + [False] * 2
+    scheduler.remove(long)
+    assert scheduler.schedule() == [waiting]
+
+
+def test_with_a_reserve_long_replies_are_admitted_as_if_they_were_short():
+    scheduler = Scheduler(12, 4, 8, 32, overcommit=True, reserve=8)
+    for _ in range(5):
+        scheduler.add(SequenceState(limit=48, known=4))
+    assert len(scheduler.schedule()) == 4

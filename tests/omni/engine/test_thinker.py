@@ -191,3 +191,16 @@ def test_the_templates_opening_is_not_read_again_and_changes_no_token(tiny, kern
         )
     assert tokens(reply) == checkpoints.reference(tiny, "Hi", 9)
     assert reply.usage.cached_tokens == 0
+
+
+def test_a_reply_may_have_2048_tokens_and_long_ones_do_not_hold_up_a_question(tiny, tmp_path):
+    """The cache holds 3,000 tokens."""
+    folder = edited(tiny, tmp_path, "config.json", max_position_embeddings=8192)
+    with checkpoints.thinker(folder, kv_cache_mb=4.5) as pipeline:
+        long = [pipeline.stream("Hi", sampling={"thinker": {"ignore_eos": True}}) for _ in range(2)]
+        eventually(lambda: pipeline.stats()["stages"][0]["active"] == 2)
+        assert tokens(pipeline.generate("2 + 2?", max_tokens=9)) == checkpoints.reference(folder, "2 + 2?", 9)
+        first, second = (collect(list(stream)) for stream in long)
+        assert pipeline.stats()["stages"][0]["pauses"]
+    assert (first.usage.completion_tokens, first.finish_reason) == (2048, "length")
+    assert tokens(second) == tokens(first)

@@ -5,6 +5,7 @@ import itertools
 import threading
 import time
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 import omni
 from omni.runtime.front import router, supervisor
 from omni.runtime.front.balance import Balancer, prefixes
+from omni.runtime.front.delivered import Delivered
 from omni.runtime.front.suspects import Suspects
 from omni.runtime.messages import Address
 from omni.types.events import collect
@@ -274,3 +276,49 @@ def test_a_stage_that_dies_on_every_request_is_given_up():
         with pytest.raises(omni.StageDied):
             pipeline.generate("3")
         assert pipeline.lost
+
+
+def noise(seed):
+    return omni.Audio(np.random.default_rng(seed).normal(0, 0.1, 2400).astype(np.float32), 24_000)
+
+
+@pytest.mark.parametrize(
+    ("port", "kind", "first", "second"),
+    [
+        ("text", "text", ["Cut ", "the red ", "wire."], ["Do not ", "cut the blue ", "wire."]),
+        ("text", "text", ["Cut ", "the red ", "wire."], ["Cut "]),
+        ("audio", "audio", [noise(n) for n in (0, 1, 2)], [noise(n) for n in (0, 3, 2)]),
+        ("rows", "any", [np.arange(4) + n for n in (0, 1, 2)], [np.arange(4) + n for n in (0, 3, 2)]),
+        ("value", "any", [{"n": n} for n in (0, 1, 2)], [{"n": n} for n in (0, 3, 2)]),
+    ],
+    ids=["other text", "shorter text", "audio", "rows", "values"],
+)
+def test_a_replay_that_differs_fails_and_is_never_joined_to_the_first(port, kind, first, second):
+    attempts = iter([first, second])
+
+    def fickle(x):
+        yield from next(attempts)
+
+    graph = omni.Graph([omni.stage(inputs={"x": "any"}, outputs={port: kind})(fickle)])
+    with omni.Pipeline(graph, runtime="local") as pipeline:
+        doom(pipeline, "fickle", at_step(3))
+        events = []
+        with pytest.raises(omni.StageDied, match="gave another reply"):
+            events.extend(pipeline.stream(inputs={"x": 0}))
+    assert len(events) == 2
+
+
+def cut(whole, borders):
+    return [whole[start:stop] for start, stop in itertools.pairwise([0, *sorted(borders), len(whole)])]
+
+
+@given(st.sampled_from(["text", "rows", "list", "sound"]), st.integers(0, 999), *[st.sets(st.integers(0, 999))] * 2)
+def test_a_replay_may_be_cut_anywhere_and_its_sound_rounded_otherwise(kind, stop, borders, others):
+    values = np.random.default_rng(0).normal(0, 0.1, 999).astype(np.float32)
+    whole = {"text": "né 你好" * 200, "rows": values[:, None], "list": values.tolist(), "sound": values}[kind][:999]
+    delivered = Delivered()
+    repeated = delivered.repeated_sound if kind == "sound" else partial(delivered.repeated, kind)
+    assert sum(map(repeated, cut(whole[:stop], {at for at in borders if at < stop}))) == 0
+    delivered.restart()
+    assert sum(map(repeated, cut(whole * 1.02 if kind == "sound" else whole, others))) == stop
+    delivered.check_caught_up()

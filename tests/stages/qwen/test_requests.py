@@ -1,6 +1,7 @@
 """What users send, right and wrong."""
 
 import base64
+import itertools
 import json
 
 import numpy as np
@@ -14,10 +15,11 @@ from examples import tiny_qwen as tiny
 from omni.config import Limits
 from omni.media.encode import encode
 from omni.types.events import collect
+from stages.qwen import talker as talker_module
 from stages.qwen.media import MediaReader
 from tests.omni.media.files import image_file, video_file
 from tests.stages.qwen.oracle import CASES, assert_equal, clip, picture, request, start, turn, user, video
-from tests.support import assert_same_reply, by_name, eventually, is_idle, of_kind
+from tests.support import assert_same_reply, by_name, doom, eventually, is_idle, of_kind
 
 
 def url(kind, data):
@@ -174,3 +176,37 @@ TOOL = {"name": "f", "parameters": {"type": "object", "properties": {}, "additio
 def test_a_reply_with_a_grammar_can_be_spoken_under_the_released_template(pipeline, fields):
     reply = pipeline.generate("Hi", max_tokens=60, sampling={"talker": {"max_tokens": 4}}, seed=0, **fields)
     assert reply.tool_calls or len(reply.audio.samples)
+
+
+def test_a_filter_that_the_speech_would_go_round_is_refused(folders, family):
+    def shout(text):
+        return text.upper()
+
+    graph = omni.load(folders[family])
+    with pytest.raises(omni.ConfigError, match="the unfiltered words would be spoken"):
+        graph.insert(omni.stage(inputs={"text": "text"}, outputs={"text": "text"})(shout), after="thinker")
+    beside = graph.insert(omni.stage(inputs={"text": "text"}, outputs={"loud": "text"})(shout), after="thinker")
+    assert beside.outputs == ("text", "audio", "loud")
+
+
+def test_a_long_reply_goes_on_in_pieces_that_start_at_sentences_and_resume(folders, oracle, monkeypatch):
+    """Each piece is what the talker makes of its rows alone, which the parity tests hold to the reference."""
+    monkeypatch.setattr(talker_module.Talker, "_piece_tokens", range(6, 12))
+    monkeypatch.setattr(talker_module, "BASE_SECONDS", 0)
+    monkeypatch.setattr(talker_module, "SECONDS_PER_TOKEN", 0.16)
+    draw = talker_module.Talker.draw
+    monkeypatch.setattr(talker_module.Talker, "draw", lambda self, work: draw(self, work)._replace(banned=self.ends))
+    pieces = ["No. 3.5 ok.", " A very long", " one."]
+    sampling = {"talker": {"temperature": 0}}
+    fields = {"inputs": {"text": "".join(pieces)}, "modalities": ["codes"], "sampling": sampling}
+    with start(folders[oracle.family]) as pipeline:
+        reply = pipeline.generate(**fields, taps=["thinker->talker"])
+        plan, prompt, *rows = reply.taps["thinker->talker"]
+        expected, rows = [], iter(rows)
+        for piece in pieces:
+            chunks = [plan, prompt, *itertools.islice(rows, len(piece))]
+            expected += pipeline.run_stage("talker", chunks, sampling=sampling).outputs["codes"].tolist()
+        assert reply.outputs["codes"].tolist() == expected
+        doom(pipeline, "talker", lambda batch: batch[0].state.number == 1 and batch[0].state.sent == 3)
+        assert pipeline.generate(**fields).outputs["codes"].tolist() == expected
+        assert by_name(pipeline.stats())["talker"]["restarts"] == 1
