@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from omni.engine.kernels.base import Kernels
 from omni.engine.plan import Draws
 from omni.engine.transfer import Transfer
 
 _IN_PROMPT = 1 << 30  # in a token's count, beside the times that the reply has it
 _WHOLE = 1 << 40  # probabilities are summed as integers, since CUDA's running sum of floats varies from run to run
-_GOLDEN, _MIX = 0x9E3779B97F4A7C15 - 2**64, (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 
 
 class Uploaded(NamedTuple):
@@ -38,7 +38,8 @@ class Uploaded(NamedTuple):
 class DeviceSampler:
     """Each penalised sequence has a seat, whose counts of tokens stay here, so a step uploads only its new tokens."""
 
-    def __init__(self, seats: int, vocabulary: int, device: torch.device) -> None:
+    def __init__(self, seats: int, vocabulary: int, kernels: Kernels) -> None:
+        self._kernels, device = kernels, kernels.device
         self._counts = torch.zeros(seats + 1, vocabulary, dtype=torch.int32, device=device)  # the last stays empty
         self._bits = (1 << torch.arange(8, device=device)).to(torch.uint8)
         # Least recently used first: key -> (its seat, how much of its reply is counted).
@@ -91,7 +92,11 @@ class DeviceSampler:
 
     def sample(self, logits: Tensor, draws: Draws, uploaded: Uploaded) -> Tensor:
         scores = self.adjust(logits, draws, uploaded)
-        return (scores + noise(uploaded, scores.shape[1:]) if draws.temperature.any() else scores).argmax(1)
+        return (scores + self.noise(uploaded, scores.shape[1:]) if draws.temperature.any() else scores).argmax(1)
+
+    def noise(self, uploaded: Uploaded, shape: Sequence[int], stream: int = 0) -> Tensor:
+        """[draws, *shape]"""
+        return self._kernels.gumbel(uploaded.seeds, uploaded.hot, prod(shape), stream).view(-1, *shape)
 
     def adjust(self, logits: Tensor, draws: Draws, uploaded: Uploaded) -> Tensor:
         """As `sampler.adjust`, but a cut by top-p keeps all equal scores."""
@@ -124,16 +129,6 @@ class DeviceSampler:
         return scores
 
 
-def noise(uploaded: Uploaded, shape: Sequence[int], stream: int = 0) -> Tensor:
-    """[draws, *shape] of Gumbel noise, and zero for a greedy draw. It is SplitMix64 from each seed."""
-    first = (stream << 32) + 1
-    z = uploaded.seeds + torch.arange(first, first + prod(shape), device=uploaded.seeds.device) * _GOLDEN
-    for shift, factor in zip((30, 27), _MIX, strict=True):
-        z = (z ^ (z >> shift) & (1 << 64 - shift) - 1) * factor  # the mask makes the shift a logical one
-    uniform = ((z >> 41 & (1 << 23) - 1).float() + 0.5) / (1 << 23)
-    return (-(-uniform.log()).log() * uploaded.hot).view(-1, *shape)
-
-
 def _cut(scores: Tensor, best: Tensor, kept: Tensor) -> Tensor:
     """Drop what is below each row's `kept`th best. A row with 0 keeps all."""
     return scores.masked_fill((scores < best.gather(1, (kept - 1).clamp(min=0))) & (kept > 0), -torch.inf)
@@ -144,4 +139,6 @@ def _top_k(draws: Draws, size: int) -> np.ndarray:
 
 
 def _penalised(draws: Draws) -> np.ndarray:
-    return (draws.penalties[0] != 1) | draws.penalties[1:].any(0)
+    """A draw with no token before it has nothing to penalise."""
+    has_tokens = np.array([bool(draw.prompt or draw.reply) for draw in draws.each])
+    return has_tokens & ((draws.penalties[0] != 1) | draws.penalties[1:].any(0))

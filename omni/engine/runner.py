@@ -61,7 +61,7 @@ class ModelRunner(Shard):
         self.head, self._state_width = head, decoder.width * keeps_states
         stated = on_cpu or "prefill_chunk" in config.model_fields_set or not self.kernels.reads_tables
         self.prefill_chunk = config.prefill_chunk if stated else GPU_PREFILL_CHUNK
-        self._sampler = None if on_cpu else device_sampler.DeviceSampler(self._seats, head.outputs, decoder.device)
+        self._sampler = None if on_cpu else device_sampler.DeviceSampler(self._seats, head.outputs, self.kernels)
         blocks = decoder.blocks_in(config.kv_cache_mb or CPU_CACHE_MB, self._state_width)
         if memory.is_measured(decoder.device):
             blocks = self._measured_blocks(context, trial)
@@ -118,7 +118,7 @@ class ModelRunner(Shard):
         if not (self._sampler and uploaded):
             return states, Prediction(hidden, logits, sample(logits, plan.draws), last)
         tokens = self._sampler.sample(logits, plan.draws, uploaded)
-        return states, Prediction(hidden, logits, tokens, last, partial(device_sampler.noise, uploaded, stream=1))
+        return states, Prediction(hidden, logits, tokens, last, partial(self._sampler.noise, uploaded, stream=1))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.kernels.product(hidden, self.head)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from omni.config import MAX_ADAPTERS
 from omni.engine.cache import BlockTables
-from omni.engine.cuda_graphs import Graphed
+from omni.engine.cuda_graphs import Graphed, Step
 from omni.engine.decoder import Decoder
 from omni.engine.linear import Adapter
 from omni.engine.plan import BLOCK_SIZE, Indices, Inputs, Paging
@@ -49,10 +49,15 @@ class Shard:
                 width = min(blocks, -(-decoder.context_length // BLOCK_SIZE))
                 cache.tables = BlockTables(self._seats, width, decoder.device)
             self._resident = [cache.tables.data] if cache.tables else []
-            self.replay = Graphed(decoder.recorded(cache, self.output_layers), decoder.device, self._resident)
+            self.replay = self._graphed(decoder.recorded(cache, self.output_layers))
             self.replay.enabled &= graphs
             self._replay_adapted = decoder.recorded_with_adapters(cache, self.output_layers)
             self._adapted_graphs: LRUCache[Adapter, Graphed] = LRUCache(_GRAPHED_ADAPTERS)
+
+    def _graphed(self, step: Step) -> Graphed:
+        """Takes positions in place of the step's cos and sin, so that RoPE's tables are made within the graph."""
+        rotary = self.decoder.rotary
+        return Graphed(lambda x, at, *rest: step(x, *rotary(at), *rest), self.decoder.device, self._resident)
 
     def drop_cache(self) -> None:
         with self.together("drop_cache"):
@@ -100,6 +105,8 @@ class Shard:
         rows = len(layout.slots)
         spare = rows - len(paging.slots)
         places = paging.lengths - 1 if inputs.positions is None else np.asarray(inputs.positions)
+        if self.replay.enabled and places.ndim == 1:  # so that one graph serves both kinds
+            places = places[:, None].repeat(3, 1).astype(np.float32)
         positions, parts = transfer.add(_padded(places, rows)), [transfer.add(part) for part in inputs.parts]
         tokens = None if inputs.tokens is None else transfer.add(_padded(inputs.tokens, rows))
         adapters = self.kernels.assign([*inputs.adapters, *[None] * spare], transfer) if inputs.adapters else None
@@ -120,16 +127,16 @@ class Shard:
                 return decode(x, deepstack)
 
         def decode(x: Tensor, deepstack: Sequence[Tensor]) -> States:
-            cos, sin = decoder.rotary(positions)
             if deepstack or layout.contexts or (isinstance(adapters, dict) and len(adapters) > 1):
+                cos, sin = decoder.rotary(positions)
                 hidden, *inner = decoder(x, cos, sin, (self.cache, layout), self.output_layers, deepstack, adapters)
             elif adapters is None:
-                hidden, *inner = self.replay(x, cos, sin, *layout.tensors)
+                hidden, *inner = self.replay(x, positions, *layout.tensors)
             elif isinstance(adapters, dict):
                 ((adapter, others),) = adapters.items()
-                hidden, *inner = self._graphs_with(adapter)(x, cos, sin, others, *layout.tensors)
+                hidden, *inner = self._graphs_with(adapter)(x, positions, others, *layout.tensors)
             else:
-                hidden, *inner = self._replay_adapted(x, cos, sin, adapters, *layout.tensors)
+                hidden, *inner = self._replay_adapted(x, *decoder.rotary(positions), adapters, *layout.tensors)
             return States(x, hidden, dict(zip(self.output_layers, inner, strict=True)), layout.slots)
 
         return compute
@@ -142,7 +149,7 @@ class Shard:
             def step(x: Tensor, cos: Tensor, sin: Tensor, others: Tensor, *layout: Tensor) -> Sequence[Tensor]:
                 return replay(x, cos, sin, {adapter: others}, *layout)
 
-            self._adapted_graphs[adapter] = Graphed(step, self.decoder.device, self._resident)
+            self._adapted_graphs[adapter] = self._graphed(step)
         return self._adapted_graphs[adapter]
 
     def _embed(self, inputs: Inputs, tokens: Tensor | None, parts: Sequence[Tensor]) -> Tensor:

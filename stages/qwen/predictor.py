@@ -72,8 +72,10 @@ class CodePredictor:
         count, first, shape = len(seeds), prediction.tokens, tuple(self.tables.shape[:2])
         spare = bucket(count) - count if self.decoder.kernels.bucketed else 0
         noise = prediction.noise(shape) if prediction.noise else gumbel(seeds, shape, first.device)
-        hidden, embedded = (F.pad(each, (0, 0, 0, spare)) for each in (prediction.hidden, table[first]))
-        noise = F.pad(noise, (0, 0, 0, 0, 0, spare)) if spare else noise
+        hidden, embedded = prediction.hidden, table[first]
+        if spare:
+            hidden, embedded = (F.pad(each, (0, 0, 0, spare)) for each in (hidden, embedded))
+            noise = F.pad(noise, (0, 0, 0, 0, 0, spare))
         own = [to_device(torch.tensor([*limits, *[(1.0, 1.0)] * spare]), first.device)] if self._tunable else []
         (rest,) = self.graphed(hidden, embedded, noise, *own)
         return torch.cat([first[:, None], rest[:count]], 1)

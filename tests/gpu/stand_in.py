@@ -15,6 +15,7 @@ from omni.models import gpu
 from tests.gpu import device
 
 TOTAL = 80 * 10**9
+ONE_LAUNCH = ("product", "norm", "add_norm", "silu_mul", "rotate", "route", "routed_product", "combine", "gumbel")
 
 
 class Kernels(kernels.TritonKernels):
@@ -23,7 +24,7 @@ class Kernels(kernels.TritonKernels):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         reference = TorchKernels(device.CPU, self.dtype, 1)
-        for name in ("product", "norm", "add_norm", "silu_mul", "rotate", "route", "routed_product", "combine"):
+        for name in ONE_LAUNCH:
             setattr(self, name, partial(device.launch, getattr(reference, name)))
 
     def attend(self, qkv, heads, cache, layout):

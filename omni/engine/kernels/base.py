@@ -15,6 +15,8 @@ from omni.engine.plan import Paging
 from omni.engine.quantised import Format, Matrix
 from omni.engine.transfer import Transfer
 
+_GOLDEN, _MIX = 0x9E3779B97F4A7C15 - 2**64, (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
+
 
 class Layout(NamedTuple):
     """A step's `Paging`, in the form that one set of kernels reads."""
@@ -101,6 +103,15 @@ class Kernels(ABC):
             for part in adapter.parts.get(site, ()):
                 narrow = (x @ part.down.T).masked_fill_(others, 0)
                 out.narrow(1, part.offset, part.up.shape[1]).addmm_(narrow, part.up)
+
+    def gumbel(self, seeds: Tensor, hot: Tensor, count: int, stream: int) -> Tensor:
+        """[draws, count] of float32 noise, by SplitMix64 from `seeds` [draws, 1]; zero for a draw that is not `hot`."""
+        first = (stream << 32) + 1
+        z = seeds + torch.arange(first, first + count, device=seeds.device) * _GOLDEN
+        for shift, factor in zip((30, 27), _MIX, strict=True):
+            z = (z ^ (z >> shift) & (1 << 64 - shift) - 1) * factor  # the mask makes the shift a logical one
+        uniform = ((z >> 41 & (1 << 23) - 1).float() + 0.5) / (1 << 23)
+        return -(-uniform.log()).log() * hot
 
     @abstractmethod
     def route(self, x: Tensor, logits: Tensor, chosen: int, normalised: bool) -> Routes:

@@ -60,6 +60,11 @@ def _silu_mul(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
     yield k.silu_mul(random(3, 2 * d.inner, size=3))
 
 
+def _gumbel(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
+    seeds, hot = torch.tensor([[0], [2**63 - 1], [7]]), torch.tensor([[True], [True], [False]])
+    yield from (k.gumbel(seeds.to(k.device), hot.to(k.device), 3000, stream) for stream in (0, 1))
+
+
 def _cache(k: Kernels, d: Dimensions) -> KVCache:
     return KVCache(16, 1, d.kv_heads, d.head_dim, k.dtype, k.device)
 
@@ -144,4 +149,4 @@ def _experts(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
 
 
 CHECKS = {"norm": _norm, "silu_mul": _silu_mul, "rotate": _rotate, "attention": _attention}
-CHECKS |= {"experts": _experts, "quantised": _quantised}
+CHECKS |= {"experts": _experts, "quantised": _quantised, "gumbel": _gumbel}

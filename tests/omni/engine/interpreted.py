@@ -104,7 +104,7 @@ def test_all_of_a_gpus_step_gives_torchs_tokens_and_captures_nothing_after_the_s
         return [trial() for trial in trials] and 8
 
     def started(self, context, made, plain=autoregressive.AutoregressiveStage.__init__):
-        made._sampler = device_sampler.DeviceSampler(4, made.head.outputs, torch.device("cpu"))
+        made._sampler = device_sampler.DeviceSampler(4, made.head.outputs, made.kernels)
         eager.clear()
         plain(self, context, made)
 

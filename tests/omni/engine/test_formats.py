@@ -22,7 +22,7 @@ from omni.engine.text.grammar import shape_of
 from omni.engine.text.turns import called_since_user
 from omni.types.sampling import TextSampling, TokenSampling
 from tests.omni.engine import checkpoints
-from tests.omni.engine.test_gpu import CPU, uploaded
+from tests.omni.engine.test_gpu import uploaded
 from tests.support import at_step, doom
 
 
@@ -148,7 +148,7 @@ def test_the_host_and_the_device_mask_and_bias_alike():
     allowed = np.packbits([1, 0, 1, 0, 0, 0, 0, 0, 0, 1, *[1] * 22], bitorder="little").tobytes()
     draws = [Draw(TokenSampling(), 0, bias={"1": 2.0}), Draw(TokenSampling(), 0, allowed=allowed, bias={"9": -1.0})]
     expected = [[0, 2, *[0] * 8], [0, -np.inf, 0, *[-np.inf] * 6, -1]]
-    sampler = DeviceSampler(2, 10, CPU)
+    sampler = DeviceSampler(2, 10, checkpoints.kernels_named("torch"))
     assert adjust(torch.zeros(2, 10), Draws.of(draws)).tolist() == expected
     assert sampler.adjust(torch.zeros(2, 10), *uploaded(sampler, draws)).tolist() == expected
 

@@ -154,7 +154,7 @@ def test_each_kernel_compiles_at_the_released_sizes_within_the_chips_shared_memo
     from omni.engine.kernels.gpu.kernels import TritonKernels
 
     names = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32", torch.int64: "*i64"}
-    names |= {torch.uint8: "*u8", torch.float16: "*fp16"}
+    names |= {torch.uint8: "*u8", torch.float16: "*fp16", torch.bool: "*u1"}
     variants = {}
 
     def launch(self, kernel, grid, *arguments, **constants):
@@ -195,4 +195,4 @@ def test_each_kernel_compiles_at_the_released_sizes_within_the_chips_shared_memo
         assert compiled.asm["cubin"] and not re.search(r"\b(atom|red)\.", compiled.asm["ptx"])
         shared[source.name] = max(shared[source.name], compiled.metadata.shared)
     print(chip, len(variants), shared)
-    assert len(shared) == 10 and 0 < max(shared.values()) <= SHARED_BYTES[chip]
+    assert len(shared) == 11 and 0 < max(shared.values()) <= SHARED_BYTES[chip]

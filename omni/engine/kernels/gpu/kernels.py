@@ -14,7 +14,7 @@ from torch import Tensor
 from omni.engine.cache import BlockTables, KVCache
 from omni.engine.kernels import checks
 from omni.engine.kernels.base import Dimensions, Layout, Routes
-from omni.engine.kernels.gpu import attention, experts, quantised, rows
+from omni.engine.kernels.gpu import attention, experts, quantised, rows, sampling
 from omni.engine.kernels.reference import TorchKernels
 from omni.engine.linear import Linear, Norm
 from omni.engine.plan import GRAPHED_ROWS, Paging, bucket
@@ -88,6 +88,13 @@ class TritonKernels(TorchKernels):
         out = gate_up.new_empty(len(gate_up), width := gate_up.shape[1] // 2)
         grid = len(out), triton.cdiv(width, _COLUMNS)
         self.launch(rows.silu_mul, grid, gate_up.contiguous(), out, WIDTH=width, TILE=_COLUMNS)
+        return out
+
+    def gumbel(self, seeds: Tensor, hot: Tensor, count: int, stream: int) -> Tensor:
+        if "gumbel" in self.fallbacks:
+            return super().gumbel(seeds, hot, count, stream)
+        out, grid = seeds.new_empty(len(seeds), count, dtype=torch.float32), (len(seeds), triton.cdiv(count, _COLUMNS))
+        self.launch(sampling.gumbel, grid, seeds, hot, out, STREAM=stream, COUNT=count, TILE=_COLUMNS)
         return out
 
     def rotate(
