@@ -40,13 +40,10 @@ _NO_CLUSTER = (
     "tests/stages/lite/test_vocoder",
     "tests/test_notebooks",
     "tests/test_docs.py::test_the_demo",
-    "tests/deployments/test_cli.py::test_a_clean",
 )
 
 # Slow tests of a minute or more each, by a part of their ids. With them, two slow cores would not finish CI in an hour.
 _LENGTHY = (
-    "test_cli.py::test_a_clean_install",
-    "test_cli.py::test_serve_deploy",
     "test_cli.py::test_another_process",
     "test_cli.py::test_run_is_quiet",
     "no_process_and_no_noise[serve",
@@ -67,7 +64,7 @@ _LENGTHY = (
     "dies_or_hangs[qwen3",
     "test_routes.py::test_two_hundred_turns",
     "test_docs.py::test_the_demo",
-    "test_notebooks.py::",
+    "test_notebooks.py::test_starting_twice",
     "test_recipes.py::test_omni_serve",
     "test_recipes.py::test_a_family",
 )

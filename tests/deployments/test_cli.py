@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -18,11 +19,12 @@ import pytest
 from omni.media.decode import decode_audio
 from omni.runtime.ray.cluster import private_environment
 from tests import toys
-from tests.support import eventually, free_port, is_running
+from tests.support import eventually, free_port, is_running, spoken
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
 TOY = "tests.toys:graph"
+NEWEST_PYTHON = "python3.14"  # that all of our dependencies have wheels for
 
 
 def run(*command, **options):
@@ -206,23 +208,20 @@ def test_serve_deploy_on_a_head_node_with_its_dashboard(tmp_path, short_folder):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
-def test_a_clean_install_runs_outside_the_checkout(tmp_path):
-    """From a wheel, and then in its place from the last commit."""
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "-o", tmp_path, ROOT], check=True)
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
-    pip = [tmp_path / "env/bin/pip", "install", "-c", ROOT / "constraints.txt"]
-    git = f"ray-omni @ git+file://localhost{ROOT}"  # pip 23 refuses the form with no host
-    for source, question in [
-        ([f"{next(tmp_path.glob('*.whl'))}[lite]"], ["What is the capital of France?"]),
-        (["--force-reinstall", "--no-deps", git], ["What is the capital of France?", "--runtime", "local"]),
-    ]:
-        install = run(*pip, *source)
+def test_a_clean_install_on_the_newest_python_answers_a_spoken_question_aloud(question, lite, tmp_path):
+    """As the README has it: no constraints, so the newest of everything, and run outside the checkout."""
+    python = shutil.which(NEWEST_PYTHON, path=f"{ROOT}/.venv/{NEWEST_PYTHON}/bin{os.pathsep}{os.environ['PATH']}")
+    if not python and not os.environ.get("CI"):
+        pytest.skip(f"it needs {NEWEST_PYTHON} on the PATH, or micromamba for `make test-slow` to fetch that")
+    question.save(tmp_path / "question.wav")
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    with tempfile.TemporaryDirectory() as folder:  # of several gigabytes
+        subprocess.run([python, "-m", "venv", folder], check=True)
+        install = run(f"{folder}/bin/pip", "install", "--no-compile", ".[lite]", cwd=ROOT, env=environment)
         assert install.returncode == 0, install.stderr
-        result = run(tmp_path / "env/bin/omni", "run", *question, cwd=tmp_path)
-        assert "Paris" in result.stdout and (tmp_path / "reply.wav").exists(), result.stderr
-        (tmp_path / "reply.wav").unlink()
-    subprocess.run(
-        [tmp_path / "env/bin/python", "-c", "import deployments.web, deployments.batch.command"],
-        cwd=tmp_path,
-        check=True,
-    )
+        result = run(f"{folder}/bin/omni", "run", "--audio", "question.wav", cwd=tmp_path, env=environment)
+        assert "Paris" in result.stdout, result.stderr
+        imports = "import deployments.app, deployments.batch.command"
+        subprocess.run([f"{folder}/bin/python", "-c", imports], cwd=tmp_path, env=environment, check=True)
+    heard = lite.generate(**spoken(tmp_path / "reply.wav"), modalities=["transcript"]).transcript
+    assert "Paris" in heard
