@@ -38,6 +38,10 @@ class Graphed:
     def complete(self) -> bool:
         return self.enabled and not self.failed
 
+    def share_memory(self, other: "Graphed") -> None:
+        """Capture on its stream and in its pool. The two must never run at the same time."""
+        self._pool, self._stream = other._pool, other._stream
+
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         if not self.enabled:
             return self._step(*inputs)

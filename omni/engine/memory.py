@@ -31,7 +31,7 @@ def cache_mb(context: StageContext, device: torch.device, trials: Sequence[Calla
     reserved = torch.cuda.memory_reserved(device)  # with the allocator's gaps and the encoders' graphs
     loaded, share = torch.cuda.memory_allocated(device), context.gpu_share
     torch.cuda.reset_peak_memory_stats(device)
-    advice = f"raise {context.name}.num_gpus, or lower limits.max_pixels, limits.max_audio_seconds or its prefill_chunk"
+    advice = f"raise {context.name}.num_gpus, or lower limits.max_pixels or its prefill_chunk"
     try:
         for trial in trials:
             trial()

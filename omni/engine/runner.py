@@ -86,7 +86,7 @@ class ModelRunner(Shard):
         self.use_cache(blocks := -(-rows // BLOCK_SIZE), self._state_width, graphs=False)
         paging = Paging.of([(range(1), [0])] * (self._seats - 1) + [(range(rows), list(range(blocks)))])
         costly = TokenSampling(temperature=1, top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.1)
-        draws = Draws.of([Draw(costly, 0)] * self._seats)
+        draws = Draws.of([Draw(costly, 0, prompt=[0])] * self._seats)
         self.run(StepPlan(self._blank(len(paging.slots)), paging, np.arange(self._seats), draws))
         self.drop_cache()
 

@@ -52,7 +52,7 @@ class Shard:
             self.replay = self._graphed(decoder.recorded(cache, self.output_layers))
             self.replay.enabled &= graphs
             self._replay_adapted = decoder.recorded_with_adapters(cache, self.output_layers)
-            self._adapted_graphs: LRUCache[Adapter, Graphed] = LRUCache(_GRAPHED_ADAPTERS)
+            self._adapted_graphs: LRUCache[bytes, Graphed] = LRUCache(_GRAPHED_ADAPTERS)
 
     def _graphed(self, step: Step) -> Graphed:
         """Takes positions in place of the step's cos and sin, so that RoPE's tables are made within the graph."""
@@ -142,15 +142,16 @@ class Shard:
         return compute
 
     def _graphs_with(self, adapter: Adapter) -> Graphed:
-        """A graph holds its adapter's weights, so these are captured when first needed."""
-        if adapter not in self._adapted_graphs:
+        """A graph holds its adapter's weights, so these are captured when first needed, by all ranks alike."""
+        if adapter.key not in self._adapted_graphs:
             replay = self._replay_adapted
 
             def step(x: Tensor, cos: Tensor, sin: Tensor, others: Tensor, *layout: Tensor) -> Sequence[Tensor]:
                 return replay(x, cos, sin, {adapter: others}, *layout)
 
-            self._adapted_graphs[adapter] = self._graphed(step)
-        return self._adapted_graphs[adapter]
+            graphed = self._adapted_graphs[adapter.key] = self._graphed(step)
+            graphed.share_memory(self.replay)
+        return self._adapted_graphs[adapter.key]
 
     def _embed(self, inputs: Inputs, tokens: Tensor | None, parts: Sequence[Tensor]) -> Tensor:
         x = inputs.build(*parts) if inputs.build else inputs.x

@@ -1,5 +1,6 @@
 """The GPUs that a process can use, and whether a stage fits its share of one."""
 
+import gc
 import os
 import sys
 import threading
@@ -45,7 +46,8 @@ def measure(stage: str, index: int = 0) -> Memory:
     if index < len(gpu_memory()):
         import torch
 
-        torch.cuda.empty_cache()  # an earlier pipeline of this process may have left much there
+        gc.collect()  # an earlier pipeline of this process may have left its weights and graphs
+        torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(index)
         return Memory(total, min(total, free + CONTEXT_BYTES))  # the stages' needs count this process's context
     if _has_driver():

@@ -216,7 +216,7 @@ class Talker(FrameStage):
             state: Speech = task.state
             if task.input_ended and not state.text:  # a reply with no token
                 task.finish()
-            elif state.computed < state.ahead:
+            elif state.reached < state.ahead:  # a pause resets `computed`
                 state.known = state.ahead
             elif state.text:
                 has_all_text = task.input_ended or state.later

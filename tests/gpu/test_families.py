@@ -22,6 +22,7 @@ from tests.stages.qwen3_tts import support as tts
 from tests.support import by_name, spoken
 
 SMALL = {"dtype": "float32", "max_batch": 2, "prefill_chunk": 160}
+THINKERS = r"^base_model\.model\.model\.(language_model\.)?layers"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -66,6 +67,23 @@ def test_qwen_omni_with_quantised_weights(family, tmp_path):
     tiny_qwen.build(family, tmp_path / "plain", resize=lambda config: widened(config, kv_heads=2))
     packers.pack(tmp_path / "plain", tmp_path, ["awq"], DECODERS)
     assert_same_on_gpu(tmp_path / "awq", omni_settings(family), [oracle.request(oracle.CASES["audio"])])
+
+
+@pytest.mark.slow
+def test_qwen_omni_with_an_adapter(folders, family, tmp_path):
+    train(oracle.Oracle(folders[family]).model.thinker, tmp_path, THINKERS, target_modules=["q_proj", "v_proj"])
+    settings = omni_settings(family) | {"thinker": SMALL | {"adapters": {"tuned": tmp_path}}}
+    request = oracle.request(oracle.CASES["text"]).model_copy(update={"adapter": "tuned"})
+    assert_same_on_gpu(folders[family], settings, [request])
+
+
+@pytest.mark.slow
+def test_qwen_omni_in_the_default_bfloat16_has_all_its_graphs(folders, family):
+    settings = {f"{stage}.max_batch": 2 for stage in ("thinker", "talker", "codec")} | {"thinker.prefill_chunk": 160}
+    with stand_in.installed():
+        (reply,), stages, _ = replies(folders[family], settings, [oracle.request(oracle.CASES["all"], min_tokens=20)])
+    assert [stage["cuda_graphs"] for stage in stages] == [True] * 3
+    assert 0.01 < reply.audio.samples.std() < 0.5
 
 
 def test_qwen3_tts_clones_a_voice(models):

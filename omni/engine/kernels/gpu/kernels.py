@@ -94,7 +94,7 @@ class TritonKernels(TorchKernels):
         if "gumbel" in self.fallbacks:
             return super().gumbel(seeds, hot, count, stream)
         out, grid = seeds.new_empty(len(seeds), count, dtype=torch.float32), (len(seeds), triton.cdiv(count, _COLUMNS))
-        self.launch(sampling.gumbel, grid, seeds, hot, out, STREAM=stream, COUNT=count, TILE=_COLUMNS)
+        self.launch(sampling.gumbel, grid, seeds, hot, out, count, STREAM=stream, TILE=_COLUMNS)
         return out
 
     def rotate(

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 
-@triton.jit
-def gumbel(seeds, hot, out, STREAM: tl.constexpr, COUNT: tl.constexpr, TILE: tl.constexpr):
+@triton.jit(do_not_specialize=["count"])
+def gumbel(seeds, hot, out, count, STREAM: tl.constexpr, TILE: tl.constexpr):
     """Grid: draws x tiles of columns. See `Kernels.gumbel`."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     place = columns.to(tl.uint64) + ((STREAM << 32) + 1)
@@ -14,4 +14,4 @@ def gumbel(seeds, hot, out, STREAM: tl.constexpr, COUNT: tl.constexpr, TILE: tl.
     z = (z ^ (z >> 27)) * 0x94D049BB133111EB
     uniform = ((z >> 41).to(tl.float32) + 0.5) / (1 << 23)
     noise = tl.where(tl.load(hot + row), -tl.log(-tl.log(uniform)), 0)
-    tl.store(out + row * COUNT + columns, noise, columns < COUNT)
+    tl.store(out + row * count + columns, noise, columns < count)
