@@ -1,6 +1,7 @@
 """The page in headless Chromium, with a fake microphone and camera. SCREENSHOTS=FOLDER keeps pictures of it."""
 
 import contextlib
+import io
 import os
 import re
 import shutil
@@ -14,6 +15,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from starlette.routing import Mount, Router
 
@@ -23,13 +25,13 @@ from deployments.web import create_app
 from tests import toys
 from tests.deployments import servers
 from tests.omni.media.files import image_file
-from tests.stages.lite.pictures import MODEL, disc
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=30_000)
 
 PREFIX, KEY = "/some/where", "sesame"
 # Records the microphone's and the camera's tracks, and when each piece of speech is to start and end, in samples.
+# A device waits for `permission`, and a picture for `decoding`: see `delayed`.
 SPY = """window.pieces = [];
 const start = AudioBufferSourceNode.prototype.start;
 AudioBufferSourceNode.prototype.start = function (at) {
@@ -43,19 +45,35 @@ MediaDevices.prototype.getUserMedia = async function (wanted) {
   const stream = await ask.call(this, wanted);
   tracks.push(...stream.getTracks());
   return stream;
+};
+const decode = createImageBitmap;
+window.createImageBitmap = async file => {
+  const [image] = await Promise.all([decode(file), window.decoding]);
+  return image;
 };"""
+# Gives whether the page kept the browser from handling the files itself.
+TRANSFER = """([kind, files, text]) => {
+  const data = new DataTransfer(), options = { bubbles: true, cancelable: true };
+  for (const bytes of files) data.items.add(new File([Uint8Array.from(bytes)], "a.png", { type: "image/png" }));
+  if (text) data.setData("text/plain", text);
+  const events = kind === "paste"
+    ? [new ClipboardEvent(kind, { clipboardData: data, ...options })]
+    : ["dragover", kind].map(each => new DragEvent(each, { dataTransfer: data, ...options }));
+  return events.every(event => !document.querySelector("#log").dispatchEvent(event));
+}"""
 GATE = threading.Event()
 
 
 @omni.stage(
     name="thinker",
-    inputs={"messages": "list", "clips": omni.Port("list", optional=True)},
+    inputs={"messages": "list", **{name: omni.Port("list", optional=True) for name in ("clips", "images")}},
     outputs={"text": "text", "words": "list"},
 )
 class Reciter(omni.Stage):
     """Recites all messages but the assistant's, and counts those. Its context is 200 characters.
 
-    After `slowly` it writes on until GATE is set, and after `recall` it gives its own last reply.
+    It adds the shade of each picture. After `slowly` it writes on until GATE is set, after `wait` or a spoken turn it
+    begins only then, after `hush` it says nothing, and after `recall` it gives its own last reply.
     """
 
     def prepare(self, task, inputs):
@@ -64,14 +82,19 @@ class Reciter(omni.Stage):
         if len("".join(asked)) > 200:
             raise omni.InvalidRequest("the context is 200 characters", "messages", "context_length_exceeded")
         text = f"I said <{own[-1]}>" if asked[-1] == "recall" else f"{'|'.join(asked)} after {len(own)}."
-        return {"text": text, "slowly": asked[-1] == "slowly"}
+        if shades := [Image.open(io.BytesIO(image)).getpixel((0, 0))[0] for image in inputs.get("images", ())]:
+            text += f" Shades {shades}."
+        return {"text": text, "last": asked[-1]}
 
     def step(self, batch):
         (task,) = batch
         if task.inbox:
             task.state = task.inbox.popleft()
-            task.emit(text=task.state["text"], words=[len(task.state["text"])])
-        elif task.state["slowly"] and not GATE.wait(0.05):
+        if task.state["last"] in ("wait", "") and not GATE.wait(0.05):
+            return
+        if task.state["last"] != "hush" and (text := task.state.pop("text", None)):
+            task.emit(text=text, words=[len(text)])
+        elif task.state["last"] == "slowly" and not GATE.wait(0.05):
             task.emit(text="\nmore")
         else:
             task.finish()
@@ -202,6 +225,25 @@ def converse(page, text, reply):
     expect(button(page, "Stop")).to_be_disabled()
 
 
+def grey(shade):
+    return image_file(np.full((60, 80, 3), shade, np.uint8))
+
+
+def choose(page, data, name="a.png"):
+    page.locator("#file").set_input_files({"name": name, "mimeType": "image/png", "buffer": data})
+
+
+def transfer(page, kind, *files, text=""):
+    return page.evaluate(TRANSFER, [kind, [list(file) for file in files], text])
+
+
+@contextlib.contextmanager
+def delayed(page, what):
+    page.evaluate(f"() => {{ window.{what} = new Promise(go => window.go = go) }}")
+    yield
+    page.evaluate("go()")
+
+
 def live_tracks(page):
     return page.evaluate("tracks.filter(track => track.readyState === 'live').length")
 
@@ -213,6 +255,8 @@ def test_talking_typing_and_interrupting(visit, recording, lite_url, question):
     page.get_by_label("Voice").select_option("john")
     button(page, "Settings").click()
     expect(button(page, "Picture")).to_be_hidden()
+    assert transfer(page, "drop", grey(0))
+    expect(page.get_by_role("alert")).to_contain_text("takes no pictures")
     button(page, "Talk").click()
     expect(page.locator(".user")).to_contain_text("capital of France")
     expect(last_reply(page)).to_contain_text(re.compile("Paris.*First audio after"))
@@ -244,63 +288,151 @@ def test_turning_the_microphone_off_ends_a_turn_in_mid_sentence(visit, recording
     button(page, "Stop").click()
 
 
-def test_the_key_pictures_gapless_speech_and_markup_as_text(visit):
+def test_the_key_gapless_speech_and_markup_as_text(visit):
     with served(toys.seeing, **{"server.api_key": KEY}) as url:
         page = visit(url)
         for key, answer in [("wrong", "does not accept"), ("é =", "cannot send"), (KEY, re.compile("^$"))]:
             page.get_by_label("API key").fill(key)
+            expect(page.locator("#notice")).to_be_empty()
             button(page, "Connect").click()
             expect(page.locator("#notice")).to_contain_text(answer)
-        expect(page.get_by_label("Message")).to_be_visible()
-        file = {"name": "a.png", "mimeType": "image/png", "buffer": image_file(np.full((60, 80, 3), 200, np.uint8))}
-        page.locator("#file").set_input_files(file)
-        expect(page.get_by_alt_text("Attached")).to_be_visible()
-        converse(page, markup := "<img src=x onerror=alert()><b>24000 333 1 7000</b>", "shades [200], samples")
+        converse(page, markup := "<img src=x onerror=alert()><b>24000 333 1 7000</b>", "samples")
         expect(page.locator(".user")).to_have_text(markup)
         starts, ends = zip(*page.evaluate("pieces"), strict=True)
-        assert starts[1:] == ends[:-1] and ends[-1] - starts[0] == 31_334
+        assert starts[1:] == ends[:-1]
+        assert ends[-1] - starts[0] == 31_334
 
-        button(page, "Camera").click()
-        page.wait_for_function("() => document.querySelector('video').videoWidth")
-        converse(page, "And now?", "3 messages, shades [200, ")
-        keep(page, "pictures")
         button(page, "Settings").click()
         page.get_by_label("System prompt").fill("Kept.")
         stored = page.evaluate("JSON.stringify([localStorage, sessionStorage, document.cookie])")
-        assert "Kept." in stored and KEY not in stored
+        assert "Kept." in stored
+        assert KEY not in stored
 
 
-def test_the_microphone_is_off_whenever_it_shows_off(page):
+def test_a_picture_can_be_chosen_pasted_dropped_and_removed(visit, url):
+    page = visit(url, permissions=["clipboard-read", "clipboard-write"])
+    alert, attached = page.get_by_role("alert"), page.get_by_alt_text("Attached")
+    expect(page.get_by_label("Message")).to_be_focused()
+    choose(page, b"no picture", "<b>.heic")
+    expect(alert).to_contain_text("cannot read “<b>.heic”")
+    transfer(page, "paste", grey(10), text="cells of a spreadsheet")
+    expect(alert).to_contain_text("cannot read")
+    transfer(page, "drop", grey(10), grey(20))
+    expect(alert).to_contain_text("one picture")
+    assert transfer(page, "drop", grey(50))
+    expect(attached).to_be_visible()
+    expect(alert).to_be_empty()
+    converse(page, "one", "Shades [50].")
+
+    copy = """bytes => navigator.clipboard.write([
+      new ClipboardItem({ "image/png": new Blob([Uint8Array.from(bytes)], { type: "image/png" }) })])"""
+    page.evaluate(copy, list(grey(100)))
+    page.keyboard.press("ControlOrMeta+V")
+    expect(attached).to_be_visible()
+    converse(page, "two", "Shades [50, 100].")
+
+    for control, reply in [("Remove", "three after 2. Shades [50, 100]."), ("New conversation", "three after 0.")]:
+        choose(page, grey(150))
+        expect(attached).to_be_visible()
+        keep(page, "pictures")
+        button(page, control).click()
+        expect(attached).to_be_hidden()
+        converse(page, "three", reply)
+    expect(last_reply(page)).not_to_contain_text("Shades")
+
+
+def test_a_question_never_leaves_without_its_picture(visit, url):
+    page = visit(url, clock=True)
+    alert, box = page.get_by_role("alert"), page.get_by_label("Message")
+    expect(box).to_be_visible()
+    with delayed(page, "decoding"):
+        choose(page, grey(10))
+        choose(page, grey(200))
+        send(page, "one")
+        page.keyboard.press("Enter")
+        expect(page.get_by_text("Loading the picture")).to_be_visible()
+        keep(page, "loading")
+    expect(last_reply(page)).to_contain_text("one after 0. Shades [200].")
+    expect(button(page, "Stop")).to_be_disabled()
+
+    for give_up in (button(page, "Remove").click, lambda: page.clock.fast_forward(30_000)):
+        with delayed(page, "decoding"):
+            choose(page, grey(10))
+            send(page, "two")
+            expect(box).not_to_be_editable()
+            give_up()
+            expect(box).to_be_editable()
+        expect(box).to_have_value("two")
+    expect(alert).to_contain_text("cannot read")
+
+    with delayed(page, "permission"):
+        button(page, "Camera").click()
+        button(page, "Send").click()
+        expect(alert).to_contain_text("camera shows nothing yet")
+    expect(alert).to_be_empty()
+    converse(page, "two", "one|two after 1. Shades [200, ")
+    expect(page.locator(".user")).to_have_text(["one", "two"])
+
+
+def test_a_spoken_question_waits_for_its_picture_and_shows_that_it_waits(visit, url, recording, question):
+    omni.Audio(np.pad(question.samples, (2205, 0)), question.sample_rate).save(recording)
+    page = visit(url)
+    send(page, "wait")
+    with delayed(page, "decoding"):
+        choose(page, grey(200))
+        button(page, "Talk").click()
+        page.wait_for_timeout(1000 * question.duration + 500)
+        expect(page.locator(".user")).to_have_text(["wait"])
+    expect(page.locator(".user").first).to_contain_text("Interrupted before the reply began")
+    expect(page.get_by_text("Waiting for the reply")).to_be_visible()
+    GATE.set()
+    expect(last_reply(page)).to_contain_text("Shades [200].")
+
+
+def test_a_waiting_question_shows_and_never_ends_without_a_word(page):
+    waiting, replay = page.get_by_text("Waiting for the reply"), button(page, "Replay").first
+    converse(page, "one", "one after 0.")
+    send(page, "wait")
+    expect(waiting).to_be_visible()
+    expect(replay).to_be_disabled()
+    keep(page, "waiting")
+    GATE.set()
+    expect(last_reply(page)).to_contain_text("one|wait after 1.")
+    expect(waiting).to_be_hidden()
+    expect(replay).to_be_enabled()
+
+    GATE.clear()
+    send(page, "wait")
+    button(page, "Stop").press("Enter")
+    expect(page.locator(".user").last).to_contain_text("Stopped before the reply began")
+    expect(waiting).to_be_hidden()
+    expect(page.get_by_label("Message")).to_be_focused()
+    send(page, "hush")
+    expect(page.locator(".user").last).to_contain_text("The reply was empty")
+    expect(waiting).to_be_hidden()
+
+
+def test_the_microphone_is_off_whenever_it_shows_off_and_its_faults_are_explained(page):
     talk = button(page, "Talk")
-    page.evaluate("() => { window.permission = new Promise(grant => window.grant = grant) }")
-    talk.dblclick()
-    page.evaluate("grant()")
+    with delayed(page, "permission"):
+        talk.dblclick()
     page.wait_for_function("() => tracks.length")
-    for on in (False, True, False):
+    for on in (False, True):
         expect(talk).to_have_attribute("aria-pressed", str(on).lower())
         page.wait_for_function(f"() => tracks.length >= {1 + on}")
         assert live_tracks(page) == on
         talk.click()
+    assert live_tracks(page) == 0
+
+    fail = "name => { navigator.mediaDevices.getUserMedia = async () => { throw new DOMException('raw', name) } }"
+    for fault, advice in [("NotAllowed", "Allow it"), ("NotFound", "Connect one"), ("NotReadable", "Close other")]:
+        page.evaluate(fail, f"{fault}Error")
+        talk.click()
+        expect(page.get_by_role("alert")).to_contain_text(advice)
+        expect(talk).to_have_attribute("aria-pressed", "false")
 
 
-@pytest.mark.parametrize(
-    ("fault", "advice"),
-    [
-        ("NotAllowedError", "is blocked. Allow it"),
-        ("NotFoundError", "Connect one"),
-        ("NotReadableError", "Close other"),
-    ],
-)
-def test_a_missing_microphone_is_explained(page, fault, advice):
-    page.evaluate(
-        f"() => {{ navigator.mediaDevices.getUserMedia = async () => {{ throw new DOMException('raw', '{fault}') }} }}"
-    )
-    button(page, "Talk").click()
-    expect(page.locator("body")).to_contain_text(advice)
-    expect(button(page, "Talk")).to_have_attribute("aria-pressed", "false")
-
-
-def test_a_message_that_is_too_long_stays_in_the_box(page):
+def test_a_text_that_is_too_long_is_refused_and_never_cut(page):
     converse(page, "one", "one after 0.")
     for length in (300, 1_000_001):
         send(page, "x" * length)
@@ -310,6 +442,19 @@ def test_a_message_that_is_too_long_stays_in_the_box(page):
     converse(page, "two", "one|two after 1.")
     converse(page, "y" * 197, "two|yyy")
     expect(page.locator(".turn", has_text="does not remember")).to_contain_text(["one", "one after 0."])
+
+    prompt, alert = page.get_by_label("System prompt"), page.get_by_role("alert")
+    button(page, "Settings").click()
+    prompt.fill("z" * 30_000)
+    prompt.fill("z" * 1_000_001)
+    expect(alert).to_contain_text("left as it was. The new one is too long")
+    assert len(prompt.input_value()) == 30_000
+    send(page, "three")
+    expect(alert).to_contain_text("The system prompt in Settings is too long")
+    expect(page.get_by_label("Message")).to_have_value("three")
+    keep(page, "long")
+    prompt.fill("z")
+    expect(alert).to_be_empty()
 
 
 def test_a_follow_up_keeps_the_text_and_marks_what_was_not_spoken(page):
@@ -324,24 +469,19 @@ def test_a_follow_up_keeps_the_text_and_marks_what_was_not_spoken(page):
     expect(first.locator(".stage")).to_have_text(["text", "audio"])
 
 
-def test_sending_twice_sends_once(page):
+def test_sending_nothing_is_explained_and_sending_twice_sends_once(page):
     twice = """texts => { for (const text of texts) {
       if (text) document.querySelector("#text").value = text;
       document.querySelector("#ask").requestSubmit();
     } }"""
-    expect(page.get_by_label("Message")).to_be_visible()
+    send(page, "  ")
+    expect(page.get_by_role("alert")).to_have_text("Type a message first.")
     for texts, reply in [(["one", None], "one after 0."), (["two", None], "one|two after 1."), ("34", "two|3|4 after")]:
         page.evaluate(twice, list(texts))
         expect(last_reply(page)).to_contain_text(reply)
         expect(button(page, "Stop")).to_be_disabled()
         expect(page.get_by_role("alert")).to_be_empty()
     expect(page.locator(".user")).to_have_text(["one", "two", "3", "4"])
-
-
-def test_an_empty_message_says_why_nothing_happened(page):
-    send(page, "  ")
-    expect(page.get_by_role("alert")).to_have_text("Type a message first.")
-    expect(page.locator(".turn")).to_have_count(0)
 
 
 def test_a_lost_connection_comes_back_with_the_conversation(visit, proxy):
@@ -361,7 +501,7 @@ def test_a_lost_connection_comes_back_with_the_conversation(visit, proxy):
     converse(page, "two", "one|slowly|two after 2.")
 
 
-def test_a_bad_gateway_at_the_start_is_retried_but_not_for_ever(visit, proxy):
+def test_a_bad_gateway_is_retried_but_not_for_ever_and_a_silent_network_is_noticed(visit, proxy):
     proxy.mode = "502"
     page = visit(proxy.url + PREFIX, clock=True)
     status = page.get_by_role("status")
@@ -372,6 +512,14 @@ def test_a_bad_gateway_at_the_start_is_retried_but_not_for_ever(visit, proxy):
     converse(page, "one", "one after 0.")
     expect(status).to_be_empty()
 
+    proxy.mode = "silent"
+    send(page, "two")
+    pass_time(page, lambda: page.get_by_label("Message").input_value() == "two")
+    expect(status).to_contain_text("Connection lost")
+    proxy.cut("open")
+    expect(status).to_be_empty()
+    converse(page, "two", "one|two after 1.")
+
 
 def pass_time(page, until):
     for _ in range(200):
@@ -380,18 +528,6 @@ def pass_time(page, until):
         page.clock.fast_forward(15_000)
         page.wait_for_timeout(20)
     raise AssertionError("it never happened")
-
-
-def test_a_network_that_falls_silent_is_noticed(visit, proxy):
-    page = visit(proxy.url + PREFIX, clock=True)
-    converse(page, "one", "one after 0.")
-    proxy.mode = "silent"
-    send(page, "two")
-    pass_time(page, lambda: page.get_by_label("Message").input_value() == "two")
-    expect(page.get_by_role("status")).to_contain_text("Connection lost")
-    proxy.cut("open")
-    expect(page.get_by_role("status")).to_be_empty()
-    converse(page, "two", "one|two after 1.")
 
 
 def test_an_idle_socket_is_opened_again_when_it_is_needed(page, monkeypatch):
@@ -409,7 +545,7 @@ def test_a_host_name_that_the_server_does_not_trust_is_explained(visit, url):
     expect(page.get_by_text("server.origins")).to_be_visible()
 
 
-def test_the_log_follows_a_reply_unless_it_is_scrolled_up(page):
+def test_the_log_follows_a_reply_unless_it_is_scrolled_up_and_its_end_moves_the_focus(page):
     log, at_end = page.locator("#log"), "log => log.scrollHeight - log.scrollTop - log.clientHeight < 30"
 
     def grow():
@@ -426,14 +562,8 @@ def test_the_log_follows_a_reply_unless_it_is_scrolled_up(page):
     grow()
     assert log.evaluate(at_end)
 
-
-@pytest.mark.parametrize("pressed", [True, False])
-def test_the_focus_goes_from_stop_to_the_box(page, pressed):
-    send(page, "slowly")
-    expect(last_reply(page)).to_contain_text("more")
     button(page, "Stop").focus()
-    page.keyboard.press("Enter") if pressed else GATE.set()
-    expect(button(page, "Stop")).to_be_disabled()
+    GATE.set()
     expect(page.get_by_label("Message")).to_be_focused()
 
 
@@ -453,7 +583,7 @@ def test_settings_outlast_a_reload_and_a_new_conversation(page):
     converse(page, "two", "Be kind|two after 0.")
 
 
-def test_a_reply_has_a_timeline_and_can_be_replayed_and_saved(page):
+def test_a_reply_has_a_timeline_and_the_newest_can_be_replayed_and_saved(page):
     converse(page, "one", "one after 0.")
     expect(last_reply(page).locator(".stage")).to_have_text(["thinker", "talker"])
     with page.expect_download() as audio:
@@ -467,22 +597,24 @@ def test_a_reply_has_a_timeline_and_can_be_replayed_and_saved(page):
     assert sum(end - start for start, end in page.evaluate("pieces")) == 4800
     converse(page, "recall", "I said <one after 0.>")  # cutting a replay short changes nothing
 
-
-def test_only_the_newest_replies_are_kept_for_replay(page):
-    for number in range(21):
+    for count in range(3, 22):
         send(page, "a")
-        expect(button(page, "Save text")).to_have_count(number + 1)
+        expect(button(page, "Save text")).to_have_count(count)
     expect(button(page, "Replay")).to_have_count(20)
     expect(page.locator(".assistant").first.get_by_role("button")).to_have_text(["Save text"])
+    expect(page.locator(".assistant").first).to_contain_text("no longer kept")
 
 
 def test_the_controls_fit_a_phone_and_a_finger(visit, url):
     page = visit(url, viewport={"width": 360, "height": 680}, is_mobile=True, has_touch=True)
     converse(page, "one", "one after 0.")
     button(page, "Settings").tap()
+    button(page, "Camera").tap()
+    choose(page, grey(100))
+    expect(page.get_by_alt_text("Attached")).to_be_visible()
     keep(page, "phone")
     boxes = [control.bounding_box() for control in page.locator(":is(button, select, textarea):visible").all()]
-    assert len(boxes) == 11
+    assert len(boxes) == 14
     for box in boxes:
         assert min(box["width"], box["height"]) >= 44 and 0 <= box["x"] <= 360 - box["width"]
 
@@ -492,17 +624,3 @@ def test_only_the_pages_own_files_are_served_and_run(page, url):
         assert page.request.get(f"{url}/?file={name}").status == 404
     with pytest.raises(Exception, match="TrustedHTML"):
         page.evaluate("document.body.innerHTML = '<b>'")
-
-
-def test_the_camera_and_a_picture_on_a_thinker_that_sees(visit):
-    with served(MODEL, **{"thinker.sampling.max_tokens": 12}) as url:
-        page = visit(url)
-        page.locator("#file").set_input_files(
-            {"name": "a.png", "mimeType": "image/png", "buffer": image_file(disc("red"))}
-        )
-        expect(page.get_by_alt_text("Attached")).to_be_visible()
-        converse(page, "What color is the circle?", re.compile("red", re.IGNORECASE))
-        page.reload()
-        button(page, "Camera").click()
-        page.wait_for_function("() => document.querySelector('video').videoWidth")
-        converse(page, "What is the main color?", re.compile("green", re.IGNORECASE))  # as Chromium's fake camera is

@@ -1,7 +1,7 @@
 // The realtime protocol: keeps the server's conversation and the page's the same.
 import { Connection } from "./connection.js";
-import { notify } from "./dom.js";
-import { Turn, turns } from "./log.js";
+import { dismiss, notify } from "./dom.js";
+import { clearLog, lastQuestion, Turn, turns } from "./log.js";
 import { takePicture } from "./pictures.js";
 import { Player, RATE } from "./player.js";
 import { recordingOf } from "./recordings.js";
@@ -17,6 +17,13 @@ function itemOf({ id, role, known, picture }) {
   return { id, type: "message", role, content };
 }
 
+// The server deletes a message that is too long, and keeps one that the system prompt has left no room for.
+function explain(code, deleted) {
+  if (code !== "context_length_exceeded") return "The reply failed";
+  if (deleted) return "That message is too long";
+  return settings().instructions ? "The system prompt in Settings is too long" : "The reply failed";
+}
+
 export class Call {
   #page;
   #player = new Player(() => this.#quiet());
@@ -27,7 +34,7 @@ export class Call {
     },
     lost: () => this.#lost(),
     gaveUp: refusal => this.#page.gaveUp(refusal),
-    inUse: () => this.waiting || this.#reply !== null || this.#page.listening(),
+    inUse: () => this.#typed.length > 0 || this.#reply !== null || this.#page.listening(),
   });
   #typed = [];  // turns that no reply has begun for
   #reply = null;
@@ -41,12 +48,17 @@ export class Call {
     this.#page = page;
   }
 
+  // A question, typed or spoken, has nothing of its reply yet.
   get waiting() {
-    return this.#typed.length > 0;
+    return this.#typed.length > 0 || (this.#reply?.muted === false && !this.#reply.turn);
+  }
+
+  get answering() {
+    return this.waiting || this.#reply?.muted === false;
   }
 
   get busy() {
-    return this.waiting || this.#reply?.muted === false || this.#player.playing;
+    return this.answering || this.#player.playing;
   }
 
   wake() {
@@ -85,8 +97,8 @@ export class Call {
   }
 
   stop() {
+    this.#stopWaiting("Stopped before the reply began");
     this.#interrupt();
-    this.#typed = [];
     this.#page.changed();
   }
 
@@ -96,7 +108,7 @@ export class Call {
     this.#player.stop();
     this.#reply = null;
     this.#typed = [];
-    for (const turn of turns.values()) turn.remove();
+    clearLog();
     if (this.#page.listening()) this.connect();
     this.#page.changed();
   }
@@ -107,6 +119,11 @@ export class Call {
 
   #create(turn) {
     this.#send("conversation.item.create", { event_id: turn.id, item: itemOf(turn) });
+  }
+
+  #stopWaiting(reason) {
+    if (this.waiting) lastQuestion()?.note("unanswered", reason);
+    this.#typed = [];
   }
 
   #interrupt() {
@@ -134,7 +151,7 @@ export class Call {
   }
 
   #replay(turn) {
-    this.stop();
+    this.#silence();
     this.wake();
     for (const pcm of recordingOf(turn)) this.#player.play(turn, pcm);
     this.#page.changed();
@@ -157,7 +174,8 @@ export class Call {
 
   #lost() {
     this.#reply?.turn?.note("end", "Cut off when the connection was lost");
-    this.#takeBack(this.#typed);
+    if (this.#typed.length) this.#takeBack(this.#typed);
+    else this.#stopWaiting("The connection was lost before the reply began");
     for (const turn of turns.values()) {
       turn.truncatable = false;
       if (turn.role === "user" && !turn.text && !turn.picture) turn.forget();  // the page keeps no recording of it
@@ -167,8 +185,7 @@ export class Call {
 
   #failed({ code, message }) {
     const deleted = this.#typed.filter(turn => turn.forgotten);
-    const tooLong = code === "context_length_exceeded" && deleted.length;
-    notify(`${tooLong ? "That message is too long" : "The reply failed"}: ${message}`);
+    notify(`${explain(code, deleted.length > 0 || lastQuestion()?.forgotten)}: ${message}`, "server");
     this.#takeBack(deleted.length ? deleted : this.#typed);
     this.#typed = [];
   }
@@ -176,7 +193,7 @@ export class Call {
   #handlers = {
     "error": ({ error }) => {
       if (HARMLESS.has(error.code)) return;
-      notify(`The server says: ${error.message}`);
+      notify(`The server says: ${error.message}`, "server");
       const turn = turns.get(error.event_id);
       turn?.forget();
       if (this.#typed.includes(turn)) this.#takeBack([turn]);
@@ -188,8 +205,8 @@ export class Call {
       }
     },
     "input_audio_buffer.speech_started": ({ item_id }) => {
+      this.#stopWaiting("Interrupted before the reply began");
       this.#silence();
-      this.#typed = [];
       const picture = takePicture();
       if (picture) this.#create(new Turn(`page_${++this.#ids}`, "user", "", picture));
       new Turn(item_id, "user");
@@ -198,7 +215,10 @@ export class Call {
       this.#askedAt = performance.now();
       turns.get(item_id)?.remove();  // a sound with no words is never committed
     },
-    "input_audio_buffer.committed": ({ item_id }) => new Turn(item_id, "user"),
+    "input_audio_buffer.committed": ({ item_id }) => {
+      dismiss("server");
+      new Turn(item_id, "user");
+    },
     "conversation.item.input_audio_transcription.completed": ({ item_id, transcript }) => {
       turns.get(item_id)?.write(transcript || "(no words)");
     },
@@ -212,6 +232,7 @@ export class Call {
     "conversation.item.truncated": ({ item_id }) => this.#send("conversation.item.retrieve", { item_id }),
     "conversation.item.retrieved": ({ item }) => turns.get(item.id)?.markSpoken(item.content[0].transcript),
     "response.created": ({ response: { metadata } }) => {
+      this.#silence();  // a replay, begun while the user was speaking
       this.#reply = new Reply(this.#askedAt, Boolean(metadata) && metadata.round !== String(this.#round));
     },
     "response.output_item.added": ({ item }) => {
@@ -231,7 +252,7 @@ export class Call {
       if (status === "incomplete") turn?.note("end", "Cut short by a limit");
       turn?.note("warnings", warnings?.join(" "));
       if (status === "failed" && !muted) this.#failed(status_details.error);
-      else if (!muted) this.#typed = [];
+      else if (!muted) this.#stopWaiting("The reply was empty");
       this.#endReply(timeline);
     },
   };

@@ -7,6 +7,14 @@ export function element(tag, properties, ...children) {
   return made;
 }
 
-export function notify(text = "") {
+let topic;
+
+export function notify(text = "", about = null) {
   $("notice").textContent = text;
+  topic = about;
+}
+
+// For a cause that ends by itself, which must not hide the news of another.
+export function dismiss(about) {
+  if (topic === about) notify();
 }

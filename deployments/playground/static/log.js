@@ -4,6 +4,23 @@ import { erase } from "./recordings.js";
 
 const MAX_TURNS = 200;
 export const turns = new Map();  // by item id, in order
+const waiting = element("p", { id: "waiting" }, "Waiting for the reply…");
+
+export const lastQuestion = () => [...turns.values()].findLast(turn => turn.role === "user");
+
+export function showWaiting(shown) {
+  if (!shown) waiting.remove();
+  else if (!waiting.isConnected) $("log").append(waiting);
+}
+
+export function allowReplay(allowed) {
+  for (const button of $("log").querySelectorAll("[name=Replay]")) button.disabled = !allowed;
+}
+
+export function clearLog() {
+  for (const turn of turns.values()) turn.remove();
+  $("log").classList.remove("shortened");
+}
 
 export class Turn {
   text = "";
@@ -27,7 +44,10 @@ export class Turn {
     this.write(text);
     $("log").append(this.#node);
     turns.set(id, this);
-    if (turns.size > MAX_TURNS) turns.values().next().value.remove();
+    if (turns.size > MAX_TURNS) {
+      turns.values().next().value.remove();
+      $("log").classList.add("shortened");
+    }
   }
 
   // What the model should remember of it.
@@ -64,7 +84,7 @@ export class Turn {
   }
 
   addButton(label, onclick, needsSpeech = false) {
-    const button = element("button", { type: "button", onclick }, label);
+    const button = element("button", { type: "button", name: label, onclick }, label);
     this.#actions.append(button);
     if (needsSpeech) this.#speechButtons.push(button);
   }
@@ -72,6 +92,7 @@ export class Turn {
   loseSpeech() {
     this.erased = true;
     for (const button of this.#speechButtons) button.remove();
+    this.note("erased", "Its audio is no longer kept");
   }
 
   remove() {

@@ -1,14 +1,14 @@
 // Joins the controls to the call.
 import { Call } from "./call.js";
 import { $, notify } from "./dom.js";
+import { allowReplay, showWaiting } from "./log.js";
 import { createMicrophone } from "./microphone.js";
-import { attach, takePicture } from "./pictures.js";
+import { afterLoading, attach, cameraIsStarting, detach, takePicture } from "./pictures.js";
 import { retryLater, stopRetrying } from "./retry.js";
 import { showEnd } from "./scroll.js";
-import { get, NeedsKey, Refused, useKey } from "./server.js";
+import { get, MAX_CHARACTERS, NeedsKey, Refused, TOO_LONG, useKey } from "./server.js";
 import { loadSettings, saveSettings } from "./settings.js";
 
-const MAX_CHARACTERS = 1_000_000;  // far inside the size at which the server drops the socket
 const box = $("text");
 let loaded = false;
 
@@ -16,6 +16,8 @@ const call = new Call({
   changed() {
     if (!call.busy && document.activeElement === $("stop")) focusBox();  // a disabled button loses the focus
     $("stop").disabled = !call.busy;
+    showWaiting(call.waiting);
+    allowReplay(!call.answering);
   },
   giveBack(turns) {
     if (!turns.length) return;
@@ -28,7 +30,7 @@ const call = new Call({
   },
   listening: () => microphone.on,
 });
-const microphone = createMicrophone(rate => call.startHearing(rate), audio => call.hear(audio));
+const microphone = createMicrophone(rate => call.startHearing(rate), audio => afterLoading(() => call.hear(audio)));
 
 // After a tap, this would only raise a phone's keyboard.
 function focusBox() {
@@ -47,7 +49,7 @@ async function load() {
   try {
     useKey($("key").value.trim());
     const [{ id, input_modalities: takes, output_modalities: gives }] = (await get("/v1/models")).data;
-    $("model").textContent = id;
+    $("model").textContent = $("model").title = id;
     $("unlock").hidden = true;
     const routes = gives.includes("audio") ? "/v1/audio/speech or /v2" : "/v2";
     if (!takes.includes("text")) throw new Refused(`This model holds no conversation. Call it through ${routes}.`);
@@ -56,6 +58,7 @@ async function load() {
     $("talk").hidden = !takes.includes("audio");
     $("attach").hidden = $("camera").hidden = !takes.includes("image");
     $("log").dataset.hint = takes.includes("audio") ? "Type a question, or press Talk and speak." : "Type a question.";
+    if (takes.includes("image")) $("log").dataset.hint += " You can paste or drop a picture.";
   } catch (error) {
     if (!(error instanceof Refused)) return retryLater(load);
     stopRetrying();
@@ -74,20 +77,33 @@ $("unlock").onsubmit = event => {
   load();
 };
 
+function send() {
+  notify();
+  call.wake();
+  box.readOnly = true;
+  afterLoading(succeeded => {
+    box.readOnly = false;
+    if (!succeeded) return;
+    const text = box.value.trim();
+    box.value = "";
+    call.say(text, takePicture());
+    showEnd();
+  });
+}
+
 $("ask").onsubmit = event => {
   event.preventDefault();
+  if (box.readOnly) return;  // it goes as soon as its picture has loaded
   const text = box.value.trim();
   if (!text) {
     if (!call.waiting) notify("Type a message first.");  // else it is the second half of a double click
     box.focus();
   } else if (text.length > MAX_CHARACTERS) {
-    notify(`That message is too long: the page sends at most ${MAX_CHARACTERS.toLocaleString("en")} characters.`);
+    notify(`That message is ${TOO_LONG}`);
+  } else if (cameraIsStarting()) {
+    notify("The camera shows nothing yet. Send again when it does, or turn it off.", "camera");
   } else {
-    notify();
-    box.value = "";
-    call.wake();
-    call.say(text, takePicture());
-    showEnd();
+    send();
   }
 };
 
@@ -96,12 +112,18 @@ box.onkeydown = event => {
   event.preventDefault();
   $("ask").requestSubmit();
 };
-box.oninput = () => notify();
+// In the capture phase, so that a field's own handler can still report a new fault.
+document.addEventListener("input", () => notify(), true);
 
 $("talk").addEventListener("click", () => call.wake());
 $("stop").onclick = () => call.stop();
+$("detach").onclick = () => {
+  detach();
+  focusBox();
+};
 $("restart").onclick = () => {
   call.restart();
+  detach();
   notify();
   focusBox();
 };

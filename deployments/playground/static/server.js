@@ -1,6 +1,8 @@
 // Plain requests to the server, and the API key.
 const BASE = location.origin + location.pathname.replace(/\/$/, "");
 export const ANSWER_MS = 10_000;
+export const MAX_CHARACTERS = 1_000_000;  // of one text, far inside the size at which the server drops the socket
+export const TOO_LONG = `too long: the page sends at most ${MAX_CHARACTERS.toLocaleString("en")} characters.`;
 
 // Trying again will not help.
 export class Refused extends Error {}
