@@ -257,8 +257,12 @@ def test_talking_typing_and_interrupting(visit, recording, lite_url, question):
     expect(button(page, "Picture")).to_be_hidden()
     assert transfer(page, "drop", grey(0))
     expect(page.get_by_role("alert")).to_contain_text("takes no pictures")
-    button(page, "Talk").click()
+    with delayed(page, "permission"):
+        button(page, "Talk").click()
+        send(page, "word " * 20_000)
+        expect(page.get_by_role("alert")).to_contain_text("message is too long")
     expect(page.locator(".user")).to_contain_text("capital of France")
+    expect(page.get_by_role("alert")).to_be_empty()
     expect(last_reply(page)).to_contain_text(re.compile("Paris.*First audio after"))
     expect(button(page, "Stop")).to_be_disabled()
 
@@ -377,16 +381,23 @@ def test_a_question_never_leaves_without_its_picture(visit, url):
 def test_a_spoken_question_waits_for_its_picture_and_shows_that_it_waits(visit, url, recording, question):
     omni.Audio(np.pad(question.samples, (2205, 0)), question.sample_rate).save(recording)
     page = visit(url)
+    waiting = page.get_by_text("Waiting for the reply")
     send(page, "wait")
     with delayed(page, "decoding"):
         choose(page, grey(200))
         button(page, "Talk").click()
-        page.wait_for_timeout(1000 * question.duration + 500)
-        expect(page.locator(".user")).to_have_text(["wait"])
-    expect(page.locator(".user").first).to_contain_text("Interrupted before the reply began")
-    expect(page.get_by_text("Waiting for the reply")).to_be_visible()
-    GATE.set()
+        expect(page.locator(".user").first).to_contain_text("Interrupted before the reply began")
+        expect(waiting).to_be_visible()
+        GATE.set()
+        page.wait_for_timeout(300)
+        expect(page.locator(".assistant")).to_have_count(0)
     expect(last_reply(page)).to_contain_text("Shades [200].")
+
+    GATE.clear()
+    button(page, "Talk").dblclick()  # off and on, so the question comes again, now with no picture
+    expect(waiting).to_be_visible()
+    GATE.set()
+    expect(last_reply(page)).to_contain_text("after 1. Shades [200].")
 
 
 def test_a_waiting_question_shows_and_never_ends_without_a_word(page):
@@ -583,7 +594,7 @@ def test_settings_outlast_a_reload_and_a_new_conversation(page):
     converse(page, "two", "Be kind|two after 0.")
 
 
-def test_a_reply_has_a_timeline_and_the_newest_can_be_replayed_and_saved(page):
+def test_a_reply_has_a_timeline_and_the_newest_can_be_replayed_and_saved(page, url):
     converse(page, "one", "one after 0.")
     expect(last_reply(page).locator(".stage")).to_have_text(["thinker", "talker"])
     with page.expect_download() as audio:
@@ -604,12 +615,19 @@ def test_a_reply_has_a_timeline_and_the_newest_can_be_replayed_and_saved(page):
     expect(page.locator(".assistant").first.get_by_role("button")).to_have_text(["Save text"])
     expect(page.locator(".assistant").first).to_contain_text("no longer kept")
 
+    # A hundred real exchanges would take too long.
+    fill = "async url => { const { Turn } = await import(url); for (let n = 0; n < 200; n++) new Turn(n, 'user') }"
+    page.evaluate(fill, f"{url}/?file=log.js")
+    expect(page.locator(".turn")).to_have_count(200)
+    assert "Earlier turns" in page.locator("#log").evaluate("log => getComputedStyle(log, '::before').content")
+
 
 def test_the_controls_fit_a_phone_and_a_finger(visit, url):
     page = visit(url, viewport={"width": 360, "height": 680}, is_mobile=True, has_touch=True)
     converse(page, "one", "one after 0.")
     button(page, "Settings").tap()
     button(page, "Camera").tap()
+    expect(page.locator("video")).to_be_visible()
     choose(page, grey(100))
     expect(page.get_by_alt_text("Attached")).to_be_visible()
     keep(page, "phone")

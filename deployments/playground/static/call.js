@@ -2,7 +2,7 @@
 import { Connection } from "./connection.js";
 import { dismiss, notify } from "./dom.js";
 import { clearLog, lastQuestion, Turn, turns } from "./log.js";
-import { takePicture } from "./pictures.js";
+import { afterLoading, hasPicture, takePicture } from "./pictures.js";
 import { Player, RATE } from "./player.js";
 import { recordingOf } from "./recordings.js";
 import { Reply } from "./reply.js";
@@ -37,6 +37,9 @@ export class Call {
     inUse: () => this.#typed.length > 0 || this.#reply !== null || this.#page.listening(),
   });
   #typed = [];  // turns that no reply has begun for
+  #spoken = null;  // a turn that waits for its picture to load
+  #withPicture = false;  // as last configured
+  #serverReplies = true;  // to a spoken turn, by itself
   #reply = null;
   #round = 0;  // counts interruptions, so that a response asked for before one can be told from a later one
   #ids = 0;
@@ -50,7 +53,7 @@ export class Call {
 
   // A question, typed or spoken, has nothing of its reply yet.
   get waiting() {
-    return this.#typed.length > 0 || (this.#reply?.muted === false && !this.#reply.turn);
+    return this.#typed.length > 0 || this.#spoken !== null || (this.#reply?.muted === false && !this.#reply.turn);
   }
 
   get answering() {
@@ -72,7 +75,10 @@ export class Call {
   configure() {
     const { voice, instructions } = settings();
     const format = { type: "audio/pcm", rate: this.#rate };
-    const input = { transcription: {}, format, turn_detection: { type: "semantic_vad" } };
+    // The server's own reply could begin before the picture reached it.
+    this.#withPicture = hasPicture();
+    const detection = { type: "semantic_vad", create_response: !this.#withPicture };
+    const input = { transcription: {}, format, turn_detection: detection };
     this.#send("session.update", { session: { instructions, audio: { input, output: { voice } } } });
   }
 
@@ -83,11 +89,13 @@ export class Call {
   }
 
   hear(audio) {
+    if (hasPicture() !== this.#withPicture) this.configure();
     this.#send("input_audio_buffer.append", { audio });
   }
 
   say(text, picture) {
     this.#interrupt();
+    this.#spoken = null;
     const turn = new Turn(`page_${++this.#ids}`, "user", text, picture);
     this.#typed.push(turn);
     this.#askedAt = performance.now();
@@ -106,7 +114,7 @@ export class Call {
   restart() {
     this.#connection.close();
     this.#player.stop();
-    this.#reply = null;
+    this.#reply = this.#spoken = null;
     this.#typed = [];
     clearLog();
     if (this.#page.listening()) this.connect();
@@ -117,13 +125,28 @@ export class Call {
     this.#connection.send(type, fields);
   }
 
-  #create(turn) {
-    this.#send("conversation.item.create", { event_id: turn.id, item: itemOf(turn) });
+  #create(turn, after) {
+    this.#send("conversation.item.create", { event_id: turn.id, previous_item_id: after, item: itemOf(turn) });
+  }
+
+  #askForReply() {
+    this.#send("response.create", { response: { metadata: { round: String(this.#round) } } });
+  }
+
+  // The picture goes before the spoken words, as it does before typed ones.
+  #addPicture(after) {
+    this.#spoken = null;
+    const picture = takePicture();
+    if (!picture) return this.#askForReply();
+    const turn = new Turn(`page_${++this.#ids}`, "user", "", picture);
+    this.#typed.push(turn);
+    this.#create(turn, after);
   }
 
   #stopWaiting(reason) {
     if (this.waiting) lastQuestion()?.note("unanswered", reason);
     this.#typed = [];
+    this.#spoken = null;
   }
 
   #interrupt() {
@@ -192,9 +215,9 @@ export class Call {
 
   #handlers = {
     "error": ({ error }) => {
-      if (HARMLESS.has(error.code)) return;
-      notify(`The server says: ${error.message}`, "server");
       const turn = turns.get(error.event_id);
+      if (HARMLESS.has(error.code) && !turn) return;
+      notify(`The server says: ${error.message}`, "server");
       turn?.forget();
       if (this.#typed.includes(turn)) this.#takeBack([turn]);
     },
@@ -204,20 +227,29 @@ export class Call {
         if (!turn.forgotten && (turn.known || turn.picture)) this.#create(turn);
       }
     },
+    "session.updated": ({ session }) => {
+      this.#serverReplies = session.audio.input.turn_detection.create_response;
+    },
     "input_audio_buffer.speech_started": ({ item_id }) => {
       this.#stopWaiting("Interrupted before the reply began");
       this.#silence();
-      const picture = takePicture();
-      if (picture) this.#create(new Turn(`page_${++this.#ids}`, "user", "", picture));
       new Turn(item_id, "user");
     },
     "input_audio_buffer.speech_stopped": ({ item_id }) => {
       this.#askedAt = performance.now();
       turns.get(item_id)?.remove();  // a sound with no words is never committed
     },
-    "input_audio_buffer.committed": ({ item_id }) => {
+    "input_audio_buffer.committed": ({ item_id, previous_item_id }) => {
       dismiss("server");
-      new Turn(item_id, "user");
+      const turn = new Turn(item_id, "user");
+      if (this.#serverReplies) return;
+      this.#spoken = turn;
+      afterLoading(succeeded => {
+        if (this.#spoken !== turn) return;
+        if (succeeded) this.#addPicture(previous_item_id ?? "root");
+        else this.#stopWaiting("Not answered, since its picture is missing");
+        this.#page.changed();
+      });
     },
     "conversation.item.input_audio_transcription.completed": ({ item_id, transcript }) => {
       turns.get(item_id)?.write(transcript || "(no words)");
@@ -225,8 +257,7 @@ export class Call {
     "conversation.item.input_audio_transcription.failed": ({ item_id }) => turns.get(item_id)?.note("end", "No transcript"),
     // Only now, or a refused message would get a reply to the one before it.
     "conversation.item.done": ({ item }) => {
-      if (item.id !== this.#typed.at(-1)?.id) return;
-      this.#send("response.create", { response: { metadata: { round: String(this.#round) } } });
+      if (item.id === this.#typed.at(-1)?.id) this.#askForReply();
     },
     "conversation.item.deleted": ({ item_id }) => turns.get(item_id)?.forget(),
     "conversation.item.truncated": ({ item_id }) => this.#send("conversation.item.retrieve", { item_id }),

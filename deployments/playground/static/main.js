@@ -30,7 +30,7 @@ const call = new Call({
   },
   listening: () => microphone.on,
 });
-const microphone = createMicrophone(rate => call.startHearing(rate), audio => afterLoading(() => call.hear(audio)));
+const microphone = createMicrophone(rate => call.startHearing(rate), audio => call.hear(audio));
 
 // After a tap, this would only raise a phone's keyboard.
 function focusBox() {
@@ -119,6 +119,7 @@ $("talk").addEventListener("click", () => call.wake());
 $("stop").onclick = () => call.stop();
 $("detach").onclick = () => {
   detach();
+  notify();
   focusBox();
 };
 $("restart").onclick = () => {

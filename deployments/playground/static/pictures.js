@@ -26,6 +26,7 @@ view.onloadeddata = () => dismiss("camera");
 $("camera").addEventListener("click", () => dismiss("camera"));
 
 const cameraSees = () => camera.on && view.readyState >= view.HAVE_CURRENT_DATA;
+export const hasPicture = () => Boolean(attached || loading || camera.on);
 export const cameraIsStarting = () => camera.on && !cameraSees() && !attached && !loading;
 
 function show() {
@@ -42,7 +43,6 @@ export function attach(url) {
 
 export function detach() {
   attached = null;
-  dismiss("picture");
   endLoading(false);
 }
 
@@ -74,8 +74,8 @@ async function read(file) {
 
 async function load(files) {
   if (!files.length || $("ask").hidden) return;
-  if ($("attach").hidden) return notify("This model takes no pictures or other files.", "picture");
-  if (files.length > 1) return notify("A message takes one picture. Choose one of them.", "picture");
+  if ($("attach").hidden) return notify("This model takes no pictures or other files.");
+  if (files.length > 1) return notify("A message takes one picture. Choose one of them.");
   notify();
   const [file] = files;
   const timeout = new Promise(resolve => setTimeout(resolve, LOAD_MS, null));
@@ -84,7 +84,7 @@ async function load(files) {
   const url = await mine;
   if (loading !== mine) return;  // removed or replaced meanwhile
   if (url) attached = url;
-  else notify(`This browser cannot read “${file.name}” as a picture. Try a JPEG or a PNG.`, "picture");
+  else notify(`This browser cannot read “${file.name}” as a picture. Try a JPEG or a PNG.`);
   endLoading(Boolean(url));
 }
 

@@ -38,7 +38,8 @@ export class Reply {
   end(timeline, replay) {
     const { turn } = this;
     if (!turn) return;
-    const seen = [...this.#arrivals].map(([stage, span]) => ({ stage, busy: [span] }));
+    const kinds = ["text", "audio"].filter(kind => this.#arrivals.has(kind));  // in this order, whichever came first
+    const seen = kinds.map(kind => ({ stage: kind, busy: [this.#arrivals.get(kind)] }));
     turn.addTimeline(drawTimeline(timeline ?? seen));
     if (recordingOf(turn)) {
       turn.addButton("Replay", () => replay(turn), true);
