@@ -15,6 +15,7 @@ from pydantic import ValidationError
 
 class OmniError(Exception):
     retryable = False  # whether the same request may succeed if it is sent again
+    retry_after = 1  # seconds to wait before that
 
 
 class ConfigError(OmniError):

@@ -45,5 +45,5 @@ async def handle(request: Request, error: Exception) -> Response:
         body["request_id"] = id_of(request)
     headers = getattr(error, "headers", None)
     if isinstance(error, omni.OmniError):  # OpenAI's clients send any request again after a 5xx, unless told not to
-        headers = {"Retry-After": "1"} if error.retryable else {"x-should-retry": "false"}
+        headers = {"Retry-After": str(error.retry_after)} if error.retryable else {"x-should-retry": "false"}
     return Response(json.dumps(body), status, headers, "application/json")

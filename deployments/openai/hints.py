@@ -2,15 +2,15 @@
 
 import json
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
 import omni
 from deployments import voice
 from deployments.http.bodies import Strict
+from omni.types.sampling import Effort
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
 IF_SET = Field(exclude_if=lambda value: value is None)  # for a setting that is shown back only once it is used
 _Language = Annotated[str, Field(pattern=r"^[A-Za-z-]{0,16}$")]
@@ -49,10 +49,13 @@ def unfollowed(pipeline: omni.Pipeline, hints: dict[str, Any]) -> list[str]:
     return [f"{name} was not followed: {served} has no such setting" for name, value in hints.items() if value]
 
 
-def thinking(pipeline: omni.Pipeline, effort: Effort | None, name: str) -> tuple[bool | None, list[str]]:
-    """A request's `reasoning`, and warnings. A thinker can only be told whether to think."""
+def thinking(pipeline: omni.Pipeline, effort: Effort | None, name: str) -> tuple[bool | Effort | None, list[str]]:
+    """A request's `reasoning`, and warnings. Most thinkers can only be told whether to think."""
     if effort in (None, "none") or not voice.takes(pipeline, "thinker", "reasoning"):
         return False if effort else None, unfollowed(pipeline, {name: effort not in (None, "none")})
+    setting = pipeline.graph[pipeline.graph.roles["thinker"]].sampling.model_fields["reasoning"]
+    if Effort in get_args(setting.annotation):
+        return effort, []
     thinks = effort != "minimal"
     return thinks, [f"{name} has no levels here, so {effort} was taken as reasoning: {str(thinks).lower()}"]
 

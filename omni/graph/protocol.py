@@ -67,6 +67,7 @@ class Task:
     # Tells the host that there is something to send, so that it need not look at every task after a step.
     _notify: Callable[["Task"], object] | None = field(default=None, init=False, repr=False)
     ended: bool = field(default=False, init=False)  # for a long `prepare` to look at: nobody wants its result
+    seed_given: bool = field(default=False, init=False)  # by the request or the config, and not drawn
     warnings: list[str] = field(default_factory=list, init=False)
     resumes: bool = field(default=False, init=False)  # for `drop` to look at: another stage died, so it will be back
     _wake: Callable[[], object] = field(default=lambda: None, init=False, repr=False)
@@ -97,10 +98,11 @@ class Task:
         completion_tokens: int = 0,
         cached_tokens: int = 0,
         choices: Sequence[tuple[str, float | None]] = (),
+        reasoning_tokens: int = 0,
     ) -> None:
         """All but `reason` count only in the thinker. `choices` has each reply's reason and log-probability."""
         # Converted here, where a value that could not be sent fails this request alone.
-        usage = Usage(int(prompt_tokens), int(completion_tokens), int(cached_tokens))
+        usage = Usage(int(prompt_tokens), int(completion_tokens), int(cached_tokens), int(reasoning_tokens))
         endings = [(str(why), None if score is None else float(score)) for why, score in choices]
         self.outcome = {"reason": str(reason), "usage": usage, "choices": endings}
         self._touch()

@@ -37,6 +37,7 @@ class Job:
     replay: Journal = field(default_factory=dict)  # what earlier attempts chose
     taps: frozenset[tuple[str, str]] = frozenset()  # the edges whose chunks the front gets too
     traced: bool = False
+    seed_given: bool = False  # by the request, and not drawn
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ class Usage:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0  # of the prompt's, those that came from the prefix cache
+    reasoning_tokens: int = 0  # of the completion's, those of thinking; only an endpoint counts them
 
     @property
     def total_tokens(self) -> int:

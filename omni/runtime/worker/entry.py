@@ -38,6 +38,7 @@ class Entry:
         seed = sampling.pop("seed", None)
         wanted = frozenset().union(*job.route.targets(name).values())
         task = Task(chunk.request_id, name, job.seed if seed is None else seed, job.voice, sampling, wanted, outputs)
+        task.seed_given = job.seed_given or seed is not None
         task.feeds = bool(job.route.targets(name).keys() - {FRONT})
         task.replay = {branch: values for (stage, branch), values in job.replay.items() if stage == name}
         entry = cls(task, chunk.attempt, job, dict.fromkeys(job.route.sources(name), 0))

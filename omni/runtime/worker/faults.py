@@ -25,6 +25,10 @@ def explain(task: Task, error: BaseException) -> OmniError:
     if isinstance(error, InvalidRequest):
         return InvalidRequest(str(error), error.param and str(error.param), error.code and str(error.code))
     if type(error) in (Overloaded, RequestTimeout, StageDied):  # of a service that the stage calls
-        return cast(type[OmniError], type(error))(str(error))
-    log.error("stage %s failed on request %s", task.stage, task.id, exc_info=error)
-    return StageError(f"stage {task.stage} failed on request {task.id}: {describe(error)}")
+        told = cast(type[OmniError], type(error))(str(error))
+    else:
+        log.error("stage %s failed on request %s", task.stage, task.id, exc_info=error)
+        told = StageError(f"stage {task.stage} failed on request {task.id}: {describe(error)}")
+    if isinstance(error, OmniError) and type(error) is type(told):
+        told.retryable, told.retry_after = bool(error.retryable), int(error.retry_after)
+    return told

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,8 @@ from PIL import Image
 
 from omni import InvalidRequest, Limits, Payload, Task, transcribed
 from omni.media import decode_image, file_bytes
-from stages.lite.sampling import SENT_ON
+from stages.lite.endpoint.turns import in_order
+from stages.lite.sampling import SENT_ON, TOOL_SETTINGS
 
 
 def body_of(task: Task, inputs: Payload, model: str, limits: Limits) -> dict[str, Any]:
@@ -19,21 +21,48 @@ def body_of(task: Task, inputs: Payload, model: str, limits: Limits) -> dict[str
     pictures = (_picture(source, details.get(at, "auto"), limits, at) for at, source in enumerate(sources))
     heard = iter(inputs.get("transcripts", ()))
     body = {name: task.sampling[name] for name in SENT_ON if task.sampling.get(name) not in (None, [], {})}
-    if inputs.get("tools"):
-        body["tools"] = inputs["tools"]
-    else:  # OpenAI refuses these without tools, and clients send them unasked
-        body.pop("parallel_tool_calls", None)
-        if body.get("tool_choice") in ("auto", "none"):
-            del body["tool_choice"]
-    if (thinks := task.sampling.get("reasoning")) is not None:
-        body["chat_template_kwargs"] = {"enable_thinking": thinks}
+    if "repetition_penalty" in body:
+        body["repeat_penalty"] = body["repetition_penalty"]  # llama.cpp's name
+    if "response_format" in body:
+        body["response_format"] = _format(body["response_format"])
+    if task.seed_given:
+        body["seed"] = task.seed % 2**31  # some take no more bits
+    body |= _tools(inputs.get("tools") or [], task.sampling) | _thinking(task.sampling.get("reasoning"))
     return body | {
         "model": model,
-        "messages": [_message(turn, pictures, heard) for turn in inputs["messages"]],
-        "seed": task.seed % 2**31,  # some take no more bits
+        "messages": in_order([_message(turn, pictures, heard) for turn in inputs["messages"]]),
         "stream": True,
         "stream_options": {"include_usage": True},
     }
+
+
+def _format(format: dict[str, Any]) -> dict[str, Any]:
+    if (kind := format["type"]) in ("regex", "choice"):  # Ollama would answer with free text
+        problem = f"an endpoint cannot be held to a {kind}; give a JSON schema with a pattern or an enum"
+        raise InvalidRequest(problem, "response_format", "unsupported_parameter")
+    if kind != "json_schema":
+        return format
+    name = re.sub(r"[^A-Za-z0-9_-]", "_", format[kind].get("name") or "reply")[:64]  # OpenAI needs one like this
+    return format | {kind: format[kind] | {"name": name}}
+
+
+def _tools(tools: list[dict[str, Any]], sampling: dict[str, Any]) -> dict[str, Any]:
+    """Only those that may be called, since Ollama reads no `tool_choice`, and llama.cpp none that names a tool."""
+    settings = {name: sampling[name] for name in TOOL_SETTINGS if name in sampling}
+    if isinstance(choice := settings.get("tool_choice"), dict):
+        tools = [tool for tool in tools if tool["function"]["name"] == choice["function"]["name"]]
+        choice = settings["tool_choice"] = "required"
+    if choice == "required" and not tools:
+        raise InvalidRequest("tool_choice asks for a tool that is not among tools; add it", "tool_choice")
+    return settings | {"tools": tools} if tools and choice != "none" else {}  # OpenAI refuses the settings alone
+
+
+def _thinking(reasoning: bool | str | None) -> dict[str, Any]:
+    """OpenAI and Ollama read the level, and a chat template the switch."""
+    if reasoning is None:
+        return {}
+    effort = {False: "none", True: "medium"}[reasoning] if isinstance(reasoning, bool) else reasoning
+    return {"reasoning_effort": effort, "chat_template_kwargs": {"enable_thinking": effort not in ("none", "minimal")}}
 
 
 def _message(turn: dict[str, Any], pictures: Iterator[dict[str, Any]], heard: Iterator[str]) -> dict[str, Any]:

@@ -3,18 +3,25 @@
 import asyncio
 import contextlib
 import json
+import math
 import os
-from collections.abc import AsyncGenerator, AsyncIterator
+import re
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import Any
 
 import httpx
 
 from omni import ConfigError, InvalidRequest, OmniError, Overloaded, RequestTimeout, StageDied, StageError
+from stages.lite.endpoint.dialects import SYNONYMS, blamed, without
 
 CONNECT_SECONDS = 10
 MAX_BYTES = 64 << 20  # of one reply, as it is sent
 _ERROR_BYTES = 1 << 16
 _LINGER_SECONDS = 0.1
+_USAGE_SECONDS = 1  # the wait for each event that follows a finish_reason
+_MAX_RETRY_AFTER = 24 * 3600
+# OpenAI has a code for it, llama.cpp a type, and vLLM and Ollama only words.
+_TOO_LONG = re.compile("context[_ ]length|exceed_context|model length")
 
 
 class Endpoint:
@@ -26,6 +33,7 @@ class Endpoint:
             raise ConfigError("the variable that thinker.api_key_env names holds no key; set it where the stage runs")
         self._url = httpx.URL(url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions")
         self._name = f"the endpoint at {self._url.netloc.decode()}"
+        self._unknown: set[str] = set()  # the synonyms that it has refused, and is not sent again
         self._http = httpx.AsyncClient(
             headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
             timeout=httpx.Timeout(silence, connect=min(silence, CONNECT_SECONDS)),
@@ -36,17 +44,15 @@ class Endpoint:
     async def close(self) -> None:
         await self._http.aclose()
 
-    async def chunks(self, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any]]:
+    async def chunks(self, body: dict[str, Any], warn: Callable[[str], object]) -> AsyncGenerator[dict[str, Any]]:
         """An empty one once the request is accepted, and then the stream's. It raises unless that ends as it should."""
         finished = False
         try:
-            async with self._http.stream("POST", self._url, json=body) as response:
-                if response.status_code != 200:
-                    text = await anext(response.aiter_bytes(_ERROR_BYTES), b"")
-                    raise self._refusal(response.status_code, _parsed(text))
+            async with contextlib.aclosing(await self._accepted(body, warn)) as response:
                 yield {}
                 events, begun = self._events(response), False
-                async for field, data in events:
+                while event := await asyncio.wait_for(anext(events, None), _USAGE_SECONDS if finished else None):
+                    field, data = event
                     if data == b"[DONE]":
                         finished = begun
                         with contextlib.suppress(TimeoutError):  # to its end, so that the connection can be used again
@@ -62,7 +68,7 @@ class Endpoint:
                             raise StageDied(f"{self._name} gave up its reply; try again")
                         begun, finished = begun or bool(reasons), finished or any(reasons)
                         yield chunk
-        except httpx.TimeoutException as error:
+        except (httpx.TimeoutException, TimeoutError) as error:
             if not finished:
                 raise RequestTimeout(f"{self._name} did not answer in time ({type(error).__name__})") from None
         except httpx.ConnectError as error:
@@ -71,6 +77,26 @@ class Endpoint:
             pass
         if not finished:
             raise StageDied(f"the reply of {self._name} was cut short, or was no event stream; try again")
+
+    async def _accepted(self, body: dict[str, Any], warn: Callable[[str], object]) -> httpx.Response:
+        """Each try lacks one more field than the last, so there are few."""
+        refused = set(self._unknown)
+        while True:
+            request = self._http.build_request("POST", self._url, json=(sent := without(body, refused)))
+            response = await self._http.send(request, stream=True)
+            if response.status_code == 200:
+                break
+            async with contextlib.aclosing(response):
+                text = await anext(response.aiter_bytes(_ERROR_BYTES), b"")
+            error = self._refusal(response.status_code, _parsed(text))
+            field = blamed(sent, text.decode(errors="replace"))
+            if not (field and isinstance(error, InvalidRequest)) or error.code:
+                raise _advised(error, response.headers)
+            refused.add(field)
+        self._unknown |= refused & SYNONYMS
+        for field in sorted(refused - SYNONYMS):
+            warn(f"{field} was not followed: the endpoint refused it, and was asked again without it")
+        return response
 
     async def _events(self, response: httpx.Response) -> AsyncIterator[tuple[bytes, bytes]]:
         """In bytes, since httpx's lines also end at U+2028, which JSON may hold. llama.cpp has the field `error`."""
@@ -98,18 +124,30 @@ class Endpoint:
         message = f"{self._name} answered {status}: {said}"
         if status in (401, 403):  # its message may quote a part of the key
             return StageError(f"{self._name} answered {status}; check the key that thinker.api_key_env names")
-        # OpenAI has a code for it, llama.cpp a type, and vLLM only words.
-        too_long = any(sign in str(error) for sign in ("context_length", "exceed_context", "maximum context length"))
+        if "insufficient_quota" in (error.get("code"), error.get("type")):  # a 429 that no wait mends
+            return StageError(message)
+        too_long = _TOO_LONG.search(str(error))
         if status in (400, 413, 422) or too_long:
             return InvalidRequest(message, *(("messages", "context_length_exceeded") if too_long else ()))
         if status == 404:
             return StageError(f"{message}; check thinker.url and thinker.model")
         kinds = {429: Overloaded, 408: RequestTimeout, 504: RequestTimeout, 502: StageDied, 503: StageDied}
-        return kinds.get(status, StageError)(message)
+        failure = kinds.get(status, StageError)(message)
+        failure.retryable = status in (408, 409, 429) or status >= 500  # as OpenAI's clients have it
+        return failure
 
     def _safe(self, text: object) -> str:
         plain = str(text).replace(self._key, "***") if self._key else str(text)
         return repr(plain[:500])
+
+
+def _advised(error: OmniError, headers: httpx.Headers) -> OmniError:
+    """With the endpoint's own word on whether and when to ask again."""
+    if headers.get("x-should-retry") == "false":
+        error.retryable = False
+    with contextlib.suppress(ValueError):
+        error.retry_after = math.ceil(min(max(float(headers.get("retry-after", "")), 1), _MAX_RETRY_AFTER))
+    return error
 
 
 def _parsed(data: bytes) -> Any:

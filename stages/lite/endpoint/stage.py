@@ -80,6 +80,8 @@ class EndpointThinker(Stage):
             if ended and answer.error:
                 task.fail(answer.error)
             elif ended:
+                for warning in answer.warnings:
+                    task.warn(warning)
                 task.finish(reason=answer.reason, **answer.usage)  # type: ignore[arg-type]
 
     def drop(self, task: Task) -> None:
@@ -106,11 +108,11 @@ class EndpointThinker(Stage):
 async def _read(endpoint: Endpoint, body: dict[str, Any], call: _Call) -> None:
     answer = call.answer
     try:
-        async with contextlib.aclosing(endpoint.chunks(body)) as chunks:
+        async with contextlib.aclosing(endpoint.chunks(body, answer.warnings.append)) as chunks:
             async for chunk in chunks:
                 answer.take(chunk)
                 call.wake()
-        answer.finish()
+        answer.finish(body)
     except OmniError as error:
         answer.error = error
     except asyncio.CancelledError:
