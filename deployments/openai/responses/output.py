@@ -16,8 +16,7 @@ CUT_SHORT = {"length": "max_output_tokens", "content_filter": "content_filter"}
 class Output:
     """An event shares its values with the response, so each must be written out before the next is taken."""
 
-    def __init__(self, settings: Json, forgives_length: bool) -> None:
-        """With `forgives_length`, plain text that reaches the token limit still counts as completed."""
+    def __init__(self, settings: Json) -> None:
         self.items: list[Json] = []
         self.warnings: list[str] = []
         head: Json = {
@@ -28,7 +27,6 @@ class Output:
         }
         self.response: Json = head | settings | dict.fromkeys(["error", "incomplete_details", "usage"])
         self.response |= {"output": self.items, "warnings": self.warnings}
-        self._forgives_length = forgives_length
         self._open: Json | None = None  # the last item, while it may grow
         self._events = self._tokens = 0
 
@@ -66,19 +64,16 @@ class Output:
     def _end(self, done: omni.Done) -> Iterator[Json]:
         reason, used = CUT_SHORT.get(done.finish_reason), done.usage
         self.warnings += done.warnings
-        if done.finish_reason == "length" and self._forgives_length and self._open and "role" in self._open:
-            self.warnings.append("the text stopped at the server's token limit; set max_output_tokens for more")
-            reason = None
         status = "incomplete" if reason else "completed"
         yield from self._close(status)
         kinds = {item["type"] for item in self.items}
-        # The tokens of thinking and of calls are not told apart.
+        # Where the thinker does not count them, the tokens of thinking and of calls are not told apart.
         thought = used.completion_tokens - self._tokens if "reasoning" in kinds and "function_call" not in kinds else 0
         usage = {
             "input_tokens": used.prompt_tokens,
             "input_tokens_details": {"cached_tokens": used.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": used.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": thought},
+            "output_tokens_details": {"reasoning_tokens": used.reasoning_tokens or thought},
             "total_tokens": used.total_tokens,
         }
         self.response |= {"status": status, "incomplete_details": reason and {"reason": reason}, "usage": usage}
