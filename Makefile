@@ -11,7 +11,8 @@ demo: .venv/.lite
 test: .venv/.lite,dev .venv/packers/.built
 	$(BIN)/pytest $(TWO_WORKERS)
 
-test-slow: .venv/.lite,dev .venv/packers/.built .venv/qwen-tts/.built .venv/livekit/.built .venv/pipecat/.built
+test-slow: .venv/.lite,dev .venv/packers/.built .venv/qwen-tts/.built .venv/livekit/.built .venv/pipecat/.built \
+           $(if $(shell command -v micromamba),.venv/llama-server/.built)
 	$(BIN)/pytest $(TWO_WORKERS) -m 'slow and not lengthy'
 
 test-lengthy: .venv/.lite,dev .venv/packers/.built
@@ -54,6 +55,11 @@ bench: .venv/.lite,dev .venv/qwen-tts/.built $(LLAMA)/.built
 $(LLAMA)/.built:
 	$(PYTHON) -m venv $(LLAMA)
 	$(LLAMA)/bin/pip install --quiet --no-cache-dir --no-binary llama-cpp-python llama-cpp-python==0.3.38 gguf safetensors
+	touch $@
+
+# A real endpoint for the slow tests. Without micromamba they look for one on PATH.
+.venv/llama-server/.built:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels -c conda-forge 'llama.cpp=9222=cpu*'
 	touch $@
 
 # Clients for the slow tests. Their pins conflict with ours.
