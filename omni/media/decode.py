@@ -20,6 +20,8 @@ SLACK_SECONDS = 0.25  # codecs pad and trim their ends
 # Containers only. Playlists and the like would have the decoder open other files and URLs.
 _CONTAINERS = "wav,w64,aiff,au,caf,flac,mp3,aac,ogg,mov,matroska,amr,asf,avi,mpegts,flv,gif"
 _SAFE = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+# PyAV 18 raises for a tag that is not UTF-8 unless told otherwise. PyAV 19 does not, and has no such argument.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
 
 
 class _Limit(NamedTuple):
@@ -32,7 +34,7 @@ class _Limit(NamedTuple):
 
 
 def open_container(data: bytes) -> av.container.InputContainer:
-    return av.open(io.BytesIO(data), "r", container_options=_SAFE, metadata_errors="ignore")
+    return av.open(io.BytesIO(data), "r", container_options=_SAFE, **_ANY_TAGS)
 
 
 def file_bytes(source: Any, what: str) -> bytes:

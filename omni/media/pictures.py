@@ -79,7 +79,7 @@ class VideoSource:
 
     def _scan(self) -> None:
         with self._stream() as (container, stream):
-            _check_size(stream.height, stream.width, self._limits, self._what)
+            _check_size(stream.codec_context.height, stream.codec_context.width, self._limits, self._what)
             self.sound = self._data if container.streams.audio else None
             stamps, end = [], 0.0
             for packet in while_wanted(container.demux()):

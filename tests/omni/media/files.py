@@ -16,9 +16,8 @@ def video_file(frames, fps, sound=None, container="matroska", codec="ffv1"):
     """Lossless by default. `sound` is float32 at 16 kHz."""
     file = io.BytesIO()
     with av.open(file, "w", container) as output:
-        video = output.add_stream(codec, fps)
-        video.height, video.width = frames[0].shape[:2]
-        video.pix_fmt = "bgr0" if codec == "ffv1" else "yuv420p"
+        video = output.add_stream(codec, fps, height=frames[0].shape[0], width=frames[0].shape[1])
+        video.codec_context.pix_fmt = "bgr0" if codec == "ffv1" else "yuv420p"
         if sound is not None:
             audio = output.add_stream("pcm_f32le", 16_000, layout="mono")
             frame = av.AudioFrame.from_ndarray(sound[None], format="flt", layout="mono")
@@ -43,8 +42,8 @@ def audio_file(samples, own_rate, container, codec, rate, channels="mono", live=
     with av.open(Pipe() if live else Pipe.file, "w", container) as output:
         stream = output.add_stream(codec, rate, layout=layout, options={"strict": "-2"})
         if cover:
-            art = output.add_stream("mjpeg")
-            art.width, art.height, art.pix_fmt, art.disposition = 16, 16, "yuvj420p", av.stream.Disposition.attached_pic
+            art = output.add_stream("mjpeg", width=16, height=16)
+            art.codec_context.pix_fmt, art.disposition = "yuvj420p", av.stream.Disposition.attached_pic
             output.mux(art.encode(av.VideoFrame(16, 16, "yuvj420p")) + art.encode(None))
         frame = av.AudioFrame.from_ndarray(np.stack(planes), format="fltp", layout=layout)
         frame.sample_rate = rate

@@ -13,6 +13,8 @@ from omni.media.decode import decode_audio
 from omni.media.encode import FILE_FORMATS, Resampler, encode, pcm16
 from tests.omni.media.files import audio_file
 
+pytestmark = pytest.mark.filterwarnings("error")  # what PyAV deprecates, its next release removes
+
 
 def tone(rate, seconds=1):
     return (0.5 * np.sin(2 * np.pi * 440 * np.arange(rate * seconds) / rate)).astype(np.float32)
@@ -81,3 +83,9 @@ def test_a_playlist_cannot_open_another_file(tmp_path, monkeypatch):
 def test_channels_are_averaged_unless_they_cancel(channels, gain):
     file = audio_file(tone(16_000), 16_000, "wav", "pcm_f32le", 16_000, channels)
     np.testing.assert_allclose(decode_audio(file, 16_000, 9), gain * tone(16_000), atol=1e-6)
+
+
+def test_a_tag_that_is_not_utf8_is_passed_over():
+    file = audio_file(tone(16_000), 16_000, "wav", "pcm_f32le", 16_000)
+    assert b"Lavf" in file
+    np.testing.assert_array_equal(decode_audio(file.replace(b"Lavf", b"Caf\xe9"), 16_000, 9), tone(16_000))

@@ -7,6 +7,7 @@ from omni.config import Limits
 from omni.media.pictures import VideoSource, decode_image
 from tests.omni.media.files import image_file, video_file
 
+pytestmark = pytest.mark.filterwarnings("error")  # what PyAV deprecates, its next release removes
 PIXELS = np.random.default_rng(0).integers(0, 256, (40, 60, 3), dtype=np.uint8)
 GREYS = [np.full((32, 48, 3), 8 * i, np.uint8) for i in range(30)]
 
