@@ -3,7 +3,9 @@
 import base64
 import binascii
 import io
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import av
@@ -13,12 +15,19 @@ from numpy.typing import NDArray
 
 from omni.errors import InvalidRequest
 from omni.media.interrupt import while_wanted
+from omni.media.joined import files_in
 
 MIN_RATE, MAX_RATE = 1_000, 384_000
 _TOO_LONG = "takes the request past its limit on audio; send less or raise limits.max_audio_seconds"
 SLACK_SECONDS = 0.25  # codecs pad and trim their ends
+MAX_TRACKS = 8  # that are searched for one that is not silent
+MAX_JOINED = 50_000  # files in one; an hour in pieces of 0.1 s has fewer
+_SILENT = 1e-4  # -80 dB
+_GAP_SECONDS = 0.1  # timestamps jitter by less
+_JUMP_SECONDS = 10  # as in ffmpeg: where a format's clock may be reset, a longer step is a reset and no pause
+_XING = re.compile(rb"(?:Xing|Info).{8}(?P<size>.{4})", re.DOTALL)  # after its flags and its count of frames
 # Containers only. Playlists and the like would have the decoder open other files and URLs.
-_CONTAINERS = "wav,w64,aiff,au,caf,flac,mp3,aac,ogg,mov,matroska,amr,asf,avi,mpegts,flv,gif"
+_CONTAINERS = "wav,w64,aiff,au,caf,flac,mp3,aac,ogg,mov,matroska,amr,asf,avi,mpeg,mpegts,flv,gif"
 _SAFE = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
 # PyAV 18 raises for a tag that is not UTF-8 unless told otherwise. PyAV 19 does not, and has no such argument.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
@@ -48,18 +57,24 @@ def file_bytes(source: Any, what: str) -> bytes:
 
 
 def decode_audio(
-    source: Any, rate: int, max_seconds: float, what: str = "the audio", too_long: str = _TOO_LONG
+    source: Any,
+    rate: int,
+    max_seconds: float,
+    what: str = "the audio",
+    too_long: str = _TOO_LONG,
+    warn: Callable[[str], object] = lambda message: None,
 ) -> NDArray[np.float32]:
     """`source` is a file's bytes, {"base64": ...} or {"samples": ..., "sample_rate": ...}.
 
     A refusal starts with `what`, and for a clip of over `max_seconds` goes on with `too_long`.
+    `warn` is told of sound tracks that were left out.
     """
     limit = _Limit(max_seconds, f"{what} {too_long}")
     if isinstance(source, dict) and "samples" in source:
         samples = _from_array(source, rate, limit, what)
     else:
         try:
-            samples = _from_file(file_bytes(source, what), rate, limit, what)
+            samples = _from_file(file_bytes(source, what), rate, limit, what, warn)
         except (av.FFmpegError, OSError, ValueError):
             raise refusal(f"{what} cannot be decoded; send a whole WAV, MP3, FLAC, Ogg, M4A or WebM file") from None
     if not len(samples):
@@ -79,31 +94,63 @@ def _from_array(source: dict[str, Any], rate: int, limit: _Limit, what: str) -> 
     return samples if own_rate == rate else soxr.resample(samples, own_rate, rate)
 
 
-def _from_file(data: bytes, rate: int, limit: _Limit, what: str) -> NDArray[np.float32]:
-    """Resamples frame by frame, so memory follows the output and a false header cannot pass the limit."""
-    pieces, seconds, resampler = [np.zeros(0, np.float32)], 0.0, None
-    to_float = av.AudioResampler(format="flt")  # interleaved
-    mix = _Downmix()
+def _from_file(data: bytes, rate: int, limit: _Limit, what: str, warn: Callable[[str], object]) -> NDArray[np.float32]:
+    """The track that a player would choose or, if that is silent, the next that is not."""
     with open_container(data) as container:
-        if not container.streams.audio:
+        tracks = container.streams.audio
+        if not tracks:
             raise refusal(f"{what} has no sound track")
-        if container.streams.audio[0].codec_context is None:  # there is no decoder for it
-            raise ValueError
-        if container.duration is None or container.duration / av.time_base > limit.seconds:
-            _measure(data, limit)
-        promised = _promised_seconds(container, data)
-        for packet_frame in _frames(container):
-            for frame in to_float.resample(packet_frame):
-                resampler = resampler or soxr.ResampleStream(_checked_rate(frame.sample_rate, what), rate, 1)
-                seconds += frame.samples / frame.sample_rate
-                limit.check(seconds)
-                channels = np.asarray(frame.to_ndarray(), np.float32).reshape(frame.samples, -1)
-                pieces.append(resampler.resample_chunk(mix(channels)))
-    if seconds < promised - SLACK_SECONDS or is_cut_off(data):
-        raise refusal(f"{what} is cut off; send the whole file")
-    if resampler:
-        pieces.append(resampler.resample_chunk(pieces[0], last=True))
+        usable = [number for number, track in enumerate(tracks) if track.codec_context is not None]  # have a decoder
+        usable.sort(key=lambda number: not tracks[number].disposition & av.stream.Disposition.default)
+    if not usable:
+        raise ValueError
+    for number in usable[:MAX_TRACKS]:
+        samples = _resampled(_blocks(data, number, limit, what), rate)
+        if samples.max(initial=0) > _SILENT:
+            break
+    if len(tracks) > 1:
+        warn(f"{what} has {len(tracks)} sound tracks, and only track {number + 1} was heard; send the others apart")
+    return samples
+
+
+def _resampled(blocks: Iterator[tuple[int, NDArray[np.float32]]], rate: int) -> NDArray[np.float32]:
+    """Block by block, so that memory follows the output."""
+    pieces = [nothing := np.zeros(0, np.float32)]
+    for own_rate, run in groupby(blocks, lambda block: block[0]):
+        resampler = soxr.ResampleStream(own_rate, rate, 1)
+        pieces += [resampler.resample_chunk(samples) for _, samples in run]
+        pieces.append(resampler.resample_chunk(nothing, last=True))
     return np.concatenate(pieces)
+
+
+def _blocks(data: bytes, track: int, limit: _Limit, what: str) -> Iterator[tuple[int, NDArray[np.float32]]]:
+    """Mono samples with their rate, and silence where a player has it. A false header cannot pass the limit."""
+    seconds, mix = 0.0, _Downmix()
+    for count, file in enumerate(files_in(data)):
+        if count == MAX_JOINED:
+            raise refusal(f"{what} is over {MAX_JOINED} files joined together; send it as one")
+        start = seconds
+        with open_container(file) as container:
+            if track >= len(container.streams.audio):
+                raise ValueError
+            stream = container.streams.audio[track]
+            if container.duration is None or container.duration / av.time_base > limit.seconds:
+                _measure(file, track, limit)
+            promised = _promised_seconds(container, stream, file)
+            for time, frame in _as_floats(_frames(container, stream)):
+                rate, gap = _checked_rate(frame.sample_rate, what), start + time - seconds
+                if gap > _GAP_SECONDS:
+                    limit.check(seconds := seconds + gap)
+                    yield from _silence(round(gap * rate), rate)
+                limit.check(seconds := seconds + frame.samples / rate)
+                yield rate, mix(np.asarray(frame.to_ndarray(), np.float32).reshape(frame.samples, -1))
+        if seconds - start < promised - SLACK_SECONDS or is_cut_off(file):
+            raise refusal(f"{what} is cut off; send the whole file")
+
+
+def _silence(samples: int, rate: int) -> Iterator[tuple[int, NDArray[np.float32]]]:
+    for done in while_wanted(range(0, samples, rate)):
+        yield rate, np.zeros(min(rate, samples - done), np.float32)
 
 
 class _Downmix:
@@ -138,34 +185,62 @@ class _Downmix:
         return block.mean(1) if self._signs.min() > 0 else block @ (self._signs / channels)
 
 
-def _frames(container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
-    """A few packets may be no sound: tags, padding, or the header of a second file joined on."""
-    bad = 0
-    for count, packet in enumerate(while_wanted(container.demux(container.streams.audio[0]))):
+def _frames(container: av.container.InputContainer, stream: av.AudioStream) -> Iterator[tuple[float, av.AudioFrame]]:
+    """Each with its time on a player's clock, or 0 if it has none.
+
+    A few packets may be no sound: tags, padding, or the header of a second file joined on.
+    """
+    origin = latest = (container.start_time or 0) / av.time_base
+    may_jump = container.format.flags & av.format.Flags.ts_discont.value
+    count = bad = 0
+    # While the picture goes on, a step in the sound's times is a pause, however long.
+    for packet in while_wanted(container.demux(stream, *container.streams.video[:1])):
+        if may_jump and packet.dts is not None:
+            step = packet.dts * float(packet.time_base or 0) - latest
+            latest += step
+            origin += step if abs(step) > _JUMP_SECONDS else 0
+        if packet.stream.index != stream.index:
+            continue
         try:
-            yield from packet.decode()
+            yield from ((0 if frame.time is None else frame.time - origin, frame) for frame in stream.decode(packet))
         except av.InvalidDataError:
             if (bad := bad + 1) > 4 + count // 20:
                 raise
+        count += 1
 
 
-def _measure(data: bytes, limit: _Limit) -> None:
+def _as_floats(frames: Iterator[tuple[float, av.AudioFrame]]) -> Iterator[tuple[float, av.AudioFrame]]:
+    """Interleaved. A converter takes only frames like its first."""
+    for _, run in groupby(frames, lambda each: (each[1].sample_rate, each[1].layout.name, each[1].format.name)):
+        converter = av.AudioResampler(format="flt")
+        yield from ((time, converted) for time, frame in run for converted in converter.resample(frame))
+
+
+def _measure(data: bytes, track: int, limit: _Limit) -> None:
     """Refuse what is too long by its packets, undecoded. A header may lack the length, or only guess it."""
     seconds = 0.0
     with open_container(data) as container:
-        for packet in while_wanted(container.demux(container.streams.audio[0])):
+        for packet in while_wanted(container.demux(container.streams.audio[track])):
             seconds += (packet.duration or 0) * float(packet.time_base or 0)
             limit.check(seconds - SLACK_SECONDS)
 
 
-def _promised_seconds(container: av.container.InputContainer, data: bytes) -> float:
-    """The length in the header, for the formats where that is a record and not a guess."""
-    stream, kind = container.streams.audio[0], container.format.name.split(",")[0]
+def _promised_seconds(container: av.container.InputContainer, stream: av.AudioStream, data: bytes) -> float:
+    """Where the header has the sound end, for the formats where that is a record and not a guess."""
+    kind = container.format.name.split(",")[0]
     if kind == "matroska" and len(container.streams) == 1:
         return max(0, (container.duration or 0) - (container.start_time or 0)) / av.time_base
-    start = sum(byte << 7 * at for at, byte in enumerate(data[9:5:-1])) if data[:3] == b"ID3" else 0
-    counted = kind == "mp3" and any(tag in data[start : start + 64] for tag in (b"Xing", b"Info"))
-    return float((stream.duration or 0) * (stream.time_base or 0)) if counted or kind in ("flac", "mov") else 0
+    if not (stream.duration and (kind in ("flac", "mov") or (kind == "mp3" and _is_counted(data)))):
+        return 0
+    end = ((stream.start_time or 0) + stream.duration) * float(stream.time_base or 0)
+    return end - (container.start_time or 0) / av.time_base
+
+
+def _is_counted(mp3: bytes) -> bool:
+    """Whether a header counts its frames. If the file is larger than that says, FFmpeg guesses from the bit rate."""
+    start = sum(byte << 7 * at for at, byte in enumerate(mp3[9:5:-1])) + 10 if mp3[:3] == b"ID3" else 0
+    header = _XING.search(mp3, start, start + 64)
+    return header is not None and int.from_bytes(header["size"]) >= len(mp3) - start
 
 
 def is_cut_off(data: bytes) -> bool:

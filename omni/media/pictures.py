@@ -7,6 +7,7 @@ from typing import Any
 
 import av
 import numpy as np
+import pi_heif
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -14,7 +15,10 @@ from omni.config import Limits
 from omni.media.decode import file_bytes, is_cut_off, open_container, refusal
 from omni.media.interrupt import while_wanted
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # not all of Pillow's: some of those start programs
+pi_heif.register_heif_opener()
+
+# Not all of Pillow's: some of those start programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF")
 MAX_VIDEO_FRAMES = 300_000
 _ORIENTATION = 0x0112
 _TURNS: dict[Any, Image.Transpose] = {
@@ -53,7 +57,7 @@ def decode_image(source: Any, limits: Limits, what: str) -> NDArray[np.uint8]:
             return to_pixels(picture)
     except Image.DecompressionBombError:
         raise refusal(f"{what} has too many pixels; scale it down") from None
-    except (OSError, ValueError, SyntaxError, EOFError):
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError):
         raise refusal(f"{what} cannot be decoded; send a whole {', '.join(_FORMATS)} file") from None
 
 

@@ -1,4 +1,5 @@
 import io
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -49,3 +50,30 @@ def audio_file(samples, own_rate, container, codec, rate, channels="mono", live=
         frame.sample_rate = rate
         output.mux(stream.encode(frame) + stream.encode(None))
     return Pipe.file.getvalue()
+
+
+def timed_file(container, codec, tracks, film=0, default=None):
+    """Each track lists (start in seconds, float32 samples at 48 kHz). `film` is the seconds of picture beside them."""
+    file = io.BytesIO()
+    with av.open(file, "w", container) as output:
+        streams = [output.add_stream(codec, 48_000, layout="mono") for _ in tracks]
+        video = output.add_stream("mpeg2video", 25, width=16, height=16) if film else None
+        if default is not None:
+            streams[default].disposition = av.stream.Disposition.default
+        packets = []
+        for stream, track in zip(streams, tracks, strict=True):
+            for start, samples in track:
+                # An encoder would close the gap, so each stretch has its own.
+                encoder = av.CodecContext.create(codec, "w")
+                encoder.sample_rate, encoder.layout, encoder.format = 48_000, "mono", stream.codec_context.format
+                frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
+                frame.sample_rate, frame.pts, frame.time_base = 48_000, round(start * 48_000), Fraction(1, 48_000)
+                for packet in encoder.encode(frame) + encoder.encode(None):
+                    packet.stream = stream
+                    packets.append(packet)
+        for number in range(25 * film):
+            picture = av.VideoFrame(16, 16, "yuv420p")
+            picture.pts = number
+            packets += video.encode(picture)
+        output.mux(sorted(packets, key=lambda packet: packet.dts * packet.time_base))
+    return file.getvalue()

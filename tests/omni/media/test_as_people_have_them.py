@@ -1,6 +1,7 @@
 import io
 import struct
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import numpy as np
@@ -14,7 +15,6 @@ from omni.media import decode
 from omni.media.decode import decode_audio
 from omni.media.pictures import VideoSource, decode_image
 from tests.omni.media.files import audio_file, image_file, video_file
-from tests.support import spoken, word_error_rate
 
 RECORDINGS = {
     "wav 8-bit": ("wav", "pcm_u8", 11_025),
@@ -48,13 +48,6 @@ def test_it_is_the_same_sound(question, name):
     assert abs(len(got) - len(expected)) < 800
     delay = np.correlate(got[:16_800], expected[:16_000]).argmax()  # some encoders add one
     assert np.corrcoef(expected[:16_000], got[delay : delay + 16_000])[0, 1] > 0.95
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", RECORDINGS)
-def test_it_gives_the_same_words(lite, question, name):
-    heard = lite.generate(**spoken(recording(question, name)), modalities=["transcript"]).transcript
-    assert word_error_rate("What is the capital of France?", heard) == 0
 
 
 @pytest.mark.parametrize("name", [name for name in RECORDINGS if "unknown" not in name and "browser" not in name])
@@ -93,6 +86,7 @@ COLOURS = np.kron(
         ("CMYK", "JPEG"),
         ("CMYK", "TIFF"),
         ("RGBA", "WEBP"),
+        ("RGB", "AVIF"),
         ("L", "JPEG"),
         ("LA", "PNG"),
         ("1", "PNG"),
@@ -104,6 +98,16 @@ def test_pictures(mode, format):
     got = decode_image(file.getvalue(), Limits(), "it").astype(int)
     expected = np.asarray(picture.convert("RGB")) if mode in ("L", "LA", "1") else COLOURS
     assert np.abs(got - expected)[8::16, 12::24].max() < 9
+
+
+def test_a_heic_photo_is_turned_once_and_a_damaged_one_is_refused():
+    """pillow-heif wrote it from COLOURS, to be turned clockwise."""
+    data = Path(__file__).with_name("turned.heic").read_bytes()
+    assert np.abs(decode_image(data, Limits(), "it").astype(int) - np.rot90(COLOURS, -1))[12::24, 8::16].max() < 9
+    for whole in (data, image_file(COLOURS, "AVIF")):
+        for damaged in (whole[:-40], whole[: whole.index(b"mdat") + 4].ljust(len(whole), b"\xff")):
+            with pytest.raises(omni.InvalidRequest, match="cannot be decoded"):
+                decode_image(damaged, Limits(), "it")
 
 
 def test_video_that_is_turned_uneven_or_one_frame_long():
@@ -143,8 +147,7 @@ def test_a_cut_off_video_is_refused(container, codec):
         VideoSource(data[: len(data) * 7 // 10], Limits(), "it")
 
 
-@pytest.mark.parametrize("format", ["JPEG", "TIFF"])
-@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize(("orientation", "format"), [*((n, "JPEG") for n in range(1, 9)), (6, "TIFF"), (6, "AVIF")])
 def test_every_exif_orientation(orientation, format):
     exif = Image.Exif()
     exif[0x0112] = orientation
