@@ -5,14 +5,20 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from omni.errors import ConfigError
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+# Those of them that change what a model does. Most have a default, so the lack of one would go unnoticed.
+_SETTINGS = (
+    ADAPTER_CONFIG, "added_tokens.json", "chat_template.jinja", "chat_template.json", "config.json",
+    "generation_config.json", "merges.txt", "preprocessor_config.json", "processor_config.json",
+    "special_tokens_map.json", "tokenizer.json", "tokenizer_config.json", "vocab.json",
+)  # fmt: skip
 
 # What each (model, revision) first resolved to. It is handed to replicas and actors, whose caches may hold another.
 Commits = dict[tuple[str, str | None], str]
@@ -24,11 +30,13 @@ def fetch_file(model: str, name: str, revision: str | None = None) -> Path:
         if not (path := Path(model, name)).is_file():
             raise ConfigError(f"the folder {model} has no {name}")
         return path
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
 
     with _explained(f"{model} ({name})"):
         commit = commits.get((model, revision), revision)
         cached = try_to_load_from_cache(model, name, revision=commit)
+        if cached is _CACHED_NO_EXIST and _has_cached_files(model):  # else it may have been asked for mid-upload
+            raise ConfigError(f"the model {model} has no {name}")
         path = Path(cached if isinstance(cached, str) else hf_hub_download(model, name, revision=commit))
     commits[model, revision] = path.parents[name.count("/")].name  # the cache names a snapshot by its commit
     return path
@@ -43,13 +51,13 @@ def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
 def tensor_names(model: str, revision: str | None = None) -> list[str] | None:
     """Without fetching any weights, so None for a checkpoint in one file that is still on the hub."""
     model, revision = _base_of(model, revision) or (model, revision)
-    if (single := fetch_file(model, "config.json", revision).with_name("model.safetensors")).is_file():
+    if (single := fetch_file(model, "config.json", revision).with_name(_WEIGHTS)).is_file():
         from safetensors import SafetensorError, safe_open
 
         with suppress(SafetensorError), safe_open(single, "np") as file:
             return list(file.keys())
     with suppress(ConfigError):
-        return list(read_json(fetch_file(model, "model.safetensors.index.json", revision)).get("weight_map", ()))
+        return list(read_json(fetch_file(model, _INDEX, revision)).get("weight_map", ()))
     return None
 
 
@@ -69,7 +77,7 @@ def _base_of(model: str, revision: str | None) -> tuple[str, str | None] | None:
     try:
         folder = fetch_file(model, "config.json", revision).parent
         config = read_json(folder / ADAPTER_CONFIG)  # some trainers save the base's config beside an adapter
-        if not (config and _is_folder(model)) or any(path.is_file() for path in weight_files(folder)):
+        if not config or _has_weights(model, revision, folder):
             return None
     except ConfigError as error:
         try:
@@ -84,6 +92,60 @@ def _base_of(model: str, revision: str | None) -> tuple[str, str | None] | None:
     except ConfigError as error:
         raise ConfigError(f"the base of the adapter {model} is missing: {error}") from None
     return base, config.get("revision")
+
+
+def _has_weights(model: str, revision: str | None, folder: Path) -> bool:
+    """Also true for a repository whose files are not known yet."""
+    if any(path.is_file() for path in weight_files(folder)):
+        return True
+    if _is_folder(model):
+        return False
+    listed = _listed(model, revision)
+    return not listed or _WEIGHTS in listed or _INDEX in listed
+
+
+def _listed(model: str, revision: str | None) -> set[str]:
+    """A repository's files, as the cache has noted them at a `_download`. Empty before the first."""
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    try:
+        return {file.path for file in get_cached_repo_tree(model, revision=commits[model, revision])}
+    except errors.CachedRepoTreeNotFoundError:
+        return set()
+
+
+def _has_cached_files(model: str) -> bool:
+    from huggingface_hub import constants
+
+    return any(Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}").glob("snapshots/*/*"))
+
+
+def _is_in_reach(model: str, revision: str | None) -> bool:
+    """One request, where a download would keep trying for half a minute."""
+    from huggingface_hub import file_exists
+
+    with suppress(ConfigError), _explained(model):
+        return file_exists(model, "config.json", revision=commits[model, revision])
+    return False
+
+
+def _download(model: str, revision: str | None, patterns: list[str]) -> None:
+    from huggingface_hub import snapshot_download
+
+    with _explained(model):
+        snapshot_download(model, revision=commits[model, revision], allow_patterns=patterns, ignore_patterns="*/*")
+
+
+def _download_missing(model: str, revision: str | None, prefix: str, needed: Sequence[str]) -> None:
+    """Another program may have cached only some of the files."""
+    folder, listed = fetch_file(model, "config.json", revision).parent, _listed(model, revision)
+    wanted = {*needed, *listed.intersection(_SETTINGS)}
+    lacking = not _is_complete(folder, prefix) or not all((folder / name).is_file() for name in wanted)
+    if lacking or (not listed and _is_in_reach(model, revision)):
+        _download(model, revision, _SMALL_FILES)
+    if not _is_complete(folder, prefix) and _has_weights(model, revision, folder):
+        single = _WEIGHTS in _listed(model, revision)
+        _download(model, revision, [_WEIGHTS] if single else [path.name for path in weight_files(folder, prefix)])
 
 
 def cache_home() -> str:
@@ -103,16 +165,11 @@ def _overlaid(base: Path, adapter: Path) -> Path:
 
 def fetch_checkpoint(model: str, revision: str | None = None, prefix: str = "", needed: Sequence[str] = ()) -> Path:
     """The folder with a checkpoint's configs, tokenizer, `needed` files, and the shards with weights under `prefix`."""
+    if not (_is_folder(model) or _base_of(model, revision)):
+        _download_missing(model, revision, prefix, needed)  # which may show it to be an adapter after all
     if base := _base_of(model, revision):
         return _overlaid(fetch_checkpoint(*base, prefix, needed), fetch_adapter(model, revision))
     folder = fetch_file(model, "config.json", revision).parent
-    if not _is_folder(model) and not (_is_complete(folder, prefix) and all((folder / n).is_file() for n in needed)):
-        from huggingface_hub import snapshot_download
-
-        with _explained(model):
-            download = partial(snapshot_download, model, revision=commits[model, revision], ignore_patterns="*/*")
-            folder = Path(str(download(allow_patterns=_SMALL_FILES)))
-            download(allow_patterns=[path.name for path in weight_files(folder, prefix)])
     if not _is_complete(folder, prefix):
         hint = "" if _is_folder(model) else "; if it has them on the hub, check the network and try again"
         raise ConfigError(f"the model {model} lacks safetensors weights or a tokenizer{hint}")
@@ -121,11 +178,19 @@ def fetch_checkpoint(model: str, revision: str | None = None, prefix: str = "", 
     for name in needed:
         if not (folder / name).is_file():
             raise ConfigError(f"the model {model} lacks {name}; copy it from the checkpoint that it was made from")
+    for name in _SETTINGS:
+        if name.endswith(".json"):
+            read_json(folder / name)  # transformers would not say which file is damaged
     return folder
 
 
+def weight_map(folder: Path) -> dict[str, str]:
+    """Each tensor's shard. As in transformers, a single file wins over an index, which may be an earlier save's."""
+    return {} if (folder / _WEIGHTS).is_file() else dict(read_json(folder / _INDEX).get("weight_map", {}))
+
+
 def weight_files(folder: Path, prefix: str = "") -> list[Path]:
-    shards = read_json(folder / "model.safetensors.index.json").get("weight_map", {prefix: "model.safetensors"})
+    shards = weight_map(folder) or {prefix: _WEIGHTS}
     return sorted({folder / file for name, file in shards.items() if name.startswith(prefix)})
 
 
@@ -134,7 +199,13 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes())) if path.is_file() else {}
     except (ValueError, TypeError) as error:
-        raise ConfigError(f"{path} is not a JSON object: {error}") from None
+        raise damaged(path, f"not a JSON object: {error}") from None
+
+
+def damaged(path: Path, reason: object) -> ConfigError:
+    """The cache's files are links, and it would link a damaged one anew rather than download it."""
+    doomed = f"it and {path.resolve()}" if path.is_symlink() else "it"
+    return ConfigError(f"{path} is damaged ({reason}); delete {doomed} and download it again")
 
 
 def _is_complete(folder: Path, prefix: str) -> bool:
@@ -155,6 +226,8 @@ def _explained(what: str) -> Iterator[None]:
 
     try:
         yield
+    except ConfigError:
+        raise
     except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
         raise ConfigError(
             f"the model {what} is not in the local cache, and the Hugging Face hub is out of reach or refused it; "
