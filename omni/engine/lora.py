@@ -17,8 +17,8 @@ from omni.models import hub
 _KEY = re.compile(r"(?P<module>.+?)\.(?P<kind>lora_A|lora_B|lora_magnitude_vector)(?:\.weight)?")
 # Settings that change what an adapter computes, and leave no tensor of their own to be refused by.
 _VARIANTS = ("fan_in_fan_out", "layer_replication", "alora_invocation_tokens", "use_qalora", "arrow_config")
-# These also changed the base's weights when training began.
-_REBASING = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# The ways to start that leave the base's weights alone. Others, such as PiSSA, changed them when training began.
+_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,8 @@ def _check(folder: Path, config: dict[str, Any]) -> None:
     if config.get("peft_type") != "LORA":
         raise refusal(folder, f"is of the type {quote(config.get('peft_type'))}; only LORA is supported")
     used = [name for name in _VARIANTS if config.get(name)]
-    used += [start] if (start := str(config.get("init_lora_weights"))).startswith(_REBASING) else []
+    start = str(config.get("init_lora_weights") or False)
+    used += [] if start.lower() in _STARTS else [start]
     for name in used:
         raise refusal(folder, f"uses {name}, which is not supported; merge it with peft's merge_and_unload")
 

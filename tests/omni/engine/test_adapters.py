@@ -118,6 +118,8 @@ def test_refusals(made, tiny, tmp_path):
             (made["whole"][0], "cannot be chosen by request"),
             (changed(peft_type="IA3"), "'IA3'"),
             (changed(init_lora_weights="pissa_niter_4"), "uses pissa"),
+            (changed(r=4, init_lora_weights="astra"), "uses astra"),
+            (changed(lora_alpha=8, init_lora_weights="OLoRA"), "uses OLoRA"),
             (tmp_path, "has no adapter_config.json"),
         ]:
             with pytest.raises(omni.ConfigError, match=message):
