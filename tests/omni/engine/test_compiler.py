@@ -42,17 +42,20 @@ def test_of_processes_that_start_together_one_compiles_and_says_so_and_none_writ
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", ["unwritable", "damaged"])
-def test_with_no_usable_cache_they_are_compiled_all_the_same(tmp_path, fault):
-    if fault == "damaged":
-        compiler.load_compiled()
-        shutil.copytree(compiler.cache_folder(), tmp_path / "ray-omni" / compiler.cache_folder().name)
-        for file in tmp_path.rglob("*.nbc"):
-            file.write_bytes(file.read_bytes()[:100])
-    else:
-        (tmp_path / "ray-omni").touch()
+def test_with_no_usable_cache_they_are_compiled_all_the_same(tmp_path):
+    (tmp_path / "ray-omni").touch()
     out, err = python(LOAD, NUMBA_CACHE_DIR=str(tmp_path)).communicate()
     assert out == "True\n" and "set NUMBA_CACHE_DIR" in err
+
+
+@pytest.mark.slow
+def test_damaged_machine_code_is_compiled_again_and_only_once(tmp_path):
+    compiler.load_compiled()
+    folder = shutil.copytree(compiler.cache_folder(), tmp_path / "ray-omni" / compiler.cache_folder().name)
+    with next(folder.glob("*/ops.tiles-*.nbc")).open("r+b") as file:
+        file.seek(4096)
+        file.write(bytes(4096))
+    assert [python(LOAD, NUMBA_CACHE_DIR=str(tmp_path)).communicate()[0] for _ in range(2)] == ["True\n", "False\n"]
 
 
 @pytest.mark.slow

@@ -5,7 +5,6 @@ import hashlib
 import importlib.metadata
 import logging
 import os
-import pickle
 import platform
 import sys
 import threading
@@ -18,6 +17,7 @@ from omni.engine.plan import BLOCK_SIZE
 from omni.models.hub import cache_home
 
 _LOCK_SECONDS = 300
+_CHECKSUM = "sha256"
 _ONE_THREAD = threading.Lock()
 
 log = logging.getLogger(__name__)
@@ -41,8 +41,8 @@ def cache_folder() -> Path:
 def precompile() -> None:
     """If they are not on disk yet, compile them here, where the user can be told why the start takes longer."""
     try:
-        missing = not _is_filled(cache_folder())
-    except ImportError:
+        missing = not _is_sound(cache_folder())
+    except (ImportError, OSError):
         missing = True
     if missing:
         with _ONE_THREAD:
@@ -89,11 +89,16 @@ def _compile() -> Compiled:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock", _LOCK_SECONDS):  # of stages that start together, one compiles and the rest read
-            if not _is_filled(folder):
+            if not _is_sound(folder):
                 log.warning("compiling the CPU kernels for this machine, which takes about 10 s and is done once")
+                for file in _cached_files(folder):
+                    file.unlink()
             numba.config.CACHE_DIR = str(folder)
-            return build(cache=True)
-    except (OSError, EOFError, pickle.UnpicklingError) as error:
+            compiled = build(cache=True)
+            if not _is_sound(folder):
+                (folder / _CHECKSUM).write_bytes(_checksum(folder))
+            return compiled
+    except OSError as error:
         advice = "delete that folder, or set NUMBA_CACHE_DIR to one that can be written"
         log.warning("compiling the CPU kernels at every start, since %s is unusable (%s); %s", folder, error, advice)
         return build(cache=False)
@@ -101,5 +106,14 @@ def _compile() -> Compiled:
         numba.config.CACHE_DIR = theirs
 
 
-def _is_filled(folder: Path) -> bool:
-    return any(folder.glob("*/ops.run-*.nbc"))  # the last to be written
+def _is_sound(folder: Path) -> bool:
+    """Whether it is as the last compilation left it. numba would run damaged machine code."""
+    return (folder / _CHECKSUM).is_file() and (folder / _CHECKSUM).read_bytes() == _checksum(folder)
+
+
+def _checksum(folder: Path) -> bytes:
+    return hashlib.sha256(b"".join(file.read_bytes() for file in _cached_files(folder))).digest()
+
+
+def _cached_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*/*.nb[ci]"))
