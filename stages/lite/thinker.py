@@ -3,6 +3,7 @@
 import contextlib
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ class ChatThinker(Thinker):
         config, weights = self.checkpoint(folder, torch.device(context.device))
         super().__init__(context, folder, config, weights, qk_norm=config.model_type == "qwen3")
         self._opening, self._opening_block = self._read_opening(system_prompt)
+        self._spaced = self.tokenizer.leaves_space_to_reply()
 
     def checkpoint(self, folder: Path, device: torch.device) -> tuple[Any, Weights]:
         """The language model's config and weights."""
@@ -54,6 +56,12 @@ class ChatThinker(Thinker):
         messages = transcribed(inputs["messages"], inputs.get("transcripts", ()))
         self.begin(task, self.encode(task, messages, inputs.get("tools")), inputs)
         return {}
+
+    def release(self, task: Task, release: Any, info: dict[str, Any]) -> None:
+        """A first space that is the template's is left out, or it would be doubled when the reply comes back."""
+        if self._spaced and release.start == 0 and not task.state.drafts[info["choice"]].constraint:
+            release = replace(release, text=release.text.lstrip(" "))
+        super().release(task, release, info)
 
 
 def _shared(one: Sequence[int], other: Sequence[int]) -> int:

@@ -4,9 +4,10 @@ import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import TemplateError, TemplateSyntaxError
 from tokenizers import Tokenizer, decoders
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -14,7 +15,9 @@ from omni.engine.text import reasoning
 from omni.engine.text.tool_calls import MARKS, OPEN
 from omni.engine.text.turns import with_names, with_tools
 from omni.errors import ConfigError, InvalidRequest
+from omni.models import hub
 
+_TEMPLATE_FILES = ("chat_template.json", "chat_template.jinja")  # the first wins
 _BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
@@ -73,6 +76,13 @@ class ChatTokenizer:
         controls = {*self._controls.values(), *end_tokens}
         return [*(token for token in whole[said:] if token in controls), *end_tokens][:1]
 
+    def leaves_space_to_reply(self) -> bool:
+        """Whether a prompt ends just before the space that the template puts ahead of an earlier reply."""
+        chat = [{"role": "user", "content": "Hello"}]
+        prompt = self.decode(self.encode_chat(chat))
+        whole = self.encode_chat([*chat, {"role": "assistant", "content": "Yes"}], add_generation_prompt=False)
+        return self.decode(whole).startswith(f"{prompt} Yes")
+
     def encode_text(self, text: str) -> list[int]:
         return _encode(self._literal, text)
 
@@ -103,6 +113,10 @@ class ChatTokenizer:
             text = self._tokenizer.apply_chat_template(
                 turns, tools=tools, tokenize=False, **{"add_generation_prompt": True} | options
             )
+        except TemplateSyntaxError as error:
+            folder = Path(self._tokenizer.name_or_path)
+            holder = next((name for name in _TEMPLATE_FILES if (folder / name).is_file()), "tokenizer_config.json")
+            raise hub.damaged(folder / holder, f"its chat template does not parse: {error}") from None
         except (TemplateError, ValueError) as error:
             raise InvalidRequest(f"the model's chat template refuses these messages: {error}", "messages") from None
         if mark not in text:
