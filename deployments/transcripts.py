@@ -2,11 +2,13 @@
 
 import html
 import re
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
 import omni
 
+LINE = 42  # characters, the usual limit for subtitles
 _SRT_MARKUP = re.compile(r"<(?=[a-zA-Z/])|\{(?=\\)|--(?=>)")
 
 
@@ -20,13 +22,13 @@ def follow(client: omni.Client, request: omni.Request, **fields: Any) -> omni.St
 def srt(segments: Sequence[omni.Segment]) -> str:
     """SubRip has no escapes, so an invisible word joiner breaks up what a player would take for markup."""
     return "".join(
-        f"{number}\n{_span(each, ',')}\n" + _SRT_MARKUP.sub("\\g<0>\u2060", _one_line(each)) + "\n\n"
+        f"{number}\n{_span(each, ',')}\n" + _SRT_MARKUP.sub("\\g<0>\u2060", _wrapped(each)) + "\n\n"
         for number, each in enumerate(segments, 1)
     )
 
 
 def vtt(segments: Sequence[omni.Segment]) -> str:
-    cues = (f"{_span(each, '.')}\n{html.escape(_one_line(each), quote=False)}\n\n" for each in segments)
+    cues = (f"{_span(each, '.')}\n{html.escape(_wrapped(each), quote=False)}\n\n" for each in segments)
     return "WEBVTT\n\n" + "".join(cues)
 
 
@@ -54,8 +56,14 @@ def verbose(transcript: omni.Transcript, translated: bool, with_words: bool) -> 
     } | ({"words": words} if with_words else {})
 
 
-def _one_line(segment: omni.Segment) -> str:
-    return " ".join(segment.text.split())  # an empty line would end the cue
+def _wrapped(segment: omni.Segment) -> str:
+    """In the fewest lines that fit, and those as even as can be."""
+    text = " ".join(segment.text.split())  # an empty line would end the cue
+    fewest = len(textwrap.wrap(text, LINE, break_on_hyphens=False))
+    longest = max(map(len, text.split(" ")))
+    narrowest = longest if 0 < longest <= LINE else 1  # a word is cut only if no line holds it
+    ways = (textwrap.wrap(text, width, break_on_hyphens=False) for width in range(narrowest, LINE + 1))
+    return "\n".join(next(lines for lines in ways if len(lines) <= fewest))
 
 
 def _span(segment: omni.Segment, point: str) -> str:

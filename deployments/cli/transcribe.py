@@ -2,13 +2,15 @@
 
 import json
 import sys
+import tempfile
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import omni
 from deployments import transcripts, voice
-from deployments.cli.options import note
+from deployments.cli.options import check_writable, note
 from deployments.cli.progress import progress_bar
 from omni.errors import printable
 from omni.types.events import collect
@@ -36,8 +38,12 @@ def targets(files: Sequence[Path], folder: Path, format: str) -> dict[Path, Path
         taken[target.resolve()] = file
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as trial:
+            trial.write(b"\n")  # a full disk still takes an empty file
     except OSError as error:
-        raise omni.ConfigError(f"cannot make the folder {folder}: {error.strerror}") from None
+        raise omni.ConfigError(f"cannot write in {folder}: {error.strerror}; name another folder") from None
+    for target in found.values():
+        check_writable(target)
     return found
 
 
@@ -49,7 +55,7 @@ def transcribe_all(client: omni.Client, files: Sequence[Path], outputs: dict[Pat
             reply = _hear(client, file, options)
             result = _written(reply, file, options)
             if file in outputs:
-                outputs[file].write_text(result, "utf-8", "replace")
+                _save(result, outputs[file])
         except (omni.OmniError, OSError) as error:
             if getattr(error, "param", None) in _OF_THE_COMMAND:
                 raise
@@ -65,6 +71,18 @@ def transcribe_all(client: omni.Client, files: Sequence[Path], outputs: dict[Pat
             heading = f"==> {file} <==\n" if len(files) > 1 and options.format != "json" else ""
             print(printable(heading + result), end="", file=sys.stdout, flush=True)
     return failed
+
+
+def _save(result: str, target: Path) -> None:
+    """An earlier file stays until the new one is whole."""
+    unfinished = target.with_name(f".{uuid.uuid4().hex}.unfinished")
+    try:
+        unfinished.write_text(result, "utf-8", "replace")
+        unfinished.replace(target)
+    except OSError as error:
+        raise omni.OmniError(f"cannot write {target}: {error.strerror}") from None
+    finally:
+        unfinished.unlink(missing_ok=True)
 
 
 def _hear(client: omni.Client, file: Path, options: Options) -> omni.Reply:

@@ -2,17 +2,21 @@
 
 import io
 import json
-from contextlib import nullcontext
+import resource
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 
 import av
 import openai
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import omni
 from deployments import transcripts
-from deployments.cli import speech
+from deployments.cli import speech, transcribe
 from deployments.cli.commands import app
 from omni.media.encode import encode
 from stages.lite.sampling import ListenerSampling
@@ -72,6 +76,41 @@ def test_text_stays_text_in_a_subtitle(write):
     segment = omni.Segment("<b>a</b> &amp;\n\n00:01.000 --> b", 3599.9996, 3661.5, (), "en", (), 0, 0, 1)
     ((start, end, text),) = cues(write([segment]))
     assert (start, end, text.replace("\u2060", "")) == (3600, 3661.5, "<b>a</b> &amp; 00:01.000 --> b")
+
+
+@given(st.lists(st.text("ab-", min_size=1, max_size=20), min_size=1, max_size=12))
+def test_subtitles_are_wrapped_between_words(words):
+    segment = omni.Segment(text := " ".join(words), 0, 1, (), "en", (), 0, 0, 1)
+    for write in (transcripts.srt, transcripts.vtt):
+        lines = write([segment]).partition(" --> ")[2].split("\n")[1:-2]
+        assert " ".join(lines) == text
+        assert max(map(len, lines)) <= 42
+        assert (len(lines) == 1) == (len(text) <= 42)
+
+
+def test_lines_are_even_and_a_script_with_no_spaces_is_wrapped_too():
+    segments = [omni.Segment(text, 0, 1, (), "en", (), 0, 0, 1) for text in ("word " * 10, "字" * 50)]
+    assert [list(map(len, text.split("\n"))) for *_, text in cues(transcripts.srt(segments))] == [[24, 24], [25, 25]]
+
+
+@contextmanager
+def full_disk(room):
+    """No file may grow past `room` bytes."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_full_disk_is_found_first_and_destroys_no_earlier_result(tmp_path):
+    (earlier := tmp_path / "talk.txt").write_text("earlier")
+    with pytest.raises(omni.ConfigError, match="cannot write in"), full_disk(0):
+        transcribe.targets([Path("talk.wav")], tmp_path, "text")
+    with pytest.raises(omni.OmniError, match=f"cannot write {earlier}"), full_disk(4):
+        transcribe._save("a longer result", earlier)
+    assert [(path, path.read_text()) for path in tmp_path.iterdir()] == [(earlier, "earlier")]
 
 
 def test_the_command_reports_bad_files_and_does_the_others(lite, wav, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """When each word was said, from where Whisper's attention lay as it wrote the word."""
 
+import textwrap
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ _SMOOTH = 7  # frames in the median filter, as in transformers
 _LAG = 20  # frames by which attention may come after a sound's start
 _SUNG = 3  # words that show a sound to have words, though the detector hears none
 # A segment is a subtitle: two lines of 42 characters, for up to 7 s.
-_CHARACTERS, _LONGEST, _PAUSE = 84, 7 * FPS, FPS * 7 // 10
+_LINE, _LONGEST, _PAUSE = 42, 7 * FPS, FPS * 7 // 10
 _SENTENCE, _CLAUSE, _CLOSING = tuple(".?!…。？！؟।"), tuple(",;:，、；："), "\"'”’»)]」"
 _TITLES = frozenset({"Mr.", "Mrs.", "Ms.", "Dr.", "St.", "Prof."})
 
@@ -155,7 +156,8 @@ def _halved(words: list[_Word]) -> Iterator[list[_Word]]:
         breath = min(words[at].start - words[at - 1].end, 15) / 100
         return 0.25 * words[at - 1].text.endswith(_CLAUSE) + breath - abs(at / len(words) - 0.5)
 
-    fits = sum(len(word.text) for word in words) <= _CHARACTERS and words[-1].end - words[0].start <= _LONGEST
+    lines = textwrap.wrap("".join(word.text for word in words).strip(), _LINE, break_on_hyphens=False)
+    fits = len(lines) <= 2 and words[-1].end - words[0].start <= _LONGEST
     if fits or len(words) == 1:
         yield words
     else:
