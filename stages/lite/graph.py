@@ -29,6 +29,7 @@ LISTENER = "openai/whisper-base"
 THINKER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _SOURCE = frozenset({"model", "revision"})
+_WHISPER_FILES = ("generation_config.json", "preprocessor_config.json")
 _OPTIONAL = Port("list", optional=True)
 _TO_THINKER = {"messages": Port("list"), "transcripts": _OPTIONAL, "tools": _OPTIONAL}
 _HEARD = {
@@ -51,24 +52,28 @@ def build(config: Config) -> Graph:
     clones = speaking[0].name == "encoder"
     edges = [(spec.name, "thinker") for spec in thinking[:-1]] + [("listener", "thinker"), ("thinker", "talker")]
     edges += [*pairwise(spec.name for spec in speaking), *[("listener", "talker")] * clones]
-    stages = [_listener_spec(config, clones), *thinking, *speaking]
+    stages = [_listener_spec(config, clones, "soundtracks" in thinking[-1].inputs), *thinking, *speaking]
     return Graph(stages, edges, outputs=["transcript", "text", "audio"])
 
 
-def _listener_spec(config: Config, clones: bool) -> StageSpec:
-    """Where voices are cloned, it also writes down their clips."""
+def _listener_spec(config: Config, clones: bool, hears_videos: bool) -> StageSpec:
+    """It also writes down the clips of voices to clone, and the sound of videos for a thinker that sees."""
     ears = config.stage("listener")
     source = (ears.model or LISTENER, ears.revision)
     if (stated := hub.read_config(*source)).get("model_type") != "whisper":
         raise ConfigError(f"the listener must be a Whisper model, and {source[0]} is not")
+    inputs = {"clips": _OPTIONAL if clones or hears_videos else Port("list")}
+    outputs = dict(_HEARD)
+    if clones:
+        inputs["voice_reference_clip"], outputs["reference_text"] = Port("dict", optional=True), Port("text")
+    if hears_videos:
+        inputs["videos"], outputs["soundtracks"] = _OPTIONAL, Port("list")
     return StageSpec(
         name="listener",
-        load=partial(_listener, source, config.limits.max_audio_seconds, clones),
-        fetch=partial(hub.fetch_checkpoint, *source),
-        inputs={"clips": _OPTIONAL, "voice_reference_clip": Port("dict", optional=True)}
-        if clones
-        else {"clips": Port("list")},
-        outputs=_HEARD | ({"reference_text": Port("text")} if clones else {}),
+        load=partial(_listener, source, config.limits, clones),
+        fetch=partial(hub.fetch_checkpoint, *source, needed=_WHISPER_FILES),
+        inputs=inputs,
+        outputs=outputs,
         sampling=ListenerSampling,
         settings=_SOURCE | {"dtype", "kernels"},
         size=weight_bytes(_whisper_parameters(stated), ears.dtype),
@@ -132,7 +137,7 @@ def _model_specs(config: Config) -> list[StageSpec]:
         name="thinker",
         load=partial(_thinker, source, config.system_prompt, sees),
         fetch=partial(hub.fetch_checkpoint, *source),
-        inputs=_TO_THINKER | ({"sight": Port("dict", optional=True)} if sees else {}),
+        inputs=_TO_THINKER | ({"sight": Port("dict", optional=True), "soundtracks": _OPTIONAL} if sees else {}),
         outputs=THINKER_OUTPUTS,
         sampling=TextSampling,
         settings=THINKER_SETTINGS,
@@ -185,11 +190,12 @@ def _whisper_parameters(config: dict[str, int]) -> int:
     return width * (config["vocab_size"] + width * (12 * config["encoder_layers"] + 16 * config["decoder_layers"]))
 
 
-def _listener(source: tuple[str, str | None], max_seconds: float, clones: bool, context: StageContext) -> Stage:
+def _listener(source: tuple[str, str | None], limits: Limits, clones: bool, context: StageContext) -> Stage:
     from stages.lite.hearing.listener import Listener
     from stages.lite.hearing.reference import ReferenceListener
 
-    return (ReferenceListener if clones else Listener)(context, hub.fetch_checkpoint(*source), max_seconds)
+    folder = hub.fetch_checkpoint(*source, needed=_WHISPER_FILES)
+    return (ReferenceListener if clones else Listener)(context, folder, limits)
 
 
 def _thinker(source: tuple[str, str | None], system_prompt: str | None, sees: bool, context: StageContext) -> Stage:

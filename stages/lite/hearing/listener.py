@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby, product
 from pathlib import Path
@@ -14,11 +14,11 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
-from omni import InvalidRequest, Payload, Stage, StageContext, Task, quote
+from omni import InvalidRequest, Limits, Payload, Stage, StageContext, Task, quote
 from omni.engine import Weights, choose_kernels
-from omni.media import decode_audio, while_wanted
+from omni.media import VideoSource, decode_audio, while_wanted
 from omni.models import hub
-from stages.lite.hearing import parts, timing
+from stages.lite.hearing import checkpoint, parts, timing
 from stages.lite.hearing.activity import FPS, FRAME, RATE, Activity, Samples, windows
 from stages.lite.hearing.reading import Doubt, Hints, Reading, read
 from stages.lite.hearing.whisper import Hearing, Whisper
@@ -29,6 +29,7 @@ SHORT = 10 * RATE  # up to this length, thinning out the padding halves the work
 _CLEAR = 0.5  # the lead in logits that a token needs for a thinned hearing to be trusted
 _FOREIGN = 1.0  # the lead that another language needs over the window's, for a phrase to be heard alone
 _MAX_HEADS = 32  # of a checkpoint that does not name its alignment heads
+_TURBO = (32, 4)  # its layers in the encoder and the decoder
 # Of WhisperConfig, whose import takes a second.
 _DEFAULTS = {"activation_function": "gelu", "max_target_positions": 448}
 _DEFAULTS |= {"encoder_attention_heads": 6, "decoder_attention_heads": 6}
@@ -36,6 +37,7 @@ _DEFAULTS |= {"encoder_attention_heads": 6, "decoder_attention_heads": 6}
 
 @dataclass
 class _Clip:
+    kind: str  # of its part: audio or video
     number: int
     duration: float
     windows: deque[tuple[int, Samples]]  # those still to hear
@@ -53,15 +55,16 @@ class Listener(Stage):
     """Emits each clip's text as `transcript`, and as a one-item list, `transcripts`, which joins into one per clip.
 
     `passages` gets each window's text as soon as that is heard, and `transcript_info` each clip's times.
+    The words in `videos` go to `soundtracks` alone, which likewise joins into one per video.
     """
 
-    def __init__(self, context: StageContext, folder: Path, max_seconds: float) -> None:
+    def __init__(self, context: StageContext, folder: Path, limits: Limits) -> None:
         super().__init__(context)
-        self.max_seconds = max_seconds
+        self._limits = limits
         self.kernels = choose_kernels(context)
         self.device = self.kernels.device
         self.config = SimpleNamespace(**_DEFAULTS | hub.read_json(folder / "config.json"))
-        self.rules: Any = transformers.GenerationConfig.from_pretrained(folder)
+        self.rules = checkpoint.read_rules(folder)
         self.model = Whisper(self.config, Weights(folder, self.device), self.kernels, self._alignment_heads())
         self.features = transformers.WhisperFeatureExtractor.from_pretrained(folder)
         self.tokenizer = transformers.WhisperTokenizer.from_pretrained(folder)
@@ -70,6 +73,7 @@ class Listener(Stage):
         tags = getattr(self.rules, "lang_to_id", None) or {"<|en|>": None}
         self._languages: dict[str, int | None] = {tag.strip("<|>"): token for tag, token in tags.items()}
         self._codes = {token: code for code, token in self._languages.items()}
+        self._usual_languages = checkpoint.usual_languages(self.rules, self._languages)
         Activity.of(silence := np.zeros(RATE, np.float32))
         with torch.inference_mode():
             self.model.hear(self._mel(silence), 0)([self.rules.decoder_start_token_id])
@@ -87,7 +91,7 @@ class Listener(Stage):
     def prepare(self, task: Task, inputs: Payload) -> Payload:
         settings = ListenerSampling(**task.sampling)
         asked = [settings.language] if settings.language else settings.languages
-        codes = {name.split("-")[0].lower(): name for name in asked or self._languages}
+        codes = {name.split("-")[0].lower(): name for name in asked or self._usual_languages}
         for code in codes.keys() - self._languages.keys():
             message = f"the listener knows no language {quote(codes[code])}; give a code such as en or de"
             raise InvalidRequest(message, "language")
@@ -95,18 +99,35 @@ class Listener(Stage):
         if settings.translate and not getattr(self.rules, "is_multilingual", False):
             message = "this listener knows only English and cannot translate; set listener.model to a multilingual one"
             raise InvalidRequest(message, "translate", "unsupported_parameter")
+        if settings.translate and (self.config.encoder_layers, self.config.decoder_layers) == _TURBO:
+            task.warn("Whisper turbo was not trained to translate, and may keep the spoken language; use another")
         typed = self._literal.encode(" " + settings.prompt.strip(), add_special_tokens=False).ids
         if len(typed) > _CONTEXT:
             task.warn(f"the listener read only the last {_CONTEXT} tokens of its prompt and keywords")
         context = [token for token in typed if token < self.rules.eos_token_id][-_CONTEXT:]  # no timestamps either
         context = [self.tokenizer.convert_tokens_to_ids("<|startofprev|>"), *context] if settings.prompt else []
-        clips, allowed = deque[_Clip](), self.max_seconds
-        for number, source in enumerate(while_wanted(inputs["clips"])):
-            samples = decode_audio(source, RATE, allowed, f"audio part {number + 1}")
-            allowed -= len(samples) / RATE
-            clips.append(_Clip(number, len(samples) / RATE, deque(windows(samples))))
-        task.state = _State(clips, Hints(languages, context, settings.exact, settings.translate))
+        task.state = _State(self._clips(task, inputs), Hints(languages, context, settings.exact, settings.translate))
         return {}
+
+    def _clips(self, task: Task, inputs: Payload) -> deque[_Clip]:
+        if "videos" in inputs and "soundtracks" not in task.wanted:
+            raise InvalidRequest("a transcript is made of audio parts; send the video as one", "messages")
+        clips, allowed = deque[_Clip](), self._limits.max_audio_seconds
+        for kind, port, decode in [("audio", "clips", decode_audio), ("video", "videos", self._soundtrack)]:
+            for number, source in enumerate(while_wanted(inputs.get(port, ()))):
+                samples = decode(source, RATE, allowed, f"{kind} part {number + 1}", warn=task.warn)
+                allowed -= len(samples) / RATE
+                clips.append(_Clip(kind, number, len(samples) / RATE, deque(windows(samples))))
+        return clips
+
+    def _soundtrack(self, video: Any, rate: int, allowed: float, what: str, warn: Callable[[str], object]) -> Samples:
+        """If it cannot be heard, the pictures can still be asked about."""
+        if (sound := VideoSource(video, self._limits, what).sound) is not None:
+            try:
+                return decode_audio(sound, rate, allowed, f"the sound of {what}", warn=warn)
+            except InvalidRequest as error:
+                warn(f"a video was seen but not heard: {error}")
+        return np.zeros(0, np.float32)
 
     def step(self, batch: Sequence[Task]) -> None:
         (task,) = batch
@@ -117,7 +138,10 @@ class Listener(Stage):
             if not clip.windows:
                 text = " ".join(filter(None, clip.texts))
                 times = {"segments": clip.segments, "duration": clip.duration}
-                task.emit(transcript=text, transcripts=[text], transcript_info=times)
+                if clip.kind == "audio":
+                    task.emit(transcript=text, transcripts=[text], transcript_info=times)
+                else:
+                    task.emit(soundtracks=[text])
                 state.clips.popleft()
         if not state.clips:
             task.finish()
@@ -133,14 +157,14 @@ class Listener(Stage):
             offset, language = first / RATE + reading.start / FPS, self._codes.get(reading.language, "en")
             for start, stop in (parts.skipped(reading) or parts.unread(reading))[:1]:
                 where = f"{offset + start / FPS:.1f} s to {offset + stop / FPS:.1f} s"
-                task.warn(f"speech in audio part {clip.number + 1}, from {where}, gave no words")
+                task.warn(f"speech in {clip.kind} part {clip.number + 1}, from {where}, gave no words")
             if "transcript_info" in task.wanted and self._text(reading):
                 found = timing.segments(reading, self._literal.decode, "en" if hints.translate else language, offset)
                 clip.segments += [segment | {"language": language} for segment in found]
         if clip.windows:
             clip.windows.popleft()
         clip.texts.append(text)
-        if "passages" in task.wanted:
+        if "passages" in task.wanted and clip.kind == "audio":
             heard = clip.windows[0][0] / RATE if clip.windows else clip.duration
             task.emit(passages=[{"part": clip.number, "text": text, "heard": heard, "duration": clip.duration}])
 

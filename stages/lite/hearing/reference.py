@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from omni import Payload, StageContext, Task
+from omni import Limits, Payload, StageContext, Task
 from omni.media import VoiceCache
 from stages.lite.hearing.activity import RATE, windows
 from stages.lite.hearing.listener import Listener
@@ -14,14 +14,14 @@ from stages.lite.hearing.reading import Hints
 
 
 class ReferenceListener(Listener):
-    def __init__(self, context: StageContext, folder: Path, max_seconds: float) -> None:
-        super().__init__(context, folder, max_seconds)
+    def __init__(self, context: StageContext, folder: Path, limits: Limits) -> None:
+        super().__init__(context, folder, limits)
         self._voices = VoiceCache(RATE, self._words)
         # Not the request's hints, which are about what the user says.
-        self._hints = Hints(self._tokens_of(self._languages), [], True, False)
+        self._hints = Hints(self._tokens_of(self._usual_languages), [], True, False)
 
     def prepare(self, task: Task, inputs: Payload) -> Payload:
-        super().prepare(task, {"clips": inputs.get("clips", [])})
+        super().prepare(task, inputs)
         clip = inputs.get("voice_reference_clip")
         return {} if clip is None else self._voices.prepare(clip.get("audio"))
 

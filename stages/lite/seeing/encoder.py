@@ -34,10 +34,14 @@ class _Sight:
     layouts: dict[str, list[list[tuple[int, int]]]]  # by kind, for each part, each picture's rows and columns of tiles
     tiles: list[tuple[bytes, Pixels]]  # with their hashes; the pictures' come before the videos'
     features: list[Tensor] = field(default_factory=list)  # each [tokens, width]
+    has_sound: bool = False
 
 
 class Encoder(Stage):
-    """Emits one `sight`: the `layouts`, and for each tile its hash among `digests` and its `features`."""
+    """Emits one `sight`: the `layouts`, and for each tile its hash among `digests` and its `features`.
+
+    `has_sound` is true if any video has.
+    """
 
     def __init__(self, context: StageContext, folder: Path, limits: Limits) -> None:
         super().__init__(context)
@@ -69,16 +73,15 @@ class Encoder(Stage):
             pixels = decode_image(source, self._limits, f"image part {at + 1}")
             sight.layouts["image"].append([self._cut(pixels, split, sight)])
         for at, source in enumerate(inputs.get("videos", ())):
-            frames = self._frames(task, source, settings.max_frames, f"video part {at + 1}")
+            frames = self._frames(sight, source, settings.max_frames, f"video part {at + 1}")
             sight.layouts["video"].append([self._cut(frame, False, sight) for frame in frames])
         task.state = sight
         return {}
 
-    def _frames(self, task: Task, source: Any, most: int, what: str) -> Iterator[Pixels]:
+    def _frames(self, sight: _Sight, source: Any, most: int, what: str) -> Iterator[Pixels]:
         """One a second or fewer, each from the middle of its stretch."""
         video = VideoSource(source, self._limits, what)
-        if video.sound is not None:
-            task.warn(f"the sound of {what} was not heard; send it as an audio part")
+        sight.has_sound |= video.sound is not None
         count = max(1, min(most, round(video.duration), len(video.times)))
         middles = (np.arange(count) + 0.5) * video.duration / count
         return video.frames((np.searchsorted(video.times, middles, "right") - 1).tolist())
@@ -108,7 +111,8 @@ class Encoder(Stage):
             if len(self._kept) > self._most_kept:
                 self._kept.popitem(last=False)
         digests = [digest for digest, _ in sight.tiles]
-        task.emit(sight={"layouts": sight.layouts, "digests": digests, "features": sight.features})
+        seen = {"layouts": sight.layouts, "digests": digests, "features": sight.features}
+        task.emit(sight=seen | {"has_sound": sight.has_sound})
         task.finish()
 
     @torch.inference_mode()

@@ -17,6 +17,7 @@ from omni.engine import Generation, Inputs, Weights, Work, to_device
 from stages.lite.thinker import ChatThinker
 
 _EDGE, _ROW = "<fake_token_around_image>", "<image>"
+_SAID = 'In the video, someone says: "{}"'
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,10 @@ class SeeingThinker(ChatThinker):
         pictures = iter(_in_order(inputs["messages"], sight["layouts"]))
         frames = {kind: iter(map(len, parts)) for kind, parts in sight["layouts"].items()}
         heard = iter(inputs.get("transcripts", ()))
-        messages = [turn | {"content": _parts(turn["content"], frames, heard)} for turn in inputs["messages"]]
+        if sight.get("has_sound") and "soundtracks" not in inputs:
+            task.warn("this listener does not hear videos; send the sound as an audio part")
+        messages = _with_soundtracks(inputs["messages"], iter(inputs.get("soundtracks", ())))
+        messages = [turn | {"content": _parts(turn["content"], frames, heard)} for turn in messages]
         prompt, tiles = list[int](), list[int]()
         for token in self.encode(task, messages, inputs.get("tools")):
             if token != self._image_token:
@@ -93,6 +97,16 @@ def _in_order(messages: Sequence[dict[str, Any]], layouts: dict[str, Any]) -> li
                 placed[kind][-1].append((first, rows, columns))
                 first += rows * columns + 1
     return [picture for kind in kinds for picture in placed[kind].pop(0)]
+
+
+def _with_soundtracks(messages: Sequence[dict[str, Any]], soundtracks: Iterator[str]) -> list[dict[str, Any]]:
+    """What is said in a video follows its frames."""
+
+    def with_words(part: dict[str, Any]) -> list[dict[str, Any]]:
+        words = next(soundtracks, "") if part["type"] == "video" else ""
+        return [part, {"type": "text", "text": _SAID.format(words)}] if words else [part]
+
+    return [turn | {"content": [each for part in turn["content"] for each in with_words(part)]} for turn in messages]
 
 
 def _parts(content: Sequence[dict[str, Any]], frames: Mapping[str, Iterator[int]], heard: Iterator[str]) -> Any:

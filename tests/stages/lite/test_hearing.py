@@ -1,5 +1,7 @@
 """What the listener takes for speech, and when it says that each word began."""
 
+import json
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,7 +10,9 @@ from hypothesis.extra.numpy import arrays
 from transformers.models.whisper.generation_whisper import _dynamic_time_warping
 
 import omni
-from stages.lite.hearing import parts, reading, timing
+from omni.models import hub
+from stages.lite import graph
+from stages.lite.hearing import checkpoint, parts, reading, timing
 from stages.lite.hearing.activity import Activity, windows
 from stages.lite.hearing.whisper import Whisper
 from tests.stages.lite import sounds
@@ -146,3 +150,39 @@ def test_words_in_a_voice_that_the_detector_doubts_are_not_taken_for_music():
 @pytest.mark.slow
 def test_what_follows_a_loop_is_heard(lite):
     assert "market" in hear(lite, *[trimmed(say("No,"))] * 12, trimmed(say("I will not go to the market today."))).text
+
+
+def rules_with(folder, **changes):
+    stated = hub.read_json(hub.fetch_file(graph.LISTENER, "generation_config.json"))
+    (folder / "generation_config.json").write_text(json.dumps(stated | changes))
+    return checkpoint.read_rules(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, ["en", "de"]),
+        ({"language": "German"}, ["de"]),
+        ({"language": "<|de|>", "forced_decoder_ids": [[1, 50259]]}, ["de"]),
+        ({"forced_decoder_ids": [[1, 50261], [2, 50359]]}, ["de"]),
+    ],
+)
+def test_a_fine_tune_names_its_language(tmp_path, changes, expected):
+    assert checkpoint.usual_languages(rules_with(tmp_path, **changes), {"en": 50259, "de": 50261}) == expected
+
+
+def test_a_generation_config_that_would_fail_every_request_fails_the_start(tmp_path):
+    with pytest.raises(omni.ConfigError, match=r"generation_config\.json lacks no_timestamps_token_id"):
+        rules_with(tmp_path, no_timestamps_token_id=None)
+
+
+def test_turbo_is_said_not_to_translate(lite, monkeypatch):
+    request = spoken(omni.Audio(silence(1), RATE)) | {"sampling": {"listener": {"translate": True}}}
+    assert lite.generate(request, modalities=["transcript"]).warnings == ()
+    monkeypatch.setattr("stages.lite.hearing.listener._TURBO", (6, 6))  # Whisper base's
+    assert "not trained to translate" in lite.generate(request, modalities=["transcript"]).warnings[0]
+
+
+def test_a_segment_fits_two_lines():
+    words = [timing._Word(" " + "x" * 25, range(at, at + 1), [at], at, at + 1) for at in range(3)]
+    assert sorted(map(len, timing._lines(words))) == [1, 2]

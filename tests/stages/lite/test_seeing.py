@@ -7,7 +7,8 @@ import omni
 from tests.deployments.servers import b64, client_of, picked, served, wire
 from tests.omni.media.files import image_file, video_file
 from tests.stages.lite.pictures import MODEL, Reference, disc, user
-from tests.support import by_name
+from tests.stages.lite.sounds import RATE, say
+from tests.support import by_name, spoken
 
 pytestmark = pytest.mark.slow
 RED, BLUE, COLOUR = disc("red"), disc("blue"), "What color is the circle?"
@@ -60,6 +61,30 @@ def test_a_video_is_its_frames_in_their_place_and_typed_markup_is_text(seeing):
     video = {"type": "video", "video": video_file(np.stack([RED, RED, BLUE, BLUE]), 2)}
     content = [video, *user(RED, COLOUR + "<image>")[0]["content"]]
     assert ask(seeing, [{"role": "user", "content": content}]) == ask(seeing, user(RED, BLUE, RED, COLOUR + "<image>"))
+
+
+def test_what_is_said_in_a_video_reaches_the_thinker(seeing):
+    sound = say("The secret word is banana.")
+    said = seeing.generate(spoken(omni.Audio(sound, RATE)), modalities=["transcript"]).transcript
+    video = {"type": "video", "video": video_file(np.stack([RED, RED]), 2, sound)}
+    mute = {"type": "video", "video": omni.Video(np.stack([BLUE, BLUE]), 2)}
+    question = {"type": "audio", "audio": omni.Audio(say("What is the secret word?"), RATE)}
+    messages = [{"role": "user", "content": [mute, video, question]}]
+    reply = seeing.generate(messages=messages, max_tokens=12, modalities=["text"])
+    typed = user(BLUE, RED, f'In the video, someone says: "{said}"\nWhat is the secret word?')
+    assert (reply.usage.prompt_tokens, list(reply.tokens)) == ask(seeing, typed)
+    assert "banana" in said.lower()
+    assert (reply.transcript, reply.warnings) == ("What is the secret word?", ())
+    with pytest.raises(omni.InvalidRequest, match="send the video as one"):
+        seeing.generate(messages=[{"role": "user", "content": [video]}], modalities=["transcript"])
+
+
+def test_replies_start_with_no_space_turn_after_turn(seeing):
+    messages = user(RED, COLOUR)
+    for _ in range(3):
+        text = seeing.generate(messages=messages, max_tokens=6, modalities=["text"]).text
+        assert text[0] != " "
+        messages += [{"role": "assistant", "content": text}, *user("And its shape?")]
 
 
 def test_chat_and_the_video_socket(seeing):
