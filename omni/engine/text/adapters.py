@@ -4,6 +4,7 @@ import contextlib
 import re
 import threading
 from collections import OrderedDict
+from collections.abc import Collection
 from pathlib import Path
 
 from omni.config import MAX_ADAPTERS
@@ -39,6 +40,12 @@ class Adapters:
             if len(self._loaded) > MAX_ADAPTERS:
                 self._loaded.popitem(last=False)
             return adapter
+
+    def keep_only(self, sources: Collection[str]) -> None:
+        """A running request holds on to its own."""
+        with self._lock:
+            for source in self._loaded.keys() - sources:
+                del self._loaded[source]
 
     def _read(self, folder: Path, key: bytes) -> Adapter:
         self._check_base(folder)
