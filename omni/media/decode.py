@@ -191,7 +191,7 @@ def _frames(container: av.container.InputContainer, stream: av.AudioStream) -> I
     A few packets may be no sound: tags, padding, or the header of a second file joined on.
     """
     origin = latest = (container.start_time or 0) / av.time_base
-    may_jump = container.format.flags & av.format.Flags.ts_discont.value
+    may_jump = av.format.Flags.ts_discont in av.format.Flags(container.format.flags)
     count = bad = 0
     # While the picture goes on, a step in the sound's times is a pause, however long.
     for packet in while_wanted(container.demux(stream, *container.streams.video[:1])):

@@ -7,7 +7,7 @@ from typing import Any
 
 import av
 import numpy as np
-import pi_heif
+import pi_heif  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 from PIL import Image
 

@@ -88,7 +88,9 @@ class Activity:
     def sounds(self) -> list[tuple[int, int, bool]]:
         """The stretches between pauses, and whether each is voiced. Under music only the detector finds the pauses."""
         loud = np.quantile(self.levels, 0.98)
-        floor = min(max(2 * np.quantile(self.levels, 0.05), loud / 100), loud / 10)
+        recorded = self.levels[self.levels > 0]  # a gap that was filled with zeros says nothing of the noise
+        noise = np.quantile(recorded, 0.05) if len(recorded) else 0
+        floor = min(max(2 * noise, loud / 100), loud / 10)
         voiced = np.zeros(len(self), bool)
         for start, stop in self.voiced():
             voiced[max(0, start - 2) : stop] = True  # it takes a moment to notice

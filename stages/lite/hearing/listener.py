@@ -113,7 +113,8 @@ class Listener(Stage):
         if "videos" in inputs and "soundtracks" not in task.wanted:
             raise InvalidRequest("a transcript is made of audio parts; send the video as one", "messages")
         clips, allowed = deque[_Clip](), self._limits.max_audio_seconds
-        for kind, port, decode in [("audio", "clips", decode_audio), ("video", "videos", self._soundtrack)]:
+        for kind, port in [("audio", "clips"), ("video", "videos")]:
+            decode = decode_audio if kind == "audio" else self._soundtrack
             for number, source in enumerate(while_wanted(inputs.get(port, ()))):
                 samples = decode(source, RATE, allowed, f"{kind} part {number + 1}", warn=task.warn)
                 allowed -= len(samples) / RATE

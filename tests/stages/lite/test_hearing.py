@@ -186,3 +186,8 @@ def test_turbo_is_said_not_to_translate(lite, monkeypatch):
 def test_a_segment_fits_two_lines():
     words = [timing._Word(" " + "x" * 25, range(at, at + 1), [at], at, at + 1) for at in range(3)]
     assert sorted(map(len, timing._lines(words))) == [1, 2]
+
+
+def test_noise_before_a_word_is_no_part_of_it_also_after_a_gap():
+    levels, chances = np.repeat([0, 0.01, 0.3], 50), np.repeat([0, 0, 1.0], 50)
+    assert Activity(levels, chances).sounds() == [(100, 150, True)]

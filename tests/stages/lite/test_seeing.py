@@ -64,7 +64,7 @@ def test_a_video_is_its_frames_in_their_place_and_typed_markup_is_text(seeing):
 
 
 def test_what_is_said_in_a_video_reaches_the_thinker(seeing):
-    sound = say("The secret word is banana.")
+    sound = say("The secret word is yellow.")
     said = seeing.generate(spoken(omni.Audio(sound, RATE)), modalities=["transcript"]).transcript
     video = {"type": "video", "video": video_file(np.stack([RED, RED]), 2, sound)}
     mute = {"type": "video", "video": omni.Video(np.stack([BLUE, BLUE]), 2)}
@@ -73,7 +73,7 @@ def test_what_is_said_in_a_video_reaches_the_thinker(seeing):
     reply = seeing.generate(messages=messages, max_tokens=12, modalities=["text"])
     typed = user(BLUE, RED, f'In the video, someone says: "{said}"\nWhat is the secret word?')
     assert (reply.usage.prompt_tokens, list(reply.tokens)) == ask(seeing, typed)
-    assert "banana" in said.lower()
+    assert "yellow" in said.lower()
     assert (reply.transcript, reply.warnings) == ("What is the secret word?", ())
     with pytest.raises(omni.InvalidRequest, match="send the video as one"):
         seeing.generate(messages=[{"role": "user", "content": [video]}], modalities=["transcript"])
