@@ -2,6 +2,8 @@
 
 import math
 import os
+import unicodedata
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +13,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import numpy as np
 import onnx
 import onnxruntime
+import regex
+from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 from onnx.utils import Extractor
@@ -19,13 +23,16 @@ from piper import PiperConfig, PiperVoice
 from omni import ConfigError, StageContext
 from omni.engine import load_compiled
 from stages.lite.planar import make_planar
-from stages.lite.voices import language_of
+from stages.lite.voices import damaged, downloads, language_of
 
 if TYPE_CHECKING:
     from omni.engine import Convolutions
 
 _NOISE_POOL = 131_071  # a prime, so that a draw longer than this does not repeat in step with its channels
 _FIRST_VOCODER_WEIGHT = "dec.conv_pre.weight"
+_ACCENTED = regex.compile(r"\p{Latin}\p{M}*+(?<![a-zA-Z])")
+_BASE_LETTER = regex.compile(r"LATIN .*?\b([A-Z])\b")
+_SPELT = 16  # phonemes that one letter adds to a word, at least, if espeak says its code point
 
 
 class TalkerHalf:
@@ -35,12 +42,22 @@ class TalkerHalf:
         self._noises = _feed_noise_in(half.graph)
         self._session = _session(half, context)
         self._speaker = _speaker(model, settings)
-        self._voice = PiperVoice(self._session, PiperConfig.from_dict(settings))
+        self._voice = PiperVoice(self._session, PiperConfig.from_dict(settings), download_dir=downloads())
+        self._readable = lru_cache(4096)(self._readable_letter)
         self.language = language_of(settings)
 
     def phonemes(self, text: str) -> list[list[str]]:
         """One list for each sentence."""
+        text = _ACCENTED.sub(lambda letter: self._readable(letter[0]), text)
         return [sentence for sentence in self._voice.phonemize(text) if sentence]
+
+    def _readable_letter(self, letter: str) -> str:
+        """Without its marks if espeak lacks it, since it would then spell the whole word. That differs by language."""
+        if not (named := _BASE_LETTER.match(unicodedata.name(letter[0], ""))):
+            return letter
+        base = named[1] if letter.isupper() else named[1].lower()
+        marked, plain = (sum(map(len, self._voice.phonemize(f"ba{each.lower()}ba"))) for each in (letter, base))
+        return base if marked > plain + _SPELT else letter
 
     def latents(self, phonemes: list[str], seed: int, temperature: float, speed: float) -> NDArray[np.float32]:
         """[frames, channels]"""
@@ -111,7 +128,12 @@ def _has_cuda(context: StageContext) -> bool:
 
 def _load(path: Path) -> tuple[onnx.ModelProto, str]:
     """The model, and the name of the tensor that enters the vocoder."""
-    model = onnx.load(path, load_external_data=False)
+    try:
+        model = onnx.load(path, load_external_data=False)
+    except DecodeError:
+        raise damaged(path) from None
+    if not model.opset_import:  # it follows the graph, so the file was cut between two fields
+        raise damaged(path)
     cut = next((node.input[0] for node in model.graph.node if _FIRST_VOCODER_WEIGHT in node.input), None)
     if cut is None:
         raise ConfigError(f"{path} is not a Piper (VITS) voice: it has no weight {_FIRST_VOCODER_WEIGHT}")

@@ -1,11 +1,13 @@
-"""Cut streaming text into phrases to speak, and strip from them what is not meant to be heard."""
+"""Cut streaming text into phrases to speak, and strip from them the signs that are not meant to be heard."""
 
+import unicodedata
 from dataclasses import dataclass
 
 import regex
 
 from omni.media import sentence_breaks
 from stages.lite.spoken import forms
+from stages.text import Prose
 
 FIRST_LIMIT = 64  # characters before speech starts even without a clause
 FIRST_JOINT = 15  # characters before speech may start at a joint
@@ -15,6 +17,7 @@ MIN_LIMIT, MAX_LIMIT = 32, 280
 GROWTH = 2
 STRETCH = 16  # characters by which a limit gives way, when it falls in a written form with no cut before it
 CLAUSES_UNTIL = 48  # characters; after them whole sentences are spoken, which sounds better
+_WINDOW = MAX_LIMIT + forms.LOOKAHEAD
 
 # Before these words a speaker may draw breath, but not within "two hundred and five" or "ten to twenty".
 _JOINT = regex.compile(
@@ -22,48 +25,44 @@ _JOINT = regex.compile(
     r" (?=(?:and|but|or|yet|so|because|that|which|who|when|where|while|if|to|for|with|by|from) )"
 )
 _LAST_SPACE = regex.compile(r"(?r)(?<!\b(?i:an?|the|of|in|on|at|to|for|with|by|from|and|or|your|its|our)) ")
-_OPEN_ADDRESS = regex.compile(r"\]\([^)\s]*\Z")
 _OPEN_LINK = regex.compile(r"(?:://|\bwww\.)\S*+\Z")
 _WORD = regex.compile(r"[\p{L}\p{N}]")
 
 
 @dataclass(frozen=True)
 class Phrase:
-    start: int  # in the whole text
-    text: str
-    starts_line: bool
-    in_address: bool  # whether it begins inside a link's address
-    in_link: bool = False  # or inside a bare link, too long for one phrase
+    text: str  # without markup
+    ends: tuple[int, ...]  # for each of its characters, an offset in the text as it was written
+    pause: float  # seconds that the layout asks for before it
+    in_link: bool  # whether it begins inside a bare link, too long for one phrase
 
 
 class Phraser:
     """A cut depends only on the text up to the word after it, and never on how the text arrived."""
 
     def __init__(self) -> None:
+        self.prose = Prose()
         self._text = ""
-        self._cut = 0  # in `_text`, which is not copied for each phrase since it may be a book
-        self._start = 0
+        self._start = 0  # of `_text`, in the prose
         self._spoken = 0  # characters in phrases with words
-        self._starts_line = True
-        self._in_address = False
         self._in_link = False
 
     def push(self, text: str) -> None:
-        self._text, self._cut = self._text[self._cut :] + text, 0
+        self.prose.push(text)
 
     def pop(self, ended: bool) -> Phrase | None:
         """The next phrase, if the text so far decides it."""
         limit = min(max(GROWTH * self._spoken, MIN_LIMIT), MAX_LIMIT) if self._spoken else FIRST_LIMIT
-        text = self._text[self._cut : self._cut + MAX_LIMIT + forms.LOOKAHEAD]
+        self._text += self.prose.read(ended, _WINDOW - len(self._text))
+        text, ended = self._text[:_WINDOW], self.prose.finished
         while (cut := self._find_cut(text, limit, ended)) is None:
             limit = min(limit + STRETCH, MAX_LIMIT)
         if not (cut := cut or (len(text) if ended else 0)):
             return None
-        phrase = Phrase(self._start, text[:cut], self._starts_line, self._in_address, self._in_link)
-        self._cut, self._start = self._cut + cut, self._start + cut
+        ends = tuple(self.prose.written(self._start + at + 1) for at in range(cut))
+        phrase = Phrase(text[:cut], ends, self.prose.pauses.get(self._start, 0), self._in_link)
+        self._text, self._start = self._text[cut:], self._start + cut
         self._in_link = bool(_OPEN_LINK.search("://" * self._in_link + phrase.text))
-        self._starts_line = phrase.text.endswith("\n") or (self._starts_line and phrase.text.isspace())
-        self._in_address = bool(_OPEN_ADDRESS.search("](" * self._in_address + phrase.text))
         self._spoken += len(speakable(phrase))
         return phrase
 
@@ -98,12 +97,9 @@ def _last_cut(text: str, limit: int, ended: bool) -> int | None:
     return None if limit < MAX_LIMIT else next(iter(spaces), limit)
 
 
-_LINE_MARKS = regex.compile(r"^\s*(?:(?:```|~~~).*|(?:(?:#{1,6}|[-+*•]|\[[ xX]\])\s+|>\s*)+)")
-_MARKUP = regex.compile(r"\]\([^)\s]*\)?|!(?=\[)")  # a link's address; its label is kept
-_TAG = regex.compile(r"</?(?:br|b|i|u|em|strong|p|code|sub|sup)\s*/?>")
 _POWER = regex.compile(r"(?<=\d)\*\*(?=\d)")
 _PRODUCT = regex.compile(r"(?<=\d)\*(?=\d)|(?<=\w) \* (?=\w)")
-# Emphasis opens before a word and closes after one. Stars in "un*believ*able" or in "f*ck" are no operators either.
+# Stars in "un*believ*able" or in "f*ck" are no operators.
 _POWER_OF_NAMES = regex.compile(
     r"(?<=(?<![\w*])\w{1,12}|\))\*\*(?=(?:\d{1,9}|\p{L})\b(?!\*))|(?<=[\w)]) \*\* (?=[\w(])"
 )
@@ -118,8 +114,9 @@ _SILENT = [
             r"[©®™]|[\p{Extended_Pictographic}\p{Regional_Indicator}\p{Emoji_Modifier}\u200d\ufe0f\u20e3\ufffd]",
             " ",
         ),
-        (r"[\U000e0020-\U000e007f]|[*`\[\]\\]|~~", ""),  # brackets too: Piper reads [[...]] as phonemes
-        (r"[|•\p{Cc}]|(?<!\w)#+(?!\d)|[-=]{3,}", " "),
+        (r"[\U000e0020-\U000e007f]|[*`]|~~", ""),
+        (r"[\[\]]", " "),  # Piper reads [[...]] as phonemes
+        (r"[|•\\\p{Cc}]|(?<!\w)#+(?!\d)|[-=]{3,}", " "),
     ]
 ]
 _EDGE_UNDERSCORE = regex.compile(r"(?<![^\W_])_|_(?![^\W_])")
@@ -127,14 +124,13 @@ _LINK = regex.compile(r"(?<=://|\bwww\.)\S++")
 
 
 def speakable(phrase: Phrase, english: bool = True, for_rules: bool = False) -> str:
-    """The phrase without Markdown marks and emoji; empty if no word is left.
+    """The phrase without stray marks and emoji; empty if no word is left.
 
     `for_rules` keeps what `normalize` has rules for: operators, and links and mail addresses in one piece.
     """
-    text = _LINE_MARKS.sub("", phrase.text) if phrase.starts_line else "](" * phrase.in_address + phrase.text
-    if for_rules and phrase.in_link and not phrase.in_address:
+    text = unicodedata.normalize("NFC", phrase.text)
+    if for_rules and phrase.in_link:
         text = regex.sub(r"^\S+", "", text)
-    text = _TAG.sub(" ", _MARKUP.sub("", text))
     if for_rules:
         text = _LINK.sub(lambda link: regex.sub(r"[*|#_]|[-=]{3,}", "/", link[0].rstrip("*_|")), text)
         text = _PRODUCT_OF_NAMES.sub(" × ", _POWER_OF_NAMES.sub("^", _POWER.sub("^", text)))

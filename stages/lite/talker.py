@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from omni import Payload, Stage, StageContext, Task
+from omni import InvalidRequest, Payload, Stage, StageContext, Task
 from stages.lite.halves import TalkerHalf
 from stages.lite.phrases import Phrase, Phraser
 from stages.lite.reader import Reader
 from stages.lite.sampling import SpeechSampling
+from stages.lite.spoken.scripts import language_for
 from stages.lite.voices import Voice
 
 MAX_PHONEMES = 400  # in one step; a phrase of long numbers has far more phonemes than characters
@@ -44,15 +45,17 @@ class Talker(Stage):
     def __init__(self, context: StageContext, voices: dict[str, Voice]) -> None:
         super().__init__(context)
         self.voices = {name: TalkerHalf(*voice.fetch(), context) for name, voice in voices.items()}
+        self.languages = {name: voice.language for name, voice in self.voices.items()}
         for voice in self.voices.values():
             voice.latents(voice.phonemes("Hello there.")[0], seed=0, temperature=1, speed=1)
 
     def open(self, task: Task) -> None:
         settings = SpeechSampling(**task.sampling)
-        languages = {name: voice.language for name, voice in self.voices.items()}
-        task.state = _State(Reader(str(task.voice), languages, settings.normalize), settings)
+        task.state = _State(Reader(str(task.voice), self.languages, settings.normalize), settings)
 
     def receive(self, task: Task, payload: Payload) -> None:
+        if task.input_ended and task.sampling.get("check_scripts") and not task.sampling.get("skip_scripts"):
+            _check_scripts(payload["text"], Reader(str(task.voice), self.languages, normalized=False))
         task.state.phraser.push(payload["text"])
         task.state.has_news = True
 
@@ -68,6 +71,8 @@ class Talker(Stage):
             if phrase is not None:
                 state.queue.extend(self._utterances(task, phrase))
             elif task.input_ended:
+                for warning in state.phraser.prose.warnings:
+                    task.warn(warning)
                 task.finish()
         if state.queue:
             utterance, settings = state.queue.popleft(), state.settings
@@ -83,8 +88,8 @@ class Talker(Stage):
     def _utterances(self, task: Task, phrase: Phrase) -> Iterator[_Utterance]:
         state: _State = task.state
         reading = state.reader.read(phrase)
-        for warning in reading.warnings:
-            task.warn(warning)
+        for script, _ in reading.unread:
+            task.warn(f"text in {script} script was not spoken: no voice of its language is configured")
         parts = [(voice, _phonemes(self.voices[voice], text)) for voice, text in reading.parts]
         total, done, pause = sum(len(phonemes) for _, phonemes in parts), 0, reading.pause
         places = [(share * total / reading.word_ends[-1][0], end) for share, end in reading.word_ends]
@@ -93,6 +98,21 @@ class Talker(Stage):
                 inside = [((at - done) / len(piece), end) for at, end in places if done < at <= done + len(piece)]
                 yield _Utterance(voice, piece, inside, pause)
                 done, pause = done + len(piece), 0
+
+
+def _check_scripts(text: str, reader: Reader) -> None:
+    if text.isascii() and "&" not in text:  # an entity may stand for any letter
+        return
+    phraser = Phraser()
+    phraser.push(text)
+    while phrase := phraser.pop(ended=True):
+        for script, words in reader.read(phrase).unread:
+            setting = f"voices.{language_for(words, script) or 'NAME'}"
+            raise InvalidRequest(
+                f"no voice can read the {script} script of {words[:40]!r}; set {setting} to a Piper voice of that "
+                "language, or set talker.sampling.skip_scripts=true to leave such text out",
+                "input",
+            )
 
 
 def _phonemes(voice: TalkerHalf, text: str) -> list[str]:

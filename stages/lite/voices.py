@@ -1,5 +1,7 @@
 """Which Piper voices a pipeline has, and where their files are."""
 
+import contextlib
+import importlib.util
 import json
 import re
 from dataclasses import dataclass
@@ -12,6 +14,8 @@ from omni.models import hub
 REPOSITORY = "rhasspy/piper-voices"
 BUILT_IN = {"ljspeech": "en_US-ljspeech-medium", "john": "en_US-john-medium"}
 _PIPER_NAME = re.compile(r"(([a-z]+)_[A-Z]+)-(\w+)-(x_low|low|medium|high)")
+# For each phoneme type that needs more than piper-tts: the extra, and a module that only it brings.
+_EXTRAS = {"pinyin": ("zh", "g2pw"), "japanese": ("ja", "pyopenjtalk"), "thai": ("th", "tltk")}
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,22 @@ class Voice:
         return hub.fetch_file(self.repository, self.file, self.revision), self.settings()
 
     def settings(self) -> dict[str, Any]:
-        return dict(json.loads(hub.fetch_file(self.repository, f"{self.file}.json", self.revision).read_bytes()))
+        path = hub.fetch_file(self.repository, f"{self.file}.json", self.revision)
+        try:
+            return dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError):
+            raise damaged(path) from None
+
+
+def damaged(path: Path) -> ConfigError:
+    """The hub's cache links to its files, and would link to the same one again."""
+    target = f"{path.resolve()}, to which it links," if path.is_symlink() else "it"
+    return ConfigError(f"the voice's file {path} is damaged; delete {target} and download it again")
+
+
+def downloads() -> Path:
+    """Where piper-tts keeps what it fetches itself. Its default is the working folder."""
+    return Path(hub.cache_home(), "ray-omni", "piper")
 
 
 def language_of(settings: dict[str, Any]) -> str:
@@ -53,4 +72,21 @@ def configured(config: Config) -> dict[str, Voice]:
                 f"unknown voice {source!r}; use ljspeech, john, a Piper name such as en_GB-cori-high, "
                 "or the path of an .onnx file"
             )
+    for name in extra:
+        _check_phonemizer(name, voices[name])
     return voices
+
+
+def _check_phonemizer(name: str, voice: Voice) -> None:
+    from huggingface_hub import is_offline_mode
+
+    kind = ""
+    with contextlib.suppress(ConfigError):  # the talker reports it, if it stays in the graph
+        kind = voice.settings().get("phoneme_type", "")
+    if kind not in _EXTRAS:
+        return
+    extra, module = _EXTRAS[kind]
+    if importlib.util.find_spec(module) is None:
+        raise ConfigError(f'the voice {name} has {kind} phonemes; run: pip install "piper-tts[{extra}]"')
+    if kind == "pinyin" and is_offline_mode() and not (downloads() / "g2pW" / "g2pw.onnx").is_file():
+        raise ConfigError(f"the voice {name} needs g2pW in {downloads()}; start it once without HF_HUB_OFFLINE")

@@ -16,7 +16,8 @@ from stages.qwen.talker import CHARS_PER_SECOND, MAX_STEPS, FrameStage
 from stages.qwen3_tts.checkpoint import Checkpoint, decoder_config
 from stages.qwen3_tts.prompt import X_VECTOR, Prompter, Voice
 from stages.qwen3_tts.sampling import SpeechSampling, sampling_of
-from stages.qwen3_tts.text import next_piece, plain_tokenizer
+from stages.qwen3_tts.text import MAX_PIECE, next_piece, plain_tokenizer
+from stages.text import Prose
 
 _STATED = ("temperature", "top_k", "top_p", "repetition_penalty", "subtalker_temperature", "subtalker_top_p")
 _DEFAULTS = {"temperature": 0.9, "top_k": 50, "repetition_penalty": 1.05}  # the reference's
@@ -30,7 +31,8 @@ class _Reply:
     settings: SpeechSampling
     voice: Voice | None  # None until the encoder, and the listener if it is asked, have answered
     left: int  # frames
-    text: str = ""
+    prose: Prose = field(default_factory=Prose)
+    text: str = ""  # what has been read of it, from the start of the current piece
     heard: Payload = field(default_factory=dict)
     reason: str = "stop"
 
@@ -41,8 +43,8 @@ class _Utterance(SequenceState):
     frames: list[list[int]]  # the forced ones are here from the start
     firsts: list[int]
     number: int = 0
-    start: int = 0  # in the reply's text
-    end: int | None = None
+    start: int = 0  # in the reply's prose
+    end: int | None = None  # from `start`, as `read` is
     seen: tuple[int, bool] | None = None  # how much of that text `tokens` stands for
     read: int = 0  # characters
     tokens: list[int] = field(default_factory=list)
@@ -102,7 +104,7 @@ class TTSTalker(FrameStage):
 
     def receive(self, task: Task, payload: Payload) -> None:
         reply: _Reply = task.state.reply
-        reply.text += payload.get("text", "")
+        reply.prose.push(payload.get("text", ""))
         reply.heard |= {name: value for name, value in payload.items() if name != "text"}
         if reply.voice or not (voiceprint := reply.heard.get("voiceprint")):
             return
@@ -132,10 +134,11 @@ class TTSTalker(FrameStage):
             if task.input_ended:
                 raise InvalidRequest("the talker got no voice to clone; send ref_audio with its ref_text", "ref_audio")
             return False
-        if state.end is None and state.seen != (seen := (len(reply.text), task.input_ended)):
-            settled, state.end = next_piece(reply.text, state.start, task.input_ended)
+        reply.text += reply.prose.read(task.input_ended, MAX_PIECE + 1 - len(reply.text))
+        if state.end is None and state.seen != (seen := (len(reply.text), reply.prose.finished)):
+            settled, state.end = next_piece(reply.text, reply.prose.finished)
             state.seen, state.tokens = seen, self.prompter.tokens(settled) if any(map(str.isalnum, settled)) else []
-            state.read = state.end or state.start + len(settled)
+            state.read = state.end or len(settled)
             text = [*voice.tokens, *state.tokens, *[self.prompter.end] * (state.end is not None)]
             whole = settings.non_streaming_mode
             whole = self.whole and self.kind != "base" if whole is None else whole
@@ -174,8 +177,11 @@ class TTSTalker(FrameStage):
 
     def _move_on(self, task: Task) -> None:
         state: _Utterance = task.state
+        assert state.end is not None
         reply = state.reply
-        if task.input_ended and state.end == len(reply.text):
+        for warning in reply.prose.warnings:
+            task.warn(warning)
+        if reply.prose.finished and state.end == len(reply.text):
             task.finish(reason=reply.reason)
         elif not reply.left:
             task.finish(reason="length")
@@ -183,7 +189,8 @@ class TTSTalker(FrameStage):
             if self.kind == "voice_design" and reply.voice and not reply.voice.frames and state.stopped:
                 reply.voice = Voice(None, None, state.tokens, state.frames)  # or each piece would get a new voice
             self.drop(task)
-            task.state = self._utterance(task, reply, state.number + bool(state.tokens), state.end or 0)
+            reply.text = reply.text[state.end :]
+            task.state = self._utterance(task, reply, state.number + bool(state.tokens), state.start + state.end)
 
     def embed(self, work: Sequence[Work]) -> Inputs:
         ids: list[Sequence[int]] = []
@@ -234,8 +241,9 @@ class TTSTalker(FrameStage):
         for frame in state.frames[state.sent : step + 1]:
             state.sent, state.reply.left = state.sent + 1, state.reply.left - 1
             task.journal[state.number] += frame
-            by_clock = state.start + int(state.sent / self.frames_per_second * CHARS_PER_SECOND)
-            task.emit(codes=np.array([frame], np.int64), text_ends=[[min(state.read, by_clock), state.read]])
+            by_clock = int(state.sent / self.frames_per_second * CHARS_PER_SECOND)
+            ends = [state.reply.prose.written(state.start + at) for at in (min(state.read, by_clock), state.read)]
+            task.emit(codes=np.array([frame], np.int64), text_ends=[ends])
         if stopped or state.sent >= state.max_frames:
             state.over, state.stopped = True, stopped
             state.reply.reason = state.reply.reason if stopped else "length"

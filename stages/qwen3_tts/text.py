@@ -22,13 +22,13 @@ def plain_tokenizer(folder: Path) -> Tokenizer:
     return plain
 
 
-def next_piece(text: str, start: int, ended: bool) -> tuple[str, int | None]:
-    """The part of the piece from `start` whose tokens are settled, and where the piece ends, if that is known."""
-    head = text[start : start + MAX_PIECE + 1]
+def next_piece(text: str, ended: bool) -> tuple[str, int | None]:
+    """The part of the first piece whose tokens are settled, and where the piece ends, if that is known."""
+    head = text[: MAX_PIECE + 1]
     end = next((each.end for each in sentence_breaks(head) if each.ends_sentence and each.start >= MIN_PIECE), None)
     settled = split.start() if (split := _SPLIT.search(head)) else 0
     if end is None and len(head) > MAX_PIECE:
         end = settled or MAX_PIECE
     elif end is None and ended:
         end = len(head)
-    return (head[:settled].strip(), None) if end is None else (head[:end].strip(), start + end)
+    return (head[:settled].strip(), None) if end is None else (head[:end].strip(), end)

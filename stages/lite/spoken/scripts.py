@@ -63,6 +63,11 @@ def by_voice(text: str, voice: str, languages: Mapping[str, str]) -> list[Part]:
     return [part._replace(text=part.text.strip()) for part in parts if _WORD.search(part.text)]
 
 
+def language_for(text: str, script: str) -> str | None:
+    """The likeliest language of a run of one script."""
+    return next(iter(_told(text, script)), None)
+
+
 def _runs(text: str) -> Iterator[tuple[int, int, str]]:
     """From the first letter of a script to its last, with whatever lies between its letters."""
     start, stop, current = 0, 0, ""
@@ -83,9 +88,12 @@ def _is_symbol(text: str, start: int, stop: int, script: str) -> bool:
     return script == "Greek" and not regex.search(r"\p{L}{3}|[άέήίόύώ]", text[start:stop])
 
 
+def _told(run: str, script: str) -> list[str]:
+    return next((each for letters, each in _TELLTALES if letters.search(run)), _LANGUAGES.get(script, []))
+
+
 def _reader(run: str, script: str, voice: str, languages: Mapping[str, str]) -> str | None:
-    possible = _LANGUAGES.get(script, [])
-    told = next((each for letters, each in _TELLTALES if letters.search(run)), possible)
+    possible, told = _LANGUAGES.get(script, []), _told(run, script)
     if languages[voice] in (*possible, *told) and (script not in _EAST_ASIAN or languages[voice] in told):
         return voice
     return next((name for wanted in told for name, language in languages.items() if language == wanted), None)

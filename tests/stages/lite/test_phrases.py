@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from stages.lite.phrases import MAX_LIMIT, Phraser, speakable
 from tests.stages.lite import written
+from tests.stages.text.test_prose import words
 
 OPENING = "This opening sentence has enough words in it before its end. "
 
@@ -13,13 +14,14 @@ def cut(pieces):
 
 
 def heard(text):
-    return [words for phrase in cut([text]) if (words := speakable(phrase))]
+    return [said for phrase in cut([text]) if (said := speakable(phrase))]
 
 
 def test_speech_starts_at_the_first_clause_and_goes_on_by_sentences():
-    phraser = Phraser()
-    phraser.push("Well, I")
-    assert phraser.pop(ended=False).text == "Well, "
+    for text, first in [("Well, I", "Well, "), ("- **Well, I", "Well, "), ("Just $5, an", "Just $5, ")]:
+        phraser = Phraser()
+        phraser.push(text)
+        assert phraser.pop(ended=False).text == first
     assert heard(OPENING + "Later, clauses stay whole! Do they? Yes.")[1:] == [
         "Later, clauses stay whole!",
         "Do they?",
@@ -50,13 +52,12 @@ def test_abbreviations_and_decimals_end_no_sentence(sentence):
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "said"),
     [
         ("## A **bold** and _quiet_ `plan`", "A bold and quiet plan"),
         ("- one\n* two\n> three\n\n---\n| a | b |\n|---|:-:|", "one two three a b"),
         ("See [the docs](https://example.com/a_b) ![a cat](c.png).", "See the docs a cat."),
         ("See [this](https://example.com/" + "long/" * 30 + ") now.", "See this now."),
-        ("```python\nrun\n```", "run"),
         ("Hi 👋🏽 there 👨‍👩‍👧 🇫🇷 ❤️!", "Hi there!"),
         ("🙂🙂", ""),
         ("C# is #1 and 2 * 3 is -6", "C# is #1 and 2 times 3 is -6"),
@@ -65,8 +66,8 @@ def test_abbreviations_and_decimals_end_no_sentence(sentence):
         ("[[h@loU]]", "h@loU"),
     ],
 )
-def test_markdown_and_emoji_are_not_read(text, words):
-    assert " ".join(heard(text)) == words
+def test_markdown_and_emoji_are_not_read(text, said):
+    assert " ".join(heard(text)) == said
 
 
 fragments = [
@@ -104,5 +105,5 @@ def test_cuts_depend_on_the_text_and_not_on_how_it_arrived(pieces):
     text = "".join(pieces)
     phrases = cut([text])
     assert cut(pieces) == cut(text) == phrases
-    assert "".join(phrase.text for phrase in phrases) == text
-    assert all(len(phrase.text) <= MAX_LIMIT + 1 and text.startswith(phrase.text, phrase.start) for phrase in phrases)
+    assert "".join(phrase.text for phrase in phrases) == words([text])[0]
+    assert all(len(phrase.text) <= MAX_LIMIT + 1 for phrase in phrases)

@@ -1,5 +1,6 @@
 """Written text through the real talker and codec."""
 
+import importlib.metadata
 import json
 
 import numpy as np
@@ -10,6 +11,7 @@ import omni
 from omni.config import load_config
 from omni.types.events import collect
 from stages.lite import graph, voices
+from stages.lite.halves import TalkerHalf
 from tests.support import of_kind
 
 
@@ -39,6 +41,18 @@ def test_layout_adds_silence_between_sentences(lite, text, speed, seconds):
     np.testing.assert_allclose(sound(lite, text, speed=speed), expected, atol=1e-4, rtol=0)
 
 
+def test_text_end_counts_the_markup_and_a_code_block_is_left_out_with_a_warning(lite):
+    events = speak(lite, text := "```\nrun\n```\n<!-- A note. -->**Yes.**")
+    np.testing.assert_allclose(collect(events).audio.samples, sound(lite, "Yes."), atol=1e-4, rtol=0)
+    assert of_kind(events, omni.AudioDelta)[-1].text_end == len(text)
+    assert collect(events).warnings == ("a code block was not spoken",)
+
+
+def test_a_letter_that_espeak_lacks_loses_its_marks_and_one_that_it_has_keeps_them(lite):
+    np.testing.assert_allclose(sound(lite, "Nguyễn Ṣola"), sound(lite, "Nguyen Sola"), atol=1e-4, rtol=0)
+    assert len(sound(lite, "resumé")) != len(sound(lite, "resume"))
+
+
 def test_a_script_with_no_voice_is_skipped_with_a_warning(lite):
     reply = collect(speak(lite, "Yes. 你好。再见。"))
     np.testing.assert_allclose(reply.audio.samples, sound(lite, "Yes."), atol=1e-4, rtol=0)
@@ -54,6 +68,27 @@ def test_a_script_with_no_voice_is_skipped_with_a_warning(lite):
 def test_the_codec_refuses_a_bad_pause_or_voice(lite, extra, message):
     with pytest.raises(omni.InvalidRequest, match=message):
         lite.generate(inputs={"latents": np.zeros((4, 192), "f"), **extra})
+
+
+@pytest.mark.parametrize(("name", "size"), [("a.onnx", 100_000), ("a.onnx", 0), ("a.onnx.json", 100)])
+def test_a_truncated_voice_is_named(tmp_path, name, size):
+    path, _ = voices.configured(omni.Config())["john"].fetch()
+    (tmp_path / "a.onnx").symlink_to(path)
+    (tmp_path / "a.onnx.json").symlink_to(f"{path}.json")
+    start = (tmp_path / name).read_bytes()[:size]
+    (tmp_path / name).unlink()
+    (tmp_path / name).write_bytes(start)
+    with pytest.raises(omni.ConfigError, match=f"{tmp_path / name} is damaged; delete it and download it again"):
+        TalkerHalf(*voices.Voice(str(tmp_path), "a.onnx").fetch(), context=None)
+
+
+@pytest.mark.parametrize(("kind", "extra"), [("pinyin", "zh"), ("japanese", "ja"), ("thai", "th")])
+def test_a_voice_that_needs_an_extra_is_refused_as_the_graph_is_built(tmp_path, kind, extra):
+    (tmp_path / "a.onnx").touch()
+    (tmp_path / "a.onnx.json").write_text(json.dumps({"phoneme_type": kind}))
+    with pytest.raises(omni.ConfigError, match=rf"piper-tts\[{extra}\]"):
+        graph.build(load_config("lite", {"voices.other": str(tmp_path / "a.onnx")}))
+    assert extra in importlib.metadata.metadata("piper-tts").get_all("Provides-Extra")
 
 
 @pytest.mark.slow

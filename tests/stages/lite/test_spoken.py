@@ -6,12 +6,28 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stages.lite.spoken.pauses import ITEM, PARAGRAPH
+from stages.text.markup import CELL, ITEM, PARAGRAPH
 from tests.stages.lite.written import CASES, phrases, read, said
 
 
 @pytest.mark.parametrize(("written", "spoken"), CASES)
 def test_written_english_is_said_as_a_person_says_it(written, spoken):
+    assert said(written) == spoken
+
+
+@pytest.mark.parametrize(
+    ("written", "spoken"),
+    [
+        ("It has 2[3] rivers. Born in 1990[4].", "It has two rivers. Born in nineteen ninety."),
+        ("| May | 3 | 2020 |\n|---|---|---|\n| 10 | - | 12 |", "May three twenty twenty ten twelve"),
+        ("Solve $2x + 3 = 7$ for $5-$10.", "Solve two x plus three equals seven for five dollars to ten dollars."),
+        (r"$\frac{1}{2} \cdot \sqrt{16}$ is \boxed{2}.", "one half times the square root of sixteen is two."),
+        (r"\(x^{2} - 1 \leq 10^{-3}\)", "x squared minus one is less than or equal to ten to the power of minus three"),
+        ("a unani-\nmous deci-\nsion", "a unanimous decision"),
+        ("cafe\u0301", "caf\u00e9"),
+    ],
+)  # fmt: skip
+def test_markup_changes_no_number_and_no_word(written, spoken):
     assert said(written) == spoken
 
 
@@ -121,6 +137,8 @@ def test_other_languages_and_normalize_off_get_the_text_as_written():
         ("Buy:\n- eggs. Ten.\n2. milk\nThen go.", [0, ITEM, 0, ITEM, ITEM]),
         ("One.\n\n你好\nTwo.", [0, PARAGRAPH]),
         ("Wait... what?", [0]),
+        ("| a | b |\n|---|---|\n| c | d |\nText.", [0, CELL, ITEM, CELL, ITEM]),
+        ("<h1>Title</h1><ul><li>One</li><li>Two</li></ul>", [0, PARAGRAPH, ITEM]),
     ],
 )
 def test_layout_gets_its_pauses(text, pauses):
@@ -142,7 +160,7 @@ def test_layout_gets_its_pauses(text, pauses):
 def test_another_script_goes_to_a_voice_of_its_language_or_is_skipped(text, voice, others, parts, skipped):
     (reading,) = read([text], voice, others)
     assert reading.parts == parts
-    assert [warning.split()[2] for warning in reading.warnings] == [skipped] * bool(skipped)
+    assert [script for script, _ in reading.unread] == [skipped] * bool(skipped)
 
 
 def test_a_given_think_block_is_not_spoken_and_a_mention_of_its_mark_is():

@@ -7,7 +7,7 @@ from omni.engine.kernels.reference import TorchKernels
 from omni.types.events import collect
 from stages.qwen3_tts.talker import TTSTalker
 from tests.stages.qwen3_tts.support import LONG, TEXT, assert_same_speech, clip, codes_of, request, start
-from tests.support import at_step, by_name, doom, eventually, is_idle
+from tests.support import at_step, by_name, doom, eventually, is_idle, of_kind
 
 VOICES = [
     {"ref_audio": clip(), "ref_text": "What the clip says, which fills more than a block of the cache."},
@@ -38,6 +38,14 @@ def test_a_voice_is_encoded_once_and_its_cache_is_no_other_voices(models):
             work.append([now[name][key] - before[name][key] for name, key in counted.items()])
     first, again, other = np.array(work)
     assert (first - again).tolist() == [1, 32, 2] and other[0] == 1  # a block of rows; 25 frames in steps of 16
+
+
+def test_markup_is_not_spoken_and_text_end_counts_it(custom):
+    marked = "```\nrun\n```\n<!-- A note. -->" + TEXT.replace("there", "[**there**](https://example.com)[1]")
+    events = list(custom.stream(request(marked)))
+    assert_same_speech(collect(events), custom.generate(request()))
+    assert of_kind(events, omni.AudioDelta)[-1].text_end == len(marked)
+    assert collect(events).warnings == ("a code block was not spoken",)
 
 
 def test_the_predictors_settings_reach_it(custom):

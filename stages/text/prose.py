@@ -1,0 +1,170 @@
+"""A text that is still coming, as the words to be heard. Nothing here depends on how the text arrived."""
+
+from array import array
+from typing import Any
+
+import regex
+from markdown_it.rules_inline import StateInline
+
+from stages.text import markup
+from stages.text.markup import CELL, ITEM, Meaning
+
+REACH = 4000  # characters that a mark may take to close; one that takes more is text
+_BEHIND = 160  # characters that are kept of what has been read; no pattern that ends a hidden part is longer
+
+_INLINE = [(regex.compile(f"(?V1){first}"), regex.compile(rest), read) for first, rest, read in markup.INLINE]
+_MARK = regex.compile("(?V1)" + "|".join([r"[\n|*_]", *(first for first, _, _ in markup.INLINE)]))
+_DELIMITERS = regex.compile(r"\*++|_++|\|")
+_OPERAND = regex.compile(r"[\p{Latin}\p{Greek}\d)]")
+
+
+class Prose:
+    """Offsets count the characters that `read` has returned, unless they are called written."""
+
+    def __init__(self) -> None:
+        self.warnings: dict[str, None] = {}
+        self.pauses: dict[int, float] = {}  # the seconds of silence that the layout asks for before an offset
+        self.finished = False
+        self._written = array("q", [0])  # for each offset
+        self._text, self._at, self._dropped = "", 0, 0
+        self._arrived: list[str] = []
+        self._ended = False
+        self._said: list[str] = []
+        self._last = "\n"  # character said
+        self._begun = False
+        self._starts_line = True
+        self._line_pause = 0.0
+        self._in_row = False
+        self._emphases = 0  # that are open
+        self._hidden_until: Any = None
+
+    def push(self, text: str) -> None:
+        self._arrived.append(text)
+
+    def written(self, offset: int) -> int:
+        """How much of the text as it was written has been read at `offset`."""
+        return self._written[offset]
+
+    def read(self, ended: bool, wanted: int) -> str:
+        """More of the words: about `wanted` characters, or all that the text so far decides."""
+        if self._arrived:
+            dropped = max(self._at - _BEHIND, 0)
+            self._text, self._arrived = "".join([self._text[dropped:], *self._arrived]), []
+            self._at, self._dropped = self._at - dropped, self._dropped + dropped
+        self._ended, enough = ended, len(self._written) + wanted
+        while len(self._written) < enough and self._at < len(self._text) and self._advance():
+            pass
+        if ended and self._at == len(self._text) and not self.finished:
+            self.finished = True
+            if self._written[-1] < self._dropped + self._at:  # so that closing marks count as read
+                self._break(0)
+        said, self._said = "".join(self._said), []
+        return said
+
+    def _advance(self) -> bool:
+        """False if more text must come first."""
+        if self._hidden_until:
+            return self._skip_hidden()
+        if not self._begun:
+            return self._read_front_matter()
+        if self._starts_line:
+            return self._read_line_marks()
+        mark = _MARK.search(self._text, self._at, self._at + REACH)
+        if not mark or mark.start() > self._at:
+            self._copy(mark.start() if mark else min(len(self._text), self._at + REACH))
+        elif mark[0] == "\n":
+            self._copy(self._at + 1)
+            self._break(self._line_pause)
+            self._starts_line = True
+        elif mark[0] in "|*_":
+            return self._read_delimiters()
+        else:
+            return self._read_inline()
+        return True
+
+    def _extent(self, pattern: Any, skip: int = 0) -> tuple[str, str] | None:
+        """The text that `pattern` spans, and the character after it. None if that has not come."""
+        end = pattern.match(self._text, self._at + skip, self._at + REACH).end()
+        if end == len(self._text) and not self._ended:
+            return None
+        return self._text[self._at : end], self._text[end : end + 1] or "\n"
+
+    def _before(self) -> str:
+        return self._text[max(self._at - _BEHIND, 0) : self._at]
+
+    def _skip_hidden(self) -> bool:
+        if closer := self._hidden_until.search(self._text, self._at):
+            self._at, self._hidden_until = closer.end(), None
+            return True
+        self._at = len(self._text) if self._ended else max(self._at, len(self._text) - _BEHIND)
+        return False
+
+    def _read_front_matter(self) -> bool:
+        if extent := self._extent(markup.FRONT_MATTER):
+            self._take(markup.front_matter(extent[0]))
+            self._begun = True
+        return self._begun
+
+    def _read_line_marks(self) -> bool:
+        if not (extent := self._extent(markup.LINE_MARKS)):
+            return False
+        meaning = markup.line_marks(*extent)
+        self._take(meaning)
+        self._starts_line, self._line_pause = False, meaning.pause
+        self._in_row = self._text.startswith("|", self._at)
+        self._emphases = 0 if meaning.pause else self._emphases
+        return True
+
+    def _read_inline(self) -> bool:
+        rest, read = next((rest, read) for first, rest, read in _INLINE if first.match(self._text, self._at))
+        if not (extent := self._extent(rest, skip=1)):
+            return False
+        self._take(read(self._before(), *extent) or Meaning(1, extent[0][0]))
+        return True
+
+    def _read_delimiters(self) -> bool:
+        """Emphasis is told by its opening marks alone, since its words cannot wait for the closing ones."""
+        if not (extent := self._extent(_DELIMITERS)):
+            return False
+        (run, following), last = extent, self._before()[-1:] or "\n"
+        if run == "|":
+            is_edge = self._in_row or (last.isspace() and following.isspace())
+            self._line_pause = max(self._line_pause, ITEM * is_edge)
+            self._take(Meaning(1, pause=CELL) if is_edge else Meaning(1, run))
+            return True
+        flanks = StateInline(last + run + following, markup.PARSER, {}, []).scanDelims(1, run[0] == "*")
+        closes = flanks.can_close and self._emphases > 0
+        opens = flanks.can_open and not closes and not _OPERAND.match(last)  # 2*3, (a+b)*c
+        self._emphases = max(self._emphases + len(run) * (opens - closes), 0)
+        self._take(Meaning(len(run), "" if opens or closes else run))
+        return True
+
+    def _take(self, meaning: Meaning) -> None:
+        start, self._at = self._dropped + self._at, self._at + meaning.length
+        if meaning.pause:
+            self._break(meaning.pause)
+        if meaning.said:
+            self._say(meaning.said, start, [self._dropped + self._at] * len(meaning.said))
+        if meaning.hides_until:
+            self._hidden_until = regex.compile(meaning.hides_until)
+        if meaning.warning:
+            self.warnings[meaning.warning] = None
+
+    def _copy(self, end: int) -> None:
+        start = self._dropped + self._at
+        self._say(self._text[self._at : end], start, list(range(start + 1, self._dropped + end + 1)))
+        self._at = end
+
+    def _say(self, words: str, start: int, ends: list[int]) -> None:
+        if self._last.isdigit() and words[0].isdigit() and self._written[-1] < start:  # a mark lay between two numbers
+            words, ends = f" {words}", [start, *ends]
+        self._said.append(words)
+        self._written.extend(ends)
+        self._last = words[-1]
+
+    def _break(self, pause: float) -> None:
+        if self._last != "\n":
+            self._say("\n", 0, [self._dropped + self._at])
+        if pause:
+            offset = len(self._written) - 1
+            self.pauses[offset] = max(pause, self.pauses.get(offset, 0))
