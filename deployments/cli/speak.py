@@ -1,5 +1,6 @@
 """A text of any length to a sound file. Only a few parts of its speech are in memory at a time."""
 
+import bisect
 import contextlib
 import itertools
 from collections import deque
@@ -10,6 +11,7 @@ from typing import Any, BinaryIO
 import av
 import charset_normalizer
 import numpy as np
+import regex
 
 import omni
 from deployments.cli.options import note
@@ -22,6 +24,15 @@ MAX_BYTES = 64 << 20
 PART, DICTATED_PART = 1500, 500  # characters in a request; fewer where a thinker reads them to its talker
 AHEAD = 1  # requests that run while an earlier one is written
 
+# What may be markup from end to end. The talker decides that, and for it must get all of it in one request.
+_UNCUT = regex.compile(
+    r"(?s)\A---\n.*?\n---|(?m:^)[ \t>]*+(?P<fence>`{3,}+|~{3,}+).*?(?:\n[ \t>]*+(?P=fence)|\Z)"
+    r"|(?m:^)[ \t]*+(?:<!--.*?(?:-->|\Z)|<(?P<tag>think|script|style)\b.*?(?:</(?P=tag)>|\Z))"
+    r"|<!--.{0,4000}?-->|(?P<pair>~~|\$\$).{1,1000}?(?P=pair)|\\\[.{1,1000}?\\\]"
+    r"|<[a-z][^<>]{0,1000}+>|\[[^][]{0,1000}+\]\([^()]*+\)|(?m:^)\|[^\n]{0,1000}+"
+)
+_NOT_LATIN = regex.compile(r"(?V1)[\p{L}--\p{Latin}--\p{Common}]|&\#")
+
 
 def read_text(file: BinaryIO, name: str) -> str:
     if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
@@ -32,23 +43,42 @@ def read_text(file: BinaryIO, name: str) -> str:
     return "\n".join(str(text).splitlines())
 
 
-def parts(text: str, most: int) -> Iterator[str]:
-    """Cut inside a paragraph where it can, since the pause between two is made by the request that holds both."""
-    start = 0
+def parts(text: str, most: int, markup: bool = False) -> Iterator[str]:
+    """Cut inside a paragraph where it can, since the pause between two is made by the request that holds both.
+
+    With `markup`, a part grows past `most` rather than end within a comment, a code block or the like.
+    """
+    start, edges = 0, [edge for found in _UNCUT.finditer(text) for edge in found.span()] if markup else []
     while len(text) - start > most:
         window = text[start : start + most]
         ends = [each.end for each in sentence_breaks(window) if each.ends_sentence and each.end > most // 4]
         inside = [end for end in ends if window[end - 1] != "\n"]
-        length = (inside or ends or [window.rfind(" ") + 1 or most])[-1]
-        yield window[:length]
-        start += length
+        stop = start + (inside or ends or [window.rfind(" ") + 1 or most])[-1]
+        if (passed := bisect.bisect_left(edges, stop)) % 2:
+            stop = edges[passed]
+        yield text[start:stop]
+        start = stop
     yield text[start:]
+
+
+def _check_scripts(client: omni.Client, pieces: list[str], fields: dict[str, Any]) -> None:
+    """Have the talker refuse a script that it has no voice for, before the first part is spoken."""
+    checked = fields | {"sampling": {"talker": {"check_scripts": True}}}
+    try:
+        for part in filter(_NOT_LATIN.search, pieces):
+            with client.stream(inputs={"text": part}, modalities=["audio"], live=False, **checked):
+                pass
+    except omni.InvalidRequest as error:
+        if not str(error.param).startswith("sampling"):  # a talker without that setting reads every script itself
+            raise
 
 
 def speak_to_file(client: omni.Client, text: str, output: Path, fields: dict[str, Any]) -> float:
     """Returns the seconds of speech. Until all is done it goes to a file beside `output`, which a failure leaves."""
     unfinished = output.with_suffix(f".unfinished{output.suffix}")
-    pieces = parts(text, DICTATED_PART if client.signature().inputs.keys() >= {"text", "messages"} else PART)
+    dictated = client.signature().inputs.keys() >= {"text", "messages"}
+    pieces = list(parts(text, DICTATED_PART) if dictated else parts(text, PART, markup=True))
+    _check_scripts(client, pieces, fields)
     streams = (
         (client.stream(inputs={"text": part}, modalities=["audio"], live=False, **fields), len(part))
         for part in pieces
@@ -96,10 +126,10 @@ class _SoundFile:
 
     def __init__(self, path: Path, format: str) -> None:
         kind, codec = CODECS.get(format, ("wav", "pcm_s16le"))
-        self._file = path.open("w+b")  # by us, since FFmpeg would read a name such as "a:b.mp3" as a protocol
-        self._container: Any = av.open(
-            self._file, "w", kind, container_options={"rf64": "auto"} if kind == "wav" else {}
-        )
+        options = {"rf64": "auto"} if kind == "wav" else {}
+        # FFmpeg writes it, since PyAV prints a traceback for each failed write to a Python file.
+        # Without the protocol it would take one from a name such as "a:b.mp3".
+        self._container: Any = av.open(f"file:{path}", "w", kind, container_options=options)
         self._stream: Any = self._container.add_stream(codec, RATE, layout="mono")
         self._resampler = Resampler(RATE)
 
@@ -115,6 +145,6 @@ class _SoundFile:
             self._container.mux(self._stream.encode(frame))
 
     def close(self) -> None:
-        with self._file, self._container:
+        with self._container:
             self._encode(self._resampler.flush())
             self._container.mux(self._stream.encode(None))

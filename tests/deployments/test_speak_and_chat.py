@@ -14,6 +14,7 @@ import omni
 from deployments.cli import speak
 from deployments.cli.commands import app
 from omni.client import chat
+from tests.stages.text.test_prose import words
 
 TEXT = "Caf\u00e9 \u201cone\u201d.\n\nTwo."
 
@@ -61,6 +62,17 @@ def test_a_part_ends_inside_a_paragraph_and_at_no_decimal_point():
     ]
 
 
+@pytest.mark.parametrize(
+    "hidden", ["<!-- {} -->", "\n<!--\n{}\n-->", "\n```\n{}\n```\n", "~~{}a~~", "\n<style>{}</style>", '[](a "{}")']
+)
+def test_no_part_ends_within_markup(hidden):
+    text = "Said. " * 5 + hidden.format("Secret one. " * 9) + " Said." * 20
+    parts = list(speak.parts(text, 60, markup=True))
+    assert "".join(parts) == text and len(parts) > 2
+    assert "".join(words([part])[0] for part in parts).count("Said") == 25
+    assert not any("Secret" in words([part])[0] for part in parts)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_file_reads_the_same_however_it_was_saved(encoding, newline):
@@ -87,6 +99,14 @@ def test_a_failure_leaves_the_old_file_and_the_speech_so_far(tmp_path):
     assert list(tmp_path.iterdir()) == [output]
     assert "boom" in str(run("speak", "Fine so far. " * 200 + "boom", "-o", output).exception)
     assert output.read_text() == "old" and heard(tmp_path / "out.unfinished.wav").startswith("Fine so far. " * 100)
+
+
+@pytest.mark.parametrize("sentences", [1, 900])
+def test_a_full_disk_is_one_error(tmp_path, capfd, sentences):
+    (tmp_path / "out.unfinished.wav").symlink_to("/dev/full")
+    result = run("speak", "Fine so far. " * sentences, "-o", tmp_path / "out.wav")
+    assert "out.wav: No space left on device" in str(result.exception)
+    assert "Traceback" not in result.output + capfd.readouterr().err and not (tmp_path / "out.wav").exists()
 
 
 def converse(monkeypatch, *lines, **fields):
