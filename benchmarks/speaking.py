@@ -121,6 +121,7 @@ def growth() -> None:
         ("a book, given whole", pages(50), 50 * PAGE),
         ("a book, 4 characters at a time", pages(50), 4),
         ("one number with no end", "1," * 25 * PAGE, 50 * PAGE),
+        ("marks that never close", "a <!-- $b \\( ~~c [d]( " * 3 * PAGE, 50 * PAGE),
         ("prices with no sentence", "$1.5 " * 10 * PAGE, 50 * PAGE),
     ]:
         small, large = (min(seconds(text[: count * PAGE], piece) for _ in range(2)) for count in (5, 50))

@@ -35,7 +35,9 @@ _DEPTH = 8  # of fractions within fractions
 
 def plain(latex: str) -> str:
     for _ in range(_DEPTH):
-        latex = _NUMERATOR.sub(r" \1 ÷ ", latex)
+        latex, fractions = _NUMERATOR.subn(r" \1 ÷ ", latex)
+        if not fractions:
+            break
     for pattern, replacement in _REWRITES:
         latex = pattern.sub(replacement, latex)
     latex = _NAMED.sub(lambda found: f" {_named(found[1])} ", latex)

@@ -36,19 +36,19 @@ class Meaning(NamedTuple):
     warning: str = ""
 
 
-FRONT_MATTER = regex.compile(r"-{0,3}+(?:(?<=---)\r?+(?:\n[\w-]*+(?:(?<=\w):(?:(?s:.)(?<!\n---))*+-?)?)?)?")
+FRONT_MATTER = regex.compile(r"-{0,3}+(?:(?<=---) ?+(?:\n[\w-]*+(?:(?<=\w):(?:(?s:.)(?<!\n---))*+-?)?)?)?")
 LINE_MARKS = regex.compile(
     r"(?:[^\S\n]|[>#*+_=|:•-]|\d++[.)]?)*+"
     r"(?:[`~]{1,2}+(?:[`~].*+)?"  # a fence
     r"|\[[^]\n,;!?]*+(?:\](?::.*+| )?)?"  # a definition, or a task's box
-    r"|(?<=(?:\*\*|__)[\d. ]{0,5})[^*_\n,.;!?]{0,64}+[*_:?! \r]*+)?"  # a line that is all bold
+    r"|(?<=(?:\*\*|__)[\d. ]{0,5})[^*_\n,.;!?]{0,64}+[*_:?! ]*+)?"  # a line that is all bold
 )
 _BULLET = regex.compile(r"•\s*+|\[[ xX]\] ")
 _BOLD_LINE = regex.compile(r"(\*\*|__)[^*_]++\1:?\s*+")
 
 
 def front_matter(text: str) -> Meaning:
-    closed = text[:-1].endswith("\n---") or text.endswith("\n---")
+    closed = text.endswith("\n---")
     return Meaning(len(text) if closed and _FRONT_MATTER.parse(text)[0].type == "front_matter" else 0)
 
 
@@ -62,7 +62,7 @@ def line_marks(head: str, following: str) -> Meaning:
     tokens = PARSER.parse(line, found)
     kinds = {token.type: token for token in tokens}
     if fence := kinds.get("fence"):
-        closer = rf"\n[ \t>]{{0,32}}{fence.markup[:32]}{fence.markup[0]}{{0,32}}[ \t\r]{{0,32}}(?=\n)"
+        closer = rf"\n[ \t>]{{0,32}}{fence.markup[:32]}{fence.markup[0]}{{0,32}}[ \t]{{0,32}}(?=\n)"
         return Meaning(len(head), "", PARAGRAPH, closer, "a code block was not spoken")
     if links := found.get("references"):  # but "[Ann]: Hello" is a line of a play
         return Meaning(len(head) * any(regex.search(r"[/#]|\.\w", link["href"]) for link in links.values()))
@@ -71,9 +71,9 @@ def line_marks(head: str, following: str) -> Meaning:
     bullet = _BULLET.match(content)
     numbers = "".join(f"{each.info}{each.markup} " for each in tokens if each.type == "list_item_open" and each.info)
     if kinds.keys() & {"heading_open", "hr"} or (following == "\n" and _BOLD_LINE.fullmatch(line)):
-        return Meaning(max(length, 0), numbers, PARAGRAPH)
+        return Meaning(length, numbers, PARAGRAPH)
     item = bullet or kinds.keys() & {"list_item_open", "footnote_reference_open"} or content.startswith("|")
-    return Meaning(max(length, 0) + (bullet.end() if bullet else 0), numbers, ITEM if item else 0)
+    return Meaning(length + (bullet.end() if bullet else 0), numbers, ITEM if item else 0)
 
 
 def _underlined(line: str) -> str | None:
@@ -211,27 +211,29 @@ _WITHIN_PARAGRAPH = r"(?<!\n[^\S\n]{0,8}\n)"
 _QUOTED = r"""(?<==)(?:"[^"]*+"?|'[^']*+'?)"""
 # After a price, the next clause or word shows that no formula has begun, so speech need not wait for the line's end.
 _NOT_PROSE = r"(?<!\$[^\\$]{0,200}(?: \p{L}{2,20} \p{L}{2}|\p{Lo}))(?<!\$\d[^\\$]{0,200}(?: \p{L}{3}|[.,;:!?] \p{L}))"
+_FORMULA = rf"(?:(?<=\\)\$|[^$\n]{_NOT_PROSE}){{0,200}}+"
+_COMMENT = r"!--(?:(?s:.)(?<!-->|<!--))*+>?"
 # For each kind: its first character, the rest of its extent, and what reads it. None leaves that character as text.
 INLINE: list[tuple[str, str, Callable[[str, str, str], Meaning | None]]] = [
-    ("<", rf"(?:!--(?:(?s:.)(?<!-->))*+>?|[a-zA-Z/!?](?:{_QUOTED}|[^<>,](?<![.!?] ){_WITHIN_PARAGRAPH})*+>?)?", _html),
+    ("<", rf"(?:{_COMMENT}|[a-zA-Z/!?](?:{_QUOTED}|[^<>,](?<![.!?] ){_WITHIN_PARAGRAPH})*+>?)?", _html),
     ("&", r"#?[a-zA-Z\d]{0,32}+;?", _entity),
     ("`", r"(?:`++(?:[^`\n]|(?<!`)`)*+|[^`\n]*+)`*+", _code),
     ("~", rf"(?:~(?:[^\s~](?:[^~]{_WITHIN_PARAGRAPH}|(?<!~)~)*+~?)?)?", _struck),
     (
         r"\$",
-        rf"(?:\$(?:[^$.,;)](?:[^$]{_WITHIN_PARAGRAPH})*+\${{0,2}})?|(?:(?<=\\)\$|[^$\n]{_NOT_PROSE})*+\$?)",
+        rf"(?:\$(?:[^$.,;)](?:[^$]{_WITHIN_PARAGRAPH})*+\${{0,2}})?|{_FORMULA}\$?)",
         _dollars,
     ),
     (
         r"\\",
-        rf"(?:[(\[](?:(?s:.)(?<!\\[)\]]){_WITHIN_PARAGRAPH})*+[)\]]?"
+        rf"(?:[(\[](?:(?s:.)(?<![^\\]\\[()\[\]]){_WITHIN_PARAGRAPH})*+[)\]]?"
         r"|[a-zA-Z]++(?P<braces>\{(?:[^{}\n]|(?&braces))*+\}?)*+|.)?",
         _backslash,
     ),
     (r"\[", r"(?:\^[^]\s]*+|[\w ,–-]{0,16}+)\]?", _opening_bracket),
     (r"\]", r"(?:(?P<address>\((?:[^()\n]|(?&address))*+\)?)|\[[^]\n]{0,64}+\]?)?", _closing_bracket),
     (r"(?<![^\W_])!", "", _picture),
-    (r"(?<=\p{L})[-‐\xad]", r" ?+\r?+(?:\n[^\S\n]*+(?:\p{L}++-?)?)?", _hyphen),
+    (r"(?<=\p{L})[-‐\xad]", r" {0,2}+(?:\n[^\S\n]*+(?:\p{L}++-?)?)?", _hyphen),
     (r"[[\p{L}\p{Nd}]&&[\p{Latin}\p{Common}]&&[\p{dt=font}\p{dt=wide}\p{dt=compat}]]", "", _styled),
     (r"[\xad\u2060\ufeff]", "", _invisible),
 ]

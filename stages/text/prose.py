@@ -14,6 +14,7 @@ _BEHIND = 160  # characters that are kept of what has been read; no pattern that
 
 _INLINE = [(regex.compile(f"(?V1){first}"), regex.compile(rest), read) for first, rest, read in markup.INLINE]
 _MARK = regex.compile("(?V1)" + "|".join([r"[\n|*_]", *(first for first, _, _ in markup.INLINE)]))
+_BLANKS = str.maketrans("\r\0", "  ")  # the parser would rewrite these, and so shift the offsets
 _DELIMITERS = regex.compile(r"\*++|_++|\|")
 _OPERAND = regex.compile(r"[\p{Latin}\p{Greek}\d)]")
 
@@ -39,7 +40,7 @@ class Prose:
         self._hidden_until: Any = None
 
     def push(self, text: str) -> None:
-        self._arrived.append(text)
+        self._arrived.append(text.translate(_BLANKS))
 
     def written(self, offset: int) -> int:
         """How much of the text as it was written has been read at `offset`."""

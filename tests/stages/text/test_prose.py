@@ -38,6 +38,7 @@ CASES = [
     ("A\n- ```py\n  x\n\n  ```\nB\n~~~~\n~~~\ny\n~~~~\nC\n```d``` e", "A B C d e"),
     ("~~closed~~ open, ~5 ~~ 6", "open, ~5 ~~ 6"),
     ("***A*** `*b* <i>` \\*c\\* snake_case 2*3 (a+b)*c", "A *b* <i> *c* snake_case 2*3 (a+b)*c"),
+    ("---\r\na: b\r\n---\r\n1. \0c\r\n```\r\nd\r\n```\r\ne", "1. c e"),
     ("这是**重要**的", "这是重要的"),
     ("> 1. [x] one\n    - two\n• three\n42.", "1. one two three 42."),
     ("a | b\n--|--\nP(A|B) | d", "a b P(A|B) d"),
