@@ -213,6 +213,8 @@ _QUOTED = r"""(?<==)(?:"[^"]*+"?|'[^']*+'?)"""
 _NOT_PROSE = r"(?<!\$[^\\$]{0,200}(?: \p{L}{2,20} \p{L}{2}|\p{Lo}))(?<!\$\d[^\\$]{0,200}(?: \p{L}{3}|[.,;:!?] \p{L}))"
 _FORMULA = rf"(?:(?<=\\)\$|[^$\n]{_NOT_PROSE}){{0,200}}+"
 _COMMENT = r"!--(?:(?s:.)(?<!-->|<!--))*+>?"
+_ADDRESS = r"\([^()\n]*+(?:\([^()\n]*+(?:\)[^()\n]*+)?){0,3}+\)?"
+# An unclosed mark's extent ends soon after the next of its kind, or the parser would read the same text many times.
 # For each kind: its first character, the rest of its extent, and what reads it. None leaves that character as text.
 INLINE: list[tuple[str, str, Callable[[str, str, str], Meaning | None]]] = [
     ("<", rf"(?:{_COMMENT}|[a-zA-Z/!?](?:{_QUOTED}|[^<>,](?<![.!?] ){_WITHIN_PARAGRAPH})*+>?)?", _html),
@@ -230,8 +232,8 @@ INLINE: list[tuple[str, str, Callable[[str, str, str], Meaning | None]]] = [
         r"|[a-zA-Z]++(?P<braces>\{(?:[^{}\n]|(?&braces))*+\}?)*+|.)?",
         _backslash,
     ),
-    (r"\[", r"(?:\^[^]\s]*+|[\w ,–-]{0,16}+)\]?", _opening_bracket),
-    (r"\]", r"(?:(?P<address>\((?:[^()\n]|(?&address))*+\)?)|\[[^]\n]{0,64}+\]?)?", _closing_bracket),
+    (r"\[", r"(?:\^[^][\s]*+|[\w ,–-]{0,16}+)\]?", _opening_bracket),
+    (r"\]", rf"(?:{_ADDRESS}|\[[^]\n]{{0,64}}+\]?)?", _closing_bracket),
     (r"(?<![^\W_])!", "", _picture),
     (r"(?<=\p{L})[-‐\xad]", r" {0,2}+(?:\n[^\S\n]*+(?:\p{L}++-?)?)?", _hyphen),
     (r"[[\p{L}\p{Nd}]&&[\p{Latin}\p{Common}]&&[\p{dt=font}\p{dt=wide}\p{dt=compat}]]", "", _styled),

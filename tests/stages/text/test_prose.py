@@ -97,10 +97,9 @@ def test_the_words_are_those_that_a_browser_shows_of_the_whole_document(blocks):
         assert re.search(rf"{word[0]}`?\Z", text[: ends[word.end() - 1]])
 
 
-@pytest.mark.parametrize("unit", ["[", "](", "<a ", "<!-- ", "~~a", "$a ", "\\(", "`", "*a ", "> ", "\\frac{", "a-\n"])
-def test_the_parser_sees_a_bounded_stretch_however_long_the_text_is(unit, monkeypatch):
-    seen, tokens = [0], markup._tokens
-    monkeypatch.setattr("stages.text.prose.REACH", 40)
+@pytest.mark.parametrize("unit", ["[^", "[a]( ", "<a ", "<!-- ", "~~a ", "$a ", "`a``", "[a][", "<a b='", "&a"])
+def test_the_parser_reads_each_character_a_few_times_at_most(unit, monkeypatch):
+    seen, tokens = [], markup._tokens
     monkeypatch.setattr(markup, "_tokens", lambda text: seen.append(len(text)) or tokens(text))
-    words(["a " + unit * 100])
-    assert max(seen) <= 42 and len(seen) <= 100 * len(unit) + 1
+    words([text := "a " + unit * 200])
+    assert 0 < sum(seen) <= 6 * len(text)
