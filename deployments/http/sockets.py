@@ -16,6 +16,8 @@ from omni.errors import quote
 
 MAX_SECONDS = 8 * 3600  # of one connection
 TURN_SECONDS = 10  # for a client to end its turn, once the server is leaving
+MAX_AHEAD_MB = 512  # of messages that wait to be handled; over two hours of a call's audio
+_MESSAGE_BYTES = 256  # that a waiting message costs beside its data
 _LOOK_SECONDS = 0.25
 _THREAD_ABOVE = 1 << 16  # bytes; a larger message is parsed off the event loop
 
@@ -23,15 +25,15 @@ log = logging.getLogger(__name__)
 
 
 class Closed(Exception):
-    """The client has gone, or is to be sent away with this close code and message."""
+    """The client is to be sent away with this close code and message."""
 
-    def __init__(self, code: int = 1000, message: str = "") -> None:
+    def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
         self.code = code
 
 
 class Socket:
-    """A protocol subclasses this. It reads in `run`, and does all that takes time in tasks, so it sees a disconnect."""
+    """A protocol subclasses this. It handles messages in `run`, which is cancelled as soon as the client goes."""
 
     idle_seconds: float = 60
     max_message_bytes = 16 << 20  # as in the web server before us
@@ -41,7 +43,9 @@ class Socket:
         self.websocket = websocket
         self.pipeline = pipeline
         self.leaving: Callable[[], bool] = lambda: False
-        self._receiving: asyncio.Future[Any] | None = None
+        self._inbox: asyncio.Queue[bytes] = asyncio.Queue()
+        self._ahead = 0  # bytes in the inbox
+        self._receiving: asyncio.Future[bytes] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._leaving_since: float | None = None
         self._last_tasks: set[asyncio.Task[None]] | None = None  # those that ran when the client's time was up
@@ -61,7 +65,7 @@ class Socket:
         await self.send_raw(json.dumps({"type": kind, **fields}))
 
     async def send_raw(self, data: str | bytes) -> None:
-        with contextlib.suppress(WebSocketDisconnect, RuntimeError):  # `receive` will tell
+        with contextlib.suppress(WebSocketDisconnect, RuntimeError):  # `_read` will tell
             await (self.websocket.send_text(data) if isinstance(data, str) else self.websocket.send_bytes(data))
 
     async def receive(self, seconds: float | None = None) -> dict[str, Any]:
@@ -75,18 +79,26 @@ class Socket:
                 quiet_since = time.monotonic()
             elif time.monotonic() - quiet_since > seconds:
                 raise Closed(1000, f"Idle timeout: no message for {seconds:g} s")
-            self._receiving = self._receiving or asyncio.ensure_future(self.websocket.receive())
+            self._receiving = self._receiving or asyncio.ensure_future(self._inbox.get())
             if not (await asyncio.wait([self._receiving], timeout=_LOOK_SECONDS))[0]:
                 continue
-            message, self._receiving, quiet_since = self._receiving.result(), None, time.monotonic()
-            if message["type"] == "websocket.disconnect":
-                raise Closed
+            data, self._receiving, quiet_since = self._receiving.result(), None, time.monotonic()
+            self._ahead -= len(data) + _MESSAGE_BYTES
             if self._last_tasks is not None:  # more text or turns could keep those tasks going for ever
                 continue
             try:
-                return await self._parse(message.get("bytes") or (message.get("text") or "").encode())
+                return await self._parse(data)
             except omni.InvalidRequest as error:
                 await self.report(error)
+
+    async def _read(self) -> None:
+        """A disconnect comes behind all that was sent, so reading runs ahead. Serve would buffer as much in any case."""
+        while (message := await self.websocket.receive())["type"] != "websocket.disconnect":
+            data = message.get("bytes") or (message.get("text") or "").encode()
+            self._ahead += len(data) + _MESSAGE_BYTES
+            if self._ahead > MAX_AHEAD_MB * 2**20:
+                raise omni.Overloaded(f"over {MAX_AHEAD_MB} MB of messages wait to be handled; send them more slowly")
+            self._inbox.put_nowait(data)
 
     def _must_leave(self) -> bool:
         if not self.leaving():
@@ -141,13 +153,7 @@ class Socket:
                 await self.report(omni.InvalidRequest("the session is ending; connect again"))
 
         if task and not task.done():
-            listening = asyncio.create_task(refuse())
-            try:
-                await asyncio.wait([task, listening], return_when=asyncio.FIRST_COMPLETED)
-                if listening.done():
-                    listening.result()
-            finally:
-                listening.cancel()
+            await _race(asyncio.wait([task]), refuse())
 
     def _forget(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
@@ -162,9 +168,9 @@ class Socket:
                 code = 1013
             else:
                 async with asyncio.timeout(MAX_SECONDS):
-                    await self.run()
+                    await _race(self.run(), self._read())
         except Closed as closed:
-            code, error = closed.code, omni.InvalidRequest(str(closed)) if str(closed) else None
+            code, error = closed.code, omni.InvalidRequest(str(closed))
         except TimeoutError:
             error = omni.RequestTimeout(f"a connection lasts at most {MAX_SECONDS} s; connect again")
         except omni.OmniError as failure:
@@ -201,6 +207,17 @@ class Sockets:
                 self._open.discard(socket)
 
         return endpoint
+
+
+async def _race(*work: Coroutine[Any, Any, Any]) -> None:
+    """End as the first of these does, and cancel the others."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.gather(*done)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 async def stop(task: asyncio.Task[None] | None) -> None:

@@ -1,12 +1,15 @@
 """Taking turns on /v1/realtime: the rules on a scripted pipeline, and the everyday cases on the real models."""
 
+import contextlib
 import time
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from websockets.exceptions import ConnectionClosed
 
 import omni
+from deployments.http import sockets
 from deployments.openai.realtime import drafts, pause, wording
 from deployments.openai.realtime.wording import Ending
 from tests.deployments.servers import picked, realtime, served
@@ -15,6 +18,7 @@ from tests.support import eventually, is_idle
 
 STARTED, STOPPED = "input_audio_buffer.speech_started", "input_audio_buffer.speech_stopped"
 COMMITTED, TEXT = "input_audio_buffer.committed", "response.output_text.done"
+HEARD = "conversation.item.input_audio_transcription"
 KINDS = ["server_vad", "semantic_vad"]
 SCRIPT = SimpleNamespace(heard="", asked=[], delay=0)
 
@@ -48,13 +52,13 @@ class Repeater(omni.Stage):
             task.finish()
 
 
-def scripted(listens):
+def scripted(listens, **overrides):
     inputs = {"messages": "list"} | (
         {"transcript": omni.Port("text", optional=True)} if listens else {"clips": omni.Port("list", optional=True)}
     )
     thinker = omni.stage(name="thinker", inputs=inputs, outputs={"text": "text"})(Repeater)
     graph = omni.Graph([listener, thinker], outputs=["transcript", "text"]) if listens else omni.Graph([thinker])
-    with omni.Pipeline(graph, runtime="local") as pipeline, served(pipeline) as url:
+    with omni.Pipeline(graph, runtime="local", overrides=overrides) as pipeline, served(pipeline) as url:
         yield SimpleNamespace(url=url, pipeline=pipeline)
 
 
@@ -66,6 +70,12 @@ def toy():
 @pytest.fixture(scope="module")
 def no_listener():
     yield from scripted(listens=False)
+
+
+@pytest.fixture(scope="module")
+def small():
+    """Its conversations hold 8 s of audio."""
+    yield from scripted(True, **{"limits.max_requests": 6, "limits.max_audio_seconds": 16})
 
 
 @pytest.fixture(autouse=True)
@@ -262,6 +272,55 @@ def test_with_no_listener_the_length_of_a_sound_decides(no_listener, speech):
         eventually(lambda: SCRIPT.asked == ["forever", "a clip"])
         assert STOPPED not in but_deltas(events)
         assert picked(reply_to(call, silence(500)), TEXT, "text") == ["forever|a clip"] and len(SCRIPT.asked) == 2
+
+
+def transcripts(call, count):
+    """How each of the next ones ended."""
+    endings = []
+    while len(endings) < count:
+        kind = call.next()["type"]
+        assert kind != "error"
+        endings += [kind] * (kind in (f"{HEARD}.completed", f"{HEARD}.failed"))
+    return endings
+
+
+def test_audio_sent_faster_than_it_is_heard_waits_and_leaves_room_for_others(small, speech):
+    vars(SCRIPT).update(heard="Hello.", delay=0.06)
+    with detecting(small.url, "server_vad", {"type": "transcription"}) as call:
+        call.hear((speech[: 48 * 500] + silence(700)) * 12, 1 << 20)
+        first = transcripts(call, 1)
+        assert small.pipeline.stats()["requests"] <= 4
+        assert small.pipeline.generate("Me too.", modalities=["text"]).text == "Me too."
+        assert first + transcripts(call, 11) == [f"{HEARD}.completed"] * 12
+
+
+def test_long_turns_are_transcribed_before_they_are_pushed_out(small):
+    vars(SCRIPT).update(heard="Hello.", delay=0.2)
+    with realtime(small.url, type="transcription", audio={"input": {"turn_detection": None}}) as call:
+        for _ in range(3):
+            call.hear(silence(6000), 1 << 20)
+            call.send("input_audio_buffer.commit")
+        assert not picked(hear(call, b""), "conversation.item.deleted", "item_id")
+
+
+def test_a_dropped_sockets_backlog_is_not_worked_on(small, speech):
+    vars(SCRIPT).update(heard="Hello.", delay=0.2)
+    with detecting(small.url, "server_vad", {"type": "transcription"}) as call:
+        call.hear((speech[: 48 * 500] + silence(700)) * 100, 48_000)
+        transcripts(call, 1)
+    eventually(lambda: is_idle(small.pipeline.stats()), 5)  # the backlog would take 20 s
+
+
+def test_a_client_that_is_too_far_ahead_is_told_and_sent_away(small, speech, monkeypatch):
+    vars(SCRIPT).update(heard="Hello.", delay=0.3)
+    monkeypatch.setattr(sockets, "MAX_AHEAD_MB", 1)
+    with detecting(small.url, "server_vad", {"type": "transcription"}) as call:
+        for _ in range(3):  # what has been handled does not count
+            hear(call, silence(8000))
+        with contextlib.suppress(ConnectionClosed):
+            call.hear((speech[: 48 * 500] + silence(700)) * 40, 48_000)
+        assert "send them more slowly" in call.until("error")[-1]["error"]["message"]
+    eventually(lambda: is_idle(small.pipeline.stats()))
 
 
 def say(lite, text):

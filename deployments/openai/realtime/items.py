@@ -239,6 +239,11 @@ def newest_input(items: list[Item]) -> list[Item]:
     return list(takewhile(is_new, reversed(items)))[::-1]
 
 
+def under_way(items: list[Item]) -> list[asyncio.Task[None]]:
+    """Their transcripts that are not made yet."""
+    return [task for item in items for task in item.transcribing if not task.done()]
+
+
 def spoken_turn(id: str, samples: NDArray[np.int16]) -> Item:
     item = Item.of("message", id, role="user", content=[{"type": "input_audio", "transcript": None}])
     item.media[0] = samples

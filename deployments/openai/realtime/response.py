@@ -19,6 +19,7 @@ from deployments.openai.realtime.items import (
     new_id,
     newest_input,
     oldest_turns,
+    under_way,
 )
 from deployments.openai.realtime.settings import Settings
 from deployments.openai.responses.output import CUT_SHORT
@@ -107,7 +108,7 @@ class Response:
         """Drops the oldest turns until the rest, and a reply of fair length, fit thinker and talker."""
         session, settings, pipeline = self._session, self._settings, self._session.pipeline
         items = list(session.conversation.items if self._items is None else self._items)
-        if voice.has_listener(pipeline) and (pending := [task for item in items for task in item.transcribing]):
+        if voice.has_listener(pipeline) and (pending := under_way(items)):
             await asyncio.wait(pending)
         own = self._items is None and self.kept  # whether it may change the conversation
         dropped = session.conversation.excess(items) if self._items is None else []  # deleted only once that has helped

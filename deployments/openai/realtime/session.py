@@ -26,6 +26,7 @@ from deployments.openai.realtime.items import (
     read_item,
     require,
     spoken_turn,
+    under_way,
 )
 from deployments.openai.realtime.response import Response
 from deployments.openai.realtime.settings import Settings
@@ -35,6 +36,7 @@ from omni.graph.voices import resolve_voice
 from omni.media.incremental import Encoder, decode_raw
 
 MAX_OUT_OF_BAND = 16  # responses at once
+MAX_TRANSCRIPTS = 3  # under way, beside that of the turn being spoken
 
 
 class Session(Socket):
@@ -53,6 +55,7 @@ class Session(Socket):
         self._turn = new_id("item")  # that the buffer will become
         self._response: Response | None = None  # the one that writes to the conversation
         self._out_of_band: list[Response] = []
+        self._draft: Draft | None = None  # the latest
         self._owed = False  # a turn ended during a response that it was not allowed to interrupt
         self._pushing = False  # a turn that the client ends by hand has begun, and has no response yet
 
@@ -77,6 +80,8 @@ class Session(Socket):
                 await self.handle(handlers, await self.receive())
         finally:
             self._turns.forget()
+            if self._draft:  # it may be on its way from a turn to its response
+                self._draft.drop()
 
     @property
     def in_turn(self) -> bool:
@@ -152,15 +157,23 @@ class Session(Socket):
     def draft(self, samples: NDArray[np.int16], words: str | None) -> Draft | None:
         item, items = spoken_turn(self._turn, samples), self.conversation.items
         if words is not None:
-            if any(not task.done() for each in items for task in each.transcribing):
+            if under_way(items):
                 return None
             item.body["content"][0]["transcript"], item.media = words, {}
         # A controller may act on the world, which cannot be undone.
         if self._response or self.settings.controller or self.settings.transcribes:
             return None
-        return Draft.begin(self.pipeline, self.settings, [*items, item], self.wants_timelines)
+        self._draft = Draft.begin(self.pipeline, self.settings, [*items, item], self.wants_timelines)
+        return self._draft
+
+    async def _catch_up(self) -> None:
+        """Audio that comes faster than it is transcribed waits here. No turn is pushed out before its transcript."""
+        items = self.conversation.items
+        while len(pending := under_way(items)) >= MAX_TRANSCRIPTS or under_way(self.conversation.excess(items)):
+            await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
 
     async def _add_turn(self, samples: NDArray[np.int16], words: Words | None = None) -> None:
+        await self._catch_up()
         item, self._turn = spoken_turn(self._turn, samples), new_id("item")
         last = self.conversation.items[-1].id if self.conversation.items else None
         await self.send("input_audio_buffer.committed", item_id=item.id, previous_item_id=last)
@@ -210,6 +223,7 @@ class Session(Socket):
 
     async def _create(self, event: dict[str, Any]) -> None:
         item = await asyncio.to_thread(read_item, event.get("item"), self.settings.audio.input.format, self.pipeline)
+        await self._catch_up()
         await self.add(item, event.get("previous_item_id"))
         await self.announce("done", item)
 
