@@ -1,9 +1,9 @@
-"""/audio/voices: the list, and vLLM-Omni's uploads."""
+"""/audio/voices: the list, and uploads, which clients of vLLM-Omni and of OpenAI can both read."""
 
 import asyncio
 import json
 import time
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from fastapi import APIRouter, Request
@@ -21,8 +21,11 @@ from omni.graph.voices import CAN_CLONE, REFERENCE, uploads
 from omni.media.voice import MAX_MB, decode_voice
 from omni.types.request import Embedding
 
+_LISTED = ("name", "speaker_description", "created_at")  # the rest, such as the consent, is for the uploader alone
+
 
 class _Upload(Strict):
+    type: Literal["audio_sample"] | None = None  # OpenAI's other kind is made from a prompt
     name: Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^\w[\w .-]{0,63}$")]
     consent: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=1024)]
     ref_text: str | None = Field(None, max_length=MAX_REF_TEXT)
@@ -45,7 +48,8 @@ def routes(pipeline: omni.Pipeline) -> APIRouter:
         uploaded = await asyncio.to_thread(found.details) if (found := uploads(graph, config)) else []
         own = [name for name in graph.voices if name not in config.voices.values()]
         names = {"default", *own, *config.voices, *(each["name"] for each in uploaded)}
-        return JSONResponse({"voices": sorted(names), "uploaded_voices": uploaded})
+        listed = [{key: each[key] for key in _LISTED if key in each} for each in uploaded]
+        return JSONResponse({"voices": sorted(names), "uploaded_voices": listed})
 
     @router.post("")
     async def upload(http: Request) -> Response:
@@ -55,7 +59,8 @@ def routes(pipeline: omni.Pipeline) -> APIRouter:
         fields = validated(_Upload, {key: value for key, value in form.items() if value != "" or key == "consent"})
         if fields.name.lower() in map(str.lower, ["default", *graph.voices, *config.voices]):
             raise omni.InvalidRequest(f"the voice {quote(fields.name)} is the config's; choose another name", "name")
-        details = fields.model_dump(exclude={"speaker_embedding"}, exclude_none=True) | {"created_at": int(time.time())}
+        details = fields.model_dump(exclude={"type", "speaker_embedding"}, exclude_none=True)
+        details["created_at"] = int(time.time())
         reference: dict[str, Any]
         if isinstance(sample, UploadFile) and fields.speaker_embedding is None:
             samples = await asyncio.to_thread(decode_voice, data := await sample.read(), RATE, "audio_sample")
@@ -73,7 +78,8 @@ def routes(pipeline: omni.Pipeline) -> APIRouter:
         encoder = next(name for name, spec in graph.stages.items() if REFERENCE in spec.inputs)
         await pipeline.agenerate(stage=encoder, chunks=[{REFERENCE: reference}])
         await asyncio.to_thread(store.write, details, tensors)
-        return JSONResponse({"success": True, "voice": details})
+        as_openai = {"object": "audio.voice", "type": "audio_sample", "id": fields.name, "name": fields.name}
+        return JSONResponse({"success": True, "voice": details, "created_at": details["created_at"]} | as_openai)
 
     @router.delete("/{name:path}")
     async def delete(name: str) -> Response:

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import soxr
+from openai.types.audio import Voice
 from typer.testing import CliRunner
 from websockets.sync.client import connect
 
@@ -20,7 +21,7 @@ from deployments.cli.commands import app, where_to_call
 from omni.graph import voice_folder
 from omni.media import decode_audio
 from omni.media.encode import encode
-from tests.deployments.servers import served
+from tests.deployments.servers import client_of, served, wav_samples
 from tests.stages.qwen3_tts.support import TEXT, clip, request, start
 from tests.support import by_name
 
@@ -57,12 +58,14 @@ def direct(pipeline, file, words=None):
     return pipeline.generate(request(steps=12, ref_audio=file, ref_text=words)).audio.samples
 
 
-def assert_says(pcm, samples):
-    np.testing.assert_allclose(np.frombuffer(pcm, "<i2") / 32768, samples, atol=1e-4)
+def assert_says(data, samples):
+    got = wav_samples(data) if data.startswith(b"RIFF") else np.frombuffer(data, "<i2")
+    np.testing.assert_allclose(got / 32768, samples, atol=1e-4)
 
 
 def say(http, **fields):
-    return http.post("/speech", json={"input": TEXT, "seed": 1, "response_format": "pcm"} | fields)
+    """As a whole file, since these talkers run to their limit, which breaks a stream."""
+    return http.post("/speech", json={"input": TEXT, "seed": 1, "response_format": "wav"} | fields)
 
 
 def upload(http, name, file=YOURS, **fields):
@@ -133,13 +136,25 @@ def test_the_list_follows_a_replaced_stage(models):
         assert httpx.get(f"{url}/v1/audio/voices", trust_env=False).json()["voices"] == ["ada", "default"]
 
 
+def test_openais_client_uploads_a_voice_and_speaks_with_it(http, pipeline):
+    audio = client_of(str(http.base_url).removesuffix("/v1/audio/")).audio
+    hers = encode(clip(2, 2).samples, 24_000, "wav")
+    made = audio.voices.create(name="Ada", consent="form 7", audio_sample=("x.wav", hers), type="audio_sample")
+    Voice.model_validate(made.to_dict())
+    said = audio.speech.create(
+        model="tts-1", input=TEXT, voice={"id": made.id}, response_format="wav", extra_body={"seed": 1}
+    )
+    assert_says(said.read(), direct(pipeline, hers))
+    assert http.delete(f"/voices/{made.id}").status_code == 200
+
+
 def test_an_upload_is_encoded_once_seen_by_another_pipeline_and_can_be_deleted(http, pipeline, home):
     before = by_name(pipeline.stats())["encoder"]["voices_encoded"]
     stored = upload(http, "Your voice", ref_text=WORDS).json()["voice"]
     assert (stored["consent"], stored["file_size"], stored["ref_text"]) == ("form 7", len(YOURS), WORDS)
     assert http.get("/voices").json() == {
         "voices": ["Your voice", "default", "me", "timbre"],
-        "uploaded_voices": [stored],
+        "uploaded_voices": [{"name": "Your voice", "created_at": stored["created_at"]}],
     }
     said = say(http, voice="your VOICE").content
     assert by_name(pipeline.stats())["encoder"]["voices_encoded"] == before + 1
