@@ -1,8 +1,8 @@
-"""A streamed HTTP response that stops its request when the client goes."""
+"""A streamed HTTP response that stops its request when the client goes, and the forms that replies are sent in."""
 
 import base64
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from fastapi.responses import StreamingResponse
@@ -25,6 +25,12 @@ class EventResponse(StreamingResponse):
 
 def sse(body: dict[str, Any], named: bool = False) -> str:
     return (f"event: {body['type']}\n" if named else "") + f"data: {json.dumps(body)}\n\n"
+
+
+def ending_fields(end: omni.Done | omni.Reply, known: Sequence[str] = ()) -> dict[str, Any]:
+    """For a protocol's last event. `known` are the warnings from before the request ran."""
+    warnings = [*known, *end.warnings]
+    return {"finish_reason": end.finish_reason} | ({"warnings": warnings} if warnings else {})
 
 
 def to_base64(data: bytes) -> str:

@@ -92,7 +92,7 @@ class Socket:
                 await self.report(error)
 
     async def _read(self) -> None:
-        """A disconnect comes behind all that was sent, so reading runs ahead. Serve would buffer as much in any case."""
+        """A disconnect comes behind all that was sent, so reading runs ahead. Serve would buffer as much anyway."""
         while (message := await self.websocket.receive())["type"] != "websocket.disconnect":
             data = message.get("bytes") or (message.get("text") or "").encode()
             self._ahead += len(data) + _MESSAGE_BYTES

@@ -84,7 +84,7 @@ def routes(model: Model) -> APIRouter:
             raise HTTPException(415, "compressed bodies are not supported; turn compression off")
         data = await read_body(http, model.pipeline.config.limits.max_input_mb)
         body, request = await asyncio.to_thread(_parse, model, data, http.headers.get(HEADER))
-        return await asyncio.to_thread(_answer, model, body, await model.infer(named(request, http)))
+        return await asyncio.to_thread(_answer, model, body, *await model.answer(named(request, http)))
 
     return router
 
@@ -116,7 +116,7 @@ def _parse(model: Model, data: bytearray, header: str | None) -> tuple[_Body, om
     return body, model.request(given, [output.name for output in body.outputs], parameters)
 
 
-def _answer(model: Model, body: _Body, made: list[Tensor]) -> Response:
+def _answer(model: Model, body: _Body, made: list[Tensor], ending: dict[str, str]) -> Response:
     asked = {output.name: output.parameters for output in body.outputs}
     outputs, raw = [], []
     for tensor in made:
@@ -128,10 +128,8 @@ def _answer(model: Model, body: _Body, made: list[Tensor]) -> Response:
         else:
             entry["data"] = tensor.listed()
         outputs.append(entry | ({"parameters": parameters} if parameters else {}))
-    head = {"model_name": model.name, "model_version": VERSION, "outputs": outputs} | (
-        {"id": body.id} if body.id else {}
-    )
-    text = json.dumps(head).encode()
+    head = {"model_name": model.name, "model_version": VERSION, "parameters": ending, "outputs": outputs}
+    text = json.dumps(head | ({"id": body.id} if body.id else {})).encode()
     if not raw:
         return Response(text, media_type="application/json")
     return Response(b"".join([text, *raw]), headers={HEADER: str(len(text))}, media_type="application/octet-stream")

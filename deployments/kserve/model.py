@@ -1,5 +1,6 @@
 """A pipeline as a tensor model. Both transports use it."""
 
+import json
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -43,6 +44,11 @@ def _declare(ports: Mapping[str, omni.Port]) -> dict[str, Declared]:
         elif datatype := "FP32" if port.type == "audio" else _BY_PORT_TYPE.get(port.type):
             declared[name] = Declared(name, datatype, [-1] if port.shape is None else list(port.shape), port)
     return declared
+
+
+def ending(end: omni.Done | omni.Reply) -> dict[str, str]:
+    """A response's parameters. They are scalars, so the warnings go as JSON."""
+    return {"finish_reason": end.finish_reason} | ({"warnings": json.dumps(end.warnings)} if end.warnings else {})
 
 
 class Model:
@@ -123,6 +129,10 @@ class Model:
             raise refusal(tensor.name, "must be text in UTF-8") from None
 
     async def infer(self, request: omni.Request) -> list[Tensor]:
+        return (await self.answer(request))[0]
+
+    async def answer(self, request: omni.Request) -> tuple[list[Tensor], dict[str, str]]:
+        """The outputs, and the response's parameters."""
         if "streaming" in request.inputs and self.inputs["streaming"].port.optional:  # it means nothing off a stream
             request = request.model_copy(
                 update={"inputs": {k: v for k, v in request.inputs.items() if k != "streaming"}}
@@ -138,7 +148,7 @@ class Model:
                 tensors.append(self._tensor(name, {"text": reply.text, "transcript": reply.transcript}.get(name) or ""))
             elif declared.port.type == "audio":
                 tensors.append(Tensor(name, "FP32", np.zeros(0, np.float32)))
-        return tensors
+        return tensors, ending(reply)
 
     async def stream(self, events: omni.Stream) -> AsyncGenerator[Tensor]:
         async for event in events:

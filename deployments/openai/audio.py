@@ -14,8 +14,8 @@ from deployments.http import errors
 from deployments.http.bodies import parse_json, present, read_body, validated
 from deployments.http.fetch import fetch_clip
 from deployments.http.ids import named
-from deployments.http.responses import EventResponse, sse, to_base64
-from deployments.openai.hints import unfollowed, warnings_field, warnings_header
+from deployments.http.responses import EventResponse, ending_fields, sse, to_base64
+from deployments.openai.hints import unfollowed, warnings_header
 from deployments.openai.schema import VoiceId
 from omni.media.incremental import Encoder
 from omni.types.sampling import Seed, TokenCount
@@ -89,13 +89,14 @@ def routes(pipeline: omni.Pipeline, default_format: Format) -> APIRouter:
         if mode is None and format in ("wav", "flac"):  # their headers hold the length, which some readers need
             reply = await pipeline.agenerate(request)
             data, _ = await asyncio.to_thread(voice.whole_file, reply.audio, format, tempo, body.sample_rate)
-            return Response(data, headers=warnings_header(warnings, reply.warnings), media_type=media_type)
+            headers = {"X-Finish-Reason": reply.finish_reason} | warnings_header(warnings, reply.warnings)
+            return Response(data, headers=headers, media_type=media_type)
         events = await pipeline.astream(request).__aenter__()
         pieces = voice.encoded(events, Encoder(format, tempo, body.sample_rate))
         if mode == "sse":
             response = EventResponse(events, _speech_events(pieces, format, warnings))
-        else:  # a failure breaks the connection, since plain bytes have no other way to tell of it
-            response = EventResponse(events, (piece async for piece in pieces if isinstance(piece, bytes)), media_type)
+        else:
+            response = EventResponse(events, _plain_bytes(pieces), media_type)
         response.headers.update(warnings_header(warnings))
         return response
 
@@ -105,6 +106,15 @@ def routes(pipeline: omni.Pipeline, default_format: Format) -> APIRouter:
         return JSONResponse({"models": [{"id": pipeline.config.served_name}]})
 
     return router
+
+
+async def _plain_bytes(pieces: AsyncIterator[bytes | omni.Done]) -> AsyncIterator[bytes]:
+    """An error breaks the connection, which is the only way for plain bytes to say that they are not all."""
+    async for piece in pieces:
+        if isinstance(piece, bytes):
+            yield piece
+        elif piece.finish_reason != "stop":
+            raise omni.OmniError(f"the speech was cut short, with the finish reason {piece.finish_reason}")
 
 
 async def _speech_events(
@@ -120,6 +130,6 @@ async def _speech_events(
                 used = piece.usage
                 usage = {"input_tokens": used.prompt_tokens, "output_tokens": used.completion_tokens}
                 done = {"type": "speech.audio.done", "usage": usage | {"total_tokens": used.total_tokens}}
-                yield sse(done | warnings_field(warnings, piece.warnings), True)
+                yield sse(done | ending_fields(piece, warnings), True)
     except omni.OmniError as error:
         yield sse({"type": "speech.audio.error"} | errors.describe(error)[1] | partial, True)

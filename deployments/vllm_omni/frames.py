@@ -46,6 +46,7 @@ def read_frame(message: dict[str, Any], limits: Limits) -> Frame:
 class FrameBuffer:
     def __init__(self, max_frames: int, max_bytes: float, threshold: float | None) -> None:
         self.frames: list[Frame] = []
+        self.newest: Frame | None = None  # the last one kept, or a repeat of it
         self._max_frames = max_frames
         self._max_bytes = max_bytes
         self._threshold = threshold
@@ -59,7 +60,7 @@ class FrameBuffer:
     def add(self, frame: Frame) -> Frame | None:
         """Returns the last of those that had to go."""
         self.frames.append(frame)
-        dropped = None
+        self.newest, dropped = frame, None
         while self.frames[1:] and (
             len(self.frames) > self._max_frames or sum(len(f.file) for f in self.frames) > self._max_bytes
         ):
@@ -67,7 +68,7 @@ class FrameBuffer:
         return dropped
 
     def sample(self, count: int) -> list[Frame]:
-        """Evenly from the oldest, and always the newest."""
-        if len(self.frames) <= count:
-            return list(self.frames)
-        return [*self.frames[:: len(self.frames) // count][: count - 1], self.frames[-1]]
+        """Evenly from the oldest, and always the newest, since what the filter takes for a repeat may still differ."""
+        assert self.newest
+        step = max(1, len(self.frames) // count)
+        return [*self.frames[:-1:step][: count - 1], self.newest]

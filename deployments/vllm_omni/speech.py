@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import omni
 from deployments import voice
+from deployments.http.responses import ending_fields
 from deployments.http.sockets import Socket
 from deployments.openai.audio import SpeechSettings
 from deployments.openai.hints import warnings_field
@@ -106,6 +107,7 @@ class SpeechStream(Socket):
     async def _speak(self, config: _Config, text: str, place: dict[str, int]) -> None:
         format, total, failed = config.response_format or ("pcm" if config.stream_audio else "wav"), 0, False
         warnings, rate = config.warnings(self.pipeline), config.sample_rate
+        ending = warnings_field(warnings)
         await self.send("audio.start", **place, sentence_text=text, format=format, sample_rate=rate)
         try:
             request, tempo = config.request(self.pipeline, text)
@@ -116,16 +118,16 @@ class SpeechStream(Socket):
                             total += len(piece)
                             await self.send_raw(piece)
                         else:
-                            warnings += piece.warnings
+                            ending = ending_fields(piece, warnings)
             else:
                 reply = await self.pipeline.agenerate(request, live=True)
                 file, _ = await asyncio.to_thread(voice.whole_file, reply.audio, format, tempo, rate)
                 total = len(file)
-                warnings += reply.warnings
+                ending = ending_fields(reply, warnings)
                 await self.send_raw(file)
         except omni.OmniError as error:
             failed = True
             await self.send(
                 "error", message=str(error), **({"partial_audio": True, "action": "discard"} if total else {})
             )
-        await self.send("audio.done", **place, total_bytes=total, error=failed, **warnings_field(warnings))
+        await self.send("audio.done", **place, total_bytes=total, error=failed, **ending)

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field
 import omni
 from deployments import voice
 from deployments.http.bodies import Strict, present, validated
-from deployments.http.responses import to_base64
+from deployments.http.responses import ending_fields, to_base64
 from deployments.http.sockets import Socket, stop
 from deployments.openai.schema import by_stage
 from deployments.vllm_omni.chat import output_kind, with_defaults
@@ -85,6 +85,7 @@ class VideoChat(Socket):
         frame = await asyncio.to_thread(read_frame, message, self.pipeline.config.limits)
         more: dict[str, Any] = {}
         if repeat := self._buffer.is_repeat(frame):
+            self._buffer.newest = frame
             more["reason"] = "filtered"
         elif (dropped := self._buffer.add(frame)) and dropped.facts["frame_id"] is not None:
             more["dropped_frame_id"] = dropped.facts["frame_id"]
@@ -132,11 +133,13 @@ class VideoChat(Socket):
                         held += encoder.push(event.samples[start:], event.sample_rate)
                         if chunked:
                             await self._speak(held)
+                    elif isinstance(event, omni.Done):
+                        ending = ending_fields(event)
         except omni.OmniError as error:
             await self.send("error", message=f"Query processing failed: {error}")
             return
         self._history = [{"role": "user", "content": question}, {"role": "assistant", "content": said}]
-        await self.send("response.text.done", text=said)
+        await self.send("response.text.done", text=said, **ending)
         if "audio" in self._modalities:
             await self._speak(held + encoder.flush())
             await self.send("response.output_audio.done")

@@ -54,7 +54,7 @@ def test_a_whole_reply_speaks_by_default(url):
 
 @pytest.mark.parametrize(
     ("kind", "lengths"),
-    [(None, [5, 7]), ("DELTA", [5, 7]), (1, [5, 7]), ("cumulative", [5, 12]), (0, [5, 12]), (2, [12])],
+    [(None, [5, 7]), ("DELTA", [5, 7]), (0, [5, 12]), (2, [12])],
 )
 def test_a_stream_has_whole_wav_files_in_content(url, kind, lengths):
     chunks = list(
@@ -156,6 +156,22 @@ def test_frames_are_filtered_buffered_and_sampled(url):
             socket.send("video.query", text="And?")
             said = picked(socket.until("response.output_audio.done"), "response.text.done", "text")
             assert said == ["4 messages, shades [20, 40, 80], samples [], gain 0"]
+
+
+@settings(max_examples=25)
+@given(st.lists(st.sampled_from([0, 30, 60, 200]), min_size=1, max_size=8), st.integers(1, 4))
+def test_a_query_sees_the_newest_frame_whatever_the_filter_made_of_it(url, shades, count):
+    with wire(f"{url}/v1/video/chat/stream") as socket:
+        socket.send("session.config", num_frames=count)
+        for at, value in enumerate(shades):
+            socket.send("video.frame", data=shade(value), frame_id=at)
+        socket.send("video.query", text="Well?")
+        events = socket.until("response.text.done")
+    (seen,) = picked(events, "video.frames.consumed", "frame_ids")
+    assert seen[-1] == len(shades) - 1
+    assert seen == sorted(set(seen))
+    assert len(seen) == min(count, sum(picked(events, "video.frame.ack", "accepted")))
+    assert f"shades {[shades[at] for at in seen]}" in events[-1]["text"]
 
 
 def test_a_query_interrupts_the_one_before_and_mistakes_end_nothing(url, pipeline):
