@@ -47,7 +47,7 @@ class Completion:
             events = await self.pipeline.astream(request).__aenter__()  # a refusal comes before the status line
             return EventResponse(events, self._lines(events))
         reply = await self.pipeline.agenerate(request)
-        expiry = self._transcripts.put(self._audio_id, reply.text) if self.call.audio_format else 0
+        expiry = self._keep(reply.text)
         return await asyncio.to_thread(lambda: JSONResponse(self.whole(reply, expiry)))
 
     def whole(self, reply: omni.Reply, expiry: int) -> Chunk:
@@ -126,15 +126,19 @@ class Completion:
                 yield from self.speech(pcm)
             endings = event.endings or [Ending(event.finish_reason)]
             yield from self._begin(len(endings) - 1)
-            yield from self.closing(
-                self._transcripts.put(self._audio_id, "".join(said)) if self.call.audio_format else 0
-            )
+            yield from self.closing(self._keep("".join(said)))
             for choice, ending in enumerate(endings):
                 reason = {} if choice else {"finish_reason": event.finish_reason}  # the speech's counts too
                 warnings = {} if choice else warnings_field(self.call.warnings, event.warnings)
                 yield self.chunk({}, choice, **_ending(ending) | reason) | warnings
             if self.call.include_usage:
                 yield {"choices": [], "usage": usage_of(event.usage)}
+
+    def _keep(self, text: str) -> int:
+        """Returns when the `audio.id` expires."""
+        if self.call.audio_format and self.call.store:
+            return self._transcripts.put(self._audio_id, text)
+        return int(time.time())
 
     def _head(self, kind: str) -> Chunk:
         return {"id": f"chatcmpl-{self._id}", "object": kind, "created": int(time.time()), "model": self.call.model}

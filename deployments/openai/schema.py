@@ -23,7 +23,7 @@ _TOKEN_KEYS = frozenset(
 _PASSED_ON = PLAIN_FIELDS | {"seed", "voice", "sampling", "tools", "controller", "stream_step", "timeout", "live"}
 _PASSED_ON |= voice.Cloning.model_fields.keys()
 _INERT = frozenset(  # these cannot change a reply
-    ["user", "metadata", "store", "service_tier", "safety_identifier",
+    ["user", "metadata", "prediction", "service_tier", "safety_identifier",
      "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"]
 )  # fmt: skip
 
@@ -39,7 +39,7 @@ class _AudioOptions(Strict):
 
 class _StreamOptions(Strict):
     include_usage: bool | None = None
-    include_obfuscation: Literal[False] | None = None
+    include_obfuscation: bool | None = None
 
 
 class _MediaOptions(Strict):
@@ -56,6 +56,7 @@ class _Body(Strict):
     modalities: list[Literal["text", "audio"]] = Field(["text"], min_length=1, max_length=2)
     audio: _AudioOptions | None = None
     stream: bool = False
+    store: bool = True
     stream_options: _StreamOptions = _StreamOptions()
     max_completion_tokens: int | None = Field(None, ge=1)
     mm_processor_kwargs: _MediaOptions | None = None
@@ -73,6 +74,7 @@ class ChatCall:
     include_usage: bool
     audio_format: str | None  # None for a reply without speech
     warnings: Sequence[str] = ()
+    store: bool = True  # whether a later request may name a spoken reply
 
 
 def parse_chat(data: Any, pipeline: omni.Pipeline, earlier: Mapping[str, str], any_format: bool = False) -> ChatCall:
@@ -113,7 +115,8 @@ def parse_chat(data: Any, pipeline: omni.Pipeline, earlier: Mapping[str, str], a
     ):
         thinker |= request.sampling.get("thinker", {})
         request = request.model_copy(update={"sampling": request.sampling | {"thinker": thinker}})
-    return ChatCall(request, served, body.stream, bool(body.stream_options.include_usage), audio_format, warnings)
+    include_usage = bool(body.stream_options.include_usage)
+    return ChatCall(request, served, body.stream, include_usage, audio_format, warnings, body.store)
 
 
 def adapters_of(pipeline: omni.Pipeline) -> list[str]:
@@ -144,12 +147,26 @@ def audio_ids(messages: Any) -> list[str]:
     return [each["id"] for each in audio[:MAX_MESSAGES] if isinstance(each, dict) and isinstance(each.get("id"), str)]
 
 
+def _keep_words(message: dict[str, Any]) -> None:
+    """Of an assistant's turn. A refusal is what it said, and templates leave earlier thinking out."""
+    message.pop("parsed", None)  # the SDK's own addition
+    thoughts = [message.pop(key) for key in ("reasoning", "reasoning_content") if key in message]
+    refusal, content = message.pop("refusal", None), message.get("content")
+    if isinstance(content, list):
+        refused = [part for part in content if isinstance(part, dict) and part.get("type") == "refusal"]
+        for part in refused:
+            part.update(type="text", text=part.pop("refusal", None))
+    if refusal and not content:
+        message["content"] = refusal
+    elif thoughts and content is None and "audio" not in message:  # it was cut off while it thought
+        message["content"] = ""
+
+
 def _message(message: dict[str, Any], index: int, earlier: Mapping[str, str]) -> dict[str, Any]:
     """Clients send earlier replies back as they got them, with empty fields and the audio."""
     message = {key: value for key, value in message.items() if key == "content" or value not in (None, [])}
     if message.get("role") == "assistant":
-        message.pop("reasoning_content", None)  # templates leave earlier thinking out
-        message.pop("parsed", None)  # the SDK's own addition
+        _keep_words(message)
     if message.get("role") == "assistant" and isinstance(message.get("audio"), dict):
         name = message["audio"].get("id")
         message["content"] = message.get("content") or message["audio"].get("transcript") or earlier.get(str(name))

@@ -14,15 +14,18 @@ from deployments import transcripts, voice
 from deployments.http import errors
 from deployments.http.bodies import read_body, read_form, validated
 from deployments.http.ids import named
-from deployments.http.responses import EventResponse, sse
-from deployments.openai.hints import Listening, warnings_field, warnings_header
+from deployments.http.responses import EventResponse, ending_fields, sse
+from deployments.openai.hints import Listening, unfollowed, warnings_field, warnings_header
+from omni.types.events import collect
 
-_LISTS = ("timestamp_granularities", "languages", "keywords")
+_LISTS = ("timestamp_granularities", "languages", "keywords", "include")
 
 
 class _Form(Listening):
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
-    temperature: float = Field(0, ge=0, le=0)
+    temperature: float = Field(0, ge=0, le=1)
+    chunking_strategy: Literal["auto", "server_vad"] | None = None
+    include: list[Literal["logprobs"]] = []
     stream: bool = False
     timestamp_granularities: list[Literal["segment", "word"]] = []
 
@@ -58,11 +61,13 @@ async def _respond(pipeline: omni.Pipeline, http: Request, translate: bool) -> R
     form.check()
     voice.check_model(pipeline, form.model)
     request = named(form.request(pipeline, file, translate), http)
+    warnings = unfollowed(pipeline, form.model_dump(include={"temperature", "chunking_strategy", "include"}))
     if form.stream:
         events = await transcripts.follow(pipeline, request).__aenter__()
-        return EventResponse(events, _text_events(events))
+        return EventResponse(events, _text_events(events, warnings))
     try:
-        reply = await pipeline.agenerate(request, timestamps=form.timed)
+        async with transcripts.follow(pipeline, request, timestamps=form.timed) as events:
+            reply = collect([event async for event in events])
     except omni.InvalidRequest as error:
         if error.param != "timestamps":
             raise
@@ -70,17 +75,17 @@ async def _respond(pipeline: omni.Pipeline, http: Request, translate: bool) -> R
         asked += " with timestamp_granularities" * bool(form.timestamp_granularities)
         problem = f"{asked} needs timestamps, and {pipeline.config.served_name} has none; ask for json or text"
         raise omni.InvalidRequest(problem, "response_format", error.code) from None
-    return await asyncio.to_thread(_whole, reply, form, translate)
+    return await asyncio.to_thread(_whole, reply, form, translate, [*warnings, *reply.warnings])
 
 
-def _whole(reply: omni.Reply, form: _Form, translate: bool) -> Response:
+def _whole(reply: omni.Reply, form: _Form, translate: bool, warnings: list[str]) -> Response:
     headers = {"X-Finish-Reason": reply.finish_reason}
     if form.response_format == "json":
-        return JSONResponse({"text": voice.words(reply)} | warnings_field(reply.warnings), headers=headers)
+        return JSONResponse({"text": voice.words(reply)} | _usage(reply) | warnings_field(warnings), headers=headers)
     if form.response_format == "verbose_json":
         body = transcripts.verbose(reply.transcripts[0], translate, "word" in form.timestamp_granularities)
-        return JSONResponse(body | warnings_field(reply.warnings), headers=headers)
-    headers |= warnings_header(reply.warnings)
+        return JSONResponse(body | _usage(reply) | warnings_field(warnings), headers=headers)
+    headers |= warnings_header(warnings)
     if form.response_format == "text":
         return PlainTextResponse(voice.words(reply) + "\n", headers=headers)
     if form.response_format == "srt":
@@ -88,7 +93,16 @@ def _whole(reply: omni.Reply, form: _Form, translate: bool) -> Response:
     return Response(transcripts.vtt(reply.transcripts[0].segments), headers=headers, media_type="text/vtt")
 
 
-async def _text_events(events: omni.Stream) -> AsyncIterator[str]:
+def _usage(reply: omni.Reply) -> dict[str, Any]:
+    """A listener counts seconds, and a thinker tokens."""
+    if passages := reply.outputs.get("passages"):
+        return {"usage": {"type": "duration", "seconds": passages[-1]["duration"]}}
+    used = reply.usage
+    tokens = {"input_tokens": used.prompt_tokens, "output_tokens": used.completion_tokens}
+    return {"usage": {"type": "tokens", **tokens, "total_tokens": used.total_tokens}} if used.total_tokens else {}
+
+
+async def _text_events(events: omni.Stream, warnings: list[str]) -> AsyncIterator[str]:
     sent, held = "", ""  # space at the end waits for a word, so that the deltas add up to the plain route's text
     try:
         async for event in events:
@@ -99,7 +113,7 @@ async def _text_events(events: omni.Stream) -> AsyncIterator[str]:
             elif isinstance(event, omni.Transcript) and not sent:  # from a listener with no passages
                 held = event.text
             elif isinstance(event, omni.Done):
-                yield sse({"type": "transcript.text.done", "text": sent} | warnings_field(event.warnings))
+                yield sse({"type": "transcript.text.done", "text": sent} | ending_fields(event, warnings))
             if delta := held.rstrip() if sent else held.strip():
                 sent, held = sent + delta, held[len(held.rstrip()) :]
                 yield sse({"type": "transcript.text.delta", "delta": delta})
@@ -113,6 +127,10 @@ async def _read_form(http: Request, body: bytearray) -> tuple[bytes, dict[str, A
     for name in fields.keys() & {*_LISTS, *(f"{each}[]" for each in _LISTS)}:
         del fields[name]
         fields[name.removesuffix("[]")] = form.getlist(name)
+    if "chunking_strategy[type]" in fields:  # an object, whose settings are no more followed than it is
+        strategy = fields["chunking_strategy[type]"]
+        fields = {name: value for name, value in fields.items() if not name.startswith("chunking_strategy[")}
+        fields["chunking_strategy"] = strategy
     if not isinstance(file := fields.pop("file", None), UploadFile):
         raise omni.InvalidRequest("the form has no file; send the recording in the field `file`", "file")
     return await file.read(), fields

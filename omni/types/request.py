@@ -89,7 +89,9 @@ class Turn(_Strict):
 
 
 def _part(part: Any) -> dict[str, Any]:
-    """A picture keeps OpenAI's `detail`, if that asks for something."""
+    """A picture keeps OpenAI's `detail`, if that asks for something. Its mark for the cache can change no reply."""
+    if isinstance(part, dict):
+        part = {key: value for key, value in part.items() if key != "prompt_cache_breakpoint"}
     if not (isinstance(part, dict) and part.get("type") in ("image", "image_url")):
         return _plain_part(part)
     inner = part.get("image_url")

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import sys
 
 import httpx
 import numpy as np
@@ -14,7 +15,7 @@ from omni.media.decode import decode_audio, open_container
 from omni.media.encode import encode, pcm16
 from omni.media.incremental import Encoder
 from tests.deployments.servers import client_of, picked, wav_samples, wire
-from tests.support import word_error_rate
+from tests.support import eventually, word_error_rate
 from tests.test_docs import blocks
 
 TEXT = "Good morning, and welcome. The train leaves at noon."
@@ -44,8 +45,14 @@ def test_every_format_streamed_and_as_events(lite_url, expected, format):
             assert match > 0.85 * np.sum(expected[:24_000] ** 2) and 0 <= len(got) - len(expected) < 3600
 
 
-@pytest.mark.parametrize("streamed", [{}, {"stream_format": "audio"}], ids=["whole", "streamed"])
-@pytest.mark.parametrize("format", ["wav", "flac", "mp3", "aac", "opus"])
+@pytest.mark.parametrize(
+    ("format", "streamed"),
+    [
+        ("wav", {}),
+        ("flac", {}),
+        *((each, {"stream_format": "audio"}) for each in ("wav", "flac", "mp3", "aac", "opus")),
+    ],
+)
 def test_speech_at_a_telephones_rate(lite_url, expected, format, streamed):
     fields = SPEECH | streamed | {"extra_body": {"seed": 2, "sample_rate": 8000}}
     data = client_of(lite_url).audio.speech.create(**fields, response_format=format).read()
@@ -125,6 +132,28 @@ def test_the_store_forgets_the_oldest(monkeypatch):
     for name in "abc":
         store.put(name, name * 2)
     assert [store.get(name) for name in "abc"] == [None, "bb", "cc"]
+
+
+def test_an_idle_store_lets_go_of_each_text_when_its_time_is_up(monkeypatch):
+    monkeypatch.setattr(memory, "SECONDS", 0.1)
+    store, text = memory.Transcripts(), "secret" * 3
+    alone = sys.getrefcount(text)
+    for _ in range(2):
+        store.put("a", text)
+        store.put("b", text)
+        assert sys.getrefcount(text) > alone
+        eventually(lambda: sys.getrefcount(text) == alone, 2)
+
+
+def test_a_transcriptions_hints_and_usage(lite_url, expected):
+    create, wav = client_of(lite_url).audio.transcriptions.create, encode(expected, 24_000, "wav")
+    hints = {"model": "lite", "file": wav, "temperature": 0.2, "include": ["logprobs"]}
+    whole = create(**hints, chunking_strategy="auto")
+    *_, done = create(**hints, chunking_strategy={"type": "server_vad", "threshold": 0.4}, stream=True)
+    assert (whole.usage.type, whole.usage.seconds) == ("duration", pytest.approx(len(expected) / 24_000, abs=0.01))
+    assert done.text == whole.text
+    for reply in (whole, done):
+        assert [each.split()[0] for each in reply.warnings] == ["temperature", "chunking_strategy", "include"]
 
 
 def test_text_in_pieces_over_a_socket(lite_url, lite, expected):

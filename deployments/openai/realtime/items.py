@@ -15,7 +15,7 @@ import omni
 from deployments.http.bodies import Strict, present, validated
 from deployments.openai.realtime.hearing import RATE, Hearing
 from deployments.openai.realtime.settings import Format
-from deployments.openai.responses.body import add_call
+from deployments.openai.responses.body import add_call, is_cut
 from omni.config import Limits
 from omni.errors import quote
 from omni.media.decode import file_bytes
@@ -40,7 +40,7 @@ class _Part(Strict):
     audio: str | None = None
     transcript: str | None = None
     image_url: str | None = None
-    detail: Literal["auto", "high"] | None = None
+    detail: Literal["auto", "low", "high"] | None = None
 
 
 class _Sent(Strict):
@@ -114,6 +114,11 @@ class Item:
         texts = [*self.body.values(), *(value for part in self.body.get("content", ()) for value in part.values())]
         return media + sum(len(text) for text in texts if isinstance(text, str))
 
+    def mark_if_cut(self) -> None:
+        """For an item of a reply that ended early. Clients run every call that is completed."""
+        if self.body["type"] == "function_call" and is_cut(self.body["arguments"]):
+            self.body["status"] = "incomplete"
+
     def parts(self) -> list[dict[str, Any]]:
         parts: list[dict[str, Any]] = []
         for at, part in enumerate(self.body["content"]):
@@ -139,6 +144,8 @@ def read_item(data: Any, format: Format, pipeline: omni.Pipeline) -> Item:
     item = Item.of(sent.type, sent.id, **sent.model_dump(include=set(needed) - {"content"}))
     if sent.type == "function_call":
         item.body["call_id"] = sent.call_id or new_id("call")
+        if sent.status == "incomplete":
+            item.mark_if_cut()
     elif sent.type == "message":
         item.body["content"] = [
             _read_part(item, at, part, format, pipeline) for at, part in enumerate(sent.content or ())
@@ -165,7 +172,8 @@ def _read_part(item: Item, at: int, part: _Part, format: Format, pipeline: omni.
         item.media[at] = checked_turn(hearing.take())
     elif part.text is None and part.transcript is None:
         raise omni.InvalidRequest(f"a part of type {part.type} needs its text or transcript", "item.content")
-    return part.model_dump(include={"type", "text", "transcript", "detail"}, exclude_none=True)
+    shown = part.model_dump(include={"type", "text", "transcript", "detail"}, exclude_none=True)
+    return shown | ({"transcript": part.transcript} if part.type == "input_audio" else {})  # clients need its null
 
 
 def require(pipeline: omni.Pipeline, port: str, what: str) -> None:
@@ -183,8 +191,11 @@ def checked_turn(samples: NDArray[np.int16]) -> NDArray[np.int16]:
 
 def as_messages(items: list[Item]) -> list[dict[str, Any]]:
     messages: list[dict[str, Any]] = []
+    cut = {item.body["call_id"] for item in items if "call_id" in item.body and item.body["status"] != "completed"}
     for item in items:
         body = item.body
+        if body.get("call_id") in cut:  # the call, and any output
+            continue
         if body["type"] == "function_call_output":
             messages.append({"role": "tool", "tool_call_id": body["call_id"], "content": body["output"]})
         elif body["type"] == "function_call":

@@ -65,7 +65,8 @@ class Pause:
     async def text(self) -> str | None:
         """None if there is no telling."""
         words = self.listen()
-        return await self._in_time(words.text) if words else None
+        reply = await self._in_time(words.reply) if words else None
+        return voice.words(reply) if reply else None
 
     async def ending(self) -> Ending | None:
         return await self._in_time(self.judge())
@@ -79,7 +80,7 @@ class Pause:
         return kept
 
     def drop(self) -> None:
-        for task in (self._drafting, self._ending, self._words and self._words.text):
+        for task in (self._drafting, self._ending, self._words and self._words.reply):
             if task:
                 task.cancel()
         if self._draft:
@@ -92,9 +93,10 @@ class Pause:
 
     async def _heard(self) -> str | None:
         words = self.listen()
-        return await asyncio.shield(words.text) if words else None  # the turn may go on to use them
+        reply = await asyncio.shield(words.reply) if words else None  # the turn may go on to use them
+        return voice.words(reply) if reply else None
 
-    async def _listen(self, hints: Transcription | None) -> str | None:
+    async def _listen(self, hints: Transcription | None) -> omni.Reply | None:
         try:
             return await listen(self._host.pipeline, self.samples, hints)
         except omni.OmniError:  # the turn's own transcript tries again, and reports it

@@ -219,6 +219,8 @@ class Response:
             content = [part | {"type": f"output_{part['type']}"}]
             self.message.body |= {"content": content, "status": "completed" if status == "completed" else "incomplete"}
         for index, item in enumerate(self._output):
+            if status != "completed":
+                item.mark_if_cut()
             await session.send("response.output_item.done", response_id=self.id, output_index=index, item=item.body)
             if self.kept:
                 await session.announce("done", item)

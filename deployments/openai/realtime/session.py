@@ -62,6 +62,9 @@ class Session(Socket):
     async def run(self) -> None:
         require(self.pipeline, "messages", "conversations")
         voice.check_model(self.pipeline, self.websocket.query_params.get("model"))
+        if "call_id" in self.websocket.query_params:
+            problem = "this server has no WebRTC or SIP calls to join; connect without call_id"
+            raise omni.InvalidRequest(problem, "call_id", "unsupported_parameter")
         handlers = {
             "session.update": self._update,
             "input_audio_buffer.append": self._append,

@@ -57,6 +57,7 @@ Detection = TurnDetection | SemanticDetection
 
 class _NoiseReduction(Strict):
     type: Literal["near_field", "far_field"] | None = None
+    strength: Annotated[float | None, IF_SET] = None
 
 
 class _Input(Strict):
@@ -104,9 +105,14 @@ class _Reasoning(Strict):
     effort: Effort | None = None
 
 
+class _TokenLimits(Strict):
+    post_instructions: int | None = Field(None, ge=0)
+
+
 class _Retention(Strict):
     type: Literal["retention_ratio"]
     retention_ratio: float = Field(ge=0, le=1)
+    token_limits: Annotated[_TokenLimits | None, IF_SET] = None
 
 
 class Settings(Strict):
@@ -120,13 +126,19 @@ class Settings(Strict):
     parallel_tool_calls: bool = True
     max_output_tokens: TokenCount | Literal["inf"] = "inf"
     truncation: Literal["auto", "disabled"] | _Retention = "auto"
-    include: list[str] = Field([], max_length=0)
+    include: list[Literal["item.input_audio_transcription.logprobs"]] = Field([], max_length=16)
     reasoning: Annotated[_Reasoning | None, IF_SET] = None
     # Ours, as in chat.
     seed: Seed | None = None
     sampling: dict[str, dict[str, Any]] = {}
     controller: str | None = None
     early_start: bool = True  # work on a turn from its first pause
+
+    @field_validator("truncation", mode="before")
+    @classmethod
+    def _by_shape(cls, value: Any) -> Any:
+        """A union would report an object's mistake against the strings."""
+        return _Retention.model_validate(value) if isinstance(value, dict) else value
 
     @property
     def speaks(self) -> bool:
@@ -184,6 +196,8 @@ class Settings(Strict):
         hints: dict[str, Any] = {
             "noise_reduction": heard.noise_reduction,
             "delay": heard.transcription and heard.transcription.delay,
+            "truncation.token_limits": isinstance(self.truncation, _Retention) and self.truncation.token_limits,
+            "include": self.include,
         }
         hints |= {"instructions": self.instructions, "tools": self.tools} if self.transcribes else {}
         return unfollowed(pipeline, hints) + self._thinking(pipeline)[1]

@@ -9,10 +9,12 @@ from numpy.typing import NDArray
 import omni
 from deployments import voice
 from deployments.http import errors
+from deployments.http.responses import ending_fields
 from deployments.http.sockets import Socket
 from deployments.openai.realtime.hearing import RATE
 from deployments.openai.realtime.items import Item
 from deployments.openai.realtime.settings import Transcription
+from omni.types.events import collect
 
 _GRACE_SECONDS = 0.3  # for the `response.create` that may follow a commit
 _EVENT = "conversation.item.input_audio_transcription"
@@ -23,15 +25,15 @@ class Words:
     """A transcript that was begun before its turn ended."""
 
     hints: Transcription | None
-    text: asyncio.Task[str | None]  # None if the listener failed
+    reply: asyncio.Task[omni.Reply | None]  # None if the listener failed
 
 
 def _request(pipeline: omni.Pipeline, samples: NDArray[np.int16], hints: Transcription | None) -> omni.Request:
     return (hints or Transcription()).request(pipeline, omni.Audio(samples, RATE))  # type: ignore[arg-type]
 
 
-async def listen(pipeline: omni.Pipeline, samples: NDArray[np.int16], hints: Transcription | None) -> str:
-    return voice.words(await pipeline.agenerate(_request(pipeline, samples, hints), live=True))
+async def listen(pipeline: omni.Pipeline, samples: NDArray[np.int16], hints: Transcription | None) -> omni.Reply:
+    return await pipeline.agenerate(_request(pipeline, samples, hints), live=True)
 
 
 class Transcripts:
@@ -56,25 +58,26 @@ class Transcripts:
         assert not isinstance(samples, bytes)
         place, seconds = {"item_id": item.id, "content_index": at}, len(samples) / RATE
         try:
-            text = await early.text if early else None
+            reply = await early.reply if early else None
             async with self._lock:
                 if voice.has_listener(pipeline):
-                    if text is None or (early and early.hints != asked):
-                        text = await listen(pipeline, samples, asked)
+                    if reply is None or (early and early.hints != asked):
+                        reply = await listen(pipeline, samples, asked)
                     del item.media[at]  # this thinker reads only the words, so no later turn pays for hearing them
                 else:
                     limit = {"max_tokens": 16 + int(12 * seconds)}
-                    text = await self._ask_thinker(_request(pipeline, samples, asked).model_copy(update=limit))
+                    reply = await self._ask_thinker(_request(pipeline, samples, asked).model_copy(update=limit))
         except omni.OmniError as error:
             if asked:
                 await send(f"{_EVENT}.failed", **place, **errors.describe(error)[1])
             return
-        item.body["content"][at]["transcript"] = text
+        item.body["content"][at]["transcript"] = text = voice.words(reply)
         if asked:
             await send(f"{_EVENT}.delta", **place, delta=text)
-            await send(f"{_EVENT}.completed", **place, transcript=text, usage={"type": "duration", "seconds": seconds})
+            usage = {"type": "duration", "seconds": seconds}
+            await send(f"{_EVENT}.completed", **place, transcript=text, usage=usage, **ending_fields(reply))
 
-    async def _ask_thinker(self, request: omni.Request) -> str:
+    async def _ask_thinker(self, request: omni.Request) -> omni.Reply:
         """It gives way to any response that has not spoken yet, and starts over afterwards."""
         await asyncio.sleep(_GRACE_SECONDS)
         while True:
@@ -83,7 +86,7 @@ class Transcripts:
             try:
                 self._aside = self._socket.pipeline.astream(request, live=False)
                 async with self._aside as events:
-                    return "".join([event.text async for event in events if isinstance(event, omni.TextDelta)]).strip()
+                    return collect([event async for event in events])
             except omni.Cancelled:
                 if self._aside:
                     raise

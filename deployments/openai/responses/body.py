@@ -1,12 +1,13 @@
 """The body of POST /v1/responses, as that of a chat completion."""
 
+import json
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 import omni
 from deployments.http.bodies import Strict, present, validated
-from deployments.openai.hints import Effort, Verbosity, thinking, unfollowed
+from deployments.openai.hints import IF_SET, Effort, Verbosity, thinking, unfollowed
 from omni.errors import quote
 from omni.types.request import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
 from omni.types.sampling import TokenCount
@@ -18,6 +19,7 @@ _AS_IN_CHAT = frozenset(
      "seed", "top_k", "sampling", "controller", "timeout", "adapter"]  # ours
 )  # fmt: skip
 _STATEFUL = ("conversation", "prompt", "background")
+_PLAIN_TOOL = {"defer_loading": False, "async": False, "allowed_callers": ["direct"]}  # values that ask for nothing
 
 
 class _Text(Strict):
@@ -29,10 +31,12 @@ class _Reasoning(Strict):
     effort: Effort | None = None
     summary: Literal["auto", "concise", "detailed"] | None = None
     generate_summary: None = None  # its former name, which the SDK's type still has
+    context: Annotated[Literal["auto", "current_turn", "all_turns"] | None, IF_SET] = None
+    mode: Annotated[Literal["standard", "pro"] | None, IF_SET] = None
 
 
 class _StreamOptions(Strict):
-    include_obfuscation: Literal[False] | None = None
+    include_obfuscation: bool | None = None
 
 
 class Body(Strict):
@@ -45,6 +49,7 @@ class Body(Strict):
     text: _Text = _Text()
     reasoning: _Reasoning = _Reasoning()
     max_output_tokens: TokenCount | None = None
+    max_tool_calls: int | None = None  # counts only hosted tools
     include: list[str] = Field([], max_length=16)
     truncation: Literal["auto", "disabled"] = "disabled"
     metadata: dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] = Field(
@@ -60,6 +65,7 @@ class _Part(Strict):
     image_url: str | None = None
     input_audio: dict[str, Any] | None = None
     detail: str | None = None
+    prompt_cache_breakpoint: Any = None
     # These come back with an earlier output.
     annotations: Any = None
     logprobs: Any = None
@@ -99,6 +105,10 @@ def read(data: Any, pipeline: omni.Pipeline) -> tuple[Body, dict[str, Any], list
     body = validated(Body, data)
     thinks, warnings = thinking(pipeline, body.reasoning.effort, "reasoning.effort")
     hints: dict[str, Any] = {"text.verbosity": body.text.verbosity, "reasoning.summary": body.reasoning.summary}
+    hints |= {
+        "reasoning.context": body.reasoning.context == "all_turns",
+        "reasoning.mode": body.reasoning.mode == "pro",
+    }
     hints |= {f"include {quote(each)}": each != _LOGPROBS for each in body.include}
     chat |= {
         "tools": [nested_tool(tool, f"tools.{at}") for at, tool in enumerate(body.tools)],
@@ -114,7 +124,8 @@ def read(data: Any, pipeline: omni.Pipeline) -> tuple[Body, dict[str, Any], list
 def nested_tool(tool: dict[str, Any], param: str) -> dict[str, Any]:
     if (kind := tool.get("type")) != "function":
         raise _unsupported(param, f"tools of type {quote(kind)} are not supported; offer it as a function")
-    return {"type": "function", "function": {key: value for key, value in present(tool).items() if key != "type"}}
+    function = {key: value for key, value in present(tool).items() if key != "type" and value != _PLAIN_TOOL.get(key)}
+    return {"type": "function", "function": function}
 
 
 def nested_choice(choice: Any) -> Any:
@@ -130,7 +141,8 @@ def _format(format: dict[str, Any] | None) -> dict[str, Any] | None:
 
 
 def extend(messages: list[dict[str, Any]], items: list[dict[str, Any]]) -> None:
-    """Add the items to chat messages."""
+    """Add the items to chat messages. A call that was cut off is left out, with any output."""
+    cut = set()
     for at, data in enumerate(items):
         if (kind := data.get("type") or "message") == "reasoning":  # templates leave earlier thinking out
             continue
@@ -143,11 +155,21 @@ def extend(messages: list[dict[str, Any]], items: list[dict[str, Any]]) -> None:
                 raise omni.InvalidRequest(f"an item of type {kind} needs {key}", f"input.{at}.{key}")
         if kind == "message":
             messages.append({"role": item.role, "content": _content(item.content, f"input.{at}.content")})
+        elif kind == "function_call" and item.status == "incomplete" and is_cut(str(item.arguments)):
+            cut.add(item.call_id)
         elif kind == "function_call":
             add_call(messages, str(item.call_id), str(item.name), str(item.arguments))
-        else:
+        elif item.call_id not in cut:
             content = _content(item.output, f"input.{at}.output")
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
+
+
+def is_cut(arguments: str) -> bool:
+    """For a call in a reply that ended early. Endpoints refuse a conversation that holds such arguments."""
+    try:
+        return not isinstance(json.loads(arguments), dict)
+    except (ValueError, RecursionError):
+        return True
 
 
 def add_call(messages: list[dict[str, Any]], call_id: str, name: str, arguments: str) -> None:

@@ -14,7 +14,7 @@ from deployments.http.ids import named
 from deployments.http.responses import EventResponse, sse
 from deployments.openai.memory import MAX_CHARACTERS, Transcripts
 from deployments.openai.responses.body import Body, extend, read
-from deployments.openai.responses.output import Json, Output
+from deployments.openai.responses.output import CUT_SHORT, Json, Output
 from deployments.openai.schema import parse_chat
 from omni.errors import quote
 from omni.graph.settings import merge_sampling
@@ -53,7 +53,7 @@ async def respond(data: Any, http: Request, pipeline: omni.Pipeline, kept: Trans
 
     def take(event: omni.Event) -> Iterator[Json]:
         if isinstance(event, omni.Done) and body.store:  # before the client hears of the end
-            _store(output, history, kept)
+            _store(output, history, kept, event.finish_reason in CUT_SHORT)
         return output.take(event)
 
     if call.stream:
@@ -75,8 +75,9 @@ async def _earlier(body: Body, recall: Recall) -> list[Json]:
     return list(messages)
 
 
-def _store(output: Output, history: str, kept: Transcripts) -> None:
-    whole = f"[{history}, {json.dumps(output.items, ensure_ascii=False)}]"
+def _store(output: Output, history: str, kept: Transcripts, cut: bool) -> None:
+    items = [item | {"status": "incomplete"} for item in output.items] if cut else output.items
+    whole = f"[{history}, {json.dumps(items, ensure_ascii=False)}]"
     if len(whole) <= MAX_HISTORY:
         kept.put(output.response["id"], whole)
     else:
