@@ -176,8 +176,10 @@ class Socket:
         except omni.OmniError as failure:
             code, error = 1008, failure
         finally:
-            for task in [*self._tasks, *filter(None, [self._receiving])]:
+            for task in self._tasks:
                 task.cancel()
+            if self._receiving:
+                self._receiving.cancel()
         if error:
             await self.report(error)
         with contextlib.suppress(WebSocketDisconnect, RuntimeError):
