@@ -20,11 +20,12 @@ STARTED, STOPPED = "input_audio_buffer.speech_started", "input_audio_buffer.spee
 COMMITTED, TEXT = "input_audio_buffer.committed", "response.output_text.done"
 HEARD = "conversation.item.input_audio_transcription"
 KINDS = ["server_vad", "semantic_vad"]
-SCRIPT = SimpleNamespace(heard="", asked=[], delay=0)
+SCRIPT = SimpleNamespace(heard="", asked=[], delay=0, hearings=0)
 
 
 @omni.stage(inputs={"clips": "list"}, outputs={"transcript": "text"})
 def listener(clips):
+    SCRIPT.hearings += 1
     time.sleep(SCRIPT.delay)
     if SCRIPT.heard is None:
         raise omni.InvalidRequest("the listener is deaf")
@@ -80,7 +81,7 @@ def small():
 
 @pytest.fixture(autouse=True)
 def _script():
-    vars(SCRIPT).update(heard="", asked=[], delay=0)
+    vars(SCRIPT).update(heard="", asked=[], delay=0, hearings=0)
 
 
 @pytest.fixture(scope="module")
@@ -308,7 +309,10 @@ def test_a_dropped_sockets_backlog_is_not_worked_on(small, speech):
     with detecting(small.url, "server_vad", {"type": "transcription"}) as call:
         call.hear((speech[: 48 * 500] + silence(700)) * 100, 48_000)
         transcripts(call, 1)
-    eventually(lambda: is_idle(small.pipeline.stats()), 5)  # the backlog would take 20 s
+    eventually(lambda: is_idle(small.pipeline.stats()))
+    time.sleep(0.3)
+    assert is_idle(small.pipeline.stats())
+    assert SCRIPT.hearings < 25
 
 
 def test_a_client_that_is_too_far_ahead_is_told_and_sent_away(small, speech, monkeypatch):
