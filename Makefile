@@ -12,7 +12,7 @@ test: .venv/.lite,dev .venv/packers/.built
 	$(BIN)/pytest $(TWO_WORKERS)
 
 test-slow: .venv/.lite,dev .venv/packers/.built .venv/qwen-tts/.built .venv/livekit/.built .venv/pipecat/.built \
-           $(if $(shell command -v micromamba),.venv/llama-server/.built)
+           $(if $(shell command -v micromamba),.venv/llama-server/.built .venv/python3.14/.built)
 	$(BIN)/pytest $(TWO_WORKERS) -m 'slow and not lengthy'
 
 test-lengthy: .venv/.lite,dev .venv/packers/.built
@@ -60,6 +60,11 @@ $(LLAMA)/.built:
 # A real endpoint for the slow tests. Without micromamba they look for one on PATH.
 .venv/llama-server/.built:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels -c conda-forge 'llama.cpp=9222=cpu*'
+	touch $@
+
+# The newest supported Python, for the test of a clean install. Without micromamba it looks for one on PATH.
+.venv/python3.14/.built:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels -c conda-forge python=3.14
 	touch $@
 
 # Clients for the slow tests. Their pins conflict with ours.

@@ -38,7 +38,7 @@ def create_app(pipeline: omni.Pipeline, fleet: Fleet | None = None) -> FastAPI:
     app.add_exception_handler(HTTPException, errors.handle)
     app.add_middleware(Guard, config=server)
     if server.origins:  # outside the guard, since a browser's preflight carries no key
-        told = ["x-should-retry", "retry-after", "x-omni-warnings"]
+        told = ["x-should-retry", "retry-after", "x-omni-warnings", "x-finish-reason"]
         app.add_middleware(
             CORSMiddleware, allow_origins=server.origins, allow_methods=["*"], allow_headers=["*"], expose_headers=told
         )

@@ -26,6 +26,7 @@ from omni.runtime.front.admission import admit
 from omni.runtime.front.router import Router, Runtime
 from omni.runtime.front.watch import watching
 from omni.runtime.local import LocalRuntime, prefetch
+from omni.runtime.messages import Reconfigured
 from omni.types.events import StepStats
 from omni.types.request import Request
 
@@ -164,6 +165,7 @@ class Pipeline(Client):
         """In the config, which admission reads for each request, and the runtime for each stage that it starts."""
         thinker = self.graph.roles["thinker"]
         self.config.stages[thinker] = self.config.stage(thinker).model_copy(update={"adapters": adapters})
+        self._router.tell(thinker, Reconfigured("", 0, self.config.stages[thinker]))
 
     def watch(self, callback: Callable[[StepStats], object]) -> contextlib.AbstractContextManager[None]:
         """Within the block, `callback` hears of every step that works on a request submitted in it."""

@@ -33,11 +33,13 @@ _NO_CLUSTER = (
     "tests/omni/runtime/test_internals",
     "tests/omni/runtime/test_queueing",
     "tests/stages/lite/test_endpoint",
+    "tests/stages/lite/test_llama_server",
     "tests/stages/lite/test_phrases",
     "tests/stages/lite/test_seeing",
     "tests/deployments/test_spreadsheets",
     "tests/stages/lite/test_spoken",
     "tests/stages/lite/test_vocoder",
+    "tests/stages/text",
     "tests/test_notebooks",
     "tests/test_docs.py::test_the_demo",
 )

@@ -5,7 +5,7 @@ The proxy passes requests on unparsed, so nothing is read of a call that lacks t
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 import grpc
@@ -14,7 +14,7 @@ import omni
 from deployments.http import errors
 from deployments.http.guard import has_key
 from deployments.kserve import tensors
-from deployments.kserve.model import SERVER, VERSION, Model
+from deployments.kserve.model import SERVER, VERSION, Model, ending
 from deployments.kserve.tensors import Tensor, refusal
 from omni.errors import quote
 
@@ -91,7 +91,7 @@ async def _configuration(model: Model, request: Any) -> dict[str, Any]:
 
 
 async def _infer(model: Model, call: Any) -> dict[str, Any]:
-    return _response(model, call, await model.infer(await asyncio.to_thread(_request, model, call)))
+    return _response(model, call, *await model.infer(await asyncio.to_thread(_request, model, call)))
 
 
 class Service:
@@ -140,18 +140,21 @@ class Service:
 async def _stream(model: Model, data: bytes, send: Callable[[dict[str, Any]], Awaitable[None]]) -> None:
     call = messages().ModelInferRequest()
 
-    def message(made: Sequence[Tensor], final: bool) -> dict[str, Any]:
-        flag = {"triton_final_response": {"bool_param": final}}
-        return {"infer_response": _response(model, call, made) | {"parameters": flag}}
+    def message(made: Sequence[Tensor], final: bool, **told: str) -> dict[str, Any]:
+        response = _response(model, call, made, told)
+        response["parameters"]["triton_final_response"] = {"bool_param": final}
+        return {"infer_response": response}
 
     try:
         call = _parse(model, "ModelInferRequest", data)
         request = await asyncio.to_thread(_request, model, call)
+        wants_final = _EMPTY_FINAL in call.parameters and call.parameters[_EMPTY_FINAL].bool_param
         async with model.pipeline.astream(request) as events, contextlib.aclosing(model.stream(events)) as made:
-            async for tensor in made:
-                await send(message([tensor], final=False))
-        if _EMPTY_FINAL in call.parameters and call.parameters[_EMPTY_FINAL].bool_param:
-            await send(message([], final=True))
+            async for piece in made:
+                if isinstance(piece, Tensor):
+                    await send(message([piece], final=False))
+                elif wants_final or piece.warnings or piece.finish_reason != "stop":
+                    await send(message([], final=True, **ending(piece)))
     except omni.OmniError as error:
         await send(message([], final=True) | {"error_message": f"{_code(error)}: {error}"})
 
@@ -195,7 +198,7 @@ def _request(model: Model, call: Any) -> omni.Request:
     return model.request(given, [output.name for output in call.outputs], parameters)
 
 
-def _response(model: Model, call: Any, made: Sequence[Tensor]) -> dict[str, Any]:
+def _response(model: Model, call: Any, made: Sequence[Tensor], parameters: Mapping[str, str]) -> dict[str, Any]:
     outputs = [
         {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.values.shape}
         | ({"parameters": {"sample_rate": {"int64_param": tensor.sample_rate}}} if tensor.sample_rate else {})
@@ -206,6 +209,7 @@ def _response(model: Model, call: Any, made: Sequence[Tensor]) -> dict[str, Any]
         "model_name": model.name,
         "model_version": VERSION,
         "id": call.id,
+        "parameters": {name: {"string_param": value} for name, value in parameters.items()},
         "outputs": outputs,
         "raw_output_contents": raw,
     }

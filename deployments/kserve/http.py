@@ -84,7 +84,7 @@ def routes(model: Model) -> APIRouter:
             raise HTTPException(415, "compressed bodies are not supported; turn compression off")
         data = await read_body(http, model.pipeline.config.limits.max_input_mb)
         body, request = await asyncio.to_thread(_parse, model, data, http.headers.get(HEADER))
-        return await asyncio.to_thread(_answer, model, body, *await model.answer(named(request, http)))
+        return await asyncio.to_thread(_answer, model, body, *await model.infer(named(request, http)))
 
     return router
 

@@ -128,10 +128,7 @@ class Model:
         except UnicodeDecodeError:
             raise refusal(tensor.name, "must be text in UTF-8") from None
 
-    async def infer(self, request: omni.Request) -> list[Tensor]:
-        return (await self.answer(request))[0]
-
-    async def answer(self, request: omni.Request) -> tuple[list[Tensor], dict[str, str]]:
+    async def infer(self, request: omni.Request) -> tuple[list[Tensor], dict[str, str]]:
         """The outputs, and the response's parameters."""
         if "streaming" in request.inputs and self.inputs["streaming"].port.optional:  # it means nothing off a stream
             request = request.model_copy(
@@ -150,7 +147,7 @@ class Model:
                 tensors.append(Tensor(name, "FP32", np.zeros(0, np.float32)))
         return tensors, ending(reply)
 
-    async def stream(self, events: omni.Stream) -> AsyncGenerator[Tensor]:
+    async def stream(self, events: omni.Stream) -> AsyncGenerator[Tensor | omni.Done]:
         async for event in events:
             if isinstance(event, omni.TensorDelta):
                 yield self._tensor(event.name, event.value)
@@ -158,6 +155,8 @@ class Model:
                 yield self._tensor("audio", vars(event))
             elif isinstance(event, omni.TextDelta | omni.Transcript):
                 yield self._tensor("text" if isinstance(event, omni.TextDelta) else "transcript", event.text)
+            elif isinstance(event, omni.Done):
+                yield event
 
     def _tensor(self, name: str, value: Any) -> Tensor:
         datatype = self.outputs[name].datatype

@@ -46,8 +46,8 @@ class SpeechSettings(voice.Cloning):
         await fetch_clip(fields := present(data), pipeline.config)
         return validated(cls, fields)
 
-    def request(self, pipeline: omni.Pipeline, text: str) -> tuple[omni.Request, float]:
-        """Also gives the tempo for the encoder."""
+    def request(self, pipeline: omni.Pipeline, text: str, whole: bool = False) -> tuple[omni.Request, float]:
+        """Also gives the tempo for the encoder. A text that is `whole` can still be refused before any sound."""
         voice.check_model(pipeline, self.model)
         sampling, tempo = voice.pace(pipeline, self.speed)
         talker = self.model_dump(include={"language", "task_type", "non_streaming_mode"}, exclude_none=True)
@@ -55,6 +55,8 @@ class SpeechSettings(voice.Cloning):
             talker["max_tokens"] = self.max_new_tokens
         if self.instructions and not self.warnings(pipeline):
             talker["instructions"] = self.instructions
+        if whole and voice.takes(pipeline, "talker", "check_scripts"):
+            talker["check_scripts"] = True
         if talker:
             sampling["talker"] = sampling.get("talker", {}) | talker
         if self.initial_codec_chunk_frames:
@@ -80,7 +82,8 @@ def routes(pipeline: omni.Pipeline, default_format: Format) -> APIRouter:
     @router.post("/speech")
     async def speech(http: Request) -> Response:
         body = await _Speech.read(await asyncio.to_thread(parse_json, await read_body(http, max_mb)), pipeline)
-        (request, tempo), format = body.request(pipeline, body.input), body.response_format or default_format
+        request, tempo = body.request(pipeline, body.input, whole=True)
+        format = body.response_format or default_format
         mode, media_type = (
             body.stream_format or ("sse" if body.stream else None),
             _MEDIA_TYPES.get(format, f"audio/{format}"),

@@ -102,6 +102,8 @@ def parse_chat(data: Any, pipeline: omni.Pipeline, earlier: Mapping[str, str], a
     _alias(fields, "max_tokens", "max_completion_tokens", body.max_completion_tokens)
     _alias(fields, "reasoning", "chat_template_kwargs.enable_thinking", body.chat_template_kwargs.enable_thinking)
     thinks, warnings = thinking(pipeline, body.reasoning_effort, "reasoning_effort")
+    if isinstance(thinks, str) and fields.get("reasoning") is (thinks != "minimal"):  # the level says as much
+        del fields["reasoning"]
     _alias(fields, "reasoning", "reasoning_effort", thinks)
     warnings += unfollowed(pipeline, {"verbosity": body.verbosity})
     _alias(fields, "sampling", "sampling_params_list", by_stage(body.sampling_params_list, pipeline.graph) or None)

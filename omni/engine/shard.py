@@ -67,6 +67,12 @@ class Shard:
         with self.together("stop_capturing"):
             self.replay.capturing = False
 
+    def forget_adapters(self) -> None:
+        """Those still in use are captured, and sent to the other ranks, anew."""
+        with self.together("forget_adapters"):
+            self._adapters = {}
+            self._adapted_graphs.clear()
+
     def copy_blocks(self, sources: list[int], targets: list[int]) -> None:
         with self.together("copy_blocks", sources, targets):
             self.cache.copy(sources, targets)

@@ -43,13 +43,13 @@ class Weights:
         self._open: dict[Path, Any] = {}
         self._mapped = 0  # values read through the open files
         self.scheme = scheme_of(hub.name_of(folder) or str(folder), hub.read_json(folder / "config.json"))
-        stored = set(hub.read_json(folder / "model.safetensors.index.json").get("weight_map", ()))
+        stored = set(hub.weight_map(folder))
         for path in hub.weight_files(folder, prefix):
             try:
                 with safe_open(path, "pt") as file:
                     stored.update(names := file.keys())
             except SafetensorError as error:
-                raise ConfigError(f"{path} is damaged ({error}); delete it and download it again") from None
+                raise hub.damaged(path, error) from None
             self._unread |= {
                 name.removeprefix(prefix): _Stored(path, name, name) for name in names if name.startswith(prefix)
             }

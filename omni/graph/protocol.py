@@ -180,6 +180,9 @@ class Stage:
     def drop(self, task: Task) -> None:
         """Free what the task holds. Called once for each opened task, however it ended."""
 
+    def reconfigure(self, config: StageConfig) -> None:
+        """Its settings have changed while it runs, which only `adapters` can."""
+
     def stats(self) -> dict[str, Any]:
         """Extra fields for /stats. `queued` and `paused` count open tasks that wait for room."""
         return {}

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from omni.config import StageConfig
 from omni.errors import OmniError
 from omni.graph.route import Route
 from omni.types.events import StepStats
@@ -108,6 +109,13 @@ class FirstAudio(Message):
 @dataclass(frozen=True)
 class AbortEarlier(Message):
     """To a replacement: all attempts before this one were aborted in its predecessor, though chunks may yet come."""
+
+
+@dataclass(frozen=True)
+class Reconfigured(Message):
+    """A running stage's settings have changed."""
+
+    config: StageConfig
 
 
 @dataclass(frozen=True)

@@ -186,7 +186,7 @@ class Request(_Strict):
     beam_width: kinds.Width | None = None
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
-    reasoning: bool | None = None
+    reasoning: bool | kinds.Effort | None = None  # only an endpoint takes a level
     timestamps: bool | _Granularity | Annotated[list[_Granularity], Field(max_length=2)] = False  # any gives both
     response_format: ResponseFormat | None = None
     logit_bias: LogitBias | None = None

@@ -1,7 +1,7 @@
 """A request's clips, pictures and videos as the encoders take them, within the released models' budgets."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ class Sound:
     frames: int = 0  # of the spectrogram
     padded: int = 0  # samples, with the zeros that the reference would add
     longest: int = 0  # frames of the request's longest clip
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -73,12 +74,13 @@ class MediaReader:
         """Adds it to `heard`, the request's sounds so far."""
         rate = self._mel.sampling_rate
         allowed = self._limits.max_audio_seconds - sum(len(sound.values) for sound in heard) / rate
-        samples = decode_audio(source, rate, allowed, what)
+        warnings: list[str] = []
+        samples = decode_audio(source, rate, allowed, what, warn=warnings.append)
         if len(samples) < _MIN_SAMPLES:
             raise refusal(f"{what} is too short to hear; send at least {_MIN_SAMPLES / rate:g} s")
         if not self._pads_to_longest and len(samples) > self._mel.n_samples:
             raise refusal(f"{what} is over the {self._mel.chunk_length} s that this model hears; cut it into parts")
-        heard.append(Sound(samples))
+        heard.append(Sound(samples, warnings=warnings))
         return heard[-1]
 
     def measure(self, heard: list[Sound]) -> None:

@@ -67,7 +67,7 @@ class Scene:
 class OmniThinker(Thinker):
     """Sends the talker `plan` at once, `prompt` when its rows are known, and for each token a `row` and `chars`."""
 
-    system_prompt: str | None = None  # for speech, when the request has none
+    system_prompt: str | None = None  # the one that its talker needs
     needs_hidden = False  # whether a token's row comes from the step that takes it as input
     speaks_from_first_row = False  # whether the first sound needs no more of the reply
     rules: Rules
@@ -114,10 +114,8 @@ class OmniThinker(Thinker):
             messages = messages or [{"role": "user", "content": [{"type": "text", "text": READ_ALOUD}]}]
         elif not messages:
             raise InvalidRequest("the thinker needs messages, or a text to say among the inputs", "messages")
-        if speaks and self.system_prompt and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": [{"type": "text", "text": self.system_prompt}]}, *messages]
         merged = [turn | {"content": _merge_text(turn["content"])} for turn in messages]
-        marked = self.encode(task, merged, inputs.get("tools"))
+        marked = self.encode(task, merged, inputs.get("tools"), self.system_prompt if speaks else None)
         media = self._read_media(task, messages, inputs)
         prompt = expand(marked, media, self.rules)
         if "text" in inputs:
@@ -180,6 +178,8 @@ class OmniThinker(Thinker):
                 raise self.too_long(
                     f"the pictures and videos take at least {cells} tokens", "send fewer or smaller ones"
                 )
+        for warning in (warning for sound in heard for warning in sound.warnings):
+            task.warn(warning)
         self.reader.measure(heard)
         return media
 

@@ -1,7 +1,9 @@
 """What every route says of a reply's end, and what OpenAI's clients may send, on stages that do as they are told."""
 
+import asyncio
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
@@ -10,6 +12,8 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 import omni
+from deployments.kserve import grpc
+from deployments.kserve.model import Model
 from omni.types.sampling import TextSampling
 from tests import toys
 from tests.deployments.servers import b64, client_of, picked, realtime, served, wire
@@ -116,6 +120,26 @@ def test_kserve_says_that_a_reply_was_cut(url):
     body = {"inputs": [{"name": "input_text", "datatype": "BYTES", "shape": [1], "data": ["Hello."]}]}
     parameters = httpx.post(f"{url}/v2/models/graph/infer", json=body, trust_env=False).json()["parameters"]
     assert parameters | {"warnings": json.loads(parameters["warnings"])} == CUT
+
+
+def test_grpc_says_that_a_reply_was_cut():
+    text = {"name": "input_text", "datatype": "BYTES", "shape": [1], "contents": {"bytes_contents": [b"Hello."]}}
+    call, sent = grpc.messages().ModelInferRequest(model_name="graph", inputs=[text]), asyncio.Queue()
+
+    async def ask(model):
+        await grpc._stream(model, call.SerializeToString(), sent.put)
+        *_, last = (sent.get_nowait() for _ in range(sent.qsize()))
+        return await grpc._infer(model, call), last["infer_response"]
+
+    with (
+        omni.Pipeline(omni.Graph([Thinker], outputs=["text"]), runtime="local") as pipeline,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        answers = thread.submit(asyncio.run, ask(Model(pipeline))).result()
+    for answer in answers:
+        parameters = grpc.messages().ModelInferResponse(**answer).parameters
+        assert parameters["finish_reason"].string_param == "length"
+        assert json.loads(parameters["warnings"].string_param) == [WARNING]
 
 
 def test_transcripts_say_that_they_were_cut(url):

@@ -202,7 +202,7 @@ class Settings(Strict):
         hints |= {"instructions": self.instructions, "tools": self.tools} if self.transcribes else {}
         return unfollowed(pipeline, hints) + self._thinking(pipeline)[1]
 
-    def _thinking(self, pipeline: omni.Pipeline) -> tuple[bool | None, list[str]]:
+    def _thinking(self, pipeline: omni.Pipeline) -> tuple[bool | Effort | None, list[str]]:
         return thinking(pipeline, self.reasoning.effort if self.reasoning else None, "reasoning.effort")
 
 

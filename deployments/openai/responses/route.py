@@ -46,9 +46,7 @@ async def respond(data: Any, http: Request, pipeline: omni.Pipeline, kept: Trans
         message = str(error).replace(error.param, param, 1) if param and error.param else str(error)
         raise omni.InvalidRequest(message, param, error.code) from None
 
-    # The Agents SDK raises at an incomplete response, and OpenAI's models have no small limit of their own.
-    plain = (thinker.get("response_format") or {"type": "text"})["type"] == "text"
-    output = Output(_shown(body, call.request, call.model), plain and body.max_output_tokens is None)
+    output = Output(_shown(body, call.request, call.model))
     output.warnings += warnings
 
     def take(event: omni.Event) -> Iterator[Json]:

@@ -13,7 +13,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from omni.engine.text import reasoning
 from omni.engine.text.tool_calls import MARKS, OPEN
-from omni.engine.text.turns import with_names, with_tools
+from omni.engine.text.turns import under_system, with_names, with_tools
 from omni.errors import ConfigError, InvalidRequest
 from omni.models import hub
 
@@ -91,11 +91,15 @@ class ChatTokenizer:
         return _encode(self._backend, text)
 
     def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], tools: list[Any] | None = None, **options: Any
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: list[Any] | None = None,
+        system_prompt: str | None = None,
+        **options: Any,
     ) -> list[int]:
         """Each message's content is a string, or a list of parts for a template that takes them.
 
-        `options` go to the template.
+        A `system_prompt` takes the place of the messages' own. `options` go to the template.
         """
         mark = secrets.token_hex(8)  # stands in for a typed control token while the template runs
 
@@ -109,6 +113,8 @@ class ChatTokenizer:
         turns, tools = with_names(hide(messages)), hide(tools or None)
         if not self.has_tools:
             turns, tools = with_tools(turns, tools), None
+        if system_prompt:
+            turns = under_system(turns, system_prompt)
         try:
             text = self._tokenizer.apply_chat_template(
                 turns, tools=tools, tokenize=False, **{"add_generation_prompt": True} | options

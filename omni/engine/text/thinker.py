@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 from transformers import AutoTokenizer
 
+from omni.config import StageConfig
 from omni.engine.autoregressive import AutoregressiveStage, Piece, Work
 from omni.engine.follower import lead
 from omni.engine.kernels.choice import choose_kernels
@@ -86,13 +87,15 @@ class Thinker(AutoregressiveStage):
     def trial(self) -> None:
         """On a GPU, before the cache is sized: do the most that `embed` may, so that memory is left for it."""
 
-    def encode(self, task: Task, messages: Sequence[dict[str, Any]], tools: list[Any] | None) -> list[int]:
+    def encode(
+        self, task: Task, messages: Sequence[dict[str, Any]], tools: list[Any] | None, system_prompt: str | None = None
+    ) -> list[int]:
         parts = [part for turn in messages for part in _as_parts(turn["content"])]
         self.check_characters(sum(len(part.get("text", "")) for part in parts) + len(str(tools)))
         offered = None if task.sampling.get("tool_choice") == "none" else tools
         held = {key: task.sampling[key] for key in task.sampling.keys() & {"tool_choice", "response_format"}}
         constrained = bool(shape_of(TextSampling(**held), tools or (), self.tokenizer.has_tools))
-        return self.tokenizer.encode_chat(messages, offered, **self.template_options(task, constrained))
+        return self.tokenizer.encode_chat(messages, offered, system_prompt, **self.template_options(task, constrained))
 
     def template_options(self, task: Task, constrained: bool) -> dict[str, Any]:
         """A reply that is spoken, or `constrained` by a grammar, has room for thinking only if that is asked."""
@@ -229,6 +232,10 @@ class Thinker(AutoregressiveStage):
     def drop(self, task: Task) -> None:
         super().drop(task)
         del task.state.content  # a cycle, which would keep the request's media until the collector runs
+
+    def reconfigure(self, config: StageConfig) -> None:
+        self._adapters.keep_only(config.adapters.values())
+        self.runner.forget_adapters()
 
     def content(self, state: Generation, rows: range) -> bytes:
         """What the prefix cache knows these rows by."""

@@ -46,6 +46,18 @@ def with_tools(turns: Sequence[Turn], tools: Sequence[Any] | None) -> list[Turn]
     return [{"role": "system", "content": about}, *written]
 
 
+def under_system(turns: Sequence[Turn], prompt: str) -> list[Turn]:
+    """With `prompt` as the system turn. What the caller's own said opens the first turn of the user's."""
+    own = list(takewhile(lambda turn: turn["role"] == "system", turns))
+    said = "\n\n".join(filter(None, (_text(turn["content"]).removeprefix(prompt).strip() for turn in own)))
+    rest = list(turns[len(own) :])
+    if said and rest and rest[0]["role"] == "user":
+        rest[0] = _around(rest[0], f"{said}\n\n")
+    elif said:
+        rest.insert(0, {"role": "user", "content": said})
+    return [{"role": "system", "content": prompt}, *rest]
+
+
 def called_since_user(turns: Sequence[Turn]) -> set[str]:
     latest = takewhile(lambda turn: turn["role"] != "user", reversed(turns))
     return {call["function"]["name"] for turn in latest for call in turn.get("tool_calls", ())}

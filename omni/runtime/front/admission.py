@@ -49,7 +49,8 @@ def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, list[Pay
     for name in set(request.taps) - edges.keys():
         raise InvalidRequest(f"this request has no edge {quote(name)}; it has: {', '.join(edges) or 'none'}", "taps")
     taps = frozenset(edges[name] for name in request.taps)
-    return Job(draw_seed(request), voice, sampling, route, {}, taps=taps, traced=request.trace), chunks
+    job = Job(draw_seed(request), voice, sampling, route, {}, taps=taps, traced=request.trace)
+    return replace(job, seed_given=request.seed is not None), chunks
 
 
 def _adapter(asked: str, known: dict[str, str]) -> str:

@@ -80,7 +80,7 @@ def _checksum(piece: Any, checksum: int) -> int:
     if payload.is_tensor(piece):
         return _checksum(payload.pack(piece).data, checksum)
     if isinstance(piece, np.ndarray) and piece.dtype != object:
-        return zlib.crc32(np.ascontiguousarray(piece), checksum)
+        return zlib.crc32(np.ascontiguousarray(piece).data, checksum)
     if isinstance(piece, dict):
         return _checksum(sorted(piece.items()), checksum)
     if isinstance(piece, list | tuple | np.ndarray):

@@ -311,6 +311,11 @@ class Router:
                     late = f"request {active.id} took over {active.timeout:g} s; ask for less or raise {knob}"
                     self.fail(active, RequestTimeout(late))
 
+    def tell(self, stage: str, message: Message) -> None:
+        """Send to each of a stage's replicas."""
+        with self._lock:
+            self._post((address, message) for address in self._runtime.addresses if address.stage == stage)
+
     def reload(self, stage: str, change: Callable[[], object]) -> None:
         """Stop a stage's replicas, make a change, and start them again. New requests wait meanwhile."""
         with contextlib.ExitStack() as reloading:

@@ -33,6 +33,7 @@ from omni.runtime.messages import (
     Message,
     Priorities,
     Priority,
+    Reconfigured,
     Stepped,
     Tapped,
     extend_journal,
@@ -204,6 +205,9 @@ class Host:
     def _receive_all(self, messages: Sequence[Message], arrived: float) -> None:
         for message in messages:
             if isinstance(message, FirstAudio):
+                continue
+            if isinstance(message, Reconfigured):
+                self._stage.reconfigure(message.config)
                 continue
             if isinstance(message, Priorities):
                 self._priorities = message.by_attempt

@@ -1,8 +1,10 @@
 """LoRA adapters that peft writes, against peft's own tokens."""
 
+import gc
 import json
 import re
 import shutil
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import peft
@@ -15,7 +17,7 @@ import omni
 from omni.models import hub
 from tests.deployments.servers import client_of, served
 from tests.omni.engine import checkpoints
-from tests.support import at_step, doom
+from tests.support import at_step, doom, eventually
 
 PROMPT = "A prompt that is long enough to fill more than one block of the cache."
 KINDS = {
@@ -100,6 +102,16 @@ def test_one_that_is_trained_further_is_read_again_and_http_names_it_as_the_mode
         assert (answer.model, answer.choices[0].message.content) == ("mine", reply.text)
         with pytest.raises(omni.InvalidRequest, match="unknown adapter"):
             ask(pipeline, str(tmp_path))
+
+
+def test_a_removed_adapter_is_freed(made, tiny):
+    with checkpoints.thinker(tiny, adapters={name: made[name][0] for name in ("all", "some")}) as pipeline:
+        (host,) = pipeline._runtime._hosts.values()
+        removed, kept = (weakref.ref(host._stage._adapters.get(str(made[name][0]))) for name in ("all", "some"))
+        ask(pipeline, "all")
+        pipeline.remove_adapter("all")
+        eventually(lambda: gc.collect() >= 0 and removed() is None)
+        assert kept() is not None
 
 
 def test_refusals(made, tiny, tmp_path):

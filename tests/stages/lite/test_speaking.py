@@ -59,6 +59,7 @@ def test_a_script_with_no_voice_is_skipped_with_a_warning(lite):
     assert len(reply.warnings) == 1 and "Han script was not spoken" in reply.warnings[0]
     nothing = collect(speak(lite, "Привет."))
     assert nothing.audio is None and "Cyrillic" in nothing.warnings[0]
+    assert collect(speak(lite, "Привет.", check_scripts=True, skip_scripts=True)).warnings == nothing.warnings
 
 
 @pytest.mark.parametrize(

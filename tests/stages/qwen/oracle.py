@@ -85,8 +85,11 @@ class Oracle:
         self.eos = self.processor.tokenizer.eos_token_id
         self.exact_codec = {"wait_for_all": True} if self.family == tiny.Q25 else {}
 
-    def inputs(self, messages):
-        if self.family == tiny.Q25 and messages[0]["role"] != "system":
+    def inputs(self, messages, speaks=True):
+        if self.family == tiny.Q25 and speaks:
+            if messages[0]["role"] == "system":
+                (own,), first, *rest = messages[0]["content"], *messages[1:]
+                messages = [first | {"content": [own | {"text": own["text"] + "\n\n"}, *first["content"]]}, *rest]
             messages = [turn("system", Qwen25Thinker.system_prompt), *messages]
         audio, owners, images, videos = [], [], [], []
         for part in (part for message in messages for part in message["content"]):
@@ -106,11 +109,11 @@ class Oracle:
         inputs = self.processor(text=[text], **media, return_tensors="pt", **options).to(self.model.device)
         return dict(inputs) | {"use_audio_in_video": with_sound}
 
-    def answer(self, messages, seed=0, max_tokens=TEXT_TOKENS, steps=TALKER_STEPS, **options):
+    def answer(self, messages, seed=0, max_tokens=TEXT_TOKENS, steps=TALKER_STEPS, speaks=True, **options):
         """(tokens, codes [frames, groups], samples). It never speaks its last token, so it gets one more than we do."""
         lengths = {"thinker_min_new_tokens": min(2, max_tokens), "talker_min_new_tokens": 3}
         tokens, codes, samples = reference(
-            self.model, self.inputs(messages), self.eos, max_tokens + 1, steps, seed, **lengths | options
+            self.model, self.inputs(messages, speaks), self.eos, max_tokens + 1, steps, seed, **lengths | options
         )
         return tokens[:-1].tolist(), codes.view(-1, codes.shape[-1]).T.tolist(), samples.cpu().numpy()
 

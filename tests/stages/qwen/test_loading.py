@@ -65,7 +65,7 @@ def test_a_checkpoint_without_a_talker_serves_text_and_refuses_audio(copy, oracl
     edit(copy / "config.json", enable_audio_output=False)
     with omni.Pipeline(copy, runtime="local") as pipeline:
         reply = pipeline.generate(request(CASES["turns"]), sampling={}, modalities=["tokens"], max_tokens=2)
-        assert reply.outputs["tokens"] == oracle.answer(CASES["turns"])[0][:2]
+        assert reply.outputs["tokens"] == oracle.answer(CASES["turns"], speaks=False)[0][:2]
         with pytest.raises(omni.InvalidRequest, match="no output 'audio'"):
             pipeline.generate("Hi", modalities=["text", "audio"])
 

@@ -3,6 +3,7 @@
 import base64
 import itertools
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from omni.media.encode import encode
 from omni.types.events import collect
 from stages.qwen import talker as talker_module
 from stages.qwen.media import MediaReader
+from stages.qwen2_5_omni.thinker import Qwen25Thinker
 from tests.omni.media.files import image_file, video_file
 from tests.stages.qwen.oracle import CASES, assert_equal, clip, picture, request, start, turn, user, video
 from tests.support import assert_same_reply, by_name, doom, eventually, is_idle, of_kind
@@ -142,10 +144,21 @@ def test_text_requests_and_aborts_leave_nothing_in_the_talker(pipeline):
     eventually(lambda: is_idle(pipeline.stats()))
 
 
-def test_a_custom_system_prompt_is_used_as_given(pipeline, oracle):
-    messages = [turn("system", "Arr."), *user("Hi")]
-    expected = len(oracle.processor.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
-    assert pipeline.generate(request(messages)).usage.prompt_tokens == expected
+def test_qwen25_speaks_under_its_trained_system_prompt_with_the_callers_in_the_first_turn(pipeline, oracle):
+    messages, thinker = [turn("system", "Arr."), *user("Hi")], pipeline._runtime._hosts["thinker", 0]._stage
+    prompts = []
+
+    def begin(task, prompt, *rest, plain=thinker.begin):
+        prompts.append(oracle.processor.tokenizer.decode(prompt))
+        return plain(task, prompt, *rest)
+
+    with mock.patch.object(thinker, "begin", begin):
+        pipeline.generate(messages=messages, max_tokens=1, modalities=["text"])
+        pipeline.generate(request(messages))
+    template = "<|im_start|>system\n{}<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+    written = template.format("Arr.", "Hi")
+    spoken = template.format(Qwen25Thinker.system_prompt, "Arr.\n\nHi") if oracle.family == tiny.Q25 else written
+    assert prompts == [written, spoken]
 
 
 @pytest.mark.parametrize(
