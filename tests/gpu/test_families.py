@@ -53,6 +53,7 @@ def omni_settings(family):
     return {"thinker": SMALL, "talker": SMALL, "codec": codec}
 
 
+@pytest.mark.slow
 def test_qwen_omni_with_text_clips_pictures_video_beams_and_a_schema(folders, family):
     requests = [oracle.request(oracle.CASES[case]) for case in ("turns", "all", "clips", "video with sound")]
     requests.append(oracle.request(oracle.user(oracle.clip(20 * 16_000 + 77))))  # several windows

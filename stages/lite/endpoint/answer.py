@@ -54,7 +54,8 @@ class Answer:
         for call in self._calls:
             (call["name"] + call["arguments"]).encode()
             made = {"id": call["id"] or f"call_{secrets.token_hex(8)}", "name": call["name"]}
-            self.pieces.append({"text_info": self._info(call=made | {"arguments": call["arguments"] or "{}"})})
+            none = "" if self.reason == "length" else "{}"  # a call that was cut after its name must not look whole
+            self.pieces.append({"text_info": self._info(call=made | {"arguments": call["arguments"] or none})})
         if self._calls and self.reason == "stop":
             self.reason = "tool_calls"
 

@@ -75,7 +75,7 @@ def forcing(folder, text):
     }
 
 
-@pytest.mark.parametrize("controller", [None, guard(phrases=["secret"]), best_of(n=1)])
+@pytest.mark.parametrize("controller", [None, guard(phrases=["password"]), best_of(n=1)])
 def test_thinking_is_never_spoken(pipeline, folder, controller):
     reply = pipeline.generate("Hi", sampling=forcing(folder, REPLY), controller=controller)
     assert (reply.reasoning, reply.text, bytes(map(int, reply.audio.samples))) == ("Hmm, a secret.", "Yes.", b"Yes.")

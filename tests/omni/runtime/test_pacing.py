@@ -52,7 +52,7 @@ def test_nobody_yields_to_a_stalled_request_and_a_replay_hurries_to_catch_up():
     stalled.heard_at = 0
     assert told(Pacer(), [stalled, ahead], 2)[THINKER] == {0: 2, 1: -1}
     assert told(Pacer(), [stalled, ahead], 4)[THINKER] == {0: 2, 1: 0}
-    ahead._repeated("audio", 100)
+    ahead._delivered.skip("audio", 100)
     ahead.start(2, ahead.job.replicas, False)
     assert told(Pacer(), [stalled, ahead], 2)[THINKER] == {0: 2, 2: 1}
 
