@@ -13,7 +13,7 @@ from pydantic import Field
 
 from omni.control.controller import controller
 from omni.control.run import MAX_CALLS_AT_ONCE, Run
-from omni.types.events import Done, ReasoningDelta, Reply, TextDelta, ToolCall
+from omni.types.events import Done, ReasoningDelta, Reply, TensorDelta, TextDelta, ToolCall
 
 __all__ = ["best_of", "budget", "guard"]
 
@@ -76,7 +76,8 @@ async def guard(
             call.cancel()
             run.say(kept + instead)
             return "content_filter"
-        if not isinstance(event, TextDelta | ReasoningDelta):
+        spells_text = isinstance(event, TensorDelta) and event.name.rpartition(".")[2] == "tokens"
+        if not (spells_text or isinstance(event, TextDelta | ReasoningDelta)):
             run.send(event)
     return None
 

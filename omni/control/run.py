@@ -73,6 +73,7 @@ class Run:
         self._samples = 0
         self._speech_cut = False
         self._warnings: dict[str, None] = {}
+        self._unsent = set(self._wanted) - {"text", "audio", "transcript"}
 
     def submit(self, stage: str, /, **fields: Any) -> Call:
         """Start a call that ends at a stage, or at the one with that role: the caller's request with `fields` on top.
@@ -126,6 +127,8 @@ class Run:
         elif isinstance(output, ReasoningDelta):
             self._put(replace(output, choice=0), len(output.text))
         elif isinstance(output, AudioDelta):
+            if self._active.nested and "audio" not in self._wanted:
+                return  # the config's controller speaks what it lets through
             offset, self._samples = self._samples, self._samples + len(output.samples)
             self._put(replace(output, offset=offset), output.samples.nbytes)
         elif isinstance(output, Event):
@@ -150,6 +153,8 @@ class Run:
             self._spoken += cut
 
     def _put(self, event: Event, size: int = 0) -> None:
+        if isinstance(event, TensorDelta):
+            self._unsent.discard(event.name)
         self._first.setdefault(type(event), time.monotonic() - self._active.started)
         self._active.mailbox.usage = _total(call._stream.usage for call in self._calls)
         self._active.mailbox.accept()
@@ -177,7 +182,9 @@ class Run:
         return f"{self._active.id} {uuid.uuid4().hex[:8]}"  # no caller's id has a space
 
     def _start(self, request: Request) -> Stream:
-        active = self._router.submit(self._new_id(), *admit(request, self._graph, self._config), request, nested=True)
+        job, inputs = admit(request, self._graph, self._config)
+        job = replace(job, seed_given=self.request.seed is not None)  # each call has one, drawn or not
+        active = self._router.submit(self._new_id(), job, inputs, request, nested=True)
         return Stream._of(active, self._router)
 
     async def _speak(self) -> None:
@@ -221,7 +228,8 @@ class Run:
         )
         head = (self._active.id, 0)
         reason = "length" if self._speech_cut and self._ending.finish_reason == "stop" else self._ending.finish_reason
-        return Done(*head, reason, usage, timings, self._seed, (self._ending,), warnings=tuple(self._warnings))
+        unsent = (f"the controller did not pass on the output {name}" for name in sorted(self._unsent))
+        return Done(*head, reason, usage, timings, self._seed, (self._ending,), warnings=(*self._warnings, *unsent))
 
 
 def _total(usages: Iterable[Usage]) -> Usage:

@@ -26,7 +26,10 @@ log = logging.getLogger(__name__)
 
 def writes_reply(request: Request, job: Job, graph: Graph) -> bool:
     """Whether the thinker chooses words for it. It does not where it only reads out a text, or scores a turn's end."""
-    if (thinker := job.route.thinker) not in job.route.stages or job.sampling[thinker].get("score_turn_end"):
+    if (thinker := job.route.thinker) not in job.route.stages:
+        return False
+    on_engine = "kv_cache_mb" in graph[thinker].settings  # another thinker may take the field, and reply all the same
+    if on_engine and job.sampling[thinker].get("score_turn_end"):
         return False
     dictated = "text" in request.inputs and {"text", "messages"} <= graph[thinker].inputs.keys()
     return not (dictated and request.modalities == ["audio"])

@@ -60,7 +60,7 @@ class _Seat:
 class Scheduler:
     """Admits a sequence when its worst case fits, or with `overcommit` when its known rows and `reserve` more do.
 
-    An overcommitted cache can run out. Then the youngest sequence is paused, and later computed again.
+    An overcommitted cache can run out. Then the least urgent and youngest is paused, and later computed again.
     A step looks only at the heads of its lines, so it must be told of a change outside a step, by `update`.
     """
 
@@ -158,7 +158,10 @@ class Scheduler:
                 self._refresh(sequence)
             seats = {sequence: self.running[sequence] for sequence in self._choose()}
             self._stale.update(seats)
-            batch = [each for each in sorted(seats, key=lambda each: seats[each].admitted) if self._grow(each)]
+            chosen = sorted(seats, key=lambda each: seats[each].admitted)
+            for each in chosen:
+                self._grow(each)
+            batch = [each for each in chosen if each in self.running]
             if batch or not seats:
                 for seat in sorted(seats.values(), key=lambda seat: seat.turn):
                     seat.turn = next(self._clock)
@@ -241,20 +244,20 @@ class Scheduler:
                 branches, prefill = branches + width, prefill + cost
         return chosen
 
-    def _grow(self, sequence: SequenceState) -> bool:
-        """Give it the blocks of its span. False if it was paused instead."""
+    def _grow(self, sequence: SequenceState) -> None:
+        """Give it the blocks of its span, unless it is paused instead."""
         stop = self.span(sequence).stop
         while sequence in self.running and self._lack(sequence, stop) > self.pool.available:
-            youngest = next(reversed(self.running))
-            self.remove(youngest)
-            self._wait(youngest, -next(self._clock))
+            _, *later = self.running
+            victim = min(reversed(later), key=lambda each: each.priority)
+            self.remove(victim)
+            self._wait(victim, -next(self._clock))
             self.pauses += 1
         if sequence not in self.running:
-            return False
+            return
         trunk, each = self._shape(sequence, stop)
         for blocks, count in [(sequence.blocks, trunk), *((own, each) for own in sequence.branches.values())]:
             blocks.extend(self.pool.take() for _ in range(count - len(blocks)))
-        return True
 
     def _reuse(self, sequence: SequenceState) -> None:
         """Skip the blocks that the cache has. The last known row is always computed, for what it predicts."""

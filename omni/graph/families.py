@@ -67,6 +67,8 @@ def import_attribute(model: str) -> Any:
 
 
 def check_config(graph: Graph, config: Config) -> None:
+    if config.controller and graph.roles["thinker"] not in graph.stages:
+        raise ConfigError("controller runs on a thinker's replies, and this graph has none; name one in its roles")
     for name, stage in config.stages.items():
         if name not in graph.stages:
             raise ConfigError(f"{config.served_name} has no stage {quote(name)}; it has: {', '.join(graph.stages)}")

@@ -69,6 +69,7 @@ class Graph:
         for output in self.outputs:
             if self._producer(output) is None:
                 raise ConfigError(f"no stage has an output {quote(output)}; give one an output of that name")
+        self._check_spoken()
 
     def _checked_voices(self, given: Sequence[str]) -> tuple[str, ...]:
         speaking = [spec for spec in self.stages.values() if spec.voices]
@@ -160,7 +161,6 @@ class Graph:
         roles = {role: rename.get(name, name) for role, name in self.roles.items() if name in self.stages}
         graph = Graph(stages, edges, outputs=outputs, voices=() if new.voices else self.voices, roles=roles)
         check_parameters(new)
-        graph._check_spoken(new)
         graph.config, brought = self.config, self.signature.inputs
         for name, spec in graph.stages.items():
             for port, kind in spec.inputs.items():
@@ -168,16 +168,22 @@ class Graph:
                     raise ConfigError(f"stage {name} needs the input {quote(port)}, which no stage before it makes")
         return graph
 
-    def _check_spoken(self, new: StageSpec) -> None:
+    def _check_spoken(self) -> None:
         """Refuse a filter of the text that the speech would go round, as a Qwen omni talker's hidden states do."""
-        source, voice = self._feeds[new.name].get("text"), self._producer("audio")
-        if source and voice and self._producer("text") == (new.name, "text"):
-            before_voice = self._upstream(voice[0])
-            if source in before_voice and new.name not in before_voice:
-                raise ConfigError(
-                    f"stage {new.name} changes the text, but the speech is not made from the text, so the unfiltered "
-                    "words would be spoken; filter with a controller, or give its output another name"
-                )
+        writer, voice = self._producer("text"), self._producer("audio")
+        if not (writer and voice and {"text", "audio"} <= set(self.outputs)):
+            return
+        before_voice = self._upstream(voice[0])
+        if writer[0] not in before_voice and self._text_source(writer[0]) in before_voice:
+            raise ConfigError(
+                f"stage {writer[0]} changes the text, but the speech is not made from its text, so the unfiltered "
+                "words would be spoken; filter with a controller, or give its output another name"
+            )
+
+    def _text_source(self, stage: str) -> str:
+        """The stage whose text this one filters, through any others."""
+        source = self._feeds[stage].get("text")
+        return self._text_source(source) if source else stage
 
     def _upstream(self, stage: str) -> set[str]:
         """With the stage itself."""

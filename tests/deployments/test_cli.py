@@ -160,6 +160,7 @@ def test_omni_serve_listens_on_loopback_alone_and_outlives_its_proxy():
             pool.submit(httpx.post, f"{url}/v1/chat/completions", json=body, trust_env=False, timeout=60)
             eventually(lambda: requests() == 1)
             (proxy,) = [member for member in family() if "ProxyActor" in " ".join(member.cmdline())]
+            assert proxy.environ()["RAY_SERVE_GRPC_MAX_MESSAGE_SIZE"] == str(129 * 2**20)
             proxy.kill()
         assert "proxy was lost" in process.stdout.readline()
         eventually(lambda: is_healthy(port), 60)

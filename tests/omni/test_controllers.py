@@ -203,13 +203,17 @@ def test_a_guard_reads_reasoning_and_tool_calls(pipeline, saying, text, fields):
     assert [call.arguments for call in harmless.tool_calls] == [call.arguments for call in plain.tool_calls]
 
 
+async def with_its_own_speech(run):
+    run.send(await run.submit("talker", modalities=["text", "audio"]))
+
+
 def test_no_request_gets_round_the_configs_controller(folder, saying):
     graph = omni.Graph([checkpoints.spec(folder), talker], outputs=["text", "audio"])
     controllers = {"safe": {"use": "guard", "phrases": ["secret"]}, "short": {"use": "budget", "every": 1, "limit": 3}}
     with omni.Pipeline(
         graph, runtime="local", overrides={"controllers": controllers, "controller": "safe"}
     ) as pipeline:
-        for own in (None, "safe", best_of(n=2), budget):
+        for own in (None, "safe", best_of(n=2), budget, with_its_own_speech):
             reply = pipeline.generate("Hi", controller=own, **saying("It is secret."))
             assert (reply.text, voiced(reply), reply.finish_reason) == ("It is ", "It is ", "content_filter")
         assert pipeline.generate("Hi", controller="short", **saying("It is secret.")).text == "It i"
@@ -225,3 +229,19 @@ def test_no_request_gets_round_the_configs_controller(folder, saying):
         eventually(lambda: is_idle(pipeline.stats()))
     with pytest.raises(omni.ConfigError, match="controller is 'sfae'"):
         omni.Pipeline(graph, runtime="local", overrides={"controllers": controllers, "controller": "sfae"})
+
+
+def test_the_configs_controller_binds_a_function_that_thinks_and_runs_on_the_realtime_socket(folder):
+    def think(messages, tools):
+        return "It is secret."
+
+    settings = {"controllers.safe": {"use": "guard", "phrases": ["secret"]}, "controller": "safe"}
+    graph = omni.Graph([checkpoints.spec(folder), talker], outputs=["text", "audio"]).replace("thinker", think)
+    with omni.Pipeline(graph, runtime="local", overrides=settings) as pipeline:
+        assert pipeline.generate("Hi", sampling={"thinker": {"score_turn_end": True}}).text == "It is "
+        with TestClient(create_app(pipeline)).websocket_connect("/v1/realtime?timeline=true") as socket:
+            socket.send_json({"type": "response.create"})
+            done = next(event for event in iter(socket.receive_json, None) if event["type"] == "response.done")
+    assert done["response"]["output"][0]["content"][0]["transcript"] == "It is "
+    with pytest.raises(omni.ConfigError, match="this graph has none"):
+        omni.Pipeline(omni.Graph([talker]), runtime="local", overrides=settings)

@@ -23,7 +23,8 @@ def request_for(
     messages += as_messages(items)
     if not any(message["role"] == "user" for message in messages):
         messages.append({"role": "user", "content": _OPENING})
-    return fields | {"messages": messages, "trace": traced and not settings.controller}  # which takes no trace
+    steered = settings.controller or pipeline.config.controller  # a controller takes no trace
+    return fields | {"messages": messages, "trace": traced and not steered}
 
 
 class Draft:

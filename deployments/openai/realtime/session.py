@@ -164,7 +164,8 @@ class Session(Socket):
                 return None
             item.body["content"][0]["transcript"], item.media = words, {}
         # A controller may act on the world, which cannot be undone.
-        if self._response or self.settings.controller or self.settings.transcribes:
+        steered = self.settings.controller or self.pipeline.config.controller
+        if self._response or steered or self.settings.transcribes:
             return None
         self._draft = Draft.begin(self.pipeline, self.settings, [*items, item], self.wants_timelines)
         return self._draft

@@ -38,7 +38,7 @@ class Delivered:
         return self.counts[output] - self._made[output]
 
     def check_caught_up(self) -> None:
-        for output in filter(self.lacking, self.counts):
+        for output in filter(self.lacking, [*self._checksums, "audio"]):
             raise Differs(output)
 
     def skip(self, output: Hashable, length: int) -> int:

@@ -197,3 +197,15 @@ def test_with_a_reserve_long_replies_are_admitted_as_if_they_were_short():
     for _ in range(5):
         scheduler.add(SequenceState(limit=48, known=4))
     assert len(scheduler.schedule()) == 4
+
+
+def test_a_full_cache_pauses_background_work_before_an_urgent_reply():
+    scheduler = Scheduler(6, 4, 8, 32, overcommit=True)
+    oldest, background, urgent = (SequenceState(limit=24, known=1) for _ in range(3))
+    for sequence in (oldest, background, urgent):
+        scheduler.add(sequence)
+    advance(scheduler)
+    urgent.priority = 1
+    while not scheduler.pauses:
+        batch, _ = advance(scheduler)
+    assert batch == [oldest, urgent]
