@@ -1,6 +1,7 @@
 """Recordings to text or subtitles, one after the other."""
 
 import json
+import shutil
 import sys
 import tempfile
 import uuid
@@ -75,9 +76,12 @@ def transcribe_all(client: omni.Client, files: Sequence[Path], outputs: dict[Pat
 
 def _save(result: str, target: Path) -> None:
     """An earlier file stays until the new one is whole."""
+    target = target.resolve()  # so that a link stays one
     unfinished = target.with_name(f".{uuid.uuid4().hex}.unfinished")
     try:
         unfinished.write_text(result, "utf-8", "replace")
+        if target.exists():
+            shutil.copymode(target, unfinished)
         unfinished.replace(target)
     except OSError as error:
         raise omni.OmniError(f"cannot write {target}: {error.strerror}") from None

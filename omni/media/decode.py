@@ -24,6 +24,7 @@ MAX_TRACKS = 8  # that are searched for one that is not silent
 MAX_JOINED = 50_000  # files in one; an hour in pieces of 0.1 s has fewer
 _SILENT = 1e-4  # -80 dB
 _GAP_SECONDS = 0.1  # timestamps jitter by less
+_UNTIMED = ("aac", "ac3", "eac3", "flac", "mp3")  # FFmpeg makes their times up, from the first sample rate
 _JUMP_SECONDS = 10  # as in ffmpeg: where a format's clock may be reset, a longer step is a reset and no pause
 _XING = re.compile(rb"(?:Xing|Info).{8}(?P<size>.{4})", re.DOTALL)  # after its flags and its count of frames
 # Containers only. Playlists and the like would have the decoder open other files and URLs.
@@ -192,6 +193,7 @@ def _frames(container: av.container.InputContainer, stream: av.AudioStream) -> I
     """
     origin = latest = (container.start_time or 0) / av.time_base
     may_jump = av.format.Flags.ts_discont in av.format.Flags(container.format.flags)
+    is_timed = container.format.name not in _UNTIMED
     count = bad = 0
     # While the picture goes on, a step in the sound's times is a pause, however long.
     for packet in while_wanted(container.demux(stream, *container.streams.video[:1])):
@@ -202,7 +204,8 @@ def _frames(container: av.container.InputContainer, stream: av.AudioStream) -> I
         if packet.stream.index != stream.index:
             continue
         try:
-            yield from ((0 if frame.time is None else frame.time - origin, frame) for frame in stream.decode(packet))
+            for frame in stream.decode(packet):
+                yield frame.time - origin if is_timed and frame.time is not None else 0, frame
         except av.InvalidDataError:
             if (bad := bad + 1) > 4 + count // 20:
                 raise

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 _WAV = re.compile(rb"RIFF....WAVE", re.DOTALL)
 _OGG = re.compile(rb"OggS\x00\x02\x00{8}")  # the first page of a stream
-_TAG = re.compile(rb"ID3|TAG|APETAGEX")
+_TAG = re.compile(rb"ID3|TAG|APETAGEX|LIST|JUNK|id3 |cue ")  # metadata, even if it is cut off
 _CHUNK_NAME = re.compile(rb"[\w ]{4}")
 _MAX_CHUNKS = 64  # before the samples; past that, the header is taken at its word
 

@@ -68,6 +68,7 @@ def test_a_gap_counts_towards_the_limit_before_it_is_filled(monkeypatch):
         ("mp3", "libmp3lame", (44_100, "mono"), (48_000, "mono")),
         ("mp3", "libmp3lame", (44_100, "mono"), (44_100, "stereo")),
         ("mpegts", "ac3", (48_000, "stereo"), (48_000, "mono")),
+        ("adts", "aac", (32_000, "mono"), (48_000, "mono")),
         ("ogg", "vorbis", (44_100, "stereo"), (48_000, "stereo")),
         ("wav", "pcm_s16le", (16_000, "mono"), (44_100, "stereo")),
     ],
