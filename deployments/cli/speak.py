@@ -22,15 +22,21 @@ from omni.media.sentences import sentence_breaks
 
 MAX_BYTES = 64 << 20
 PART, DICTATED_PART = 1500, 500  # characters in a request; fewer where a thinker reads them to its talker
+LONGEST_PART = 32_000  # characters, where markup makes a part grow
 AHEAD = 1  # requests that run while an earlier one is written
 
 # What may be markup from end to end. The talker decides that, and for it must get all of it in one request.
 _UNCUT = regex.compile(
-    r"(?s)\A---\n.*?\n---|(?m:^)[ \t>]*+(?P<fence>`{3,}+|~{3,}+).*?(?:\n[ \t>]*+(?P=fence)|\Z)"
-    r"|(?m:^)[ \t]*+(?:<!--.*?(?:-->|\Z)|<(?P<tag>think|script|style)\b.*?(?:</(?P=tag)>|\Z))"
-    r"|<!--.{0,4000}?-->|(?P<pair>~~|\$\$).{1,1000}?(?P=pair)|\\\[.{1,1000}?\\\]"
+    r"(?s)\A---\n.*?\n---"
+    r"|(?m:^)(?:(?P<container>(?:[ \t>]|[-*+] |\d++[.)] ){2,}+|[-*+] |>)|[ \t]?)"
+    r"(?P<fence>`{3,}+(?![^\n`]*+`)|~{3,}+(?= ?[\w{]))"
+    r".*?(?:(?P=fence)[`~ \t]*+(?m:$)|(?=\n[^\s>`~])(?(container)|(?!))|\Z)"
+    r"|<!--(?:(?!<!--).)*?-->|\A\s*+<think>.*?(?:</think>|\Z)"
+    r"|<(?P<tag>think|script|style)\b(?:(?!<(?P=tag)\b).)*?</(?P=tag)>"
+    r"|(?P<pair>(?<!~)~~(?!~)|\$\$).{1,1000}?(?P=pair)|\\\[.{1,1000}?\\\]"
     r"|<[a-z][^<>]{0,1000}+>|\[[^][]{0,1000}+\]\([^()]*+\)|(?m:^)\|[^\n]{0,1000}+"
 )
+_PICTURE_DATA = regex.compile(r"(?<=;base64,)[\w+/=]++")  # never spoken, and often too long for a part
 _NOT_LATIN = regex.compile(r"(?V1)[\p{L}--\p{Latin}--\p{Common}]|&\#")
 
 
@@ -46,7 +52,7 @@ def read_text(file: BinaryIO, name: str) -> str:
 def parts(text: str, most: int, markup: bool = False) -> Iterator[str]:
     """Cut inside a paragraph where it can, since the pause between two is made by the request that holds both.
 
-    With `markup`, a part grows past `most` rather than end within a comment, a code block or the like.
+    With `markup`, a part grows up to LONGEST_PART rather than end within a comment, a code block or the like.
     """
     start, edges = 0, [edge for found in _UNCUT.finditer(text) for edge in found.span()] if markup else []
     while len(text) - start > most:
@@ -54,7 +60,7 @@ def parts(text: str, most: int, markup: bool = False) -> Iterator[str]:
         ends = [each.end for each in sentence_breaks(window) if each.ends_sentence and each.end > most // 4]
         inside = [end for end in ends if window[end - 1] != "\n"]
         stop = start + (inside or ends or [window.rfind(" ") + 1 or most])[-1]
-        if (passed := bisect.bisect_left(edges, stop)) % 2:
+        if (passed := bisect.bisect_left(edges, stop)) % 2 and edges[passed] - start <= LONGEST_PART:
             stop = edges[passed]
         yield text[start:stop]
         start = stop
@@ -77,6 +83,7 @@ def speak_to_file(client: omni.Client, text: str, output: Path, fields: dict[str
     """Returns the seconds of speech. Until all is done it goes to a file beside `output`, which a failure leaves."""
     unfinished = output.with_suffix(f".unfinished{output.suffix}")
     dictated = client.signature().inputs.keys() >= {"text", "messages"}
+    text = _PICTURE_DATA.sub("", text)
     pieces = list(parts(text, DICTATED_PART) if dictated else parts(text, PART, markup=True))
     _check_scripts(client, pieces, fields)
     streams = (

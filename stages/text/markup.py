@@ -15,7 +15,6 @@ from markdown_it.common.html_blocks import block_names
 from markdown_it.token import Token
 from mdit_py_plugins.dollarmath import dollarmath_plugin
 from mdit_py_plugins.footnote import footnote_plugin
-from mdit_py_plugins.front_matter import front_matter_plugin
 
 from stages.text import latex
 
@@ -25,31 +24,40 @@ CELL, ITEM, PARAGRAPH = 0.15, 0.3, 0.6  # seconds of silence
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"]).disable(["code", "html_block"])
 PARSER.use(dollarmath_plugin, allow_space=False, allow_digits=False).disable("math_block")
 PARSER.use(footnote_plugin, inline=False, move_to_end=False, always_match_refs=True)
-_FRONT_MATTER = MarkdownIt("zero").use(front_matter_plugin)
 
 
 class Meaning(NamedTuple):
     length: int  # as written
     said: str = ""
     pause: float = 0  # around it, or for a line's marks, around the line
-    hides_until: str = ""  # a pattern
-    warning: str = ""
+    hides_until: str = ""  # a pattern; if its group `again` matches, the next such mark came first and none closes this
+    unclosed: str | None = None  # said if nothing closes the mark, and then it hides nothing; None hides all the rest
+    warning: str = ""  # if it hid something
+    opens_table: bool = False
 
 
-FRONT_MATTER = regex.compile(r"-{0,3}+(?:(?<=---) ?+(?:\n[\w-]*+(?:(?<=\w):(?:(?s:.)(?<!\n---))*+-?)?)?)?")
+_WITHIN_PARAGRAPH = r"(?<!\n[^\S\n]{0,8}\n)"
+_WITHIN_SENTENCE = r"(?<!\p{L}{2}[.!?]\s{1,2}\p{Lu}|[。！？])"
+_YAML_LINE = r"\n(?:[\w.-]++:(?:[ \t].*+)?|(?:[ \t#\]}]|- ).*+|(?=\n))"
+FRONT_MATTER = regex.compile(rf"\ufeff?+-{{0,3}}+(?:(?<=---) ?+(?:{_YAML_LINE})*+(?:\n[\w.-]*+)?)?")
+_TITLE = r"""(?:"[^"\n]*+"?|'[^'\n]*+'?|\([^)\n]*+\)?)"""
 LINE_MARKS = regex.compile(
     r"(?:[^\S\n]|[>#*+_=|:•-]|\d++[.)]?)*+"
     r"(?:[`~]{1,2}+(?:[`~].*+)?"  # a fence
-    r"|\[[^]\n,;!?]*+(?:\](?::.*+| )?)?"  # a definition, or a task's box
+    rf"|\[(?:[^]\n,;!?]{_WITHIN_SENTENCE})*+"
+    rf"(?:\](?:: *+(?:\S{_WITHIN_SENTENCE})*+ *+{_TITLE}? *+| )?)?"  # a definition, or a task's box
     r"|(?<=(?:\*\*|__)[\d. ]{0,5})[^*_\n,.;!?]{0,64}+[*_:?! ]*+)?"  # a line that is all bold
 )
 _BULLET = regex.compile(r"•\s*+|\[[ xX]\] ")
 _BOLD_LINE = regex.compile(r"(\*\*|__)[^*_]++\1:?\s*+")
+_DESTINATION = regex.compile(r"\A(?:\w+://|mailto:|\.{0,2}/|#(?!\d))|\w\.[a-z]{2,4}(?:[/#?]|\Z)")
+_LANGUAGE = regex.compile(r"[\w+#.-]++(?:[ :]\S*[=.{].*)?|\{.*")  # perhaps with a file's name or attributes
 
 
 def front_matter(text: str) -> Meaning:
-    closed = text.endswith("\n---")
-    return Meaning(len(text) if closed and _FRONT_MATTER.parse(text)[0].type == "front_matter" else 0)
+    if regex.match(r".*+(?:\n#.*+)*+\n[\w.-]++:", text) and text.endswith("\n---"):
+        return Meaning(len(text))
+    return Meaning(int(text.startswith("\ufeff")))
 
 
 def line_marks(head: str, following: str) -> Meaning:
@@ -58,14 +66,14 @@ def line_marks(head: str, following: str) -> Meaning:
     if not head.strip():
         return Meaning(len(head), pause=0 if line else PARAGRAPH)
     if following == "\n" and (underlined := _underlined(line)):
-        return Meaning(len(head), pause=ITEM if underlined == "table_open" else PARAGRAPH)
+        is_table = underlined == "table_open"
+        return Meaning(len(head), pause=ITEM if is_table else PARAGRAPH, opens_table=is_table)
     tokens = PARSER.parse(line, found)
     kinds = {token.type: token for token in tokens}
     if fence := kinds.get("fence"):
-        closer = rf"\n[ \t>]{{0,32}}{fence.markup[:32]}{fence.markup[0]}{{0,32}}[ \t]{{0,32}}(?=\n)"
-        return Meaning(len(head), "", PARAGRAPH, closer, "a code block was not spoken")
+        return _fence(head, fence)
     if links := found.get("references"):  # but "[Ann]: Hello" is a line of a play
-        return Meaning(len(head) * any(regex.search(r"[/#]|\.\w", link["href"]) for link in links.values()))
+        return Meaning(len(head) * any(_DESTINATION.search(link["href"]) for link in links.values()))
     content = kinds["inline"].content if "inline" in kinds else ""
     length = (head + following).rfind(content) if content else len(head)
     bullet = _BULLET.match(content)
@@ -74,6 +82,22 @@ def line_marks(head: str, following: str) -> Meaning:
         return Meaning(length, numbers, PARAGRAPH)
     item = bullet or kinds.keys() & {"list_item_open", "footnote_reference_open"} or content.startswith("|")
     return Meaning(length + (bullet.end() if bullet else 0), numbers, ITEM if item else 0)
+
+
+def _fence(head: str, fence: Token) -> Meaning:
+    container, run, _ = head.partition(fence.markup)
+    length, named, sign = len(container + run), _LANGUAGE.fullmatch(fence.info.strip()), run[:1]
+    if sign == "~" and not named:  # a rule
+        return Meaning(length, pause=PARAGRAPH)
+    start = r"\n[ \t>]{0,32}" if sign == "~" else ""  # tildes end lines of code too
+    closer = rf"{start}{run[:32]}{sign}{{0,32}}+[ \t]{{0,32}}+(?![^\n])"
+    if ">" in container:  # a line outside the quote or the list item ends it too
+        closer += rf"|(?=\n[ \t]{{0,32}}+{sign}{{0,2}}+[^>{sign}])"
+    elif len(container) > 1:
+        closer += rf"|(?=\n ?+{sign}{{0,2}}+[^\s{sign}])"
+    if not named:  # so that a stray fence does not hide the prose before a real one
+        closer += rf"|(?P<again>\n[^\p{{L}}\n`]{{0,32}}+{run[:32]}`{{0,32}}+ {{0,32}}+[^`\s])"
+    return Meaning(length, "", PARAGRAPH, closer, None if named else "", "a code block was not spoken")
 
 
 def _underlined(line: str) -> str | None:
@@ -89,18 +113,22 @@ def _tokens(text: str) -> list[Token]:
 
 
 _INLINE_ELEMENTS = regex.compile(
-    "a|abbr|audio|b|big|button|cite|code|del|em|font|i|img|input|ins|kbd|label|mark|meta|picture|pre|q|s|samp|script"
-    "|small|span|strong|style|sub|sup|svg|time|tt|u|var|video|wbr"
+    "a|abbr|audio|b|big|button|cite|code|del|em|font|i|img|input|ins|kbd|label|mark|meta|picture|pre|q|s|samp"
+    "|small|span|strong|sub|sup|svg|time|tt|u|var|video|wbr"
 )
+_HIDING = ("think", "script", "style")
 _TAG = regex.compile(r"<(?P<closes>/?)(?P<name>[\w:-]*+)(?P<attributes>[^>]*?)\s*+/?>")
 _TAG_PAUSES = {"td": CELL, "th": CELL, "br": CELL} | dict.fromkeys(["li", "tr", "dt", "dd", "div"], ITEM)
-_BETWEEN_BLOCKS = regex.compile(r"(?r)(?:\n|\A|>)[^\S\n]*\Z")
+_BETWEEN_BLOCKS = regex.compile(r"(?r)(?:\n|\A|<[/!]?[a-zA-Z][^<>]*>|-->)[^\S\n]*\Z")
+_VALUES = regex.compile(r"""\A\s*+[^\s=]++\s*+=|=\s*+["']""")
+_MID_SENTENCE = regex.compile(r"(?r)(?:[^\s.!?>] |\()\Z")
+_NO_BASE = regex.compile(r"(?r)(?:\b(?:1[1-9]|20)\d\d|[.,;])\Z")  # of a power: a year, or a clause's end
 
 
 def _html(before: str, text: str, following: str) -> Meaning | None:
-    apart, tokens = _BETWEEN_BLOCKS.search(before), _tokens(text)
-    if apart and text.startswith("<!--") and not text.endswith("-->"):
-        return Meaning(len("<!--"), hides_until="-->")
+    if text.startswith("<!--") and not text.endswith("-->") and _BETWEEN_BLOCKS.search(before):
+        return Meaning(len("<!--"), hides_until="-->|(?P<again><!--)", unclosed="")
+    tokens = _tokens(text)
     if tokens[0].markup == "autolink":
         return Meaning(len(text), tokens[1].content)
     if tokens[0].type != "html_inline":
@@ -108,16 +136,38 @@ def _html(before: str, text: str, following: str) -> Meaning | None:
     length = len(tokens[0].content)
     if text[1] in "!?" or not (tag := _TAG.match(text)):
         return Meaning(length)
-    name, opens = tag["name"].lower(), not tag["closes"]
-    if apart and opens and name in ("think", "script", "style"):  # within a sentence the tag is only mentioned
-        warning = "a <think> block was not spoken" * (name == "think")
-        return Meaning(length, hides_until=f"(?i)</{name}>", warning=warning)
-    known = name in block_names or name == "br" or _INLINE_ELEMENTS.fullmatch(name)
-    if opens and "=" not in tag["attributes"] and (tag["attributes"] or not known):  # <run now>, or x<a and b>c
+    name = tag["name"].lower()
+    pause = _TAG_PAUSES.get(name, PARAGRAPH * (name in block_names))
+    if tag["closes"] or name == "br":
+        return Meaning(length, pause=pause)
+    if tag["attributes"] and not _VALUES.search(tag["attributes"]):  # <run now>, or x<y and z=3 or w>2
         return None
-    if opens and name == "sup" and regex.search(r"(?:\d|\b\w)\Z", before) and regex.match(r"[\dn−-]", following):
+    if not tag["attributes"] and _is_word(before, tag["name"], following):
+        return None
+    if name in _HIDING:
+        return _hiding(before, text[:length], name)
+    if name == "sup" and _NO_BASE.search(before) and following.isdigit():  # a citation
+        return Meaning(length, hides_until=r"(?![\d,])")
+    if name == "sup" and regex.search(r"(?:\d|\b\w)\Z", before) and regex.match(r"[\dn−-]", following):
         return Meaning(length, "^")
-    return Meaning(length, pause=_TAG_PAUSES.get(name, PARAGRAPH * (name in block_names)))
+    return Meaning(length, pause=pause)
+
+
+def _is_word(before: str, name: str, following: str) -> bool:
+    """Whether a bare opening tag is a placeholder, as in "Dear <Name>", or is mentioned: "the <table> element"."""
+    element = name.lower()
+    known = element in block_names or element in _HIDING or _INLINE_ELEMENTS.fullmatch(element)
+    if not known or name not in (element, name.upper()):
+        return True
+    stands_alone = following in " .,;:!?)" or (following == "\n" and element not in _HIDING)
+    return stands_alone and bool(_MID_SENTENCE.search(before))
+
+
+def _hiding(before: str, tag: str, name: str) -> Meaning:
+    warning = "a <think> block was not spoken" * (name == "think")
+    if name == "think" and not before.lstrip("\ufeff").strip():  # a reply may be cut off while it reasons
+        return Meaning(len(tag), hides_until="(?i)</think>", warning=warning)
+    return Meaning(len(tag), hides_until=rf"(?i)</{name}>|(?P<again><{name}[\s>])", unclosed=tag, warning=warning)
 
 
 def _entity(before: str, text: str, following: str) -> Meaning:
@@ -134,18 +184,30 @@ def _struck(before: str, text: str, following: str) -> Meaning | None:
     return Meaning(len(text)) if _tokens(text)[0].type == "s_open" else None
 
 
+# What tells $2x$ from "$3/lb, 4$": a command, a relation, a variable, an operation, or one term alone.
+_MATHS = regex.compile(r"[\\=^]|(?<!\p{L})\p{L}(?!\p{L})|\d ?[+*×<>] ?\d|\A(?:[\w./]|,\d{3})++\Z")
+
+
 def _dollars(before: str, text: str, following: str) -> Meaning | None:
     if len(text) > 4 and text.startswith("$$") and text.endswith("$$"):
         return Meaning(len(text), latex.plain(text[2:-2]))
+    if regex.search(r"\$\d[\d.,–-]*+(?<=\d)\Z", before) and not (text + following)[1].isdigit():  # $5-10$ says it twice
+        return Meaning(1)
     if before[-1:].isalnum() and before[-1].isascii():  # 5$, US$5
         return None
     first = _tokens(text + following)[0]
-    return Meaning(len(text), latex.plain(first.content)) if first.type == "math_inline" else None
+    if first.type != "math_inline":
+        return None
+    balanced = sum(map(text.count, "([")) == sum(map(text.count, ")]"))
+    if text[1].isdigit() and not (balanced and _MATHS.search(first.content)):
+        return None
+    return Meaning(len(text), latex.plain(first.content))
 
 
 def _backslash(before: str, text: str, following: str) -> Meaning | None:
     if text[:2] + text[-2:] in (r"\(\)", r"\[\]"):
-        return Meaning(len(text), "" if _cites(before, text.replace("\\", "")) else latex.plain(text[2:-2]))
+        cites = _citations(before, text.replace("\\", "") + following)
+        return Meaning(len(text), "" if cites else latex.plain(text[2:-2]))
     if latex.COMMAND.match(text) and not regex.search(r"\\\w+\Z|:\Z", before):  # but not in a Windows path
         return Meaning(len(text), f" {latex.plain(text)} ")
     if text[1:2].isalpha():
@@ -153,25 +215,40 @@ def _backslash(before: str, text: str, following: str) -> Meaning | None:
     return Meaning(1) if following == "\n" and text == "\\" else Meaning(len(text[:2]), _tokens(text[:2])[0].content)
 
 
-_CITATION = regex.compile(r"\[(?:[1-9]\d{0,2}(?:[,–-] ?\d{1,3})*|(?:note|nb) \d+|citation needed|edit)\]")
-_CITED = regex.compile(r"(?r)(?:[^\s(\[=]|[\d.\]] )(?<!\[[a-z0]\])\Z")
+_CITATIONS = regex.compile(
+    r"(?:\[(?:[1-9]\d{0,2}(?:[,–-] ?\d{1,3})*|(?:note|nb) \d+|citation needed|edit)\])++(?!\(| ?[=+])"
+)
+_CITED = regex.compile(r"(?r)(?:[^\s(\[\]=]|\\\]|\[\^\w+\]|[\d.\]] )(?<!(?<![\w'’])[a-z])\Z")  # but x[1] is an index
+_WORD_THAT_NEEDS_NO_NUMBER = regex.compile(
+    r"(?ir)[\p{L})\"”] (?<!\b(?:press|hit|dial|type|enter|choose|select|pick|option|choice|key|button|number|step|item"
+    r"|index|returns?|is|are|was|see|in|of|by|to|from|and|or) )\Z"
+)
+_INDEXED = r"[a-zA-Z\d_\]]"
+_EDITED = regex.compile(r"\[(?:e?[sd]|ing)\]|\[\w+\]\p{L}")  # word[s], colo[u]r
 
 
-def _cites(before: str, text: str) -> bool:
-    """Apart from a word, as in "press [1]" or "the list [1, 2]", numbers in brackets are meant to be read."""
-    return bool(_CITATION.fullmatch(text) and _CITED.search(before))
+def _citations(before: str, text: str) -> int:
+    """The length of those that start `text`. In "press [1]." or "the list [1, 2]" the numbers are meant to be read."""
+    ends_clause = regex.match(r"\[\d+\][.,\[]", text) and _WORD_THAT_NEEDS_NO_NUMBER.search(before)
+    found = _CITATIONS.match(text)
+    return int(found.end()) if found and (ends_clause or _CITED.search(before)) else 0
 
 
 def _opening_bracket(before: str, text: str, following: str) -> Meaning:
     """The bracket alone, unless it opens a note's mark: a link's label is read as it comes."""
-    is_note = _tokens(text)[0].type == "footnote_ref" or (following != "(" and _cites(before, text))
-    return Meaning(len(text) if is_note else 1)
+    if _tokens(text)[0].type == "footnote_ref":
+        return Meaning(len(text))
+    if length := _citations(before, text + following):
+        return Meaning(length)
+    is_index = regex.match(_INDEXED, before[-1:]) and not _EDITED.match(text + following)
+    return Meaning(1, " " if is_index else "")
 
 
 def _closing_bracket(before: str, text: str, following: str) -> Meaning:
     if text.startswith("](") and not regex.search(r"[)\s]", text + following):  # a picture's data, longer than REACH
         return Meaning(len(text), hides_until=r"\)|(?=\s)")
-    is_reference = regex.fullmatch(r"\]\[[^]]*\]", text) and not regex.search(r"\[\w?\d*\Z", before)  # not a[i][j]
+    is_index = regex.search(rf"(?r)(?:{_INDEXED}\[[^][]*|\[\w?\d*)\Z", before)  # matrix[row][col]
+    is_reference = regex.fullmatch(r"\]\[[^]]*\]", text) and not is_index
     return Meaning(len(text) if is_reference or _tokens(f"[a{text}")[0].type == "link_open" else 1)
 
 
@@ -181,10 +258,11 @@ def _picture(before: str, text: str, following: str) -> Meaning | None:
 
 # No dictionary is at hand, so a compound is told by the parts that most often make one.
 _FIRST_PART = regex.compile(
-    r"(?ir)(?:-\p{L}+|\b(?:\p{L}|self|well|ill|non|half|high|low|long|short|full|cross|one|two|three|four|five|first"
-    r"|second|third|(?:twen|thir|for|fif|six|seven|eigh|nine)ty))\Z"
+    r"(?ir)(?:-\p{L}+|\b(?:[^\W\d_a]|self|well|ill|non|half|high|low|long|short|full|cross|one|two|three|four|five"
+    r"|first|second|third|(?:twen|thir|for|fif|six|seven|eigh|nine)ty))\Z"
 )
 _SECOND_PART = regex.compile(r"\p{Lu}|\p{L}+-(?!\s)|(?:based|free|like|known|made|term|time|scale|old|up|off|out)\b")
+_SUFFIX = regex.compile(r"(?:e[nr])?(?:e[dnr]|es|est|ing|ish(?:ly|ness)?|l?y|ness|less|ary|age|th|teen(?:th)?)s?")
 
 
 def _hyphen(before: str, text: str, following: str) -> Meaning | None:
@@ -195,7 +273,8 @@ def _hyphen(before: str, text: str, following: str) -> Meaning | None:
     length = len(text) - len(rest)
     if rest in ("and", "or"):  # pre- and post-war
         return Meaning(length, "- ")
-    compound = text[0] != "\xad" and (_FIRST_PART.search(before) or _SECOND_PART.match(rest + following))
+    by_first = _FIRST_PART.search(before) and not _SUFFIX.fullmatch(rest)
+    compound = text[0] != "\xad" and (by_first or _SECOND_PART.match(rest + following))
     return Meaning(length, "-" if compound else "")
 
 
@@ -207,11 +286,11 @@ def _invisible(before: str, text: str, following: str) -> Meaning:
     return Meaning(len(text))
 
 
-_WITHIN_PARAGRAPH = r"(?<!\n[^\S\n]{0,8}\n)"
 _QUOTED = r"""(?<==)(?:"[^"]*+"?|'[^']*+'?)"""
 # After a price, the next clause or word shows that no formula has begun, so speech need not wait for the line's end.
 _NOT_PROSE = r"(?<!\$[^\\$]{0,200}(?: \p{L}{2,20} \p{L}{2}|\p{Lo}))(?<!\$\d[^\\$]{0,200}(?: \p{L}{3}|[.,;:!?] \p{L}))"
 _FORMULA = rf"(?:(?<=\\)\$|[^$\n]{_NOT_PROSE}){{0,200}}+"
+_CODE = rf"[^`\n]{_WITHIN_SENTENCE}"
 _COMMENT = r"!--(?:(?s:.)(?<!-->|<!--))*+>?"
 _ADDRESS = r"\([^()\n]*+(?:\([^()\n]*+(?:\)[^()\n]*+)?){0,3}+\)?"
 # An unclosed mark's extent ends soon after the next of its kind, or the parser would read the same text many times.
@@ -219,11 +298,11 @@ _ADDRESS = r"\([^()\n]*+(?:\([^()\n]*+(?:\)[^()\n]*+)?){0,3}+\)?"
 INLINE: list[tuple[str, str, Callable[[str, str, str], Meaning | None]]] = [
     ("<", rf"(?:{_COMMENT}|[a-zA-Z/!?](?:{_QUOTED}|[^<>,](?<![.!?] ){_WITHIN_PARAGRAPH})*+>?)?", _html),
     ("&", r"#?[a-zA-Z\d]{0,32}+;?", _entity),
-    ("`", r"(?:`++(?:[^`\n]|(?<!`)`)*+|[^`\n]*+)`*+", _code),
+    ("`", rf"(?:`++(?:{_CODE}|(?<!`)`)*+|(?:{_CODE})*+)`*+", _code),
     ("~", rf"(?:~(?:[^\s~](?:[^~]{_WITHIN_PARAGRAPH}|(?<!~)~)*+~?)?)?", _struck),
     (
         r"\$",
-        rf"(?:\$(?:[^$.,;)](?:[^$]{_WITHIN_PARAGRAPH})*+\${{0,2}})?|{_FORMULA}\$?)",
+        rf"(?:\$(?:[^$.,;)](?:[^$]{_WITHIN_PARAGRAPH}{_WITHIN_SENTENCE})*+\${{0,2}})?|{_FORMULA}\$?)",
         _dollars,
     ),
     (
@@ -232,7 +311,7 @@ INLINE: list[tuple[str, str, Callable[[str, str, str], Meaning | None]]] = [
         r"|[a-zA-Z]++(?P<braces>\{(?:[^{}\n]|(?&braces))*+\}?)*+|.)?",
         _backslash,
     ),
-    (r"\[", r"(?:\^[^][\s]*+|[\w ,–-]{0,16}+)\]?", _opening_bracket),
+    (r"\[", r"\^[^][\s]*+\]?|(?:[\w ,–-]{1,16}+\]\[){0,32}+[\w ,–-]{0,16}+(?:\] ?)?", _opening_bracket),
     (r"\]", rf"(?:{_ADDRESS}|\[[^]\n]{{0,64}}+\]?)?", _closing_bracket),
     (r"(?<![^\W_])!", "", _picture),
     (r"(?<=\p{L})[-‐\xad]", r" {0,2}+(?:\n[^\S\n]*+(?:\p{L}++-?)?)?", _hyphen),

@@ -35,9 +35,10 @@ class Prose:
         self._begun = False
         self._starts_line = True
         self._line_pause = 0.0
-        self._in_row = False
+        self._in_row = self._in_table = False
         self._emphases = 0  # that are open
-        self._hidden_until: Any = None
+        self._hiding: Meaning | None = None  # the mark just read, until it is known where what it hides ends
+        self._searched = 0  # characters after that mark in which no such end begins
 
     def push(self, text: str) -> None:
         self._arrived.append(text.translate(_BLANKS))
@@ -53,19 +54,22 @@ class Prose:
             self._text, self._arrived = "".join([self._text[dropped:], *self._arrived]), []
             self._at, self._dropped = self._at - dropped, self._dropped + dropped
         self._ended, enough = ended, len(self._written) + wanted
-        while len(self._written) < enough and self._at < len(self._text) and self._advance():
+        while len(self._written) < enough and self._unread() and self._advance():
             pass
-        if ended and self._at == len(self._text) and not self.finished:
+        if ended and not self._unread() and not self.finished:
             self.finished = True
             if self._written[-1] < self._dropped + self._at:  # so that closing marks count as read
                 self._break(0)
         said, self._said = "".join(self._said), []
         return said
 
+    def _unread(self) -> bool:
+        return self._at < len(self._text) or self._hiding is not None
+
     def _advance(self) -> bool:
         """False if more text must come first."""
-        if self._hidden_until:
-            return self._skip_hidden()
+        if self._hiding:
+            return self._skip_hidden(self._hiding)
         if not self._begun:
             return self._read_front_matter()
         if self._starts_line:
@@ -93,12 +97,21 @@ class Prose:
     def _before(self) -> str:
         return self._text[max(self._at - _BEHIND, 0) : self._at]
 
-    def _skip_hidden(self) -> bool:
-        if closer := self._hidden_until.search(self._text, self._at):
-            self._at, self._hidden_until = closer.end(), None
+    def _skip_hidden(self, mark: Meaning) -> bool:
+        closer = regex.search(mark.hides_until, self._text, pos=self._at + self._searched)
+        end = closer.end() if closer else len(self._text)
+        if end == len(self._text) and not self._ended:
+            self._searched = max(end - self._at - _BEHIND, 0)
+            return False
+        self._hiding, self._searched = None, 0
+        closed = closer and closer.lastgroup != "again"
+        if not closed and mark.unclosed is not None:
+            self._take(Meaning(0, mark.unclosed))
             return True
-        self._at = len(self._text) if self._ended else max(self._at, len(self._text) - _BEHIND)
-        return False
+        self._at = end
+        if mark.warning:
+            self.warnings[mark.warning] = None
+        return True
 
     def _read_front_matter(self) -> bool:
         if extent := self._extent(markup.FRONT_MATTER):
@@ -112,7 +125,9 @@ class Prose:
         meaning = markup.line_marks(*extent)
         self._take(meaning)
         self._starts_line, self._line_pause = False, meaning.pause
-        self._in_row = self._text.startswith("|", self._at)
+        is_blank = not "".join(extent).strip()
+        self._in_table = meaning.opens_table or (self._in_table and not is_blank)
+        self._in_row = self._in_table or self._text.startswith("|", self._at)
         self._emphases = 0 if meaning.pause else self._emphases
         return True
 
@@ -147,9 +162,7 @@ class Prose:
         if meaning.said:
             self._say(meaning.said, start, [self._dropped + self._at] * len(meaning.said))
         if meaning.hides_until:
-            self._hidden_until = regex.compile(meaning.hides_until)
-        if meaning.warning:
-            self.warnings[meaning.warning] = None
+            self._hiding = meaning
 
     def _copy(self, end: int) -> None:
         start = self._dropped + self._at

@@ -63,14 +63,41 @@ def test_a_part_ends_inside_a_paragraph_and_at_no_decimal_point():
 
 
 @pytest.mark.parametrize(
-    "hidden", ["<!-- {} -->", "\n<!--\n{}\n-->", "\n```\n{}\n```\n", "~~{}a~~", "\n<style>{}</style>", '[](a "{}")']
-)
+    "hidden",
+    [
+        "<!-- {} -->", "\n<!--\n{}\n-->", "\n```\n{}\n```\n", "~~{}a~~", "<style>{}</style>", '[](a "{}")',
+        "\n```\na```\nb\n```\n{}\n```\n", "\n> ```\n> a\n\nb\n```\n{}\n```\n", "\n~~~~\n- ```\n  {}\n  ```\n",
+    ],
+)  # fmt: skip
 def test_no_part_ends_within_markup(hidden):
     text = "Said. " * 5 + hidden.format("Secret one. " * 9) + " Said." * 20
     parts = list(speak.parts(text, 60, markup=True))
     assert "".join(parts) == text and len(parts) > 2
     assert "".join(words([part])[0] for part in parts).count("Said") == 25
     assert not any("Secret" in words([part])[0] for part in parts)
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "longest"),
+    [
+        ("```a``` is code.", "", speak.PART),
+        ("~~~~~~\n", "", speak.PART),
+        ("<style> is a tag.", "", speak.PART),
+        ("```py\n", "", speak.LONGEST_PART),
+        ("<!--", "-->", speak.LONGEST_PART),
+        ("[a](", ")", speak.LONGEST_PART),
+    ],
+)
+def test_a_part_has_a_bound_whatever_the_markup(start, end, longest):
+    text = f"Intro.\n{start}{' Some plain prose.' * 6000}{end}"
+    parts = list(speak.parts(text, speak.PART, markup=True))
+    assert "".join(parts) == text
+    assert max(map(len, parts)) <= longest
+
+
+def test_the_data_of_a_picture_is_not_sent(tmp_path):
+    run("speak", f"![A cat](data:image/png;base64,{'A' * 50_000})", "-o", tmp_path / "out.wav")
+    assert heard(tmp_path / "out.wav") == "![A cat](data:image/png;base64,)"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

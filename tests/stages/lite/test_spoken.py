@@ -20,6 +20,8 @@ def test_written_english_is_said_as_a_person_says_it(written, spoken):
     [
         ("It has 2[3] rivers. Born in 1990[4].", "It has two rivers. Born in nineteen ninety."),
         ("| May | 3 | 2020 |\n|---|---|---|\n| 10 | - | 12 |", "May three twenty twenty ten twelve"),
+        ("Item|Qty|Price\n---|---|---\nMay|3|2020\n10|-|12", "Item Qty Price May three twenty twenty ten twelve"),
+        ("Paris [1], in 1990<sup>4</sup>. So x[1] = 5.", "Paris, in nineteen ninety. So x one equals five."),
         ("Solve $2x + 3 = 7$ for $5-$10.", "Solve two x plus three equals seven for five dollars to ten dollars."),
         (r"$\frac{1}{2} \cdot \sqrt{16}$ is \boxed{2}.", "one half times the square root of sixteen is two."),
         (r"\(x^{2} - 1 \leq 10^{-3}\)", "x squared minus one is less than or equal to ten to the power of minus three"),
