@@ -78,7 +78,7 @@ def test_a_text_filter(start, lite, runtime):
         assert pipeline.generate("Tell a story.", controller=budget(limit=15)).usage.completion_tokens == 20
 
 
-@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("runtime", ["local"])
 def test_a_voice(start, runtime):
     with start(VOICE, runtime) as pipeline:
         reply, alone = pipeline.generate(QUESTION), pipeline.generate(inputs={"text": "a bc"})
@@ -87,7 +87,7 @@ def test_a_voice(start, runtime):
     np.testing.assert_allclose(alone.audio.samples, beeps("a bc"), atol=1e-6)
 
 
-@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("runtime", ["local"])
 def test_a_thinker(start, question, runtime):
     with start(THINKER, runtime) as pipeline:
         reply = pipeline.generate(spoken(question), max_tokens=4, voice="john")

@@ -70,7 +70,7 @@ class Task:
     seed_given: bool = field(default=False, init=False)  # by the request or the config, and not drawn
     warnings: list[str] = field(default_factory=list, init=False)
     resumes: bool = field(default=False, init=False)  # for `drop` to look at: another stage died, so it will be back
-    _wake: Callable[[], object] = field(default=lambda: None, init=False, repr=False)
+    _wake: Callable[[], object] = field(default_factory=lambda: lambda: None, init=False, repr=False)
 
     @property
     def can_wait(self) -> bool:

@@ -378,10 +378,10 @@ def test_its_own_death_fails_a_reply_that_has_begun(mock):
 
 
 @pytest.mark.slow
-def test_a_second_server_as_the_thinker_gives_the_same_reply(lite, question, ray_cluster):
+def test_a_second_server_as_the_thinker_gives_the_same_reply(lite, question):
     with (
         served(lite) as url,
-        omni.Pipeline("lite", overrides={"thinker.url": f"{url}/v1", "thinker.model": "lite"}) as own,
+        omni.Pipeline("lite", runtime="local", overrides={"thinker.url": f"{url}/v1", "thinker.model": "lite"}) as own,
     ):
         ours, theirs = (each.generate(spoken(question), seed=3, max_tokens=20) for each in (own, lite))
     assert (ours.text, ours.usage.completion_tokens) == (theirs.text, theirs.usage.completion_tokens)

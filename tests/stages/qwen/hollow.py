@@ -40,6 +40,7 @@ def seven_billion(folder):
         talker = {"hidden_size": 896, "embedding_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 24}
         talker |= {"num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 128, "rope_parameters": rope}
         talker |= {"layer_types": None, "max_position_embeddings": 32768}
+        del config["talker_config"]["rope_scaling"]
         return config | {
             "talker_config": config["talker_config"] | talker,
             "token2wav_config": real["token2wav_config"],

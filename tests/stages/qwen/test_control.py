@@ -40,12 +40,14 @@ def test_pauses_in_thinker_and_talker_change_nothing(folders, pipeline, oracle, 
     roomy = by_name(pipeline.stats())
     settings = {"scheduler_policy": "max_utilization", "prefix_cache": prefix_cache}
     overrides = {f"{name}.{key}": value for name in ("thinker", "talker") for key, value in settings.items()}
-    for name, blocks in [("thinker", 20), ("talker", 14)]:
+    for name, blocks in [("thinker", 20), ("talker", 16)]:
         overrides[f"{name}.kv_cache_mb"] = 64 * blocks / roomy[name]["kv_blocks_total"]
     with start(folders[oracle.family], **overrides) as tight:
         replies = [collect(list(stream)) for stream in [tight.stream(one) for one in requests]]
         stats = tight.stats()
-    assert is_idle(stats) and by_name(stats)["thinker"]["pauses"] and by_name(stats)["talker"]["pauses"]
+    assert is_idle(stats)
+    assert by_name(stats)["thinker"]["pauses"]
+    assert by_name(stats)["talker"]["pauses"]
     for reply, stream in zip(replies, [pipeline.stream(one) for one in requests], strict=True):
         np.testing.assert_equal(reply.outputs, collect(list(stream)).outputs)
 

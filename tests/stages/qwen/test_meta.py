@@ -121,7 +121,7 @@ def decoding(stages, name, rows, monkeypatch):
         patch.setattr(torch.Tensor, "tolist", lambda tensor, plain=torch.Tensor.tolist: plain(tensor.cpu()))
         for _ in range(3):
             calls.counts.clear()
-            stage.step(batch := stage.schedule(tasks))
+            stage.step(batch := stage.schedule(tasks) or stage.schedule(tasks))  # the first may only send prompts
     assert len(batch) == rows == stage.stats()["step_tokens"] and all(t.emitted and not t.outcome for t in tasks)
     for task in tasks:
         stage.drop(task)

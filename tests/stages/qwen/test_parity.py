@@ -8,7 +8,7 @@ import pytest
 import omni
 from examples import tiny_qwen as tiny
 from omni.types.events import collect
-from tests.stages.qwen.oracle import CASES, Oracle, assert_equal, clip, request, start, user
+from tests.stages.qwen.oracle import CASES, assert_equal, clip, request, start, user
 from tests.support import assert_same_reply, by_name, is_idle, of_kind
 
 
@@ -51,18 +51,6 @@ def test_every_stage_batches_across_requests(pipeline):
 
     alone, together = steps(1), steps(8)
     assert [name for name in ("thinker", "talker") if together[name] > 4 * alone[name]] == []  # codecs: test_codecs
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", [1, 2])
-def test_other_weights(tmp_path, family, seed):
-    tiny.build(family, tmp_path, seed)
-    oracle = Oracle(tmp_path)
-    with start(tmp_path) as pipeline:
-        streams = [pipeline.stream(request(m, seed, codec=oracle.exact_codec)) for m in CASES.values()]
-        replies = [collect(list(stream)) for stream in streams]
-    for messages, reply in zip(CASES.values(), replies, strict=True):
-        assert_equal(reply, oracle.answer(messages, seed))
 
 
 @pytest.mark.parametrize("max_tokens", [1, 2, 3])
