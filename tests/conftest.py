@@ -32,6 +32,8 @@ _NO_CLUSTER = (
     "tests/omni/media",
     "tests/omni/runtime/test_internals",
     "tests/omni/runtime/test_queueing",
+    "tests/omni/test_hub",
+    "tests/deployments/test_cli",
     "tests/stages/lite/test_endpoint",
     "tests/stages/lite/test_llama_server",
     "tests/stages/lite/test_phrases",
@@ -77,7 +79,8 @@ def pytest_collection_modifyitems(items):
     """One worker gets all that needs the shared cluster or the real models, and the other much of the rest."""
     for item in items:
         on_ray = "ray" in getattr(getattr(item, "callspec", None), "params", {}).values()
-        tiny = item.nodeid.startswith(_TINY + _NO_CLUSTER) and "lite" not in item.fixturenames
+        shares = {"lite", "ray_cluster"} & set(item.fixturenames)
+        tiny = item.nodeid.startswith(_TINY + _NO_CLUSTER) and not shares
         item.add_marker(pytest.mark.xdist_group("tiny" if tiny and not on_ray else "cluster"))
         if tiny and on_ray:
             item.add_marker(pytest.mark.slow)

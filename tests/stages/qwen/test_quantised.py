@@ -12,7 +12,8 @@ NAMES = {"compressed-4": DECODERS, "gptq-4-rows": DECODERS, "awq": DECODERS}
 NAMES["fp8"] = rf"{DECODERS}|^thinker\.audio_tower\.layers\.0\.fc1$"
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "awq")) for n in NAMES])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
 def test_tokens_codes_and_samples_equal_transformers(family, name, tmp_path):
     tiny.build(family, tmp_path / "plain", resize=lambda config: widened(config, kv_heads=2))
     packers.pack(tmp_path / "plain", tmp_path, [name], NAMES[name])

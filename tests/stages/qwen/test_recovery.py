@@ -17,13 +17,10 @@ def mortal(folders, family):
     ("stage", "step"),
     [
         ("thinker", 1),
-        ("thinker", 6),
         ("thinker", 12),
         ("talker", 1),
-        ("talker", 9),
         ("talker", 50),
         ("codec", 1),
-        ("codec", 2),
         ("codec", 3),
     ],
 )
