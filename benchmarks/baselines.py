@@ -16,7 +16,8 @@ from piper import PiperVoice
 
 from omni import Config
 from omni.models import hub
-from stages.lite import graph, voices
+from stages import cascade as graph
+from stages.piper import voices
 
 
 class Baselines:

@@ -16,7 +16,7 @@ from omni.config import load_config
 from omni.models import hub
 from omni.models.threads import thread_count
 from omni.types.events import collect
-from stages.lite import graph
+from stages import cascade as graph
 
 MODELS = (graph.THINKER, "HuggingFaceTB/SmolLM2-360M-Instruct")
 TOKENS = 64

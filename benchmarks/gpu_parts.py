@@ -21,14 +21,14 @@ from examples import tiny_qwen_tts
 from omni.config import load_config
 from omni.engine.kernels import checks
 from omni.engine.kernels.base import Dimensions
-from omni.engine.quantised import Format, Matrix
+from omni.engine.quantization.quantized import Format, Matrix
 from omni.media.playback import Player
 from omni.models import decoder_parameters, hub
 from omni.types.events import collect
-from stages import qwen3_tts
+from stages.qwen import tts as qwen3_tts
 from stages.qwen.checkpoint import Checkpoint
-from stages.qwen2_5_omni.graph import FAMILY as QWEN25
-from stages.qwen3_omni.graph import FAMILY as QWEN3
+from stages.qwen.omni2_5.graph import FAMILY as QWEN25
+from stages.qwen.omni3.graph import FAMILY as QWEN3
 from tests.stages.qwen import hollow, oracle
 
 Attempt = Callable[[str, Callable[[], dict]], None]

@@ -26,7 +26,7 @@ from benchmarks.engine import LLAMA_HELP, llama_cpp
 from deployments.bench.command import QUESTIONS, run_bench
 from omni.media.decode import decode_audio
 from omni.media.encode import encode
-from stages.lite.graph import THINKER
+from stages.cascade import THINKER
 from tests.support import word_error_rate
 
 MAX_TOKENS = 64

@@ -19,9 +19,9 @@ from benchmarks.lite import ask_text, report, server, suspended
 from deployments.bench.command import QUESTIONS
 from omni.config import load_config
 from omni.engine import Inputs, Paging
-from omni.engine.linear import Linear
+from omni.engine.model.linear import Linear
 from omni.models import hub
-from stages.lite import graph
+from stages import cascade as graph
 
 PEERS = {"int8": "Q8_0", "int4": "Q4_0"}
 

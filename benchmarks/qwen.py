@@ -129,7 +129,7 @@ def compare(family: str, folder: str, runtime: str, with_weights: bool) -> None:
     steps, model = STEPS[family], folder
     reference, tokens = apart(time_reference, folder) if with_weights else (float("nan"), [])
     if not with_weights:  # the reference would need them on disk
-        from stages.qwen3_omni.graph import FAMILY
+        from stages.qwen.omni3.graph import FAMILY
         from tests.stages.qwen.hollow import Hollow
 
         model = FAMILY.graph(load_config(folder), Hollow)

@@ -19,7 +19,7 @@ from omni.media.encode import encode, pcm16
 from omni.runtime.ray import cluster
 from tests.deployments.servers import b64, client_of, realtime, served, wire
 from tests.omni.media.files import image_file
-from tests.stages.lite.pictures import MODEL, disc, user
+from tests.stages.smolvlm.pictures import MODEL, disc, user
 from tests.support import eventually, free_port, is_idle
 
 SETTINGS = {"thinker.prefix_cache": False, "thinker.sampling.max_tokens": 32}  # the questions repeat

@@ -23,10 +23,10 @@ import numpy as np
 import soxr
 
 import omni
-from stages.lite.phrases import Phraser
-from stages.lite.reader import Reader
-from stages.lite.spoken.rules import LETTER_A
-from tests.stages.lite.written import CASES, said
+from stages.piper.reader import Reader
+from stages.text.normalization.rules import LETTER_A
+from stages.text.phrases import Phraser
+from tests.stages.text.written import CASES, said
 
 EARS = "facebook/wav2vec2-base-960h"  # it writes words as they are said, where Whisper would write digits again
 PAGE = 2000  # characters

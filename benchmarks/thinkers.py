@@ -16,8 +16,8 @@ from benchmarks.baselines import Baselines
 from deployments.bench.command import QUESTIONS
 from omni.models import hub
 from omni.types.events import collect
-from stages.lite.graph import THINKER
-from tests.stages.lite.pictures import MODEL, Reference, disc, user
+from stages.cascade import THINKER
+from tests.stages.smolvlm.pictures import MODEL, Reference, disc, user
 
 COLOURS = ("red", "blue", "green", "orange", "purple", "brown")
 

@@ -8,8 +8,8 @@ import numpy as np
 
 import omni
 from omni.media.decode import decode_audio
-from tests.stages.lite import sounds
-from tests.stages.lite.sounds import RATE, joined, say, silence, transformers_words
+from tests.stages.whisper import sounds
+from tests.stages.whisper.sounds import RATE, joined, say, silence, transformers_words
 from tests.support import spoken, word_error_rate
 
 SENTENCES = (

@@ -1,22 +1,22 @@
 from .autoregressive import AutoregressiveStage, Piece, Work
 from .cuda_graphs import Graphed
-from .decoder import Decoder
 from .kernels.base import Kernels, Layout
 from .kernels.choice import choose_kernels, set_up_torch
 from .kernels.cpu.compiler import load_compiled
 from .kernels.cpu.convolutions import Convolution, Convolutions
-from .loader import fused
-from .plan import BLOCK_SIZE, Draw, Inputs, Paging, bucket, buckets
+from .model.decoder import Decoder
+from .model.loader import fused
+from .model.shard import States
+from .model.weights import Weights
 from .runner import ModelRunner, Prediction
 from .sampler import gumbel
-from .scheduler import SequenceState
-from .shard import States
+from .scheduling.plan import BLOCK_SIZE, Draw, Inputs, Paging, bucket, buckets
+from .scheduling.scheduler import SequenceState
 from .text.detokenizer import Release
 from .text.generation import Generation
 from .text.reasoning import Reasoning, ReasoningSplitter
 from .text.thinker import Thinker
 from .transfer import to_device, to_host
-from .weights import Weights
 
 __all__ = [
     "BLOCK_SIZE",

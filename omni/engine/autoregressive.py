@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omni.engine import scheduler
-from omni.engine.plan import BLOCK_SIZE, Draw, Draws, Inputs, Paging, StepPlan
+from omni.engine.model.shard import States
 from omni.engine.runner import ModelRunner, Prediction
-from omni.engine.shard import States
+from omni.engine.scheduling import scheduler
+from omni.engine.scheduling.plan import BLOCK_SIZE, Draw, Draws, Inputs, Paging, StepPlan
 from omni.graph import queues
 from omni.graph.protocol import Stage, StageContext, Task
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from omni.engine.kernels.base import Kernels
-from omni.engine.plan import Draws
+from omni.engine.scheduling.plan import Draws
 from omni.engine.transfer import Transfer
 
 _IN_PROMPT = 1 << 30  # in a token's count, beside the times that the reply has it

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from omni.config import MAX_WIDTH, StageConfig
 from omni.engine import device_sampler, memory
-from omni.engine.decoder import Decoder
-from omni.engine.linear import Linear
-from omni.engine.plan import BLOCK_SIZE, GRAPHED_ROWS, Draw, Draws, Inputs, Paging, StepPlan, buckets
+from omni.engine.model.decoder import Decoder
+from omni.engine.model.linear import Linear
+from omni.engine.model.shard import Shard, States
 from omni.engine.sampler import sample
-from omni.engine.shard import Shard, States
+from omni.engine.scheduling.plan import BLOCK_SIZE, GRAPHED_ROWS, Draw, Draws, Inputs, Paging, StepPlan, buckets
 from omni.engine.transfer import Transfer
 from omni.graph.protocol import StageContext
 from omni.models.sizes import max_sequences

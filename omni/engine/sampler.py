@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from omni.engine.plan import Draws
+from omni.engine.scheduling.plan import Draws
 from omni.engine.transfer import to_device
 
 _CANDIDATES = 128  # that top-p looks at first; it mostly keeps far fewer

@@ -4,7 +4,7 @@ from typing import Any
 
 from omni.errors import ConfigError, quote
 from omni.graph.ports import TEXT_INFO, Port
-from omni.models.quantisation import scheme_of
+from omni.models.quantization import scheme_of
 
 ENGINE_SETTINGS = frozenset(
     {"model", "revision", "dtype", "kernels"}

@@ -10,7 +10,7 @@ from omni.config import MAX_RANKS, StageConfig
 from omni.errors import ConfigError
 from omni.graph.protocol import Size
 from omni.models import hub
-from omni.models.quantisation import ROUNDING_BITS, ROUNDING_GROUP, Scheme, quantised_layers, scheme_of
+from omni.models.quantization import ROUNDING_BITS, ROUNDING_GROUP, Scheme, quantised_layers, scheme_of
 
 
 def weight_bytes(parameters: int, dtype: str | None = None) -> int:

@@ -1,5 +1,5 @@
 """The pipeline for any laptop: Whisper hears, a small language model answers, and Piper speaks."""
 
-from stages.lite.graph import build
+from stages.cascade import build
 
 __all__ = ["build"]

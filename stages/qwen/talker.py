@@ -21,10 +21,10 @@ from omni.engine import (
     SequenceState,
     Work,
 )
-from stages.qwen import handover
 from stages.qwen.codec import MAX_FRAMES
+from stages.qwen.omni import handover
+from stages.qwen.omni.prompt import places
 from stages.qwen.predictor import CodePredictor
-from stages.qwen.prompt import places
 
 _PLAN = [("rows", 1), ("max_tokens", 0)]  # with the least of each
 MAX_STEPS = 4096  # the reference's limit. A reply that may take longer is spoken in pieces

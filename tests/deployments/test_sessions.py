@@ -9,7 +9,7 @@ from omni.media.encode import encode
 from tests.deployments.servers import Call, client_of, picked, realtime
 from tests.deployments.sounds import pcm, silence
 from tests.deployments.test_responses import WEATHER
-from tests.stages.lite.sounds import RATE, say
+from tests.stages.whisper.sounds import RATE, say
 
 HEARD = "conversation.item.input_audio_transcription.completed"
 TIMEOUT = "input_audio_buffer.timeout_triggered"

@@ -21,7 +21,7 @@ from deployments.cli.commands import app
 from omni.media.encode import encode
 from stages.lite.sampling import ListenerSampling
 from tests.deployments.servers import client_of, served
-from tests.stages.lite.sounds import RATE, joined, say, silence, trimmed
+from tests.stages.whisper.sounds import RATE, joined, say, silence, trimmed
 
 SAID = "What is the capital of France?"
 

@@ -10,7 +10,7 @@ import torch
 
 from omni.engine.kernels.gpu import kernels
 from omni.engine.kernels.reference import TorchKernels
-from omni.engine.plan import BLOCK_SIZE
+from omni.engine.scheduling.plan import BLOCK_SIZE
 from omni.models import gpu
 from tests.gpu import device
 

@@ -8,17 +8,17 @@ import torch
 
 import omni
 from examples import tiny_qwen
-from omni.engine.decoder import Decoder
+from omni.engine.model.decoder import Decoder
 from omni.types.events import collect
-from stages.qwen3_omni import talker
+from stages.qwen.omni3 import talker
 from tests import packers
 from tests.gpu import device, stand_in
 from tests.omni.engine import checkpoints
 from tests.omni.engine.test_adapters import train
-from tests.stages.lite.pictures import MODEL, disc, user
 from tests.stages.qwen import oracle
 from tests.stages.qwen.test_quantised import DECODERS, widened
 from tests.stages.qwen3_tts import support as tts
+from tests.stages.smolvlm.pictures import MODEL, disc, user
 from tests.support import by_name, spoken
 
 SMALL = {"dtype": "float32", "max_batch": 2, "prefill_chunk": 160}

@@ -10,8 +10,8 @@ import torch
 
 import omni
 from examples import tiny_qwen
-from stages.qwen import thinker
-from stages.qwen2_5_omni.encoders import Qwen25VisionEncoder
+from stages.qwen.omni import thinker
+from stages.qwen.omni2_5.encoders import Qwen25VisionEncoder
 from tests.gpu import device, stand_in
 from tests.gpu.test_families import SMALL, omni_settings
 from tests.stages.qwen import oracle

@@ -18,11 +18,11 @@ from omni.config import load_config
 from omni.engine.cuda_graphs import Graphed
 from omni.media.voice import MAX_SECONDS
 from omni.models.loading import build_graph
-from stages.qwen2_5_omni.graph import FAMILY as QWEN25
-from stages.qwen3_omni.graph import FAMILY as QWEN3
-from tests.stages.lite.pictures import MODEL
+from stages.qwen.omni2_5.graph import FAMILY as QWEN25
+from stages.qwen.omni3.graph import FAMILY as QWEN3
 from tests.stages.qwen import hollow
 from tests.stages.qwen.test_meta import OnMeta
+from tests.stages.smolvlm.pictures import MODEL
 
 pytestmark = pytest.mark.slow
 

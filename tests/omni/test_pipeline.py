@@ -143,7 +143,7 @@ def test_a_stage_that_cannot_load_says_why(runtime):
 
 def test_the_import_the_help_and_the_local_runtime_load_neither_torch_nor_ray():
     script = """
-import sys, omni, deployments.cli, omni.engine.scheduler
+import sys, omni, deployments.cli, omni.engine.scheduling.scheduler
 deployments.cli.app(["--help"], standalone_mode=False)
 with omni.Pipeline("tests.toys:graph", runtime="local") as pipeline:
     print(pipeline.generate("2").text, {"torch", "ray"} & sys.modules.keys())

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omni.engine.cache import KVCache
 from omni.engine.kernels.base import Layout
-from omni.engine.plan import BLOCK_SIZE, NewRows, Paging, bucket, slots_of
+from omni.engine.model.cache import KVCache
+from omni.engine.scheduling.plan import BLOCK_SIZE, NewRows, Paging, bucket, slots_of
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omni.engine.cache import KVCache
 from omni.engine.cuda_graphs import Step
-from omni.engine.linear import Adapter, Linear, Norm
-from omni.engine.plan import Paging
-from omni.engine.quantised import Format, Matrix
+from omni.engine.model.cache import KVCache
+from omni.engine.model.linear import Adapter, Linear, Norm
+from omni.engine.quantization.quantized import Format, Matrix
+from omni.engine.scheduling.plan import Paging
 from omni.engine.transfer import Transfer
 
 _GOLDEN, _MIX = 0x9E3779B97F4A7C15 - 2**64, (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)

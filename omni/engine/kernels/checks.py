@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omni.engine.cache import KVCache
 from omni.engine.kernels.base import Dimensions, Kernels
 from omni.engine.kernels.reference import TorchKernels
-from omni.engine.linear import Linear, Norm
-from omni.engine.plan import GRAPHED_ROWS, Paging
-from omni.engine.quantised import Format, Quantised
+from omni.engine.model.cache import KVCache
+from omni.engine.model.linear import Linear, Norm
+from omni.engine.quantization.quantized import Format, Quantised
+from omni.engine.scheduling.plan import GRAPHED_ROWS, Paging
 from omni.models.gpu import check_alive
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}  # of a result's largest value

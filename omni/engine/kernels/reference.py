@@ -4,12 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omni.engine.cache import KVCache
 from omni.engine.kernels import attention
 from omni.engine.kernels.base import Kernels, Layout, Routes
-from omni.engine.linear import Linear, Norm
-from omni.engine.plan import Paging
-from omni.engine.quantised import PIECE, Matrix, Quantised
+from omni.engine.model.cache import KVCache
+from omni.engine.model.linear import Linear, Norm
+from omni.engine.quantization.quantized import PIECE, Matrix, Quantised
+from omni.engine.scheduling.plan import Paging
 from omni.engine.transfer import Transfer
 
 

@@ -8,9 +8,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 from omni.config import MAX_ADAPTERS
-from omni.engine import lora
-from omni.engine.decoder import Decoder
-from omni.engine.linear import Adapter
+from omni.engine.model import lora
+from omni.engine.model.decoder import Decoder
+from omni.engine.model.linear import Adapter
 from omni.errors import quote
 from omni.models import hub
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from omni.engine import scheduler
-from omni.engine.linear import Adapter
+from omni.engine.model.linear import Adapter
 from omni.engine.sampler import Score
+from omni.engine.scheduling import scheduler
+from omni.engine.structured_output.constraints import Constraint
 from omni.engine.text.beams import BeamSearch
-from omni.engine.text.constraints import Constraint
 from omni.engine.text.detokenizer import Detokenizer, Release
 from omni.engine.text.reasoning import Reasoning, ReasoningSplitter
 from omni.engine.text.tool_calls import CallSplitter, ParsedCall

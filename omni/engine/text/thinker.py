@@ -13,23 +13,23 @@ from transformers import AutoTokenizer
 
 from omni.config import StageConfig
 from omni.engine.autoregressive import AutoregressiveStage, Piece, Work
-from omni.engine.follower import lead
 from omni.engine.kernels.choice import choose_kernels
-from omni.engine.plan import BLOCK_SIZE, Draw, Draws, Inputs
-from omni.engine.quantised import rounded
+from omni.engine.model.follower import lead
+from omni.engine.model.weights import Weights
+from omni.engine.quantization.quantized import rounded
 from omni.engine.runner import ModelRunner, Prediction
 from omni.engine.sampler import Score, adjust, score
+from omni.engine.scheduling.plan import BLOCK_SIZE, Draw, Draws, Inputs
+from omni.engine.structured_output.constraints import Constraint, Grammars
+from omni.engine.structured_output.grammar import check_settings, shape_of
 from omni.engine.text.adapters import Adapters
 from omni.engine.text.beams import BeamSearch, Pick
-from omni.engine.text.constraints import Constraint, Grammars
 from omni.engine.text.detokenizer import Detokenizer, Release
 from omni.engine.text.generation import Draft, Generation
-from omni.engine.text.grammar import check_settings, shape_of
 from omni.engine.text.prompt import ChatTokenizer
 from omni.engine.text.reasoning import Reasoning, ReasoningSplitter
 from omni.engine.text.tool_calls import CallSplitter, ParsedCall
 from omni.engine.text.turns import called_since_user
-from omni.engine.weights import Weights
 from omni.errors import ConfigError, InvalidRequest
 from omni.graph.protocol import StageContext, Task
 from omni.models import hub

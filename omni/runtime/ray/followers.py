@@ -26,7 +26,7 @@ class RankActor:
         """Returns only with what went wrong."""
         try:
             _, context = start.enter(self._name, self._rank)
-            from omni.engine.follower import follow
+            from omni.engine.model.follower import follow
 
             follow(context, self._rank)
         except Exception as error:

@@ -7,9 +7,9 @@ from tokenizers.pre_tokenizers import ByteLevel
 import omni
 from omni.config import StageConfig
 from omni.engine.kernels.choice import choose_kernels
+from omni.engine.text.chat import ChatThinker
 from omni.models.architectures import THINKER_OUTPUTS, THINKER_SETTINGS
 from omni.types.sampling import TextSampling
-from stages.lite.thinker import ChatThinker
 
 CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 TEMPLATE = (

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 import omni
-from omni.engine import scheduler
 from omni.engine.autoregressive import AutoregressiveStage
-from omni.engine.cache import KVCache
-from omni.engine.decoder import Decoder
 from omni.engine.kernels.reference import TorchKernels
-from omni.engine.plan import Draw, Inputs, Paging
+from omni.engine.model.cache import KVCache
+from omni.engine.model.decoder import Decoder
+from omni.engine.model.weights import Weights
 from omni.engine.runner import ModelRunner
-from omni.engine.weights import Weights
+from omni.engine.scheduling import scheduler
+from omni.engine.scheduling.plan import Draw, Inputs, Paging
 from omni.types.sampling import TokenSampling
 from tests.omni.engine import checkpoints
 from tests.omni.engine.checkpoints import kernels_named

@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 
 import omni
 from omni.engine.device_sampler import DeviceSampler
-from omni.engine.plan import Draw, Draws
 from omni.engine.sampler import adjust
-from omni.engine.text.grammar import shape_of
+from omni.engine.scheduling.plan import Draw, Draws
+from omni.engine.structured_output.grammar import shape_of
 from omni.engine.text.turns import called_since_user
 from omni.types.sampling import TextSampling, TokenSampling
 from tests.omni.engine import checkpoints

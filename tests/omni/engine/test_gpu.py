@@ -16,11 +16,11 @@ from hypothesis import strategies as st
 import omni
 from omni.config import StageConfig
 from omni.engine import memory
-from omni.engine.cache import BlockTables
 from omni.engine.device_sampler import DeviceSampler
 from omni.engine.kernels.choice import choose_kernels
 from omni.engine.kernels.reference import TorchKernels
-from omni.engine.plan import BLOCK_SIZE, Draw, Draws, Paging
+from omni.engine.model.cache import BlockTables
+from omni.engine.scheduling.plan import BLOCK_SIZE, Draw, Draws, Paging
 from omni.engine.transfer import Transfer
 from omni.models import gpu
 from omni.types.sampling import TokenSampling

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omni.engine.cache import KVCache
 from omni.engine.kernels import checks
 from omni.engine.kernels.base import Dimensions
 from omni.engine.kernels.checks import random_quantised
@@ -19,9 +18,10 @@ from omni.engine.kernels.cpu.convolutions import Convolution, Convolutions
 from omni.engine.kernels.cpu.intrinsics import WIDENS_FLOAT16
 from omni.engine.kernels.cpu.kernels import NumbaKernels
 from omni.engine.kernels.reference import TorchKernels
-from omni.engine.linear import Norm
-from omni.engine.plan import Paging
-from omni.engine.quantised import Format, Quantised
+from omni.engine.model.cache import KVCache
+from omni.engine.model.linear import Norm
+from omni.engine.quantization.quantized import Format, Quantised
+from omni.engine.scheduling.plan import Paging
 
 CPU = torch.device("cpu")
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])

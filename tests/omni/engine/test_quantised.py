@@ -11,10 +11,10 @@ from safetensors.torch import load_file, save_file
 
 import omni
 from omni.config import load_config
-from omni.engine.formats import Cut
 from omni.engine.kernels.checks import random_quantised
-from omni.engine.quantised import Format, Quantised, joined, rounded
-from omni.engine.weights import Weights
+from omni.engine.model.weights import Weights
+from omni.engine.quantization.formats import Cut
+from omni.engine.quantization.quantized import Format, Quantised, joined, rounded
 from omni.models.loading import build_graph
 from tests import packers
 from tests.omni.engine import checkpoints

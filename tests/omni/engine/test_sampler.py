@@ -4,8 +4,8 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omni.engine.plan import Draw, Draws
 from omni.engine.sampler import adjust, sample
+from omni.engine.scheduling.plan import Draw, Draws
 from omni.types.sampling import TokenSampling
 
 SETTINGS = st.builds(

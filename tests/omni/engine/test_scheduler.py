@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omni.engine.scheduler import MAX_OVERTAKEN, Scheduler, SequenceState
+from omni.engine.scheduling.scheduler import MAX_OVERTAKEN, Scheduler, SequenceState
 
 SIZE = 4
 

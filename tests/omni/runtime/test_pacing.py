@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 
 import omni
 from omni.config import StageConfig
+from omni.engine.text.chat import ChatThinker
 from omni.models import threads
 from omni.runtime.front.active import RoutedRequest
 from omni.runtime.front.admission import admit
 from omni.runtime.front.pacing import Pacer
 from omni.runtime.messages import Address
 from omni.types.request import as_request
-from stages.lite.thinker import ChatThinker
 from tests import toys
 from tests.omni.engine import checkpoints
 from tests.support import eventually

@@ -12,6 +12,7 @@ import pytest
 
 import omni
 from omni.config import Limits, StageConfig
+from omni.engine.text.chat import ChatThinker
 from omni.graph import queues
 from omni.graph.queues import TaskQueue
 from omni.graph.route import FRONT
@@ -21,7 +22,6 @@ from omni.runtime.front.router import Router
 from omni.runtime.messages import Abort, Accepted, Address, Chunk, Failed, Finished, Job, Priorities, Priority
 from omni.runtime.worker.host import Host
 from omni.types.request import as_request
-from stages.lite.thinker import ChatThinker
 from stages.qwen.codec import Codec, Voicing
 from tests import toys
 from tests.omni.engine import checkpoints

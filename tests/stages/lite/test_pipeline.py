@@ -11,7 +11,8 @@ import omni
 from omni.config import load_config
 from omni.models import hub
 from omni.types.events import collect
-from stages.lite import graph, voices
+from stages import cascade as graph
+from stages.piper import voices
 from tests.omni.engine.checkpoints import reference
 from tests.support import assert_same_reply, by_name, is_idle, of_kind, spoken, word_error_rate
 
@@ -62,7 +63,7 @@ def test_a_short_clip_is_heard_again_in_full_only_when_in_doubt(lite, question, 
         lite.generate(spoken(question), modalities=["transcript"], sampling={"listener": {"exact": True}}).transcript
     ]
     for lead in (1e-6, 99):
-        monkeypatch.setattr("stages.lite.hearing.listener._CLEAR", lead)
+        monkeypatch.setattr("stages.whisper.listener._CLEAR", lead)
         heard.append(hear(lite, question))
     assert heard == ["What is the capital of France?"] * 3 and thinned == [False, True, True, False]
 

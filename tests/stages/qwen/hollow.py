@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from examples import tiny_qwen as tiny
-from omni.engine.weights import Weights
-from omni.models.quantisation import scheme_of
+from omni.engine.model.weights import Weights
+from omni.models.quantization import scheme_of
 from stages.qwen.checkpoint import Checkpoint
 
 FULL_SIZE = json.loads(Path(__file__).with_name("qwen3-omni-30b.json").read_text())

@@ -5,7 +5,7 @@ import torch
 
 import omni
 from examples import tiny_qwen as tiny
-from stages.qwen2_5_omni.thinker import Qwen25Thinker
+from stages.qwen.omni2_5.thinker import Qwen25Thinker
 from tests.stages.qwen.reference import load_model, reference
 
 TEXT_TOKENS, TALKER_STEPS = 10, 20

@@ -14,13 +14,13 @@ import deployments
 import omni
 from deployments.cli.commands import app
 from omni.config import load_config
-from omni.engine import follower
-from omni.engine.plan import Inputs, Paging
+from omni.engine.model import follower
+from omni.engine.scheduling.plan import Inputs, Paging
 from omni.models import Sizing, hub
 from omni.models.loading import build_graph
 from omni.runtime import fit, local
-from stages.qwen2_5_omni.graph import FAMILY as QWEN25
-from stages.qwen3_omni.graph import FAMILY as QWEN3
+from stages.qwen.omni2_5.graph import FAMILY as QWEN25
+from stages.qwen.omni3.graph import FAMILY as QWEN3
 from tests.stages.qwen import hollow
 from tests.stages.qwen.test_meta import OnMeta
 

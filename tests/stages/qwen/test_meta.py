@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 import omni
 from omni.config import load_config
-from omni.engine.plan import Inputs, Paging
-from stages.qwen3_omni.graph import FAMILY
+from omni.engine.scheduling.plan import Inputs, Paging
+from stages.qwen.omni3.graph import FAMILY
 from tests.stages.qwen import hollow
 
 pytest.importorskip("triton")

@@ -17,8 +17,8 @@ from omni.config import Limits
 from omni.media.encode import encode
 from omni.types.events import collect
 from stages.qwen import talker as talker_module
-from stages.qwen.media import MediaReader
-from stages.qwen2_5_omni.thinker import Qwen25Thinker
+from stages.qwen.omni.media import MediaReader
+from stages.qwen.omni2_5.thinker import Qwen25Thinker
 from tests.omni.media.files import image_file, video_file
 from tests.stages.qwen.oracle import CASES, assert_equal, clip, picture, request, start, turn, user, video
 from tests.support import assert_same_reply, by_name, doom, eventually, is_idle, of_kind

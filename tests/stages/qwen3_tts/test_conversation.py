@@ -5,7 +5,7 @@ import threading
 import pytest
 
 import omni
-from stages.lite.hearing.listener import Listener
+from stages.whisper.listener import Listener
 from tests.deployments.servers import served
 from tests.stages.qwen3_tts.support import LONG, assert_same_speech, clip, request
 from tests.support import is_idle

@@ -5,7 +5,7 @@ import pytest
 import omni
 from omni.engine.kernels.reference import TorchKernels
 from omni.types.events import collect
-from stages.qwen3_tts.talker import TTSTalker
+from stages.qwen.tts.talker import TTSTalker
 from tests.stages.qwen3_tts.support import LONG, TEXT, assert_same_speech, clip, codes_of, request, start
 from tests.support import at_step, by_name, doom, eventually, is_idle, of_kind
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import Qwen2Tokenizer
 
-from stages.qwen3_tts.text import MAX_PIECE, next_piece, plain_tokenizer
+from stages.qwen.tts.text import MAX_PIECE, next_piece, plain_tokenizer
 
 BITS = [
     " the",

@@ -13,7 +13,7 @@ from omni.engine.kernels.cpu.intrinsics import (
 )
 from omni.engine.kernels.cpu.maths import exp, exponentiate, inner, normalise
 from omni.engine.kernels.cpu.tile import FLOAT32
-from omni.engine.plan import BLOCK_SIZE
+from omni.engine.scheduling.plan import BLOCK_SIZE
 
 QUERIES = 2 * TILE_ROWS  # that attend together
 SPAN = 8 * BLOCK_SIZE  # positions scored before the running softmax is brought up to date

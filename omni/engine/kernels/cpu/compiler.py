@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from omni.engine.plan import BLOCK_SIZE
+from omni.engine.scheduling.plan import BLOCK_SIZE
 from omni.models.hub import cache_home
 
 _LOCK_SECONDS = 300

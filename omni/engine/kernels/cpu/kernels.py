@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omni.engine.cache import KVCache
 from omni.engine.cuda_graphs import Step
 from omni.engine.kernels.base import Kernels, Layout, Routes
 from omni.engine.kernels.cpu import attention, ops
@@ -18,9 +17,10 @@ from omni.engine.kernels.cpu.intrinsics import PANEL
 from omni.engine.kernels.cpu.panels import PanelStore, kind_of
 from omni.engine.kernels.cpu.program import Program
 from omni.engine.kernels.cpu.threads import Threads, float_bits
-from omni.engine.linear import Adapter, Linear, Norm
-from omni.engine.plan import Paging
-from omni.engine.quantised import Matrix, Quantised
+from omni.engine.model.cache import KVCache
+from omni.engine.model.linear import Adapter, Linear, Norm
+from omni.engine.quantization.quantized import Matrix, Quantised
+from omni.engine.scheduling.plan import Paging
 from omni.engine.transfer import Transfer
 
 _TASK_BYTES = 1 << 16  # of weights: long enough to stream well, and short enough that the threads end together

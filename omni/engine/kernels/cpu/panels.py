@@ -11,8 +11,8 @@ from torch import Tensor
 from omni.engine.kernels.cpu.intrinsics import LANES, PANEL, WIDENS_FLOAT16
 from omni.engine.kernels.cpu.ops import streams_for
 from omni.engine.kernels.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, FP8, INT4, INT8, block_bytes
-from omni.engine.linear import Linear
-from omni.engine.quantised import Quantised
+from omni.engine.model.linear import Linear
+from omni.engine.quantization.quantized import Quantised
 
 _ARENA_BYTES = 1 << 28
 _PIECE = 1 << 20  # values that are converted at once

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from omni.engine import plan
+from omni.engine.scheduling import plan
 
 BLOCK = tl.constexpr(plan.BLOCK_SIZE)
 NOTHING = tl.constexpr(-1e30)  # the greatest score before any key; -inf would give NaN when subtracted from itself

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from omni.engine.kernels.gpu.quantised import widened
+from omni.engine.kernels.gpu.quantized import widened
 
 
 @triton.jit

@@ -11,14 +11,15 @@ import torch
 import triton
 from torch import Tensor
 
-from omni.engine.cache import BlockTables, KVCache
 from omni.engine.kernels import checks
 from omni.engine.kernels.base import Dimensions, Layout, Routes
-from omni.engine.kernels.gpu import attention, experts, quantised, rows, sampling
+from omni.engine.kernels.gpu import attention, experts, rows, sampling
+from omni.engine.kernels.gpu import quantized as quantised
 from omni.engine.kernels.reference import TorchKernels
-from omni.engine.linear import Linear, Norm
-from omni.engine.plan import GRAPHED_ROWS, Paging, bucket
-from omni.engine.quantised import Quantised
+from omni.engine.model.cache import BlockTables, KVCache
+from omni.engine.model.linear import Linear, Norm
+from omni.engine.quantization.quantized import Quantised
+from omni.engine.scheduling.plan import GRAPHED_ROWS, Paging, bucket
 from omni.engine.transfer import Transfer, to_device
 
 INTERPRETED: bool = triton.knobs.runtime.interpret

@@ -1,0 +1,1 @@
+"""The transformer: its weights, its KV cache, and its shards under tensor parallelism."""

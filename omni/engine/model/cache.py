@@ -1,0 +1,79 @@
+"""The paged KV cache."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omni.engine.scheduling.plan import BLOCK_SIZE, Indices, Paging, slots_of
+from omni.engine.transfer import Transfer, to_device
+
+
+class BlockTables:
+    """The block tables of a step's sequences, kept on the device. A sequence's seat is its place in the step.
+
+    From one step to the next that seldom changes, so only the few entries that differ are uploaded.
+    """
+
+    def __init__(self, seats: int, width: int, device: torch.device) -> None:
+        self.data = torch.zeros(seats, width, dtype=torch.int32, device=device)
+        self._held = np.zeros((seats, width), np.int32)  # the same, on the host
+
+    @classmethod
+    def fitting(cls, paging: Paging, device: torch.device) -> "BlockTables":
+        return cls(len(np.unique(paging.starts)), -(-int(paging.lengths.max()) // BLOCK_SIZE), device)
+
+    def place(self, paging: Paging, transfer: Transfer) -> Indices:
+        """Returns each row's seat."""
+        starts, seats = np.unique(paging.starts, return_inverse=True)
+        sizes = np.diff(starts, append=len(paging.blocks))
+        owners, columns = np.repeat(np.arange(len(starts)), sizes), np.arange(len(paging.blocks)) - starts.repeat(sizes)
+        changed = self._held[owners, columns] != paging.blocks
+        if changed.any():
+            at, blocks = owners[changed] * self._held.shape[1] + columns[changed], paging.blocks[changed]
+            places, values = transfer.add(at), transfer.add(blocks.astype(np.int32))
+
+            def write() -> None:
+                self.data.view(-1).index_copy_(0, places, values)
+                self._held.flat[at] = blocks
+
+            transfer.then(write)
+        return seats
+
+
+class KVCache:
+    def __init__(
+        self,
+        blocks: int,
+        layers: int,
+        kv_heads: int,
+        head_dim: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        state_width: int = 0,
+    ) -> None:
+        self.blocks = blocks
+        self.spare_block = blocks  # one more, where padding writes and reads
+        self.spare_slot = blocks * BLOCK_SIZE
+        self.tables: BlockTables | None = None  # for kernels that read them
+        # [layers, key heads then value heads, blocks * BLOCK_SIZE, head_dim]. On the CPU, untouched pages are free.
+        # The order of the values within one head's block is the kernels' own.
+        shape = (layers, 2 * kv_heads, (blocks + 1) * BLOCK_SIZE, head_dim)
+        self.data = torch.empty(shape, dtype=dtype, device=device)
+        self.data[:, :, -BLOCK_SIZE:] = 0
+        self.layers = self.data.unbind()
+        # [slots, state_width]: what a talker reads of each row. It lies here so that it is reused with its block.
+        self.states = torch.empty(shape[2], state_width, dtype=dtype, device=device)
+
+    def slots(self, rows: Iterable[int], blocks: list[int]) -> Tensor:
+        return self.indices(slots_of(rows, blocks))
+
+    def copy(self, sources: list[int], targets: list[int]) -> None:
+        """Copy blocks' keys and values. All are read before any is written, a layer at a time."""
+        read, written = self.indices(sources), self.indices(targets)
+        for paged in self.data.unflatten(2, (-1, BLOCK_SIZE)):
+            paged.index_copy_(1, written, paged.index_select(1, read))
+
+    def indices(self, values: Sequence[object]) -> Tensor:
+        return to_device(torch.tensor(values, dtype=torch.long), self.data.device)

@@ -1,0 +1,173 @@
+"""One rank's decoder with its cache and graphs. With one rank, that is the whole decoder."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from cachetools import LRUCache
+from torch import Tensor
+
+from omni.config import MAX_ADAPTERS
+from omni.engine.cuda_graphs import Graphed, Step
+from omni.engine.model.cache import BlockTables
+from omni.engine.model.decoder import Decoder
+from omni.engine.model.linear import Adapter
+from omni.engine.scheduling.plan import BLOCK_SIZE, Indices, Inputs, Paging
+from omni.engine.transfer import Transfer, to_device
+
+_GRAPHED_ADAPTERS = 8
+
+
+class States(NamedTuple):
+    """Each [rows, ...], with any padding at its end."""
+
+    x: Tensor  # the input
+    hidden: Tensor  # final and normed
+    layer_outputs: dict[int, Tensor]  # n -> after n layers
+    slots: Tensor  # in the cache
+
+
+class Shard:
+    """On the first rank, each method that touches the cache has the other ranks call the same; see `follower`."""
+
+    def __init__(self, decoder: Decoder, seats: int, table: Tensor | None, output_layers: Sequence[int]) -> None:
+        self.decoder, self.kernels, self.table, self.output_layers = decoder, decoder.kernels, table, output_layers
+        self._seats = seats
+        self._leads = decoder.ranks if decoder.ranks and decoder.ranks.rank == 0 else None
+        self._adapters: dict[bytes, Adapter] = {}  # the same keys on every rank
+
+    def together(self, name: str, *arguments: Any) -> contextlib.AbstractContextManager[None]:
+        return self._leads.together(name, *arguments) if self._leads else contextlib.nullcontext()
+
+    def use_cache(self, blocks: int, state_width: int = 0, graphs: bool = True) -> None:
+        with self.together("use_cache", blocks, 0, graphs):
+            decoder = self.decoder
+            self.cache = cache = decoder.new_cache(blocks, state_width)
+            if self.kernels.reads_tables:
+                width = min(blocks, -(-decoder.context_length // BLOCK_SIZE))
+                cache.tables = BlockTables(self._seats, width, decoder.device)
+            self._resident = [cache.tables.data] if cache.tables else []
+            self.replay = self._graphed(decoder.recorded(cache, self.output_layers))
+            self.replay.enabled &= graphs
+            self._replay_adapted = decoder.recorded_with_adapters(cache, self.output_layers)
+            self._adapted_graphs: LRUCache[bytes, Graphed] = LRUCache(_GRAPHED_ADAPTERS)
+
+    def _graphed(self, step: Step) -> Graphed:
+        """Takes positions in place of the step's cos and sin, so that RoPE's tables are made within the graph."""
+        rotary = self.decoder.rotary
+        return Graphed(lambda x, at, *rest: step(x, *rotary(at), *rest), self.decoder.device, self._resident)
+
+    def drop_cache(self) -> None:
+        with self.together("drop_cache"):
+            del self.cache, self.replay, self._replay_adapted
+
+    def stop_capturing(self) -> None:
+        with self.together("stop_capturing"):
+            self.replay.capturing = False
+
+    def forget_adapters(self) -> None:
+        """Those still in use are captured, and sent to the other ranks, anew."""
+        with self.together("forget_adapters"):
+            self._adapters = {}
+            self._adapted_graphs.clear()
+
+    def copy_blocks(self, sources: list[int], targets: list[int]) -> None:
+        with self.together("copy_blocks", sources, targets):
+            self.cache.copy(sources, targets)
+
+    def lookup(self, tokens: Indices | Tensor) -> Tensor:
+        assert self.table is not None
+        return self.table.index_select(0, to_device(torch.as_tensor(tokens), self.table.device)).to(self.decoder.dtype)
+
+    def forward(self, inputs: Inputs, paging: Paging) -> States:
+        with Transfer(self.decoder.device) as transfer:
+            compute = self._upload(inputs, paging, transfer)
+        return compute()
+
+    def follow(
+        self, paging: Paging, places: np.ndarray, depth: int, keys: list[bytes | None], news: dict[bytes, Any] | None
+    ) -> None:
+        """Another rank's part in `forward`. The first sends the values of the input and of `depth` deepstack layers."""
+        if news is not None:
+            self._adapters = {key: self._adapters.get(key) or self.decoder.adapter(key, news[key]) for key in news}
+        x = torch.empty(len(places), self.decoder.width, dtype=self.decoder.dtype, device=self.decoder.device)
+        deepstack, at = (x.new_empty(depth, 0, x.shape[1]), x.new_empty(0, dtype=torch.long)) if depth else (None, None)
+        adapters = [self._adapters[key] if key else None for key in keys]
+        self.forward(Inputs(None, x, at, places, deepstack, adapters=adapters), paging)
+
+    def _news(self, adapters: Sequence[Adapter | None]) -> dict[bytes, Any] | None:
+        """If the other ranks lack one of these: all that they are to keep, with the updates of those that are new."""
+        used, known = {each.key: each for each in adapters if each}, self._adapters
+        if used.keys() <= known.keys():
+            return None
+        self._adapters = dict(list(known.items())[-MAX_ADAPTERS:]) | used
+        return {key: None if key in known else each.updates for key, each in self._adapters.items()}
+
+    def _upload(self, inputs: Inputs, paging: Paging, transfer: Transfer) -> Callable[[], States]:
+        """Returns the decoder's part of the step, to be called once the transfer has been made."""
+        decoder, layout = self.decoder, self.kernels.lay_out(self.cache, paging, transfer)
+        rows = len(layout.slots)
+        spare = rows - len(paging.slots)
+        places = paging.lengths - 1 if inputs.positions is None else np.asarray(inputs.positions)
+        if self.replay.enabled and places.ndim == 1:  # so that one graph serves both kinds
+            places = places[:, None].repeat(3, 1).astype(np.float32)
+        positions, parts = transfer.add(_padded(places, rows)), [transfer.add(part) for part in inputs.parts]
+        tokens = None if inputs.tokens is None else transfer.add(_padded(inputs.tokens, rows))
+        adapters = self.kernels.assign([*inputs.adapters, *[None] * spare], transfer) if inputs.adapters else None
+
+        def compute() -> States:
+            x = self._embed(inputs, tokens, parts)
+            x = torch.nn.functional.pad(x, (0, 0, 0, rows - len(x))) if len(x) < rows else x
+            deepstack: Sequence[Tensor] = ()
+            if inputs.deepstack is not None and inputs.at is not None:
+                added = x.new_zeros(len(inputs.deepstack), *x.shape).index_copy_(1, inputs.at, inputs.deepstack)
+                deepstack = added.unbind()
+            if not decoder.ranks:
+                return decode(x, deepstack)
+            keys, news = [each.key if each else None for each in inputs.adapters], self._news(inputs.adapters)
+            with self.together("follow", paging, places, len(deepstack), keys, news):
+                for each in (x := x.contiguous(), *deepstack):
+                    decoder.ranks.spread(each)
+                return decode(x, deepstack)
+
+        def decode(x: Tensor, deepstack: Sequence[Tensor]) -> States:
+            if deepstack or layout.contexts or (isinstance(adapters, dict) and len(adapters) > 1):
+                cos, sin = decoder.rotary(positions)
+                hidden, *inner = decoder(x, cos, sin, (self.cache, layout), self.output_layers, deepstack, adapters)
+            elif adapters is None:
+                hidden, *inner = self.replay(x, positions, *layout.tensors)
+            elif isinstance(adapters, dict):
+                ((adapter, others),) = adapters.items()
+                hidden, *inner = self._graphs_with(adapter)(x, positions, others, *layout.tensors)
+            else:
+                hidden, *inner = self._replay_adapted(x, *decoder.rotary(positions), adapters, *layout.tensors)
+            return States(x, hidden, dict(zip(self.output_layers, inner, strict=True)), layout.slots)
+
+        return compute
+
+    def _graphs_with(self, adapter: Adapter) -> Graphed:
+        """A graph holds its adapter's weights, so these are captured when first needed, by all ranks alike."""
+        if adapter.key not in self._adapted_graphs:
+            replay = self._replay_adapted
+
+            def step(x: Tensor, cos: Tensor, sin: Tensor, others: Tensor, *layout: Tensor) -> Sequence[Tensor]:
+                return replay(x, cos, sin, {adapter: others}, *layout)
+
+            graphed = self._adapted_graphs[adapter.key] = self._graphed(step)
+            graphed.share_memory(self.replay)
+        return self._adapted_graphs[adapter.key]
+
+    def _embed(self, inputs: Inputs, tokens: Tensor | None, parts: Sequence[Tensor]) -> Tensor:
+        x = inputs.build(*parts) if inputs.build else inputs.x
+        if tokens is None:
+            assert x is not None
+            return x.to(self.decoder.dtype)
+        looked_up = self.lookup(tokens)
+        return looked_up if x is None or inputs.at is None else looked_up.index_copy_(0, inputs.at, x)
+
+
+def _padded(values: np.ndarray, rows: int) -> np.ndarray:
+    spare = rows - len(values)
+    return np.concatenate([values, np.zeros((spare, *values.shape[1:]), values.dtype)]) if spare else values

@@ -1,0 +1,1 @@
+"""Quantized checkpoints, read into one layout that all kernels take."""

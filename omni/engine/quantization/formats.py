@@ -1,0 +1,124 @@
+"""From the tensors of a quantised layer, as each format stores them, to a `Quantised`."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from omni.engine.quantization.quantized import Kind, Quantised, pack_nibbles, unpack_nibbles
+from omni.models.quantization import Scheme
+
+OUTPUTS, INPUTS = 0, 1
+_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of a word's columns is
+
+
+class Cut(NamedTuple):
+    """One rank's slice of a matrix."""
+
+    axis: int  # OUTPUTS or INPUTS
+    rank: int
+    ranks: int
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """An axis of length 1, as of a scale for a whole row, belongs to every rank."""
+        if self.ranks == 1 or (length := tensor.shape[self.axis]) == 1:
+            return tensor
+        if length % self.ranks:
+            raise ValueError(f"its tensor of shape {list(tensor.shape)} cannot be split {self.ranks} ways")
+        return tensor.narrow(self.axis, self.rank * length // self.ranks, length // self.ranks)
+
+    @property
+    def transposed(self) -> "Cut":
+        return self._replace(axis=1 - self.axis)
+
+
+WHOLE = Cut(OUTPUTS, 0, 1)
+
+
+class Layer(Protocol):
+    """A layer's tensors, by the last part of their names."""
+
+    def shape(self, name: str) -> tuple[int, ...] | None: ...
+
+    def take(self, name: str, cut: Cut = WHOLE) -> Tensor: ...
+
+
+def read(layer: Layer, scheme: Scheme, cut: Cut) -> Quantised:
+    """Raises ValueError or RuntimeError if the tensors do not fit together."""
+    if layer.shape("weight_scale_inv"):
+        made = _block_fp8(layer, scheme, cut)
+    elif layer.shape("weight_packed"):
+        made = _compressed_tensors(layer, scheme, cut)
+    else:
+        made = _gptq_or_awq(layer, scheme, cut)
+    # The kernels trust these shapes.
+    zeros = made.scales if made.zeros is None else made.zeros
+    if len(made.scales) != len(made.codes) or made.inputs % made.scales.shape[1] or zeros.shape != made.scales.shape:
+        raise ValueError(f"{list(made.shape)} weights have {list(made.scales.shape)} scales")
+    return made if made.zeros is None or (made.zeros != made.middle).any() else replace(made, zeros=None)
+
+
+def _kind(words: int, values: int) -> Kind:
+    if words * 8 != values != words * 4:
+        raise ValueError(f"{values} values in {words} words are neither 4 nor 8 bits each")
+    return "int4" if words * 8 == values else "int8"
+
+
+def _bytes(words: Tensor) -> Tensor:
+    return words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
+
+
+def _codes(words: Tensor, kind: Kind) -> Tensor:
+    """int32 [rows, words], lowest bits first -> uint8 [rows, codes]"""
+    return unpack_nibbles(_bytes(words)) if kind == "int4" else _bytes(words)
+
+
+def _evened(values: Tensor, inputs: int, group: int) -> Tensor:
+    """[outputs, groups] of which the last is short -> the same for smaller groups that are all alike."""
+    if not group or values.shape[1] != -(-inputs // group) or inputs % group == 0 or values.shape[1] == 1:
+        return values.contiguous()
+    smaller = math.gcd(inputs, group)
+    return values.repeat_interleave(group // smaller, 1)[:, : inputs // smaller].contiguous()
+
+
+def _block_fp8(layer: Layer, scheme: Scheme, cut: Cut) -> Quantised:
+    outputs, inputs = layer.shape("weight") or (0, 0)
+    if (codes := layer.take("weight", cut)).dtype != torch.float8_e4m3fn:
+        raise ValueError(f"its weight is {codes.dtype}, not float8_e4m3fn")
+    scales = layer.take("weight_scale_inv").float().repeat_interleave(scheme.block_rows, 0)[:outputs]
+    return Quantised("fp8", codes.view(torch.uint8), cut.of(_evened(scales, inputs, scheme.group)).contiguous())
+
+
+def _compressed_tensors(layer: Layer, scheme: Scheme, cut: Cut) -> Quantised:
+    inputs = int(layer.take("weight_shape")[1])
+    kind = _kind((layer.shape("weight_packed") or (0, 0))[1], inputs)
+    scales, zeros = _evened(layer.take("weight_scale", cut), inputs, scheme.group), None
+    if layer.shape("weight_zero_point"):
+        zeros = _codes(layer.take("weight_zero_point", cut).T, kind).T[: len(scales)]
+        zeros = _evened(zeros, inputs, scheme.group)
+    return Quantised(kind, _bytes(layer.take("weight_packed", cut)), scales, zeros)
+
+
+def _gptq_or_awq(layer: Layer, scheme: Scheme, cut: Cut) -> Quantised:
+    """Both store the transpose. GPTQ packs its inputs into words, and AWQ its outputs."""
+    words, scales, zeros = (layer.take(name, cut.transposed) for name in ("qweight", "scales", "qzeros"))
+    kind = _kind(zeros.shape[1], scales.shape[1])
+    if words.shape[1] == scales.shape[1]:
+        codes = _bytes(words.T)
+        zeros = (_codes(zeros, kind) + scheme.zero_offset) & (15 if kind == "int4" else 255)
+    elif kind == "int4":
+        words, zeros = (_codes(x, kind).unflatten(1, (-1, 8))[:, :, _AWQ_NIBBLES].flatten(1) for x in (words, zeros))
+        codes = pack_nibbles(words.T).contiguous()
+    else:
+        raise ValueError("it is in AWQ's layout with 8 bits")
+    inputs = codes.shape[1] * (2 if kind == "int4" else 1)
+    made = Quantised(kind, codes, *(_evened(each.T, inputs, scheme.group) for each in (scales, zeros)))
+    if not layer.shape("g_idx") or ((groups := layer.take("g_idx")).diff() >= 0).all():
+        return made
+    groups, order = groups.sort(stable=True)
+    if not torch.equal(groups.long(), torch.arange(inputs, device=groups.device) // made.group):
+        raise ValueError("its reordered inputs (desc_act) are split, or in groups of unequal size")
+    codes = made.unpacked().index_select(1, order)
+    return replace(made, codes=pack_nibbles(codes) if kind == "int4" else codes, order=order)

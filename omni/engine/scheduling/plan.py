@@ -1,0 +1,156 @@
+"""One step as flat arrays. It names no request, so anything that holds the same weights can run it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from omni.types.sampling import TokenSampling
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from omni.engine.model.linear import Adapter
+
+BLOCK_SIZE = 32
+GRAPHED_ROWS = 128  # a GPU replays a graph for any step of up to this many, also one with a short prompt
+
+Indices = NDArray[np.int64]
+NewRows = tuple[range, list[int]]  # a sequence's new rows, and its blocks
+
+
+def bucket(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def buckets(count: int) -> list[int]:
+    """Those of all counts up to `count`, largest first."""
+    return [1 << power for power in reversed(range(bucket(count).bit_length()))]
+
+
+def slots_of(rows: Iterable[int], blocks: Sequence[int]) -> list[int]:
+    return [blocks[row // BLOCK_SIZE] * BLOCK_SIZE + row % BLOCK_SIZE for row in rows]
+
+
+@dataclass(frozen=True)
+class Paging:
+    """Where each row writes in the cache, and what it reads. Sequences with one row come first."""
+
+    slots: Indices  # [rows]: block * BLOCK_SIZE + slot
+    lengths: Indices  # [rows]: the positions that it attends to, its own among them
+    starts: Indices  # [rows]: where its sequence's block table begins in `blocks`
+    blocks: Indices  # the block tables, end to end
+
+    @classmethod
+    def of(cls, spans: Sequence[NewRows]) -> Paging:
+        slots, lengths, starts, blocks = (list[int]() for _ in range(4))
+        for rows, table in spans:
+            slots += slots_of(rows, table)
+            lengths += range(rows.start + 1, rows.stop + 1)
+            starts += [len(blocks)] * len(rows)
+            blocks += table[: -(-rows.stop // BLOCK_SIZE)]
+        return cls(*(np.array(values, np.int64) for values in (slots, lengths, starts, blocks)))
+
+    def spans(self) -> list[NewRows]:
+        starts, firsts = np.unique(self.starts, return_index=True)
+        rows = [range(self.lengths[a] - 1, self.lengths[b - 1]) for a, b in pairwise([*firsts, len(self.starts)])]
+        return list(zip(rows, (table.tolist() for table in np.split(self.blocks, starts[1:])), strict=True))
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A step's rows are its `tokens` looked up in the table, with `x` written over those `at`; or else just `x`."""
+
+    tokens: Indices | None = None  # [rows]
+    x: Tensor | None = None  # [rows, width], or one row for each of `at`
+    at: Tensor | None = None
+    positions: NDArray[np.float32] | Tensor | None = (
+        None  # [rows, 3], on the CPU; by default each row's place in its sequence
+    )
+    deepstack: Tensor | None = None  # [layers, one row for each of `at`, width], added after the first layers
+    # In place of `x`: values on the host, which go in the step's one copy, and what makes `x` of them on the device.
+    parts: Sequence[NDArray[Any] | Tensor] = ()
+    build: Callable[..., Tensor] | None = None
+    adapters: Sequence[Adapter | None] = ()  # one for each row, or none at all
+
+
+class Draw(NamedTuple):
+    """How to choose one token."""
+
+    settings: TokenSampling
+    seed: int
+    prompt: Sequence[int] = ()
+    reply: Sequence[int] = ()
+    banned: Sequence[int] = ()
+    key: Hashable | None = None  # the same in all draws whose `reply` only grows, so that a GPU can keep its counts
+    allowed: bytes | None = None  # a bit for each token, lowest first
+    bias: Mapping[str, float] = {}  # by token id
+
+
+@dataclass(frozen=True)
+class Draws:
+    """A batch of them. `banned`, `seen` and `said` are [2, pairs] of (draw, token), of those that have an effect."""
+
+    seeds: Indices
+    temperature: NDArray[np.float32]  # 0 is greedy
+    top_k: Indices
+    top_p: NDArray[np.float64]
+    penalties: NDArray[np.float32]  # [3, draws]: repetition, frequency and presence
+    banned: Indices
+    each: Sequence[Draw]
+
+    @cached_property
+    def seen(self) -> Indices:
+        """In the prompt or the reply."""
+        return _pairs([*d.prompt, *d.reply] if d.settings.repetition_penalty != 1 else () for d in self.each)
+
+    @cached_property
+    def said(self) -> Indices:
+        """In the reply, as often as they are."""
+        return _pairs(d.reply if d.settings.frequency_penalty or d.settings.presence_penalty else () for d in self.each)
+
+    @cached_property
+    def masks(self) -> tuple[Indices, NDArray[np.uint8]] | None:
+        """The draws that a grammar holds, and [those, bytes] of their `allowed`."""
+        held = {index: draw.allowed for index, draw in enumerate(self.each) if draw.allowed}
+        bits = np.frombuffer(bytearray().join(held.values()), np.uint8)
+        return (np.array(list(held), np.int64), bits.reshape(len(held), -1)) if held else None
+
+    @cached_property
+    def biases(self) -> tuple[Indices, NDArray[np.float32]] | None:
+        """[2, pairs] of (draw, token), and what is added to each."""
+        amounts = [amount for draw in self.each for amount in draw.bias.values()]
+        return (_pairs([*map(int, d.bias)] for d in self.each), np.array(amounts, np.float32)) if amounts else None
+
+    @classmethod
+    def of(cls, draws: Sequence[Draw]) -> Draws:
+        settings = [draw.settings for draw in draws]
+        penalties = [(each.repetition_penalty, each.frequency_penalty, each.presence_penalty) for each in settings]
+        return cls(
+            np.array([draw.seed for draw in draws], np.int64),
+            np.array([0 if each.greedy else each.temperature for each in settings], np.float32),
+            np.array([each.top_k for each in settings], np.int64),
+            np.array([each.top_p for each in settings]),
+            np.array(penalties, np.float32).reshape(-1, 3).T,
+            _pairs(draw.banned for draw in draws),
+            draws,
+        )
+
+
+def _pairs(lists: Iterable[Sequence[int]]) -> Indices:
+    parts = [np.array([[index] * len(tokens), tokens], np.int64) for index, tokens in enumerate(lists) if tokens]
+    return np.concatenate(parts, 1) if parts else np.empty((2, 0), np.int64)
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    inputs: Inputs
+    paging: Paging
+    last: Indices  # the rows that predict a token
+    draws: Draws  # one for each of those

@@ -1,0 +1,304 @@
+"""Continuous batching over paged KV blocks. It counts rows and blocks, and never sees a tensor.
+
+Sequences are admitted by priority and then in order of arrival. One that does not fit yet is overtaken, but only so
+often, and the earliest admitted is never paused, so each finishes.
+"""
+
+import hashlib
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from omni.engine.scheduling.blocks import BlockPool
+from omni.graph.queues import Line
+
+MAX_OVERTAKEN = 8
+_serials = itertools.count()
+LOOKAHEAD = 16  # how far past a batch's worth a step looks for sequences that fit what the first ones leave
+
+
+@dataclass(eq=False)
+class SequenceState:
+    """0 <= computed <= known <= limit, in input rows. With computed == known it waits for its next row.
+
+    From the row `fork` on it may run in several branches, which advance together: beams, or the replies of n > 1.
+    """
+
+    limit: int
+    known: int = 0
+    computed: int = 0
+    blocks: list[int] = field(default_factory=list)  # up to the fork, if there are branches
+    fork: int = 0  # a multiple of the block size
+    branches: dict[int, list[int]] = field(default_factory=dict)
+    # All that decides a block's rows, beside the rows before them; None for rows that are not to be shared.
+    content: Callable[[range], bytes | None] = lambda rows: None
+    reusable: int = 1 << 62  # rows from here on are computed even if the prefix cache has them
+    keys: list[bytes] = field(default_factory=list)
+    reached: int = 0  # the furthest that `computed` has been
+    reused: int = 0  # rows that it never had to compute
+    priority: int = 0  # higher goes first; below 0 it only fills what the others leave
+    overtaken: int = 0  # while it was first in line, or could not be admitted in its turn
+    serial: int = field(default_factory=lambda: next(_serials))  # unlike `id`, never used again
+
+    def tables(self, rows: range) -> dict[int, list[int]]:
+        """By branch, the blocks that `rows` and all before them lie in."""
+        if not self.branches or rows.start < self.fork:
+            return {0: self.blocks}
+        return {branch: self.blocks + own for branch, own in self.branches.items()}
+
+
+@dataclass
+class _Seat:
+    """Of a running sequence."""
+
+    admitted: int
+    turn: int
+    reserved: int  # rows that are set aside for it under `overcommit`
+    claim: int = 0
+
+
+class Scheduler:
+    """Admits a sequence when its worst case fits, or with `overcommit` when its known rows and `reserve` more do.
+
+    An overcommitted cache can run out. Then the least urgent and youngest is paused, and later computed again.
+    A step looks only at the heads of its lines, so it must be told of a change outside a step, by `update`.
+    """
+
+    def __init__(
+        self,
+        blocks: int,
+        block_size: int,
+        max_batch: int,
+        prefill_chunk: int,
+        overcommit: bool = False,
+        prefix_cache: bool = True,
+        reserve: int = 0,
+    ) -> None:
+        self.blocks = blocks
+        self.block_size = block_size
+        self.max_batch = max_batch
+        self.prefill_chunk = prefill_chunk
+        self.overcommit = overcommit
+        self.prefix_cache = prefix_cache
+        self.reserve = reserve
+        self.pool = BlockPool(blocks)
+        self.waiting: Line[SequenceState] = Line()  # the paused ones, and then oldest first
+        self.paused: set[SequenceState] = set()  # the waiting ones that have had a step
+        self.running: dict[SequenceState, _Seat] = {}  # in order of admission
+        self.pauses = 0
+        self.failed: dict[SequenceState, Exception] = {}  # their `content` raised; for the stage to take out
+        self._ranked: Line[SequenceState] = Line()  # the waiting ones again, by priority
+        # The running ones that have rows, by priority and then least recently scheduled first. In two lines,
+        # since a crowd of prompts that waits for the prefill budget must not hide those that decode.
+        self._decoding: Line[SequenceState] = Line()
+        self._prefilling: Line[SequenceState] = Line()
+        self._claimed = 0  # the sum of the seats' claims
+        self._stale: set[SequenceState] = set()  # their places and claims may be out of date
+        self._clock = itertools.count(1)
+
+    @property
+    def capacity(self) -> int:
+        return self.blocks * self.block_size
+
+    @property
+    def blocks_used(self) -> int:
+        return self.blocks - self.pool.available
+
+    @property
+    def most_urgent_waiting(self) -> SequenceState | None:
+        return self._ranked[0] if self._ranked else None
+
+    def add(self, sequence: SequenceState) -> None:
+        if self._need(sequence, sequence.limit) > self.blocks:
+            raise ValueError(f"a sequence of {sequence.limit} rows can never fit a cache of {self.capacity}")
+        self._wait(sequence, next(self._clock))
+
+    def update(self, sequence: SequenceState) -> None:
+        """Its `known` or `priority` has changed. Those of the last batch need no call."""
+        self._stale.add(sequence)
+
+    def remove(self, sequence: SequenceState) -> None:
+        self._leave_lines(sequence)
+        self._stale.discard(sequence)
+        self.failed.pop(sequence, None)
+        if seat := self.running.pop(sequence, None):
+            self._claimed -= seat.claim
+            self._release(sequence)
+
+    def close_branch(self, sequence: SequenceState, branch: int) -> None:
+        """Without its last branch a sequence is a plain one again, computed up to the fork."""
+        self.pool.release(sequence.branches.pop(branch))
+        self.update(sequence)
+        if not sequence.branches:
+            sequence.computed = sequence.fork
+
+    def span(self, sequence: SequenceState) -> range:
+        """The rows of its next step, which end at a border that depends on position alone."""
+        border = (sequence.computed // self.prefill_chunk + 1) * self.prefill_chunk
+        if sequence.branches and sequence.computed < sequence.fork:
+            border = min(border, sequence.fork)
+        return range(sequence.computed, min(sequence.known, sequence.limit, border))
+
+    def advance(self, sequence: SequenceState, rows: range) -> None:
+        """Record a step, and offer the blocks that it filled to others."""
+        sequence.reused += max(0, rows.start - sequence.reached)
+        sequence.computed, sequence.reached = rows.stop, max(sequence.reached, rows.stop)
+        for index in range(rows.start // self.block_size, min(rows.stop // self.block_size, len(sequence.blocks))):
+            if key := self._key(sequence, index):
+                self.pool.publish(sequence.blocks[index], key)
+
+    def schedule(self) -> list[SequenceState]:
+        """The next batch, with blocks for each span. It is empty only if nothing can run."""
+        while True:
+            while self._stale:
+                self._refresh(self._stale.pop())
+            while self.waiting and (sequence := self._next_admitted()):
+                self._leave_lines(sequence)
+                self.running[sequence] = _Seat(now := next(self._clock), now, sequence.known + self.reserve)
+                self._refresh(sequence)
+            seats = {sequence: self.running[sequence] for sequence in self._choose()}
+            self._stale.update(seats)
+            chosen = sorted(seats, key=lambda each: seats[each].admitted)
+            for each in chosen:
+                self._grow(each)
+            batch = [each for each in chosen if each in self.running]
+            if batch or not seats:
+                for seat in sorted(seats.values(), key=lambda seat: seat.turn):
+                    seat.turn = next(self._clock)
+                return batch
+
+    def _wait(self, sequence: SequenceState, place: int) -> None:
+        self.waiting.put(sequence, (place,))
+        if sequence.reached:
+            self.paused.add(sequence)
+        self._refresh(sequence)
+
+    def _leave_lines(self, sequence: SequenceState) -> None:
+        for line in (self.waiting, self.paused, self._ranked, self._decoding, self._prefilling):
+            line.discard(sequence)
+
+    def _refresh(self, sequence: SequenceState) -> None:
+        """Bring its place in the lines, and its claim, up to date."""
+        if sequence in self.waiting:
+            self._ranked.put(sequence, (-sequence.priority, *self.waiting.keys[sequence]))
+        elif seat := self.running.get(sequence):
+            claim, rows = self._claim(sequence), len(self.span(sequence))
+            self._claimed, seat.claim = self._claimed + claim - seat.claim, claim
+            for line, belongs in ((self._decoding, rows == 1), (self._prefilling, rows > 1)):
+                if belongs:
+                    line.put(sequence, (-sequence.priority, seat.turn))
+                else:
+                    line.discard(sequence)
+
+    def _next_admitted(self) -> SequenceState | None:
+        """The first that fits, unless that would pass one whose patience is spent."""
+        first, passed = self.waiting[0], list[SequenceState]()
+        for sequence in [first] if first.overtaken >= MAX_OVERTAKEN else self._ranked[:LOOKAHEAD]:
+            # Only the first is worth a look into the prefix cache at every step.
+            if self._fits(sequence) if passed else self._admits(sequence):
+                for each in {first, *passed} - {sequence}:
+                    each.overtaken += 1
+                return sequence
+            if sequence.overtaken >= MAX_OVERTAKEN:
+                break
+            passed.append(sequence)
+        return None
+
+    def _claim(self, sequence: SequenceState) -> int:
+        """The blocks that admission sets aside for it: of the whole cache, or with `overcommit` of the free ones."""
+        if not self.overcommit:
+            return self._need(sequence, sequence.limit)
+        # A block of headroom, or a paused sequence would come back only to be paused again.
+        seat = self.running.get(sequence)
+        reserved = seat.reserved if seat else sequence.known + self.reserve
+        return self._lack(sequence, max(reserved, sequence.known + self.block_size))
+
+    def _fits(self, sequence: SequenceState) -> bool:
+        return self._claimed + self._claim(sequence) <= (self.pool.available if self.overcommit else self.blocks)
+
+    def _admits(self, sequence: SequenceState) -> bool:
+        """As `_fits`, with the blocks that it can share."""
+        if self.overcommit:
+            self._reuse(sequence)
+        if not (fits := self._fits(sequence)):
+            self._release(sequence)
+        return fits
+
+    def _choose(self) -> list[SequenceState]:
+        """At most `max_batch` branches and `prefill_chunk` rows of prefill, unless one sequence alone has more."""
+        chosen = []
+        branches = prefill = 0
+        pressing = False  # whether one that does not yield is chosen; a row beside it is nearly free, a prefill is not
+        lines, depth = (self._decoding, self._prefilling), self.max_batch + LOOKAHEAD
+        for _, sequence in sorted((line.keys[each], each) for line in lines for each in line[:depth]):
+            self._reuse(sequence)  # at every turn, since requests that came together fill the cache for each other
+            rows = self.span(sequence)
+            width = len(sequence.branches) if sequence.branches and rows.start >= sequence.fork else 1
+            cost = width * len(rows) if len(rows) > 1 else 0
+            full = (branches and branches + width > self.max_batch) or (
+                cost and prefill and prefill + cost > self.prefill_chunk
+            )
+            if rows and not full and not (cost and pressing and sequence.priority < 0):
+                pressing |= sequence.priority >= 0
+                chosen.append(sequence)
+                branches, prefill = branches + width, prefill + cost
+        return chosen
+
+    def _grow(self, sequence: SequenceState) -> None:
+        """Give it the blocks of its span, unless it is paused instead."""
+        stop = self.span(sequence).stop
+        while sequence in self.running and self._lack(sequence, stop) > self.pool.available:
+            _, *later = self.running
+            victim = min(reversed(later), key=lambda each: each.priority)
+            self.remove(victim)
+            self._wait(victim, -next(self._clock))
+            self.pauses += 1
+        if sequence not in self.running:
+            return
+        trunk, each = self._shape(sequence, stop)
+        for blocks, count in [(sequence.blocks, trunk), *((own, each) for own in sequence.branches.values())]:
+            blocks.extend(self.pool.take() for _ in range(count - len(blocks)))
+
+    def _reuse(self, sequence: SequenceState) -> None:
+        """Skip the blocks that the cache has. The last known row is always computed, for what it predicts."""
+        stop = min(sequence.known - 1, sequence.reusable, sequence.fork if sequence.branches else sequence.limit)
+        while sequence.computed == len(sequence.blocks) * self.block_size <= stop - self.block_size:
+            key = self._key(sequence, len(sequence.blocks))
+            if key is None or (block := self.pool.share(key)) is None:
+                return
+            sequence.blocks.append(block)
+            sequence.computed += self.block_size
+            self.update(sequence)
+
+    def _key(self, sequence: SequenceState, index: int) -> bytes | None:
+        """A hash of all rows up to the block's end. A strong one, since a collision would mix two users' prompts."""
+        keys = sequence.keys
+        while self.prefix_cache and len(keys) <= index:
+            try:
+                content = sequence.content(range(len(keys) * self.block_size, (len(keys) + 1) * self.block_size))
+                if content is None:
+                    break
+                keys.append(hashlib.sha256((keys[-1] if keys else bytes(32)) + content).digest())
+            except Exception as error:  # here it is known whose fault it is, and the step's choice can go on
+                self.failed[sequence] = error
+                break
+        return keys[index] if index < len(keys) else None
+
+    def _release(self, sequence: SequenceState) -> None:
+        for blocks in [*sequence.branches.values(), sequence.blocks]:
+            self.pool.release(blocks)
+            blocks.clear()
+        sequence.computed = 0
+
+    def _shape(self, sequence: SequenceState, rows: int) -> tuple[int, int]:
+        """The blocks that `rows` rows take before the fork, and in each branch."""
+        count = -(-min(rows, sequence.limit) // self.block_size)
+        trunk = min(count, sequence.fork // self.block_size) if sequence.branches else count
+        return trunk, count - trunk
+
+    def _need(self, sequence: SequenceState, rows: int) -> int:
+        trunk, each = self._shape(sequence, rows)
+        return trunk + each * len(sequence.branches)
+
+    def _lack(self, sequence: SequenceState, rows: int) -> int:
+        return self._need(sequence, rows) - len(sequence.blocks) - sum(map(len, sequence.branches.values()))

@@ -1,0 +1,1 @@
+"""Replies that follow a JSON schema, a regex or a tool call."""

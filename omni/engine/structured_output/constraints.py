@@ -1,0 +1,129 @@
+"""Compile grammars, and tell which tokens each allows next."""
+
+import json
+import re
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from omni.engine.structured_output.grammar import Rule, Shape, to_lark
+from omni.errors import InvalidRequest, Overloaded
+from omni.types.formats import MAX_FORMAT_BYTES
+
+COMPILE_SECONDS = 1  # of CPU time, so that a busy machine refuses no more than an idle one
+_WAIT_SECONDS = 20
+_KEPT = 32  # verdicts of trials
+_TRIALS = threading.Semaphore(2)  # at once
+_QUEUE_SECONDS = 1  # for a place among them; a request that waits keeps another from being prepared
+_PREAMBLE = re.compile(r"^(at \d+\(\d+\): )?(failed to compile JSON schema: )?")  # a place in our grammar
+_LIMITS = LLParserLimits(verbose_errors=False)
+# A compiler that runs away can be neither interrupted nor survived, so it first runs in a process of its own.
+_TRIAL = f"""
+import json, resource, signal, sys
+paths, rules = json.load(sys.stdin)
+sys.path[:] = paths
+from llguidance import LLMatcher
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+signal.setitimer(signal.ITIMER_PROF, {COMPILE_SECONDS})
+json.dump([LLMatcher.validate_grammar("start: " + rule) for rule in rules], sys.stdout)
+"""
+
+
+class Constraint:
+    """One reply's place in its grammar."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher, self._consumed = matcher, 0
+
+    def start_from(self, forced: Sequence[int]) -> None:
+        if self._matcher.validate_tokens(list(forced)) < len(forced):
+            raise InvalidRequest("forced_tokens do not fit the reply's format; leave out one of them", "forced_tokens")
+        self.allowed(forced)
+
+    def allowed(self, reply: Sequence[int]) -> bytes:
+        """A bit for each token, lowest first. `reply` may only have grown since the last call."""
+        if not self._matcher.is_stopped():
+            self._matcher.consume_tokens(list(reply[self._consumed :]))
+        self._consumed = len(reply)
+        mask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            raise _too_hard(self._matcher.get_error(), "response_format")
+        return mask
+
+
+class Grammars:
+    """For one tokenizer. Any thread may use it."""
+
+    def __init__(self, tokenizer_json: Callable[[], str], vocabulary: int, end_tokens: Sequence[int]) -> None:
+        self._load = lru_cache(1)(lambda: LLTokenizer(tokenizer_json(), vocabulary, list(end_tokens)))
+        self._loading = threading.Lock()
+        self._problems = lru_cache(_KEPT)(_problems)
+        self._turn_of = lru_cache(_KEPT)(lambda _: threading.Lock())  # so that equal grammars share one trial
+
+    @property
+    def tokenizer(self) -> LLTokenizer:
+        with self._loading:
+            return self._load()
+
+    def constraints(
+        self, shape: Shape, thinking: str | None, count: int, warn: Callable[[str], None]
+    ) -> list[Constraint]:
+        rules = [*filter(None, [shape.format]), *shape.tools.values()]
+        param = "tools" if shape.tools else "response_format"
+        if sum(len(rule.lark) for rule in shape.tools.values()) > MAX_FORMAT_BYTES:
+            raise InvalidRequest(f"the tools' schemas have over {MAX_FORMAT_BYTES} bytes; send fewer", param)
+        with self._turn_of(texts := tuple(rule.lark for rule in rules)):
+            problems = self._problems(texts)
+        if problems is None:
+            raise _too_hard(f"it does not compile in {COMPILE_SECONDS} s", param)
+        failed = {rule: problem for rule, problem in zip(rules, problems, strict=True) if problem}
+        for rule, problem in failed.items():
+            if rule.fallback is None:
+                raise InvalidRequest(f"{rule.param} is not supported: {_brief(problem)}", rule.param)
+            warn(f"{rule.param} is not supported, so the arguments may be any JSON object: {_brief(problem)}")
+        tools = {name: Rule(str(rule.fallback), "") if rule in failed else rule for name, rule in shape.tools.items()}
+        grammar = to_lark(replace(shape, tools=tools), thinking, self._control_token)
+        # Never one from another request: copies share their lexer, and with it its limits and its errors.
+        matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()  # the first is the dearest, and may show that the grammar allows nothing
+        if matcher.is_error():
+            raise _too_hard(matcher.get_error(), param)
+        return [Constraint(matcher.deep_copy()) for _ in range(count)]
+
+    def _control_token(self, mark: str) -> int | None:
+        first, *rest = self.tokenizer.tokenize_str(mark, parse_special=True)
+        return first if not rest and self.tokenizer.is_special_token(first) else None
+
+
+def _problems(rules: Sequence[str]) -> list[str] | None:
+    """For each rule, why it does not compile, or "". None if the compiler ran out of time or of stack."""
+    command = [sys.executable, "-I", "-S", "-c", _TRIAL]
+    busy = Overloaded("the machine is too busy to compile a grammar; try again")
+    if not _TRIALS.acquire(timeout=_QUEUE_SECONDS):
+        raise busy
+    try:
+        trial = subprocess.run(
+            command, input=json.dumps([sys.path, rules]), capture_output=True, text=True, timeout=_WAIT_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise busy from None
+    finally:
+        _TRIALS.release()
+    if trial.returncode > 0:
+        raise RuntimeError(f"the grammar compiler failed: {trial.stderr[-500:]}")
+    return None if trial.returncode else list(json.loads(trial.stdout))
+
+
+def _brief(problem: str) -> str:
+    """Without the grammar's own text, which llguidance quotes after its message."""
+    lines = (line for line in problem.splitlines() if " | " not in line[:10] and line.strip(" ^"))
+    return _PREAMBLE.sub("", " ".join(" ".join(lines).split()))[:300]
+
+
+def _too_hard(problem: str, param: str) -> InvalidRequest:
+    return InvalidRequest(f"{param} is too complex, or allows nothing ({_brief(problem)}); simplify it", param)

@@ -1,0 +1,96 @@
+"""An endpoint's chunks as a thinker's output."""
+
+import json
+import secrets
+from typing import Any
+
+from omni import Payload
+from omni.engine import Reasoning, ReasoningSplitter, Release
+from stages.endpoint.dialects import ignored
+
+_REASONS = ("stop", "length", "tool_calls", "content_filter")
+
+
+class Answer:
+    """One thread writes it. Another may read `pieces`, which only grows, and once `ended` all the rest."""
+
+    def __init__(self, parts_thinking: bool) -> None:
+        self.id = secrets.randbits(52)
+        self.pieces: list[Payload] = []  # each is one `emit`
+        self.ended = False
+        self.error: Exception | None = None
+        self.reason = "stop"
+        self.usage = {"prompt_tokens": 0, "completion_tokens": 0, "cached_tokens": 0, "reasoning_tokens": 0}
+        self.warnings: list[str] = []
+        self._fingerprint = None
+        self._splitter = ReasoningSplitter(False, {}) if parts_thinking else None
+        self._calls: list[dict[str, Any]] = []
+
+    def take(self, chunk: dict[str, Any]) -> None:
+        if not self.pieces:
+            self.pieces.append({})
+        self._fingerprint = chunk.get("system_fingerprint") or self._fingerprint
+        if usage := chunk.get("usage"):
+            given = usage | (usage.get("prompt_tokens_details") or {}) | (usage.get("completion_tokens_details") or {})
+            self.usage = {name: int(given.get(name) or 0) for name in self.usage}
+        for choice in (chunk.get("choices") or ())[:1]:
+            delta = choice.get("delta") or {}
+            if thought := delta.get("reasoning_content") or delta.get("reasoning"):
+                self._add([Reasoning(thought)])
+            if text := delta.get("content") or delta.get("refusal"):
+                self._add(self._splitter.push(Release([], text)) if self._splitter else [Release([], text)])
+            for piece in delta.get("tool_calls") or ():
+                self._add_to_call(piece)
+            if choice.get("finish_reason") in _REASONS:
+                self.reason = choice["finish_reason"]
+
+    def finish(self, body: dict[str, Any]) -> None:
+        """Calls come last, since their pieces may alternate."""
+        self._add(self._splitter.flush() if self._splitter else [])
+        self._hold_to(body)
+        if not self.usage["reasoning_tokens"]:  # servers that do not count them send a piece for each
+            thoughts = sum("reasoning" in piece.get("text_info", ()) for piece in self.pieces)
+            self.usage["reasoning_tokens"] = min(thoughts, self.usage["completion_tokens"])
+        for call in self._calls:
+            (call["name"] + call["arguments"]).encode()
+            made = {"id": call["id"] or f"call_{secrets.token_hex(8)}", "name": call["name"]}
+            none = "" if self.reason == "length" else "{}"  # a call that was cut after its name must not look whole
+            self.pieces.append({"text_info": self._info(call=made | {"arguments": call["arguments"] or none})})
+        if self._calls and self.reason == "stop":
+            self.reason = "tool_calls"
+
+    def _hold_to(self, body: dict[str, Any]) -> None:
+        """A server may pass over a part of the request without a word."""
+        unread = ignored(body, self._fingerprint)
+        if body.get("tool_choice") == "required" and not self._calls and self.reason == "stop":
+            unread.append("tool_choice")
+        self.warnings += [f"{name} was not followed by the endpoint" for name in unread]
+        if body.get("parallel_tool_calls") is False and len(self._calls) > 1:
+            self.warnings.append("parallel_tool_calls was not followed by the endpoint, so only its first call is kept")
+            del self._calls[1:]
+        before, closed, _ = "".join(piece.get("text", "") for piece in self.pieces).partition("</think>")
+        if closed and "<think>" not in before:  # the chat template opened it
+            self.warnings.append("the endpoint sent its thinking as text; start it with --reasoning-parser (vLLM)")
+
+    def _add(self, parts: list[Release | Reasoning]) -> None:
+        for part in parts:
+            part.text.encode()  # raises unless it is text, with no lone surrogate
+            if isinstance(part, Reasoning):
+                self.pieces.append({"text_info": self._info(reasoning=part.text)})
+            elif part.text:
+                self.pieces.append({"text": part.text, "text_info": self._info(tokens=[], logprobs=[])})
+
+    def _add_to_call(self, piece: dict[str, Any]) -> None:
+        """Pieces of a call share an index. Some servers give all calls the same one, or none, and differing ids."""
+        index, name, function = piece.get("index"), piece.get("id"), piece.get("function") or {}
+        same = (each for each in reversed(self._calls) if index in (None, each["index"]))
+        call = next(same, None)
+        another = call and function.get("name") and (name != call["id"] if name and call["id"] else index is None)
+        if call is None or another:
+            self._calls.append(call := {"index": index, "id": None, "name": "", "arguments": ""})
+        call["id"], call["name"] = call["id"] or name, call["name"] or function.get("name") or ""
+        arguments = function.get("arguments") or ""
+        call["arguments"] += arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+
+    def _info(self, **fields: Any) -> dict[str, Any]:
+        return {"choice": 0, "prompt_tokens": 0, "cached_tokens": 0, **fields}

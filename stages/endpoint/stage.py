@@ -1,0 +1,131 @@
+"""The stage. One event loop reads all replies, and wakes the step loop for each piece."""
+
+import asyncio
+import contextlib
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from omni import Limits, OmniError, Payload, Stage, StageContext, StageDied, StageError, Task
+from stages.endpoint.answer import Answer
+from stages.endpoint.body import body_of
+from stages.endpoint.client import Endpoint
+
+# Answers are kept after their end, for as long as these allow, since a later stage may still die while it speaks them.
+MAX_KEPT, MAX_PIECES = 4096, 1 << 17
+
+
+@dataclass
+class _Call:
+    answer: Answer
+    wake: Callable[[], object]
+    reading: Future[None] = field(init=False)
+    readers: int = 0  # the tasks that have had it
+
+
+@dataclass
+class _State:
+    body: dict[str, Any]
+    call: _Call = field(init=False)
+    sent: int = 0
+
+
+class EndpointThinker(Stage):
+    max_batch = 64
+    accepts_on_emit = True  # so that the endpoint's 400 or 429 is ours
+
+    def __init__(self, context: StageContext, limits: Limits) -> None:
+        super().__init__(context)
+        config, self._limits = context.config, limits
+        self._endpoint = Endpoint(str(config.url), config.api_key_env, config.step_timeout)
+        self._kept: OrderedDict[str, tuple[_Call, int]] = OrderedDict()  # by request, with its pieces; oldest first
+        self._pieces = 0
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=_run, args=(self._loop, self._endpoint), name="omni-endpoint", daemon=True).start()
+        weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop).atexit = False
+
+    def prepare(self, task: Task, inputs: Payload) -> Payload:
+        task.state = _State(body_of(task, inputs, str(self.context.config.model), self._limits))
+        return {}
+
+    def open(self, task: Task) -> None:
+        """The journal holds the answer's id, so a request that has had a part of one never gets another."""
+        call, begun = self._forget(task.id), task.replay.get(0)
+        if begun and not (call and [call.answer.id] == begun):
+            raise StageDied("the thinker was lost in mid-reply, and its endpoint cannot go on from there; ask again")
+        if call and not begun:  # the caller has had nothing of it, and may even be another with the same id
+            call.reading.cancel()
+        if not (call and begun):
+            apart = task.sampling.get("spoken") or task.sampling.get("reasoning") is not None
+            call = _Call(Answer(bool(apart)), task.wake)
+            call.reading = asyncio.run_coroutine_threadsafe(_read(self._endpoint, task.state.body, call), self._loop)
+        call.wake, call.readers = task.wake, call.readers + 1
+        task.state.call, task.state.body, task.journal[0] = call, {}, [call.answer.id]
+
+    def ready(self, task: Task) -> bool:
+        answer: Answer = task.state.call.answer
+        return answer.ended or len(answer.pieces) > task.state.sent
+
+    def step(self, batch: Sequence[Task]) -> None:
+        for task in batch:
+            answer: Answer = task.state.call.answer
+            ended, pieces = answer.ended, answer.pieces[task.state.sent :]  # in this order, or the last could be missed
+            task.state.sent += len(pieces)
+            for piece in pieces:
+                task.emit(**piece)
+            if ended and answer.error:
+                task.fail(answer.error)
+            elif ended:
+                for warning in answer.warnings:
+                    task.warn(warning)
+                task.finish(reason=answer.reason, **answer.usage)  # type: ignore[arg-type]
+
+    def drop(self, task: Task) -> None:
+        call: _Call = task.state.call
+        if task.resumes:  # it is read on meanwhile, unless the request is cancelled and never comes back
+            readers = call.readers
+            wait = (self._limits.recovery_timeout, lambda: call.readers == readers and call.reading.cancel())
+            self._loop.call_soon_threadsafe(self._loop.call_later, *wait)
+        elif not (task.feeds and isinstance(task.outcome, dict)):
+            call.reading.cancel()
+            return
+        self._kept[task.id] = call, len(call.answer.pieces)
+        self._pieces += len(call.answer.pieces)
+        while len(self._kept) > MAX_KEPT or (self._pieces > MAX_PIECES and len(self._kept) > 1):
+            if oldest := self._forget(next(iter(self._kept))):
+                oldest.reading.cancel()
+
+    def _forget(self, request_id: str) -> _Call | None:
+        call, pieces = self._kept.pop(request_id, (None, 0))
+        self._pieces -= pieces
+        return call
+
+
+async def _read(endpoint: Endpoint, body: dict[str, Any], call: _Call) -> None:
+    answer = call.answer
+    try:
+        async with contextlib.aclosing(endpoint.chunks(body, answer.warnings.append)) as chunks:
+            async for chunk in chunks:
+                answer.take(chunk)
+                call.wake()
+        answer.finish(body)
+    except OmniError as error:
+        answer.error = error
+    except asyncio.CancelledError:
+        answer.error = StageDied("the endpoint's reply was given up while a stage was down; ask again")
+        raise
+    except Exception as error:
+        answer.error = StageError(f"the endpoint's reply is no chat completion ({type(error).__name__}); check its URL")
+    finally:
+        answer.ended = True
+        call.wake()
+
+
+def _run(loop: asyncio.AbstractEventLoop, endpoint: Endpoint) -> None:
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        runner.get_loop().run_forever()
+        runner.run(endpoint.close())

@@ -1,0 +1,205 @@
+"""Cut a Piper voice in two where its vocoder begins: phonemes to latents, and latents to samples."""
+
+import math
+import os
+import unicodedata
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+# onnxruntime reports to its makers unless this is set before it is first imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import numpy as np
+import onnx
+import onnxruntime
+import regex
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+from onnx import TensorProto, helper
+from onnx.utils import Extractor
+from piper import PiperConfig, PiperVoice
+
+from omni import ConfigError, StageContext
+from omni.engine import load_compiled
+from stages.piper.planar import make_planar
+from stages.piper.voices import damaged, downloads, language_of
+
+if TYPE_CHECKING:
+    from omni.engine import Convolutions
+
+_NOISE_POOL = 131_071  # a prime, so that a draw longer than this does not repeat in step with its channels
+_FIRST_VOCODER_WEIGHT = "dec.conv_pre.weight"
+_ACCENTED = regex.compile(r"\p{Latin}\p{M}*+(?<![a-zA-Z])")
+_BASE_LETTER = regex.compile(r"LATIN .*?\b([A-Z])\b")
+_SPELT = 16  # phonemes that one letter adds to a word, at least, if espeak says its code point
+
+
+class TalkerHalf:
+    def __init__(self, path: Path, settings: dict[str, Any], context: StageContext) -> None:
+        model, cut = _load(path)
+        half = Extractor(model).extract_model([value.name for value in model.graph.input], [cut])
+        self._noises = _feed_noise_in(half.graph)
+        self._session = _session(half, context)
+        self._speaker = _speaker(model, settings)
+        self._voice = PiperVoice(self._session, PiperConfig.from_dict(settings), download_dir=downloads())
+        self._readable = lru_cache(4096)(self._readable_letter)
+        self.language = language_of(settings)
+
+    def phonemes(self, text: str) -> list[list[str]]:
+        """One list for each sentence."""
+        text = _ACCENTED.sub(lambda letter: self._readable(letter[0]), text)
+        return [sentence for sentence in self._voice.phonemize(text) if sentence]
+
+    def _readable_letter(self, letter: str) -> str:
+        """Without its marks if espeak lacks it, since it would then spell the whole word. That differs by language."""
+        if not (named := _BASE_LETTER.match(unicodedata.name(letter[0], ""))):
+            return letter
+        base = named[1] if letter.isupper() else named[1].lower()
+        marked, plain = (sum(map(len, self._voice.phonemize(f"ba{each.lower()}ba"))) for each in (letter, base))
+        return base if marked > plain + _SPELT else letter
+
+    def latents(self, phonemes: list[str], seed: int, temperature: float, speed: float) -> NDArray[np.float32]:
+        """[frames, channels]"""
+        voice, random = self._voice.config, np.random.default_rng(seed)
+        ids = self._voice.phonemes_to_ids(phonemes)
+        scales = [
+            voice.noise_scale * temperature,
+            voice.length_scale / speed,
+            voice.noise_w_scale * temperature,
+        ]
+        feed = {
+            "input": np.array([ids], np.int64),
+            "input_lengths": np.array([len(ids)], np.int64),
+            "scales": np.array(scales, np.float32),
+            **{name: random.standard_normal(_NOISE_POOL, np.float32) for name in self._noises},
+        }
+        return np.ascontiguousarray(self._session.run(None, feed | self._speaker)[0][0].T)
+
+
+class CodecHalf:
+    """A sample depends on `reach` frames to either side, so with that much context a window is exact."""
+
+    def __init__(self, path: Path, settings: dict[str, Any], context: StageContext) -> None:
+        model, self._cut = _load(path)
+        self._speaker = _speaker(model, settings)
+        self.reach, self.hop = _geometry(model.graph, self._cut)
+        self.channels = next(w.dims[1] for w in model.graph.initializer if w.name == _FIRST_VOCODER_WEIGHT)
+        self.sample_rate: int = settings["audio"]["sample_rate"]
+        self._threads = context.threads
+        self._compiled = _compile(model.graph, self._cut, context)
+        self.kernels = "numba" if self._compiled else "onnxruntime"
+        if not self._compiled:
+            half = Extractor(model).extract_model([self._cut, *self._speaker], [model.graph.output[0].name])
+            if half.opset_import[0].version >= 13:  # from which Squeeze takes its axes as an input
+                make_planar(half.graph)
+            self._session = _session(half, context)
+
+    def samples(self, latents: NDArray[np.float32], start: int, stop: int) -> NDArray[np.float32]:
+        """The sound of frames start to stop of `latents` [frames, channels]."""
+        if self._compiled:
+            steps = range(start * self.hop, stop * self.hop)
+            return np.tanh(self._compiled(latents, steps, self._threads)[:, 0])
+        first = max(0, start - self.reach)
+        window = np.ascontiguousarray(latents[first : stop + self.reach].T)[None]
+        sound = self._session.run(None, {self._cut: window} | self._speaker)[0].reshape(-1)
+        return sound[(start - first) * self.hop : (stop - first) * self.hop]
+
+
+def _compile(graph: onnx.GraphProto, cut: str, context: StageContext) -> "Convolutions | None":
+    wanted = context.config.kernels
+    if wanted == "triton":
+        raise ConfigError(f"the vocoder has no Triton kernels; set {context.name}.kernels to auto")
+    if wanted == "torch" or (wanted == "auto" and _has_cuda(context)) or isinstance(compiled := load_compiled(), str):
+        return None
+    from omni.engine import Convolutions
+    from stages.piper.vocoder import read_vocoder
+
+    if layers := read_vocoder(graph, cut):
+        return Convolutions(compiled, layers, context.threads)
+    if wanted == "numba":
+        raise ConfigError(f"a voice has layers that the numba kernels lack; set {context.name}.kernels to auto")
+    return None
+
+
+def _has_cuda(context: StageContext) -> bool:
+    return bool(context.gpu_share) and "CUDAExecutionProvider" in onnxruntime.get_available_providers()
+
+
+def _load(path: Path) -> tuple[onnx.ModelProto, str]:
+    """The model, and the name of the tensor that enters the vocoder."""
+    try:
+        model = onnx.load(path, load_external_data=False)
+    except DecodeError:
+        raise damaged(path) from None
+    if not model.opset_import:  # it follows the graph, so the file was cut between two fields
+        raise damaged(path)
+    cut = next((node.input[0] for node in model.graph.node if _FIRST_VOCODER_WEIGHT in node.input), None)
+    if cut is None:
+        raise ConfigError(f"{path} is not a Piper (VITS) voice: it has no weight {_FIRST_VOCODER_WEIGHT}")
+    del model.graph.value_info[:]
+    model.graph.value_info.append(helper.make_tensor_value_info(cut, TensorProto.FLOAT, [1, "channels", "frames"]))
+    return model, cut
+
+
+def _speaker(model: onnx.ModelProto, settings: dict[str, Any]) -> dict[str, NDArray[Any]]:
+    many = any(value.name == "sid" for value in model.graph.input)
+    return {"sid": np.array([settings.get("default_speaker_id", 0)], np.int64)} if many else {}
+
+
+def _feed_noise_in(graph: onnx.GraphProto) -> list[str]:
+    """Replace each random node by a read from a new input, so that a seed decides it. Returns those inputs.
+
+    The noise's shape is known only inside the graph, so the input is a flat pool that is read round and round.
+    """
+    nodes = []
+    pools: list[str] = []
+    for node in graph.node:
+        if node.op_type != "RandomNormalLike":
+            nodes.append(node)
+            continue
+        pool, like = f"noise{len(pools)}", node.input[0]
+        pools.append(pool)
+        graph.input.append(helper.make_tensor_value_info(pool, TensorProto.FLOAT, [_NOISE_POOL]))
+        for name, value in {"zero": 0, "one": 1, "length": _NOISE_POOL}.items():
+            graph.initializer.append(helper.make_tensor(f"{pool}/{name}", TensorProto.INT64, [], [value]))
+        nodes += [
+            helper.make_node("Size", [like], [f"{pool}/size"]),
+            helper.make_node("Shape", [like], [f"{pool}/shape"]),
+            helper.make_node("Range", [f"{pool}/zero", f"{pool}/size", f"{pool}/one"], [f"{pool}/count"]),
+            helper.make_node("Mod", [f"{pool}/count", f"{pool}/length"], [f"{pool}/index"]),
+            helper.make_node("Gather", [pool, f"{pool}/index"], [f"{pool}/flat"]),
+            helper.make_node("Reshape", [f"{pool}/flat", f"{pool}/shape"], node.output),
+        ]
+    rebuilt = onnx.GraphProto(node=nodes)
+    del graph.node[:]
+    graph.node.extend(rebuilt.node)
+    return pools
+
+
+def _geometry(graph: onnx.GraphProto, start: str) -> tuple[int, int]:
+    """(frames of context, samples per frame), from the convolutions on the longest path."""
+    seen = {start: (0.0, 1)}  # tensor -> (reach in frames, its steps per frame)
+    for node in graph.node:
+        if not (known := [seen[name] for name in node.input if name in seen]):
+            continue
+        reach, rate = max(known)
+        if node.op_type in ("Conv", "ConvTranspose"):
+            first = {attribute.name: attribute.ints[0] for attribute in node.attribute if attribute.ints}
+            rate *= first.get("strides", 1)
+            reach += (first["kernel_shape"] - 1) * first.get("dilations", 1) / 2 / rate
+        seen |= dict.fromkeys(node.output, (reach, rate))
+    reach, rate = seen[graph.output[0].name]
+    return math.ceil(reach), rate
+
+
+def _session(model: onnx.ModelProto, context: StageContext) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = context.threads
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the stages share the cores
+    options.log_severity_level = 3
+    providers: list[Any] = ["CPUExecutionProvider"]
+    if _has_cuda(context):
+        cuda = {"device_id": context.gpu_index, "cudnn_conv_algo_search": "HEURISTIC"}  # shapes keep changing
+        providers.insert(0, ("CUDAExecutionProvider", cuda))
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers)

@@ -1,0 +1,132 @@
+"""Text to Piper latents, one phrase a step."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from omni import InvalidRequest, Payload, Stage, StageContext, Task
+from stages.lite.sampling import SpeechSampling
+from stages.piper.model import TalkerHalf
+from stages.piper.reader import Reader
+from stages.piper.voices import Voice
+from stages.text.normalization.scripts import language_for
+from stages.text.phrases import Phrase, Phraser
+
+MAX_PHONEMES = 400  # in one step; a phrase of long numbers has far more phonemes than characters
+
+
+@dataclass(frozen=True)
+class _Utterance:
+    voice: str
+    phonemes: list[str]
+    word_ends: list[tuple[float, int]]  # (part of the utterance, offset in the whole text)
+    pause: float  # seconds before it
+
+
+@dataclass
+class _State:
+    reader: Reader
+    settings: SpeechSampling
+    phraser: Phraser = field(default_factory=Phraser)
+    queue: deque[_Utterance] = field(default_factory=deque)
+    has_news: bool = False  # whether the phraser may hold a phrase
+    spoken: int = 0  # utterances
+
+
+class Talker(Stage):
+    """Emits an utterance's `latents` [frames, channels] with `marks`: [frame, characters spoken by then] pairs.
+
+    `pause`, the seconds of silence before it, and `voice`, if not the request's, are there only where they apply.
+    Requests take turns and are not padded into a batch, which would change their latents.
+    """
+
+    def __init__(self, context: StageContext, voices: dict[str, Voice]) -> None:
+        super().__init__(context)
+        self.voices = {name: TalkerHalf(*voice.fetch(), context) for name, voice in voices.items()}
+        self.languages = {name: voice.language for name, voice in self.voices.items()}
+        for voice in self.voices.values():
+            voice.latents(voice.phonemes("Hello there.")[0], seed=0, temperature=1, speed=1)
+
+    def open(self, task: Task) -> None:
+        settings = SpeechSampling(**task.sampling)
+        task.state = _State(Reader(str(task.voice), self.languages, settings.normalize), settings)
+
+    def receive(self, task: Task, payload: Payload) -> None:
+        if task.input_ended and task.sampling.get("check_scripts") and not task.sampling.get("skip_scripts"):
+            _check_scripts(payload["text"], Reader(str(task.voice), self.languages, normalized=False))
+        task.state.phraser.push(payload["text"])
+        task.state.has_news = True
+
+    def ready(self, task: Task) -> bool:
+        return task.state.has_news or bool(task.state.queue) or task.input_ended
+
+    def step(self, batch: Sequence[Task]) -> None:
+        (task,) = batch
+        state: _State = task.state
+        if not state.queue:
+            phrase = state.phraser.pop(task.input_ended)
+            state.has_news = phrase is not None
+            if phrase is not None:
+                state.queue.extend(self._utterances(task, phrase))
+            elif task.input_ended:
+                for warning in state.phraser.prose.warnings:
+                    task.warn(warning)
+                task.finish()
+        if state.queue:
+            utterance, settings = state.queue.popleft(), state.settings
+            seed, voice = task.seed_at(state.spoken), self.voices[utterance.voice]
+            latents = voice.latents(utterance.phonemes, seed, settings.temperature, settings.speed)
+            marks = [[round(part * len(latents)), end] for part, end in utterance.word_ends]
+            extras: dict[str, object] = {"voice": utterance.voice} if utterance.voice != task.voice else {}
+            if utterance.pause:
+                extras["pause"] = np.array([utterance.pause / settings.speed], np.float32)
+            task.emit(latents=latents, marks=marks, **extras)
+            state.spoken += 1
+
+    def _utterances(self, task: Task, phrase: Phrase) -> Iterator[_Utterance]:
+        state: _State = task.state
+        reading = state.reader.read(phrase)
+        for script, _ in reading.unread:
+            task.warn(f"text in {script} script was not spoken: no voice of its language is configured")
+        parts = [(voice, _phonemes(self.voices[voice], text)) for voice, text in reading.parts]
+        total, done, pause = sum(len(phonemes) for _, phonemes in parts), 0, reading.pause
+        places = [(share * total / reading.word_ends[-1][0], end) for share, end in reading.word_ends]
+        for voice, phonemes in parts:
+            for piece in _pieces(phonemes):
+                inside = [((at - done) / len(piece), end) for at, end in places if done < at <= done + len(piece)]
+                yield _Utterance(voice, piece, inside, pause)
+                done, pause = done + len(piece), 0
+
+
+def _check_scripts(text: str, reader: Reader) -> None:
+    if text.isascii() and "&" not in text:  # an entity may stand for any letter
+        return
+    phraser = Phraser()
+    phraser.push(text)
+    while phrase := phraser.pop(ended=True):
+        for script, words in reader.read(phrase).unread:
+            setting = f"voices.{language_for(words, script) or 'NAME'}"
+            raise InvalidRequest(
+                f"no voice can read the {script} script of {words[:40]!r}; set {setting} to a Piper voice of that "
+                "language, or set talker.sampling.skip_scripts=true to leave such text out",
+                "input",
+            )
+
+
+def _phonemes(voice: TalkerHalf, text: str) -> list[str]:
+    phonemes: list[str] = []
+    for sentence in voice.phonemes(text):  # espeak's own cuts, as after "Dr.", are undone
+        phonemes += [" ", *sentence] if phonemes and phonemes[-1] != " " else sentence
+    return phonemes
+
+
+def _pieces(phonemes: list[str]) -> Iterator[list[str]]:
+    start = 0
+    while start < len(phonemes):
+        stop = min(start + MAX_PHONEMES, len(phonemes))
+        if stop < len(phonemes):
+            stop = next((at for at in range(stop, start, -1) if phonemes[at - 1] == " "), stop)
+        yield phonemes[start:stop]
+        start = stop

@@ -1,0 +1,1 @@
+"""What Qwen3-Omni and Qwen2.5-Omni share."""

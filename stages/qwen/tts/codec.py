@@ -1,0 +1,102 @@
+"""Frames of codes to sound. A cloned voice goes on from its clip, whose frames are decoded once and never heard."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from cachetools import LRUCache
+from torch import Tensor
+from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
+
+from omni import InvalidRequest, Payload, StageContext, Task
+from omni.engine import Kernels, Weights, choose_kernels, fused
+from stages.qwen.code2wav import Code2Wav, StreamingCodec, stream
+from stages.qwen.codec import Voicing
+from stages.qwen.tts.checkpoint import KEPT_VOICES, Checkpoint, decoder_config
+
+_REFERENCE_STEP = 16  # frames, so that other requests get their turns
+
+
+class TTSCodec(StreamingCodec):
+    def __init__(self, context: StageContext, checkpoint: Checkpoint) -> None:
+        kernels, config = choose_kernels(context), decoder_config(checkpoint.codec["decoder_config"])
+        weights = checkpoint.weights(kernels.device, "decoder")
+        model = _Model(config, weights, kernels)
+        weights.check_all_used()
+        super().__init__(context, config, model)
+        # Its transposed convolutions trim only their right ends. Omni's compute the same after a column of zeros.
+        self._silence = torch.zeros_like(self.states[0])
+        self._voices: LRUCache[bytes, Tensor] = LRUCache(KEPT_VOICES)
+
+    def open(self, task: Task) -> None:
+        super().open(task)
+        task.state.carried = self._silence
+
+    def receive(self, task: Task, payload: Payload) -> None:
+        state: Voicing = task.state
+        if "reference_codes" in payload:
+            if state.frames:
+                raise InvalidRequest("reference_codes must come once, before any codes", "inputs")
+            super().receive(task, {"codes": payload["reference_codes"]})
+            state.unheard = len(state.frames)
+            self._recall(state)
+        if "codes" in payload:
+            super().receive(task, payload)
+
+    def _recall(self, state: Voicing) -> None:
+        if state.done < state.unheard and (carried := self._voices.get(_key(state))) is not None:
+            state.done, state.carried = state.unheard, carried
+
+    def window(self, state: Voicing) -> int:
+        return min(_REFERENCE_STEP, state.unheard - state.done) if state.done < state.unheard else super().window(state)
+
+    def step(self, batch: Sequence[Task]) -> None:
+        priming = [task.state for task in batch if task.state.done < task.state.unheard]
+        super().step(batch)
+        for state in priming:
+            if state.done == state.unheard:
+                self._voices[_key(state)] = state.carried
+            self._recall(state)  # another request may have got there first
+
+
+def _key(state: Voicing) -> bytes:
+    return np.array(state.frames[: state.unheard], np.int16).tobytes()
+
+
+class _Model(Code2Wav):
+    """Omni's, with summed codebooks and a convolution before the transformer, and a projection on each side of it."""
+
+    def __init__(self, config: Any, weights: Weights, kernels: Kernels) -> None:
+        super().__init__(config, weights, kernels)
+        self._into, self._out_of = (
+            fused(weights, kernels, f"pre_transformer.{side}_proj") for side in ("input", "output")
+        )
+        tables = []
+        for half, count in (("first", 1), ("rest", config.num_quantizers - 1)):
+            prefix = f"quantizer.rvq_{half}."
+            weights.take(f"{prefix}input_proj.weight")  # only an encoder needs it
+            output = weights.take(f"{prefix}output_proj.weight", torch.float32)[:, :, 0]
+            for book in (f"{prefix}vq.layers.{i}._codebook." for i in range(count)):
+                total, usage = (weights.take(book + name, torch.float32) for name in ("embedding_sum", "cluster_usage"))
+                tables.append(total / usage.clamp(min=1e-5)[:, None] @ output.T)
+        self._tables = torch.stack(tables).to(kernels.dtype)  # [groups, codes, codebook_dim]
+        self._groups = torch.arange(len(tables), device=kernels.device)
+
+    def convolutions(self, config: Any) -> Any:
+        shape = {name: getattr(config, name) for name in ("decoder_dim", "upsample_rates", "upsampling_ratios")}
+        model = super().convolutions(
+            modeling.Qwen3OmniMoeCode2WavConfig(
+                hidden_size=config.latent_dim, num_hidden_layers=0, codebook_size=1, **shape
+            )
+        )
+        del model.code_embedding
+        model.pre_conv = modeling.Qwen3OmniMoeCausalConvNet(config.codebook_dim, config.latent_dim, 3)
+        return model
+
+    def embed(self, codes: Tensor, tails: Iterator[Tensor], following: list[Tensor]) -> Tensor:
+        x = stream(self.layers.pre_conv, self._tables[self._groups, codes].sum(2), tails, following)
+        return self.decoder.kernels.product(x.flatten(0, 1).contiguous(), self._into)
+
+    def project(self, x: Tensor) -> Tensor:
+        return self.decoder.kernels.product(x, self._out_of)

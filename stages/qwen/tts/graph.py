@@ -1,0 +1,88 @@
+"""encoder -> talker -> codec. Each stage's module is imported only where that stage runs."""
+
+from functools import partial
+
+from omni import Config, ConfigError, Graph, Port, Stage, StageContext, StageSpec, quote
+from omni.models import ENGINE_SETTINGS, cache_bytes, decoder_parameters, max_cache_bytes, weight_bytes
+from stages.qwen import sizes
+from stages.qwen.omni.graph import TO_CODEC
+from stages.qwen.sampling import CodecSampling
+from stages.qwen.tts.checkpoint import KEPT_VOICES, MODEL_TYPE, Checkpoint
+from stages.qwen.tts.sampling import sampling_of
+
+_TO_CODEC = TO_CODEC | {"reference_codes": Port("int64", (-1, -1), optional=True)}
+_CODEC_PARAMETERS, _ENCODER_PARAMETERS = 114_000_000, 68_000_000  # alike in all checkpoints
+_REPLY_ROWS = 1024  # that a sentence or two reserve
+
+
+def build(config: Config) -> Graph:
+    return Graph(specs(config), outputs=["audio"])
+
+
+def specs(config: Config, streams: bool = False) -> list[StageSpec]:
+    """A chain. With `streams`, text goes into speech that is under way unless a request says otherwise."""
+    settings = config.stage("talker")
+    source = Checkpoint(settings.model or config.model, settings.revision)
+    if source.raw.get("model_type") != MODEL_TYPE or source.raw.get("tokenizer_type") != "qwen3_tts_tokenizer_12hz":
+        raise ConfigError(f"{source.model} is not a 12Hz Qwen3-TTS checkpoint; name one that is")
+    if source.kind not in ("base", "custom_voice", "voice_design"):
+        raise ConfigError(f"{source.model} has the tts_model_type {quote(source.kind)}, which is not supported")
+    if problem := source.language_problem(str(settings.sampling.get("language", "auto"))):
+        raise ConfigError(problem)
+    own, clones = source.talker, source.kind == "base"
+    predictor = own["code_predictor_config"]
+    tables = own["text_hidden_size"] * (own["text_vocab_size"] + own["text_hidden_size"] + own["hidden_size"])
+    tables += 2 * own["hidden_size"] * (own["vocab_size"] + own["num_code_groups"] * predictor["vocab_size"])
+    voice = {"voiceprint": Port("dict"), "reference_text": Port("text", optional=True)} if clones else {}
+    encoder = StageSpec(
+        name="encoder",
+        load=partial(_load, source, streams),
+        fetch=source.fetch_codec,
+        inputs={"voice_reference": Port("dict")},
+        outputs={"voiceprint": Port("dict")},
+        size=weight_bytes(_ENCODER_PARAMETERS, "float32"),
+        working=10**9,
+    )
+    talker = StageSpec(
+        name="talker",
+        load=encoder.load,
+        fetch=source.fetch,
+        inputs={"text": Port("text")} | voice,
+        outputs=_TO_CODEC,
+        sampling=sampling_of(source.kind, source.raw.get("tts_model_size")),
+        settings=ENGINE_SETTINGS,
+        checks_prompt=True,
+        voices=tuple(own.get("spk_id") or ()) if source.kind == "custom_voice" else (),
+        cores=0.5,  # it and the codec are both busy for all of a reply
+        size=weight_bytes(decoder_parameters(own) + decoder_parameters(predictor) + tables, settings.dtype),
+        working=500_000_000,
+        cache=cache_bytes(own, settings.max_batch * _REPLY_ROWS, settings.dtype),
+        max_cache=max_cache_bytes(own, settings),
+    )
+    codec = StageSpec(
+        name="codec",
+        load=encoder.load,
+        fetch=source.fetch_codec,
+        inputs=_TO_CODEC,
+        outputs={"audio": Port("audio")},
+        sampling=CodecSampling,
+        settings=frozenset({"max_batch", "dtype", "kernels"}),
+        cores=0.5,
+        size=weight_bytes(_CODEC_PARAMETERS, config.stage("codec").dtype),
+        working=sizes.code2wav_working(source.codec["decoder_config"], config, KEPT_VOICES * clones),
+    )
+    return [encoder] * clones + [talker, codec]
+
+
+def _load(source: Checkpoint, streams: bool, context: StageContext) -> Stage:
+    if context.name == "encoder":
+        from stages.qwen.tts.encoder import VoiceEncoder
+
+        return VoiceEncoder(context, source)
+    if context.name == "talker":
+        from stages.qwen.tts.talker import TTSTalker
+
+        return TTSTalker(context, source, streams)
+    from stages.qwen.tts.codec import TTSCodec
+
+    return TTSCodec(context, source)

@@ -1,0 +1,112 @@
+"""Links, mail addresses, file names, versions, telephone numbers and other codes: said in groups."""
+
+import regex
+
+from stages.text.normalization import numbers
+from stages.text.normalization.rules import Match, before, rule, spelt, table
+from stages.text.normalization.words import STREET
+
+_ENDINGS = (
+    "com|org|net|edu|gov|mil|int|info|biz|io|ai|co|dev|app|xyz|tech|online|site|me|tv|ly|fm|gg|cc|eu|uk|us|de|fr|es|it"
+    "|nl|be|ch|at|se|no|dk|fi|pl|cz|pt|ie|ru|ua|cn|jp|kr|in|au|nz|ca|br|mx|za|sg|hk"
+)
+_FILES = "txt|pdf|docx?|xlsx?|csv|json|ya?ml|toml|xml|html?|css|js|ts|py|rs|cpp|sh|md|png|jpe?g|gif|mp[34]|wav|zip|exe"
+_SAID_AS_WORDS = {"com", "org", "net", "gov", "mil", "int", "biz", "co", "dev", "app", "me", "zip", "doc", "gif", "wav"}
+_MARKS = table(".=dot, -=dash, _=underscore, +=plus, @=at, %=percent, &=ampersand")
+_HOST = r"[\p{L}\d][\p{L}\d-]{0,62}+(?:\.[\p{L}\d][\p{L}\d-]{0,62}+){0,8}+"
+_PATH = r"""(?::\d{1,5})?(?:[/?#](?:\S*[^\s.,;:!?)>"'”’])|/)?"""
+_PIECE = regex.compile(r"\p{L}+|\d+|.")
+_VOWEL = regex.compile(r"(?i)[aeiouy]|[^a-z]")
+
+
+def _name(text: str) -> str:
+    pieces, words = _PIECE.findall(text), []
+    for at, piece in enumerate(pieces, 1):
+        ending = at == len(pieces) and len(piece) <= 3 and piece.lower() not in _SAID_AS_WORDS
+        if piece.isdecimal():
+            words.append(numbers.digits(piece))
+        elif piece.isalpha() and (ending or len(piece) == 1 or not _VOWEL.search(piece)):
+            words.append(spelt(piece))
+        else:
+            words.append(_MARKS.get(piece, piece))
+    return " ".join(words)
+
+
+@rule(rf"(?<![\w.+%&-])[\w.+%&-]{{1,64}}+@{_HOST}(?<=\.\p{{L}}{{2,24}})")
+def _mail(found: Match) -> str:
+    return _name(found[0])
+
+
+@rule(rf"(?i)<?\b(?:(?:https?|ftp|wss?)://(?:[^\s/@]{{1,64}}+@)?(?:www\.)?|www\.)(?P<host>{_HOST}){_PATH}>?")
+def _link(found: Match) -> str:
+    return _name(found["host"])
+
+
+@rule(rf"(?<![\w.-])(?P<host>{_HOST})(?<=\w\.(?:{_ENDINGS}|{_FILES}|COM|ORG|NET))(?!\w){_PATH}")
+def _host(found: Match) -> str:
+    return _name(found["host"])
+
+
+@rule(r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?!\.?\d)")
+def _network(found: Match) -> str:
+    return " dot ".join(map(numbers.digits, found[0].split(".")))
+
+
+@rule(
+    r"(?<![\w.])(?:(?P<v>[vV])(?P<parts>\d{1,9}(?:\.\d{1,9}){0,5})|(?P<parts>\d{1,9}(?:\.\d{1,9}){2,5})"
+    r"|(?<=\b(?i:version|python|release|section|ios|macos) )(?P<parts>\d{1,4}\.\d{1,3}))(?!\.?\d)"
+)
+def _version(found: Match) -> str | None:
+    if found["v"] == "V" and "." not in found[0]:  # an engine, or a rocket
+        return None
+    parts = (numbers.digits(part) if part[0] == "0" else numbers.cardinal(part) for part in found["parts"].split("."))
+    return "version " * bool(found["v"] and not before(found).lower().endswith("version ")) + " point ".join(parts)
+
+
+@rule(
+    r"(?<![\w.+$£€-])(?:\+\d{1,3}[ .-]?(?:\(\d{1,4}\)[ -]?)?\d{1,12}(?:[ .-]\d{2,8}){0,5}"
+    r"|(?:1[ .-]?)?\(\d{2,5}\)[ -]?\d{3,4}[ .-]?\d{4}|(?:1[ .-])?\d{3}(?P<gap>[ .-])\d{3}(?P=gap)\d{4}"
+    r"|0\d{2,4}[ -]\d{3,4}[ -]?\d{3,4}|\d{4}(?: \d{4}){3}|(?P<local>\d{3}-\d{4})|\d{1,6}(?:-\d{1,8}){2,7})"
+    r"(?![\w%]|[.,-]\d)"
+)
+def _telephone(found: Match) -> str | None:
+    groups = regex.findall(r"\d+", found[0])
+    if found[0][0] == "+" and (len("".join(groups)) < 8 or regex.fullmatch(r"\+\d+\.\d+", found[0])):
+        return None
+    if found["local"] and groups[1][0] != "0" and groups[0][-1] == groups[1][-1] == "0":  # 500-1000 is a range
+        return None
+    said = ("eight hundred" if group == "800" and len(groups) > 2 else numbers.digits(group) for group in groups)
+    return "plus " * (found[0][0] == "+") + ", ".join(said)
+
+
+@rule(
+    r"(?<=\b(?:(?i:call|dial|extension|ending in|ending with|ext\.),?|code(?: is|:)"
+    r"|(?:(?i:zip|(?:zip|postal|verification|security|access) code|passcode)|PIN)(?: is|[:,])?) )"
+    r"\d{3,12}(?![\w-]|[.,]\d)"
+    r"|(?<=(?:\p{Ll}, |^)[A-Z]{2},? )\d{5}(?:-\d{4})?(?!\w)"
+)
+def _code(found: Match) -> str | None:
+    return None if len(found[0]) < 5 and found[0].endswith("00") else numbers.digits(found[0])
+
+
+@rule(
+    rf"(?<![\w.,$£€])\d{{3,5}}(?= (?:\p{{Lu}}\p{{L}}{{1,20}} +|\d{{1,3}}(?:st|nd|rd|th) ){{1,4}}{STREET})"
+    r"|\b\d{3}(?=\(\p{Ll}\))"  # a section of a law
+    r"|(?<=\b(?i:room|flight|suite|apt\.?|apartment|route|highway|interstate|boeing) )\d{3,4}(?!\w|[.,]\d)"
+)
+def _house(found: Match) -> str:
+    return numbers.label(found[0])
+
+
+@rule(r"(?<!\w)#(?P<digits>\d{5,18})(?!\w)")
+def _reference(found: Match) -> str:
+    return f"number {numbers.digits(found['digits'])}"
+
+
+@rule(r"(?<![\w@])@(?=\w)")
+def _handle(found: Match) -> str:
+    return "at"
+
+
+LINKS = [_link, _mail, _host, _handle]
+CODES = [_network, _telephone, _version, _code, _reference, _house]

@@ -1,0 +1,191 @@
+"""Money and measures: the amount, then the unit."""
+
+import regex
+
+from stages.text.normalization import numbers
+from stages.text.normalization.numbers import NUMBER
+from stages.text.normalization.rules import Match, after, any_of, before, rule, swap, table
+
+# A name is "one" or "one/many"; after a semicolon comes that of its hundredth.
+_CURRENCIES = table(
+    "$=dollar;cent, US$ USD=U-S dollar;cent, C$ CA$ CAD=Canadian dollar;cent, A$ AU$ AUD=Australian dollar;cent,"
+    "NZ$ NZD=New Zealand dollar;cent, HK$ HKD=Hong Kong dollar;cent, £ GBP=pound;penny/pence, € EUR=euro;cent,"
+    "¥ JPY=yen/yen, CNY RMB=yuan/yuan, ₹ INR Rs Rs.=rupee;paisa/paise, ₩ KRW=won/won, ₽=ruble;kopek, CHF=Swiss franc,"
+    "R$ BRL=real/reais, ₺=lira/lira, ₪=shekel, ₱ MXN=peso, ₴=hryvnia, ₦=naira/naira, ฿=baht/baht, ₿ BTC=bitcoin/bitcoin"
+)
+_SCALES = table("k K=thousand, m M mn MM=million, b B bn=billion, T tn=trillion")
+_UNITS = table(
+    "%=percent/percent, ‰=per mille/per mille, ¢=cent, °=degree, °C ºC ℃=degree Celsius/degrees Celsius,"
+    "°F ºF ℉=degree Fahrenheit/degrees Fahrenheit, °N=degree north/degrees north, °S=degree south/degrees south,"
+    "°E=degree east/degrees east, °W=degree west/degrees west, km KM=kilometer, m=meter, cm=centimeter, mm=millimeter,"
+    "µm μm=micrometer, nm=nanometer, mi=mile, yd yds=yard, ft=foot/feet, in=inch/inches, ha=hectare,"
+    "kg kgs Kg KG=kilogram, g=gram, mg=milligram, µg μg mcg=microgram, lb lbs=pound, oz=ounce, L l=liter,"
+    "ml mL=milliliter, dl dL=deciliter, cc=C-C/C-C, gal=gallon, qt=quart, tsp=teaspoon, tbsp Tbsp=tablespoon,"
+    "h hr hrs=hour, min mins=minute, s sec secs=second, ms=millisecond, µs μs=microsecond, ns=nanosecond,"
+    "wk wks=week, mo mos=month, yr yrs=year, mph MPH=mile per hour/miles per hour,"
+    "kph kmh=kilometer per hour/kilometers per hour, mpg=mile per gallon/miles per gallon,"
+    "rpm RPM=revolution per minute/revolutions per minute, bpm=beat per minute/beats per minute,"
+    "fps=frame per second/frames per second, ppm=part per million/parts per million, psi=P-S-I/P-S-I,"
+    "Hz hz=hertz/hertz, kHz khz=kilohertz/kilohertz, MHz mhz=megahertz/megahertz, GHz ghz=gigahertz/gigahertz,"
+    "kB KB kb=kilobyte, MB mb=megabyte, GB gb=gigabyte, TB tb=terabyte, PB=petabyte, KiB=kibibyte, MiB=mebibyte,"
+    "GiB=gibibyte, Mb=megabit, Gb=gigabit, kbps Kbps=kilobit per second/kilobits per second,"
+    "Mbps mbps=megabit per second/megabits per second, Gbps gbps=gigabit per second/gigabits per second, px=pixel,"
+    "W=watt, mW=milliwatt, kW kw=kilowatt, MW=megawatt, GW=gigawatt, Wh=watt hour, kWh kwh=kilowatt hour,"
+    "MWh=megawatt hour, V=volt, mV=millivolt, kV=kilovolt, A=amp, mA=milliamp, mAh=milliamp hour, Ω=ohm, kΩ=kilohm,"
+    "J=joule, kJ=kilojoule, cal=calorie, kcal=kilocalorie, N=newton, Nm=newton meter, Pa=pascal, kPa=kilopascal,"
+    "hPa=hectopascal, MPa=megapascal, atm=atmosphere, mmHg=millimeter of mercury/millimeters of mercury, dB=decibel,"
+    "hp=horsepower/horsepower, K=kelvin/kelvin, mol=mole, mmol=millimole"
+)
+_PERIODS = "second|minute|hour|day|night|week|month|year|person|share|user|unit"
+_POWERS = table("² 2 ^2 sq=square, ³ 3 ^3 cu=cubic, fl=fluid")
+_UNIT, _CURRENCY = any_of(_UNITS), any_of(_CURRENCIES)
+_SCALE = rf"(?: (?P<scale>(?i:thousand|[mb]illion|trillion)|[bm]n?|B)\b|(?P<scale>{any_of(_SCALES)})\b)"
+_PER = rf"(?:(?: ?/ ?| per )(?P<per>{_UNIT}|{_PERIODS})(?P<per_power>[²³23]|\^[23])?(?!\w))?"
+_ARTICLE = regex.compile(r"(?i)\ban? \Z")
+_PLURAL = regex.compile(r" (?:people|(?!(?:across|towards|plus|minus|less|was|has|is|as)\b)\p{Ll}{3,20}s)\b")
+_RATING = regex.compile(r"(?i)\b(?:scored?|rated|rating|got|(?:give|gave)s? it(?: an?)?):? \Z")
+_NOUN = regex.compile(r" (?!(?:and|or|to|of|in|on|at|for|per|is|was|each|by|with)\b)\p{Ll}")
+
+
+def _named(name: str, one: bool) -> str:
+    single, _, many = name.partition("/")
+    return single if one else many or single + "s"
+
+
+def _describes(found: Match) -> bool:
+    """As in "a five dollar bill"."""
+    return bool(_ARTICLE.search(before(found)) and _NOUN.match(after(found)))
+
+
+def _per(found: Match) -> str:
+    if not found["per"]:
+        return ""
+    unit, power = _named(_UNITS.get(found["per"], found["per"]), one=True), _POWERS.get(found["per_power"])
+    if power and unit == "second":
+        return " per second " + ("squared" if power == "square" else "cubed")
+    return f" per {power} {unit}" if power else f" per {unit}"
+
+
+def _money(found: Match) -> str:
+    main, _, small = _CURRENCIES[found["currency"]].partition(";")
+    amounts, scales = found.captures("amount"), [_SCALES.get(each, each) for each in found.captures("scale")]
+    amounts = [amount.rstrip("0").rstrip(".") or "0" if "." in amount else amount for amount in amounts]
+    whole, _, part = amounts[0].partition(".")
+    if len(amounts) > 1 or scales or len(part) > 2 or (part and not small):
+        words = [numbers.decimal(amount) for amount in amounts]
+        for scale, start in zip(scales, found.starts("scale"), strict=True):
+            words[-1 if start > found.start("amount") else 0] += f" {scale}"
+        return f"{' to '.join(words)} {_named(main, _describes(found))}{_per(found)}"
+    hundredths, words = int(part.ljust(2, "0")), []
+    if whole.strip("0") or not hundredths:
+        words.append(f"{numbers.cardinal(whole or 0)} {_named(main, whole == '1' or _describes(found))}")
+    if hundredths:
+        words.append(f"{numbers.cardinal(hundredths)} {_named(small, hundredths == 1 or _describes(found))}")
+    return " ".join(words) + _per(found)
+
+
+_decimal_comma = swap(r"(?<=\p{Sc} ?\d{1,6}),(?=\d\d(?![\d,]))|(?<=(?<![\d,.])\d{1,6}),(?=\d\d ?[€₽₺₴])", ".")
+_between_amounts = swap(r"(?<=\p{Sc}[\d,.]{1,20}[kKmMbB]?)(?: [-–] |[-–])(?=\p{Sc}\.?\d)", " to ")
+_sign_first = rule(
+    rf"(?:(?<!\p{{L}})|(?=\p{{Sc}}))(?P<currency>{_CURRENCY}) ?(?P<amount>(?:{NUMBER}|\.\d++)){_SCALE}?"
+    rf"(?:[-–](?P<amount>{NUMBER}){_SCALE}?(?![\w%]))?(?: (?:dollars|euros|pounds|USD)\b)?{_PER}"
+)(_money)
+_sign_last = rule(rf"(?<![\w.])(?P<amount>{NUMBER}){_SCALE}? ?(?P<currency>{_CURRENCY})(?!\w){_PER}")(_money)
+
+
+@rule(r"""(?<![\w.'"])(?P<feet>\d)['′’] ?(?P<inches>1[01]|\d)(?:["″”]|'')""")
+def _height(found: Match) -> str:
+    return f"{numbers.cardinal(found['feet'])} foot {numbers.cardinal(found['inches'])}"
+
+
+@rule(
+    rf"(?<![\p{{L}}.])(?:(?P<whole>(?<!\d)\d{{1,4}}) (?=\d\d?/))?"
+    rf"(?:(?<![\d/])(?P<top>\d\d?)/(?P<bottom>\d\d?)|(?P<amount>{NUMBER}))"
+    rf"(?P<scale> (?:thousand|million|billion)\b)?(?P<gap>[ -]?)(?:(?P<power>sq|cu|fl)\.? ?)?(?P<unit>° [CF]|{_UNIT})"
+    rf"(?P<power>[²³]|\^[23]|(?<=m|ft)[23])?(?![\w'’]|\.\p{{L}}|-\p{{Lu}})"
+    rf"(?:(?<=\p{{L}}{{2}})\.(?= [\p{{Ll}}\d]))?{_PER}"
+)
+def _measure(found: Match) -> str | None:
+    unit, gap, rest = found["unit"].replace(" ", ""), found["gap"], after(found)
+    if not (found["per"] or found["power"]) and _is_no_unit(unit, gap, found[0], rest):
+        return None
+    one = (found["amount"] == "1" and not found["scale"]) or gap == "-" or _describes(found)
+    if found["amount"]:
+        amount = numbers.decimal(found["amount"])
+    else:
+        amount = _fraction(found)
+        if not found["whole"] and unit[0].isalpha():
+            amount, one = amount + (" of an" if _UNITS[unit].startswith(("inch", "o", "a", "hour")) else " of a"), True
+    name = " ".join(filter(None, [_POWERS.get(found["power"]), _named(_UNITS[unit], one)]))
+    return f"{amount}{found['scale'] or ''} {name}{_per(found)}"
+
+
+def _is_no_unit(unit: str, gap: str, written: str, rest: str) -> bool:
+    """Many a unit is also a word, or the letter of a seat, a flat or a screen."""
+    if unit == "in":
+        return bool(gap) and not (
+            written.endswith(".") or rest[:1] in (")", ",") or rest == "." or rest.startswith((" x ", " by "))
+        )
+    if unit == "m" and not gap and _PLURAL.match(rest):  # "5m users"
+        return True
+    if unit in ("A", "J", "N", "K"):
+        return gap != " " or rest.startswith(". ") or (unit == "A" and bool(_NOUN.match(rest)))
+    return len(unit) == 1 and unit.isalpha() and gap == "-" and unit != "m"
+
+
+def _fraction(found: Match) -> str:
+    words = numbers.fraction(found["top"], found["bottom"])
+    if not found["whole"]:
+        return words
+    return f"{numbers.cardinal(found['whole'])} and " + regex.sub(r"^one (?=half|quarter|third)", "a ", words)
+
+
+@rule(
+    r"(?<![\w/.,])(?:(?P<whole>\d{1,4}) )?(?P<top>\d{1,9}(?:\.\d)?)/(?P<bottom>\d{1,9})"
+    r"(?:st|nd|rd|th)?s?(?![\w/]|[.,]\d)"
+)
+def _slashed(found: Match) -> str:
+    top, bottom = found.group("top", "bottom")
+    whole = f"{found['whole']} " if found["whole"] else ""
+    if f"{top}/{bottom}" in ("24/7", "9/11", "50/50", "20/20") or len(top) == 4:
+        return f"{whole}{top} {bottom}"
+    if "." in top or top == bottom or _RATING.search(before(found)) or after(found).startswith(" star"):
+        return f"{whole}{top} out of {bottom}"
+    return f"{whole}{top} over {bottom}" if int(top) > int(bottom) > 10 else _fraction(found)
+
+
+@rule(r"(?<![\w/])(?:km|mi|m|ft|kg|mg|g|MB|GB)/(?:h|hr|s|min|kg|L|l|dL|mL)\b")
+def _rate(found: Match) -> str:
+    unit, per = found[0].split("/")
+    return f"{_named(_UNITS[unit], one=False)} per {_named(_UNITS[per], one=True)}"
+
+
+@rule(rf"(?<=\d)/(?P<per>(?=\p{{L}}{{2}}){_UNIT}|{_PERIODS})(?![\w/])")
+def _bare_rate(found: Match) -> str:
+    return f"per {_named(_UNITS.get(found['per'], found['per']), one=True)}"
+
+
+@rule(r"(?<![\w.])(?=\d+[hm] ?\d)(?:(?P<h>\d{1,3})h ?)?(?P<min>\d\d?)m(?:in)?(?: ?(?P<s>\d\d?)s)?\b")
+def _duration(found: Match) -> str | None:
+    parts = [f"{count} {_named(_UNITS[unit], count == '1')}" for unit, count in found.groupdict().items() if count]
+    return " ".join(parts) if len(parts) > 1 else None
+
+
+@rule(r"""(?<![\w.'"“‘])(?P<amount>\d{1,3}(?:\.\d\d?)?)(?P<mark>["″'′])(?= (?:by |\p{Ll}{3})|(?<= by \d{1,3}.))""")
+def _marked_length(found: Match) -> str | None:
+    if found["mark"] in "\"'" and regex.search(rf"(?<!\w){found['mark']}\w", before(found)):
+        return None  # it closes a quotation
+    unit, rest = _UNITS["in" if found["mark"] in '"″' else "ft"], after(found)
+    one = found["amount"] == "1" or bool(
+        _NOUN.match(rest) and not regex.match(r" (?:long|wide|tall|high|deep)\b", rest)
+    )
+    return f"{found['amount']} {_named(unit, one)}"
+
+
+@rule(r"°[CF]\b|[℃℉]")
+def _degrees(found: Match) -> str:
+    return _named(_UNITS[found[0]], one=False)
+
+
+MONEY = [_decimal_comma, _between_amounts, _sign_first, _sign_last, swap(r"(?<=(?<![\w.,])[1-9]\d)p\b", "pence")]
+MEASURES = [_height, _marked_length, _duration, _measure, _slashed, _rate, _bare_rate, _degrees]

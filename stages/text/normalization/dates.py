@@ -1,0 +1,168 @@
+"""Dates, decades and times of day."""
+
+import regex
+
+from stages.text.normalization import numbers
+from stages.text.normalization.rules import Match, after, before, rule, spelt, swap, table
+
+MONTHS = [
+    "January", "February", "March", "April", "May", "June", "July", "August", "September", "October", "November",
+    "December",
+]  # fmt: skip
+_SHORT = "Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sept?|Oct|Nov|Dec"
+MONTH = rf"\b(?i:(?:{'|'.join(MONTHS)})\b|(?:{_SHORT})\b\.?)"
+_DAY = r"(?:3[01]|[12]\d|0?[1-9])"
+_TH = r"(?i:st|nd|rd|th)?"
+_END = r"(?![\w%]|[.,:]\d)"
+_YEAR = rf"(?:(?:,? |-)(?P<year>[12]\d{{3}}){_END})?"
+_HALF = r"(?P<half>[aApP])(?:\. ?[mM]\b\.?|[mM]\b)"
+_WEEKDAYS = table(
+    "Mon=Monday, Tue Tues=Tuesday, Wed=Wednesday, Thu Thur Thurs=Thursday, Fri=Friday, Sat=Saturday, Sun=Sunday"
+)
+WEEKDAY = rf"\b(?:{'|'.join(_WEEKDAYS)})\b"
+_CLOCK_CUE = regex.compile(r"(?i)\b(?:at|by|until|from|around|before|after) \Z")
+_THE = regex.compile(r"(?i)\bthe \Z")
+
+
+def _month(written: str) -> str:
+    return next(month for month in MONTHS if month.casefold().startswith(written.casefold()[:3]))
+
+
+def _is_verb(month: str) -> bool:
+    return month in ("may", "march", "mar")
+
+
+def _the(found: Match) -> str:
+    return "" if _THE.search(before(found)) else "the "
+
+
+def _with_year(words: str, year: str | None) -> str:
+    return f"{words} {numbers.year(year)}" if year else words
+
+
+@rule(
+    r"(?<![\w./-])(?:(?P<year>[12]\d{3})(?P<gap>[-/.])(?P<month>\d\d?)(?P=gap)(?P<day>\d\d?)(?P<time>T(?=\d\d:))?"
+    r"|(?P<month>\d\d?)(?P<gap>[-/.])(?P<day>\d\d?)(?P=gap)(?P<year>[12]\d{3}|(?<=/)\d\d))(?(time)|(?!\w|[-/.]\d))"
+)
+def _in_digits(found: Match) -> str | None:
+    month, day = int(found["month"]), int(found["day"])
+    if day_first := found.start("year") > found.start() and (month > 12 or found["gap"] == "."):  # as in Europe
+        month, day = day, month
+    if not (1 <= month <= 12 and 1 <= day <= 31):
+        return None
+    name, nth = MONTHS[month - 1], numbers.ordinal(day)
+    words = _the(found) + f"{nth} of {name}" if day_first else f"{name} {nth}"
+    return _with_year(words, found["year"]) + " at" * bool(found["time"])
+
+
+@rule(
+    rf"(?<![\w.,:$£€])(?P<day>{_DAY}){_TH}(?: ?[-–] ?(?P<last>{_DAY}){_TH})?(?: of | |-)(?P<month>{MONTH})"
+    rf"(?! {_DAY}{_TH}{_END}){_YEAR}"
+)
+def _day_first(found: Match) -> str | None:
+    if _is_verb(found["month"]) and not found["year"]:
+        return None
+    days = " to the ".join(numbers.ordinal(day) for day in found.group("day", "last") if day)
+    return _with_year(_the(found) + f"{days} of {_month(found['month'])}", found["year"])
+
+
+@rule(rf"(?P<month>{MONTH})[ -](?P<day>{_DAY}){_TH}(?: ?[-–] ?(?P<last>{_DAY}){_TH})?{_END}{_YEAR}")
+def _month_first(found: Match) -> str | None:
+    counts = (
+        before(found).lower().endswith("in ") and found[0][-1].isdecimal() and regex.match(r" \p{Ll}", after(found))
+    )
+    if (_is_verb(found["month"]) or counts) and not found["year"]:  # "In March 20 people left"
+        return None
+    days = " to ".join(numbers.ordinal(day) for day in found.group("day", "last") if day)
+    return _with_year(f"{_month(found['month'])} {days}", found["year"])
+
+
+@rule(
+    rf"(?<=\b(?i:on|due|by|until|since|dated?:?) )(?P<month>1[0-2]|0?[1-9])/(?P<day>{_DAY})"
+    r"(?![\w/%]|[.,]\d| (?:of|an?|cup|inch|mile)\b)"
+)
+def _without_year(found: Match) -> str | None:
+    if before(found).lower().endswith("by ") and int(found["month"]) < int(found["day"]) <= 10:  # "cut by 1/3"
+        return None
+    return f"{MONTHS[int(found['month']) - 1]} {numbers.ordinal(found['day'])}"
+
+
+@rule(rf"(?P<month>{MONTH}),? (?P<year>[12]\d{{3}}){_END}")
+def _month_and_year(found: Match) -> str:
+    return _with_year(_month(found["month"]), found["year"])
+
+
+@rule(rf"(?P<day>{WEEKDAY})(?:\.?(?=,? (?:\d|{MONTH}))|[-–](?P<last>{WEEKDAY}))")
+def _weekday(found: Match) -> str | None:
+    if found[0] in ("Sun", "Sat") and not regex.match(rf",? (?:\d\d? )?{MONTH}", after(found)):
+        return None
+    return " to ".join(_WEEKDAYS[day] for day in found.group("day", "last") if day)
+
+
+@rule(
+    r"(?<![\w.,])(?:(?P<year>[12]\d\d0)|['’](?P<year>\d0)"
+    r"|(?<=\b(?i:the|her|his|my|your|their|our|early|late|mid|high|low|upper)[ -]"
+    r"|\d0['’]?s,? (?:and|or|to) |ties,? (?:and|or|to) )(?P<year>[1-9]0)"
+    r"|(?P<year>[2-9]0)(?=['’]?s (?:and \d0s )?"
+    r"(?:music|kids?|movies?|films?|songs?|fashion|style|rock|pop|hits?|bands?|TV)\b))['’]?s\b"
+)
+def _decade(found: Match) -> str:
+    return numbers.plural(numbers.year(found["year"]))
+
+
+@rule(rf"(?<![\w.,:$£€])(?P<hour>[01]?\d|2[0-3])(?:[:.](?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d))?)? ?{_HALF}")
+def _twelve_hours(found: Match) -> str:
+    words = [numbers.cardinal(found["hour"])]
+    if found["minute"] not in (None, "00"):
+        words.append(numbers.pair(found["minute"]))
+    if found["second"] not in (None, "00"):
+        words.append(f"and {_count(found['second'], 'second')}")
+    return " ".join([*words, spelt(found["half"] + "m")])
+
+
+def _count(run: str, unit: str) -> str:
+    return f"{numbers.cardinal(run)} {unit}{'s' * (int(run) != 1)}"
+
+
+@rule(r"(?<![\w.:])(?P<hour>\d\d?):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d)(?:\.\d{1,9})?(?P<zone>Z)?)?(?!\w|[:.]\d)")
+def _clock(found: Match) -> str:
+    hour, minute, second = found.group("hour", "minute", "second")
+    if second and not (second == "00" and (found["zone"] or _CLOCK_CUE.search(before(found)))):
+        words = f"{_count(hour, 'hour')} {_count(minute, 'minute')} and {_count(second, 'second')}"
+    elif minute != "00":
+        words = f"{numbers.cardinal(hour)} {numbers.pair(minute)}"
+    elif after(found).startswith((" o'clock", " o’clock")):
+        words = numbers.cardinal(hour)
+    else:
+        words = numbers.cardinal(hour) + (" o'clock" if 1 <= int(hour) <= 12 else " hundred")
+    return words + " U-T-C" * bool(found["zone"])
+
+
+@rule(r"(?<![\w.,])(?P<year>\d{1,4}) ?(?P<era>BCE?|AD|CE|B\.C\.(?:E\.)?|A\.D\.)(?!\w)")
+def _era(found: Match) -> str:
+    year = numbers.year(found["year"]) if len(found["year"]) == 4 else numbers.cardinal(found["year"])
+    return f"{year} {spelt(found['era'].replace('.', ''))}"
+
+
+_between_times = swap(
+    r"(?<=\d:\d\d|\d ?(?i:[ap]m|[ap]\.m\.)) ?[-–] ?(?=\d)|(?<=\b\d\d?)[-–](?=\d\d?(?::\d\d| ?(?i:[ap]\.?m\b)))", " to "
+)
+
+RULES = [
+    swap(r"(?<=\d0['’]?s)[-–](?=['’]?\d{1,3}0['’]?s\b)", " to "),
+    _weekday,
+    _in_digits,
+    _without_year,
+    _day_first,
+    _month_first,
+    _month_and_year,
+    _decade,
+    _era,
+    _between_times,
+    _twelve_hours,
+    swap(
+        r"(?<=\b(?i:at|until) (?:[01]?\d|2[0-3]))\.(?=(?:00|15|30|45)(?:[.,!?]?\Z|[.,!?] | (?:on|today|tomorrow)\b))",
+        ":",
+    ),
+    _clock,
+]

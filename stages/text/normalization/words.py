@@ -1,0 +1,117 @@
+"""Abbreviations and Roman numerals, whose reading depends on the words around them."""
+
+import regex
+
+from stages.text.normalization import numbers
+from stages.text.normalization.rules import NEW_SENTENCE, Match, after, any_of, before, rule, swap, table
+
+_TITLES = table(
+    "Mr=Mister, Mrs=Missus, Ms=Miz, Dr=Doctor, Prof=Professor, St=Saint, Mt=Mount, Ft=Fort, Capt=Captain,"
+    "Lt=Lieutenant, Sgt=Sergeant, Gen=General, Col=Colonel, Rev=Reverend, Gov=Governor, Sen=Senator,"
+    "Rep=Representative, Hon=Honorable, Pres=President"
+)
+_STREETS = table(
+    "Dr=Drive, St=Street, Ave=Avenue, Rd=Road, Blvd=Boulevard, Ln=Lane, Ct=Court, Hwy=Highway, Pkwy=Parkway,"
+    "Expy=Expressway, Fwy=Freeway, Pl=Place, Sq=Square"
+)
+_NUMBERED = table(
+    "no=number, nos=numbers, p=page, pp=pages, vol=volume, fig=figure, ch=chapter, sec=section, eq=equation,"
+    "apt=apartment, ext=extension, ste=suite, ca=circa, tel=telephone"
+)
+_ALWAYS = table(
+    "e.g. E.g.=for example, i.e. I.e.=that is, etc. etc=et cetera, vs. vs=versus, approx. Approx.=approximately,"
+    "cf. Cf.=compare, dept. Dept.=department, Jr. Jr=Junior, Sr.=Senior, Inc.=Incorporated, Ltd. Ltd=Limited,"
+    "Corp.=Corporation, Co.=Company, Bros.=Brothers, Ph.D.=P-H-D, w/o=without, w/=with, and/or=and or,"
+    "N/A n/a=not applicable, hwy=highway, blvd=boulevard,"
+    "a.k.a.=also known as, misc.=miscellaneous, WWI WW1=World War One, WWII WW2=World War Two"
+)
+_COMPASS = table("N=North, S=South, E=East, W=West, NE=Northeast, NW=Northwest, SE=Southeast, SW=Southwest")
+ABBREVIATED = any_of([*_TITLES, *_STREETS, "Jr", "Sr", "Inc", "Ltd", "Corp", "Co"])
+STREET = rf"(?:{any_of([*_STREETS, *_STREETS.values()])}|Way|st)\b"
+NUMBERED = rf"\b(?i:{any_of(_NUMBERED)})"
+_NAME_FOLLOWS = regex.compile(rf" (?!{NEW_SENTENCE})\p{{Lu}}")
+_NAME_PRECEDES = regex.compile(r"(?:\b\p{Lu}\p{L}*|\d(?:st|nd|rd|th)) \Z")
+_ADDRESS_PRECEDES = regex.compile(r"\d (?:\p{Lu}\p{L}+ +){1,4}\Z|\d(?:st|nd|rd|th) \Z")
+
+_ROMAN = (
+    r"(?=[IVXLCM])M{0,3}(?:CM|CD|D?C{0,3})(?:XC|XL|L?X{0,3})(?:IX|IV|V?I{0,3})(?<=[IVXLCDM])(?!\w|-\p{L}|\.\p{L}|&)"
+)
+_VALUES = {"I": 1, "V": 5, "X": 10, "L": 50, "C": 100, "D": 500, "M": 1000}
+_COUNTED = regex.compile(
+    r"(?i)\b(?:war|chapter|part|volume|vol\.|book|act|scene|section|article|title|type|class|phase|stage|level|grade"
+    r"|episode|bowl|appendix|table|figure|mark|series|division|tier|schedule|canto|apollo|saturn|year) \Z"
+)
+_RULER = regex.compile(
+    r"\b(?P<title>(?:King|Queen|Pope|Emperor|Empress|Tsar|Czar|Kaiser|Sultan|Pharaoh|Prince) (?:\p{Lu}\p{L}+ ){1,2})\Z"
+    r"|\b(?:Henry|Edward|George|William|Richard|Charles|James|John|Elizabeth|Mary|Louis|Philip|Felipe|Frederick"
+    r"|Wilhelm|Napoleon|Peter|Catherine|Alexander|Nicholas|Ivan|Paul|Pius|Benedict|Leo|Gregory|Clement|Innocent|Urban"
+    r"|Francis|Ferdinand|Isabella|Alfonso|Carlos|Gustav|Otto|Constantine|Ramesses|Ramses|Ptolemy|Cleopatra|Darius"
+    r"|Robert|David|Joseph|Leopold|Mehmed|Thutmose|Harald|Christian|Margrethe) (?P<surname>\p{Lu}\p{Ll}+ )?\Z"
+)
+# What cannot follow the pronoun.
+_NOT_A_VERB = regex.compile(r"""[.,;:!?)"”]|['’]s\b| (?:of|and|in|is|has|reigned|ruled|died|covers|begins|[-–—(])|\Z""")
+_CAPITALISED = regex.compile(r"\b(?!(?:The|An?|His|Her|My|Your|This|That|Size|President) )\p{Lu}\p{Ll}+ \Z")
+
+
+@rule(rf"\b(?P<word>{any_of({*_TITLES, *_STREETS})})\b(?!['’-])\.?")
+def _title_or_street(found: Match) -> str | None:
+    word, left = found["word"], before(found)
+    titled = word in _TITLES and _NAME_FOLLOWS.match(after(found))
+    if word in _STREETS and (_ADDRESS_PRECEDES.search(left) or (_NAME_PRECEDES.search(left) and not titled)):
+        return _STREETS[word]
+    if word in ("Mr", "Mrs", "Dr", "Prof") or (titled and (found[0].endswith(".") or word in ("St", "Mt", "Ms"))):
+        return _TITLES[word]
+    return None
+
+
+@rule(rf"(?<![\w.])(?P<word>{NUMBERED})\.(?= ?\d)(?<!\d (?!ext)\w+\.)")
+def _numbered(found: Match) -> str | None:
+    if found["word"] == "no" and regex.search(r"\b(?:answer (?:is|was)|said|says?|or|voted) \Z", before(found)):
+        return None
+    return _NUMBERED.get(found["word"].lower())
+
+
+@rule(rf"(?<![\w./]){any_of(_ALWAYS)}(?![\w/])")
+def _always(found: Match) -> str:
+    # What these lead up to is no new sentence, whatever its first word.
+    return _ALWAYS[found[0]] + " " * found[0].lower().startswith(("e.g", "i.e", "vs", "cf"))
+
+
+@rule(
+    rf"(?<=\d )(?P<point>{any_of(_COMPASS)})\.?"
+    rf"(?= (?:\p{{Lu}}\p{{L}}{{1,20}} |\d{{1,3}}(?:st|nd|rd|th) ){{1,3}}{STREET})"
+)
+def _compass(found: Match) -> str:
+    return _COMPASS[found["point"]] + " "
+
+
+def _value(numeral: str) -> int:
+    values = [_VALUES[letter] for letter in numeral]
+    return sum(
+        -value if value < following else value for value, following in zip(values, [*values[1:], 0], strict=True)
+    )
+
+
+@rule(rf"(?<![\w.&-]){_ROMAN}")
+def _roman(found: Match) -> str | None:
+    numeral, left, right = found[0], before(found), after(found)
+    value, pronoun = _value(numeral), numeral == "I" and not _NOT_A_VERB.match(right)
+    if numeral == "I" and regex.match(r"['’](?!s\b)", right):
+        return None
+    if left.lower().endswith("world war "):
+        return numbers.cardinal(value)
+    if (counted := _COUNTED.search(left)) and numeral not in ("C", "L", "M", "MD", "CD", "CV"):
+        doubtful = numeral == "I" and counted[0].islower() and not counted[0].startswith(("type", "phase", "stage"))
+        opens = counted[0][0].isupper() and not counted[0].startswith(("War", "Mark"))
+        return None if doubtful or (pronoun and not opens) else numbers.cardinal(value)
+    if (ruler := _RULER.search(left)) and value < 30:
+        initial = len(numeral) == 1 and regex.match(rf"\. (?!{NEW_SENTENCE})\p{{Lu}}", right) and not ruler["title"]
+        if initial or (len(numeral) == 1 and ruler["surname"]) or (pronoun and not ruler["title"] and ruler.start()):
+            return None
+        return f"the {numbers.ordinal(value)}"
+    is_word = numeral in ("IV", "VI", "XI", "XX", "XXX") and not _CAPITALISED.search(left)
+    return None if len(numeral) == 1 or numeral.strip("IVX") or is_word else numbers.cardinal(value)
+
+
+ABBREVIATIONS = [_always, _numbered, _compass, _title_or_street, swap(r"\bet al\.", "and others")]
+NUMERALS = [_roman]

@@ -1,0 +1,166 @@
+"""When each word was said, from where Whisper's attention lay as it wrote the word."""
+
+import textwrap
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stages.whisper.activity import FPS
+from stages.whisper.decoding import Reading, compression_ratio
+
+_UNSPACED = frozenset({"zh", "ja", "th", "lo", "my", "yue", "km", "bo"})  # a word is then a token or a character
+_SMOOTH = 7  # frames in the median filter, as in transformers
+_LAG = 20  # frames by which attention may come after a sound's start
+_SUNG = 3  # words that show a sound to have words, though the detector hears none
+# A segment is a subtitle: two lines of 42 characters, for up to 7 s.
+_LINE, _LONGEST, _PAUSE = 42, 7 * FPS, FPS * 7 // 10
+_SENTENCE, _CLAUSE, _CLOSING = tuple(".?!…。？！؟।"), tuple(",;:，、；："), "\"'”’»)]」"
+_TITLES = frozenset({"Mr.", "Mrs.", "Ms.", "Dr.", "St.", "Prof."})
+
+Decode = Callable[[Sequence[int]], str]
+
+
+@dataclass
+class _Word:
+    text: str  # with its space
+    tokens: range
+    said: list[int]  # those of its tokens that are not punctuation
+    start: int = 0
+    end: int = 0
+
+
+def segments(reading: Reading, decode: Decode, language: str, offset: float) -> Iterator[dict[str, Any]]:
+    """The fields of each omni.Segment. The reading starts `offset` seconds into its recording."""
+
+    def times(first: _Word, last: _Word) -> dict[str, float]:
+        return {"start": round(offset + first.start / FPS, 3), "end": round(offset + last.end / FPS, 3)}
+
+    def score(rows: range) -> float:
+        return float(np.mean(reading.scores[rows.start : rows.stop]))
+
+    words = _words(reading.tokens, decode, language in _UNSPACED)
+    _place(words, reading)
+    for line in _lines(words):
+        rows, text = range(line[0].tokens.start, line[-1].tokens.stop), "".join(word.text for word in line).strip()
+        yield times(line[0], line[-1]) | {
+            "text": text,
+            "words": [
+                times(word, word) | {"text": word.text.strip(), "probability": float(np.exp(score(word.tokens)))}
+                for word in line
+            ],
+            "tokens": reading.tokens[rows.start : rows.stop],
+            "avg_logprob": score(rows),
+            "no_speech_prob": reading.no_speech,
+            "compression_ratio": compression_ratio(text),
+        }
+
+
+def _words(tokens: list[int], decode: Decode, unspaced: bool) -> list[_Word]:
+    words, start = list[_Word](), 0
+    for stop in range(1, len(tokens) + 1):
+        text = decode(tokens[start:stop])
+        if text.endswith("\ufffd") and stop < min(len(tokens), start + 8):  # a token may end inside a character
+            continue
+        said = list(range(start, stop)) if any(c.isalnum() for c in text) else []
+        opens = text[:1].isspace() and (said or any(_opens(c) for c in text))
+        latin = bool(words) and (words[-1].text[-1:] + text[:1]).isascii()
+        if not words or (words[-1].said and (opens or (unspaced and said and not latin))):
+            words.append(_Word(text, range(start, stop), said))
+        else:
+            last = words[-1]
+            last.text, last.tokens, last.said = last.text + text, range(last.tokens.start, stop), last.said + said
+        start = stop
+    return words
+
+
+def _opens(character: str) -> bool:
+    return character in "\"'¿¡-#" or unicodedata.category(character) in ("Ps", "Pi", "Sc")
+
+
+def _place(words: list[_Word], reading: Reading) -> None:
+    """Warping gives every frame to some word, the pauses too. So each word is then held to the sound that it is in."""
+    attention = np.stack(reading.attention, 1)  # [heads, tokens + 1, frames]
+    worded, sounds = _worded(words, reading), reading.activity.sounds()
+    starts = np.flatnonzero(worded)[_warp(_likeness(attention)[:, worded])].tolist()
+    weights, frames = attention.sum(0) * worded, attention.shape[2]
+    before, earliest = None, 0
+    for number, word in enumerate(words):
+        start, end = starts[word.tokens.start], starts[word.tokens.stop]
+        weight, near = weights[word.said or list(word.tokens)].sum(0), (max(0, start - 5), end + 5)
+        shares = [weight[max(a, near[0]) : min(b, near[1])].sum() * (1 if voice else 0.1) for a, b, voice in sounds]
+        if any(shares):
+            sound = sounds[int(np.argmax(shares))]
+            if sound is not before and start - sound[0] < _LAG:
+                start = sound[0]
+            start, end, before = max(start, sound[0]), min(end, sound[1]), sound
+        word.start = min(max(start, earliest), frames - 1)
+        word.end, earliest = max(end, word.start + 1), word.start + 1
+        if number:
+            words[number - 1].end = min(words[number - 1].end, word.start)
+    for word, following in zip(words, [*words[1:], None], strict=True):  # the last of a sound lasts as long as that
+        limit = following.start if following else frames
+        word.end = next((b for a, b, _ in sounds if a < word.end <= b <= min(limit, word.end + _LAG)), word.end)
+
+
+def _worded(words: list[_Word], reading: Reading) -> NDArray[np.bool_]:
+    """The frames that may hold a word. A sentence's first word may attend to the music before it."""
+    worded = np.ones(len(reading.activity), bool)
+    for start, stop in reading.activity.others():
+        inside = [word for word in words if start <= reading.peaks[word.tokens.start] < stop]
+        if len(inside) < _SUNG and all(word.text[-1:].isalnum() for word in inside):
+            worded[start and start + 5 : stop - 3] = False
+    return worded
+
+
+def _likeness(attention: NDArray[np.float32]) -> NDArray[np.float64]:
+    """[rows, frames]: how much more a token attends to a frame than the other tokens do."""
+    total = np.zeros(attention.shape[1:])
+    for head in attention:
+        padded = np.pad((head - head.mean(0)) / (head.std(0) + 1e-12), [(0, 0), (_SMOOTH // 2,) * 2], "reflect")
+        total += np.sort(np.lib.stride_tricks.sliding_window_view(padded, _SMOOTH, 1))[..., _SMOOTH // 2]
+    return total
+
+
+def _warp(likeness: NDArray[np.float64]) -> list[int]:
+    """Dynamic time warping: each row's first frame, on the path from corner to corner with the greatest sum."""
+    rows, frames = likeness.shape
+    best = np.full((rows + 1, frames + 1), -np.inf)
+    best[0, 0] = 0
+    for row, own in enumerate(likeness):
+        # The path enters the row at some frame and runs along it, so a running maximum finds the best entry.
+        run, entry = own.cumsum(), np.maximum(best[row, :-1], best[row, 1:])
+        best[row + 1, 1:] = run + np.maximum.accumulate(entry - run + own)
+    starts, row, frame = [0] * rows, rows, frames
+    while row:
+        starts[row - 1] = frame - 1
+        row, frame = max([(row, frame - 1), (row - 1, frame - 1), (row - 1, frame)], key=best.__getitem__)
+    return starts
+
+
+def _lines(words: list[_Word]) -> Iterator[list[_Word]]:
+    """Ends at a sentence's end or a pause. What is still too long is halved, at a comma or a breath if it has one."""
+    start = 0
+    for stop, word in enumerate(words, 1):
+        ended = word.text.rstrip(_CLOSING).endswith(_SENTENCE) and word.text.strip() not in _TITLES
+        if stop == len(words) or ended or words[stop].start - word.end >= _PAUSE:
+            yield from _halved(words[start:stop])
+            start = stop
+
+
+def _halved(words: list[_Word]) -> Iterator[list[_Word]]:
+    def merit(at: int) -> float:
+        breath = min(words[at].start - words[at - 1].end, 15) / 100
+        return 0.25 * words[at - 1].text.endswith(_CLAUSE) + breath - abs(at / len(words) - 0.5)
+
+    lines = textwrap.wrap("".join(word.text for word in words).strip(), _LINE, break_on_hyphens=False)
+    fits = len(lines) <= 2 and words[-1].end - words[0].start <= _LONGEST
+    if fits or len(words) == 1:
+        yield words
+    else:
+        at = max(range(1, len(words)), key=merit)
+        yield from _halved(words[:at])
+        yield from _halved(words[at:])
