@@ -33,7 +33,6 @@ bench: .venv/.lite,dev .venv/qwen-tts/.built $(LLAMA)/.built
 	$(BIN)/python -m benchmarks.engine --llama $(LLAMA)/bin/python
 	$(BIN)/python -m benchmarks.lite --llama $(LLAMA)/bin/python
 	$(BIN)/python -m benchmarks.quantised --llama $(LLAMA)/bin/python
-	$(BIN)/python -m benchmarks.release
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.hearing

@@ -16,7 +16,7 @@ from piper import PiperVoice
 
 from omni import Config
 from omni.models import hub
-from stages import cascade as graph
+from stages import cascade
 from stages.piper import voices
 
 
@@ -24,12 +24,12 @@ class Baselines:
     def __init__(self, max_tokens: int) -> None:
         transformers.logging.disable_progress_bar()
         transformers.logging.set_verbosity_error()
-        folder = hub.fetch_checkpoint(graph.THINKER)
+        folder = hub.fetch_checkpoint(cascade.THINKER)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         self.voice = PiperVoice.load(voices.configured(Config())["ljspeech"].fetch()[0])
         self.max_tokens = max_tokens
-        folder = hub.fetch_checkpoint(graph.LISTENER)
+        folder = hub.fetch_checkpoint(cascade.LISTENER)
         self.whisper = transformers.WhisperForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
         self.processor = transformers.WhisperProcessor.from_pretrained(folder)
 

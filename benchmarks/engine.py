@@ -16,9 +16,9 @@ from omni.config import load_config
 from omni.models import hub
 from omni.models.threads import thread_count
 from omni.types.events import collect
-from stages import cascade as graph
+from stages import cascade
 
-MODELS = (graph.THINKER, "HuggingFaceTB/SmolLM2-360M-Instruct")
+MODELS = (cascade.THINKER, "HuggingFaceTB/SmolLM2-360M-Instruct")
 TOKENS = 64
 LLAMA_HELP = "the Python of an environment with llama-cpp-python, which `make bench` builds"
 
@@ -57,7 +57,7 @@ def step(pipeline: omni.Pipeline, questions: list[str]) -> tuple[list[int], floa
 
 
 def compare(model: str, python: str | None) -> None:
-    thinker = omni.Graph([graph.build(load_config(model)).stages["thinker"]])
+    thinker = omni.Graph([cascade.build(load_config(model)).stages["thinker"]])
     with contextlib.ExitStack() as stack:
         peer = stack.enter_context(llama_cpp(python, model)) if python else lambda _: ([], float("nan"))
         ours, plain = (

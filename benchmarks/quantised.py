@@ -21,19 +21,19 @@ from omni.config import load_config
 from omni.engine import Inputs, Paging
 from omni.engine.model.linear import Linear
 from omni.models import hub
-from stages import cascade as graph
+from stages import cascade
 
 PEERS = {"int8": "Q8_0", "int4": "Q4_0"}
 
 
 def thinker(model: str, kind: str | None, **settings: object) -> omni.Stage:
     config = load_config(model, {"thinker": {"quantize": kind} | settings})
-    return graph.build(config)["thinker"].load(omni.StageContext("thinker", config.stage("thinker"), 2, 0))
+    return cascade.build(config)["thinker"].load(omni.StageContext("thinker", config.stage("thinker"), 2, 0))
 
 
 def steps(llama: str) -> None:
     for model in MODELS:
-        alone = omni.Graph([graph.build(load_config(model))["thinker"]])
+        alone = omni.Graph([cascade.build(load_config(model))["thinker"]])
         for kind, theirs in PEERS.items():
             ours = omni.Pipeline(alone, runtime="local", overrides={"thinker.quantize": kind})
             with llama_cpp(llama, model, theirs) as peer, ours:

@@ -18,6 +18,7 @@ import omni
 from omni.config import load_config
 from omni.media.playback import Player
 from omni.models import hub
+from omni.types.events import collect
 
 TOKENS, SECONDS, TOGETHER, ROUNDS = 40, 10, 8, 3
 Q25, Q3 = "qwen2_5_omni", "qwen3_omni_moe"
@@ -114,7 +115,7 @@ def listen(pipeline: omni.Pipeline, steps: int, **codec: object) -> tuple[float,
             now = time.perf_counter() - start
             first = first or now
             smooth &= not player.add(now, len(event.samples) / event.sample_rate)
-    return first, time.perf_counter() - start, smooth, omni.events.collect(events)
+    return first, time.perf_counter() - start, smooth, collect(events)
 
 
 def crowd(pipeline: omni.Pipeline, count: int, steps: int, **codec: object) -> tuple[float, bool]:

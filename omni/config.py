@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, SecretStr, Tag, ValidationError
@@ -12,15 +12,12 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Fiel
 from omni.errors import ConfigError, explain, quote
 
 FORMAT_VERSION = 1
+DEFAULT_MODEL = "lite"  # a preset, found like any other family
 MAX_WIDTH = 64  # of beams, or of replies to one request
-MAX_ADAPTERS = 64
 MAX_RANKS = 16
 MAX_REF_TEXT = 2000  # characters
 MAX_FILE_BYTES = 1 << 20
 _CLIPS = (".wav", ".mp3", ".flac", ".ogg", ".opus", ".m4a", ".aac", ".webm")
-PLACEMENT_KEYS = frozenset(
-    {"replicas", "num_gpus", "accelerator_type", "resources", "threads", "sampling", "step_timeout"}
-)
 
 
 def _from_path(value: Any) -> Any:
@@ -28,7 +25,6 @@ def _from_path(value: Any) -> Any:
 
 
 Name = Annotated[str, Field(min_length=1, max_length=4096), BeforeValidator(_from_path)]
-AdapterName = Annotated[str, Field(pattern=r"^[\w-]{1,128}$")]
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
 
 
@@ -36,7 +32,27 @@ class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
-class StageConfig(_Strict):
+class Settings(_Strict):
+    """What the config may set for a stage, beside its placement. A stage declares a subclass in its spec."""
+
+
+S = TypeVar("S", bound=Settings)
+Ranks = Annotated[int, Field(ge=1, le=MAX_RANKS)]
+
+
+class CheckpointSettings(Settings):
+    model: Name | None = None
+    revision: Name | None = None
+
+
+class KernelSettings(Settings):
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    kernels: Literal["auto", "torch", "numba", "triton"] = "auto"
+
+
+class Placement(_Strict):
+    """What every stage takes."""
+
     replicas: int = Field(1, ge=1, le=64)
     num_gpus: float | None = Field(None, ge=0, le=1)  # None leaves it to placement
     accelerator_type: Name | None = None
@@ -44,22 +60,24 @@ class StageConfig(_Strict):
     threads: int | None = Field(None, ge=1, le=256)
     step_timeout: Seconds = 300
     sampling: dict[str, Any] = {}
-    # A stage takes those of the following that its spec lists under `settings`.
-    model: Name | None = None
-    revision: Name | None = None
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    kv_cache_mb: float | None = Field(None, gt=0, le=1 << 20)
-    max_batch: int = Field(32, ge=1, le=1024)
-    prefill_chunk: int = Field(256, ge=1, le=1 << 16)
-    scheduler_policy: Literal["auto", "guaranteed_no_evict", "max_utilization"] = "auto"
-    prefix_cache: bool = True
-    max_beam_width: int = Field(8, ge=1, le=MAX_WIDTH)
-    kernels: Literal["auto", "torch", "numba", "triton"] = "auto"
-    adapters: dict[AdapterName, Name] = Field({}, max_length=MAX_ADAPTERS)  # a name for requests -> a hub id or folder
-    url: Name | None = None
-    api_key_env: Name | None = None
-    quantize: Literal["int8", "int4"] | None = None
-    tensor_parallel: int = Field(1, ge=1, le=MAX_RANKS)
+
+
+class StageConfig(Placement, CheckpointSettings, KernelSettings):
+    """A stage's section of the config. Keys beyond its placement must be among the Settings that it declares.
+
+    The common ones have types here, since they are needed before the stage's spec exists.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    tensor_parallel: Ranks = 1
+
+    def read(self, kind: type[S], name: str) -> S:
+        """The keys that `kind` has. `name` is the stage's."""
+        try:
+            return kind.model_validate(self.model_dump(include=set(kind.model_fields), exclude_unset=True))
+        except ValidationError as error:
+            raise ConfigError(f"bad configuration: {explain(error, f'stages.{name}.')[0]}") from None
 
 
 class ControllerConfig(BaseModel):
@@ -116,7 +134,7 @@ class Limits(_Strict):
 
 class Config(_Strict):
     version: Literal[1] = 1
-    model: Name = "lite"
+    model: Name = DEFAULT_MODEL
     served_model_name: Name | None = None
     system_prompt: str | None = None
     voice: Name | None = None
@@ -130,12 +148,15 @@ class Config(_Strict):
     def stage(self, name: str) -> StageConfig:
         return self.stages.get(name, StageConfig())
 
+    def settings(self, name: str, kind: type[S]) -> S:
+        return self.stage(name).read(kind, name)
+
     @property
     def served_name(self) -> str:
         return self.served_model_name or (Path(self.model).name if os.path.isabs(self.model) else self.model)
 
 
-def load_config(model: str | os.PathLike[str] = "lite", overrides: Mapping[str, Any] | None = None) -> Config:
+def load_config(model: str | os.PathLike[str] = DEFAULT_MODEL, overrides: Mapping[str, Any] | None = None) -> Config:
     """Build the config for MODEL. An override's key is `KEY`, `STAGE.KEY` or any longer dotted path."""
     overrides = dict(overrides or {})
     model = os.fspath(overrides.pop("model") if isinstance(overrides.get("model"), str | os.PathLike) else model)
@@ -202,7 +223,7 @@ def _read_file(path: Path) -> dict[str, Any]:
     except (yaml.YAMLError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid YAML in UTF-8 or UTF-16: {error}") from None
     if not isinstance(data, dict):
-        raise ConfigError(f"{path} must hold a mapping, such as `model: lite`")
+        raise ConfigError(f"{path} must hold a mapping, such as `model: {DEFAULT_MODEL}`")
     if "applications" in data:
         raise ConfigError(f"{path} is a Ray Serve file; start it with `serve deploy {path}`")
     if str(data.pop("version", FORMAT_VERSION)) != str(FORMAT_VERSION):

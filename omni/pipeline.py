@@ -13,7 +13,7 @@ from typing import Any, Literal
 from omni.client import notebook
 from omni.client.client import Client
 from omni.client.stream import Stream
-from omni.config import MAX_ADAPTERS, Config, load_config
+from omni.config import DEFAULT_MODEL, Config, load_config
 from omni.control.runner import Runner, check_steerable, writes_reply
 from omni.errors import ConfigError, InvalidRequest, quote
 from omni.graph import functions
@@ -21,6 +21,7 @@ from omni.graph.families import check_config
 from omni.graph.graph import Graph, Signature
 from omni.graph.protocol import StageSpec
 from omni.models.loading import build_graph, settle
+from omni.models.settings import MAX_ADAPTERS, EngineSettings, ThinkerSettings
 from omni.registry import choose, registered
 from omni.runtime.front.admission import admit
 from omni.runtime.front.router import Router, Runtime
@@ -42,7 +43,7 @@ class Pipeline(Client):
 
     def __init__(
         self,
-        model: str | os.PathLike[str] | Graph | Config = "lite",
+        model: str | os.PathLike[str] | Graph | Config = DEFAULT_MODEL,
         *,
         runtime: Literal["ray", "local"] = "ray",
         overrides: Mapping[str, Any] | None = None,
@@ -71,8 +72,8 @@ class Pipeline(Client):
         with contextlib.ExitStack() as undo:
             self._runtime = self._make_runtime(runtime, ray_address)
             undo.callback(self._runtime.close)
-            caching = [name for name, spec in self.graph.stages.items() if "prefix_cache" in spec.settings]
-            caching = [name for name in caching if self.config.stage(name).prefix_cache]
+            caching = [name for name, spec in self.graph.stages.items() if issubclass(spec.settings, EngineSettings)]
+            caching = [name for name in caching if self.config.settings(name, EngineSettings).prefix_cache]
             self._router = Router(self._runtime, self.config.limits, caching)
             self._runner = Runner(self._router, self.graph, self.config)
             undo.callback(self._runner.close)
@@ -133,15 +134,21 @@ class Pipeline(Client):
             raise
         return old
 
+    @property
+    def adapters(self) -> dict[str, str]:
+        """The hub id or folder of each LoRA adapter that a request may name."""
+        return self.config.settings(self.graph.roles["thinker"], ThinkerSettings).adapters
+
     def add_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
         """Let requests name a LoRA adapter, given as a hub id or a folder. It is tried first, on one token."""
         thinker = self.graph[self.graph.roles["thinker"]]
-        if "adapters" not in thinker.settings:
+        if not issubclass(thinker.settings, ThinkerSettings):
             raise ConfigError(f"stage {thinker.name} takes no adapters; it must run on the engine")
-        ((name, source),) = load_config("lite", {"own.adapters": {name: source}}).stage("own").adapters.items()
+        given = load_config(overrides={f"{thinker.name}.adapters": {name: source}})  # makes a folder's path absolute
+        ((name, source),) = given.settings(thinker.name, ThinkerSettings).adapters.items()
         trial = f"trial-{uuid.uuid4().hex}"
         with self._adapting:
-            known = self.config.stage(thinker.name).adapters
+            known = self.adapters
             if len(known.keys() | {name}) > MAX_ADAPTERS:
                 raise ConfigError(f"there are {MAX_ADAPTERS} adapters already; remove one")
             try:
@@ -156,7 +163,7 @@ class Pipeline(Client):
     def remove_adapter(self, name: str) -> None:
         """Requests that are using it finish with it."""
         with self._adapting:
-            known = self.config.stage(self.graph.roles["thinker"]).adapters
+            known = self.adapters
             if name not in known:
                 raise ConfigError(f"no adapter is named {quote(name)}; there are: {', '.join(known) or 'none'}")
             self._set_adapters({each: source for each, source in known.items() if each != name})

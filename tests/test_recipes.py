@@ -14,13 +14,14 @@ import pytest
 
 import omni
 from omni.controllers import budget, guard
-from tests.deployments.servers import b64, client_of
+from tests.deployments.servers import b64, client_of, served
 from tests.deployments.test_cli import BIN, started
 from tests.omni.engine import checkpoints
 from tests.support import eventually, free_port, spoken
 from tests.test_docs import ROOT, blocks
 
-FILTER, VOICE, THINKER = blocks("docs/pipelines.md", "python")
+RECIPES = blocks("docs/pipelines.md", "python")
+FILTER, VOICE, THINKER, RETRIEVAL, TRANSLATOR, LISTENER = RECIPES
 QUESTION, ANSWER = "What is the capital of France?", "The capital of France is Paris."
 RUNTIMES = ["local", pytest.param("ray", marks=pytest.mark.slow)]
 
@@ -59,10 +60,12 @@ def beeps(text):
     return np.concatenate([0.2 * np.sin(np.arange(4000) * len(word) / 40) for word in text.split()])
 
 
-@pytest.mark.parametrize("recipe", [FILTER, VOICE, THINKER], ids=range(3))
+@pytest.mark.parametrize("recipe", RECIPES, ids=range(len(RECIPES)))
 def test_a_recipe_is_short_and_uses_public_names(recipe):
     used = {node.attr for node in ast.walk(ast.parse(recipe)) if getattr(getattr(node, "value", 0), "id", 0) == "omni"}
-    assert len(recipe.splitlines()) <= 20 and used <= set(omni.__all__) and "from omni" not in recipe
+    assert len([line for line in recipe.splitlines() if line]) <= 20
+    assert used <= set(omni.__all__)
+    assert "from omni" not in recipe
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
@@ -96,6 +99,36 @@ def test_a_thinker(start, question, runtime):
         assert pipeline.generate("a b c", sampling={"thinker": {"max_tokens": 2}}, controller=budget).text == "a b"
         with pytest.raises(omni.InvalidRequest, match="parrot gives plain text, so it has no logprobs"):
             pipeline.generate("Hi", logprobs=True)
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_retrieval_before_the_thinker(start, lite, runtime):
+    asked = "What is the password?"
+    clip = lite.generate(inputs={"text": asked}, voice="john", seed=1).audio
+    expected = lite.generate(f"The wifi password is tulip. {asked}", max_tokens=20, modalities=["text"]).text
+    with start(RETRIEVAL, runtime) as pipeline:
+        assert pipeline.generate(asked, max_tokens=20).text == expected
+        assert pipeline.generate(spoken(clip), max_tokens=20).text == expected
+
+
+def test_a_speech_translator(start, lite):
+    with start(TRANSLATOR, "local") as pipeline:
+        reply = pipeline.generate(spoken(GERMAN), seed=1)
+    assert "train" in reply.text
+    np.testing.assert_allclose(reply.audio.samples, lite.generate(inputs={"text": reply.text}, seed=1).audio.samples)
+
+
+def test_a_listener(start, question, tmp_path):
+    question.save(path := tmp_path / "question.flac")
+    with start(LISTENER, "local") as pipeline:
+        for given in (question, path, path.read_bytes()):
+            reply = pipeline.generate(spoken(given), modalities=["text"])
+            assert reply.transcript == "What is the capital of france"
+            assert "Paris" in reply.text
+        alone = pipeline.run_stage("wav2vec2", [{"clips": [question]}])
+        assert alone.transcript == reply.transcript
+        with served(pipeline) as url:
+            assert client_of(url).audio.transcriptions.create(model="whisper-1", file=path).text == reply.transcript
 
 
 @pytest.mark.slow

@@ -24,10 +24,10 @@ _STAGES_LOGISTICS |= {"step_timeout", "api_key_env"}
 
 def settings_of(config: omni.Config) -> dict[str, Any]:
     """What decides the replies. That is every setting, but for those of where and how fast they are made."""
-    stages = {
-        name: stage.model_dump(mode="json", exclude=_STAGES_LOGISTICS, exclude_defaults=True)
-        for name, stage in config.stages.items()
-    }
+    stages = {}
+    for name, stage in config.stages.items():
+        given = stage.model_dump(mode="json", exclude=_STAGES_LOGISTICS, exclude_defaults=True)
+        stages[name] = {key: value for key, value in given.items() if value not in (None, {})}
     shared = config.model_dump(mode="json", exclude=_LOGISTICS)
     return shared | {"stages": {name: stage for name, stage in stages.items() if stage}}
 

@@ -152,7 +152,7 @@ class Model:
             if isinstance(event, omni.TensorDelta):
                 yield self._tensor(event.name, event.value)
             elif isinstance(event, omni.AudioDelta):
-                yield self._tensor("audio", vars(event))
+                yield self._tensor("audio", omni.Audio(event.samples, event.sample_rate))
             elif isinstance(event, omni.TextDelta | omni.Transcript):
                 yield self._tensor("text" if isinstance(event, omni.TextDelta) else "transcript", event.text)
             elif isinstance(event, omni.Done):
@@ -160,10 +160,8 @@ class Model:
 
     def _tensor(self, name: str, value: Any) -> Tensor:
         datatype = self.outputs[name].datatype
-        if isinstance(value, list) and isinstance(value[0], dict):
-            value = value[0] | {"samples": np.concatenate([piece["samples"] for piece in value])}
-        if isinstance(value, dict):
-            return Tensor.of(name, datatype, value["samples"], value["sample_rate"])
+        if isinstance(value, omni.Audio):
+            return Tensor.of(name, datatype, value.samples, value.sample_rate)
         if isinstance(value, list):  # `join` leaves them so
             raise refusal(name, "comes in pieces that cannot be joined along their first axis; use ModelStreamInfer")
         return Tensor.of(name, datatype, value)

@@ -122,7 +122,7 @@ def parse_chat(data: Any, pipeline: omni.Pipeline, earlier: Mapping[str, str], a
 
 
 def adapters_of(pipeline: omni.Pipeline) -> list[str]:
-    return list(pipeline.config.stage(pipeline.graph.roles["thinker"]).adapters)
+    return list(pipeline.adapters)
 
 
 def _alias(fields: dict[str, Any], name: str, other: str, value: Any) -> None:

@@ -17,7 +17,7 @@ from deployments.http.bodies import Strict, read_body, read_form, validated
 from omni.config import MAX_REF_TEXT
 from omni.errors import quote
 from omni.graph.voice_folder import RATE, VoiceFolder
-from omni.graph.voices import CAN_CLONE, REFERENCE, uploads
+from omni.graph.voices import REFERENCE, uploads
 from omni.media.voice import MAX_MB, decode_voice
 from omni.types.request import Embedding
 
@@ -38,7 +38,7 @@ def routes(pipeline: omni.Pipeline) -> APIRouter:
 
     def folder() -> VoiceFolder:
         if REFERENCE not in graph.inputs:
-            raise omni.InvalidRequest(f"{config.served_name} does not clone voices; {CAN_CLONE}")
+            raise omni.InvalidRequest(f"{config.served_name} does not clone voices{graph.hint(REFERENCE)}")
         if not (found := uploads(graph, config)):
             raise HTTPException(403, "uploads are off; set server.voices_folder to allow them")
         return found

@@ -17,7 +17,6 @@ from omni.graph.settings import merge_sampling
 from omni.graph.voices import resolve_voice
 from omni.media.decode import file_bytes
 from omni.media.incremental import Encoder, decode_raw
-from omni.runtime.front.admission import CAN_SEE
 
 CONFIG_SECONDS = 10
 MAX_AUDIO_BYTES = 4 << 20
@@ -68,7 +67,7 @@ class VideoChat(Socket):
         config = self._config = validated(_Config, defaults | present(message))
         voice.check_model(pipeline, config.model)
         if "images" not in graph.inputs:
-            raise omni.InvalidRequest(f"{pipeline.config.served_name} does not take pictures. {CAN_SEE}")
+            raise omni.InvalidRequest(f"{pipeline.config.served_name} does not take pictures{graph.hint('images')}")
         for entry in config.sampling_params_list:
             output_kind(entry.pop("output_kind", "delta"))  # checked, and then this socket sends deltas all the same
         self._modalities = config.modalities or [name for name in ("text", "audio") if name in graph.outputs]

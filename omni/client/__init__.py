@@ -1,5 +1,1 @@
 """How callers reach a pipeline."""
-
-from omni.client.client import Client
-
-__all__ = ["Client"]

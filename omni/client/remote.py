@@ -14,8 +14,8 @@ from omni.client.stream import Stream
 from omni.errors import Cancelled, ConfigError, OmniError, Overloaded, StageDied
 from omni.graph.graph import Signature
 from omni.runtime.front.mailbox import Mailbox
-from omni.types.events import Usage
 from omni.types.request import Request
+from omni.types.values import Usage
 
 CALL_SECONDS = 30
 

@@ -12,7 +12,8 @@ from omni.errors import Cancelled, OmniError
 from omni.runtime.front.active import ActiveRequest
 from omni.runtime.front.mailbox import Mailbox
 from omni.runtime.front.router import Router
-from omni.types.events import Event, Usage
+from omni.types.events import Event
+from omni.types.values import Usage
 
 
 class Stream:

@@ -6,7 +6,8 @@ from typing import Any, Self
 
 from omni.client.stream import Stream
 from omni.errors import Cancelled, OmniError
-from omni.types.events import Done, Event, Logprob, Reply, TextDelta, Timings, Usage, collect
+from omni.types.events import Done, Event, Reply, TextDelta, Timings, collect
+from omni.types.values import Logprob, Usage
 
 
 class Call:

@@ -33,9 +33,9 @@ from omni.types.events import (
     TextDelta,
     Timings,
     Transcript,
-    Usage,
 )
 from omni.types.request import PLAIN_FIELDS, Request, as_request
+from omni.types.values import Usage
 
 MAX_CALLS_AT_ONCE = 64
 MAX_CALLS = 4096

@@ -14,6 +14,7 @@ from omni.control.controller import Controller
 from omni.control.run import Run
 from omni.errors import InvalidRequest, OmniError, StageError
 from omni.graph.graph import Graph
+from omni.models.settings import EngineSettings
 from omni.runtime.front.active import ActiveRequest
 from omni.runtime.front.router import Router
 from omni.runtime.messages import Job
@@ -28,7 +29,7 @@ def writes_reply(request: Request, job: Job, graph: Graph) -> bool:
     """Whether the thinker chooses words for it. It does not where it only reads out a text, or scores a turn's end."""
     if (thinker := job.route.thinker) not in job.route.stages:
         return False
-    on_engine = "kv_cache_mb" in graph[thinker].settings  # another thinker may take the field, and reply all the same
+    on_engine = issubclass(graph[thinker].settings, EngineSettings)  # another may take the field and ignore it
     if on_engine and job.sampling[thinker].get("score_turn_end"):
         return False
     dictated = "text" in request.inputs and {"text", "messages"} <= graph[thinker].inputs.keys()

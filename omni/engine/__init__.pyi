@@ -12,6 +12,7 @@ from .runner import ModelRunner, Prediction
 from .sampler import gumbel
 from .scheduling.plan import BLOCK_SIZE, Draw, Inputs, Paging, bucket, buckets
 from .scheduling.scheduler import SequenceState
+from .text.chat import ChatThinker
 from .text.detokenizer import Release
 from .text.generation import Generation
 from .text.reasoning import Reasoning, ReasoningSplitter
@@ -21,6 +22,7 @@ from .transfer import to_device, to_host
 __all__ = [
     "BLOCK_SIZE",
     "AutoregressiveStage",
+    "ChatThinker",
     "Convolution",
     "Convolutions",
     "Decoder",

@@ -14,6 +14,7 @@ from omni.engine.scheduling import scheduler
 from omni.engine.scheduling.plan import BLOCK_SIZE, Draw, Draws, Inputs, Paging, StepPlan
 from omni.graph import queues
 from omni.graph.protocol import Stage, StageContext, Task
+from omni.models.settings import EngineSettings
 
 RESERVED_ROWS = 512  # beyond a prompt. Most replies end within them, and so never cause a pause
 
@@ -51,7 +52,7 @@ class AutoregressiveStage(Stage):
 
     def __init__(self, context: StageContext, runner: ModelRunner) -> None:
         super().__init__(context)
-        config = context.config
+        config = context.settings(EngineSettings)
         self.runner, self.decoder, self.cache = runner, runner.decoder, runner.cache
         self.scheduler = scheduler.Scheduler(
             self.cache.blocks,

@@ -8,6 +8,7 @@ import torch
 from omni.errors import ConfigError
 from omni.graph.protocol import StageContext
 from omni.models.gpu import CONTEXT_BYTES
+from omni.models.settings import EngineSettings
 
 GRAPH_BYTES = 0.25e9  # they are captured over the real cache, so they cannot be measured before it is sized
 SLACK = 1.1  # on the trial's peak, for the allocator's fragments
@@ -42,7 +43,8 @@ def cache_mb(context: StageContext, device: torch.device, trials: Sequence[Calla
     free, total = torch.cuda.mem_get_info(device)
     weights = reserved - getattr(_stage, "before", 0)
     spare = min(share * total - CONTEXT_BYTES - weights, free) - working  # Ray does not know of all who hold memory
-    if spare <= 0 and not context.config.kv_cache_mb:
+    stated = context.settings(EngineSettings).kv_cache_mb
+    if spare <= 0 and not stated:
         held = f"{weights / 1e9:.1f} GB of weights and {working / 1e9:.1f} GB for the largest input allowed"
         raise ConfigError(f"{held} leave no room for a KV cache in {share:g} of the GPU; {advice}")
-    return context.config.kv_cache_mb or spare / 2**20
+    return stated or spare / 2**20

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omni.config import MAX_WIDTH, StageConfig
+from omni.config import MAX_WIDTH
 from omni.engine import device_sampler, memory
 from omni.engine.model.decoder import Decoder
 from omni.engine.model.linear import Linear
@@ -17,7 +17,7 @@ from omni.engine.sampler import sample
 from omni.engine.scheduling.plan import BLOCK_SIZE, GRAPHED_ROWS, Draw, Draws, Inputs, Paging, StepPlan, buckets
 from omni.engine.transfer import Transfer
 from omni.graph.protocol import StageContext
-from omni.models.sizes import max_sequences
+from omni.models.settings import ThinkerSettings
 from omni.types.sampling import TokenSampling
 
 CPU_CACHE_MB = 512
@@ -36,9 +36,9 @@ class Prediction(NamedTuple):
     noise: Callable[[Sequence[int]], Tensor] | None = None
 
 
-def seats_for(config: StageConfig) -> int:
+def seats_for(settings: ThinkerSettings) -> int:
     """The most sequences in a step."""
-    return max(config.max_batch, MAX_WIDTH)
+    return max(settings.max_batch, MAX_WIDTH)
 
 
 class ModelRunner(Shard):
@@ -56,7 +56,7 @@ class ModelRunner(Shard):
 
         `trial` does the most that a step may do beside the decoder, such as encoding the largest picture.
         """
-        config, on_cpu = context.config, decoder.device.type == "cpu"
+        config, on_cpu = context.settings(ThinkerSettings), decoder.device.type == "cpu"
         super().__init__(decoder, seats_for(config), table, output_layers)
         self.head, self._state_width = head, decoder.width * keeps_states
         stated = on_cpu or "prefill_chunk" in config.model_fields_set or not self.kernels.reads_tables
@@ -77,8 +77,9 @@ class ModelRunner(Shard):
         with self.together("measured"):
             blocks = decoder.blocks_in(megabytes, self._state_width)
             blocks = int(decoder.ranks.least(blocks)) if decoder.ranks else blocks
-        most = max_sequences(context.config) * -(-decoder.context_length // BLOCK_SIZE)
-        return blocks if context.config.kv_cache_mb else min(blocks, most)
+        settings = context.settings(ThinkerSettings)
+        most = settings.max_sequences * -(-decoder.context_length // BLOCK_SIZE)
+        return blocks if settings.kv_cache_mb else min(blocks, most)
 
     def _largest_step(self) -> None:
         """A whole chunk of prefill beside a full batch, all sampling in the costliest way, on a stand-in cache."""

@@ -1,5 +1,1 @@
 """Stages, and the graphs that join them."""
-
-from omni.graph.graph import Graph, Signature
-
-__all__ = ["Graph", "Signature"]

@@ -9,21 +9,23 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any
 
-from omni.config import PLACEMENT_KEYS, Config, VoiceClip
+from omni.config import Config, Placement, VoiceClip
 from omni.errors import ConfigError, InvalidRequest, quote
 from omni.graph.graph import Graph
 from omni.graph.settings import merge_sampling
-from omni.graph.voices import CAN_CLONE, REFERENCE, read_clip, resolve_voice, uploads
+from omni.graph.voices import REFERENCE, read_clip, resolve_voice, uploads
 from omni.types.request import Request
 
 GROUP = "omni.families"  # each entry is a Graph, or a function from a Config to one
+# For checkpoints with no config.json: under a family's name, a function that says whether MODEL is one of its own.
+DETECTORS = "omni.detectors"
 PACKAGES = ("omni", "stages", "deployments")
 
 user_folders: list[str] = []
 
 
-def installed() -> dict[str, EntryPoint]:
-    return {entry.name: entry for entry in entry_points(group=GROUP)}
+def installed(group: str = GROUP) -> dict[str, EntryPoint]:
+    return {entry.name: entry for entry in entry_points(group=group)}
 
 
 def load_family(entry: EntryPoint) -> Any:
@@ -72,9 +74,10 @@ def check_config(graph: Graph, config: Config) -> None:
     for name, stage in config.stages.items():
         if name not in graph.stages:
             raise ConfigError(f"{config.served_name} has no stage {quote(name)}; it has: {', '.join(graph.stages)}")
-        allowed = PLACEMENT_KEYS | graph.stages[name].settings
+        allowed = Placement.model_fields.keys() | graph[name].settings.model_fields.keys()
         for key in stage.model_fields_set - allowed:
-            raise ConfigError(f"stage {name} has no setting {key}; it has: {', '.join(sorted(allowed))}")
+            raise ConfigError(f"stage {name} has no setting {quote(key)[1:-1]}; it has: {', '.join(sorted(allowed))}")
+        stage.read(graph[name].settings, name)
         if "seed" in stage.sampling:
             raise ConfigError(f"a seed belongs to a request, so that its reply can be replayed; remove {name}'s")
     try:
@@ -83,7 +86,8 @@ def check_config(graph: Graph, config: Config) -> None:
             resolve_voice(voice, graph, config)
         for name, clip in config.voices.items():
             if isinstance(clip, VoiceClip) and REFERENCE not in graph.inputs:
-                raise InvalidRequest(f"voices.{name} is a clip, and {config.served_name} does not clone; {CAN_CLONE}")
+                problem = f"voices.{name} is a clip, and {config.served_name} does not clone"
+                raise InvalidRequest(problem + graph.hint(REFERENCE))
             if isinstance(clip, VoiceClip):
                 read_clip(clip)
     except InvalidRequest as error:

@@ -6,13 +6,13 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from omni.errors import ConfigError, InvalidRequest
-from omni.graph.ports import TEXT_INFO, TRANSCRIPT_INFO, Port
+from omni.config import Settings
+from omni.errors import ConfigError
+from omni.graph.ports import Port
 from omni.graph.protocol import Stage, StageContext, StageSpec, Task
-from omni.types.events import Usage
 from omni.types.payload import join
-from omni.types.request import ASKS_NOTHING
 from omni.types.sampling import Sampling
+from omni.types.values import Completion, Usage
 
 
 def stage(
@@ -23,6 +23,7 @@ def stage(
     per_chunk: bool = False,
     size: int = 0,
     sampling: type[Sampling] = Sampling,
+    settings: type[Settings] = Settings,
 ) -> Callable[[Callable[..., Any]], StageSpec]:
     """Declare a stage.
 
@@ -31,6 +32,7 @@ def stage(
     It returns or yields a dict of outputs, or the bare value if there is one output; None sends nothing.
     A thinker reports its tokens by yielding an omni.Usage. A required parameter `task` that is no input gets the
     omni.Task, with the seed, the voice, and the fields of `sampling` that the request or the config has set.
+    A class reads its `settings` with `context.settings`. `size` is the bytes of its weights, which get it a GPU.
     """
 
     def declare(target: Callable[..., Any]) -> StageSpec:
@@ -48,6 +50,7 @@ def stage(
             outputs=_ports(outputs),
             size=size,
             sampling=sampling,
+            settings=settings,
         )
 
     return declare
@@ -58,8 +61,12 @@ def in_place_of(run: Sequence[StageSpec], new: StageSpec | Callable[..., Any], p
     if not isinstance(new, StageSpec):
         if not callable(new):
             raise ConfigError(f"give a stage, or a function with the parameters {', '.join(run[0].inputs)}")
-        outputs = {name: port for name, port in run[-1].outputs.items() if name != TRANSCRIPT_INFO}  # it has no times
-        new = stage(name=run[0].name, inputs=run[0].inputs, outputs=outputs, per_chunk=per_chunk)(new)
+        inputs, outputs = run[0].inputs, run[-1].outputs
+        if not inspect.isclass(new):  # a function tells of no tokens or times, and may do without an input
+            outputs = {name: dataclasses.replace(port, detailed=False) for name, port in outputs.items()}
+            if needed := _needed_parameters(new) & inputs.keys():
+                inputs = {name: port for name, port in inputs.items() if port.optional or _takes(new, name, needed)}
+        new = stage(name=run[0].name, inputs=inputs, outputs=outputs, per_chunk=per_chunk)(new)
         check_parameters(new)
     return dataclasses.replace(new, sampling=run[0].sampling) if new.sampling is Sampling and len(run) == 1 else new
 
@@ -77,11 +84,12 @@ def check_parameters(spec: StageSpec) -> None:
         ) from None
 
 
-def check_plain_text(stage: str, sampling: Mapping[str, Any]) -> None:
-    """Refuse the settings that need a thinker that tells of its tokens, as the engine's do."""
-    for name in ("logprobs", "n", "beam_width", "response_format", "logit_bias", "tool_choice"):
-        if name in sampling and sampling[name] not in ASKS_NOTHING[name]:
-            raise InvalidRequest(f"stage {stage} gives plain text, so it has no {name}; leave that out", name)
+def _takes(function: Callable[..., Any], name: str, beside: set[str]) -> bool:
+    try:
+        inspect.signature(function).bind_partial(**dict.fromkeys([name, *beside]))
+    except TypeError:
+        return False
+    return True
 
 
 def _needed_parameters(function: Callable[..., Any]) -> set[str]:
@@ -130,10 +138,7 @@ class _FunctionStage(Stage):
         if isinstance(result, Usage):
             self.usage[task] = result
         elif result is not None:
-            values = self._named(task, result)
-            if TEXT_INFO in task.declared and "text" in values and TEXT_INFO not in values:
-                check_plain_text(task.stage, task.sampling)
-            task.emit(**values)
+            task.emit(**self._named(task, result))
         if task.state is None and task.input_ended and not task.inbox and task.outcome is None:
             task.finish(**vars(self.usage.get(task, Usage())))
 
@@ -144,7 +149,7 @@ class _FunctionStage(Stage):
 
     @staticmethod
     def _named(task: Task, result: Any) -> dict[str, Any]:
-        if isinstance(result, str) and "text" in task.declared:
+        if isinstance(result, str | Completion) and "text" in task.declared:
             return {"text": result}
         if len(task.declared) == 1 and not (isinstance(result, dict) and result.keys() == task.declared.keys()):
             return dict.fromkeys(task.declared, result)

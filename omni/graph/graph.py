@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
-from itertools import islice, pairwise, product
+from itertools import pairwise, product
 from typing import Any
 
 from omni.config import Config
 from omni.errors import ConfigError, InvalidRequest, quote
 from omni.graph.functions import check_parameters, in_place_of
-from omni.graph.ports import SIDE_PORTS, TEXT_INFO, Port
+from omni.graph.ports import Port
 from omni.graph.protocol import StageSpec
 from omni.graph.route import FRONT, Route
 
@@ -145,14 +145,30 @@ class Graph:
             graph.config = self.config.model_copy(update={"stages": kept})
         return graph
 
-    def insert(self, new: StageSpec, after: str | StageSpec) -> "Graph":
-        """A graph with `new` behind a stage. What both make, the later stages and the caller now get from `new`."""
-        before, (spec,) = self[after if isinstance(after, str) else after.name].name, Graph([new]).stages.values()
-        stages = [each for old in self.stages.values() for each in [old, spec][: 1 + (old.name == before)]]
-        followers = [b for a, b in self._edges if a == before and spec.outputs.keys() & self[b].inputs.keys()]
-        edges = [*self._edges, (before, spec.name), *((spec.name, name) for name in followers)]
-        taken = {*self.outputs, *(port for name in followers for port in self[name].inputs)}
-        return self._edited(stages, edges, [*self.outputs, *(p for p in spec.outputs if p not in taken)], {}, spec)
+    def insert(
+        self, new: StageSpec, after: str | StageSpec | None = None, *, before: str | StageSpec | None = None
+    ) -> "Graph":
+        """A graph with `new` behind a stage, or in front of one.
+
+        It reads the stage it is behind, or what the stage it is in front of read. What it makes, the next stages
+        and the caller now get from it.
+        """
+        (spec,) = Graph([new]).stages.values()
+        if (anchor := after or before) is None or (after and before):
+            raise ConfigError(f"say where stage {spec.name} goes, with one of after= and before=")
+        name = self[anchor if isinstance(anchor, str) else anchor.name].name
+        if after:
+            sources = [name]
+            targets = [b for a, b in self._edges if a == name and spec.outputs.keys() & self[b].inputs.keys()]
+        else:
+            sources = [source for port, source in self._feeds[name].items() if port in spec.inputs]
+            targets = [name]
+        stages = list(self.stages.values())
+        stages.insert(list(self.stages).index(name) + bool(after), spec)
+        edges = self._edges + [(source, spec.name) for source in sources] + [(spec.name, target) for target in targets]
+        taken = set(self.outputs).union(*(self[target].inputs for target in targets))
+        outputs = [*self.outputs, *(port for port in spec.outputs if port not in taken)]
+        return self._edited(stages, edges, outputs, {}, spec)
 
     def _edited(
         self, stages: list[StageSpec], edges: list[tuple[str, str]], outputs: list[str], rename: dict[str, str],
@@ -169,7 +185,7 @@ class Graph:
         return graph
 
     def _check_spoken(self) -> None:
-        """Refuse a filter of the text that the speech would go round, as a Qwen omni talker's hidden states do."""
+        """Refuse a filter of the text that the speech would go round, as it does if the talker reads hidden states."""
         writer, voice = self._producer("text"), self._producer("audio")
         if not (writer and voice and {"text", "audio"} <= set(self.outputs)):
             return
@@ -191,7 +207,7 @@ class Graph:
 
     def _loose_ends(self) -> list[str]:
         carried = {(source, port) for feeds in self._feeds.values() for port, source in feeds.items()}
-        ends = [(name, port) for name, spec in self.stages.items() for port in spec.outputs if port not in SIDE_PORTS]
+        ends = [(name, port) for name, spec in self.stages.items() for port in spec.outputs]
         ends = [end for end in ends if end not in carried]
         ports = [port for _, port in ends]
         plain = [end for end in ends if ports.count(end[1]) == 1 and self._producer(end[1]) == end]
@@ -209,6 +225,10 @@ class Graph:
     def inputs(self) -> list[str]:
         return list(dict.fromkeys(port for spec in self.stages.values() for port in spec.inputs))
 
+    def hint(self, port: str) -> str:
+        """For the end of an error about an input that no stage takes."""
+        return next((f"; {spec.hints[port]}" for spec in self.stages.values() if port in spec.hints), "")
+
     @property
     def signature(self) -> Signature:
         inputs: dict[str, Port] = {}
@@ -222,7 +242,7 @@ class Graph:
         for target in self.stages:
             for port, source in sorted(self._feeds[target].items()):
                 edges.setdefault(f"{source}->{target}", {})[port] = self.stages[source].outputs[port]
-        offered = frozenset(port for spec in self.stages.values() for port in spec.outputs if port not in SIDE_PORTS)
+        offered = frozenset(port for spec in self.stages.values() for port in spec.outputs)
         return Signature(inputs, outputs, edges, offered)
 
     def replacing(self, spec: StageSpec) -> "Graph":
@@ -239,8 +259,7 @@ class Graph:
             raise InvalidRequest(
                 f"stage {stage} has no output {quote(port)}; it has: {', '.join(spec.outputs)}", "modalities"
             )
-        beside = {TEXT_INFO} & spec.outputs.keys() if names.get("text") == "text" else set()
-        edges = {(FRONT, stage): frozenset(spec.inputs), (stage, FRONT): frozenset(names) | beside}
+        edges = {(FRONT, stage): frozenset(spec.inputs), (stage, FRONT): frozenset(names)}
         return Route(
             (stage,),
             edges,
@@ -253,7 +272,7 @@ class Graph:
         """The names to ask for a stage's work by: the graph's own outputs if it makes any, or else all of its."""
         if stage not in self.stages:
             raise InvalidRequest(f"no stage is named {quote(stage)}; there are {', '.join(self.stages)}")
-        ports = [port for port in self.stages[stage].outputs if port not in SIDE_PORTS]
+        ports = self.stages[stage].outputs
         # A thinker's text is the graph's, whatever filters lie after it.
         bare = {"text"} if stage == self.roles["thinker"] else set()
         names = [port if port in bare or self._producer(port) == (stage, port) else f"{stage}.{port}" for port in ports]
@@ -300,10 +319,9 @@ class Graph:
                 edges[source, name] = edges.get((source, name), frozenset()) | {port}
                 needed.add(source)
         sent = list(outputs)
-        for name in (name for (name, _), output in outputs.items() if output == "text"):
-            # Tokens, log-probabilities and tool calls come from the thinker, also when a filter makes the text.
-            knowing = (n for n in (name, self.roles["thinker"]) if n in needed and TEXT_INFO in self.stages[n].outputs)
-            sent += [(source, TEXT_INFO) for source in islice(knowing, 1)]
+        thinker = self.roles["thinker"]
+        if "text" in outputs.values() and thinker in needed and self[thinker].outputs.get("text", Port()).detailed:
+            sent.append((thinker, "text"))  # for its tokens and tool calls, also when a filter makes the text
         for name, port in sent:
             edges[name, FRONT] = edges.get((name, FRONT), frozenset()) | {port}
         stages = tuple(name for name in self.stages if name in needed)

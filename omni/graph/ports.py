@@ -1,18 +1,14 @@
 """The declared type of a stage's input or output."""
 
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from omni.errors import ConfigError, quote
 from omni.types.payload import is_tensor
-
-# A thinker's output beside `text`: its tokens, log-probabilities and tool calls. It goes where the caller's text goes.
-TEXT_INFO = "text_info"
-# A listener's output beside `transcript`: the other fields of its Transcript. It is made only for `timestamps`.
-TRANSCRIPT_INFO = "transcript_info"
-SIDE_PORTS = (TEXT_INFO, TRANSCRIPT_INFO)
+from omni.types.values import Audio, Completion, Speech, Transcription
 
 _PYTHON_TYPES: dict[str, type] = {"any": object, "text": str, "bytes": bytes, "list": list, "dict": dict}
 _DTYPE_STEMS = ("bool", "int", "uint", "float", "bfloat", "complex")
@@ -22,8 +18,8 @@ _DTYPE_STEMS = ("bool", "int", "uint", "float", "bfloat", "complex")
 class Port:
     """`type` is any, text, bytes, list, dict, audio, tensor, or a dtype such as float32.
 
-    An audio value is a dict: `samples` (1-D float32 array), `sample_rate` and, optionally, `text_end`.
-    A stage may also emit an omni.Audio.
+    An audio value arrives as an omni.Audio. It may also be sent as a dict of that class's fields.
+    A `detailed` text port promises a Completion with its tokens, or a Transcription when timestamps are asked for.
     Tensor ports take torch tensors and NumPy arrays alike. In `shape`, -1 stands for any length.
     With a shape, `bytes` is a tensor too: a NumPy array of dtype object that holds byte strings.
     """
@@ -31,6 +27,7 @@ class Port:
     type: str = "any"
     shape: tuple[int, ...] | None = None
     optional: bool = False
+    detailed: bool = False
 
     def __post_init__(self) -> None:
         if not (self._is_tensor or self.type in _PYTHON_TYPES or self.type == "audio"):
@@ -67,25 +64,40 @@ class Port:
         pairs = zip(self.shape, other.shape, strict=False)
         return len(self.shape) == len(other.shape) and all(a == b or -1 in (a, b) for a, b in pairs)
 
-    def check(self, name: str, value: Any) -> None:
+    def checked(self, name: str, value: Any) -> Any:
+        """`value` in the form that a stage gets. Raises TypeError if it does not fit."""
         found = type(value).__name__
-        if self.type in _PYTHON_TYPES and not self._is_tensor:
-            fits = isinstance(value, _PYTHON_TYPES[self.type])
-            if fits and self.type == "text":
-                value.encode()  # raises for a lone surrogate
-        elif self.type == "audio":
-            fits = isinstance(value, dict) and isinstance(value.get("sample_rate"), int)
-            if fits:
-                Port("float32", (-1,)).check(f"{name}.samples", value.get("samples"))
+        if self.type == "audio":
+            if isinstance(value, Audio | dict):
+                return _as_audio(name, value)
+        elif self.type == "text":
+            text = value.text if isinstance(value, Completion | Transcription) else value
+            if isinstance(text, str):
+                text.encode()  # raises for a lone surrogate
+                return value
+        elif not self._is_tensor:
+            if isinstance(value, _PYTHON_TYPES[self.type]):
+                return value
         elif isinstance(value, np.ndarray | np.generic) or is_tensor(value):
             dtype = str(value.dtype).removeprefix("torch.")
             dtype = "bytes" if dtype == "object" or dtype.startswith("|S") else dtype
             actual = Port(dtype if dtype.startswith(_DTYPE_STEMS) else "tensor", tuple(value.shape))
-            fits, found = (
-                self.type in ("tensor", dtype) and self.accepts(actual),
-                f"{dtype} {list(value.shape)}",
-            )
-        else:
-            fits = False
-        if not fits:
-            raise TypeError(f"{quote(name)} must be {self}, not {found}")
+            if self.type in ("tensor", dtype) and self.accepts(actual):
+                return value
+            found = f"{dtype} {list(value.shape)}"
+        raise TypeError(f"{quote(name)} must be {self}, not {found}")
+
+
+def _as_audio(name: str, value: Audio | dict[str, Any]) -> Audio:
+    fields = value if isinstance(value, dict) else vars(value)
+    samples = fields.get("samples")
+    rate = fields.get("sample_rate")
+    if samples is None or not isinstance(rate, Integral) or rate < 1:
+        raise TypeError(f"{quote(name)} must be audio, with `samples` and a whole `sample_rate` above 0")
+    samples = np.asarray(samples.detach().cpu() if is_tensor(samples) else samples)
+    if samples.dtype.kind == "f":
+        samples = samples.astype(np.float32, copy=False)
+    Port("float32", (-1,)).checked(f"{name}.samples", samples)
+    if "text_end" in fields:
+        return Speech(samples, int(rate), int(fields["text_end"]))
+    return Audio(samples, int(rate))

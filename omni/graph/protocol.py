@@ -6,20 +6,22 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, cast
 
-import numpy as np
+from typing_extensions import TypeVar
 
-from omni.config import StageConfig
+from omni.config import Limits, S, Settings, StageConfig
 from omni.errors import quote
 from omni.graph import queues
 from omni.graph.ports import Port
-from omni.types.events import Audio, Usage
 from omni.types.payload import Payload, pack
 from omni.types.sampling import Sampling
+from omni.types.values import Usage
 
 CRITICAL, URGENT, ORDINARY, YIELDING = 2, 1, 0, -1
 MAX_WARNINGS = 16  # of one stage about one request
+
+State = TypeVar("State", default=Any)
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ class StageContext:
     size: int = 0  # bytes of weights, as the stage's spec has it
     meeting: str = ""  # with `tensor_parallel`: the name by which the ranks of one replica find each other
     neighbours: frozenset[tuple[str, int]] = frozenset()  # the other replicas on its GPU, by stage and number
+    limits: Limits = field(default_factory=Limits)
+
+    def settings(self, kind: type[S]) -> S:
+        """What the config sets for this stage, as the class that its spec declares."""
+        return self.config.read(kind, self.name)
 
     @property
     def device(self) -> str:
@@ -39,7 +46,7 @@ class StageContext:
 
 
 @dataclass(eq=False)
-class Task:
+class Task(Generic[State]):
     """One request inside one stage."""
 
     id: str
@@ -51,7 +58,7 @@ class Task:
     declared: Mapping[str, Port]
     inbox: deque[Payload] = field(default_factory=deque)
     input_ended: bool = False
-    state: Any = None  # the stage's own
+    state: State = field(default=cast(Any, None), init=False)  # the stage's own, set in `prepare` or `open`
     priority: int = ORDINARY  # kept up to date by the front, which knows what each player has left to play
     crowded: bool = False  # whether this stage's threads take cores that other stages need
     feeds: bool = False  # whether another stage works on its output meanwhile
@@ -82,11 +89,7 @@ class Task:
         for name, value in values.items():
             if name not in self.declared:
                 raise TypeError(f"{quote(name)} is not a declared output; those are: {', '.join(self.declared)}")
-            if isinstance(value, Audio):
-                value = values[name] = {"samples": np.asarray(value.samples), "sample_rate": int(value.sample_rate)}
-                if value["samples"].dtype.kind == "f":
-                    value["samples"] = value["samples"].astype(np.float32, copy=False)
-            self.declared[name].check(name, value)
+            values[name] = self.declared[name].checked(name, value)
         self.emitted.append(pack({name: value for name, value in values.items() if name in self.wanted}))
         self._touch()
 
@@ -131,8 +134,11 @@ class Task:
         return int.from_bytes(digest) >> 1
 
 
-class Stage:
-    """Load and warm up in `__init__`. All methods but `prepare` run on one thread."""
+class Stage(Generic[State]):
+    """Load and warm up in `__init__`. All methods but `prepare` run on one thread.
+
+    `State` is the type of `task.state`.
+    """
 
     max_batch = 1
     accepts_on_emit = False  # whether a request may still be refused until its first `emit`, which may be empty
@@ -140,27 +146,28 @@ class Stage:
     def __init__(self, context: StageContext) -> None:
         self.context = context
 
-    def prepare(self, task: Task, inputs: Payload) -> Payload:
+    def prepare(self, task: Task[State], inputs: Payload) -> Payload:
         """Check and convert a request's whole input, off the step loop; raise InvalidRequest to refuse it.
 
         A stage that overrides this sees a request only once all of its input has come, as one payload.
+        So does one that takes `clips`, or `messages` with `transcripts`.
         """
         return inputs
 
-    def open(self, task: Task) -> None:
+    def open(self, task: Task[State]) -> None:
         """Set up `task.state`."""
 
-    def receive(self, task: Task, payload: Payload) -> None:
+    def receive(self, task: Task[State], payload: Payload) -> None:
         task.inbox.append(payload)
 
-    def ready(self, task: Task) -> bool:
+    def ready(self, task: Task[State]) -> bool:
         """Whether a step would get anywhere with this task.
 
         After a no it is asked again when the task has input, before the stage falls idle, and every 0.1 s.
         """
         return bool(task.inbox) or task.input_ended
 
-    def schedule(self, tasks: Sequence[Task]) -> list[Task]:
+    def schedule(self, tasks: Sequence[Task[State]]) -> list[Task[State]]:
         """Choose the next batch from `tasks`, which come by priority and then longest-waiting first.
 
         `tasks` is a read-only view of all open tasks, which changes between calls.
@@ -170,14 +177,14 @@ class Stage:
             batch = list(islice(queues.ready_tasks(tasks, self.ready, thorough=True), self.max_batch))
         return [] if all(task.can_wait for task in batch) else batch
 
-    def step(self, batch: Sequence[Task]) -> None:
+    def step(self, batch: Sequence[Task[State]]) -> None:
         """Do a bounded piece of work, calling `emit` and `finish` on the tasks.
 
         Change a task's state only after all that can raise: a failed batch is retried task by task.
         """
         raise NotImplementedError
 
-    def drop(self, task: Task) -> None:
+    def drop(self, task: Task[State]) -> None:
         """Free what the task holds. Called once for each opened task, however it ended."""
 
     def reconfigure(self, config: StageConfig) -> None:
@@ -204,12 +211,13 @@ class StageSpec:
     inputs: Mapping[str, Port]
     outputs: Mapping[str, Port]
     sampling: type[Sampling] = Sampling  # what a request may set
-    settings: frozenset[str] = frozenset()  # the keys of StageConfig it reads, beside those of placement
+    settings: type[Settings] = Settings  # what the config may set, beside placement
     checks_prompt: bool = False  # it may refuse its first chunk, so the caller's acceptance waits for that too
     cores: float = 1.0  # the part of the machine's cores that its threads use by default
     size: int = 0  # bytes of weights; a stage with none gets no GPU unless the config asks
     fetch: Callable[[], object] | None = None  # downloads; runs first, where the user can see progress
     voices: tuple[str, ...] = ()  # if it needs `task.voice` to be one of these
+    hints: Mapping[str, str] = field(default_factory=dict)  # by an input that it lacks: what to use instead
     working: int = 0  # bytes that its largest step takes on a GPU, beside its weights and cache
     cache: int = 0  # bytes of KV cache that a full batch of default replies takes
     max_cache: int = 0  # bytes that a full batch of the longest sequences takes, if that is known

@@ -17,7 +17,6 @@ from omni.types.request import Request
 REFERENCE = "voice_reference"
 # If a stage takes this too, a clip with no words goes there to get them, and the reference has "transcribed": True.
 REFERENCE_CLIP = "voice_reference_clip"
-CAN_CLONE = "a model that does is Qwen/Qwen3-TTS-12Hz-0.6B-Base, as MODEL or as lite's talker.model"
 _SHOWN = 32  # names in an error
 _STOCK_VOICES = frozenset(
     ["default", "alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage",
@@ -55,7 +54,7 @@ def resolve_voice(asked: str | None, graph: Graph, config: Config) -> str | None
 def check_cloning(request: Request, graph: Graph, config: Config) -> None:
     given = [name for name in ("ref_audio", "speaker_embedding") if getattr(request, name) is not None]
     if given and REFERENCE not in graph.inputs:
-        problem = f"{config.served_name} does not clone voices, so leave out {given[0]}; {CAN_CLONE}"
+        problem = f"{config.served_name} does not clone voices, so leave out {given[0]}{graph.hint(REFERENCE)}"
         raise InvalidRequest(problem, given[0], "unsupported_parameter")
     if len(given) > 1:
         raise InvalidRequest("give ref_audio or speaker_embedding, not both", "speaker_embedding")

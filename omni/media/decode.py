@@ -5,6 +5,7 @@ import binascii
 import io
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import is_dataclass
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -50,6 +51,8 @@ def open_container(data: bytes) -> av.container.InputContainer:
 def file_bytes(source: Any, what: str) -> bytes:
     if isinstance(source, bytes):
         return source
+    if isinstance(source, str):  # a path, which only the caller's process may open
+        raise refusal(f"{what} is a string; give the file's bytes, or its path in a part of a message")
     try:
         text = "".join(source["base64"].split())
         return base64.b64decode(text + "=" * (-len(text) % 4), b"-_", validate=True)
@@ -65,12 +68,13 @@ def decode_audio(
     too_long: str = _TOO_LONG,
     warn: Callable[[str], object] = lambda message: None,
 ) -> NDArray[np.float32]:
-    """`source` is a file's bytes, {"base64": ...} or {"samples": ..., "sample_rate": ...}.
+    """`source` is a file's bytes, {"base64": ...}, an omni.Audio, or a dict of its fields.
 
     A refusal starts with `what`, and for a clip of over `max_seconds` goes on with `too_long`.
     `warn` is told of sound tracks that were left out.
     """
     limit = _Limit(max_seconds, f"{what} {too_long}")
+    source = vars(source) if is_dataclass(source) else source
     if isinstance(source, dict) and "samples" in source:
         samples = _from_array(source, rate, limit, what)
     else:
@@ -91,7 +95,7 @@ def _from_array(source: dict[str, Any], rate: int, limit: _Limit, what: str) -> 
         raise refusal(f"{what} must be a 1-D array of floats or int16, not {samples.dtype} {list(samples.shape)}")
     own_rate = _checked_rate(own_rate, what)
     limit.check(len(samples) / own_rate)
-    samples = (samples / 32768 if samples.dtype == np.int16 else samples).astype(np.float32)
+    samples = (samples / 32768 if samples.dtype == np.int16 else samples).astype(np.float32, copy=False)
     return samples if own_rate == rate else soxr.resample(samples, own_rate, rate)
 
 

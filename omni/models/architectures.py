@@ -1,17 +1,9 @@
-"""Which checkpoints the decoder can run, judged from config.json alone, and what their stages declare."""
+"""Which checkpoints the decoder can run, judged from config.json alone."""
 
 from typing import Any
 
 from omni.errors import ConfigError, quote
-from omni.graph.ports import TEXT_INFO, Port
 from omni.models.quantization import scheme_of
-
-ENGINE_SETTINGS = frozenset(
-    {"model", "revision", "dtype", "kernels"}
-    | {"kv_cache_mb", "max_batch", "prefill_chunk", "scheduler_policy", "prefix_cache"}
-)
-THINKER_SETTINGS = ENGINE_SETTINGS | {"max_beam_width", "adapters", "quantize", "tensor_parallel"}
-THINKER_OUTPUTS = {"text": Port("text"), "tokens": Port("list"), TEXT_INFO: Port("dict")}
 
 SUPPORTED = ("llama", "qwen2", "qwen3")
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with a sequence's length

@@ -6,14 +6,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from omni.config import Config, load_config, merged
+from omni.config import DEFAULT_MODEL, Config, load_config, merged
 from omni.errors import ConfigError, quote
-from omni.graph.families import check_config, import_attribute, installed, load_family
+from omni.graph.families import DETECTORS, check_config, import_attribute, installed, load_family
 from omni.graph.graph import Graph
 from omni.models import hub
 
 
-def load(model: str | os.PathLike[str] = "lite", overrides: Mapping[str, Any] | Config | None = None) -> Graph:
+def load(model: str | os.PathLike[str] = DEFAULT_MODEL, overrides: Mapping[str, Any] | Config | None = None) -> Graph:
     """The graph of any MODEL, not started. It keeps `overrides`, which are as a Pipeline's.
 
     A function from the config to a graph passes that config, so that settings such as `thinker.model` take effect.
@@ -41,12 +41,9 @@ def settle(config: Config, graph: Graph) -> Config:
     if graph.config is None:
         return config
     for name in config.stages.keys() & graph.config.stages.keys():
-        for key in config.stages[name].model_fields_set & {"model", "revision", "url"}:
+        for key in config.stages[name].model_fields_set & {"model", "revision"}:
             if getattr(config.stages[name], key) != getattr(graph.config.stage(name), key):
                 raise ConfigError(f"{name}.{key} is read when the graph is made, so give it to omni.load")
-    for key in config.limits.model_fields_set & {"max_audio_seconds", "max_video_seconds", "max_pixels"}:
-        if getattr(config.limits, key) != getattr(graph.config.limits, key):
-            raise ConfigError(f"limits.{key} is read when the graph is made, so give it to omni.load")
     loaded = graph.config.model_dump(exclude_unset=True, exclude={"model"})
     return merged(loaded, config)
 
@@ -73,12 +70,14 @@ def _find(model: str) -> Any:
         return load_family(families[model])
     if ":" in model and not os.path.isdir(model):
         return import_attribute(model)
+    for entry in installed(DETECTORS).values():
+        if load_family(entry)(model):
+            return load_family(families[entry.name])
+    known = ", ".join(sorted(families))
     if "/" not in model and not os.path.isdir(model):
-        raise ConfigError(
-            f"unknown model {quote(model)}; give lite, echo, a hub id, a folder, a YAML file or module:attribute"
-        )
+        forms = "a hub id, a folder, a YAML file, module:attribute"
+        raise ConfigError(f"unknown model {quote(model)}; give {forms}, or one of: {known}")
     model_type = hub.read_config(model).get("model_type")
     if model_type not in families:
-        supported = ", ".join(sorted(families.keys() - {"lite", "echo"}))
-        raise ConfigError(f"{model} has the architecture {quote(model_type)}; those supported are: {supported}")
+        raise ConfigError(f"{model} has the architecture {quote(model_type)}; the families are: {known}")
     return load_family(families[model_type])

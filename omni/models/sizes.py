@@ -11,6 +11,7 @@ from omni.errors import ConfigError
 from omni.graph.protocol import Size
 from omni.models import hub
 from omni.models.quantization import ROUNDING_BITS, ROUNDING_GROUP, Scheme, quantised_layers, scheme_of
+from omni.models.settings import ThinkerSettings
 
 
 def weight_bytes(parameters: int, dtype: str | None = None) -> int:
@@ -37,16 +38,11 @@ def cache_bytes(config: dict[str, Any], rows: int, dtype: str | None = None) -> 
     return weight_bytes(rows * c["num_hidden_layers"] * 2 * c["num_key_value_heads"] * c["head_dim"], dtype)
 
 
-def max_cache_bytes(config: dict[str, Any], settings: StageConfig) -> int:
+def max_cache_bytes(config: dict[str, Any], settings: ThinkerSettings) -> int:
     """The most that a stage can fill; 0 if its config states no context."""
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     context = context_length(config.get("max_position_embeddings", 0), rope)
-    return cache_bytes(config, max_sequences(settings) * context, settings.dtype)
-
-
-def max_sequences(settings: StageConfig) -> int:
-    """In one step. A request's beams run together, also if they are more than a batch."""
-    return max(settings.max_batch, settings.max_beam_width)
+    return cache_bytes(config, settings.max_sequences * context, settings.dtype)
 
 
 def context_length(max_positions: int, rope: dict[str, Any]) -> int:
@@ -95,7 +91,8 @@ class Sizing:
         size = sum(count * scheme.bytes_per_weight(name) for name, count in layers.items())
         return cls(config, others, scheme if layers else None, sum(layers.values()), int(size))
 
-    def __call__(self, name: str, settings: StageConfig) -> Size:
+    def __call__(self, name: str, stage: StageConfig) -> Size:
+        settings = stage.read(ThinkerSettings, name)
         check_settings(name, settings, self.config, self.scheme)
         count, others = decoder_parameters(self.config), weight_bytes(self.others, settings.dtype)
         layers = weight_bytes(count - self.quantised, settings.dtype) + self.quantised_bytes
@@ -123,7 +120,7 @@ def _parameters_of(layer: str, config: dict[str, Any]) -> int:
     return c["hidden_size"] * widths.get(kind, 0)
 
 
-def check_settings(name: str, settings: StageConfig, config: dict[str, Any], scheme: Scheme | None) -> None:
+def check_settings(name: str, settings: ThinkerSettings, config: dict[str, Any], scheme: Scheme | None) -> None:
     """Whether a decoder can be rounded and split as `settings` ask. A split must cut no head and no group."""
     if settings.quantize and scheme:
         raise ConfigError(f"{name}.quantize rounds a 16-bit checkpoint, and this one is quantised already; remove it")

@@ -9,6 +9,7 @@ from omni.config import Config
 from omni.errors import ConfigError, DoesNotFit
 from omni.graph.graph import Graph
 from omni.models.gpu import check_fit, fixed_bytes
+from omni.models.settings import EngineSettings, ThinkerSettings
 from omni.runtime import placement
 
 GB = 0.99 * 2**30  # what a card has for each gigabyte in its name: 85e9 bytes on one of "80 GB"
@@ -33,7 +34,7 @@ def lay_out(graph: Graph, config: Config, gpus: int, memory: int) -> list[Placed
     if (needed := placement.gpus_needed(slots)) > gpus:
         raise DoesNotFit(f"the stages' num_gpus and tensor_parallel settings need {needed} GPU(s), not {gpus}")
     for who, spec in placement.parts(graph, config).items():
-        slot, settings, cache, replies = slots[who], config.stage(who.stage), 0.0, None
+        slot, settings, cache, replies = slots[who], config.settings(who.stage, EngineSettings), 0.0, None
         if slot.gpu is not None:
             check_fit(spec, slot.share_of(memory), memory)
         if slot.gpu is not None and spec.cache:
@@ -65,13 +66,16 @@ def advised(error: DoesNotFit, graph: Graph, config: Config, gpus: int, memory: 
 
 def _ways(graph: Graph, config: Config, gpus: int, memory: int) -> Iterator[str]:
     """For each rounding, the fewest ranks that fit these GPUs. Then, with no rounding, more GPUs or larger ones."""
-    name = next((name for name, spec in graph.stages.items() if "quantize" in spec.settings and spec.sizing), None)
+    name = next(
+        (name for name, spec in graph.stages.items() if issubclass(spec.settings, ThinkerSettings) and spec.sizing),
+        None,
+    )
     stated = any(stage.num_gpus for stage in config.stages.values())
     free = {
         key: stage.model_copy(update={"num_gpus": None}) if stage.num_gpus else stage
         for key, stage in config.stages.items()
     }
-    config, own = config.model_copy(update={"stages": free}), config.stage(name or "")
+    config, own = config.model_copy(update={"stages": free}), config.settings(name or "", ThinkerSettings)
 
     def first(rounding: str | None, counts: range, sizes: list[int]) -> str | None:
         for count, size, ranks in product(counts, sizes, (1, 2, 4, 8) if name else (1,)):

@@ -8,7 +8,7 @@ from typing import Any
 
 import psutil
 
-from omni.config import Config
+from omni.config import Config, KernelSettings
 from omni.engine.kernels.cpu.compiler import precompile
 from omni.errors import ConfigError, DoesNotFit, OmniError, RanksLost
 from omni.graph.graph import Graph
@@ -58,7 +58,8 @@ class LocalRuntime:
             self._config.stage(address.stage),
             self._slots[placement.Rank(*address)],
         )
-        context = StageContext(address.stage, settings, thread_count(settings, spec.cores), slot.share, slot.gpu or 0)
+        threads = thread_count(settings, spec.cores)
+        context = StageContext(address.stage, settings, threads, slot.share, slot.gpu or 0, limits=self._config.limits)
         try:
             host = Host(spec, placement.fitted(spec, context, slot), self.send, partial(self._lose, address))
         except Exception as error:
@@ -138,7 +139,7 @@ def prefetch(graph: Graph, config: Config) -> None:
     except DoesNotFit as error:
         raise fit.advised(error, graph, config, gpus, max(memory)) from None
     for who, spec in parts.items():
-        if "kernels" in spec.settings and not (memory and slots[who].gpu is not None):
+        if issubclass(spec.settings, KernelSettings) and not (memory and slots[who].gpu is not None):
             settings = config.stage(who.stage)
             compiles |= settings.kernels in ("auto", "numba") and settings.dtype in (None, "float32")
     weights, room = sum(spec.size for who, spec in parts.items() if not who.replica), psutil.virtual_memory().total

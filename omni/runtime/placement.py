@@ -9,6 +9,7 @@ from omni.config import Config, StageConfig
 from omni.graph.graph import Graph
 from omni.graph.protocol import Size, StageContext, StageSpec
 from omni.models.gpu import HEADROOM, Memory, check_fit, fixed_bytes
+from omni.models.settings import EngineSettings
 from omni.runtime.messages import Address
 
 _MIN_SHARE = 0.01
@@ -153,7 +154,7 @@ def plan(graph: Graph, config: Config, gpus: int) -> dict[Rank, Slot]:
 
 
 def _need(spec: StageSpec, settings: StageConfig) -> Need:
-    stated = settings.kv_cache_mb
+    stated = settings.read(EngineSettings, spec.name).kv_cache_mb
     return Need(fixed_bytes(spec) + stated * 2**20, 0) if stated else Need(fixed_bytes(spec), spec.cache)
 
 

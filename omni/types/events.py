@@ -1,58 +1,18 @@
 """What a caller gets back: events while a reply is made, and the reply that they add up to."""
 
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from omni.media.encode import encode, format_of
 from omni.types import html
 from omni.types.payload import join
 from omni.types.trace import Trace
-
-
-@dataclass(frozen=True, eq=False)
-class Audio:
-    samples: NDArray[np.float32]  # mono, -1 to 1
-    sample_rate: int
-
-    @property
-    def duration(self) -> float:
-        return len(self.samples) / self.sample_rate
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a .wav, .flac, .mp3, .opus or .aac file."""
-        Path(path).write_bytes(encode(self.samples, self.sample_rate, format_of(path)))
-
-    def _repr_html_(self) -> str:
-        return html.player(self.samples, self.sample_rate)
-
-
-@dataclass(frozen=True, eq=False)
-class Video:
-    frames: NDArray[np.uint8]  # [frames, height, width, 3], RGB
-    fps: float
-    audio: Audio | None = None
-
-
-@dataclass(frozen=True)
-class Usage:
-    """The thinker's tokens."""
-
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    cached_tokens: int = 0  # of the prompt's, those that came from the prefix cache
-    reasoning_tokens: int = 0  # of the completion's, those of thinking; only an endpoint counts them
-
-    @property
-    def total_tokens(self) -> int:
-        return self.prompt_tokens + self.completion_tokens
+from omni.types.values import Audio, Logprob, Segment, Usage, Word
 
 
 @dataclass(frozen=True)
@@ -62,43 +22,6 @@ class Timings:
     first_text: float | None
     first_audio: float | None
     total: float
-
-
-@dataclass(frozen=True)
-class Logprob:
-    token: int
-    bytes: bytes  # may be a part of a character
-    logprob: float
-    top: tuple["Logprob", ...] = ()  # the likeliest tokens at this place
-
-    @property
-    def text(self) -> str:
-        return self.bytes.decode(errors="replace")
-
-
-@dataclass(frozen=True)
-class Word:
-    """Times are in seconds from the start of its audio part."""
-
-    text: str  # with its punctuation
-    start: float
-    end: float
-    probability: float
-
-
-@dataclass(frozen=True)
-class Segment:
-    """A sentence, or as much of one as fits a subtitle."""
-
-    text: str
-    start: float
-    end: float
-    words: tuple[Word, ...]
-    language: str  # that was spoken, as a code such as "en"
-    tokens: tuple[int, ...]
-    avg_logprob: float
-    no_speech_prob: float
-    compression_ratio: float
 
 
 @dataclass(frozen=True)

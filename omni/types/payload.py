@@ -8,18 +8,19 @@ This module loads torch only when it meets a tensor, so stages without torch nev
 import io
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from omni.errors import quote
+from omni.types.values import Audio, Completion, Speech, Transcription
 
 Payload = dict[str, Any]
 
 MAX_DEPTH = 32
-_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
+_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, Completion, Transcription})
 _COPY_BELOW = 100 * 1024  # bytes; smaller buffers lie inside the message, not always aligned
 
 
@@ -54,6 +55,8 @@ def pack(value: Any, key: str = "", depth: int = 0) -> Any:
             if not isinstance(name, str):
                 raise TypeError(f"{quote(key)} has the key {quote(name)}; keys must be strings")
         return {name: pack(item, f"{key}.{name}" if key else name, depth + 1) for name, item in value.items()}
+    if type(value) in (Audio, Speech):
+        return replace(value, samples=pack(value.samples, key, depth + 1))
     if type(value) in (list, tuple):
         return type(value)(pack(item, f"{key}[{i}]", depth + 1) for i, item in enumerate(value))
     if (type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic)) and value.dtype.kind in "biufcSU":
@@ -64,7 +67,7 @@ def pack(value: Any, key: str = "", depth: int = 0) -> Any:
         return _pack_tensor(value)
     raise TypeError(
         f"{quote(key)} holds an unsupported {type(value).__name__}; payloads carry tensors and arrays "
-        "of numbers or byte strings, lists, scalars, None, strings, bytes and dicts of these"
+        "of numbers or byte strings, lists, scalars, None, strings, bytes, omni.Audio and dicts of these"
     )
 
 
@@ -93,6 +96,8 @@ def unpack(value: Any) -> Any:
         return type(value)(unpack(item) for item in value)
     if isinstance(value, np.ndarray):
         return _writable(value)
+    if isinstance(value, Audio):
+        return replace(value, samples=unpack(value.samples))
     if not isinstance(value, _Dense | _Saved):
         return value
     import torch
@@ -128,6 +133,10 @@ def size(packed: Any) -> int:
         return size(packed.data)
     if isinstance(packed, np.ndarray):
         return packed.nbytes + (sum(map(len, packed.flat)) if packed.dtype == object else 0)
+    if isinstance(packed, Audio):
+        return size(packed.samples)
+    if is_dataclass(packed):
+        return size(vars(packed))
     if isinstance(packed, dict):
         return sum(map(size, packed.values()))
     if isinstance(packed, list | tuple):
@@ -138,7 +147,7 @@ def size(packed: Any) -> int:
 def join(payloads: Iterable[Payload]) -> Payload:
     """A stream of payloads as one.
 
-    Text, bytes and lists are concatenated, arrays and tensors along their first axis.
+    Text, bytes and lists are concatenated, arrays and tensors along their first axis, and audio of one rate in time.
     Several values of any other kind become a list.
     """
     pieces: dict[str, list[Any]] = {}
@@ -156,6 +165,8 @@ def _concatenate(values: list[Any]) -> Any:
         return values
     if isinstance(first, str | bytes):
         return first[:0].join(values)
+    if isinstance(first, Audio) and all(value.sample_rate == first.sample_rate for value in values):
+        return replace(values[-1], samples=np.concatenate([value.samples for value in values]))
     if isinstance(first, list):
         return [item for value in values for item in value]
     if getattr(first, "ndim", 0) and all(v.ndim and v.shape[1:] == first.shape[1:] for v in values):

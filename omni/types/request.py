@@ -11,8 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from omni.config import MAX_REF_TEXT
 from omni.errors import InvalidRequest, explain, quote
 from omni.types import sampling as kinds
-from omni.types.events import Audio, Video
 from omni.types.formats import LogitBias, ResponseFormat, ToolChoice, ToolName, json_bytes
+from omni.types.values import Audio, Video
 
 MAX_MESSAGES = 2048
 MAX_PARTS = 256  # in one message
@@ -239,8 +239,30 @@ def as_request(request: RequestLike, **fields: Any) -> Request:
 def transcribed(messages: Sequence[dict[str, Any]], transcripts: Iterable[str] = ()) -> list[dict[str, Any]]:
     """A thinker's `messages`, each with its content as one string, in which a clip's transcript stands for the clip."""
     heard = iter(transcripts)
-    try:
-        parts = [[part["text"] if part["type"] == "text" else next(heard) for part in t["content"]] for t in messages]
-    except (KeyError, TypeError, StopIteration):
-        raise InvalidRequest("give messages as the request's `messages`, not among its inputs", "inputs") from None
-    return [turn | {"content": "\n".join(filter(None, own))} for turn, own in zip(messages, parts, strict=True)]
+
+    def words(part: dict[str, Any]) -> str:
+        text = part["text"] if part["type"] == "text" else next(heard, None)
+        if text is None:
+            problem = f"'messages' has a part of type {quote(part['type'])}, and 'transcripts' has nothing for it"
+            raise InvalidRequest(f"{problem}; take the input 'transcripts' too, and pass it on", "inputs")
+        return text
+
+    return [turn | {"content": "\n".join(filter(None, map(words, turn["content"])))} for turn in with_parts(messages)]
+
+
+def with_parts(messages: Sequence[Any]) -> list[dict[str, Any]]:
+    """A stage's `messages`, each with its content as a list of parts."""
+    turns = []
+    for turn in messages:
+        content = turn.get("content") if isinstance(turn, dict) else None
+        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        if not (isinstance(parts, list) and all(map(_is_part, parts))):
+            shape = "a dict whose content is a string or a list of parts"
+            raise InvalidRequest(f"each of 'messages' must be {shape}, not {quote(turn)}", "inputs")
+        turns.append(turn | {"content": parts})
+    return turns
+
+
+def _is_part(part: Any) -> bool:
+    kind = part.get("type") if isinstance(part, dict) else None
+    return isinstance(part.get("text"), str) if kind == "text" else isinstance(kind, str)

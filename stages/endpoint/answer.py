@@ -4,7 +4,7 @@ import json
 import secrets
 from typing import Any
 
-from omni import Payload
+from omni import Completion, FunctionCall, Payload
 from omni.engine import Reasoning, ReasoningSplitter, Release
 from stages.endpoint.dialects import ignored
 
@@ -49,13 +49,15 @@ class Answer:
         self._add(self._splitter.flush() if self._splitter else [])
         self._hold_to(body)
         if not self.usage["reasoning_tokens"]:  # servers that do not count them send a piece for each
-            thoughts = sum("reasoning" in piece.get("text_info", ()) for piece in self.pieces)
+            thoughts = sum(piece["text"].reasoning is not None for piece in self.pieces if piece)
             self.usage["reasoning_tokens"] = min(thoughts, self.usage["completion_tokens"])
         for call in self._calls:
             (call["name"] + call["arguments"]).encode()
-            made = {"id": call["id"] or f"call_{secrets.token_hex(8)}", "name": call["name"]}
+            call_id = call["id"] or f"call_{secrets.token_hex(8)}"
             none = "" if self.reason == "length" else "{}"  # a call that was cut after its name must not look whole
-            self.pieces.append({"text_info": self._info(call=made | {"arguments": call["arguments"] or none})})
+            self.pieces.append(
+                {"text": Completion(call=FunctionCall(call_id, call["name"], call["arguments"] or none))}
+            )
         if self._calls and self.reason == "stop":
             self.reason = "tool_calls"
 
@@ -68,7 +70,7 @@ class Answer:
         if body.get("parallel_tool_calls") is False and len(self._calls) > 1:
             self.warnings.append("parallel_tool_calls was not followed by the endpoint, so only its first call is kept")
             del self._calls[1:]
-        before, closed, _ = "".join(piece.get("text", "") for piece in self.pieces).partition("</think>")
+        before, closed, _ = "".join(piece["text"].text for piece in self.pieces if piece).partition("</think>")
         if closed and "<think>" not in before:  # the chat template opened it
             self.warnings.append("the endpoint sent its thinking as text; start it with --reasoning-parser (vLLM)")
 
@@ -76,9 +78,9 @@ class Answer:
         for part in parts:
             part.text.encode()  # raises unless it is text, with no lone surrogate
             if isinstance(part, Reasoning):
-                self.pieces.append({"text_info": self._info(reasoning=part.text)})
+                self.pieces.append({"text": Completion(reasoning=part.text)})
             elif part.text:
-                self.pieces.append({"text": part.text, "text_info": self._info(tokens=[], logprobs=[])})
+                self.pieces.append({"text": Completion(part.text)})
 
     def _add_to_call(self, piece: dict[str, Any]) -> None:
         """Pieces of a call share an index. Some servers give all calls the same one, or none, and differing ids."""
@@ -91,6 +93,3 @@ class Answer:
         call["id"], call["name"] = call["id"] or name, call["name"] or function.get("name") or ""
         arguments = function.get("arguments") or ""
         call["arguments"] += arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-
-    def _info(self, **fields: Any) -> dict[str, Any]:
-        return {"choice": 0, "prompt_tokens": 0, "cached_tokens": 0, **fields}

@@ -11,8 +11,8 @@ from PIL import Image
 
 from omni import InvalidRequest, Limits, Payload, Task, transcribed
 from omni.media import decode_image, file_bytes
+from stages.endpoint.spec import SENT_ON, TOOL_SETTINGS
 from stages.endpoint.turns import in_order
-from stages.lite.sampling import SENT_ON, TOOL_SETTINGS
 
 
 def body_of(task: Task, inputs: Payload, model: str, limits: Limits) -> dict[str, Any]:

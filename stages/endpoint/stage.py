@@ -10,10 +10,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from omni import Limits, OmniError, Payload, Stage, StageContext, StageDied, StageError, Task
+from omni import OmniError, Payload, Stage, StageContext, StageDied, StageError, Task
 from stages.endpoint.answer import Answer
 from stages.endpoint.body import body_of
 from stages.endpoint.client import Endpoint
+from stages.endpoint.spec import EndpointSettings
 
 # Answers are kept after their end, for as long as these allow, since a later stage may still die while it speaks them.
 MAX_KEPT, MAX_PIECES = 4096, 1 << 17
@@ -38,10 +39,11 @@ class EndpointThinker(Stage):
     max_batch = 64
     accepts_on_emit = True  # so that the endpoint's 400 or 429 is ours
 
-    def __init__(self, context: StageContext, limits: Limits) -> None:
+    def __init__(self, context: StageContext) -> None:
         super().__init__(context)
-        config, self._limits = context.config, limits
-        self._endpoint = Endpoint(str(config.url), config.api_key_env, config.step_timeout)
+        settings = context.settings(EndpointSettings)
+        self._model = settings.model
+        self._endpoint = Endpoint(settings.url, settings.api_key_env, context.config.step_timeout)
         self._kept: OrderedDict[str, tuple[_Call, int]] = OrderedDict()  # by request, with its pieces; oldest first
         self._pieces = 0
         self._loop = asyncio.new_event_loop()
@@ -49,7 +51,7 @@ class EndpointThinker(Stage):
         weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop).atexit = False
 
     def prepare(self, task: Task, inputs: Payload) -> Payload:
-        task.state = _State(body_of(task, inputs, str(self.context.config.model), self._limits))
+        task.state = _State(body_of(task, inputs, self._model, self.context.limits))
         return {}
 
     def open(self, task: Task) -> None:
@@ -88,7 +90,7 @@ class EndpointThinker(Stage):
         call: _Call = task.state.call
         if task.resumes:  # it is read on meanwhile, unless the request is cancelled and never comes back
             readers = call.readers
-            wait = (self._limits.recovery_timeout, lambda: call.readers == readers and call.reading.cancel())
+            wait = (self.context.limits.recovery_timeout, lambda: call.readers == readers and call.reading.cancel())
             self._loop.call_soon_threadsafe(self._loop.call_later, *wait)
         elif not (task.feeds and isinstance(task.outcome, dict)):
             call.reading.cancel()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import soxr
 
-from omni import InvalidRequest, Stage, StageContext, Task
+from omni import InvalidRequest, Speech, Stage, StageContext, Task
 from stages.piper.model import CodecHalf
 from stages.piper.voices import Voice
 
@@ -65,9 +65,9 @@ class Codec(Stage):
             if not 0 < pause <= MAX_PAUSE:
                 raise InvalidRequest(f"pause must be from 0 to {MAX_PAUSE:g} seconds, not {pause:g}", "inputs")
             silence = np.zeros(round(pause * rate), np.float32)
-            task.emit(audio={"samples": silence, "sample_rate": rate, "text_end": state.text_end})
+            task.emit(audio=Speech(silence, rate, state.text_end))
         state.text_end = max([state.text_end, *(end for frame, end in marks if frame <= stop)])
-        task.emit(audio={"samples": samples, "sample_rate": rate, "text_end": state.text_end})
+        task.emit(audio=Speech(samples, rate, state.text_end))
         state.frame, state.window = stop % len(latents), min(2 * state.window, MAX_WINDOW)
         if not state.frame:
             task.inbox.popleft()

@@ -7,6 +7,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from omni.models import hub
+
 # onnxruntime reports to its makers unless this is set before it is first imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -23,7 +25,7 @@ from piper import PiperConfig, PiperVoice
 from omni import ConfigError, StageContext
 from omni.engine import load_compiled
 from stages.piper.planar import make_planar
-from stages.piper.voices import damaged, downloads, language_of
+from stages.piper.voices import downloads, language_of
 
 if TYPE_CHECKING:
     from omni.engine import Convolutions
@@ -131,9 +133,9 @@ def _load(path: Path) -> tuple[onnx.ModelProto, str]:
     try:
         model = onnx.load(path, load_external_data=False)
     except DecodeError:
-        raise damaged(path) from None
+        raise hub.damaged(path, "not a Piper voice") from None
     if not model.opset_import:  # it follows the graph, so the file was cut between two fields
-        raise damaged(path)
+        raise hub.damaged(path, "not a Piper voice")
     cut = next((node.input[0] for node in model.graph.node if _FIRST_VOCODER_WEIGHT in node.input), None)
     if cut is None:
         raise ConfigError(f"{path} is not a Piper (VITS) voice: it has no weight {_FIRST_VOCODER_WEIGHT}")

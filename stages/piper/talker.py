@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from omni import InvalidRequest, Payload, Stage, StageContext, Task
-from stages.lite.sampling import SpeechSampling
 from stages.piper.model import TalkerHalf
 from stages.piper.reader import Reader
+from stages.piper.spec import SpeechSampling
 from stages.piper.voices import Voice
 from stages.text.normalization.scripts import language_for
 from stages.text.phrases import Phrase, Phraser

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,17 +28,7 @@ class Voice:
         return hub.fetch_file(self.repository, self.file, self.revision), self.settings()
 
     def settings(self) -> dict[str, Any]:
-        path = hub.fetch_file(self.repository, f"{self.file}.json", self.revision)
-        try:
-            return dict(json.loads(path.read_bytes()))
-        except (ValueError, TypeError):
-            raise damaged(path) from None
-
-
-def damaged(path: Path) -> ConfigError:
-    """The hub's cache links to its files, and would link to the same one again."""
-    target = f"{path.resolve()}, to which it links," if path.is_symlink() else "it"
-    return ConfigError(f"the voice's file {path} is damaged; delete {target} and download it again")
+        return hub.read_json(hub.fetch_file(self.repository, f"{self.file}.json", self.revision))
 
 
 def downloads() -> Path:
@@ -53,28 +42,51 @@ def language_of(settings: dict[str, Any]) -> str:
     return re.split("[-_]", code.rpartition("/")[2])[0].lower()
 
 
-def configured(config: Config) -> dict[str, Voice]:
-    """The two built-in voices, and every other that `voice` or `voices` names."""
-    talker = config.stage("talker")
-    known = {name.lower() for name in [*BUILT_IN, *config.voices]}
-    extra = [name for name in config.voices.values() if isinstance(name, str) and name.lower() not in BUILT_IN]
-    extra += [config.voice] if config.voice and config.voice.lower() not in known else []
+def is_piper(model: str) -> bool:
+    """Whether MODEL is a voice, or the official collection. Neither has a config.json that would say so."""
+    return model == REPOSITORY or _locate(model, REPOSITORY, None) is not None
+
+
+def is_collection(config: Config, model: str) -> bool:
+    """Whether a hub id or folder is laid out like the official collection. It then has no config.json."""
+    with contextlib.suppress(ConfigError):
+        hub.read_config(model, config.stage("talker").revision)
+        return False
+    with contextlib.suppress(ConfigError):
+        return bool(next(iter(configured(config, model).values())).settings())
+    return False
+
+
+def configured(config: Config, model: str | None) -> dict[str, Voice]:
+    """The voice that `model` is, or else the two built-in ones. Then every other that `voice` or `voices` names."""
+    is_one = model is not None and _locate(model, REPOSITORY, None) is not None
+    repository = REPOSITORY if is_one or model is None else model
+    sources = {Path(str(model)).name.removesuffix(".onnx"): str(model)} if is_one else dict(BUILT_IN)
+    own = {name.lower() for name in sources}
+    extra = [name for name in config.voices.values() if isinstance(name, str) and name.lower() not in own]
+    if config.voice and config.voice.lower() not in own | {name.lower() for name in config.voices}:
+        extra.append(config.voice)
+    sources |= {name: BUILT_IN.get(name.lower(), name) for name in extra}
     voices = {}
-    for name, source in (BUILT_IN | {name: name for name in extra}).items():
-        if found := _PIPER_NAME.fullmatch(source):
-            locale, language, speaker, quality = found.groups()
-            file = f"{language}/{locale}/{speaker}/{quality}/{source}.onnx"
-            voices[name] = Voice(talker.model or REPOSITORY, file, talker.revision)
-        elif source.endswith(".onnx") and Path(source).is_file():
-            voices[name] = Voice(str(Path(source).parent), Path(source).name)
-        else:
+    for name, source in sources.items():
+        if (voice := _locate(source, repository, config.stage("talker").revision)) is None:
             raise ConfigError(
                 f"unknown voice {source!r}; use ljspeech, john, a Piper name such as en_GB-cori-high, "
                 "or the path of an .onnx file"
             )
-    for name in extra:
-        _check_phonemizer(name, voices[name])
+        if source not in BUILT_IN.values():
+            _check_phonemizer(name, voice)
+        voices[name] = voice
     return voices
+
+
+def _locate(source: str, repository: str, revision: str | None) -> Voice | None:
+    if found := _PIPER_NAME.fullmatch(source):
+        locale, language, speaker, quality = found.groups()
+        return Voice(repository, f"{language}/{locale}/{speaker}/{quality}/{source}.onnx", revision)
+    if source.endswith(".onnx") and Path(source).is_file():
+        return Voice(str(Path(source).parent), Path(source).name)
+    return None
 
 
 def _check_phonemizer(name: str, voice: Voice) -> None:

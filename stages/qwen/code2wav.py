@@ -12,6 +12,7 @@ from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeli
 
 from omni import StageContext, Task
 from omni.engine import Decoder, Graphed, Kernels, Weights, bucket, buckets, to_device
+from omni.models import BatchSettings
 from stages.qwen.codec import Codec, Voicing
 from stages.qwen.sampling import CodecSampling
 from stages.qwen.sizes import CODEC_GRAPHED_FRAMES, CODEC_STEP_FRAMES
@@ -27,7 +28,7 @@ class StreamingCodec(Codec):
         with torch.inference_mode():
             _, *state = self.model(*self._blank(1, 1))
         self._shapes = [each.shape[1:] for each in state]
-        rows = min(bucket(context.config.max_batch), CODEC_STEP_FRAMES)
+        rows = min(bucket(context.settings(BatchSettings).max_batch), CODEC_STEP_FRAMES)
         self.states = state[0].new_empty(rows, sum(map(math.prod, self._shapes)))
         self._decode = Graphed(self._forward, self.device, [self.states])
         if self._decode.enabled:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from omni import InvalidRequest, Payload, Stage, Task, changed_tasks, ready_tasks
+from omni import InvalidRequest, Payload, Speech, Stage, StageContext, Task, changed_tasks, ready_tasks
+from omni.models import BatchSettings
 
 SAMPLE_RATE = 24_000  # the configs do not state it
 MAX_FRAMES = 1 << 17
@@ -30,6 +31,10 @@ class Codec(Stage):
     groups: int
     codes: int
     device: torch.device
+
+    def __init__(self, context: StageContext) -> None:
+        super().__init__(context)
+        self.max_batch = context.settings(BatchSettings).max_batch
 
     def shape(self, task: Task) -> Hashable | None:
         """What a request's next window must share with its batch, or None while it lacks frames."""
@@ -58,12 +63,12 @@ class Codec(Stage):
         for task in changed_tasks(tasks):
             if task.input_ended and task.state.done == len(task.state.frames):
                 task.finish()
-        first = islice(ready_tasks(tasks, self.ready), self.context.config.max_batch + LOOKAHEAD)
+        first = islice(ready_tasks(tasks, self.ready), self.max_batch + LOOKAHEAD)
         shapes = {task: self.shape(task) for task in first if not task.can_wait}
         # A request's first window goes first; it has only one, so none starves.
         opening = {task for task in shapes if task.state.done == task.state.unheard}
         lead = min(shapes, key=lambda task: (-task.priority, task not in opening), default=None)
-        return [task for task in shapes if lead and shapes[task] == shapes[lead]][: self.context.config.max_batch]
+        return [task for task in shapes if lead and shapes[task] == shapes[lead]][: self.max_batch]
 
     @torch.inference_mode()
     def step(self, batch: Sequence[Task]) -> None:
@@ -73,9 +78,7 @@ class Codec(Stage):
                 continue
             last = task.input_ended and done == len(task.state.frames)
             text_end = task.state.text_ends[done - 1][last]
-            task.emit(
-                audio={"samples": samples.float().cpu().numpy(), "sample_rate": SAMPLE_RATE, "text_end": text_end}
-            )
+            task.emit(audio=Speech(samples.float().cpu().numpy(), SAMPLE_RATE, text_end))
         for task, (done, _, carried) in zip(batch, results, strict=True):
             task.state.done, task.state.carried = done, carried
             task.state.windows += done > task.state.unheard

@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from omni import Sampling
+from omni.models import BatchSettings, KernelSettings
 
 
 class CodecSampling(Sampling):
@@ -13,3 +14,7 @@ class CodecSampling(Sampling):
     chunk_frames: list[Annotated[int, Field(ge=1, le=512)]] = Field(
         [1, 1, 1, 2, 2, 3, 4, 6, 8], min_length=1, max_length=64
     )
+
+
+class Code2WavSettings(BatchSettings, KernelSettings):
+    pass

@@ -5,6 +5,7 @@ from typing import Any
 
 from omni import Config
 from omni.models import cache_bytes, decoder_parameters, language_model_parameters, weight_bytes
+from stages.qwen.sampling import Code2WavSettings
 
 CODEC_STEP_FRAMES = 128  # of all requests in one step of a Qwen3 codec
 CODEC_GRAPHED_FRAMES = 32  # a graph keeps its memory for good, and larger steps are bound by arithmetic
@@ -35,7 +36,7 @@ def parameters(part: str, config: dict[str, Any]) -> int:
 
 def code2wav_working(codec: dict[str, Any], config: Config, voices: int = 0) -> int:
     """The bytes that a Qwen3 codec takes beside its weights: its states, its graphs and its largest step."""
-    settings, channels = config.stage("codec"), codec["decoder_dim"]
+    settings, channels = config.settings("codec", Code2WavSettings), codec["decoder_dim"]
     state = cache_bytes(codec, codec["sliding_window"], settings.dtype) + weight_bytes(100 * channels, settings.dtype)
     states = config.limits.max_requests + voices + 3 * settings.max_batch  # a step's are there three times more
     samples = math.prod([*codec["upsample_rates"], *codec["upsampling_ratios"]])

@@ -1,1 +1,5 @@
-"""Pictures and video, for a thinker in the Idefics3 layout."""
+"""SmolVLM and others in the Idefics3 layout: a vision stage, and a thinker that sees."""
+
+from stages.smolvlm.spec import specs
+
+__all__ = ["specs"]

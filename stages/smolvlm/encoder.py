@@ -20,7 +20,7 @@ from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Id
 from omni import InvalidRequest, Limits, Payload, Stage, StageContext, Task
 from omni.engine import Kernels, Weights, choose_kernels
 from omni.media import VideoSource, decode_image, while_wanted
-from stages.lite.sampling import VisionSampling
+from stages.smolvlm.spec import VisionSampling
 
 CACHE_MB = 64  # of encoded tiles
 

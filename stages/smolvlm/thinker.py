@@ -13,8 +13,7 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from omni import InvalidRequest, Payload, Task, transcribed
-from omni.engine import Generation, Inputs, Weights, Work, to_device
-from omni.engine.text.chat import ChatThinker
+from omni.engine import ChatThinker, Generation, Inputs, Weights, Work, to_device
 
 _EDGE, _ROW = "<fake_token_around_image>", "<image>"
 _SAID = 'In the video, someone says: "{}"'

@@ -1,1 +1,5 @@
-"""The listener: Whisper, the gate around it, and the times of its words."""
+"""Whisper as a listener: the model, the gate that decides what is speech, and the times of its words."""
+
+from stages.whisper.spec import build, listener_spec
+
+__all__ = ["build", "listener_spec"]

@@ -14,15 +14,15 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
-from omni import InvalidRequest, Limits, Payload, Stage, StageContext, Task, quote
+from omni import InvalidRequest, Payload, Segment, Stage, StageContext, Task, Transcription, quote
 from omni.engine import Weights, choose_kernels
 from omni.media import VideoSource, decode_audio, while_wanted
 from omni.models import hub
-from stages.lite.sampling import ListenerSampling
 from stages.whisper import checkpoint, parts, timing
 from stages.whisper.activity import FPS, FRAME, RATE, Activity, Samples, windows
 from stages.whisper.decoding import Doubt, Hints, Reading, read
 from stages.whisper.model import Hearing, Whisper
+from stages.whisper.spec import ListenerSampling
 
 _CONTEXT = 200  # tokens of a prompt; Whisper has 448 places for it and the transcript
 SHORT = 10 * RATE  # up to this length, thinning out the padding halves the work
@@ -42,7 +42,7 @@ class _Clip:
     duration: float
     windows: deque[tuple[int, Samples]]  # those still to hear
     texts: list[str] = field(default_factory=list)
-    segments: list[dict[str, Any]] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
 
 
 @dataclass
@@ -54,13 +54,12 @@ class _State:
 class Listener(Stage):
     """Emits each clip's text as `transcript`, and as a one-item list, `transcripts`, which joins into one per clip.
 
-    `passages` gets each window's text as soon as that is heard, and `transcript_info` each clip's times.
+    `passages` gets each window's text as soon as that is heard.
     The words in `videos` go to `soundtracks` alone, which likewise joins into one per video.
     """
 
-    def __init__(self, context: StageContext, folder: Path, limits: Limits) -> None:
+    def __init__(self, context: StageContext, folder: Path) -> None:
         super().__init__(context)
-        self._limits = limits
         self.kernels = choose_kernels(context)
         self.device = self.kernels.device
         self.config = SimpleNamespace(**_DEFAULTS | hub.read_json(folder / "config.json"))
@@ -112,7 +111,7 @@ class Listener(Stage):
     def _clips(self, task: Task, inputs: Payload) -> deque[_Clip]:
         if "videos" in inputs and "soundtracks" not in task.wanted:
             raise InvalidRequest("a transcript is made of audio parts; send the video as one", "messages")
-        clips, allowed = deque[_Clip](), self._limits.max_audio_seconds
+        clips, allowed = deque[_Clip](), self.context.limits.max_audio_seconds
         for kind, port in [("audio", "clips"), ("video", "videos")]:
             decode = decode_audio if kind == "audio" else self._soundtrack
             for number, source in enumerate(while_wanted(inputs.get(port, ()))):
@@ -123,7 +122,7 @@ class Listener(Stage):
 
     def _soundtrack(self, video: Any, rate: int, allowed: float, what: str, warn: Callable[[str], object]) -> Samples:
         """If it cannot be heard, the pictures can still be asked about."""
-        if (sound := VideoSource(video, self._limits, what).sound) is not None:
+        if (sound := VideoSource(video, self.context.limits, what).sound) is not None:
             try:
                 return decode_audio(sound, rate, allowed, f"the sound of {what}", warn=warn)
             except InvalidRequest as error:
@@ -138,9 +137,9 @@ class Listener(Stage):
             self._next_window(task, clip, state.hints)
             if not clip.windows:
                 text = " ".join(filter(None, clip.texts))
-                times = {"segments": clip.segments, "duration": clip.duration}
                 if clip.kind == "audio":
-                    task.emit(transcript=text, transcripts=[text], transcript_info=times)
+                    timed = Transcription(text, tuple(clip.segments), clip.duration)
+                    task.emit(transcript=timed if task.sampling.get("timestamps") else text, transcripts=[text])
                 else:
                     task.emit(soundtracks=[text])
                 state.clips.popleft()
@@ -159,9 +158,8 @@ class Listener(Stage):
             for start, stop in (parts.skipped(reading) or parts.unread(reading))[:1]:
                 where = f"{offset + start / FPS:.1f} s to {offset + stop / FPS:.1f} s"
                 task.warn(f"speech in {clip.kind} part {clip.number + 1}, from {where}, gave no words")
-            if "transcript_info" in task.wanted and self._text(reading):
-                found = timing.segments(reading, self._literal.decode, "en" if hints.translate else language, offset)
-                clip.segments += [segment | {"language": language} for segment in found]
+            if task.sampling.get("timestamps") and clip.kind == "audio" and self._text(reading):
+                clip.segments += timing.segments(reading, self._literal.decode, language, hints.translate, offset)
         if clip.windows:
             clip.windows.popleft()
         clip.texts.append(text)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from omni import Limits, Payload, StageContext, Task
+from omni import Payload, StageContext, Task
 from omni.media import VoiceCache
 from stages.whisper.activity import RATE, windows
 from stages.whisper.decoding import Hints
@@ -14,8 +14,8 @@ from stages.whisper.listener import Listener
 
 
 class ReferenceListener(Listener):
-    def __init__(self, context: StageContext, folder: Path, limits: Limits) -> None:
-        super().__init__(context, folder, limits)
+    def __init__(self, context: StageContext, folder: Path) -> None:
+        super().__init__(context, folder)
         self._voices = VoiceCache(RATE, self._words)
         # Not the request's hints, which are about what the user says.
         self._hints = Hints(self._tokens_of(self._usual_languages), [], True, False)

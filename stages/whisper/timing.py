@@ -4,11 +4,11 @@ import textwrap
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from omni import Segment, Word
 from stages.whisper.activity import FPS
 from stages.whisper.decoding import Reading, compression_ratio
 
@@ -33,30 +33,34 @@ class _Word:
     end: int = 0
 
 
-def segments(reading: Reading, decode: Decode, language: str, offset: float) -> Iterator[dict[str, Any]]:
-    """The fields of each omni.Segment. The reading starts `offset` seconds into its recording."""
+def segments(reading: Reading, decode: Decode, language: str, translated: bool, offset: float) -> Iterator[Segment]:
+    """The reading starts `offset` seconds into its recording."""
 
-    def times(first: _Word, last: _Word) -> dict[str, float]:
-        return {"start": round(offset + first.start / FPS, 3), "end": round(offset + last.end / FPS, 3)}
+    def seconds(frame: int) -> float:
+        return round(offset + frame / FPS, 3)
 
     def score(rows: range) -> float:
         return float(np.mean(reading.scores[rows.start : rows.stop]))
 
-    words = _words(reading.tokens, decode, language in _UNSPACED)
+    def timed(word: _Word) -> Word:
+        return Word(word.text.strip(), seconds(word.start), seconds(word.end), float(np.exp(score(word.tokens))))
+
+    words = _words(reading.tokens, decode, language in _UNSPACED and not translated)
     _place(words, reading)
     for line in _lines(words):
-        rows, text = range(line[0].tokens.start, line[-1].tokens.stop), "".join(word.text for word in line).strip()
-        yield times(line[0], line[-1]) | {
-            "text": text,
-            "words": [
-                times(word, word) | {"text": word.text.strip(), "probability": float(np.exp(score(word.tokens)))}
-                for word in line
-            ],
-            "tokens": reading.tokens[rows.start : rows.stop],
-            "avg_logprob": score(rows),
-            "no_speech_prob": reading.no_speech,
-            "compression_ratio": compression_ratio(text),
-        }
+        rows = range(line[0].tokens.start, line[-1].tokens.stop)
+        text = "".join(word.text for word in line).strip()
+        yield Segment(
+            text=text,
+            start=seconds(line[0].start),
+            end=seconds(line[-1].end),
+            words=tuple(map(timed, line)),
+            language=language,
+            tokens=tuple(reading.tokens[rows.start : rows.stop]),
+            avg_logprob=score(rows),
+            no_speech_prob=reading.no_speech,
+            compression_ratio=compression_ratio(text),
+        )
 
 
 def _words(tokens: list[int], decode: Decode, unspaced: bool) -> list[_Word]:

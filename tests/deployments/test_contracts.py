@@ -30,7 +30,7 @@ OPTIONAL = omni.Port("list", optional=True)
 @omni.stage(
     name="thinker",
     inputs={"messages": "list", "images": OPTIONAL, "clips": OPTIONAL, "tools": OPTIONAL, "details": OPTIONAL},
-    outputs={"text": "text", "text_info": "any"},
+    outputs={"text": omni.Port("text", detailed=True)},
     sampling=TextSampling,
 )
 class Thinker(omni.Stage):
@@ -40,14 +40,11 @@ class Thinker(omni.Stage):
         (task,) = batch
         inputs = task.inbox.popleft()
         messages = inputs["messages"]
-        info = {"choice": 0, "prompt_tokens": 0, "cached_tokens": 0}
         if messages[-1]["content"][0].get("text") == "call":
             for name, arguments in {"whole": WHOLE, "broken": BROKEN}.items():
-                task.emit(text_info=info | {"call": {"id": name, "name": "weather", "arguments": arguments}})
+                task.emit(text=omni.Completion(call=omni.FunctionCall(name, "weather", arguments)))
         else:
-            task.emit(
-                text=json.dumps(messages + inputs.get("details", [])), text_info=info | {"tokens": [], "logprobs": []}
-            )
+            task.emit(text=omni.Completion(json.dumps(messages + inputs.get("details", []))))
         task.warn(WARNING)
         task.finish(reason="length")
 

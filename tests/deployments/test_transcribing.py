@@ -19,7 +19,7 @@ from deployments import transcripts
 from deployments.cli import speech, transcribe
 from deployments.cli.commands import app
 from omni.media.encode import encode
-from stages.lite.sampling import ListenerSampling
+from stages.whisper.spec import ListenerSampling
 from tests.deployments.servers import client_of, served
 from tests.stages.whisper.sounds import RATE, joined, say, silence, trimmed
 

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from pydantic import Field
 
 import omni
 from deployments.openai.realtime.items import Playback
@@ -108,9 +109,9 @@ def test_a_plain_function_as_the_thinker_with_a_filter_under_a_controller():
     with pytest.raises(omni.InvalidRequest, match="gives plain text"):
         run(graph, "Hi", logprobs=True)
 
-    def tell(messages, transcripts):
-        info = {"choice": 0, "tokens": [7], "logprobs": [[(7, b"a", -0.5)]], "prompt_tokens": 1, "cached_tokens": 0}
-        return {"text": "a", "text_info": info}
+    @omni.stage(inputs=graph["thinker"].inputs, outputs={"text": omni.Port("text", detailed=True)})
+    def tell(messages):
+        return omni.Completion("a", (7,), (omni.Logprob(7, b"a", -0.5),))
 
     assert run(graph.replace("thinker", tell), "Hi", logprobs=True).logprobs[0].logprob == -0.5
 
@@ -119,3 +120,53 @@ def test_speech_that_does_not_say_how_far_it_has_read_is_taken_to_read_evenly():
     playback = Playback(text="one two six ten")
     playback.add(omni.AudioDelta("", 0, np.zeros(4000, np.float32), 1000, 0, text_end=0), tempo=1)
     assert [playback.heard(ms) for ms in (0, 2000, 4000)] == ["", "one two", "one two six ten"]
+
+
+class Greeting(omni.Settings):
+    times: int = Field(1, le=3)
+
+
+@omni.stage(inputs={"name": "text"}, outputs={"text": "text"}, settings=Greeting)
+class Greet(omni.Stage):
+    def step(self, batch):
+        (task,) = batch
+        task.emit(text=task.inbox.popleft()["name"] * self.context.settings(Greeting).times)
+        task.finish()
+
+
+def test_a_stage_declares_its_own_settings():
+    with omni.Pipeline(omni.Graph([Greet]), runtime="local", overrides={"greet.times": "2"}) as pipeline:
+        assert pipeline.generate(inputs={"name": "ab"}).text == "abab"
+    for overrides, problem in [
+        ({"greet.times": 4}, "stages.greet.times: Input should be less than or equal to 3"),
+        ({"greet.max_batch": 4}, "stage greet has no setting max_batch; it has: .*threads, times"),
+    ]:
+        with pytest.raises(omni.ConfigError, match=problem):
+            omni.Pipeline(omni.Graph([Greet]), runtime="local", overrides=overrides)
+
+
+def test_a_stage_inserted_before_another_reads_what_that_one_read():
+    first = stage("first", {"n": "any"}, {"a": "any", "b": "any"}, lambda n: {"a": n, "b": 10 * n})
+    last = stage("last", {"a": "any", "b": "any"}, {"total": "any"}, lambda a, b: a + b)
+    double = stage("double", {"b": "any"}, {"b": "any"}, lambda b: 2 * b)
+    negate = stage("negate", {"n": "any"}, {"n": "any"}, lambda n: -n)
+    graph = omni.Graph([first, last]).insert(double, before="last").insert(negate, before="first")
+    assert run(graph, inputs={"n": 1}).outputs == {"total": -21}
+    with pytest.raises(omni.ConfigError, match="one of after= and before="):
+        graph.insert(double)
+
+
+def test_a_stage_sees_audio_in_one_form_however_it_was_given():
+    samples = np.sin(np.arange(8000) / 20)
+    for sent in (omni.Audio(samples, 8000), {"samples": samples, "sample_rate": np.int64(8000)}):
+        make = stage("make", {"n": "any"}, {"sound": "audio"}, lambda n, sent=sent: (sent for _ in range(n)))
+        measure = stage("measure", {"sound": "audio"}, {"seconds": "any"}, lambda sound: sound.duration)
+        assert run(omni.Graph([make, measure]), inputs={"n": 3}).outputs == {"seconds": 3}
+        assert run(omni.Graph([measure]), inputs={"sound": sent}).outputs == {"seconds": 1}
+
+
+def test_an_error_about_messages_names_the_stage_and_the_port():
+    spoil = stage("spoil", {"messages": "list"}, {"messages": "list"}, lambda messages: ["Hi"])
+    read = stage("read", {"messages": "list"}, {"text": "text"}, lambda messages: "")
+    with pytest.raises(omni.InvalidRequest, match="stage read: each of 'messages' must be a dict"):
+        run(omni.Graph([spoil, read]), "Hi")

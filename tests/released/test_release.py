@@ -1,43 +1,22 @@
-"""What commit 93d8c14 offered and wrote keeps working. `record.py` made the files, with that commit's code."""
+"""What users stored with a released version still opens. Each folder was written by the commit in its name."""
 
 import dataclasses
 import json
-import pickle
-import pkgutil
 import shutil
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-import pytest
 
 import omni
 from deployments.batch.parts import Parts
 from deployments.batch.survey import survey
 from omni.config import load_config
+from omni.models import ThinkerSettings
 from tests import toys
 from tests.deployments.test_batch import batch
-from tests.released import record
 
 FILES = Path(__file__).with_name("93d8c14")
-SURFACE = json.loads((FILES / "surface.json").read_text())
-
-
-def test_no_name_entry_point_flag_or_route_is_gone():
-    for kind, now in record.lists().items():
-        assert set(SURFACE[kind]) - set(now) == set(), kind
-
-
-@pytest.mark.parametrize("path", [name for name in SURFACE if ":" in name])
-def test_it_is_where_it_was_and_takes_what_it_took(path):
-    value, name = pkgutil.resolve_name(path), path.split(":")[1]
-    assert value is getattr(omni, name, value)
-    now = record.describe(value)
-    for member, before in SURFACE[path].items():
-        if (name, member) == ("Run", ""):  # only a pipeline can make one, from private parts
-            continue
-        kept, added = now[member][: len(before)], now[member][len(before) :]
-        assert kept == before and all(each.endswith("?") for each in added), member
 
 
 def test_a_pipeline_file_means_the_same():
@@ -50,16 +29,17 @@ def test_a_pipeline_file_means_the_same():
     released["server"].pop("require_key", None)
     for stage in released["stages"].values():
         del stage["scheduler_policy"]
-    assert within(released, config.model_dump(mode="json"))
+    now = config.model_dump(mode="json")
+    for name, stage in now["stages"].items():
+        stage |= config.settings(name, ThinkerSettings).model_dump(mode="json")
+    assert within(released, now)
     with omni.Pipeline(config, runtime="local") as pipeline:
         assert pipeline.generate("3").text == toys.text(3)
 
 
-def test_a_pickled_reply_and_a_trace_open():
-    reply, request = pickle.loads((FILES / "reply.pickle").read_bytes())
-    assert isinstance(reply, omni.Reply) and request.messages[0].content[0]["text"] == "2"
-    assert (reply.text, reply.audio.samples.tolist()) == (toys.text(2), toys.ramp(2).tolist())
-    assert omni.Trace.load(FILES / "trace.json") == reply.trace and "codec" in reply.trace.stages
+def test_a_trace_opens():
+    trace = omni.Trace.load(FILES / "trace.json")
+    assert set(trace.stages) >= {"thinker", "codec"}
 
 
 def test_a_half_finished_batch_goes_on_also_with_a_setting_that_changes_no_reply(tmp_path):

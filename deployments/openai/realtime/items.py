@@ -21,7 +21,6 @@ from omni.errors import quote
 from omni.media.decode import file_bytes
 from omni.media.pictures import decode_image
 from omni.media.playback import Player
-from omni.runtime.front.admission import CAN_SEE
 from omni.types.request import MAX_PARTS
 
 MAX_ITEMS = 1024
@@ -178,7 +177,7 @@ def _read_part(item: Item, at: int, part: _Part, format: Format, pipeline: omni.
 
 def require(pipeline: omni.Pipeline, port: str, what: str) -> None:
     if port not in pipeline.graph.inputs:
-        problem = f"{pipeline.config.served_name} does not take {what}" + f". {CAN_SEE}" * (port == "images")
+        problem = f"{pipeline.config.served_name} does not take {what}{pipeline.graph.hint(port)}"
         raise omni.InvalidRequest(problem, code="unsupported_modality")
 
 

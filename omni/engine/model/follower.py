@@ -13,12 +13,13 @@ from omni.engine.model.shard import Shard
 from omni.engine.model.weights import Weights
 from omni.engine.runner import seats_for
 from omni.graph.protocol import StageContext
+from omni.models.settings import ThinkerSettings
 from omni.models.sizes import check_settings
 
 
 def lead(context: StageContext, config: Any, weights: Weights, kernels: Kernels, **flags: Any) -> Decoder:
     """The decoder that a stage's `quantize` and `tensor_parallel` ask for, while the other ranks load theirs."""
-    settings = context.config
+    settings = context.settings(ThinkerSettings)
     quantised = any(weights.is_quantised(f"model.layers.0.{name}") for name in ("self_attn.q_proj", "mlp.down_proj"))
     check_settings(context.name, settings, config.to_dict(), weights.scheme if quantised else None)
     flags["rounding"] = settings.quantize
@@ -36,7 +37,9 @@ def follow(context: StageContext, rank: int) -> None:
     ranks = Ranks(context, rank, kernels.device)
     config, weights, flags = ranks.listen()[1]
     weights.device = kernels.device
-    shard = Shard(Decoder(config, weights, kernels, ranks=ranks, **flags), seats_for(context.config), None, ())
+    shard = Shard(
+        Decoder(config, weights, kernels, ranks=ranks, **flags), seats_for(context.settings(ThinkerSettings)), None, ()
+    )
     del weights
     kernels.use_threads(context.threads)
 

@@ -9,13 +9,13 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor
 
-from omni.config import MAX_ADAPTERS
 from omni.engine.cuda_graphs import Graphed, Step
 from omni.engine.model.cache import BlockTables
 from omni.engine.model.decoder import Decoder
 from omni.engine.model.linear import Adapter
 from omni.engine.scheduling.plan import BLOCK_SIZE, Indices, Inputs, Paging
 from omni.engine.transfer import Transfer, to_device
+from omni.models.settings import MAX_ADAPTERS
 
 _GRAPHED_ADAPTERS = 8
 

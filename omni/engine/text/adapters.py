@@ -7,12 +7,12 @@ from collections import OrderedDict
 from collections.abc import Collection
 from pathlib import Path
 
-from omni.config import MAX_ADAPTERS
 from omni.engine.model import lora
 from omni.engine.model.decoder import Decoder
 from omni.engine.model.linear import Adapter
 from omni.errors import quote
 from omni.models import hub
+from omni.models.settings import MAX_ADAPTERS
 
 _LAYER = re.compile(r"model\.(?:text_model\.)?layers\.(\d+)\.(?:self_attn|mlp)\.(\w+)_proj\.weight")
 

@@ -12,8 +12,14 @@ import numpy as np
 import torch
 from transformers import AutoConfig
 
-from omni import InvalidRequest, Payload, StageContext, Task, transcribed
-from omni.engine import BLOCK_SIZE, Inputs, Paging, Thinker, Weights
+from omni.engine.model.weights import Weights
+from omni.engine.scheduling.plan import BLOCK_SIZE, Inputs, Paging
+from omni.engine.text.detokenizer import Release
+from omni.engine.text.thinker import Thinker
+from omni.errors import InvalidRequest
+from omni.graph.protocol import StageContext, Task
+from omni.types.payload import Payload
+from omni.types.request import transcribed
 
 
 class ChatThinker(Thinker):
@@ -57,11 +63,11 @@ class ChatThinker(Thinker):
         self.begin(task, self.encode(task, messages, inputs.get("tools")), inputs)
         return {}
 
-    def release(self, task: Task, release: Any, info: dict[str, Any]) -> None:
+    def release(self, task: Task, release: Release, choice: int) -> None:
         """A first space that is the template's is left out, or it would be doubled when the reply comes back."""
-        if self._spaced and release.start == 0 and not task.state.drafts[info["choice"]].constraint:
+        if self._spaced and release.start == 0 and not task.state.drafts[choice].constraint:
             release = replace(release, text=release.text.lstrip(" "))
-        super().release(task, release, info)
+        super().release(task, release, choice)
 
 
 def _shared(one: Sequence[int], other: Sequence[int]) -> int:

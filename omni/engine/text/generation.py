@@ -14,6 +14,7 @@ from omni.engine.text.detokenizer import Detokenizer, Release
 from omni.engine.text.reasoning import Reasoning, ReasoningSplitter
 from omni.engine.text.tool_calls import CallSplitter, ParsedCall
 from omni.types.sampling import TextSampling
+from omni.types.values import Usage
 
 Made = Release | Reasoning | ParsedCall
 
@@ -92,6 +93,10 @@ class Generation(scheduler.SequenceState):
     @property
     def cached_tokens(self) -> int:
         return min(self.reused, len(self.prompt))
+
+    @property
+    def prompt_usage(self) -> Usage:
+        return Usage(prompt_tokens=len(self.prompt), cached_tokens=self.cached_tokens)
 
     def reply(self, branch: int) -> Sequence[int]:
         return (

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -33,12 +34,14 @@ from omni.engine.text.turns import called_since_user
 from omni.errors import ConfigError, InvalidRequest
 from omni.graph.protocol import StageContext, Task
 from omni.models import hub
+from omni.models.settings import ThinkerSettings
 from omni.types.payload import Payload
 from omni.types.sampling import MAX_STOP_LENGTH, TextSampling
+from omni.types.values import Completion, FunctionCall, Logprob
 
 
 class Thinker(AutoregressiveStage):
-    """Emits `architectures.THINKER_OUTPUTS`. A family's `prepare` makes the prompt and passes it to `begin`."""
+    """Emits `omni.models.THINKER_OUTPUTS`. A family's `prepare` makes the prompt and passes it to `begin`."""
 
     default_max_tokens = 2048
     output_layers: tuple[int, ...] = ()
@@ -48,13 +51,14 @@ class Thinker(AutoregressiveStage):
         self, context: StageContext, folder: Path, config: Any, weights: Weights, **decoder_flags: bool
     ) -> None:
         """Takes all that is left of `weights`."""
+        self.settings = context.settings(ThinkerSettings)
         kernels = choose_kernels(context)
         self.table = weights.take("model.embed_tokens.weight")
         stored = "lm_head.weight" in weights or weights.is_quantised("lm_head")
         tied = getattr(config, "tie_word_embeddings", False) and not stored
         matrix = self.table if tied else weights.matrix("lm_head")
         # The head chooses the token, and suffers most from 4 bits.
-        head = kernels.linear(rounded(matrix, "int8") if context.config.quantize else matrix)
+        head = kernels.linear(rounded(matrix, "int8") if self.settings.quantize else matrix)
         del matrix
         decoder = lead(context, config, weights, kernels, **decoder_flags)
         if head.quantised and head.quantised.format not in decoder.dimensions.formats:
@@ -77,7 +81,7 @@ class Thinker(AutoregressiveStage):
         self.end_tokens = _end_tokens(generation, config, tokenizer.eos_token_id)
         self._turn_end = self.tokenizer.turn_end(self.end_tokens)  # also compiles the template
         self._adapters = Adapters(decoder, hub.name_of(folder))
-        for name, source in context.config.adapters.items():
+        for name, source in self.settings.adapters.items():
             try:
                 self._adapters.get(source)
             except ConfigError as error:
@@ -186,7 +190,7 @@ class Thinker(AutoregressiveStage):
             )
 
     def _width(self, task: Task, chosen: TextSampling) -> int:
-        most = self.context.config.max_beam_width
+        most = self.settings.max_beam_width
         for name in ("n", "beam_width"):
             if getattr(chosen, name) > most:
                 raise InvalidRequest(
@@ -234,7 +238,7 @@ class Thinker(AutoregressiveStage):
         del task.state.content  # a cycle, which would keep the request's media until the collector runs
 
     def reconfigure(self, config: StageConfig) -> None:
-        self._adapters.keep_only(config.adapters.values())
+        self._adapters.keep_only(config.read(ThinkerSettings, self.context.name).adapters.values())
         self.runner.forget_adapters()
 
     def content(self, state: Generation, rows: range) -> bytes:
@@ -346,22 +350,28 @@ class Thinker(AutoregressiveStage):
         state, draft = task.state, task.state.drafts[choice]
         for token, scored in zip(tokens, scores, strict=True):
             for at, made in enumerate(() if draft.ending else draft.append(token, scored)):
-                info = {"choice": choice, "prompt_tokens": len(state.prompt), "cached_tokens": state.cached_tokens}
                 if isinstance(made, ParsedCall):
-                    name = f"call_{task.seed_at(len(state.prompt), choice, len(draft.tokens), at):016x}"
-                    task.emit(text_info=info | {"call": {"id": name, **vars(made)}})
+                    call_id = f"call_{task.seed_at(len(state.prompt), choice, len(draft.tokens), at):016x}"
+                    call = FunctionCall(call_id, made.name, made.arguments)
+                    task.emit(text=Completion(call=call, choice=choice, usage=state.prompt_usage))
                 elif isinstance(made, Reasoning):
-                    task.emit(text_info=info | {"reasoning": made.text})
+                    task.emit(text=Completion(reasoning=made.text, choice=choice, usage=state.prompt_usage))
                 else:
-                    self.release(task, made, info)
+                    self.release(task, made, choice)
         task.journal[choice] += draft.tokens[len(task.journal[choice]) :]
 
-    def release(self, task: Task, release: Release, info: dict[str, Any]) -> None:
-        scores = task.state.drafts[info["choice"]].scores[release.start : release.start + len(release.tokens)]
-        logprobs = [[(token, self.tokenizer.token_bytes(token), value) for token, value in each] for each in scores]
-        plain = {"text": release.text, "tokens": [] if info["choice"] else release.tokens}
-        info |= {"tokens": release.tokens, "logprobs": logprobs}
-        task.emit(**{port: value for port, value in plain.items() if value}, text_info=info)
+    def release(self, task: Task, release: Release, choice: int) -> None:
+        scores = task.state.drafts[choice].scores[release.start : release.start + len(release.tokens)]
+        logprobs = tuple(map(self._logprob, scores))
+        text = Completion(release.text, tuple(release.tokens), logprobs, choice=choice, usage=task.state.prompt_usage)
+        if release.tokens and not choice:
+            task.emit(text=text, tokens=release.tokens)
+        else:
+            task.emit(text=text)
+
+    def _logprob(self, score: Score) -> Logprob:
+        chosen, *top = (Logprob(token, self.tokenizer.token_bytes(token), value) for token, value in score)
+        return replace(chosen, top=tuple(top))
 
     def hand_on(self, piece: Piece) -> bool:
         """Send a talker what this piece gives it. False asks for more steps, up to the reply's last token."""

@@ -2,11 +2,10 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from omni.graph.ports import TEXT_INFO, TRANSCRIPT_INFO
 from omni.graph.route import FRONT
 from omni.media.playback import Player
 from omni.runtime.front.delivered import Delivered
@@ -29,19 +28,16 @@ from omni.types.events import (
     Done,
     Ending,
     Event,
-    Logprob,
     ReasoningDelta,
-    Segment,
     Tap,
     TensorDelta,
     TextDelta,
     Timings,
     ToolCall,
     Transcript,
-    Usage,
-    Word,
 )
 from omni.types.trace import MAX_SPANS, Span, Trace
+from omni.types.values import Audio, Completion, Speech, Transcription, Usage
 
 EVENT_BYTES = 200  # what an event takes beside its content
 
@@ -127,21 +123,14 @@ class RoutedRequest(ActiveRequest):
         self.heard_at = time.monotonic()
         if isinstance(message, Chunk):
             extend_journal(self._journal, message.journal)
-            values = dict(message.payload)
             if self.job.traced and len(self._spans) < MAX_SPANS:
-                self._spans.append(Span("front", "handoff", message.sent_at, time.time(), payload.size(values)))
-            if (info := values.pop(TEXT_INFO, None)) is not None:
-                text = values.pop("text", "")
-                said = text, info.get("tokens"), info.get("reasoning"), info.get("call")
-                if not self._delivered.repeated((TEXT_INFO, info["choice"]), [said]):
-                    self.mailbox.put(self._said(text, info), len(text) + payload.size(info) + EVENT_BYTES)
-            if (times := values.pop(TRANSCRIPT_INFO, None)) is not None:
-                text = values.pop("transcript", "")
-                if not self._delivered.repeated(("transcript",), [text]):
-                    self.mailbox.put(self._heard(text, times), len(text) + payload.size(times) + EVENT_BYTES)
-            for port, value in values.items():
-                if event := self._event(self.job.route.outputs[message.source, port], payload.unpack(value)):
-                    self.mailbox.put(event, payload.size(value) + EVENT_BYTES)
+                self._spans.append(
+                    Span("front", "handoff", message.sent_at, time.time(), payload.size(message.payload))
+                )
+            for port, value in message.payload.items():
+                for event in self._events(message.source, port, payload.unpack(value)):
+                    if event:
+                        self.mailbox.put(event, payload.size(value) + EVENT_BYTES)
         elif isinstance(message, EdgeComplete):
             self._complete_edges.add((message.source, message.target))
         elif isinstance(message, Tapped):
@@ -164,37 +153,49 @@ class RoutedRequest(ActiveRequest):
         self.first.setdefault(name, time.monotonic() - self.started)
         return self.id, 0
 
-    def _said(self, text: str, info: dict[str, Any]) -> Event:
-        self.mailbox.usage = Usage(info["prompt_tokens"], 0, info["cached_tokens"])
-        if "call" in info:
-            return ToolCall(*self._head("call"), **info["call"], choice=info["choice"])
-        if "reasoning" in info:
-            return ReasoningDelta(*self._head("reasoning"), info["reasoning"], info["choice"])
-        scores = ([Logprob(*each) for each in score] for score in info["logprobs"])
-        logprobs = tuple(replace(chosen, top=tuple(top)) for chosen, *top in scores)
-        return TextDelta(*self._head("text"), text, tuple(info["tokens"]), logprobs, info["choice"])
+    def _events(self, stage: str, port: str, value: Any) -> Iterator[Event | None]:
+        route = self.job.route
+        name = route.outputs.get((stage, port))
+        if isinstance(value, Completion):
+            if name == "text":
+                yield self._completion(value)
+                return
+            if stage == route.thinker and "text" in route.outputs.values():  # a filter makes the caller's text
+                yield self._completion(replace(value, text=""))
+            if not value.text:
+                return
+            value = value.text
+        if name:
+            yield self._event(name, value)
 
-    def _heard(self, text: str, times: dict[str, Any]) -> Transcript:
-        segments = tuple(
-            Segment(**each | {"words": tuple(Word(**word) for word in each["words"]), "tokens": tuple(each["tokens"])})
-            for each in times["segments"]
-        )
-        return Transcript(*self._head("transcript"), text, segments, times["duration"])
+    def _completion(self, piece: Completion) -> Event | None:
+        self.mailbox.usage = piece.usage
+        content = piece.text, piece.tokens, piece.reasoning, piece.call
+        if self._delivered.repeated(("completion", piece.choice), [content]):
+            return None
+        if piece.call:
+            return ToolCall(*self._head("call"), *piece.call, piece.choice)
+        if piece.reasoning is not None:
+            return ReasoningDelta(*self._head("reasoning"), piece.reasoning, piece.choice)
+        return TextDelta(*self._head("text"), piece.text, piece.tokens, piece.logprobs, piece.choice)
 
     def _event(self, name: str, value: Any) -> Event | None:
         if name == "text" and isinstance(value, str):
             repeated = self._delivered.repeated(name, value)
             return TextDelta(*self._head(name), value[repeated:]) if repeated < len(value) else None
-        if name == "audio" and isinstance(value, dict) and value.keys() >= {"samples", "sample_rate"}:
-            samples, offset = value["samples"], self._delivered.counts[name]
-            samples = samples.detach().numpy() if payload.is_tensor(samples) else samples
-            samples = samples[self._delivered.repeated_sound(samples) :]
+        if name == "audio" and isinstance(value, Audio):
+            offset = self._delivered.counts[name]
+            samples = value.samples[self._delivered.repeated_sound(value.samples) :]
             if not len(samples):
                 return None
-            self._play(len(samples) / value["sample_rate"])
-            return AudioDelta(*self._head(name), samples, value["sample_rate"], offset, value.get("text_end", 0))
+            self._play(len(samples) / value.sample_rate)
+            text_end = value.text_end if isinstance(value, Speech) else 0
+            return AudioDelta(*self._head(name), samples, value.sample_rate, offset, text_end)
+        times: list[Any] = []
+        if isinstance(value, Transcription):
+            value, *times = value.text, value.segments, value.duration
         if name == "transcript" and isinstance(value, str):
-            return None if self._delivered.repeated((name,), [value]) else Transcript(*self._head(name), value)
+            return None if self._delivered.repeated((name,), [value]) else Transcript(*self._head(name), value, *times)
         # What `join` would concatenate is counted by its rows, since a replay may cut it elsewhere.
         rows = len(value) if isinstance(value, str | bytes | list) or getattr(value, "ndim", None) else 0
         repeated = self._delivered.repeated((name, bool(rows)), value if rows else [value])

@@ -8,19 +8,17 @@ from typing import Any
 
 from omni.config import Config
 from omni.errors import InvalidRequest, quote
-from omni.graph.functions import check_plain_text
 from omni.graph.graph import Graph
-from omni.graph.ports import TEXT_INFO, TRANSCRIPT_INFO
+from omni.graph.ports import Port
 from omni.graph.route import FRONT, Route
 from omni.graph.settings import effective, for_speech, merge_sampling, own_sampling, plain_sampling
 from omni.graph.voices import REFERENCE, check_cloning, reference_inputs, resolve_voice
+from omni.models.settings import ThinkerSettings
 from omni.runtime.messages import Job
 from omni.types import payload
 from omni.types.payload import Payload
-from omni.types.request import MEDIA_INPUTS, Request, Turn
+from omni.types.request import ASKS_NOTHING, MEDIA_INPUTS, Request, Turn
 from omni.types.sampling import TextSampling
-
-CAN_SEE = "A small model that sees is HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, list[Payload]]:
@@ -29,20 +27,20 @@ def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, list[Pay
     voice = None if request.ref_audio or request.speaker_embedding else resolve_voice(request.voice, graph, config)
     alone = request.stage or request.chunks
     route, chunks = _alone(request, graph) if alone else _through(request, voice, graph, config)
-    if request.timestamps:
-        route = _timed(route, graph, config)
     for name in effective(plain_sampling(request)) if route.thinker not in route.stages else ():
         raise InvalidRequest(f"{name} is meant for a thinker, and this request uses none; leave it out", name)
     if payload.size(chunks) > (most := config.limits.max_input_mb) * 2**20:
         raise InvalidRequest(f"the request is over {most:g} MB; send less or raise limits.max_input_mb")
     sampling = merge_sampling(request, graph, config)
+    if request.timestamps:
+        sampling[_timing_stage(graph, config)]["timestamps"] = True
     for name in route.stages:
         _check_choices(sampling[name], own_sampling(request, graph).get(name, {}), route.targets(name).keys() - {FRONT})
         if issubclass(graph[name].sampling, TextSampling) and (asked := sampling[name].get("adapter")):
-            sampling[name]["adapter"] = _adapter(asked, config.stage(name).adapters)
+            sampling[name]["adapter"] = _adapter(asked, config.settings(name, ThinkerSettings).adapters)
     thinker = graph[route.thinker] if route.thinker in route.stages else None
-    if thinker and issubclass(thinker.sampling, TextSampling) and TEXT_INFO not in thinker.outputs:
-        check_plain_text(thinker.name, sampling[thinker.name])
+    if thinker and issubclass(thinker.sampling, TextSampling) and not thinker.outputs.get("text", Port()).detailed:
+        _check_plain_text(thinker.name, sampling[thinker.name])
     if thinker and (graph.roles["talker"] in route.stages or "audio" in route.outputs.values()):
         sampling[thinker.name] |= for_speech(graph)
     edges = {f"{source}->{target}": (source, target) for source, target in route.edges if FRONT not in (source, target)}
@@ -71,12 +69,10 @@ def _alone(request: Request, graph: Graph) -> tuple[Route, list[Payload]]:
     for name in {name for name, port in ports.items() if not port.optional} - given:
         raise InvalidRequest(f"stage {request.stage} needs the input {quote(name)}", "chunks")
     try:
-        for chunk in request.chunks:
-            for name, value in chunk.items():
-                ports[name].check(name, value)
-        return route, payload.pack(request.chunks)
+        chunks = [{name: ports[name].checked(name, value) for name, value in each.items()} for each in request.chunks]
+        return route, payload.pack(chunks)
     except (TypeError, UnicodeError) as error:
-        raise InvalidRequest(f"input {error}", "chunks") from None
+        raise InvalidRequest(f"stage {request.stage}: input {error}", "chunks") from None
 
 
 def _through(request: Request, voice: str | None, graph: Graph, config: Config) -> tuple[Route, list[Payload]]:
@@ -104,16 +100,19 @@ def _through(request: Request, voice: str | None, graph: Graph, config: Config) 
     return route, [_checked_inputs(inputs, graph, route)]
 
 
-def _timed(route: Route, graph: Graph, config: Config) -> Route:
-    """With the times beside the transcript. A request that brings no sound has neither."""
-    makers = [name for name, spec in graph.stages.items() if "transcript" in spec.outputs]
-    if not makers or TRANSCRIPT_INFO not in graph[makers[-1]].outputs:
-        problem = f"{config.served_name} does not tell when words were said; leave out timestamps, or use lite"
+def _timing_stage(graph: Graph, config: Config) -> str:
+    makers = [spec for spec in graph.stages.values() if "transcript" in spec.outputs]
+    if not (makers and makers[-1].outputs["transcript"].detailed):
+        problem = f"{config.served_name} does not tell when words were said; leave out timestamps"
         raise InvalidRequest(problem, "timestamps", "unsupported_parameter")
-    if route.outputs.get((makers[-1], "transcript")) != "transcript":
-        return route
-    edge = makers[-1], FRONT
-    return replace(route, edges=route.edges | {edge: route.edges[edge] | {TRANSCRIPT_INFO}})
+    return makers[-1].name
+
+
+def _check_plain_text(stage: str, sampling: dict[str, Any]) -> None:
+    """Refuse the settings that need a thinker that tells of its tokens, as the engine's do."""
+    for name in ("logprobs", "n", "beam_width", "response_format", "logit_bias", "tool_choice"):
+        if name in sampling and sampling[name] not in ASKS_NOTHING[name]:
+            raise InvalidRequest(f"stage {stage} gives plain text, so it has no {name}; leave that out", name)
 
 
 def draw_seed(request: Request) -> int:
@@ -131,12 +130,7 @@ def _check_choices(merged: dict[str, Any], own: dict[str, Any], followers: set[s
 def _chat_inputs(request: Request, graph: Graph, config: Config) -> Payload:
     """`messages` with a bare {"type": KIND} for each media part, and the media in lists of their own."""
     if "messages" not in graph.inputs:
-        talker, parts = graph.stages.get(graph.roles["talker"]), request.messages[-1].content
-        if talker and "text" in talker.inputs and all(part["type"] == "text" for part in parts):
-            if text := "\n".join(part["text"] for part in parts).strip():
-                return {"text": text}  # a model that only speaks says the last message
-            raise InvalidRequest("the last message is empty; give it a text to say", "messages")
-        raise InvalidRequest(f"this pipeline takes no messages, but inputs: {', '.join(graph.inputs)}", "messages")
+        return _last_message_inputs(request.messages[-1], graph, config)
     last = request.messages[-1]
     if last.role != "tool" and not any(part["type"] != "text" or part["text"].strip() for part in last.content):
         raise InvalidRequest("the last message is empty; give it text or audio", "messages")
@@ -152,12 +146,7 @@ def _chat_inputs(request: Request, graph: Graph, config: Config) -> Payload:
         for part in turn.content:
             kind = part["type"]
             if kind != "text":
-                if MEDIA_INPUTS[kind] not in graph.inputs:
-                    taken = ["text", *(kind for kind, port in MEDIA_INPUTS.items() if port in graph.inputs)]
-                    message = f"{config.served_name} does not take {kind} input; send only {' and '.join(taken)}"
-                    raise InvalidRequest(
-                        message + f". {CAN_SEE}" * (kind != "audio"), "messages", "unsupported_modality"
-                    )
+                _check_taken(kind, graph, config)
                 if turn.role != "user":
                     raise InvalidRequest(f"{kind} belongs in a user message, not the {turn.role}'s", "messages")
                 inputs.setdefault(MEDIA_INPUTS[kind], []).append(part[kind])
@@ -169,6 +158,33 @@ def _chat_inputs(request: Request, graph: Graph, config: Config) -> Payload:
     if config.system_prompt is not None and inputs["messages"][0]["role"] != "system":
         inputs["messages"].insert(0, {"role": "system", "content": [{"type": "text", "text": config.system_prompt}]})
     return inputs
+
+
+def _last_message_inputs(turn: Turn, graph: Graph, config: Config) -> Payload:
+    """For a pipeline that holds no conversation. It gets the last message's media, or else says its text."""
+    inputs: Payload = {}
+    for part in turn.content:
+        if (kind := part["type"]) != "text":
+            _check_taken(kind, graph, config)
+            inputs.setdefault(MEDIA_INPUTS[kind], []).append(part[kind])
+    if inputs:
+        return inputs
+    talker = graph.stages.get(graph.roles["talker"])
+    if not (talker and "text" in talker.inputs):
+        wanted = "audio" if "clips" in graph.inputs else f"inputs: {', '.join(graph.signature.inputs)}"
+        raise InvalidRequest(f"{config.served_name} takes no messages of text, but {wanted}", "messages")
+    if not (text := "\n".join(part["text"] for part in turn.content).strip()):
+        raise InvalidRequest("the last message is empty; give it a text to say", "messages")
+    return {"text": text}
+
+
+def _check_taken(kind: str, graph: Graph, config: Config) -> None:
+    if MEDIA_INPUTS[kind] not in graph.inputs:
+        taken = ["text"] if {"messages", "text"} & set(graph.inputs) else []
+        taken += [each for each, port in MEDIA_INPUTS.items() if port in graph.inputs]
+        wanted = " and ".join(taken) or f"the inputs {', '.join(graph.signature.inputs)}"
+        problem = f"{config.served_name} does not take {kind} input; send only {wanted}"
+        raise InvalidRequest(problem + graph.hint(MEDIA_INPUTS[kind]), "messages", "unsupported_modality")
 
 
 def _tool_fields(turn: Turn) -> dict[str, Any]:
@@ -188,10 +204,10 @@ def _checked_inputs(inputs: Payload, graph: Graph, route: Route) -> Payload:
     carriers = {"messages"} if inputs.keys() & MEDIA_INPUTS.values() else set()
     for name in inputs.keys() - carriers - frozenset().union(*entries.values()):
         raise InvalidRequest(f"{quote(name)} plays no part in the outputs asked for; leave it out", "inputs")
-    try:
-        for stage, ports in entries.items():
-            for port in ports:
-                graph.stages[stage].inputs[port].check(port, inputs[port])
-        return payload.pack(inputs)
-    except (TypeError, UnicodeError) as error:
-        raise InvalidRequest(f"input {error}", "inputs") from None
+    packed: Payload = {}
+    for stage, ports in entries.items():
+        try:
+            packed |= payload.pack({port: graph[stage].inputs[port].checked(port, inputs[port]) for port in ports})
+        except (TypeError, UnicodeError) as error:
+            raise InvalidRequest(f"stage {stage}: input {error}", "inputs") from None
+    return packed

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from omni.types import payload
+from omni.types.values import Audio
 
 # Sound is rounded differently in another batch, so it is compared at every so many samples, and within a tolerance.
 _STRIDE = 97
@@ -81,6 +82,8 @@ def _checksum(piece: Any, checksum: int) -> int:
         return _checksum(payload.pack(piece).data, checksum)
     if isinstance(piece, np.ndarray) and piece.dtype != object:
         return zlib.crc32(np.ascontiguousarray(piece).data, checksum)
+    if isinstance(piece, Audio):
+        return _checksum(piece.samples, checksum)
     if isinstance(piece, dict):
         return _checksum(sorted(piece.items()), checksum)
     if isinstance(piece, list | tuple | np.ndarray):

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from functools import partial
 
 from omni.errors import OmniError
-from omni.types.events import Done, Event, Usage
+from omni.types.events import Done, Event
+from omni.types.values import Usage
 
 
 class Mailbox:

@@ -13,9 +13,8 @@ from typing import Any
 import ray
 from ray import cloudpickle
 
-from omni.config import StageConfig
+from omni.config import Limits, StageConfig
 from omni.errors import ConfigError, RanksLost
-from omni.graph.ports import TEXT_INFO
 from omni.graph.protocol import StageContext, StageSpec
 from omni.graph.route import FRONT
 from omni.models import hub
@@ -49,6 +48,7 @@ class Start:
     slot: placement.Slot
     meeting: str
     environment: dict[str, str]
+    limits: Limits
 
     def enter(self, name: str, rank: int = 0) -> tuple[StageSpec, StageContext]:
         """Set this process up."""
@@ -60,7 +60,7 @@ class Start:
         sys.path += [folder for folder in self.path if folder not in sys.path]
         hub.commits.update(self.commits)
         spec, context = cloudpickle.loads(self.spec), StageContext(name, self.config, threads, self.slot.share)
-        return spec, placement.fitted(spec, replace(context, meeting=self.meeting), self.slot, rank)
+        return spec, placement.fitted(spec, replace(context, meeting=self.meeting, limits=self.limits), self.slot, rank)
 
 
 @ray.remote(concurrency_groups={"poll": 1}, enable_task_events=False)  # type: ignore[call-overload]
@@ -140,5 +140,5 @@ class StageActor:
 
 def _can_wait(message: Message) -> bool:
     if isinstance(message, Chunk):
-        return message.offset > 0 and message.payload.keys() <= {"text", TEXT_INFO}
+        return message.offset > 0 and message.payload.keys() <= {"text"}
     return isinstance(message, Stepped | EdgeComplete)

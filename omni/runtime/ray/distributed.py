@@ -94,7 +94,17 @@ class RayRuntime:
         settings, slots, options = self._config.stage(name), self._reservation.slots, self._reservation.options
         first, *others = (placement.Rank(*address, rank) for rank in range(settings.tensor_parallel))
         cores, environment = self._graph.stages[name].cores, self._environments.get(address, {})
-        start = Start(spec, path, dict(hub.commits), settings, cores, slots[first], uuid.uuid4().hex, environment)
+        start = Start(
+            spec,
+            path,
+            dict(hub.commits),
+            settings,
+            cores,
+            slots[first],
+            uuid.uuid4().hex,
+            environment,
+            self._config.limits,
+        )
         with self._lock:
             if self._closed or not ray.is_initialized():
                 raise ConfigError("the pipeline is closed")

@@ -17,6 +17,7 @@ from omni.config import Config
 from omni.errors import ConfigError
 from omni.graph.graph import Graph
 from omni.models import gpu
+from omni.models.settings import EngineSettings
 from omni.runtime import placement
 from omni.runtime.placement import Rank
 from omni.runtime.ray import internals
@@ -138,7 +139,7 @@ class Reservation:
         """This node, or another if only that has the memory. With none, they start here all the same."""
         node = ray.get_runtime_context().get_node_id()
         parts = placement.parts(self._graph, self._config)
-        sizes = [(parts[a].size, self._config.stage(a.stage).kv_cache_mb or 0) for a in addresses]
+        sizes = [(parts[a].size, self._config.settings(a.stage, EngineSettings).kv_cache_mb or 0) for a in addresses]
         needed = sum(size + cache * 2**20 + PROCESS_BYTES for size, cache in sizes if size)
         largest = max(each["Resources"].get("memory", 0) for each in ray.nodes() if each["Alive"])
         if bundle := int(min(needed, largest)):

@@ -10,6 +10,7 @@ from omni.graph.route import FRONT
 from omni.runtime.messages import Address, Chunk, Job, Journal, JournalPart
 from omni.types.payload import Payload
 from omni.types.trace import MAX_SPANS, Span
+from omni.types.values import Completion, Transcription
 
 
 @dataclass(eq=False)
@@ -64,6 +65,8 @@ class Entry:
         for target, ports in self.job.route.targets(task.stage).items():
             address = Address(target, self.job.replicas.get(target, 0))
             payloads = [{port: value for port, value in sent.items() if port in ports} for sent in emitted]
+            if target != FRONT:
+                payloads = list(map(_as_plain_text, payloads))
             pieces = [(payload, False) for payload in payloads if payload]
             if isinstance(task.outcome, dict) and target != FRONT:
                 pieces.append(({}, True))
@@ -82,3 +85,14 @@ class Entry:
                 news.append((key, start, [int(value) for value in values[start:]]))
                 self.journal_sent[target, key] = len(values)
         return tuple(news)
+
+
+def _as_plain_text(payload: Payload) -> Payload:
+    """Tokens, tool calls and times are for the caller alone."""
+    plain = {}
+    for port, value in payload.items():
+        if not isinstance(value, Completion | Transcription):
+            plain[port] = value
+        elif value.text or isinstance(value, Transcription):
+            plain[port] = value.text
+    return plain

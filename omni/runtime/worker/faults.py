@@ -23,7 +23,8 @@ def describe(error: BaseException) -> str:
 def explain(task: Task, error: BaseException) -> OmniError:
     """An error that any process can unpickle, whatever the stage raised."""
     if isinstance(error, InvalidRequest):
-        return InvalidRequest(str(error), error.param and str(error.param), error.code and str(error.code))
+        message = f"stage {task.stage}: {error}" if error.param == "inputs" else str(error)
+        return InvalidRequest(message, error.param and str(error.param), error.code and str(error.code))
     if type(error) in (Overloaded, RequestTimeout, StageDied):  # of a service that the stage calls
         told = cast(type[OmniError], type(error))(str(error))
     else:

@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any
 
 from omni.errors import InvalidRequest, StageError
-from omni.graph.protocol import ORDINARY, Stage, StageContext, StageSpec, Task
+from omni.graph.protocol import ORDINARY, StageContext, StageSpec, Task
 from omni.graph.queues import POLL_SECONDS, TaskQueue
 from omni.graph.route import FRONT
 from omni.models.gpu import check_alive
@@ -40,6 +40,7 @@ from omni.runtime.messages import (
 )
 from omni.runtime.worker.entry import Entry
 from omni.runtime.worker.faults import FAULTS, describe, explain
+from omni.runtime.worker.inputs import checked, takes_whole_input, with_decoded_clips
 from omni.runtime.worker.preparer import Preparer
 from omni.types.events import StepStats
 from omni.types.payload import Payload, size, unpack
@@ -72,13 +73,14 @@ class Host:
         self._fixed |= {"kv_blocks_used": 0, "paused": 0}
         self._handoffs = {"handoff_bytes": 0, "handoff_seconds": 0.0}  # of chunks from other stages, up to `deliver`
         self._step_timeout = context.config.step_timeout
+        self._limits = context.limits
         self._aborted_up_to = -1
         self._priorities: dict[int, int] = {}  # by attempt, also of requests on their way here
         self._busy_since: float | None = None
         self._running = True
         self._preparer = Preparer(
             spec.name,
-            lambda task, inputs: self._stage.prepare(task, inputs),
+            self._prepare,
             lambda entry, result: self._inbox.put(partial(self._prepared, entry, result)),
         )
         loaded: Future[None] = Future()
@@ -121,7 +123,7 @@ class Host:
             # Loaded here because OpenMP keeps a pool for each thread that uses it, and slows down with two.
             self._stage = self._spec.load(replace(context, size=self._spec.size))
             self._crowded = is_crowded(context)
-            self._prepares = type(self._stage).prepare is not Stage.prepare
+            self._prepares = takes_whole_input(self._spec, self._stage)
             self.stats = self._measure()
         except BaseException as error:
             loaded.set_exception(error)
@@ -261,15 +263,16 @@ class Host:
                 if chunk.source != FRONT:
                     self._tell(EdgeComplete(chunk.request_id, chunk.attempt, chunk.source, self._spec.name))
             extend_journal(entry.journal, chunk.journal)
-            payload = unpack(chunk.payload)
-            for port, value in payload.items():
-                self._spec.inputs[port].check(port, value)
+            payload = checked(self._spec, unpack(chunk.payload))
             if not self._prepares:
                 self._feed(entry, payload)
                 return
             entry.gathered.append(payload)
             if not entry.expected:
                 self._preparer.add(entry)
+
+    def _prepare(self, task: Task, inputs: Payload) -> Payload:
+        return self._stage.prepare(task, with_decoded_clips(task, inputs, self._limits.max_audio_seconds))
 
     def _prepared(self, entry: Entry, result: Future[Payload]) -> None:
         if self._preparer.take(entry):

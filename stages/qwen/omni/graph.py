@@ -9,7 +9,6 @@ from omni import (
     Config,
     ConfigError,
     Graph,
-    Limits,
     Port,
     Sampling,
     Stage,
@@ -18,9 +17,19 @@ from omni import (
     TextSampling,
     TokenSampling,
 )
-from omni.models import ENGINE_SETTINGS, THINKER_OUTPUTS, THINKER_SETTINGS, cache_bytes, max_cache_bytes, weight_bytes
+from omni.models import (
+    THINKER_OUTPUTS,
+    BatchSettings,
+    CheckpointSettings,
+    EngineSettings,
+    ThinkerSettings,
+    cache_bytes,
+    max_cache_bytes,
+    weight_bytes,
+)
 from stages.qwen import sizes
 from stages.qwen.checkpoint import Checkpoint
+from stages.qwen.sampling import Code2WavSettings
 
 # Talker and codec are both busy for all of a reply. Were each to use every core, its threads would keep
 # waiting for one that has been put aside, and the first audio would take nearly three times as long.
@@ -28,7 +37,6 @@ _CORES = 0.5
 # On a GPU: estimates for placement, since the stages that have a cache measure it. The codec's is for Qwen2.5's.
 _WORKING = {"thinker": 2_500_000_000, "talker": 500_000_000, "codec": 1_200_000_000}
 _REPLY_ROWS = {"thinker": 2048, "talker": 4096}  # that a request with no limit of its own reserves
-_SOURCE = frozenset({"model", "revision", "max_batch"})
 _TO_THINKER = {
     **dict.fromkeys(["messages", "clips", "images", "videos", "tools"], Port("list", optional=True)),
     "text": Port("text", optional=True),  # the reply, given: the way to have a text spoken
@@ -42,12 +50,19 @@ class ThinkerSampling(TextSampling):
     use_audio_in_video: bool = True
 
 
+class _Float32CodecSettings(CheckpointSettings, BatchSettings):
+    pass
+
+
+class _CodecSettings(CheckpointSettings, Code2WavSettings):
+    pass
+
+
 @dataclass(frozen=True)
 class Sources:
     thinker: Checkpoint
     talker: Checkpoint
     codec: Checkpoint
-    limits: Limits
 
 
 @dataclass(frozen=True)
@@ -65,20 +80,18 @@ class Family:
 
         def spec(name: str, own: Checkpoint, dtype: str | None = None, **declared: Any) -> StageSpec:
             own.check(self.model_type)
-            settings = config.stage(name)
+            settings = config.settings(name, ThinkerSettings)
             size = weight_bytes(sizes.parameters(own.part, own.own), dtype or settings.dtype)
             working = sizes.code2wav_working(own.own, config) if own.part == "code2wav" else _WORKING[name]
             if name != "codec":
                 declared["sizing"] = sizing = own.sizing()
                 declared["cache"] = cache_bytes(own.decoder, settings.max_batch * _REPLY_ROWS[name], settings.dtype)
                 declared["max_cache"] = max_cache_bytes(own.decoder, settings)
-                size = sizing(name, settings).total
+                size = sizing(name, config.stage(name)).total
             load, cores = partial(self.load, sources), _CORES if speaks else 1
             return StageSpec(name=name, load=load, fetch=own.fetch, size=size, working=working, cores=cores, **declared)
 
-        sources = Sources(
-            source("thinker", "thinker"), source("talker", "talker"), source("codec", self.codec_part), config.limits
-        )
+        sources = Sources(source("thinker", "thinker"), source("talker", "talker"), source("codec", self.codec_part))
         speaks = sources.talker.speaks or config.stage("talker").model
         thinker = spec(
             "thinker",
@@ -86,7 +99,7 @@ class Family:
             inputs=_TO_THINKER,
             outputs=THINKER_OUTPUTS | _TO_TALKER,
             sampling=ThinkerSampling,
-            settings=THINKER_SETTINGS,
+            settings=ThinkerSettings,
         )
         if not speaks:
             return Graph([thinker], outputs=["text"])
@@ -96,7 +109,7 @@ class Family:
             inputs=_TO_TALKER,
             outputs=TO_CODEC,
             sampling=TokenSampling,
-            settings=ENGINE_SETTINGS,
+            settings=EngineSettings,
             checks_prompt=True,
         )
         codec = spec(
@@ -106,7 +119,7 @@ class Family:
             inputs=TO_CODEC,
             outputs={"audio": Port("audio")},
             sampling=self.codec_sampling,
-            settings=_SOURCE if self.codec_dtype else _SOURCE | {"dtype", "kernels"},
+            settings=_Float32CodecSettings if self.codec_dtype else _CodecSettings,
         )
         made = sources.thinker.own["text_config"]["hidden_size"]
         taken = sources.talker.own.get("thinker_hidden_size") or sources.talker.own["embedding_size"]

@@ -81,7 +81,7 @@ class OmniThinker(Thinker):
         self.keeps_states = sources.talker.speaks
         self._first_rows: dict[Task, float] = {}  # when each was sent, until its sound has been waited for
         self.rules = self.make_rules()
-        self.reader = MediaReader(folder, sources.limits, pads_to_longest=self.rules.chunk is None)
+        self.reader = MediaReader(folder, context.limits, pads_to_longest=self.rules.chunk is None)
         super().__init__(context, folder, self.config.text_config, weights, **decoder_flags)
 
     def trial(self) -> None:
@@ -282,8 +282,8 @@ class OmniThinker(Thinker):
             at += len(piece.branches)
         return tokens
 
-    def release(self, task: Task, release: Release, info: dict[str, Any]) -> None:
-        super().release(task, release, info)
+    def release(self, task: Task, release: Release, choice: int) -> None:
+        super().release(task, release, choice)
         if handover := task.state.family.handover:
             handover.chars += len(release.text)
             first = len(task.state.prompt) + release.start

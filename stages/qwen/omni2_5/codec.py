@@ -61,7 +61,7 @@ class Qwen25Codec(Codec):
         lengths = {
             (min(before, BEHIND) + size + AHEAD) * self.block for before, size in zip(done, WINDOWS, strict=False)
         }
-        most = {length: min(self.context.config.max_batch, self._most(length)) for length in lengths}
+        most = {length: min(self.max_batch, self._most(length)) for length in lengths}
         return sorted(((batch, n) for n in lengths for batch in buckets(most[n])), key=math.prod, reverse=True)
 
     def _most(self, length: int) -> int:

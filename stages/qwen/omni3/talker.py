@@ -8,7 +8,7 @@ from torch import Tensor
 
 from omni import StageContext, Task
 from omni.engine import Decoder, Piece, Prediction, choose_kernels, to_device
-from omni.models import hub
+from omni.models import BatchSettings, hub
 from stages.qwen.checkpoint import Checkpoint
 from stages.qwen.omni.handover import QWEN3_OPENING_ROWS
 from stages.qwen.predictor import CodePredictor, projection
@@ -33,14 +33,16 @@ class Qwen3Talker(Talker):
         self.text_width = config.thinker_hidden_size
         self.table = weights.take("model.codec_embedding.weight", dtype)
         self.from_text, self.from_hidden = (projection(weights, kernels, name) for name in ("text", "hidden"))
-        self.predictor = CodePredictor(config.code_predictor_config, weights, kernels, context.config.max_batch)
+        self.predictor = CodePredictor(
+            config.code_predictor_config, weights, kernels, context.settings(BatchSettings).max_batch
+        )
         head = weights.take("codec_head.weight")
         decoder = Decoder(config.text_config, weights, kernels, qk_norm=True, interleaved=True)
         weights.check_all_used()
         stated = hub.read_json(checkpoint.fetch() / "generation_config.json")
         defaults = {name: stated.get(f"talker_{name}", value) for name, value in _DEFAULTS.items()}
         super().__init__(context, decoder, config.text_config, head, [config.codec_eos_token_id], defaults)
-        self.predictor.warm_up(context.config.max_batch)
+        self.predictor.warm_up(context.settings(BatchSettings).max_batch)
 
     def prompt_rows(self, task: Task, rows: range) -> Tensor:
         prompt = task.state.prompt

@@ -3,10 +3,17 @@
 from functools import partial
 
 from omni import Config, ConfigError, Graph, Port, Stage, StageContext, StageSpec, quote
-from omni.models import ENGINE_SETTINGS, cache_bytes, decoder_parameters, max_cache_bytes, weight_bytes
+from omni.models import (
+    EngineSettings,
+    ThinkerSettings,
+    cache_bytes,
+    decoder_parameters,
+    max_cache_bytes,
+    weight_bytes,
+)
 from stages.qwen import sizes
 from stages.qwen.omni.graph import TO_CODEC
-from stages.qwen.sampling import CodecSampling
+from stages.qwen.sampling import Code2WavSettings, CodecSampling
 from stages.qwen.tts.checkpoint import KEPT_VOICES, MODEL_TYPE, Checkpoint
 from stages.qwen.tts.sampling import sampling_of
 
@@ -21,13 +28,13 @@ def build(config: Config) -> Graph:
 
 def specs(config: Config, streams: bool = False) -> list[StageSpec]:
     """A chain. With `streams`, text goes into speech that is under way unless a request says otherwise."""
-    settings = config.stage("talker")
+    settings = config.settings("talker", ThinkerSettings)
     source = Checkpoint(settings.model or config.model, settings.revision)
     if source.raw.get("model_type") != MODEL_TYPE or source.raw.get("tokenizer_type") != "qwen3_tts_tokenizer_12hz":
         raise ConfigError(f"{source.model} is not a 12Hz Qwen3-TTS checkpoint; name one that is")
     if source.kind not in ("base", "custom_voice", "voice_design"):
         raise ConfigError(f"{source.model} has the tts_model_type {quote(source.kind)}, which is not supported")
-    if problem := source.language_problem(str(settings.sampling.get("language", "auto"))):
+    if problem := source.language_problem(str(config.stage("talker").sampling.get("language", "auto"))):
         raise ConfigError(problem)
     own, clones = source.talker, source.kind == "base"
     predictor = own["code_predictor_config"]
@@ -50,8 +57,9 @@ def specs(config: Config, streams: bool = False) -> list[StageSpec]:
         inputs={"text": Port("text")} | voice,
         outputs=_TO_CODEC,
         sampling=sampling_of(source.kind, source.raw.get("tts_model_size")),
-        settings=ENGINE_SETTINGS,
+        settings=EngineSettings,
         checks_prompt=True,
+        hints={"voice_reference": "the Base checkpoints do, such as Qwen/Qwen3-TTS-12Hz-0.6B-Base"},
         voices=tuple(own.get("spk_id") or ()) if source.kind == "custom_voice" else (),
         cores=0.5,  # it and the codec are both busy for all of a reply
         size=weight_bytes(decoder_parameters(own) + decoder_parameters(predictor) + tables, settings.dtype),
@@ -66,7 +74,7 @@ def specs(config: Config, streams: bool = False) -> list[StageSpec]:
         inputs=_TO_CODEC,
         outputs={"audio": Port("audio")},
         sampling=CodecSampling,
-        settings=frozenset({"max_batch", "dtype", "kernels"}),
+        settings=Code2WavSettings,
         cores=0.5,
         size=weight_bytes(_CODEC_PARAMETERS, config.stage("codec").dtype),
         working=sizes.code2wav_working(source.codec["decoder_config"], config, KEPT_VOICES * clones),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from omni import InvalidRequest, Payload, StageContext, Task, changed_tasks
 from omni.engine import Decoder, Draw, Inputs, Piece, Prediction, SequenceState, Work, choose_kernels
-from omni.models import hub
+from omni.models import BatchSettings, EngineSettings, hub
 from stages.qwen.codec import MAX_FRAMES
 from stages.qwen.predictor import CodePredictor, projection
 from stages.qwen.talker import CHARS_PER_SECOND, MAX_STEPS, FrameStage
@@ -62,7 +62,7 @@ class TTSTalker(FrameStage):
 
     def __init__(self, context: StageContext, checkpoint: Checkpoint, streams: bool) -> None:
         kernels, own, folder = choose_kernels(context), checkpoint.talker, checkpoint.fetch()
-        if kernels.device.type == "cpu" and not context.config.kv_cache_mb:
+        if kernels.device.type == "cpu" and not context.settings(EngineSettings).kv_cache_mb:
             context = replace(context, config=context.config.model_copy(update={"kv_cache_mb": _CPU_CACHE_MB}))
         weights, stated = checkpoint.weights(kernels.device, "talker"), hub.read_json(folder / "generation_config.json")
         self.groups, self.codes = own["num_code_groups"], own["code_predictor_config"]["vocab_size"]
@@ -74,13 +74,13 @@ class TTSTalker(FrameStage):
         self.from_text = projection(weights, kernels, "text")
         inner = decoder_config(own["code_predictor_config"] | {"num_code_groups": self.groups})
         top_k = stated.get("subtalker_top_k", 50) or self.codes
-        self.predictor = CodePredictor(inner, weights, kernels, context.config.max_batch, top_k)
+        self.predictor = CodePredictor(inner, weights, kernels, context.settings(BatchSettings).max_batch, top_k)
         head, config = weights.take("codec_head.weight"), decoder_config(own)
         decoder = Decoder(config, weights, kernels, qk_norm=True)
         weights.check_all_used()
         defaults = _DEFAULTS | {name: stated[name] for name in _STATED if name in stated}
         super().__init__(context, decoder, config, head, [own["codec_eos_token_id"]], defaults)
-        self.predictor.warm_up(context.config.max_batch)
+        self.predictor.warm_up(context.settings(BatchSettings).max_batch)
 
     def open(self, task: Task) -> None:
         settings = self.sampling(**self.defaults | task.sampling)

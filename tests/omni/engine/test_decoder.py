@@ -12,6 +12,7 @@ from omni.engine.model.weights import Weights
 from omni.engine.runner import ModelRunner
 from omni.engine.scheduling import scheduler
 from omni.engine.scheduling.plan import Draw, Inputs, Paging
+from omni.types.events import collect
 from omni.types.sampling import TokenSampling
 from tests.omni.engine import checkpoints
 from tests.omni.engine.checkpoints import kernels_named
@@ -124,7 +125,7 @@ def test_a_talker_fits_rows_in_as_they_come_and_several_codes_out(tiny):
         expected.append(choose(oracle(inputs_embeds=torch.stack(fed)[None]).last_hidden_state[0, -1]))
     with omni.Pipeline(omni.Graph([source, Talker]), runtime="local") as pipeline:
         for stream in [pipeline.stream(inputs={"pause": pause}) for pause in (0, 0.01)]:
-            assert torch.equal(omni.events.collect(list(stream)).outputs["codes"], torch.stack(expected[1:]))
+            assert torch.equal(collect(list(stream)).outputs["codes"], torch.stack(expected[1:]))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

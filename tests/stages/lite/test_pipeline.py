@@ -11,7 +11,7 @@ import omni
 from omni.config import load_config
 from omni.models import hub
 from omni.types.events import collect
-from stages import cascade as graph
+from stages import cascade
 from stages.piper import voices
 from tests.omni.engine.checkpoints import reference
 from tests.support import assert_same_reply, by_name, is_idle, of_kind, spoken, word_error_rate
@@ -48,7 +48,7 @@ def test_the_listeners_logits_equal_transformers(lite, question):
     samples = soxr.resample(question.samples, question.sample_rate, 16_000)
     mel = listener.features(samples, sampling_rate=16_000, return_tensors="pt").input_features
     tokens = listener.tokenizer(" What is the capital of France?").input_ids
-    model = WhisperForConditionalGeneration.from_pretrained(hub.fetch_checkpoint(graph.LISTENER), dtype=torch.float32)
+    model = WhisperForConditionalGeneration.from_pretrained(hub.fetch_checkpoint(cascade.LISTENER), dtype=torch.float32)
     expected = model(mel, decoder_input_ids=torch.tensor([tokens])).logits[0]
     logits_after = listener.model.hear(mel[0])
     for start, stop in [(0, 2), (2, 3), (3, 6), (6, 7)]:
@@ -75,7 +75,7 @@ def test_a_short_clip_is_heard_again_in_full_only_when_in_doubt(lite, question, 
 )
 def test_greedy_tokens_equal_transformers(lite, prompt):
     reply = lite.generate(prompt, max_tokens=40, modalities=["tokens"])
-    assert reply.outputs["tokens"] == reference(hub.fetch_checkpoint(graph.THINKER), prompt, 40)
+    assert reply.outputs["tokens"] == reference(hub.fetch_checkpoint(cascade.THINKER), prompt, 40)
 
 
 @pytest.mark.parametrize("voice", ["ljspeech", "john"])
@@ -172,7 +172,7 @@ def test_a_voice_with_a_deeper_vocoder_streams_exactly_too():
         "The quick brown fox jumps over the lazy dog.",
         load_config("lite", {"voices.cori": "en_GB-cori-high"}),
     )
-    speech = omni.Graph(list(graph.build(config).stages.values())[2:], voices=["en_GB-cori-high"])
+    speech = omni.Graph(list(cascade.lite(config).stages.values())[2:], voices=["en_GB-cori-high"])
     path = voices.configured(config)["en_GB-cori-high"].fetch()[0]
     with omni.Pipeline(speech, runtime="local") as pipeline:
         reply = pipeline.generate(inputs={"text": text}, sampling={"talker": {"temperature": 0}})

@@ -10,7 +10,7 @@ import soxr
 import omni
 from omni.config import load_config
 from omni.types.events import collect
-from stages import cascade as graph
+from stages import cascade
 from stages.piper import voices
 from stages.piper.model import TalkerHalf
 from tests.support import of_kind
@@ -80,7 +80,7 @@ def test_a_truncated_voice_is_named(tmp_path, name, size):
     start = (tmp_path / name).read_bytes()[:size]
     (tmp_path / name).unlink()
     (tmp_path / name).write_bytes(start)
-    with pytest.raises(omni.ConfigError, match=f"{tmp_path / name} is damaged; delete it and download it again"):
+    with pytest.raises(omni.ConfigError, match=f"{tmp_path / name} is damaged .*; delete it and download it again"):
         TalkerHalf(*voices.Voice(str(tmp_path), "a.onnx").fetch(), context=None)
 
 
@@ -89,7 +89,7 @@ def test_a_voice_that_needs_an_extra_is_refused_as_the_graph_is_built(tmp_path, 
     (tmp_path / "a.onnx").touch()
     (tmp_path / "a.onnx.json").write_text(json.dumps({"phoneme_type": kind}))
     with pytest.raises(omni.ConfigError, match=rf"piper-tts\[{extra}\]"):
-        graph.build(load_config("lite", {"voices.other": str(tmp_path / "a.onnx")}))
+        cascade.lite(load_config("lite", {"voices.other": str(tmp_path / "a.onnx")}))
     assert extra in importlib.metadata.metadata("piper-tts").get_all("Provides-Extra")
 
 
@@ -100,7 +100,7 @@ def test_a_configured_voice_reads_its_script_at_the_rate_of_the_reply(tmp_path):
     settings |= {"language": {"code": "ru_RU"}, "espeak": {"voice": "ru"}, "audio": {"sample_rate": 16_000}}
     (russian := tmp_path / "ru.onnx").symlink_to(path)
     (tmp_path / "ru.onnx.json").write_text(json.dumps(settings))
-    stages = graph.build(load_config("lite", {"voices.ru": str(russian)})).stages
+    stages = cascade.lite(load_config("lite", {"voices.ru": str(russian)})).stages
     speech = omni.Graph([stages["talker"], stages["codec"]], voices=["ljspeech", str(russian)])
     with omni.Pipeline(speech, runtime="local") as pipeline:
         reply = collect(speak(pipeline, "Yes. Это стоит 25 рублей."))

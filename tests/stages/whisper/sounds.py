@@ -9,7 +9,7 @@ from piper import PiperVoice, SynthesisConfig
 
 import omni
 from omni.models import hub
-from stages import cascade as graph
+from stages import cascade
 from stages.piper import voices
 
 RATE = 16_000
@@ -115,7 +115,7 @@ def sung(text, voice="ljspeech"):
 
 @functools.cache
 def _reference():
-    folder = hub.fetch_checkpoint(graph.LISTENER)
+    folder = hub.fetch_checkpoint(cascade.LISTENER)
     model = transformers.WhisperForConditionalGeneration.from_pretrained(folder, attn_implementation="eager")
     return model.float(), transformers.WhisperProcessor.from_pretrained(folder)
 

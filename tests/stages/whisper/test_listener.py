@@ -11,7 +11,7 @@ from transformers.models.whisper.generation_whisper import _dynamic_time_warping
 
 import omni
 from omni.models import hub
-from stages import cascade as graph
+from stages import cascade
 from stages.whisper import checkpoint, parts, timing
 from stages.whisper import decoding as reading
 from stages.whisper.activity import Activity, windows
@@ -154,7 +154,7 @@ def test_what_follows_a_loop_is_heard(lite):
 
 
 def rules_with(folder, **changes):
-    stated = hub.read_json(hub.fetch_file(graph.LISTENER, "generation_config.json"))
+    stated = hub.read_json(hub.fetch_file(cascade.LISTENER, "generation_config.json"))
     (folder / "generation_config.json").write_text(json.dumps(stated | changes))
     return checkpoint.read_rules(folder)
 

@@ -1,0 +1,57 @@
+"""The endpoint thinker as a graph sees it."""
+
+import re
+from typing import Any
+
+from pydantic import Field, create_model, field_validator
+
+from omni import Config, ConfigError, Port, Request, Sampling, Settings, Stage, StageContext, StageSpec, TextSampling
+
+# What OpenAI's chat API has of a thinker's settings, and the few that its imitators agree on.
+SENT_ON = ("temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty", "repetition_penalty", "max_tokens",
+           "stop", "logit_bias", "response_format")  # fmt: skip
+TOOL_SETTINGS = ("tool_choice", "parallel_tool_calls")
+_FIELDS: dict[str, Any] = {name: (each.annotation, each) for name, each in TextSampling.model_fields.items()}
+_FIELDS["reasoning"] = (Request.model_fields["reasoning"].annotation, None)  # with its levels
+EndpointSampling = create_model(
+    "EndpointSampling",
+    __base__=Sampling,
+    **{name: _FIELDS[name] for name in (*SENT_ON, *TOOL_SETTINGS, "reasoning", "spoken")},
+)
+
+
+class EndpointSettings(Settings):
+    url: str = Field(max_length=4096)
+    model: str
+    api_key_env: str | None = Field(None, min_length=1, max_length=4096)
+
+    @field_validator("url")
+    @classmethod
+    def _check_url(cls, url: str) -> str:
+        if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[^?#\s]*)?", url):
+            raise ValueError("it is like http://127.0.0.1:11434/v1; a key goes in the variable api_key_env names")
+        return url
+
+
+def specs(config: Config) -> list[StageSpec]:
+    stage = config.stage("thinker")
+    if not stage.model:
+        raise ConfigError("thinker.url needs thinker.model, the name that the endpoint knows the model by")
+    if stage.replicas > 1:
+        raise ConfigError("one thinker with a url serves all requests, and alone can resume them; remove its replicas")
+    optional = dict.fromkeys(["transcripts", "tools", "images", "details"], Port("list", optional=True))
+    thinker = StageSpec(
+        name="thinker",
+        load=_load,
+        inputs={"messages": Port("list")} | optional,
+        outputs={"text": Port("text", detailed=True)},
+        sampling=EndpointSampling,
+        settings=EndpointSettings,
+    )
+    return [thinker]
+
+
+def _load(context: StageContext) -> Stage:
+    from stages.endpoint.stage import EndpointThinker
+
+    return EndpointThinker(context)

@@ -1,0 +1,80 @@
+"""talker -> codec. Each stage's module is imported only where that stage runs."""
+
+import contextlib
+import importlib.util
+from functools import partial
+from typing import Literal
+
+from pydantic import Field
+
+from omni import Config, ConfigError, Graph, Port, Sampling, Settings, Stage, StageContext, StageSpec
+from omni.models import CheckpointSettings
+from stages.piper.voices import Voice, configured, is_piper
+
+_LATENTS = {
+    "latents": Port("float32", (-1, -1)),
+    "marks": Port("list", optional=True),
+    "pause": Port("float32", (1,), optional=True),
+    "voice": Port("text", optional=True),
+}
+
+
+class SpeechSampling(Sampling):
+    temperature: float = Field(1.0, ge=0, le=2)  # scales the voice's own noise; 0 gives the same speech for any seed
+    speed: float = Field(1.0, ge=0.25, le=4)
+    normalize: bool = True  # say numbers, dates, units and symbols as a person would
+    check_scripts: bool = False  # refuse a text that is given whole if it has a script that no voice reads
+    skip_scripts: bool = False  # leave such a script out with a warning, even so
+
+
+class CodecSettings(Settings):
+    kernels: Literal["auto", "torch", "numba", "triton"] = "auto"
+
+
+def build(config: Config) -> Graph:
+    model = config.stage("talker").model or (config.model if is_piper(config.model) else None)
+    return Graph(specs(config, model), outputs=["audio"])
+
+
+def specs(config: Config, model: str | None) -> list[StageSpec]:
+    """`model` is one voice, or a collection of them."""
+    for module in ("onnx", "onnxruntime", "piper", "unicode_rbnf"):
+        if importlib.util.find_spec(module) is None:
+            raise ConfigError(f"a Piper voice needs {module}; install ray-omni with the extra [lite]")
+    voices = configured(config, model)
+    with contextlib.suppress(ConfigError):  # the talker reports it, if it stays in the graph
+        next(iter(voices.values())).settings()  # resolves the voices' revision once, for the talker and the codec
+    talker = StageSpec(
+        name="talker",
+        load=partial(_load_talker, voices),
+        fetch=lambda: [voice.fetch() for voice in voices.values()],
+        inputs={"text": Port("text")},
+        outputs=_LATENTS,
+        sampling=SpeechSampling,
+        settings=CheckpointSettings,
+        voices=tuple(voices),
+        cores=0.5,  # it runs beside the thinker and the codec, and gains little from more threads
+        size=56_000_000 * len(voices),  # as for a medium voice
+    )
+    codec = StageSpec(
+        name="codec",
+        load=partial(_load_codec, voices),
+        inputs=_LATENTS,
+        outputs={"audio": Port("audio")},
+        settings=CodecSettings,
+        voices=tuple(voices),
+        size=7_000_000 * len(voices),
+    )
+    return [talker, codec]
+
+
+def _load_talker(voices: dict[str, Voice], context: StageContext) -> Stage:
+    from stages.piper.talker import Talker
+
+    return Talker(context, voices)
+
+
+def _load_codec(voices: dict[str, Voice], context: StageContext) -> Stage:
+    from stages.piper.codec import Codec
+
+    return Codec(context, voices)

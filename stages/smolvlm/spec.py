@@ -1,0 +1,48 @@
+"""vision -> thinker. Each stage's module is imported only where that stage runs."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Literal
+
+from pydantic import Field
+
+from omni import Config, Port, Sampling, Stage, StageContext, StageSpec
+from omni.models import KernelSettings, decoder_parameters, hub, text_thinker_spec, weight_bytes
+
+
+class VisionSampling(Sampling):
+    detail: Literal["auto", "low", "high"] = "auto"  # for a picture that names none
+    max_frames: int = Field(8, ge=1, le=128)  # of one video
+
+
+def specs(config: Config, model: str) -> list[StageSpec]:
+    revision = config.stage("thinker").revision
+    whole = hub.read_config(model, revision)
+    optional = Port("list", optional=True)
+    vision = StageSpec(
+        name="vision",
+        load=partial(_load_vision, model, revision),
+        inputs={"images": optional, "details": optional, "videos": optional},
+        outputs={"sight": Port("dict")},
+        sampling=VisionSampling,
+        settings=KernelSettings,
+        size=weight_bytes(decoder_parameters(whole["vision_config"]), config.stage("vision").dtype),
+        working=200_000_000,
+    )
+    decoder = whole | {"model_type": "llama"} | whole["text_config"]
+    load = partial(_load_thinker, model, revision, config.system_prompt)
+    thinker = text_thinker_spec(config, model, load, decoder, "model.text_model.")
+    inputs = {**thinker.inputs, "sight": Port("dict", optional=True), "soundtracks": optional}
+    return [vision, replace(thinker, inputs=inputs)]
+
+
+def _load_vision(model: str, revision: str | None, context: StageContext) -> Stage:
+    from stages.smolvlm.encoder import Encoder
+
+    return Encoder(context, hub.fetch_checkpoint(model, revision, needed=["preprocessor_config.json"]), context.limits)
+
+
+def _load_thinker(model: str, revision: str | None, system_prompt: str | None, context: StageContext) -> Stage:
+    from stages.smolvlm.thinker import SeeingThinker
+
+    return SeeingThinker(context, hub.fetch_checkpoint(model, revision), system_prompt)
