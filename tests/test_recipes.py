@@ -17,6 +17,7 @@ from omni.controllers import budget, guard
 from tests.deployments.servers import b64, client_of, served
 from tests.deployments.test_cli import BIN, started
 from tests.omni.engine import checkpoints
+from tests.stages.whisper.sounds import say
 from tests.support import eventually, free_port, spoken
 from tests.test_docs import ROOT, blocks
 
@@ -113,8 +114,8 @@ def test_retrieval_before_the_thinker(start, lite, runtime):
 
 def test_a_speech_translator(start, lite):
     with start(TRANSLATOR, "local") as pipeline:
-        reply = pipeline.generate(spoken(GERMAN), seed=1)
-    assert "train" in reply.text
+        reply = pipeline.generate(spoken(omni.Audio(say("Guten Morgen. Danke.", language="de"), 16_000)), seed=1)
+    assert reply.text.startswith("Good morning")
     np.testing.assert_allclose(reply.audio.samples, lite.generate(inputs={"text": reply.text}, seed=1).audio.samples)
 
 
