@@ -48,7 +48,8 @@ class Baselines:
 
     def first_audio(self, question: str) -> float:
         """The threaded baseline: generate on one thread, and speak the first sentence as soon as it ends."""
-        start, text = time.perf_counter(), ""
+        start = time.perf_counter()
+        text = ""
         streamer = transformers.TextIteratorStreamer(self.tokenizer, skip_prompt=True, skip_special_tokens=True)
         thread = threading.Thread(target=self._generate, args=(question,), kwargs={"streamer": streamer})
         thread.start()

@@ -34,7 +34,8 @@ def rows(count: int) -> list[dict]:
 
 def batch(client: omni.Client, count: int, report=lambda result: None) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        source, start = Path(folder, "in.jsonl"), time.perf_counter()
+        source = Path(folder, "in.jsonl")
+        start = time.perf_counter()
         source.write_text("\n".join(map(json.dumps, rows(count))))
         with Parts(Path(folder, "out"), survey(source), {}) as parts:
             asyncio.run(feed(client, source, parts, None, report))
@@ -54,7 +55,8 @@ def served(url: str, at_once: int) -> float:
 
 
 def memory(client: omni.Client) -> None:
-    processes, sizes = [psutil.Process(), *(psutil.Process(stage["pid"]) for stage in client.stats()["stages"])], []
+    processes = [psutil.Process(), *(psutil.Process(stage["pid"]) for stage in client.stats()["stages"])]
+    sizes = []
 
     def report(result: dict) -> None:
         if result["line"] in (100, 1000):

@@ -28,8 +28,10 @@ def llama_cpp(python: str, model: str, kind: str = "BF16") -> Iterator[Callable[
     """A function from a question to the greedy tokens and the median seconds of a decode step."""
     from transformers import AutoTokenizer
 
-    folder, threads = hub.fetch_checkpoint(model), thread_count(omni.Config().stage("thinker"), 1)
-    tokenizer, pipes = AutoTokenizer.from_pretrained(folder), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    folder = hub.fetch_checkpoint(model)
+    threads = thread_count(omni.Config().stage("thinker"), 1)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     command = [python, Path(__file__).with_name("llama_peer.py"), folder, str(threads), kind]
     with subprocess.Popen(command, **pipes, stderr=subprocess.DEVNULL, text=True) as peer:
 

@@ -69,7 +69,8 @@ def choices(pipeline: omni.Pipeline) -> None:
             reply = pipeline.generate(question, **fields, tool_choice=choice)
             for call in reply.tool_calls[:1] if reply.finish_reason == "tool_calls" else ():
                 same = call.name == TOOLS[tool]["function"]["name"]
-                called, named = called + 1, named + same
+                called = called + 1
+                named = named + same
                 right += same and value.lower() in str(*json.loads(call.arguments).values()).lower()
         print(f"{choice}: of {len(CALLS)} that need a tool, {called} call one, {named} the right one, {right} rightly")
     needless = sum(bool(pipeline.generate(question, **fields).tool_calls) for question in QUESTIONS)

@@ -23,7 +23,8 @@ from pathlib import Path
 import psutil
 
 Part = tuple[str, str | None]  # the function in `gpu_parts`, and its argument
-Q25, Q3 = "qwen2_5_omni", "qwen3_omni_moe"
+Q25 = "qwen2_5_omni"
+Q3 = "qwen3_omni_moe"
 # The seconds that a group may take, and its parts, which run together.
 GROUPS: list[tuple[int, list[Part]]] = [
     (240, [("kernels", None), ("parity", Q3), ("parity", Q25)]),
@@ -105,7 +106,9 @@ class Report:
     def __init__(self, path: Path) -> None:
         self.results: list[dict] = []
         self._machine = machine()
-        self._start, self._path, self._lock = time.monotonic(), path, threading.Lock()
+        self._start = time.monotonic()
+        self._path = path
+        self._lock = threading.Lock()
 
     def add(self, result: dict) -> None:
         with self._lock:

@@ -46,8 +46,10 @@ SMALL = {"odd sizes": Dimensions(70, 7, 1, 20, True, 33, 6, 3)}
 SMALL["quantised"] = Dimensions(96, 1, 1, 4, False, 40, 3, 2, FORMATS)
 GPU_TESTS = ["tests/stages/qwen/test_gpu_path.py", "tests/omni/engine/test_decoder.py"]
 CROWDS = (1, 8, 32)
-SPOKEN_SECONDS, ROUNDS = 5, 15
-TOKENS, FRAMES = {"full": 40, "tiny": 12}, {"full": 125, "tiny": 12}  # of a reply; 125 frames are 10 s
+SPOKEN_SECONDS = 5
+ROUNDS = 15
+TOKENS = {"full": 40, "tiny": 12}
+FRAMES = {"full": 125, "tiny": 12}  # of a reply; 125 frames are 10 s
 
 
 def require(device: str) -> None:
@@ -143,7 +145,8 @@ def parity(family: str, options: Namespace, attempt: Attempt) -> None:
         def equal(names: list[str]) -> dict:
             streams = [pipeline.stream(request(n, codec=reference.exact_codec)) for n in names]
             for name, stream in zip(names, streams, strict=True):
-                reply, (*values, samples) = collect(list(stream)), expected[name]
+                reply = collect(list(stream))
+                (*values, samples) = expected[name]
                 if [reply.outputs["tokens"], reply.outputs["codes"].tolist()] != values:
                     raise ValueError(f"the tokens or codes of {name!r} differ")
                 np.testing.assert_allclose(reply.audio.samples, samples, atol=1e-3, rtol=0)
@@ -177,12 +180,14 @@ def checkpoint(size: str) -> Iterator[tuple[str, type[Checkpoint]]]:
 
 def timing(layout: str, options: Namespace, attempt: Attempt) -> None:
     """Qwen3-Omni on the runtime `ray` or `local`. With `torch`, only the thinker's step, locally on those kernels."""
-    tokens, frames = TOKENS[options.size], FRAMES[options.size]
+    tokens = TOKENS[options.size]
+    frames = FRAMES[options.size]
     settings = {"thinker.prefix_cache": False, "talker.prefix_cache": False}
     if layout == "torch":  # so that no time goes into the trial of the encoders
         settings |= {"thinker.kernels": "torch", "limits.max_pixels": 1 << 16}
     with checkpoint(options.size) as (folder, source):
-        text, began = hub.read_config(folder)["thinker_config"]["text_config"], time.perf_counter()
+        text = hub.read_config(folder)["thinker_config"]["text_config"]
+        began = time.perf_counter()
         # On Ray, this process must hold nothing of the GPU, as a user's does not.
         bandwidth = None if layout == "ray" else measure_bandwidth(options.device)
         with start(folder, settings, source, "ray" if layout == "ray" else "local") as pipeline:
@@ -204,8 +209,10 @@ def timing(layout: str, options: Namespace, attempt: Attempt) -> None:
 
 def measure_bandwidth(device: str) -> float:
     """Bytes a second, read and written, of a large copy."""
-    source, times = torch.ones(1 << (30 if device == "cuda" else 26), dtype=torch.uint8, device=device), []
-    target, wait = source.clone(), getattr(torch, device).synchronize
+    source = torch.ones(1 << (30 if device == "cuda" else 26), dtype=torch.uint8, device=device)
+    times = []
+    target = source.clone()
+    wait = getattr(torch, device).synchronize
     for _ in range(5):
         wait()
         began = time.perf_counter()
@@ -227,7 +234,8 @@ def ask(seed: int, tokens: int, frames: int = 0, spoken: bool = False) -> dict:
     """Sampled, so that the rows of a step differ and go to different experts."""
     sampling = {"thinker": {"min_tokens": tokens, "max_tokens": tokens, "temperature": 1, "top_k": 0}}
     sampling |= {"talker": {"min_tokens": frames + 1, "max_tokens": frames + 1}} if frames else {}
-    content, wanted = f"{seed}: Why is the sky blue?", ["audio" if frames else "tokens"]
+    content = f"{seed}: Why is the sky blue?"
+    wanted = ["audio" if frames else "tokens"]
     if spoken:
         noise = np.random.default_rng(seed).normal(0, 0.1, SPOKEN_SECONDS * 16_000).astype(np.float32)
         content = [{"type": "audio", "audio": omni.Audio(noise, 16_000)}]
@@ -250,11 +258,18 @@ def step(pipeline: omni.Pipeline, rows: int, tokens: int, floor: dict) -> dict:
 
 def listen(pipeline: omni.Pipeline, request: dict) -> tuple[float, float, bool]:
     """Seconds to the first audio, the real-time factor, and whether a player with a 200 ms buffer ran dry."""
-    began, player, first, seconds, gap = time.perf_counter(), Player(), None, 0.0, False
+    began = time.perf_counter()
+    player = Player()
+    first = None
+    seconds = 0.0
+    gap = False
     for event in pipeline.stream(request):
         if isinstance(event, omni.AudioDelta):
-            now, length = time.perf_counter() - began, len(event.samples) / event.sample_rate
-            first, seconds, gap = first or now, seconds + length, bool(player.add(now, length)) or gap
+            now = time.perf_counter() - began
+            length = len(event.samples) / event.sample_rate
+            first = first or now
+            seconds = seconds + length
+            gap = bool(player.add(now, length)) or gap
     return first, (time.perf_counter() - began) / seconds, gap
 
 
@@ -277,7 +292,8 @@ def crowd(pipeline: omni.Pipeline, count: int, tokens: int, frames: int) -> dict
 
 
 def alone(pipeline: omni.Pipeline, edge: str, count: int, tokens: int, frames: int) -> dict:
-    stage, request = edge.split("->")[1], ask(0, tokens, frames)
+    stage = edge.split("->")[1]
+    request = ask(0, tokens, frames)
     chunks = pipeline.generate(request, taps=[edge]).taps[edge]
     sampling = {stage: request["sampling"].get(stage, {})}
     with ThreadPoolExecutor(count) as pool:

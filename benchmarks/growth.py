@@ -56,7 +56,9 @@ def waiting() -> None:
     def between_steps(cache_mb: float, count: int) -> float:
         """The processor time of the stage's thread from the end of one step to the start of the next."""
         with tiny(cache_mb) as pipeline:
-            host, marks, full = pipeline._runtime._hosts[Address("thinker")], [], threading.Event()
+            host = pipeline._runtime._hosts[Address("thinker")]
+            marks = []
+            full = threading.Event()
             step = host._stage.step
 
             def timed(batch: list[omni.Task]) -> None:

@@ -21,7 +21,8 @@ SENTENCES = (
 )
 
 if __name__ == "__main__":
-    random, pairs = np.random.default_rng(0), []
+    random = np.random.default_rng(0)
+    pairs = []
     with omni.Pipeline("lite", runtime="local") as lite:
         texts = [(text, voice) for text in (*QUESTIONS, *SENTENCES) for voice in lite.graph.voices]
         clips = [lite.generate(inputs={"text": text}, voice=voice, seed=0).audio for text, voice in texts]

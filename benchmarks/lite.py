@@ -76,11 +76,14 @@ def body(content: object, **fields: object) -> dict[str, object]:
 
 def ask_text(client: httpx.Client, question: str) -> tuple[str, float, float]:
     """The text, its tokens per second, and the same after the first token. Streamed, which costs the server more."""
-    start, first, text = time.perf_counter(), None, ""
+    start = time.perf_counter()
+    first = None
+    text = ""
     for chunk in chunks(client, body(question, stream_options={"include_usage": True})):
         text += "".join(choice["delta"].get("content", "") for choice in chunk["choices"])
         first = first or (text and time.perf_counter())
-    tokens, end = chunk["usage"]["completion_tokens"], time.perf_counter()
+    tokens = chunk["usage"]["completion_tokens"]
+    end = time.perf_counter()
     return text, tokens / (end - start), (tokens - 1) / (end - first)
 
 
@@ -115,7 +118,9 @@ class Contest:
     def __init__(self, client: httpx.Client, processes: list[psutil.Process]) -> None:
         from benchmarks.baselines import Baselines
 
-        self.client, self.processes, self.baselines = client, processes, Baselines(MAX_TOKENS)
+        self.client = client
+        self.processes = processes
+        self.baselines = Baselines(MAX_TOKENS)
         self.theirs(self.baselines.answer_aloud, self.baselines.speak("Hello!"))
 
     def theirs(self, function: Callable[..., Any], *arguments: object) -> Any:
@@ -140,7 +145,8 @@ class Contest:
         report("first audio, text", pairs, "s", "target 6x")
 
     def spoken_question(self) -> None:
-        pairs, same = [], 0
+        pairs = []
+        same = 0
         for question in QUESTIONS:
             file = encode(self.baselines.speak(question), 16_000, "wav")
             heard, seconds = self.theirs(self.baselines.answer_aloud, decode_audio(file, 16_000, 30, "question"))
@@ -157,7 +163,9 @@ class Contest:
         report("8 at once", pairs, "s of audio/s", "target 4.5x")
 
     def read_back(self) -> None:
-        said, ours, theirs = [], [], []
+        said = []
+        ours = []
+        theirs = []
         for question in QUESTIONS:
             reply = self.client.post("/v1/chat/completions", json=body(question, modalities=["text", "audio"]))
             audio = reply.json()["choices"][0]["message"]["audio"]
@@ -172,7 +180,8 @@ def users(client: httpx.Client) -> None:
     long = [question for question in QUESTIONS if "France" not in question]  # so that all play at once
     for _ in range(3):
         summary = load(client, USERS, 1, long)
-        gaps, late = summary["replies_with_gaps"], summary["first_audio"]["p95"]
+        gaps = summary["replies_with_gaps"]
+        late = summary["first_audio"]["p95"]
         print(f"{USERS} users 1 s apart: {gaps} with gaps, p95 first audio {late:.2f} s (target: 0, and 1.5 s)")
 
 

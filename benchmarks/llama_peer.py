@@ -17,7 +17,8 @@ import safetensors
 
 
 def write_gguf(folder: Path, path: Path) -> None:
-    config, writer = json.loads((folder / "config.json").read_bytes()), gguf.GGUFWriter(path, "llama")
+    config = json.loads((folder / "config.json").read_bytes())
+    writer = gguf.GGUFWriter(path, "llama")
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -32,7 +33,8 @@ def write_gguf(folder: Path, path: Path) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, stored in safetensors.deserialize((folder / "model.safetensors").read_bytes()):
         assert stored["dtype"] == "BF16", name
-        bits, own = np.frombuffer(stored["data"], np.uint16).reshape(stored["shape"]), names.get_name(name, [".weight"])
+        bits = np.frombuffer(stored["data"], np.uint16).reshape(stored["shape"])
+        own = names.get_name(name, [".weight"])
         if count := heads.get(name.split(".")[-2]):  # its RoPE turns neighbours, and transformers' turns halves
             bits = bits.reshape(count, 2, -1, bits.shape[1]).swapaxes(1, 2).reshape(bits.shape)
         if bits.ndim == 1:
@@ -49,10 +51,13 @@ def main(folder: str, threads: str, kind: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         write_gguf(Path(folder), path := Path(scratch, "model.gguf"))
         parameters = llama_cpp.llama_context_default_params()
-        parameters.n_ctx, parameters.n_threads, parameters.n_threads_batch = 512, int(threads), int(threads)
+        parameters.n_ctx = 512
+        parameters.n_threads = int(threads)
+        parameters.n_threads_batch = int(threads)
         llama_cpp.llama_backend_init()
         if kind != "BF16":  # as llama-quantize does, which keeps the head in 8 bits
-            options, wide = llama_cpp.llama_model_quantize_default_params(), path.rename(path.with_stem("wide"))
+            options = llama_cpp.llama_model_quantize_default_params()
+            wide = path.rename(path.with_stem("wide"))
             options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
             assert not llama_cpp.llama_model_quantize(bytes(wide), bytes(path), options)
         model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
@@ -69,7 +74,8 @@ def main(folder: str, threads: str, kind: str) -> None:
         print(json.dumps(f"llama-cpp-python {llama_cpp.__version__}, {build}"), flush=True)
         for request in map(json.loads, sys.stdin):
             llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), True)
-            tokens, seconds = [step(request["prompt"])], []
+            tokens = [step(request["prompt"])]
+            seconds = []
             while len(tokens) < request["tokens"]:
                 start = time.perf_counter()
                 tokens.append(step(tokens[-1:]))

@@ -9,7 +9,8 @@ import ray
 import omni
 from benchmarks.lite import MAX_TOKENS, QUESTIONS, first_audio, server, suspended
 
-HANDOFFS, PAUSE_SECONDS = 40, 0.02
+HANDOFFS = 40
+PAUSE_SECONDS = 0.02
 
 
 def share() -> None:
@@ -17,7 +18,8 @@ def share() -> None:
         omni.Pipeline("lite", runtime="local", overrides={"thinker.prefix_cache": False}) as local,
         server() as (client, process, _),
     ):
-        pairs, processes = [], [process, *process.children(recursive=True)]
+        pairs = []
+        processes = [process, *process.children(recursive=True)]
         for question in ["Hello!", *QUESTIONS * 3]:
             with suspended(processes):
                 reply = local.generate(question, max_tokens=MAX_TOKENS)
@@ -65,16 +67,19 @@ class Bare:
         self.seconds.append(time.perf_counter() - sent)
 
     def collect(self):
-        seconds, self.seconds = getattr(self, "seconds", []), []
+        seconds = getattr(self, "seconds", [])
+        self.seconds = []
         return seconds
 
 
 def handoff() -> None:
     """From one stage's `emit` of a tensor to the next one's `receive`."""
     with omni.Pipeline(omni.Graph([sender, Receiver])) as pipeline:
-        one, other = Bare.remote(), Bare.remote()
+        one = Bare.remote()
+        other = Bare.remote()
         for size in (7_000, 6_000_000):
-            ours, theirs = [], []
+            ours = []
+            theirs = []
             for _ in range(6):
                 ours += pipeline.generate(inputs={"size": size}).outputs["seconds"]
                 theirs += ray.get(one.send.remote(other, size))

@@ -59,7 +59,9 @@ def http(llama: str) -> None:
 def loaded(kind: str | None) -> tuple[int, int, int]:
     """In a new process: the bytes of the layers' matrices, and how far the process grew at its peak and in the end."""
     thinker(MODELS[0], kind, kv_cache_mb=1)  # so that no import and no compiled code is counted
-    process, peak, done = psutil.Process(), [0], threading.Event()
+    process = psutil.Process()
+    peak = [0]
+    done = threading.Event()
 
     def watch() -> None:
         while not done.wait(0.001):
@@ -89,12 +91,15 @@ def quality(_: str) -> None:
 
     for model in MODELS:
         folder = hub.fetch_checkpoint(model)
-        tokenizer, exact = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder).float()
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        exact = AutoModelForCausalLM.from_pretrained(folder).float()
         passages = [tokenizer.encode(text[:4000])[:257] for _, text in sorted(pydoc_data.topics.topics.items())]
         passages = torch.tensor([each for each in passages if len(each) == 257][:16])
         expected = [exact(each[None, :-1]).logits[0].log_softmax(1) for each in passages]
         for kind in (None, *PEERS):
-            runner, same, changes = thinker(model, kind).runner, [], []
+            runner = thinker(model, kind).runner
+            same = []
+            changes = []
             for tokens, theirs in zip(passages, expected, strict=True):
                 hidden = runner.forward(Inputs(tokens[:-1].numpy()), Paging.of([(range(256), list(range(8)))])).hidden
                 ours = runner.logits(hidden).log_softmax(1)

@@ -20,8 +20,12 @@ from omni.media.playback import Player
 from omni.models import hub
 from omni.types.events import collect
 
-TOKENS, SECONDS, TOGETHER, ROUNDS = 40, 10, 8, 3
-Q25, Q3 = "qwen2_5_omni", "qwen3_omni_moe"
+TOKENS = 40
+SECONDS = 10
+TOGETHER = 8
+ROUNDS = 3
+Q25 = "qwen2_5_omni"
+Q3 = "qwen3_omni_moe"
 STEPS = {Q25: 50 * SECONDS, Q3: int(12.5 * SECONDS) + 1}
 MESSAGES = [{"role": "user", "content": [{"type": "text", "text": "Why is the sky blue on most days?"}]}]
 
@@ -34,7 +38,9 @@ def mid_size(config: dict) -> dict:
         part.update(num_attention_heads=width // 64, num_key_value_heads=2)
         part["rope_parameters"].update({"mrope_section": sections} if sections else {})
 
-    thinker, talker, width = config["thinker_config"], config["talker_config"], 768
+    thinker = config["thinker_config"]
+    talker = config["talker_config"]
+    width = 768
     thinker["audio_config"]["output_dim"] = thinker["vision_config"]["out_hidden_size"] = width
     if config["model_type"] == Q25:
         resize(thinker["text_config"], width, 10, 4096, [8, 12, 12])
@@ -87,9 +93,11 @@ def time_reference(folder: str) -> tuple[float, list[int]]:
     oracle.processor.tokenizer.chat_template = oracle.processor.tokenizer.chat_template or template
     oracle.model.to("cuda" if cuda else "cpu")
     oracle.answer(MESSAGES)
-    steps, times = STEPS[oracle.family], []
+    steps = STEPS[oracle.family]
+    times = []
     for _ in range(ROUNDS):
-        start, lengths = time.perf_counter(), {"thinker_min_new_tokens": TOKENS, "talker_min_new_tokens": steps}
+        start = time.perf_counter()
+        lengths = {"thinker_min_new_tokens": TOKENS, "talker_min_new_tokens": steps}
         tokens, _, _ = oracle.answer(MESSAGES, 0, TOKENS, steps, **lengths)
         times.append(time.perf_counter() - start)
     return median(times), tokens
@@ -108,7 +116,11 @@ def listen(pipeline: omni.Pipeline, steps: int, **codec: object) -> tuple[float,
         "talker": {"temperature": 0, "max_tokens": steps, "min_tokens": steps},
         "codec": codec,
     }
-    start, first, smooth, events, player = time.perf_counter(), None, True, [], Player()
+    start = time.perf_counter()
+    first = None
+    smooth = True
+    events = []
+    player = Player()
     for event in pipeline.stream(messages=MESSAGES, sampling=sampling, seed=0, modalities=["tokens", "audio"]):
         events.append(event)
         if isinstance(event, omni.AudioDelta):
@@ -127,7 +139,8 @@ def crowd(pipeline: omni.Pipeline, count: int, steps: int, **codec: object) -> t
 
 
 def compare(family: str, folder: str, runtime: str, with_weights: bool) -> None:
-    steps, model = STEPS[family], folder
+    steps = STEPS[family]
+    model = folder
     reference, tokens = apart(time_reference, folder) if with_weights else (float("nan"), [])
     if not with_weights:  # the reference would need them on disk
         from stages.qwen.omni3.graph import FAMILY
@@ -138,7 +151,8 @@ def compare(family: str, folder: str, runtime: str, with_weights: bool) -> None:
     with omni.Pipeline(model, runtime=runtime, overrides=uncached) as pipeline:
         listen(pipeline, steps)
         firsts, totals, smooths, replies = zip(*(listen(pipeline, steps) for _ in range(ROUNDS)), strict=True)
-        first, theirs = median(firsts), SECONDS / reference
+        first = median(firsts)
+        theirs = SECONDS / reference
         print(f"  first audio       {first:.2f} s against {reference:.2f} s: {reference / first:.1f}x sooner")
         print(f"  real-time factor  {median(totals) / SECONDS:.2f} against {reference / SECONDS:.2f}")
         busy = {stage["name"]: stage["busy_seconds"] / (ROUNDS + 1) for stage in pipeline.stats()["stages"]}

@@ -27,7 +27,8 @@ def write(folder: Path) -> None:
     config["talker_config"]["text_config"]["num_hidden_layers"] = 4
     config["talker_config"]["accept_hidden_layer"] = 1
     (folder / "config.json").write_text(json.dumps(config))
-    shapes, shards = hollow.shapes(folder), {}
+    shapes = hollow.shapes(folder)
+    shards = {}
     for part in PARTS.values():
         own = {
             name: torch.full(shape, 0.01, dtype=torch.bfloat16)
@@ -45,7 +46,8 @@ def kilobytes(field: str) -> int:
 
 def peak_while_loading(folder: Path, stage: str) -> int:
     config = load_config(folder, {f"{stage}.dtype": "bfloat16"})
-    spec, before = build_graph(config).stages[stage], kilobytes("VmRSS")
+    spec = build_graph(config).stages[stage]
+    before = kilobytes("VmRSS")
     spec.load(omni.StageContext(stage, config.stage(stage), 2, 0))
     return 1024 * (kilobytes("VmHWM") - before)
 
@@ -54,5 +56,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         apart(write, Path(name))
         for stage, part in PARTS.items():
-            size, peak = Path(name, f"{part}.safetensors").stat().st_size, apart(peak_while_loading, Path(name), stage)
+            size = Path(name, f"{part}.safetensors").stat().st_size
+            peak = apart(peak_while_loading, Path(name), stage)
             print(f"{stage:8} {peak / 1e9:.2f} GB for {size / 1e9:.2f} GB of tensors: {peak / size:.2f}x (target 1.2x)")

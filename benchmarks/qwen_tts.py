@@ -52,7 +52,8 @@ if __name__ == "__main__":
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         tiny_qwen_tts.build(folder, "custom_voice", options.size)
-        (first, factor, rate), peer = ours(folder, options.runtime), theirs(folder)
+        (first, factor, rate) = ours(folder, options.runtime)
+        peer = theirs(folder)
         report("first audio", [(peer[0], first)], "s", "target 20x")
         report("for a second of speech", [(peer[1], factor)], "s", "target 3x")
         report("8 at once", [(peer[3], rate)], "s/s", "against one batch of 8; target 5x")

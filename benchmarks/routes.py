@@ -31,7 +31,8 @@ def until(events, wanted) -> None:
 
 
 def first_audio(url: str, pipeline: omni.Pipeline, remote: omni.Client) -> None:
-    client, vllm = client_of(url), client_of(f"{url}/vllm-omni")
+    client = client_of(url)
+    vllm = client_of(f"{url}/vllm-omni")
     spoken = {"model": "lite", "modalities": ["text", "audio"], "stream": True}
 
     def python(**request):
@@ -96,7 +97,8 @@ def interruption(url: str, pipeline: omni.Pipeline) -> None:
     """From the first sample of the user's speech, sent at its own pace, to the event that ends the reply."""
     audio = pipeline.generate(inputs={"text": "Wait, stop for a moment."}, seed=1).audio
     samples = soxr.resample(audio.samples, audio.sample_rate, 24_000)
-    pcm, delays = pcm16(samples[np.argmax(np.abs(samples) > 0.02) :]), {"speech": [], "cancel": []}
+    pcm = pcm16(samples[np.argmax(np.abs(samples) > 0.02) :])
+    delays = {"speech": [], "cancel": []}
     for text in QUESTIONS:
         for how, seconds in delays.items():
             with realtime(url, max_output_tokens=400, sampling={"thinker": {"min_tokens": 400}}) as call:

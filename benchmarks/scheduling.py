@@ -15,7 +15,9 @@ from omni.runtime.ray import cluster
 from omni.types.events import collect
 
 PREFIX = " ".join(f"Rule {number}: answer kindly." for number in range(122))  # about 1,000 tokens
-CACHE_MB, MAX_TOKENS, ROUNDS = 96, 1024, 2
+CACHE_MB = 96
+MAX_TOKENS = 1024
+ROUNDS = 2
 
 
 def thinker(**settings: object) -> omni.Pipeline:
@@ -60,7 +62,8 @@ def policies() -> None:
 def memory() -> None:
     """Ten times the cache's worth of different prompts pass through it."""
     with thinker(kv_cache_mb=CACHE_MB, scheduler_policy="max_utilization") as pipeline:
-        process, sizes = psutil.Process(pipeline.stats()["stages"][0]["pid"]), []
+        process = psutil.Process(pipeline.stats()["stages"][0]["pid"])
+        sizes = []
         sizes.append(process.memory_full_info().uss)
         for number in range(5):
             for stream in [pipeline.stream(f"{number} {other}. {PREFIX}", max_tokens=4) for other in range(4)]:

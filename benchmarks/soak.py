@@ -25,7 +25,8 @@ from omni.runtime.ray import cluster
 from omni.types.events import collect
 from tests.support import eventually, is_idle, of_kind
 
-AT_ONCE, POOL = 16, 24
+AT_ONCE = 16
+POOL = 24
 STAGES = ("thinker", "talker", "codec")
 BAD = [
     {"voice": "nobody"},
@@ -65,7 +66,8 @@ def same(events: list[omni.Event], expected: omni.Reply) -> bool:
 
 def one(pipeline: omni.Pipeline, pool: list[tuple[dict, omni.Reply]], number: int) -> str:
     rng = random.Random(number)
-    (request, expected), kind = rng.choice(pool), rng.choices(["abandoned", "slow", "bad", "plain"], [20, 3, 5, 72])[0]
+    (request, expected) = rng.choice(pool)
+    kind = rng.choices(["abandoned", "slow", "bad", "plain"], [20, 3, 5, 72])[0]
     try:
         with pipeline.stream(request | (rng.choice(BAD) if kind == "bad" else {}), timeout=120) as stream:
             time.sleep(2 if kind == "slow" else 0)
@@ -107,9 +109,12 @@ def soak(pipeline: omni.Pipeline, count: int) -> bool:
 
     with ThreadPoolExecutor(AT_ONCE) as callers:
         list(callers.map(ask, range(-100, 0)))
-        before, start = levels(pipeline), time.perf_counter()
+        before = levels(pipeline)
+        start = time.perf_counter()
         outcomes = Counter(callers.map(ask, range(count)))
-    seconds, after, stats = time.perf_counter() - start, levels(pipeline), pipeline.stats()
+    seconds = time.perf_counter() - start
+    after = levels(pipeline)
+    stats = pipeline.stats()
     print(f"{count} requests in {seconds:.0f} s: {dict(outcomes)}")
     print(f"{sum(stage['restarts'] for stage in stats['stages'])} kills, {stats['resumes']} resumes; idle afterwards")
     print(f"memory {before[0]:.0f} -> {after[0]:.0f} MB; object store {before[1]} -> {after[1]} bytes", flush=True)
@@ -124,14 +129,18 @@ def pauses(pipeline: omni.Pipeline) -> bool:
     expected = pipeline.generate(request)
     passed = True
     for name in STAGES:
-        events, times, alive, resumes = [], [], True, pipeline.stats()["resumes"]
+        events = []
+        times = []
+        alive = True
+        resumes = pipeline.stats()["resumes"]
         for event in pipeline.stream(request):
             events.append(event)
             if isinstance(event, omni.AudioDelta):
                 times.append(time.perf_counter())
                 if alive and event.offset > 48_000:
                     alive = kill(pipeline, name)
-        right, pause = same(events, expected) and collect(events).text == expected.text, np.diff(times).max()
+        right = same(events, expected) and collect(events).text == expected.text
+        pause = np.diff(times).max()
         resumed = pipeline.stats()["resumes"] > resumes
         print(
             f"killing the {name} pauses speech for {pause:.2f} s; same reply: {right}; resumed: {resumed}", flush=True
@@ -197,7 +206,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--part", choices=["python", "serve"], help="only one of them")
-    options, passed = parser.parse_args(), True
+    options = parser.parse_args()
+    passed = True
     with tempfile.TemporaryDirectory() as checkpoint:
         apart(make, Q3, checkpoint, "tiny")
         settings = {f"{name}.replicas": 2 for name in STAGES} | {f"{name}.kv_cache_mb": 16 for name in STAGES[:2]}

@@ -24,7 +24,9 @@ from deployments.app import build
 from omni.runtime.ray import cluster
 from tests.support import by_name, eventually, free_port, is_idle
 
-AT_ONCE, POOL, SLOTS = 16, 24, 3
+AT_ONCE = 16
+POOL = 24
+SLOTS = 3
 POISON = 666  # the seed of a request that kills the talker
 
 
@@ -66,20 +68,24 @@ def ask(client: openai.OpenAI, seed: int, chunks: int | None = None) -> tuple[st
 
 
 def one(client: openai.OpenAI, pool: list[tuple[str, np.ndarray]], number: int) -> str:
-    abandoned, (wanted_text, wanted) = number % 5 == 0, pool[number % POOL]
+    abandoned = number % 5 == 0
+    (wanted_text, wanted) = pool[number % POOL]
     try:
         text, samples = ask(client, number % POOL, number % 7 if abandoned else None)
     except (openai.OpenAIError, httpx.HTTPError) as error:
         return f"WRONG: {error!r}"
     if abandoned:
-        wanted_text, wanted = wanted_text[: len(text)], wanted[: len(samples)]
+        wanted_text = wanted_text[: len(text)]
+        wanted = wanted[: len(samples)]
     right = text == wanted_text and len(samples) == len(wanted) and np.allclose(samples, wanted, atol=4, rtol=0)
     return "WRONG: samples" if not right else "abandoned" if abandoned else "plain"
 
 
 def soak(checkpoint: str, count: int) -> bool:
     graph = poisonable(omni.load(checkpoint, {f"{name}.kv_cache_mb": 16 for name in ("thinker", "talker")}))
-    url, outcomes, calm = f"http://127.0.0.1:{(port := free_port())}", Counter(), threading.Event()
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    outcomes = Counter()
+    calm = threading.Event()
     client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused")
 
     def deploy(slots: int) -> None:
@@ -124,7 +130,8 @@ def soak(checkpoint: str, count: int) -> bool:
     with cluster.connection(resources={"slot": SLOTS}), ThreadPoolExecutor(AT_ONCE) as callers:
         serve.start(http_options={"host": "127.0.0.1", "port": port})
         deploy(2)
-        pool, numbers = [ask(client, seed) for seed in range(POOL)], itertools.count()
+        pool = [ask(client, seed) for seed in range(POOL)]
+        numbers = itertools.count()
         asking = [callers.submit(keep_asking, numbers) for _ in range(AT_ONCE)]
         try:
             for name, trouble in troubles:

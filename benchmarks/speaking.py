@@ -47,7 +47,8 @@ def words(files: list[Path]) -> None:
 
     lines = [line for file in files for line in file.read_text().splitlines()]
     cases = [line.split("~") for line in lines if line.count("~") == 1] if files else CASES
-    processor, model = Wav2Vec2Processor.from_pretrained(EARS), Wav2Vec2ForCTC.from_pretrained(EARS)
+    processor = Wav2Vec2Processor.from_pretrained(EARS)
+    model = Wav2Vec2ForCTC.from_pretrained(EARS)
     heard: dict[bytes, str] = {}
 
     @cache
@@ -110,7 +111,9 @@ def pages(count: int) -> str:
 
 def growth() -> None:
     def seconds(text: str, piece: int) -> float:
-        phraser, reader, start = Phraser(), Reader("a", {"a": "en"}, True), time.process_time()
+        phraser = Phraser()
+        reader = Reader("a", {"a": "en"}, True)
+        start = time.process_time()
         for at in range(0, len(text), piece):
             phraser.push(text[at : at + piece])
             while phrase := phraser.pop(ended=at + piece >= len(text)):
@@ -131,7 +134,8 @@ def growth() -> None:
 def book(counts: list[int]) -> None:
     """On the local runtime, so that one process holds all the memory."""
     with tempfile.TemporaryDirectory() as folder:
-        text, sound = Path(folder, "book.txt"), Path(folder, "book.mp3")
+        text = Path(folder, "book.txt")
+        sound = Path(folder, "book.mp3")
         for count in counts:
             text.write_text(pages(count))
             command = [sys.executable, "-c", "from deployments.cli import main; main()", "speak", "--runtime", "local"]

@@ -34,10 +34,12 @@ def first(pipeline: omni.Pipeline, kind: type, **request: Any) -> float:
 def pictures() -> None:
     import transformers
 
-    reference, voice = Reference(), Baselines(64).voice
+    reference = Reference()
+    voice = Baselines(64).voice
 
     def threaded(messages: list[Any]) -> float:
-        start, text = time.perf_counter(), ""
+        start = time.perf_counter()
+        text = ""
         streamer = transformers.TextIteratorStreamer(reference.tokenizer, skip_prompt=True, skip_special_tokens=True)
         (
             thread := threading.Thread(target=reference.generate, args=(messages, 64), kwargs={"streamer": streamer})
@@ -115,10 +117,8 @@ def adapters() -> None:
 
 
 if __name__ == "__main__":
-    parser, parts = (
-        argparse.ArgumentParser(description=__doc__),
-        {f.__name__: f for f in (pictures, endpoint, adapters)},
-    )
+    parser = argparse.ArgumentParser(description=__doc__)
+    parts = {f.__name__: f for f in (pictures, endpoint, adapters)}
     parser.add_argument("parts", nargs="+", choices=parts)
     for part in parser.parse_args().parts:
         parts[part]()

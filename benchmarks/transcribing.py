@@ -66,7 +66,8 @@ def times(lite: omni.Pipeline, options: argparse.Namespace) -> None:
     clips += [say(text, voice) for text in SENTENCES for voice in VOICES] + pieces(options.speech, 1)
     gaps: dict[bool, list[float]] = {False: [], True: []}
     for clip in clips:
-        ours, theirs = hear(lite, clip, True).transcripts[0].words, transformers_words(clip)
+        ours = hear(lite, clip, True).transcripts[0].words
+        theirs = transformers_words(clip)
         if [word.text for word in ours] != [text for text, _ in theirs]:
             print("left out, since the words differ:", " ".join(word.text for word in ours))
             continue
@@ -95,7 +96,8 @@ def growth(lite: omni.Pipeline, options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parser, parts = argparse.ArgumentParser(description=__doc__), {"gate": gate, "times": times, "growth": growth}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parts = {"gate": gate, "times": times, "growth": growth}
     parser.add_argument("part", choices=parts)
     parser.add_argument("--sounds", type=Path, nargs="+", default=[], help="recordings with no words")
     parser.add_argument("--speech", type=Path, nargs="+", default=[], help="recordings with words")

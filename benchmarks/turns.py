@@ -18,10 +18,13 @@ from omni.media.encode import pcm16
 from tests.deployments.servers import Call, b64, picked, realtime, served, sound_of
 from tests.deployments.sounds import cough, pcm, silence
 
-RATE, PER_MS = 24_000, 48  # samples a second, and bytes a millisecond
-PIECE_MS, HESITATION_MS = 20, 800
+RATE = 24_000
+PER_MS = 48  # samples a second, and bytes a millisecond
+PIECE_MS = 20
+HESITATION_MS = 800
 KINDS = ("server_vad", "semantic_vad")
-STARTED, STOPPED = "input_audio_buffer.speech_started", "input_audio_buffer.speech_stopped"
+STARTED = "input_audio_buffer.speech_started"
+STOPPED = "input_audio_buffer.speech_stopped"
 
 WHOLE = (
     "How tall is Mount Everest?", "Who painted the Mona Lisa?", "What should I cook tonight?",
@@ -93,7 +96,8 @@ def interruptions(url: str, kind: str, sounds: Sequence[bytes]) -> Iterator[int 
                 call.say("Tell me about the moon.")
                 playing_until = max(playing_until, now) + len(sound_of(call.respond())) / PER_MS / 1000
             call.hear(silence(500))
-            sound, found = sound + silence(1000), None
+            sound = sound + silence(1000)
+            found = None
             for at in range(0, len(sound), 32 * PER_MS):
                 call.hear(sound[at : at + 32 * PER_MS])
                 if picked(settled(call), STARTED, "item_id"):
@@ -134,8 +138,11 @@ def report(pipeline: omni.Pipeline, url: str, eagerness: str) -> None:
 
 def first_audio(url: str, audio_settings: dict[str, Any], early: bool, speech: bytes) -> float:
     """Milliseconds from sending the silence that closes the turn. The speech's last half second is sent live."""
-    head, over, sent = len(speech) // PER_MS // PIECE_MS - 500 // PIECE_MS, threading.Event(), dict[int, float]()
-    audio, size = speech + silence(5000), PIECE_MS * PER_MS
+    head = len(speech) // PER_MS // PIECE_MS - 500 // PIECE_MS
+    over = threading.Event()
+    sent = dict[int, float]()
+    audio = speech + silence(5000)
+    size = PIECE_MS * PER_MS
     with realtime(url, audio=audio_settings, early_start=early, max_output_tokens=24, seed=0) as call:
         call.hear(audio[: head * size], 1 << 20)
         settled(call)

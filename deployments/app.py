@@ -86,7 +86,8 @@ def bind(config: omni.Config, wait: bool, graph: omni.Graph | None = None) -> se
 
     Without, the routes answer while the stages load, and the caller awaits the handle's `started`.
     """
-    least, most = config.server.pipelines, max(config.server.pipelines, config.server.max_pipelines)
+    least = config.server.pipelines
+    most = max(config.server.pipelines, config.server.max_pipelines)
     scaling = {"min_replicas": least, "max_replicas": most, "target_ongoing_requests": _TARGET_REQUESTS}
     size: dict[str, Any] = {"autoscaling_config": scaling} if most > least else {"num_replicas": least}
     deployment = serve.deployment(

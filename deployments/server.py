@@ -35,7 +35,9 @@ class Place:
 @contextlib.contextmanager
 def serving(config: omni.Config, place: Place, ray_address: str | None, warn: Callable[[str], None]) -> Iterator[str]:
     """Yields the server's URL once every stage is ready."""
-    config, host, port = with_key(config), place.host, place.port
+    config = with_key(config)
+    host = place.host
+    port = place.port
     if not re.fullmatch(r"/|(/[\w.-]+)+", place.route_prefix):
         raise omni.ConfigError(f"--route-prefix is a path such as /echo, not {quote(place.route_prefix)}")
     grpc_options = _grpc_options(config, place.grpc_port)
@@ -63,7 +65,8 @@ def serving(config: omni.Config, place: Place, ray_address: str | None, warn: Ca
                     "Serve already runs on this cluster, with its own gRPC port or none; drop --grpc-port"
                 )
             if (running.http_config.host, running.http_config.port) != (host, port):
-                host, port = str(running.http_config.host), running.http_config.port
+                host = str(running.http_config.host)
+                port = running.http_config.port
                 warn(f"Serve already runs on this cluster, so its address {host}:{port} is kept.")
         else:
             check_guarded(host, port, config)

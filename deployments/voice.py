@@ -118,7 +118,8 @@ async def encoded(events: omni.Stream, encoder: Encoder) -> AsyncIterator[bytes 
 
 def whole_file(audio: omni.Audio | None, format: str, speed: float = 1, rate: int = RATE) -> tuple[bytes, int]:
     """With its length in the header. Also gives the number of samples."""
-    audio, encoder = audio or omni.Audio(np.zeros(0, np.float32), RATE), Encoder("pcm", speed, rate)
+    audio = audio or omni.Audio(np.zeros(0, np.float32), RATE)
+    encoder = Encoder("pcm", speed, rate)
     pcm = encoder.push(audio.samples, audio.sample_rate) + encoder.flush()
     return pcm_file(pcm, format, rate), len(pcm) // 2
 

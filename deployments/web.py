@@ -31,7 +31,8 @@ from omni.types.request import MEDIA_INPUTS
 
 
 def create_app(pipeline: omni.Pipeline, fleet: Fleet | None = None) -> FastAPI:
-    server, fleet = pipeline.config.server, fleet or Fleet(pipeline)
+    server = pipeline.config.server
+    fleet = fleet or Fleet(pipeline)
     sockets = Sockets(pipeline, lambda: fleet.leaving)
     app = FastAPI(openapi_url=None)  # FastAPI's own pages would load scripts from other hosts
     app.add_exception_handler(omni.OmniError, errors.handle)
@@ -71,7 +72,9 @@ def create_app(pipeline: omni.Pipeline, fleet: Fleet | None = None) -> FastAPI:
 
 
 def _version_one(pipeline: omni.Pipeline, dialect: str, fleet: Fleet, sockets: Sockets) -> APIRouter:
-    router, name, graph = APIRouter(), pipeline.config.served_name, pipeline.graph
+    router = APIRouter()
+    name = pipeline.config.served_name
+    graph = pipeline.graph
     completion = Completion if dialect == "openai" else VllmCompletion
     router.include_router(audio.routes(pipeline, "mp3" if dialect == "openai" else "wav"))
     router.include_router(voices.routes(pipeline))

@@ -53,11 +53,13 @@ def answers(calls):
         if folder not in loaded:
             loaded[folder] = Qwen3TTSModel.from_pretrained(str(folder), dtype=torch.float32)
         tts = loaded[folder]
-        codec, greedy = tts.model.speech_tokenizer, {"do_sample": False, "subtalker_dosample": False}
+        codec = tts.model.speech_tokenizer
+        greedy = {"do_sample": False, "subtalker_dosample": False}
         with torch.inference_mode(), mock.patch.object(codec, "decode", wraps=codec.decode) as decode:
             started = time.perf_counter()
             waves, _ = getattr(tts, METHODS[tts.model.tts_model_type])(**greedy | arguments)
-            seconds, frames = time.perf_counter() - started, decode.call_args.args[0][0]["audio_codes"]
+            seconds = time.perf_counter() - started
+            frames = decode.call_args.args[0][0]["audio_codes"]
             # Its own sound restarts every 300 frames. A clip's frames come first, and are not heard.
             count = round(len(waves[0]) / 1920)
             samples = codec.model.decoder(frames.T[None])[0, 0, -count * 1920 :].numpy()

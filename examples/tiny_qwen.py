@@ -15,7 +15,8 @@ from safetensors.torch import load_file, save_file
 from tokenizers.pre_tokenizers import ByteLevel
 from torch import nn
 
-Q25, Q3 = "qwen2_5_omni", "qwen3_omni_moe"
+Q25 = "qwen2_5_omni"
+Q3 = "qwen3_omni_moe"
 MODEL_CLASS = {Q25: "Qwen2_5OmniForConditionalGeneration", Q3: "Qwen3OmniMoeForConditionalGeneration"}
 PROCESSOR_CLASS = {Q25: "Qwen2_5OmniProcessor", Q3: "Qwen3OmniMoeProcessor"}
 PATCH = {Q25: 14, Q3: 16}
@@ -64,8 +65,10 @@ CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<tts_pad>", "<tts_tex
 NO_THINKING = (
     "{% if add_generation_prompt and enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}"
 )
-THINKER_WIDTH, TALKER_WIDTH = 64, 48  # unequal on purpose: a skipped projection must fail
-Q3_CODEBOOK, Q3_GROUPS = 128, 4  # real: 2048 and 16
+THINKER_WIDTH = 64
+TALKER_WIDTH = 48  # unequal on purpose: a skipped projection must fail
+Q3_CODEBOOK = 128
+Q3_GROUPS = 4  # real: 2048 and 16
 
 
 # ---------------------------------------------------------------- tokenizer and processor
@@ -160,8 +163,10 @@ class FrameVideoProcessor:
         self.temporal_patch_size = images.temporal_patch_size
 
     def __call__(self, videos, **_):
-        span, area = self.temporal_patch_size, self.images.patch_size**2
-        rows, grids = [], []
+        span = self.temporal_patch_size
+        area = self.images.patch_size**2
+        rows = []
+        grids = []
         for video in videos:
             frames = list(video)
             frames += frames[-1:] * (-len(frames) % span)
@@ -375,7 +380,8 @@ def randomise(model, seed):
     """Give every parameter a unit-gain value, so that no part of the model can be dropped unnoticed."""
     for name, p in model.named_parameters():
         owner_name, _, leaf = name.rpartition(".")
-        owner, z = model.get_submodule(owner_name), noise(seed, name, *p.shape)
+        owner = model.get_submodule(owner_name)
+        z = noise(seed, name, *p.shape)
         if isinstance(owner, nn.Embedding):
             p.copy_(z)
         elif p.ndim == 1:  # norm weights near 1, layer scales near 0.5, biases and snake terms near 0
@@ -477,7 +483,8 @@ def split_tokenizer(path):
 
 def add_surplus_tensor(path):
     """A rotary table, which follows from the config."""
-    name, index = "token2wav.code2wav_dit_model.rotary_embed.inv_freq", path / "model.safetensors.index.json"
+    name = "token2wav.code2wav_dit_model.rotary_embed.inv_freq"
+    index = path / "model.safetensors.index.json"
     shard = max(path.glob("*.safetensors"))
     save_file(load_file(shard) | {name: torch.ones(8)}, shard, {"format": "pt"})
     if index.exists():

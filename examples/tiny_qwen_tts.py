@@ -45,7 +45,8 @@ def write(path, value):
 
 
 def write_tokenizer(folder):
-    vocab, merges = {char: at for at, char in enumerate(sorted(ByteLevel.alphabet()))}, ["#version: 0.2"]
+    vocab = {char: at for at, char in enumerate(sorted(ByteLevel.alphabet()))}
+    merges = ["#version: 0.2"]
     for start in (word[:n] for word in WORDS for n in range(2, len(word) + 1)):
         if start not in vocab:
             vocab[start] = len(vocab)
@@ -70,7 +71,8 @@ def decoder(shape, **more):
 
 
 def configs(ids, kind, size):
-    s, small = SIZES[size], size in ("tiny", "narrow")
+    s = SIZES[size]
+    small = size in ("tiny", "narrow")
     shift = s["codes"] - 2048  # the control ids follow the codes
 
     def shifted(**real):
@@ -128,7 +130,9 @@ def layers(section, scaled=False):
 
 def talker_modules(top):
     own = top["talker_config"]
-    inner, width, words = own["code_predictor_config"], own["hidden_size"], own["text_hidden_size"]
+    inner = own["code_predictor_config"]
+    width = own["hidden_size"]
+    words = own["text_hidden_size"]
     modules = {
         "model": layers(own),
         "model.text_embedding": nn.Embedding(own["text_vocab_size"], words),
@@ -152,8 +156,11 @@ def talker_modules(top):
 
 
 def codec_modules(codec):
-    own, mimi = codec["decoder_config"], tf.MimiModel(tf.MimiConfig(**codec["encoder_config"]))
-    latent, width, book = own["latent_dim"], own["hidden_size"], own["codebook_dim"]
+    own = codec["decoder_config"]
+    mimi = tf.MimiModel(tf.MimiConfig(**codec["encoder_config"]))
+    latent = own["latent_dim"]
+    width = own["hidden_size"]
+    book = own["codebook_dim"]
     shape = {name: own[name] for name in ("decoder_dim", "upsample_rates", "upsampling_ratios")}
     sound = omni_modeling.Qwen3OmniMoeCode2Wav(omni_modeling.Qwen3OmniMoeCode2WavConfig(hidden_size=latent, **shape))
     modules = {

@@ -251,7 +251,9 @@ def _merge(target: dict[str, Any], update: Mapping[str, Any]) -> None:
 
 def _anchor_paths(data: dict[str, Any], base: Path) -> None:
     """Make local models and voices absolute, since actors do not share the caller's working folder."""
-    stages, voices, server = data.get("stages"), data.get("voices"), data.get("server")
+    stages = data.get("stages")
+    voices = data.get("voices")
+    server = data.get("server")
     files = [(server, "media_folder"), (server, "voices_folder")]
     for name, voice in voices.items() if isinstance(voices, dict) else ():
         if isinstance(voice, str | os.PathLike) and os.fspath(voice).lower().endswith(_CLIPS):

@@ -29,7 +29,8 @@ async def budget(
     run: Run, every: Annotated[int, Field(ge=1, le=4096)] = 10, limit: Annotated[int, Field(ge=1)] = 100
 ) -> str | None:
     """Look every `every` tokens, and cancel once there are more than `limit`. What was made is kept and spoken."""
-    call, pieces = run.submit("thinker", stream_step=every), 0
+    call = run.submit("thinker", stream_step=every)
+    pieces = 0
     async for event in call:
         run.send(event)
         pieces += every * (isinstance(event, TextDelta) and not call.tokens)  # of a thinker that tells no tokens
@@ -59,13 +60,15 @@ async def guard(
     spellings = sorted({spelt for phrase in phrases for spelt in (normalize("NFC", phrase), normalize("NFD", phrase))})
     forbidden = regex.compile("|".join(map(_pattern, spellings)), regex.IGNORECASE | regex.V1)
     call = run.submit("thinker", stream_step=1)
-    reasoning, answer = _Held(forbidden, run), _Held(forbidden, run)
+    reasoning = _Held(forbidden, run)
+    answer = _Held(forbidden, run)
     async for event in call:
         if isinstance(event, ReasoningDelta):
             reasoning.add(event)
         elif isinstance(event, TextDelta):
             answer.add(_without_alternatives(event, forbidden))
-        thinks, ended = isinstance(event, ReasoningDelta), isinstance(event, Done)
+        thinks = isinstance(event, ReasoningDelta)
+        ended = isinstance(event, Done)
         if reasoning.release(growing=thinks or not (answer.text or ended or isinstance(event, ToolCall))) is not None:
             kept: str | None = ""
         elif isinstance(event, ToolCall) and forbidden.search(f"{event.name} {_unescaped(event.arguments)}"):
@@ -89,7 +92,8 @@ class _Held:
         self.text = ""
         self._sent = 0  # characters
         self._deltas: deque[TextDelta | ReasoningDelta] = deque()
-        self._forbidden, self._run = forbidden, run
+        self._forbidden = forbidden
+        self._run = run
 
     def add(self, delta: TextDelta | ReasoningDelta) -> None:
         self.text += delta.text

@@ -56,9 +56,11 @@ class Pipeline(Client):
         if runtime == "local" and ray_address:
             raise ConfigError("the local runtime uses no cluster; leave out ray_address")
         if isinstance(model, Config):
-            overrides, model = model.model_dump(exclude_unset=True) | dict(overrides or {}), model.model
+            overrides = model.model_dump(exclude_unset=True) | dict(overrides or {})
+            model = model.model
         if isinstance(model, Graph):
-            config, self.graph = load_config("graph", overrides), copy.copy(model)  # `replace` changes it
+            config = load_config("graph", overrides)
+            self.graph = copy.copy(model)  # `replace` changes it
         else:
             self.graph = copy.copy(build_graph(config := load_config(model, overrides)))
         self.config = settle(config, self.graph)
@@ -124,7 +126,8 @@ class Pipeline(Client):
 
         A plain function or Stage subclass takes over the old one's ports. If it cannot start, the old one returns.
         """
-        before, old = copy.copy(self.graph), self.graph[name]
+        before = copy.copy(self.graph)
+        old = self.graph[name]
         after = self.graph.replacing(dataclasses.replace(functions.in_place_of([old], stage, per_chunk), name=name))
         try:
             self._router.reload(name, lambda: vars(self.graph).update(vars(after)))

@@ -30,7 +30,8 @@ def pack(source, target, names, layers=PROJECTIONS):
 
 def grid(weight, bits, group, symmetric):
     """Scales and zero points [outputs, groups] that clip no weight. AWQ's packer does not clamp."""
-    groups, middle = weight.unflatten(1, (-1, group if group > 0 else weight.shape[1])), 2 ** (bits - 1)
+    groups = weight.unflatten(1, (-1, group if group > 0 else weight.shape[1]))
+    middle = 2 ** (bits - 1)
     scales = (groups.abs().amax(2) / (middle - 3) + 1e-4).half().float()
     return scales, torch.full_like(scales, middle) if symmetric else torch.randint_like(scales, middle - 2, middle + 3)
 
@@ -46,7 +47,8 @@ def compressed_tensors(weight, bits, group, symmetric):
     from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
 
     own = QuantizationArgs(num_bits=bits, symmetric=symmetric, group_size=group)
-    scheme, (scales, zeros) = QuantizationScheme(targets=["Linear"], weights=own), grid(weight, bits, group, symmetric)
+    scheme = QuantizationScheme(targets=["Linear"], weights=own)
+    (scales, zeros) = grid(weight, bits, group, symmetric)
     state = {"weight": weight, "weight_scale": scales, "weight_zero_point": (zeros - 2 ** (bits - 1)).to(torch.int8)}
     packed = Compressor.compress(state, scheme)
     config = QuantizationConfig(config_groups={"group_0": scheme}, format="pack-quantized").model_dump(mode="json")
@@ -58,7 +60,8 @@ def gptq(weight, bits, group, symmetric, plus_one=True, **config):
     sys.modules.setdefault("datasets", mock.MagicMock(__spec__=ModuleSpec("datasets", None), __version__="4.0.0"))
     from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
 
-    (outputs, inputs), (scales, zeros) = weight.shape, grid(weight, bits, group, symmetric)
+    (outputs, inputs) = weight.shape
+    (scales, zeros) = grid(weight, bits, group, symmetric)
     layer = (qlinear_torch_zp if plus_one else qlinear_torch).QuantLinear(bits, group, inputs, outputs, False)
     layer.device = "cpu"
     layer.pack(as_linear(weight), scales, zeros, None, device="cpu")
@@ -129,7 +132,8 @@ def main(source, target, layers, *names):
     chosen = [layer for name in stored if re.search(layers, layer := name.removesuffix(".weight"))]
     for name in names:
         torch.manual_seed(0)
-        small, wide = dict(stored), dict(stored)
+        small = dict(stored)
+        wide = dict(stored)
         for layer in chosen:
             packed, wide[f"{layer}.weight"], scheme = FORMATS[name](small.pop(f"{layer}.weight").float())
             small |= {f"{layer}.{key}": tensor for key, tensor in packed.items()}

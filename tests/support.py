@@ -68,7 +68,8 @@ class Death(BaseException):
 
 def doom(pipeline, name, when, times=1):
     """Make a stage of the local runtime die in the first step for which `when(batch)` holds, also once replaced."""
-    runtime, left = pipeline._runtime, [times]
+    runtime = pipeline._runtime
+    left = [times]
 
     def arm(address):
         stage = runtime._hosts[address]._stage

@@ -24,7 +24,8 @@ def test_it_runs_from_top_to_bottom(path, monkeypatch):
     assert not any(cell.get("outputs") for cell in notebook.cells)
     NotebookClient(notebook, timeout=240, resources={"metadata": {"path": path.parent}}).execute()
     shown = json.dumps([cell.get("outputs") for cell in notebook.cells])
-    assert SHOWS[path.name[0]] in shown and "<audio" in shown
+    assert SHOWS[path.name[0]] in shown
+    assert "<audio" in shown
 
 
 def test_starting_twice_and_interrupting():
@@ -49,7 +50,8 @@ def test_starting_twice_and_interrupting():
         run(start)
         assert "(3, 'actors')" in "".join(run(count))
         updates = run("pipe.stream('100000 0.02')", interrupt_at="20 21")
-        assert sum("0 1 " in update for update in updates) > 2 and "Interrupted" in "".join(updates)
+        assert sum("0 1 " in update for update in updates) > 2
+        assert "Interrupted" in "".join(updates)
         run("for event in pipe.stream('100000 0.02'): print(event.index, flush=True)", interrupt_at="20")
         assert "(0, '0 1 ')" in "".join(
             run("import time; time.sleep(1); pipe.stats()['requests'], pipe.generate('2').text")

@@ -23,7 +23,8 @@ from tests.test_docs import ROOT, blocks
 
 RECIPES = blocks("docs/pipelines.md", "python")
 FILTER, VOICE, THINKER, RETRIEVAL, TRANSLATOR, LISTENER = RECIPES
-QUESTION, ANSWER = "What is the capital of France?", "The capital of France is Paris."
+QUESTION = "What is the capital of France?"
+ANSWER = "The capital of France is Paris."
 RUNTIMES = ["local", pytest.param("ray", marks=pytest.mark.slow)]
 
 
@@ -51,7 +52,8 @@ def serving(model, *flags, **options):
 
 
 def chat(client, model, content, **fields):
-    messages, audio = [{"role": "user", "content": content}], {"voice": "john", "format": "pcm16"}
+    messages = [{"role": "user", "content": content}]
+    audio = {"voice": "john", "format": "pcm16"}
     return client.chat.completions.create(
         model=model, messages=messages, modalities=["text", "audio"], audio=audio, **fields
     )
@@ -78,14 +80,16 @@ def test_a_text_filter(start, lite, runtime):
         said = lite.generate(inputs={"text": ANSWER.upper()}, seed=1).audio.samples
         np.testing.assert_allclose(reply.audio.samples, said, atol=1e-4)
         guarded = pipeline.generate(QUESTION, controller=guard(phrases=["paris"], instead="secret."))
-        assert guarded.text == "THE CAPITAL OF FRANCE IS secret." and guarded.audio
+        assert guarded.text == "THE CAPITAL OF FRANCE IS secret."
+        assert guarded.audio
         assert pipeline.generate("Tell a story.", controller=budget(limit=15)).usage.completion_tokens == 20
 
 
 @pytest.mark.parametrize("runtime", ["local"])
 def test_a_voice(start, runtime):
     with start(VOICE, runtime) as pipeline:
-        reply, alone = pipeline.generate(QUESTION), pipeline.generate(inputs={"text": "a bc"})
+        reply = pipeline.generate(QUESTION)
+        alone = pipeline.generate(inputs={"text": "a bc"})
     assert (reply.text, reply.audio.sample_rate) == (ANSWER, 16_000)
     np.testing.assert_allclose(reply.audio.samples, beeps(ANSWER), atol=1e-6)
     np.testing.assert_allclose(alone.audio.samples, beeps("a bc"), atol=1e-6)
@@ -143,13 +147,15 @@ def test_omni_serve_runs_it(tmp_path, question, recipe, said):
     with serving("mine:graph", cwd=tmp_path) as (client, _):
         reply = chat(client, "mine:graph", [{"type": "input_audio", "input_audio": clip}], max_tokens=20)
         speech = client.audio.speech.create(model="tts-1", voice="john", input="Hi there", response_format="pcm")
-    assert reply.choices[0].message.audio.transcript == said and reply.usage.completion_tokens > 5
+    assert reply.choices[0].message.audio.transcript == said
+    assert reply.usage.completion_tokens > 5
     assert len(reply.choices[0].message.audio.data) > 24_000 < 2 * len(speech.content)
 
 
 @pytest.mark.slow
 def test_a_family_in_a_package_of_its_own(tmp_path, monkeypatch, ray_cluster):
-    site, model = tmp_path / "site", tmp_path / "model"
+    site = tmp_path / "site"
+    model = tmp_path / "model"
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--target", site, ROOT / "examples/mistral"]
     subprocess.run(install, check=True)
     monkeypatch.setitem(checkpoints.VARIANTS, "mistral", ("mistral", {"sliding_window": None}))
@@ -181,13 +187,15 @@ graph = omni.Graph([chatty])
     )
     script = "import omni\nwith omni.Pipeline('mine:graph') as pipe: pipe.generate('Hi')"
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=120)
-    assert done.stdout == "[chatty] about to divide\n" and "[chatty]     return 1 / 0" in done.stderr
+    assert done.stdout == "[chatty] about to divide\n"
+    assert "[chatty]     return 1 / 0" in done.stderr
     with serving("mine:graph", cwd=tmp_path) as (client, process):
         with pytest.raises(Exception, match="ZeroDivisionError"):
             client.chat.completions.create(model="mine:graph", messages=[{"role": "user", "content": "Hi"}])
         process.terminate()
         printed = process.stdout.read()
-    assert "[chatty] about to divide" in printed and "[chatty]     return 1 / 0" in printed
+    assert "[chatty] about to divide" in printed
+    assert "[chatty]     return 1 / 0" in printed
 
 
 @pytest.mark.parametrize("module", [omni.engine, omni.models, omni.media])

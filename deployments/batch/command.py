@@ -32,17 +32,21 @@ def run_batch(
     """Returns how many rows have failed, in this run or an earlier one. `start` is called only if rows are left."""
     keep = sorted(set(keep) - {"id"})
     found = survey(source, keep)
-    total, stamp = found.count, source.stat()
+    total = found.count
+    stamp = source.stat()
     errors: list[str] = []
     with Parts(folder, found, settings_of(config), retry_failed) as parts, contextlib.ExitStack() as stack:
-        before, began = len(parts.done), time.monotonic()
+        before = len(parts.done)
+        began = time.monotonic()
         if before < total:
-            client, console = stack.enter_context(start()), Console(stderr=True)
+            client = stack.enter_context(start())
+            console = Console(stderr=True)
             for name in set(client.signature().outputs) - set(OUTPUTS):
                 raise omni.ConfigError(f"the table has no column for this model's output {name}; call it from Python")
             columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
             progress = stack.enter_context(Progress(*columns, console=console, disable=not console.is_terminal))
-            bar, began = progress.add_task("", total=total, completed=before), time.monotonic()
+            bar = progress.add_task("", total=total, completed=before)
+            began = time.monotonic()
 
             def report(result: dict[str, Any]) -> None:
                 progress.advance(bar)

@@ -38,7 +38,8 @@ async def feed(
     """Without `at_once`, the number follows how many pipelines there are."""
     rows = (row for row in read_rows(source, list(parts.source.kept)) if row.line not in parts.done)
     running: set[asyncio.Task[dict[str, Any]]] = set()
-    most, counted = at_once or ROWS_PER_PIPELINE, -float("inf")
+    most = at_once or ROWS_PER_PIPELINE
+    counted = -float("inf")
     try:
         while True:
             if not at_once and time.monotonic() - counted > RECOUNT_SECONDS:

@@ -19,7 +19,8 @@ from deployments.batch.survey import Survey, survey
 
 FORMAT_VERSION = 2
 MANIFEST = "_omni.json"  # readers of Parquet folders skip names that start with _ or .
-PART_BYTES, PART_SECONDS = 16 << 20, 10
+PART_BYTES = 16 << 20
+PART_SECONDS = 10
 PART_FAILURES = 64  # since a retry writes their part again, and their results may be large
 SCHEMA = pa.schema(
     {
@@ -54,7 +55,8 @@ class Parts:
         self.done: set[int] = set()  # lines
         self.failed = 0
         self.source = source
-        self._folder, self._retry = folder, retry
+        self._folder = folder
+        self._retry = retry
         self._schema = pa.schema(
             [*SCHEMA, *((kept_name(name), kind) for name, kind in source.kept.items())], SCHEMA.metadata
         )
@@ -75,7 +77,8 @@ class Parts:
             raise
 
     def _claim(self, manifest: dict[str, Any]) -> None:
-        folder, path = self._folder, self._folder / MANIFEST
+        folder = self._folder
+        path = self._folder / MANIFEST
         try:
             fcntl.flock(self._handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -154,7 +157,9 @@ class Parts:
         due = self._bytes > PART_BYTES or time.monotonic() - self._flushed > PART_SECONDS
         if self._rows and (due or not if_due):
             # Taken first: an interrupt may then lose these rows, which the next run does again, but never double them.
-            rows, self._rows, self._bytes = sorted(self._rows, key=lambda row: row["line"]), [], 0
+            rows = sorted(self._rows, key=lambda row: row["line"])
+            self._rows = []
+            self._bytes = 0
             groups: defaultdict[Path | int, list[dict[str, Any]]] = defaultdict(list)
             failures = 0
             for row in rows:

@@ -128,9 +128,11 @@ def read_rows(path: Path, keep: Sequence[str] = ()) -> Iterator[Row]:
         for number, (line, data) in enumerate(rows, 1):
             problem = None
             if isinstance(data, tables.BadRow):
-                problem, data = str(data), {"id": data.id}
+                problem = str(data)
+                data = {"id": data.id}
             elif not isinstance(data, dict):
-                problem, data = str(data) if isinstance(data, Exception) else "a row is a JSON object on one line", {}
+                problem = str(data) if isinstance(data, Exception) else "a row is a JSON object on one line"
+                data = {}
             data = {key: value for key, value in data.items() if value not in ("", [])}  # blank cells
             given = data.get("id", number)
             given = int(given) if isinstance(given, float) and given.is_integer() else given  # a column with gaps

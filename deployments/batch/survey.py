@@ -39,12 +39,17 @@ def survey(
     """A file that it `skips` counts as missing."""
     if path.exists() and not path.is_file():
         raise omni.ConfigError(f"{path} is a folder or a pipe; name one file, which can be read again")
-    count, usable, first = 0, 0, "give one JSON object on each line, or rows under a header"
-    whole, rows, files = hashlib.sha256(), hashlib.sha256(), {}
+    count = 0
+    usable = 0
+    first = "give one JSON object on each line, or rows under a header"
+    whole = hashlib.sha256()
+    rows = hashlib.sha256()
+    files = {}
     types: defaultdict[str, set[type]] = defaultdict(set)
     for row in read_rows(path, keep):
         first = first if count else f"line {row.line}: {row.fault}"
-        count, usable = count + 1, usable + (not row.fault)
+        count = count + 1
+        usable = usable + (not row.fault)
         own = b"".join(digest for file, digest in row.files(path.parent) if not skips(row.line, file))
         rows.update(text := repr(row).encode(errors="replace"))
         whole.update(text + own)

@@ -40,7 +40,8 @@ def unknown_column(name: str) -> str:
 def read_table(path: Path, encoding: str, known: Collection[str], keep: Collection[str]) -> Iterator[tuple[int, Any]]:
     """Each with the number that a spreadsheet shows beside it. A bad row is an exception."""
     csv.field_size_limit(_MAX_CELL)
-    number, names = 0, None
+    number = 0
+    names = None
     try:
         with path.open(encoding=encoding) as file:
             opening = list(itertools.islice(file, 100))

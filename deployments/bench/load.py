@@ -26,7 +26,8 @@ class Result:
 
 
 async def ask(http: httpx.AsyncClient, body: dict[str, Any], timeout: float) -> Result:
-    result, start = Result(), time.perf_counter()
+    result = Result()
+    start = time.perf_counter()
     try:
         async with asyncio.timeout(timeout), http.stream("POST", "chat/completions", json=body) as response:
             if response.status_code != 200:
@@ -51,7 +52,8 @@ def _take(chunk: dict[str, Any], result: Result, now: float) -> bool:
         raise ValueError(f"an error event: {json.dumps(chunk['error'])}")
     choices = chunk.get("choices") or []
     for delta in (choice.get("delta") or {} for choice in choices):
-        audio, in_content = delta.get("audio") or {}, chunk.get("modality") == "audio"  # the second is vLLM-Omni's way
+        audio = delta.get("audio") or {}
+        in_content = chunk.get("modality") == "audio"  # the second is vLLM-Omni's way
         if data := delta.get("content") if in_content else audio.get("data"):
             result.arrivals.append((now, _seconds(base64.b64decode(data))))
         if result.first_text is None and not in_content and (delta.get("content") or audio.get("transcript")):

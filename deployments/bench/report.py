@@ -30,7 +30,8 @@ def summarise(results: Sequence[Result], seconds: float) -> dict[str, Any]:
     for result in results:
         row: dict[str, Any] = {"error": result.error, "total": result.total}
         if not result.error:
-            audio, silences = sum(length for _, length in result.arrivals), gaps(result.arrivals)
+            audio = sum(length for _, length in result.arrivals)
+            silences = gaps(result.arrivals)
             row |= {"first_token": result.first_text, "first_audio": result.arrivals[0][0], "audio_seconds": audio}
             row |= {"real_time_factor": result.total / audio if audio else None}
             row |= {"gaps": len(silences), "gap_seconds": sum(silences)}

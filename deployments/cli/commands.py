@@ -79,7 +79,8 @@ def run(
         prefetch(graph, config)
 
     note(f"Starting {config.served_name} ...")
-    started, events = time.monotonic(), []
+    started = time.monotonic()
+    events = []
     with omni.Pipeline(config, runtime=runtime.value, ray_address=ray_address) as pipeline:
         ready = time.monotonic() - started
         with pipeline.stream(request) as stream:

@@ -15,7 +15,8 @@ from omni.models.gpu import gpu_memory
 from omni.models.loading import build_graph, settle
 from omni.runtime import fit
 
-MAX_GPUS, MAX_GB = 64, 4096
+MAX_GPUS = 64
+MAX_GB = 4096
 
 
 def plan(

@@ -6,5 +6,6 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemaining
 
 def progress_bar() -> Progress:
     """On the standard error. It is disabled unless that is a terminal."""
-    console, columns = Console(stderr=True), (BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
+    console = Console(stderr=True)
+    columns = (BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
     return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)

@@ -21,7 +21,8 @@ from omni.media.incremental import RATE
 from omni.media.sentences import sentence_breaks
 
 MAX_BYTES = 64 << 20
-PART, DICTATED_PART = 1500, 500  # characters in a request; fewer where a thinker reads them to its talker
+PART = 1500
+DICTATED_PART = 500  # characters in a request; fewer where a thinker reads them to its talker
 LONGEST_PART = 32_000  # characters, where markup makes a part grow
 AHEAD = 1  # requests that run while an earlier one is written
 
@@ -54,7 +55,8 @@ def parts(text: str, most: int, markup: bool = False) -> Iterator[str]:
 
     With `markup`, a part grows up to LONGEST_PART rather than end within a comment, a code block or the like.
     """
-    start, edges = 0, [edge for found in _UNCUT.finditer(text) for edge in found.span()] if markup else []
+    start = 0
+    edges = [edge for found in _UNCUT.finditer(text) for edge in found.span()] if markup else []
     while len(text) - start > most:
         window = text[start : start + most]
         ends = [each.end for each in sentence_breaks(window) if each.ends_sentence and each.end > most // 4]
@@ -91,7 +93,9 @@ def speak_to_file(client: omni.Client, text: str, output: Path, fields: dict[str
         for part in pieces
         if part.strip()
     )
-    running, warnings, samples = deque[tuple[omni.Stream, int]](), dict[str, None](), 0.0
+    running = deque[tuple[omni.Stream, int]]()
+    warnings = dict[str, None]()
+    samples = 0.0
     try:
         with (
             contextlib.closing(_SoundFile(unfinished, format_of(output))) as file,

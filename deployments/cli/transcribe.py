@@ -97,12 +97,14 @@ def _hear(client: omni.Client, file: Path, options: Options) -> omni.Reply:
         progress_bar() as progress,
         transcripts.follow(client, request, timestamps=timed) as stream,
     ):
-        bar, told = progress.add_task("", total=None), 0
+        bar = progress.add_task("", total=None)
+        told = 0
         for event in stream:
             if not isinstance(event, omni.TensorDelta):
                 events.append(event)
                 continue
-            heard, duration = event.value[-1]["heard"], event.value[-1]["duration"]
+            heard = event.value[-1]["heard"]
+            duration = event.value[-1]["duration"]
             progress.update(bar, completed=heard, total=duration)
             if progress.disable and heard // 60 > told:  # a log gets a line for each minute of sound
                 told = heard // 60

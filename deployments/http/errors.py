@@ -26,13 +26,17 @@ def unknown_model(asked: str, served: str) -> omni.InvalidRequest:
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     """The HTTP status and the body."""
-    message, param, code = str(error), None, None
+    message = str(error)
+    param = None
+    code = None
     status = next((status for kind, status in _STATUS.items() if isinstance(error, kind)), 500)
     if isinstance(error, omni.InvalidRequest):
-        param, code = error.param or None, error.code
+        param = error.param or None
+        code = error.code
         status = 404 if code == "model_not_found" else status
     elif isinstance(error, HTTPException):
-        message, status = error.detail, error.status_code
+        message = error.detail
+        status = error.status_code
     kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 

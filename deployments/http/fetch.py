@@ -51,7 +51,8 @@ async def fetch_clip(fields: dict[str, Any], config: omni.Config) -> None:
 
 
 async def _fetch(urls: list[str], config: omni.Config) -> list[bytes]:
-    room, files = int(config.limits.max_input_mb * 2**20), []
+    room = int(config.limits.max_input_mb * 2**20)
+    files = []
     try:
         async with asyncio.timeout(SECONDS):
             for url in urls:
@@ -93,7 +94,8 @@ async def _download(address: str, hosts: list[str], room: int) -> bytes:
 
 def _check_host(url: httpx.URL, hosts: list[str]) -> None:
     """A host with no port stands for the scheme's own."""
-    host, usual = f"[{url.host}]" if ":" in url.host else url.host, {"http": 80, "https": 443}.get(url.scheme)
+    host = f"[{url.host}]" if ":" in url.host else url.host
+    usual = {"http": 80, "https": 443}.get(url.scheme)
     names = {f"{host}:{url.port or usual}", *([] if url.port else [host])}
     if not (usual and names & {each.lower() for each in hosts}):
         problem = f"media is not fetched from {quote(url.netloc.decode())}"

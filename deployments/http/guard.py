@@ -41,7 +41,8 @@ class Guard:
             await (await errors.handle(Request(scope), refusal))(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> HTTPException | None:
-        headers, key = Headers(scope=scope), self._config.api_key
+        headers = Headers(scope=scope)
+        key = self._config.api_key
         origin = headers.get("origin")
         if origin is not None and not self._trusts(origin, headers.get("host", "")):
             return HTTPException(403, f"pages from {quote(origin)} may not use this server; add that to server.origins")

@@ -82,7 +82,9 @@ class Socket:
             self._receiving = self._receiving or asyncio.ensure_future(self._inbox.get())
             if not (await asyncio.wait([self._receiving], timeout=_LOOK_SECONDS))[0]:
                 continue
-            data, self._receiving, quiet_since = self._receiving.result(), None, time.monotonic()
+            data = self._receiving.result()
+            self._receiving = None
+            quiet_since = time.monotonic()
             self._ahead -= len(data) + _MESSAGE_BYTES
             if self._last_tasks is not None:  # more text or turns could keep those tasks going for ever
                 continue
@@ -162,7 +164,8 @@ class Socket:
 
     async def serve(self, refusal: omni.OmniError | None = None) -> None:
         await self.websocket.accept("realtime" if "realtime" in self.websocket.scope.get("subprotocols", ()) else None)
-        code, error = 1000, refusal
+        code = 1000
+        error = refusal
         try:
             if refusal:
                 code = 1013
@@ -170,11 +173,13 @@ class Socket:
                 async with asyncio.timeout(MAX_SECONDS):
                     await _race(self.run(), self._read())
         except Closed as closed:
-            code, error = closed.code, omni.InvalidRequest(str(closed))
+            code = closed.code
+            error = omni.InvalidRequest(str(closed))
         except TimeoutError:
             error = omni.RequestTimeout(f"a connection lasts at most {MAX_SECONDS} s; connect again")
         except omni.OmniError as failure:
-            code, error = 1008, failure
+            code = 1008
+            error = failure
         finally:
             for task in self._tasks:
                 task.cancel()

@@ -184,7 +184,8 @@ def _parse(model: Model, kind: str, data: bytes) -> Any:
 
 def _request(model: Model, call: Any) -> omni.Request:
     model.check(call.model_name, call.model_version)
-    raw, given = list(call.raw_input_contents), []
+    raw = list(call.raw_input_contents)
+    given = []
     if raw and len(raw) != len(call.inputs):
         raise omni.InvalidRequest(f"raw_input_contents has {len(raw)} entries for {len(call.inputs)} inputs")
     for each in [*call.inputs, *call.outputs]:

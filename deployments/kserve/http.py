@@ -103,7 +103,8 @@ def _parse(model: Model, data: bytearray, header: str | None) -> tuple[_Body, om
             raise refusal(each.name, f"is malformed: {explain(error)[0]}") from None
         values = each.data
         if form.binary_data_size is not None:
-            values, at = bytes(data[at : at + form.binary_data_size]), at + form.binary_data_size
+            values = bytes(data[at : at + form.binary_data_size])
+            at = at + form.binary_data_size
         if not isinstance(values, list | bytes) or at > len(data):
             raise refusal(each.name, "lacks its values; give a list as data, or as many bytes as binary_data_size")
         given.append(tensors.read(each.name, form.datatype, form.shape, values))
@@ -118,7 +119,8 @@ def _parse(model: Model, data: bytearray, header: str | None) -> tuple[_Body, om
 
 def _answer(model: Model, body: _Body, made: list[Tensor], ending: dict[str, str]) -> Response:
     asked = {output.name: output.parameters for output in body.outputs}
-    outputs, raw = [], []
+    outputs = []
+    raw = []
     for tensor in made:
         parameters = {"sample_rate": tensor.sample_rate} if tensor.sample_rate else {}
         entry: dict[str, Any] = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.values.shape}

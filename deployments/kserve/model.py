@@ -110,7 +110,8 @@ class Model:
         declared = self.inputs.get(tensor.name)
         if declared is None:
             raise refusal(tensor.name, f"is no input of this model; it has: {', '.join(self.inputs)}")
-        port, shape = declared.port, tensor.values.shape
+        port = declared.port
+        shape = tensor.values.shape
         plain = port.shape is None and declared.datatype == "BYTES"
         fits = shape == (1,) if plain else port.accepts(omni.Port(port.type, shape))
         if tensor.datatype != declared.datatype or not fits:
@@ -134,7 +135,8 @@ class Model:
             request = request.model_copy(
                 update={"inputs": {k: v for k, v in request.inputs.items() if k != "streaming"}}
             )
-        reply, tensors = await self.pipeline.agenerate(request), []
+        reply = await self.pipeline.agenerate(request)
+        tensors = []
         for name in dict.fromkeys(request.modalities or ()):
             declared = self.outputs[name]
             if name in reply.outputs:

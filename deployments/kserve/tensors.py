@@ -86,7 +86,8 @@ def _from_raw(data: bytes, datatype: str, dtype: np.dtype[Any]) -> NDArray[Any]:
     items: list[bytes] = []
     at = 0
     while at < len(data) and len(items) <= MAX_STRINGS:
-        start, at = at + 4, at + 4 + struct.unpack_from("<I", data, at)[0]
+        start = at + 4
+        at = at + 4 + struct.unpack_from("<I", data, at)[0]
         items.append(data[start:at])
     if at > len(data):
         raise ValueError("the last string is cut off")

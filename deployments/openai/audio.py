@@ -77,18 +77,18 @@ class _Speech(SpeechSettings):
 
 
 def routes(pipeline: omni.Pipeline, default_format: Format) -> APIRouter:
-    router, max_mb = APIRouter(prefix="/audio"), pipeline.config.limits.max_input_mb
+    router = APIRouter(prefix="/audio")
+    max_mb = pipeline.config.limits.max_input_mb
 
     @router.post("/speech")
     async def speech(http: Request) -> Response:
         body = await _Speech.read(await asyncio.to_thread(parse_json, await read_body(http, max_mb)), pipeline)
         request, tempo = body.request(pipeline, body.input, whole=True)
         format = body.response_format or default_format
-        mode, media_type = (
-            body.stream_format or ("sse" if body.stream else None),
-            _MEDIA_TYPES.get(format, f"audio/{format}"),
-        )
-        request, warnings = named(request, http), body.warnings(pipeline)
+        mode = body.stream_format or ("sse" if body.stream else None)
+        media_type = _MEDIA_TYPES.get(format, f"audio/{format}")
+        request = named(request, http)
+        warnings = body.warnings(pipeline)
         if mode is None and format in ("wav", "flac"):  # their headers hold the length, which some readers need
             reply = await pipeline.agenerate(request)
             data, _ = await asyncio.to_thread(voice.whole_file, reply.audio, format, tempo, body.sample_rate)

@@ -79,10 +79,8 @@ class ChatCall:
 
 def parse_chat(data: Any, pipeline: omni.Pipeline, earlier: Mapping[str, str], any_format: bool = False) -> ChatCall:
     """`earlier` has the words of the replies that the messages name by `audio.id`."""
-    served, data = (
-        pipeline.config.served_name,
-        {key: value for key, value in present(data).items() if key not in _INERT},
-    )
+    served = pipeline.config.served_name
+    data = {key: value for key, value in present(data).items() if key not in _INERT}
     fields = {key: data.pop(key) for key in _PASSED_ON & data.keys()}
     thinker = {key: data.pop(key) for key in _THINKER_ONLY if key in data}
     body = validated(_Body, data)
@@ -132,7 +130,8 @@ def _alias(fields: dict[str, Any], name: str, other: str, value: Any) -> None:
 
 def by_stage(entries: list[dict[str, Any]], graph: omni.Graph) -> dict[str, dict[str, Any]]:
     """vLLM-Omni's list starts at the thinker. Keys that can change nothing in their stage are left out."""
-    stages, thinker = list(graph.stages), graph.roles["thinker"]
+    stages = list(graph.stages)
+    thinker = graph.roles["thinker"]
     names = stages[stages.index(thinker) :] if thinker in stages else stages
     if len(entries) > len(names):
         message = f"sampling_params_list has {len(entries)} entries; it takes one each for {', '.join(names)}"
@@ -153,7 +152,8 @@ def _keep_words(message: dict[str, Any]) -> None:
     """Of an assistant's turn. A refusal is what it said, and templates leave earlier thinking out."""
     message.pop("parsed", None)  # the SDK's own addition
     thoughts = [message.pop(key) for key in ("reasoning", "reasoning_content") if key in message]
-    refusal, content = message.pop("refusal", None), message.get("content")
+    refusal = message.pop("refusal", None)
+    content = message.get("content")
     if isinstance(content, list):
         refused = [part for part in content if isinstance(part, dict) and part.get("type") == "refusal"]
         for part in refused:
@@ -176,7 +176,8 @@ def _message(message: dict[str, Any], index: int, earlier: Mapping[str, str]) ->
             problem = f"no reply with the audio id {quote(name)} is kept; send its transcript as the message's content"
             raise omni.InvalidRequest(problem, f"messages.{index}.audio")
         del message["audio"]
-    content, calls = message.get("content"), message.get("tool_calls")
+    content = message.get("content")
+    calls = message.get("tool_calls")
     for call in calls if isinstance(calls, list) else ():
         if isinstance(call, dict) and isinstance(call.get("function"), dict):
             call["function"].pop("parsed_arguments", None)  # the SDK's own addition

@@ -103,7 +103,8 @@ def _usage(reply: omni.Reply) -> dict[str, Any]:
 
 
 async def _text_events(events: omni.Stream, warnings: list[str]) -> AsyncIterator[str]:
-    sent, held = "", ""  # space at the end waits for a word, so that the deltas add up to the plain route's text
+    sent = ""
+    held = ""  # space at the end waits for a word, so that the deltas add up to the plain route's text
     try:
         async for event in events:
             if isinstance(event, omni.TensorDelta):
@@ -115,7 +116,8 @@ async def _text_events(events: omni.Stream, warnings: list[str]) -> AsyncIterato
             elif isinstance(event, omni.Done):
                 yield sse({"type": "transcript.text.done", "text": sent} | ending_fields(event, warnings))
             if delta := held.rstrip() if sent else held.strip():
-                sent, held = sent + delta, held[len(held.rstrip()) :]
+                sent = sent + delta
+                held = held[len(held.rstrip()) :]
                 yield sse({"type": "transcript.text.delta", "delta": delta})
     except omni.OmniError as error:
         yield sse({"type": "error"} | errors.describe(error)[1])

@@ -34,7 +34,9 @@ class _Upload(Strict):
 
 
 def routes(pipeline: omni.Pipeline) -> APIRouter:
-    router, graph, config = APIRouter(prefix="/audio/voices"), pipeline.graph, pipeline.config
+    router = APIRouter(prefix="/audio/voices")
+    graph = pipeline.graph
+    config = pipeline.config
 
     def folder() -> VoiceFolder:
         if REFERENCE not in graph.inputs:
@@ -53,7 +55,8 @@ def routes(pipeline: omni.Pipeline) -> APIRouter:
 
     @router.post("")
     async def upload(http: Request) -> Response:
-        store, body = folder(), await read_body(http, MAX_MB + 1, f"send a clip of up to {MAX_MB} MB")
+        store = folder()
+        body = await read_body(http, MAX_MB + 1, f"send a clip of up to {MAX_MB} MB")
         form = dict(await read_form(http, body, "audio_sample"))
         sample = form.pop("audio_sample", None)
         fields = validated(_Upload, {key: value for key, value in form.items() if value != "" or key == "consent"})

@@ -42,7 +42,8 @@ def with_defaults(request: omni.Request, pipeline: omni.Pipeline) -> omni.Reques
 
 class VllmCompletion(Completion):
     def parse(self, data: Any, earlier: Mapping[str, str]) -> ChatCall:
-        data, graph = present(data), self.pipeline.graph
+        data = present(data)
+        graph = self.pipeline.graph
         modalities = data.setdefault("modalities", [name for name in ("text", "audio") if name in graph.outputs])
         self._shows_text = not isinstance(modalities, list) or "text" in modalities
         if isinstance(modalities, list) and "audio" in modalities and isinstance(data.setdefault("audio", {}), dict):
@@ -54,7 +55,8 @@ class VllmCompletion(Completion):
         entries = data.get("sampling_params_list")
         entries = [entry for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
         kinds = [usual if (kind := entry.pop("output_kind", None)) is None else output_kind(kind) for entry in entries]
-        self._text_kind, self._speech_kind = kinds[0] if kinds else usual, kinds[2] if len(kinds) > 2 else usual
+        self._text_kind = kinds[0] if kinds else usual
+        self._speech_kind = kinds[2] if len(kinds) > 2 else usual
         self._said: dict[int, str] = {}
         self._sound = bytearray()
 

@@ -60,7 +60,8 @@ class FrameBuffer:
     def add(self, frame: Frame) -> Frame | None:
         """Returns the last of those that had to go."""
         self.frames.append(frame)
-        self.newest, dropped = frame, None
+        self.newest = frame
+        dropped = None
         while self.frames[1:] and (
             len(self.frames) > self._max_frames or sum(len(f.file) for f in self.frames) > self._max_bytes
         ):

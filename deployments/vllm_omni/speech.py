@@ -63,7 +63,8 @@ class SpeechStream(Socket):
         self._config = config
 
     def _add(self, message: dict[str, Any]) -> None:
-        text, split = message.get("text"), self._config.split_granularity
+        text = message.get("text")
+        split = self._config.split_granularity
         if not isinstance(text, str):
             raise omni.InvalidRequest("input.text needs a string as its text")
         self._check_room(len(text))
@@ -79,7 +80,8 @@ class SpeechStream(Socket):
         self._enqueue(
             0, partial(self.send, "session.done", utterance_index=self._utterance, total_sentences=self._sentence)
         )
-        self._utterance, self._sentence = self._utterance + 1, 0
+        self._utterance = self._utterance + 1
+        self._sentence = 0
 
     def _check_room(self, more: int) -> None:
         if (
@@ -89,7 +91,8 @@ class SpeechStream(Socket):
             raise omni.Overloaded("too much text is waiting to be spoken, so this message was dropped; send it later")
 
     def _cut(self, length: int) -> None:
-        text, self._text = self._text[:length].strip(), self._text[length:]
+        text = self._text[:length].strip()
+        self._text = self._text[length:]
         if text:
             place = {"utterance_index": self._utterance, "sentence_index": self._sentence}
             self._enqueue(len(text), partial(self._speak, self._config, text, place))
@@ -105,8 +108,11 @@ class SpeechStream(Socket):
             self._worker = self.spawn(work())
 
     async def _speak(self, config: _Config, text: str, place: dict[str, int]) -> None:
-        format, total, failed = config.response_format or ("pcm" if config.stream_audio else "wav"), 0, False
-        warnings, rate = config.warnings(self.pipeline), config.sample_rate
+        format = config.response_format or ("pcm" if config.stream_audio else "wav")
+        total = 0
+        failed = False
+        warnings = config.warnings(self.pipeline)
+        rate = config.sample_rate
         ending = warnings_field(warnings)
         await self.send("audio.start", **place, sentence_text=text, format=format, sample_rate=rate)
         try:

@@ -60,7 +60,8 @@ class VideoChat(Socket):
         await self.send("session.done")
 
     def _configure(self, message: dict[str, Any]) -> None:
-        pipeline, graph = self.pipeline, self.pipeline.graph
+        pipeline = self.pipeline
+        graph = self.pipeline.graph
         if message["type"] != "session.config":
             raise omni.InvalidRequest("the first message must be session.config")
         defaults = pipeline.config.server.model_dump(include={"video_audio", "trim_first_chunk"})
@@ -71,7 +72,8 @@ class VideoChat(Socket):
         for entry in config.sampling_params_list:
             output_kind(entry.pop("output_kind", "delta"))  # checked, and then this socket sends deltas all the same
         self._modalities = config.modalities or [name for name in ("text", "audio") if name in graph.outputs]
-        sampling, wanted = by_stage(config.sampling_params_list, graph), sorted({"text", *self._modalities})
+        sampling = by_stage(config.sampling_params_list, graph)
+        wanted = sorted({"text", *self._modalities})
         self._base = with_defaults(omni.Request(sampling=sampling, voice=config.voice, modalities=wanted), pipeline)
         merge_sampling(self._base, graph, pipeline.config)
         resolve_voice(config.voice, graph, pipeline.config)
@@ -103,8 +105,10 @@ class VideoChat(Socket):
         if not self._buffer.frames:
             raise omni.InvalidRequest("No frames buffered")
         await self._audio({"data": message.get("audio_data")})
-        frames, text = self._buffer.sample(self._config.num_frames), message.get("text") or ""
-        pcm, self._sound = bytes(self._sound[: len(self._sound) // 2 * 2]), bytearray()
+        frames = self._buffer.sample(self._config.num_frames)
+        text = message.get("text") or ""
+        pcm = bytes(self._sound[: len(self._sound) // 2 * 2])
+        self._sound = bytearray()
         parts: list[Any] = [{"type": "image", "image": frame.file} for frame in frames]
         if len(pcm) >= AUDIO_RATE // 10:  # less than 50 ms makes no token
             parts.append({"type": "audio", "audio": omni.Audio(decode_raw(pcm, "pcm"), AUDIO_RATE)})
@@ -116,8 +120,12 @@ class VideoChat(Socket):
 
     async def _answer(self, request: omni.Request, question: str, frames: list[Frame]) -> None:
         await self.send("response.start")
-        chunked, shown = self._config.video_audio == "chunked", "text" in self._modalities
-        encoder, held, said, trims = Encoder(), bytearray(), "", self._config.trim_first_chunk
+        chunked = self._config.video_audio == "chunked"
+        shown = "text" in self._modalities
+        encoder = Encoder()
+        held = bytearray()
+        said = ""
+        trims = self._config.trim_first_chunk
         try:
             async with self.pipeline.astream(request) as events:
                 async for event in events:
@@ -128,7 +136,8 @@ class VideoChat(Socket):
                         if chunked and shown:
                             await self.send("response.text.delta", delta=event.text)
                     elif isinstance(event, omni.AudioDelta) and len(event.samples):
-                        start, trims = CODEC_FRAME if trims and len(event.samples) > 2 * CODEC_FRAME else 0, False
+                        start = CODEC_FRAME if trims and len(event.samples) > 2 * CODEC_FRAME else 0
+                        trims = False
                         held += encoder.push(event.samples[start:], event.sample_rate)
                         if chunked:
                             await self._speak(held)

@@ -31,7 +31,8 @@ def chat(stream: Callable[..., Stream], speaks: bool, fields: Mapping[str, Any])
     if speaks and not player:
         _note("Replies are not spoken, since none of pacat, aplay, play and ffplay is installed.")
     _note("Ctrl-C stops a reply. /new forgets the conversation, and /exit or Ctrl-D ends it.")
-    fields, history = {"modalities": ["text", "audio"] if player else ["text"], **fields}, list[Message]()
+    fields = {"modalities": ["text", "audio"] if player else ["text"], **fields}
+    history = list[Message]()
     opening = list(fields.pop("messages", ()))
     while True:
         try:
@@ -51,7 +52,9 @@ def chat(stream: Callable[..., Stream], speaks: bool, fields: Mapping[str, Any])
 
 def _answer(ask: Callable[[list[Message]], Stream], history: list[Message], line: str, player: str | None) -> None:
     """A reply that is stopped stays in the history as far as it was shown. A message that gets none does not."""
-    kept, question, said = history[-MAX_MESSAGES // 2 :], {"role": "user", "content": line}, list[str]()
+    kept = history[-MAX_MESSAGES // 2 :]
+    question = {"role": "user", "content": line}
+    said = list[str]()
     with contextlib.closing(_Speaker(player)) as speaker:
         try:
             while True:
@@ -95,7 +98,8 @@ class _Speaker:
 
     def play(self, delta: AudioDelta) -> None:
         if self._command and not self._process:
-            command, quiet = self._command.format(delta.sample_rate).split(), subprocess.DEVNULL
+            command = self._command.format(delta.sample_rate).split()
+            quiet = subprocess.DEVNULL
             self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
         if self._process:
             self._seconds += len(delta.samples) / delta.sample_rate

@@ -45,7 +45,8 @@ def drive(
     """
     active: dict[Id, Stream] = {}
     steps: deque[StepStats] = deque(maxlen=BACKLOG)
-    most, ending = max(1, min(max_active, pipeline.config.limits.max_requests)), False
+    most = max(1, min(max_active, pipeline.config.limits.max_requests))
+    ending = False
 
     def start(name: Id, request: RequestLike) -> None:
         try:

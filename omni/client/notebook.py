@@ -43,7 +43,9 @@ def show_live(stream: AbstractContextManager[Iterable[Event]]) -> None:
 
     cell = display({"text/html": html.aside("…"), "text/plain": "…"}, raw=True, display_id=True)
     events: list[Event] = []
-    text, seconds, shown = "", 0.0, 0.0
+    text = ""
+    seconds = 0.0
+    shown = 0.0
 
     def show(markup: str) -> None:
         cell.update({"text/html": markup, "text/plain": text}, raw=True)

@@ -46,7 +46,8 @@ class _Deployment(Client):
             self._loop = asyncio.new_event_loop()
             threading.Thread(target=self._loop.run_forever, name="omni-connect", daemon=True).start()
             undo.callback(self._loop.call_soon_threadsafe, self._loop.stop)
-            self._undo, self._closed = undo.pop_all(), False
+            self._undo = undo.pop_all()
+            self._closed = False
         atexit.register(self.close)
         try:
             self.config = self._call("config")
@@ -61,7 +62,8 @@ class _Deployment(Client):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def _submit(self, request: Request, whole: bool = False) -> Stream:
-        request_id, mailbox = request.id or uuid.uuid4().hex, Mailbox()
+        request_id = request.id or uuid.uuid4().hex
+        mailbox = Mailbox()
         request = request.model_copy(update={"id": request_id})
         future = self._open[mailbox] = self._run(self._pump(request, mailbox, whole))
         future.add_done_callback(lambda _: self._open.pop(mailbox, None))

@@ -129,7 +129,8 @@ class Run:
         elif isinstance(output, AudioDelta):
             if self._active.nested and "audio" not in self._wanted:
                 return  # the config's controller speaks what it lets through
-            offset, self._samples = self._samples, self._samples + len(output.samples)
+            offset = self._samples
+            self._samples = self._samples + len(output.samples)
             self._put(replace(output, offset=offset), output.samples.nbytes)
         elif isinstance(output, Event):
             self._put(output, payload.size(getattr(output, "value", None)))
@@ -147,7 +148,8 @@ class Run:
             self._put(delta, len(delta.text))
         self._unspoken += "" if voiced else delta.text
         while cut := first_part(self._unspoken, clauses=not self._spoken) if more else len(self._unspoken):
-            part, self._unspoken = self._unspoken[:cut], self._unspoken[cut:]
+            part = self._unspoken[:cut]
+            self._unspoken = self._unspoken[cut:]
             if "audio" in self._wanted and any(map(str.isalnum, part)):
                 self._parts.put_nowait((self._spoken, part))
             self._spoken += cut

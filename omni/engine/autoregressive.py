@@ -53,7 +53,9 @@ class AutoregressiveStage(Stage):
     def __init__(self, context: StageContext, runner: ModelRunner) -> None:
         super().__init__(context)
         config = context.settings(EngineSettings)
-        self.runner, self.decoder, self.cache = runner, runner.decoder, runner.cache
+        self.runner = runner
+        self.decoder = runner.decoder
+        self.cache = runner.cache
         self.scheduler = scheduler.Scheduler(
             self.cache.blocks,
             BLOCK_SIZE,
@@ -94,7 +96,8 @@ class AutoregressiveStage(Stage):
 
     def schedule(self, tasks: Sequence[Task]) -> list[Task]:
         for task in queues.changed_tasks(tasks):
-            self._owners[task.state], task.state.priority = task, task.priority
+            self._owners[task.state] = task
+            task.state.priority = task.priority
             self.scheduler.update(task.state)
         # After a failed `schedule` the host offers the tasks one by one, so some may be unknown yet.
         batch = [self._owners[sequence] for sequence in self.scheduler.schedule() if sequence in self._owners]
@@ -115,13 +118,15 @@ class AutoregressiveStage(Stage):
         states, prediction = self.runner.run(plan)
         self.keep(plan.inputs, states)
 
-        pieces, start = [], 0
+        pieces = []
+        start = 0
         for task, rows in spans:
             pieces.append(Piece(task, rows, list(tables[task]), states, start))
             start += len(rows) * len(tables[task])
         due = [piece for piece in pieces if self.predicts(piece.task, piece.rows)]
         predicted = dict(zip((p.task for p in due), self.predict(due, prediction) if prediction else (), strict=True))
-        self._tokens, self._step_tokens = self._tokens + start, start
+        self._tokens = self._tokens + start
+        self._step_tokens = start
         for piece in pieces:
             try:
                 self.scheduler.advance(piece.task.state, piece.rows)

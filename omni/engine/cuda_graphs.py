@@ -40,7 +40,8 @@ class Graphed:
 
     def share_memory(self, other: "Graphed") -> None:
         """Capture on its stream and in its pool. The two must never run at the same time."""
-        self._pool, self._stream = other._pool, other._stream
+        self._pool = other._pool
+        self._stream = other._stream
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         if not self.enabled:

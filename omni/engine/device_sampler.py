@@ -39,14 +39,16 @@ class DeviceSampler:
     """Each penalised sequence has a seat, whose counts of tokens stay here, so a step uploads only its new tokens."""
 
     def __init__(self, seats: int, vocabulary: int, kernels: Kernels) -> None:
-        self._kernels, device = kernels, kernels.device
+        self._kernels = kernels
+        device = kernels.device
         self._counts = torch.zeros(seats + 1, vocabulary, dtype=torch.int32, device=device)  # the last stays empty
         self._bits = (1 << torch.arange(8, device=device)).to(torch.uint8)
         # Least recently used first: key -> (its seat, how much of its reply is counted).
         self._seats: OrderedDict[Hashable, tuple[int, int]] = OrderedDict((object(), (n, 0)) for n in range(seats))
 
     def upload(self, draws: Draws, transfer: Transfer) -> Uploaded:
-        hot, size = draws.temperature > 0, self._counts.shape[1]
+        hot = draws.temperature > 0
+        size = self._counts.shape[1]
         top_p = np.where(hot & (draws.top_p < 1), np.maximum(draws.top_p * _WHOLE, 1), 0).astype(np.int64)
         temperature = np.where(hot, draws.temperature, np.float32(1))
         columns = draws.seeds, hot, temperature, _top_k(draws, size), top_p, self._seat(draws, transfer)
@@ -61,11 +63,15 @@ class DeviceSampler:
         return Uploaded._make([*plain, biases, masks])
 
     def _seat(self, draws: Draws, transfer: Transfer) -> np.ndarray:
-        size, seats = self._counts.shape[1], np.full(len(draws.each), len(self._seats))
+        size = self._counts.shape[1]
+        seats = np.full(len(draws.each), len(self._seats))
         penalised = np.flatnonzero(_penalised(draws)).tolist()
         if not penalised:
             return seats
-        after, fresh, prompts, replies = self._seats.copy(), [], [], []
+        after = self._seats.copy()
+        fresh = []
+        prompts = []
+        replies = []
         for index in penalised:
             if draws.each[index].key in after:
                 after.move_to_end(draws.each[index].key)
@@ -77,7 +83,8 @@ class DeviceSampler:
                 prompts += [seat * size + token for token in set(draw.prompt)]
                 counted = 0
             replies += [seat * size + token for token in draw.reply[counted:]]
-            seats[index], after[object() if draw.key is None else draw.key] = seat, (seat, len(draw.reply))
+            seats[index] = seat
+            after[object() if draw.key is None else draw.key] = (seat, len(draw.reply))
         cleared, places = (transfer.add(np.array(each, np.int64)) for each in (fresh, prompts + replies))
         amounts = transfer.add(np.repeat(np.array([_IN_PROMPT, 1], np.int32), [len(prompts), len(replies)]))
 
@@ -100,7 +107,8 @@ class DeviceSampler:
 
     def adjust(self, logits: Tensor, draws: Draws, uploaded: Uploaded) -> Tensor:
         """As `sampler.adjust`, but a cut by top-p keeps all equal scores."""
-        scores, size = logits.float(), logits.shape[1]
+        scores = logits.float()
+        size = logits.shape[1]
         if uploaded.biases:  # no place comes twice, so the order of the additions does not matter
             scores = scores.flatten().index_add(0, *uploaded.biases).view(scores.shape)
         if uploaded.masks:
@@ -110,7 +118,8 @@ class DeviceSampler:
         if draws.banned.size:
             scores = scores.flatten().index_fill(0, uploaded.banned, -torch.inf).view(scores.shape)
         if _penalised(draws).any():
-            counts, (repetition, frequency, presence) = self._counts[uploaded.seats[:, 0]], uploaded.penalties
+            counts = self._counts[uploaded.seats[:, 0]]
+            (repetition, frequency, presence) = uploaded.penalties
             scores = torch.where(counts > 0, torch.where(scores < 0, scores * repetition, scores / repetition), scores)
             if draws.penalties[1:].any():
                 said = counts & (_IN_PROMPT - 1)
@@ -118,7 +127,8 @@ class DeviceSampler:
         if not draws.temperature.any():
             return scores
         scores = scores / uploaded.temperature
-        top_k, nucleus = _top_k(draws, size), (draws.temperature > 0) & (draws.top_p < 1)
+        top_k = _top_k(draws, size)
+        nucleus = (draws.temperature > 0) & (draws.top_p < 1)
         if not (count := size if (nucleus & (top_k == 0)).any() else int(top_k.max())):
             return scores
         best = scores.topk(count).values

@@ -30,7 +30,8 @@ def cache_mb(context: StageContext, device: torch.device, trials: Sequence[Calla
     """A stated `kv_cache_mb` is kept. The trials run all the same, since they also compile and warm what they use."""
     torch.cuda.empty_cache()
     reserved = torch.cuda.memory_reserved(device)  # with the allocator's gaps and the encoders' graphs
-    loaded, share = torch.cuda.memory_allocated(device), context.gpu_share
+    loaded = torch.cuda.memory_allocated(device)
+    share = context.gpu_share
     torch.cuda.reset_peak_memory_stats(device)
     advice = f"raise {context.name}.num_gpus, or lower limits.max_pixels or its prefill_chunk"
     try:

@@ -56,9 +56,11 @@ class ModelRunner(Shard):
 
         `trial` does the most that a step may do beside the decoder, such as encoding the largest picture.
         """
-        config, on_cpu = context.settings(ThinkerSettings), decoder.device.type == "cpu"
+        config = context.settings(ThinkerSettings)
+        on_cpu = decoder.device.type == "cpu"
         super().__init__(decoder, seats_for(config), table, output_layers)
-        self.head, self._state_width = head, decoder.width * keeps_states
+        self.head = head
+        self._state_width = decoder.width * keeps_states
         stated = on_cpu or "prefill_chunk" in config.model_fields_set or not self.kernels.reads_tables
         self.prefill_chunk = config.prefill_chunk if stated else GPU_PREFILL_CHUNK
         self._sampler = None if on_cpu else device_sampler.DeviceSampler(self._seats, head.outputs, self.kernels)
@@ -97,7 +99,8 @@ class ModelRunner(Shard):
         complete = self.replay.enabled and self.kernels.reads_tables
         most = max(self._seats, GRAPHED_ROWS)
         for count in (min(rows, most) for rows in buckets(most) if complete):
-            zeros, starts = np.zeros(count, np.int64), np.arange(count).clip(max=self._seats - 1)
+            zeros = np.zeros(count, np.int64)
+            starts = np.arange(count).clip(max=self._seats - 1)
             self.forward(self._blank(count), Paging(zeros, zeros + 1, starts, zeros[: self._seats]))
         for rows in (range(8), range(8, 9)):
             self.forward(self._blank(len(rows)), Paging.of([(rows, [0])]))
@@ -109,7 +112,8 @@ class ModelRunner(Shard):
 
     def run(self, plan: StepPlan) -> tuple[States, Prediction | None]:
         with Transfer(self.decoder.device) as transfer:
-            compute, last = self._upload(plan.inputs, plan.paging, transfer), transfer.add(plan.last)
+            compute = self._upload(plan.inputs, plan.paging, transfer)
+            last = transfer.add(plan.last)
             uploaded = self._sampler.upload(plan.draws, transfer) if self._sampler and len(last) else None
         states = compute()
         if not len(last):

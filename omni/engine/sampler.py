@@ -40,7 +40,8 @@ def gumbel(seeds: Sequence[int | None], shape: Sequence[int], device: torch.devi
 
     People keep seeds, so on a CPU a seed's noise must stay what it is.
     """
-    noise, generator = torch.zeros(len(seeds), *shape, device=device), torch.Generator(device)
+    noise = torch.zeros(len(seeds), *shape, device=device)
+    generator = torch.Generator(device)
     for row, seed in zip(noise, seeds, strict=True):
         if seed is not None:
             row.uniform_(generator=generator.manual_seed(seed)).clamp_(min=1e-20).log_().neg_().log_().neg_()
@@ -66,12 +67,14 @@ def adjust(logits: Tensor, draws: Draws) -> Tensor:
     if draws.banned.size:
         scores = scores.index_put(tuple(tensor(draws.banned)), scores.new_full((), -torch.inf))
     if draws.seen.size:
-        seen, penalty = tuple(tensor(draws.seen)), tensor(draws.penalties[0, draws.seen[0]])
+        seen = tuple(tensor(draws.seen))
+        penalty = tensor(draws.penalties[0, draws.seen[0]])
         old = scores[seen]
         scores = scores.index_put(seen, torch.where(old < 0, old * penalty, old / penalty))
     if draws.said.size:
         pairs, counts = np.unique(draws.said, axis=1, return_counts=True)
-        said, (frequency, presence) = tuple(tensor(pairs)), draws.penalties[1:, pairs[0]]
+        said = tuple(tensor(pairs))
+        (frequency, presence) = draws.penalties[1:, pairs[0]]
         scores = scores.index_put(said, scores[said] - tensor(frequency * counts.astype(np.float32)) - tensor(presence))
     if not (hot := draws.temperature > 0).any():
         return scores

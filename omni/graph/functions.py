@@ -39,7 +39,8 @@ def stage(
         is_stage = inspect.isclass(target) and issubclass(target, Stage)
         required = [name for name, port in _ports(inputs).items() if not port.optional]
         needed = set() if is_stage else _needed_parameters(target)
-        takes_task, required = "task" in needed - inputs.keys(), [*{*required, *needed & inputs.keys()}]
+        takes_task = "task" in needed - inputs.keys()
+        required = [*{*required, *needed & inputs.keys()}]
         function = partial(
             _FunctionStage, function=target, per_chunk=per_chunk, required=required, with_task=takes_task
         )
@@ -61,7 +62,8 @@ def in_place_of(run: Sequence[StageSpec], new: StageSpec | Callable[..., Any], p
     if not isinstance(new, StageSpec):
         if not callable(new):
             raise ConfigError(f"give a stage, or a function with the parameters {', '.join(run[0].inputs)}")
-        inputs, outputs = run[0].inputs, run[-1].outputs
+        inputs = run[0].inputs
+        outputs = run[-1].outputs
         if not inspect.isclass(new):  # a function tells of no tokens or times, and may do without an input
             outputs = {name: dataclasses.replace(port, detailed=False) for name, port in outputs.items()}
             if needed := _needed_parameters(new) & inputs.keys():

@@ -90,7 +90,9 @@ class Graph:
     def _connect(self, edges: Sequence[tuple[str, ...]]) -> None:
         offers: defaultdict[tuple[str, str], list[str]] = defaultdict(list)  # (target, port) -> sources
         for source, target in dict.fromkeys(edges):
-            edge, made, taken = f"edge {source} -> {target}", self[source].outputs, self[target].inputs
+            edge = f"edge {source} -> {target}"
+            made = self[source].outputs
+            taken = self[target].inputs
             if not made.keys() & taken.keys():
                 problem = f"{edge} carries nothing: {source} makes {list(made)}, {target} takes {list(taken)}"
                 raise ConfigError(f"{problem}; give an output and an input the same name")
@@ -103,7 +105,8 @@ class Graph:
             if others:
                 problem = f"edge {others[0]} -> {target}: {quote(port)} already comes from {source}"
                 raise ConfigError(f"{problem}; rename one of them")
-            leaving, arriving = self.stages[source].outputs[port], self.stages[target].inputs[port]
+            leaving = self.stages[source].outputs[port]
+            arriving = self.stages[target].inputs[port]
             if not arriving.accepts(leaving):
                 edge = f"edge {source} -> {target}"
                 raise ConfigError(f"{edge}: {quote(port)} leaves as {leaving} but must arrive as {arriving}")
@@ -177,7 +180,8 @@ class Graph:
         roles = {role: rename.get(name, name) for role, name in self.roles.items() if name in self.stages}
         graph = Graph(stages, edges, outputs=outputs, voices=() if new.voices else self.voices, roles=roles)
         check_parameters(new)
-        graph.config, brought = self.config, self.signature.inputs
+        graph.config = self.config
+        brought = self.signature.inputs
         for name, spec in graph.stages.items():
             for port, kind in spec.inputs.items():
                 if not (kind.optional or port in graph._feeds[name] or port in brought):
@@ -186,7 +190,8 @@ class Graph:
 
     def _check_spoken(self) -> None:
         """Refuse a filter of the text that the speech would go round, as it does if the talker reads hidden states."""
-        writer, voice = self._producer("text"), self._producer("audio")
+        writer = self._producer("text")
+        voice = self._producer("audio")
         if not (writer and voice and {"text", "audio"} <= set(self.outputs)):
             return
         before_voice = self._upstream(voice[0])
@@ -254,7 +259,8 @@ class Graph:
     def route_alone(self, stage: str, wanted: Sequence[str] | None) -> Route:
         """Through one stage, with all of its input from the request."""
         usual = self.outputs_of(stage)
-        spec, names = self.stages[stage], {name.removeprefix(f"{stage}."): name for name in wanted or usual}
+        spec = self.stages[stage]
+        names = {name.removeprefix(f"{stage}."): name for name in wanted or usual}
         for port in names.keys() - spec.outputs.keys():
             raise InvalidRequest(
                 f"stage {stage} has no output {quote(port)}; it has: {', '.join(spec.outputs)}", "modalities"
@@ -330,7 +336,8 @@ class Graph:
 
     def _missing(self, goal: str, stage: str, given: Collection[str], runnable: Collection[str]) -> InvalidRequest:
         """Follow the first unmet input upstream, to the one that the request should have brought."""
-        inputs, feeds = self.stages[stage].inputs, self._feeds[stage]
+        inputs = self.stages[stage].inputs
+        feeds = self._feeds[stage]
         unmet = [port for port in inputs if port not in given and feeds.get(port) not in runnable]
         port = min(unmet, key=lambda port: inputs[port].optional, default="")
         if port in feeds:

@@ -18,7 +18,10 @@ from omni.types.payload import Payload, pack
 from omni.types.sampling import Sampling
 from omni.types.values import Usage
 
-CRITICAL, URGENT, ORDINARY, YIELDING = 2, 1, 0, -1
+CRITICAL = 2
+URGENT = 1
+ORDINARY = 0
+YIELDING = -1
 MAX_WARNINGS = 16  # of one stage about one request
 
 State = TypeVar("State", default=Any)

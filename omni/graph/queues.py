@@ -10,7 +10,8 @@ Key = tuple[int, ...]
 
 # A stage's `ready` may depend on the clock or on outside state. Up to FEW parked tasks are asked at every step,
 # and more than that every POLL_SECONDS.
-FEW, POLL_SECONDS = 32, 0.1
+FEW = 32
+POLL_SECONDS = 0.1
 
 
 class Line(Sequence[T]):
@@ -25,7 +26,8 @@ class Line(Sequence[T]):
         """Add it, or move it."""
         if self.keys.get(item) != key:
             self.discard(item)
-            at, self.keys[item] = bisect_left(self._sorted, key), key
+            at = bisect_left(self._sorted, key)
+            self.keys[item] = key
             self._items.insert(at, item)
             self._sorted.insert(at, key)
 
@@ -75,7 +77,8 @@ class TaskQueue(Line[T]):
     def ready(self, test: Callable[[T], bool], thorough: bool) -> Iterator[T]:
         woken: set[T] = set()
         if thorough or len(self.parked) <= FEW or time.monotonic() - self._polled >= POLL_SECONDS:
-            woken, self._polled = set(filter(test, self.parked)), time.monotonic()
+            woken = set(filter(test, self.parked))
+            self._polled = time.monotonic()
             for task in woken:
                 self._wake(task)
         at = 0

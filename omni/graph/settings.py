@@ -40,7 +40,8 @@ def merge_sampling(request: Request, graph: Graph, config: Config) -> dict[str, 
     for name in set(map(graph.stage_name, request.sampling)) - graph.stages.keys():
         stages = ", ".join(graph.stages)
         raise InvalidRequest(f"sampling names no stage {quote(name)}; the stages are: {stages}", "sampling")
-    merged, own = {}, own_sampling(request, graph)
+    merged = {}
+    own = own_sampling(request, graph)
     for name, spec in graph.stages.items():
         values = config.stage(name).sampling | effective(own.get(name, {}), spec.sampling.model_fields)
         try:

@@ -55,7 +55,8 @@ class VoiceFolder:
 
     def write(self, details: dict[str, Any], tensors: dict[str, np.ndarray]) -> None:
         """A kill at any point leaves the old voice of that name or the new one, and at most one unfinished file."""
-        path, unfinished = self._path(details["name"]), self._folder / "unfinished"
+        path = self._path(details["name"])
+        unfinished = self._folder / "unfinished"
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with FileLock(self._folder / "lock", timeout=_LOCK_SECONDS):

@@ -32,7 +32,8 @@ def uploads(graph: Graph, config: Config) -> VoiceFolder | None:
 def resolve_voice(asked: str | None, graph: Graph, config: Config) -> str | None:
     """The graph's name for a voice, or the name of one to clone. Names are matched in any case."""
     clips = [name for name, voice in config.voices.items() if isinstance(voice, VoiceClip)]
-    own, folder = {name.lower(): name for name in [*graph.voices, *clips]}, uploads(graph, config)
+    own = {name.lower(): name for name in [*graph.voices, *clips]}
+    folder = uploads(graph, config)
     aliases = {name.lower(): voice for name, voice in config.voices.items() if isinstance(voice, str)}
 
     def find(name: str) -> str | None:
@@ -74,7 +75,8 @@ def reference_inputs(request: Request, name: str | None, graph: Graph, config: C
         problem = f"{config.served_name} speaks only in a cloned voice{lack}; send ref_audio, or name a voice"
         raise InvalidRequest(f"{problem} that was uploaded or that the config's `voices` gives a clip for", "voice")
     elif isinstance(clip := config.voices.get(name), VoiceClip):
-        reference, alone = {"audio": read_clip(clip), "text": clip.ref_text}, alone or clip.x_vector_only_mode
+        reference = {"audio": read_clip(clip), "text": clip.ref_text}
+        alone = alone or clip.x_vector_only_mode
     else:
         reference = VoiceFolder(str(config.server.voices_folder)).read(name)
     reference["text"] = None if alone else (reference.get("text") or "").strip() or None

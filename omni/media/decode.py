@@ -18,7 +18,8 @@ from omni.errors import InvalidRequest
 from omni.media.interrupt import while_wanted
 from omni.media.joined import files_in
 
-MIN_RATE, MAX_RATE = 1_000, 384_000
+MIN_RATE = 1_000
+MAX_RATE = 384_000
 _TOO_LONG = "takes the request past its limit on audio; send less or raise limits.max_audio_seconds"
 SLACK_SECONDS = 0.25  # codecs pad and trim their ends
 MAX_TRACKS = 8  # that are searched for one that is not silent
@@ -90,7 +91,8 @@ def decode_audio(
 
 
 def _from_array(source: dict[str, Any], rate: int, limit: _Limit, what: str) -> NDArray[np.float32]:
-    samples, own_rate = np.asarray(source["samples"]), source.get("sample_rate")
+    samples = np.asarray(source["samples"])
+    own_rate = source.get("sample_rate")
     if samples.ndim != 1 or not (samples.dtype.kind == "f" or samples.dtype == np.int16):
         raise refusal(f"{what} must be a 1-D array of floats or int16, not {samples.dtype} {list(samples.shape)}")
     own_rate = _checked_rate(own_rate, what)
@@ -130,7 +132,8 @@ def _resampled(blocks: Iterator[tuple[int, NDArray[np.float32]]], rate: int) -> 
 
 def _blocks(data: bytes, track: int, limit: _Limit, what: str) -> Iterator[tuple[int, NDArray[np.float32]]]:
     """Mono samples with their rate, and silence where a player has it. A false header cannot pass the limit."""
-    seconds, mix = 0.0, _Downmix()
+    seconds = 0.0
+    mix = _Downmix()
     for count, file in enumerate(files_in(data)):
         if count == MAX_JOINED:
             raise refusal(f"{what} is over {MAX_JOINED} files joined together; send it as one")
@@ -143,7 +146,8 @@ def _blocks(data: bytes, track: int, limit: _Limit, what: str) -> Iterator[tuple
                 _measure(file, track, limit)
             promised = _promised_seconds(container, stream, file)
             for time, frame in _as_floats(_frames(container, stream)):
-                rate, gap = _checked_rate(frame.sample_rate, what), start + time - seconds
+                rate = _checked_rate(frame.sample_rate, what)
+                gap = start + time - seconds
                 if gap > _GAP_SECONDS:
                     limit.check(seconds := seconds + gap)
                     yield from _silence(round(gap * rate), rate)
@@ -174,12 +178,14 @@ class _Downmix:
         if channels == 1 or not count or not np.isfinite(block).all():
             return block.mean(1)
         if channels != len(self._signs):
-            self._products, self._signs = np.zeros((channels, channels)), np.ones(channels, np.float32)
+            self._products = np.zeros((channels, channels))
+            self._signs = np.ones(channels, np.float32)
         silent = not self._products.any()
         rows = block.T.astype(np.float64, order="C")
         rows -= rows.mean(1, keepdims=True)
         products = self._products = self._products * np.exp(-count / self._MEMORY) + rows @ rows.T
-        before, apart = self._signs, products.trace()
+        before = self._signs
+        apart = products.trace()
         if products.sum() > apart:
             self._signs = np.ones_like(before)
         elif before @ products @ before < self._CANCELLED * apart:

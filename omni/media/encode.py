@@ -35,7 +35,8 @@ def format_of(path: str | os.PathLike[str]) -> str:
 
 def encode(samples: NDArray[np.float32], rate: int, format: str) -> bytes:
     """`format` is pcm16 or one of FILE_FORMATS."""
-    pcm, file = pcm16(samples), io.BytesIO()
+    pcm = pcm16(samples)
+    file = io.BytesIO()
     if format == "pcm16":
         return pcm
     if format == "wav":

@@ -62,7 +62,8 @@ class Encoder:
                 self._container.mux(self._stream.encode(frame))
             if last:
                 self._container.close()
-        data, self._sink.data = self._sink.data, bytearray()
+        data = self._sink.data
+        self._sink.data = bytearray()
         return bytes(data)
 
     def _stretch(self, pcm: bytes, last: bool) -> bytes:
@@ -104,6 +105,7 @@ def decode_raw(data: bytes, format: str) -> NDArray[np.float32]:
     """Whole samples of pcm, pcmu or pcma."""
     if format != "pcm" and data:
         codec: Any = av.CodecContext.create(PHONE_CODECS[format], "r")
-        codec.sample_rate, codec.layout = PHONE_RATE, "mono"
+        codec.sample_rate = PHONE_RATE
+        codec.layout = "mono"
         data = b"".join(frame.to_ndarray().tobytes() for frame in codec.decode(av.Packet(data)))
     return (np.frombuffer(data, "<i2") / 32768).astype(np.float32)

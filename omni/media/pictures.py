@@ -70,7 +70,8 @@ class VideoSource:
         self._pixels = None
         if isinstance(source, dict) and "pixels" in source:
             self._pixels = _checked_array(source["pixels"], 4, limits, what)
-            fps, self.sound = source.get("fps"), source.get("sound")
+            fps = source.get("fps")
+            self.sound = source.get("sound")
             if not (isinstance(fps, int | float | np.number) and 0.001 <= fps <= 1000):
                 raise refusal(f"the fps of {what} must be a number from 0.001 to 1000")
             self.times = np.arange(len(self._pixels)) / float(fps)
@@ -85,7 +86,8 @@ class VideoSource:
         with self._stream() as (container, stream):
             _check_size(stream.codec_context.height, stream.codec_context.width, self._limits, self._what)
             self.sound = self._data if container.streams.audio else None
-            stamps, end = [], 0.0
+            stamps = []
+            end = 0.0
             for packet in while_wanted(container.demux()):
                 stamp = packet.pts if packet.pts is not None else packet.dts
                 end = max(end, ((stamp or 0) + (packet.duration or 0)) * float(packet.time_base or 0))

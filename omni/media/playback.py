@@ -15,7 +15,8 @@ class Player:
     def add(self, now: float, seconds: float) -> float:
         """Queue sound that has just come. Returns the gap before it, or 0."""
         start = now + self.buffer if self.dry_at is None or now > self.dry_at else self.dry_at
-        gap, self.dry_at = 0 if self.dry_at is None else start - self.dry_at, start + seconds
+        gap = 0 if self.dry_at is None else start - self.dry_at
+        self.dry_at = start + seconds
         return gap
 
     def in_hand(self, now: float) -> float:

@@ -28,7 +28,8 @@ def _model() -> Any:
 class SpeechDetector:
     """Follows one recording at 16 kHz."""
 
-    FRAME, CONTEXT = 512, 64  # the model's step, and the samples before it that it also sees
+    FRAME = 512
+    CONTEXT = 64  # the model's step, and the samples before it that it also sees
 
     def __init__(self) -> None:
         self._state = [np.zeros((1, 1, 128), np.float32)] * 2

@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from omni.errors import InvalidRequest
 from omni.media.decode import SLACK_SECONDS, decode_audio, file_bytes, refusal
 
-MAX_MB, MIN_SECONDS, MAX_SECONDS = 10, 1, 30
+MAX_MB = 10
+MIN_SECONDS = 1
+MAX_SECONDS = 30
 _KEPT = 1024  # voices
 _SILENT = 1e-3  # -60 dB, in the loudest 20 ms
 
@@ -41,7 +43,8 @@ class VoiceCache(Generic[T]):
     """What `make` gave for the samples of each recent clip, so that a known one is not even decoded."""
 
     def __init__(self, rate: int, make: Callable[[NDArray[np.float32]], T]) -> None:
-        self._rate, self._make = rate, make
+        self._rate = rate
+        self._make = make
         self._known: LRUCache[bytes, T] = LRUCache(_KEPT)
 
     def prepare(self, source: Any) -> dict[str, Any]:

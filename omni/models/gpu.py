@@ -51,9 +51,11 @@ def measure(stage: str, index: int = 0) -> Memory:
         free, total = torch.cuda.mem_get_info(index)
         return Memory(total, min(total, free + CONTEXT_BYTES))  # the stages' needs count this process's context
     if _has_driver():
-        why, fix = "its torch is built without CUDA, or sees no device", "install a torch for CUDA"
+        why = "its torch is built without CUDA, or sees no device"
+        fix = "install a torch for CUDA"
     else:
-        why, fix = "its machine has no driver for one", "install the driver (in Docker, add --gpus all)"
+        why = "its machine has no driver for one"
+        fix = "install the driver (in Docker, add --gpus all)"
     raise ConfigError(
         f"stage {stage} was given a GPU, but {why}; {fix}, or run on the CPU with num_gpus: 0 for each stage"
     )

@@ -10,8 +10,10 @@ from typing import Any
 
 from omni.errors import ConfigError
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 # Those of them that change what a model does. Most have a default, so the lack of one would go unnoticed.
 _SETTINGS = (
@@ -138,7 +140,8 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> None:
 
 def _download_missing(model: str, revision: str | None, prefix: str, needed: Sequence[str]) -> None:
     """Another program may have cached only some of the files."""
-    folder, listed = fetch_file(model, "config.json", revision).parent, _listed(model, revision)
+    folder = fetch_file(model, "config.json", revision).parent
+    listed = _listed(model, revision)
     wanted = {*needed, *listed.intersection(_SETTINGS)}
     lacking = not _is_complete(folder, prefix) or not all((folder / name).is_file() for name in wanted)
     if lacking or (not listed and _is_in_reach(model, revision)):

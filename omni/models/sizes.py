@@ -94,7 +94,8 @@ class Sizing:
     def __call__(self, name: str, stage: StageConfig) -> Size:
         settings = stage.read(ThinkerSettings, name)
         check_settings(name, settings, self.config, self.scheme)
-        count, others = decoder_parameters(self.config), weight_bytes(self.others, settings.dtype)
+        count = decoder_parameters(self.config)
+        others = weight_bytes(self.others, settings.dtype)
         layers = weight_bytes(count - self.quantised, settings.dtype) + self.quantised_bytes
         if settings.quantize:
             head = self.config.get("vocab_size", 0) * self.config["hidden_size"]
@@ -112,7 +113,8 @@ def _product_of(layer: str) -> str:
 
 def _parameters_of(layer: str, config: dict[str, Any]) -> int:
     """0 for what is no projection in a decoder's layer."""
-    c, (*_, owner, kind) = _whole_numbers(config), ["", *layer.split(".")]
+    c = _whole_numbers(config)
+    (*_, owner, kind) = ["", *layer.split(".")]
     inner = "moe_" if owner.isdigit() else "shared_expert_" if owner == "shared_expert" else ""
     widths = dict.fromkeys(["gate_proj", "up_proj", "down_proj"], c[f"{inner}intermediate_size"])
     widths |= dict.fromkeys(["q_proj", "o_proj"], c["num_attention_heads"] * c["head_dim"])

@@ -30,11 +30,15 @@ class Placed(NamedTuple):
 
 def lay_out(graph: Graph, config: Config, gpus: int, memory: int) -> list[Placed]:
     """On that many GPUs of `memory` bytes each. Raises DoesNotFit, with no advice."""
-    slots, placed = placement.plan(graph, config, gpus), []
+    slots = placement.plan(graph, config, gpus)
+    placed = []
     if (needed := placement.gpus_needed(slots)) > gpus:
         raise DoesNotFit(f"the stages' num_gpus and tensor_parallel settings need {needed} GPU(s), not {gpus}")
     for who, spec in placement.parts(graph, config).items():
-        slot, settings, cache, replies = slots[who], config.settings(who.stage, EngineSettings), 0.0, None
+        slot = slots[who]
+        settings = config.settings(who.stage, EngineSettings)
+        cache = 0.0
+        replies = None
         if slot.gpu is not None:
             check_fit(spec, slot.share_of(memory), memory)
         if slot.gpu is not None and spec.cache:

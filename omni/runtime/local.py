@@ -53,11 +53,9 @@ class LocalRuntime:
         threading.Thread(target=self._watch, name="omni-watchdog", daemon=True).start()
 
     def restart(self, address: Address) -> None:
-        spec, settings, slot = (
-            self._graph.stages[address.stage],
-            self._config.stage(address.stage),
-            self._slots[placement.Rank(*address)],
-        )
+        spec = self._graph.stages[address.stage]
+        settings = self._config.stage(address.stage)
+        slot = self._slots[placement.Rank(*address)]
         threads = thread_count(settings, spec.cores)
         context = StageContext(address.stage, settings, threads, slot.share, slot.gpu or 0, limits=self._config.limits)
         try:
@@ -107,7 +105,8 @@ class LocalRuntime:
         with self._lock:
             self._closed.set()
             self._last_stats |= {address: host.stats for address, host in self._hosts.items()}
-            hosts, self._hosts = self._hosts, {}  # lets go of the weights
+            hosts = self._hosts
+            self._hosts = {}  # lets go of the weights
         for host in hosts.values():
             host.stop(STOP_SECONDS)
 
@@ -129,7 +128,8 @@ def prefetch(graph: Graph, config: Config) -> None:
     """For stages that will run on this machine: see that they fit, then download and compile in sight of the user."""
     wait_passively()  # before torch is imported to ask about GPUs
     memory = gpu_memory()
-    parts, compiles = placement.parts(graph, config), False
+    parts = placement.parts(graph, config)
+    compiles = False
     slots = placement.plan(graph, config, len(memory))
     # With too few GPUs Ray may yet get more, and each runtime reports that in its own way.
     gpus = max(len(memory), placement.gpus_needed(slots))
@@ -142,7 +142,8 @@ def prefetch(graph: Graph, config: Config) -> None:
         if issubclass(spec.settings, KernelSettings) and not (memory and slots[who].gpu is not None):
             settings = config.stage(who.stage)
             compiles |= settings.kernels in ("auto", "numba") and settings.dtype in (None, "float32")
-    weights, room = sum(spec.size for who, spec in parts.items() if not who.replica), psutil.virtual_memory().total
+    weights = sum(spec.size for who, spec in parts.items() if not who.replica)
+    room = psutil.virtual_memory().total
     if not memory and weights > room:
         raise ConfigError(
             f"{config.served_name} has {weights / 1e9:.0f} GB of weights, and this machine has {room / 1e9:.0f} GB "

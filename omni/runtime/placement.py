@@ -56,7 +56,8 @@ class Slot:
 
 def part_of(spec: StageSpec, settings: StageConfig, rank: int = 0) -> StageSpec:
     """The spec with what one rank holds under these settings. The first has all that is not divided."""
-    size, ranks = spec.sizing(spec.name, settings) if spec.sizing else Size(spec.size, 0), settings.tensor_parallel
+    size = spec.sizing(spec.name, settings) if spec.sizing else Size(spec.size, 0)
+    ranks = settings.tensor_parallel
     spec = replace(spec, cache=spec.cache // ranks, max_cache=spec.max_cache // ranks)
     if rank and spec.sizing:
         return replace(
@@ -113,7 +114,8 @@ def plan(graph: Graph, config: Config, gpus: int) -> dict[Rank, Slot]:
     Only that rule and `num_gpus` can ask for more than `gpus`.
     """
     specs = parts(graph, config)
-    slots, asked = dict.fromkeys(specs, Slot()), {each: config.stage(each.stage).num_gpus for each in specs}
+    slots = dict.fromkeys(specs, Slot())
+    asked = {each: config.stage(each.stage).num_gpus for each in specs}
     room: list[float] = []  # the unclaimed part of each GPU
 
     def without_siblings(each: Rank, among: Iterable[int]) -> list[int]:

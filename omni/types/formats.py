@@ -53,7 +53,8 @@ _FLAGS = {re.IGNORECASE: "i", re.DOTALL: "s", re.MULTILINE: "m", re.VERBOSE: "x"
 def closed(schema: dict[str, Any]) -> dict[str, Any]:
     """A plain object without keys that it does not name, which a small model would invent without end."""
     plain = schema.keys() <= {"type", "properties", "required", "title", "description", "$defs", "$schema", "examples"}
-    names, required = schema.get("properties"), schema.get("required", [])
+    names = schema.get("properties")
+    required = schema.get("required", [])
     if plain and isinstance(names, dict) and isinstance(required, list) and all(str(k) in names for k in required):
         return schema | {"additionalProperties": False}
     return schema

@@ -118,7 +118,8 @@ def _plain_part(part: Any) -> dict[str, Any]:
         data = value["data"].partition(",")[2] if value["data"].startswith("data:") else value["data"]
         return {"type": "audio", "audio": {"base64": data}}
     if kind.endswith("_url"):
-        kind, url = kind.removesuffix("_url"), value.get("url") if isinstance(value, dict) else value
+        kind = kind.removesuffix("_url")
+        url = value.get("url") if isinstance(value, dict) else value
         header, _, data = url.partition(",") if isinstance(url, str) else ("", "", "")
         if not (header.startswith("data:") and header.endswith(";base64")):
             raise ValueError(f"{kind}_url must be a base64 data: URL; a file or a path goes in a part of type {kind}")

@@ -61,7 +61,8 @@ class Trace:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """In Chrome's trace format, which Perfetto opens. Each stage is a process, and each kind of span a thread."""
-        stages, kinds = self.stages, list(KINDS)
+        stages = self.stages
+        kinds = list(KINDS)
         events: list[dict[str, Any]] = []
         for pid, stage in enumerate(stages, 1):
             events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": stage}})

@@ -84,7 +84,9 @@ class Answer:
 
     def _add_to_call(self, piece: dict[str, Any]) -> None:
         """Pieces of a call share an index. Some servers give all calls the same one, or none, and differing ids."""
-        index, name, function = piece.get("index"), piece.get("id"), piece.get("function") or {}
+        index = piece.get("index")
+        name = piece.get("id")
+        function = piece.get("function") or {}
         same = (each for each in reversed(self._calls) if index in (None, each["index"]))
         call = next(same, None)
         another = call and function.get("name") and (name != call["id"] if name and call["id"] else index is None)

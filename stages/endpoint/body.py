@@ -17,7 +17,8 @@ from stages.endpoint.turns import in_order
 
 def body_of(task: Task, inputs: Payload, model: str, limits: Limits) -> dict[str, Any]:
     """It has only the settings that were given, so the endpoint's own defaults hold."""
-    sources, details = inputs.get("images", ()), dict(enumerate(inputs.get("details", ())))
+    sources = inputs.get("images", ())
+    details = dict(enumerate(inputs.get("details", ())))
     pictures = (_picture(source, details.get(at, "auto"), limits, at) for at, source in enumerate(sources))
     heard = iter(inputs.get("transcripts", ()))
     body = {name: task.sampling[name] for name in SENT_ON if task.sampling.get(name) not in (None, [], {})}

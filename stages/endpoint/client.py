@@ -50,7 +50,8 @@ class Endpoint:
         try:
             async with contextlib.aclosing(await self._accepted(body, warn)) as response:
                 yield {}
-                events, begun = self._events(response), False
+                events = self._events(response)
+                begun = False
                 while event := await asyncio.wait_for(anext(events, None), _USAGE_SECONDS if finished else None):
                     field, data = event
                     if data == b"[DONE]":
@@ -66,7 +67,8 @@ class Endpoint:
                         reasons = [each.get("finish_reason") for each in chunk.get("choices") or ()]
                         if "abort" in reasons or "error" in reasons:  # vLLM's
                             raise StageDied(f"{self._name} gave up its reply; try again")
-                        begun, finished = begun or bool(reasons), finished or any(reasons)
+                        begun = begun or bool(reasons)
+                        finished = finished or any(reasons)
                         yield chunk
         except (httpx.TimeoutException, TimeoutError) as error:
             if not finished:
@@ -100,7 +102,9 @@ class Endpoint:
 
     async def _events(self, response: httpx.Response) -> AsyncIterator[tuple[bytes, bytes]]:
         """In bytes, since httpx's lines also end at U+2028, which JSON may hold. llama.cpp has the field `error`."""
-        rest, field, lines = bytearray(), b"data", list[bytes]()
+        rest = bytearray()
+        field = b"data"
+        lines = list[bytes]()
         async for piece in response.aiter_bytes():
             if response.num_bytes_downloaded > MAX_BYTES:
                 raise StageError(f"the reply of {self._name} is over {MAX_BYTES >> 20} MB; set max_tokens")
@@ -109,7 +113,8 @@ class Endpoint:
             for line in whole:
                 name, _, value = bytes(line).rstrip(b"\r").partition(b":")
                 if name in (b"data", b"error"):
-                    field, lines = name, [*lines, value.strip()]
+                    field = name
+                    lines = [*lines, value.strip()]
                 elif not line.strip() and lines:
                     if data := b"\n".join(lines).strip():
                         yield field, data

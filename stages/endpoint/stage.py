@@ -17,7 +17,8 @@ from stages.endpoint.client import Endpoint
 from stages.endpoint.spec import EndpointSettings
 
 # Answers are kept after their end, for as long as these allow, since a later stage may still die while it speaks them.
-MAX_KEPT, MAX_PIECES = 4096, 1 << 17
+MAX_KEPT = 4096
+MAX_PIECES = 1 << 17
 
 
 @dataclass
@@ -56,7 +57,8 @@ class EndpointThinker(Stage):
 
     def open(self, task: Task) -> None:
         """The journal holds the answer's id, so a request that has had a part of one never gets another."""
-        call, begun = self._forget(task.id), task.replay.get(0)
+        call = self._forget(task.id)
+        begun = task.replay.get(0)
         if begun and not (call and [call.answer.id] == begun):
             raise StageDied("the thinker was lost in mid-reply, and its endpoint cannot go on from there; ask again")
         if call and not begun:  # the caller has had nothing of it, and may even be another with the same id
@@ -65,8 +67,11 @@ class EndpointThinker(Stage):
             apart = task.sampling.get("spoken") or task.sampling.get("reasoning") is not None
             call = _Call(Answer(bool(apart)), task.wake)
             call.reading = asyncio.run_coroutine_threadsafe(_read(self._endpoint, task.state.body, call), self._loop)
-        call.wake, call.readers = task.wake, call.readers + 1
-        task.state.call, task.state.body, task.journal[0] = call, {}, [call.answer.id]
+        call.wake = task.wake
+        call.readers = call.readers + 1
+        task.state.call = call
+        task.state.body = {}
+        task.journal[0] = [call.answer.id]
 
     def ready(self, task: Task) -> bool:
         answer: Answer = task.state.call.answer
@@ -75,7 +80,8 @@ class EndpointThinker(Stage):
     def step(self, batch: Sequence[Task]) -> None:
         for task in batch:
             answer: Answer = task.state.call.answer
-            ended, pieces = answer.ended, answer.pieces[task.state.sent :]  # in this order, or the last could be missed
+            ended = answer.ended
+            pieces = answer.pieces[task.state.sent :]  # in this order, or the last could be missed
             task.state.sent += len(pieces)
             for piece in pieces:
                 task.emit(**piece)

@@ -11,7 +11,8 @@ from omni import InvalidRequest, Speech, Stage, StageContext, Task
 from stages.piper.model import CodecHalf
 from stages.piper.voices import Voice
 
-FIRST_WINDOW, MAX_WINDOW = 32, 160  # frames; 32 are 0.37 s of sound, and an urgent stream waits for one window
+FIRST_WINDOW = 32
+MAX_WINDOW = 160  # frames; 32 are 0.37 s of sound, and an urgent stream waits for one window
 MAX_PAUSE = 5.0  # seconds
 
 
@@ -46,11 +47,14 @@ class Codec(Stage):
         if not task.inbox:
             task.finish()
             return
-        state, chunk = task.state, task.inbox[0]
-        name, rate = chunk.get("voice") or str(task.voice), self.voices[str(task.voice)].sample_rate
+        state = task.state
+        chunk = task.inbox[0]
+        name = chunk.get("voice") or str(task.voice)
+        rate = self.voices[str(task.voice)].sample_rate
         if (voice := self.voices.get(name)) is None:
             raise InvalidRequest(f"unknown voice {name!r}; there are {', '.join(self.voices)}", "inputs")
-        latents, marks = np.asarray(chunk["latents"]), chunk.get("marks", ())
+        latents = np.asarray(chunk["latents"])
+        marks = chunk.get("marks", ())
         if not len(latents) or latents.shape[1] != voice.channels:
             raise InvalidRequest(f"latents must be [frames, {voice.channels}], not {list(latents.shape)}", "inputs")
         stop = state.frame + state.window

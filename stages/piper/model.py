@@ -63,7 +63,8 @@ class TalkerHalf:
 
     def latents(self, phonemes: list[str], seed: int, temperature: float, speed: float) -> NDArray[np.float32]:
         """[frames, channels]"""
-        voice, random = self._voice.config, np.random.default_rng(seed)
+        voice = self._voice.config
+        random = np.random.default_rng(seed)
         ids = self._voice.phonemes_to_ids(phonemes)
         scales = [
             voice.noise_scale * temperature,
@@ -160,7 +161,8 @@ def _feed_noise_in(graph: onnx.GraphProto) -> list[str]:
         if node.op_type != "RandomNormalLike":
             nodes.append(node)
             continue
-        pool, like = f"noise{len(pools)}", node.input[0]
+        pool = f"noise{len(pools)}"
+        like = node.input[0]
         pools.append(pool)
         graph.input.append(helper.make_tensor_value_info(pool, TensorProto.FLOAT, [_NOISE_POOL]))
         for name, value in {"zero": 0, "one": 1, "length": _NOISE_POOL}.items():

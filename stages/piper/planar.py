@@ -34,7 +34,8 @@ def make_planar(graph: onnx.GraphProto) -> None:
         else:
             nodes.append(node)
             continue
-        name, node.output[0] = node.output[0], f"{node.output[0]}/2d"
+        name = node.output[0]
+        node.output[0] = f"{node.output[0]}/2d"
         planar.add(name)
         nodes += [node, helper.make_node("Squeeze", [f"{name}/2d", "height"], [name])]
     used = {name for node in nodes for name in node.input} | {value.name for value in graph.output}

@@ -23,7 +23,8 @@ class Reader:
     """Reads the phrases of one text, in order. `languages` has that of each voice."""
 
     def __init__(self, voice: str, languages: Mapping[str, str], normalized: bool) -> None:
-        self._voice, self._languages = voice, languages
+        self._voice = voice
+        self._languages = languages
         self._english = languages[voice] == "en"
         self._normalized = normalized and self._english
         self._pause = 0.0  # owed to the next words
@@ -31,7 +32,9 @@ class Reader:
 
     def read(self, phrase: Phrase) -> Reading:
         text = speakable(phrase, self._english, self._normalized)
-        parts, unread, rewritten = [], [], False
+        parts = []
+        unread = []
+        rewritten = False
         for words, voice, script in by_voice(text, self._voice, self._languages) if text else ():
             if voice is None:
                 unread.append((script, words))
@@ -43,13 +46,15 @@ class Reader:
         if not parts:
             return Reading([], 0, [], unread)
         pause = self._pause if self._begun else 0
-        self._pause, self._begun = 0, True
+        self._pause = 0
+        self._begun = True
         return Reading(parts, pause, _word_ends(phrase, rewritten), unread)
 
 
 def _word_ends(phrase: Phrase, rewritten: bool) -> list[tuple[int, int]]:
     """Words are placed in time by their share of the characters said, of which "$49.95" has many more than six."""
-    ends, said = [], 0
+    ends = []
+    said = 0
     for word in _WORD.finditer(phrase.text):
         said += len(normalize(word[0]) if rewritten and not word[0].strip().isalpha() else word[0])
         ends.append((said, phrase.ends[word.end() - 1]))

@@ -75,8 +75,10 @@ class Talker(Stage):
                     task.warn(warning)
                 task.finish()
         if state.queue:
-            utterance, settings = state.queue.popleft(), state.settings
-            seed, voice = task.seed_at(state.spoken), self.voices[utterance.voice]
+            utterance = state.queue.popleft()
+            settings = state.settings
+            seed = task.seed_at(state.spoken)
+            voice = self.voices[utterance.voice]
             latents = voice.latents(utterance.phonemes, seed, settings.temperature, settings.speed)
             marks = [[round(part * len(latents)), end] for part, end in utterance.word_ends]
             extras: dict[str, object] = {"voice": utterance.voice} if utterance.voice != task.voice else {}
@@ -91,13 +93,16 @@ class Talker(Stage):
         for script, _ in reading.unread:
             task.warn(f"text in {script} script was not spoken: no voice of its language is configured")
         parts = [(voice, _phonemes(self.voices[voice], text)) for voice, text in reading.parts]
-        total, done, pause = sum(len(phonemes) for _, phonemes in parts), 0, reading.pause
+        total = sum(len(phonemes) for _, phonemes in parts)
+        done = 0
+        pause = reading.pause
         places = [(share * total / reading.word_ends[-1][0], end) for share, end in reading.word_ends]
         for voice, phonemes in parts:
             for piece in _pieces(phonemes):
                 inside = [((at - done) / len(piece), end) for at, end in places if done < at <= done + len(piece)]
                 yield _Utterance(voice, piece, inside, pause)
-                done, pause = done + len(piece), 0
+                done = done + len(piece)
+                pause = 0
 
 
 def _check_scripts(text: str, reader: Reader) -> None:

@@ -22,13 +22,15 @@ def read_vocoder(graph: onnx.GraphProto, start: str) -> list[Convolution] | None
     constants = {each.name: each for each in graph.initializer}
     constants |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
     uses = Counter(name for node in graph.node for name in node.input)
-    values, layers = {start: _Value(0)}, list[Convolution]()
+    values = {start: _Value(0)}
+    layers = list[Convolution]()
     for node in graph.node:
         if not any(name in values for name in node.input):
             continue
         if node.input[0] not in values or not all(name in values or name in constants for name in node.input):
             return None
-        value, kind = values[node.input[0]], node.op_type
+        value = values[node.input[0]]
+        kind = node.op_type
         given = [numpy_helper.to_array(constants[name]) for name in node.input if name in constants]
         attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
         if kind in ("Conv", "ConvTranspose") and (layer := _convolution(kind, value, attributes, *given)):
@@ -40,7 +42,8 @@ def read_vocoder(graph: onnx.GraphProto, start: str) -> list[Convolution] | None
             value = value._replace(gains=(value.gains[0] / divisor, value.gains[1] / divisor))
         elif kind == "Add" and not given:  # the later one takes in the other, if nothing else reads it
             earlier, later = sorted(node.input, key=values.__getitem__)
-            value, plain = values[later], values[earlier].gains == values[later].gains == (1, 1)
+            value = values[later]
+            plain = values[earlier].gains == values[later].gains == (1, 1)
             if not (plain and uses[later] == 1 and layers[value.tensor - 1].stride == 1):
                 return None
             layers[value.tensor - 1].addends.append(values[earlier].tensor)
@@ -55,8 +58,11 @@ def read_vocoder(graph: onnx.GraphProto, start: str) -> list[Convolution] | None
 def _convolution(
     kind: str, source: _Value, attributes: dict[str, list[int]], weight: np.ndarray, bias: np.ndarray | None = None
 ) -> Convolution | None:
-    (stride,), (dilation,) = attributes.get("strides", [1]), attributes.get("dilations", [1])
-    pads, kernel, transposed = attributes.get("pads", [0, 0]), weight.shape[2], kind == "ConvTranspose"
+    (stride,) = attributes.get("strides", [1])
+    (dilation,) = attributes.get("dilations", [1])
+    pads = attributes.get("pads", [0, 0])
+    kernel = weight.shape[2]
+    transposed = kind == "ConvTranspose"
     weight = weight.swapaxes(0, 1) if transposed else weight
     keeps_length = sum(pads) == (kernel - 1) * dilation + 1 - stride and not any(attributes.get("output_padding", ()))
     regular = (stride > 1 and dilation == 1 and kernel % stride == 0) if transposed else stride == 1

@@ -23,8 +23,11 @@ class StreamingCodec(Codec):
 
     def __init__(self, context: StageContext, config: Any, model: "Code2Wav") -> None:
         super().__init__(context)
-        self.model, self.kernels, self.device = model, model.decoder.kernels, model.decoder.device
-        self.groups, self.codes = config.num_quantizers, config.codebook_size
+        self.model = model
+        self.kernels = model.decoder.kernels
+        self.device = model.decoder.device
+        self.groups = config.num_quantizers
+        self.codes = config.codebook_size
         with torch.inference_mode():
             _, *state = self.model(*self._blank(1, 1))
         self._shapes = [each.shape[1:] for each in state]
@@ -97,9 +100,11 @@ class StreamingCodec(Codec):
         size = size if self.kernels.bucketed else max(map(len, windows))
         rows = bucket(len(batch)) if self.kernels.bucketed else len(batch)
         # A short last chunk is padded at its end, which a causal model does not see.
-        codes, starts = np.zeros((rows, size, self.groups), np.int64), np.zeros(rows, np.int64)
+        codes = np.zeros((rows, size, self.groups), np.int64)
+        starts = np.zeros(rows, np.int64)
         for row, (state, window) in enumerate(zip(states, windows, strict=True)):
-            codes[row, : len(window)], starts[row] = window, state.done
+            codes[row, : len(window)] = window
+            starts[row] = state.done
         inputs = [to_device(torch.from_numpy(each), self.device) for each in (codes, starts)]
         if states[0].carried is not None:
             torch.stack([state.carried for state in states], out=self.states[: len(batch)])
@@ -147,8 +152,10 @@ class Code2Wav:
 
         `starts` [batch] counts the frames before these.
         """
-        decoder, (batch, frames, _) = self.decoder, codes.shape
-        tails, following = iter(state[1:]), list[Tensor]()
+        decoder = self.decoder
+        (batch, frames, _) = codes.shape
+        tails = iter(state[1:])
+        following = list[Tensor]()
         x = self.embed(codes, tails, following)
         shape = (batch, len(decoder.layers), 2 * decoder.kv_heads, self.window - 1, decoder.head_dim)
         past = state[0] if state else x.new_zeros(shape)

@@ -45,7 +45,8 @@ class Codec(Stage):
         raise NotImplementedError
 
     def receive(self, task: Task, payload: Payload) -> None:
-        codes, state = np.asarray(payload["codes"]), task.state
+        codes = np.asarray(payload["codes"])
+        state = task.state
         valid = codes.shape[1] == self.groups and ((codes >= 0) & (codes < self.codes)).all()
         if not valid or len(state.frames) + len(codes) > MAX_FRAMES:
             shape = f"[up to {MAX_FRAMES} frames, {self.groups}]"
@@ -80,7 +81,8 @@ class Codec(Stage):
             text_end = task.state.text_ends[done - 1][last]
             task.emit(audio=Speech(samples.float().cpu().numpy(), SAMPLE_RATE, text_end))
         for task, (done, _, carried) in zip(batch, results, strict=True):
-            task.state.done, task.state.carried = done, carried
+            task.state.done = done
+            task.state.carried = carried
             task.state.windows += done > task.state.unheard
 
     def stats(self) -> dict[str, Any]:

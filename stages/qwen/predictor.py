@@ -23,7 +23,8 @@ from omni.engine import (
     to_device,
 )
 
-_TOP_K, _TOP_P = 50, 0.8  # fixed in Qwen3-Omni's reference, at temperature 1
+_TOP_K = 50
+_TOP_P = 0.8  # fixed in Qwen3-Omni's reference, at temperature 1
 _NARROWING = "code_predictor.small_to_mtp_projection"  # where the talker is the wider
 
 
@@ -47,7 +48,8 @@ class CodePredictor:
         )
         self._narrow = fused(weights, kernels, _NARROWING) if f"{_NARROWING}.weight" in weights else None
         self._inputs = [kernels.product(table, self._narrow) if self._narrow else table for table in self.tables]
-        self._top_k, self._tunable = min(top_k or _TOP_K, config.vocab_size), bool(top_k)
+        self._top_k = min(top_k or _TOP_K, config.vocab_size)
+        self._tunable = bool(top_k)
         self._groups = torch.arange(len(groups), device=weights.device)
         self._blocks = -(-config.num_code_groups // BLOCK_SIZE)  # that a frame takes
         self._cache = self.decoder.new_cache(bucket(max_batch) * self._blocks)
@@ -59,20 +61,21 @@ class CodePredictor:
     def warm_up(self, max_batch: int) -> None:
         groups, codes, width = self.tables.shape
         for rows in buckets(max_batch if self.graphed.enabled else 1):
-            blank, noise = (
-                self.tables.new_zeros(rows, width),
-                torch.zeros(rows, groups, codes, device=self.tables.device),
-            )
+            blank = self.tables.new_zeros(rows, width)
+            noise = torch.zeros(rows, groups, codes, device=self.tables.device)
             self.graphed(blank, blank, noise, *[noise.new_ones(rows, 2)] * self._tunable)
 
     def complete(
         self, prediction: Prediction, table: Tensor, seeds: Sequence[int | None], limits: Sequence[Sequence[float]] = ()
     ) -> Tensor:
         """Whole frames [rows, groups]. `table` embeds a first code, and a greedy row has no seed."""
-        count, first, shape = len(seeds), prediction.tokens, tuple(self.tables.shape[:2])
+        count = len(seeds)
+        first = prediction.tokens
+        shape = tuple(self.tables.shape[:2])
         spare = bucket(count) - count if self.decoder.kernels.bucketed else 0
         noise = prediction.noise(shape) if prediction.noise else gumbel(seeds, shape, first.device)
-        hidden, embedded = prediction.hidden, table[first]
+        hidden = prediction.hidden
+        embedded = table[first]
         if spare:
             hidden, embedded = (F.pad(each, (0, 0, 0, spare)) for each in (hidden, embedded))
             noise = F.pad(noise, (0, 0, 0, 0, 0, spare))
@@ -90,12 +93,14 @@ class CodePredictor:
         noise [batch, groups - 1, codes] is Gumbel noise, or zero for a greedy request.
         limits [batch, 2] is the temperature and the top-p.
         """
-        kernels, batch = self.decoder.kernels, hidden.shape[0]
+        kernels = self.decoder.kernels
+        batch = hidden.shape[0]
         if batch not in self._steps:
             self._steps[batch] = [self._lay_out(batch, group) for group in range(len(self.heads))]
         if kernels.bucketed and not kernels.reads_tables:  # its pages are read whole
             self._cache.data[:, :, : batch * self._blocks * BLOCK_SIZE].zero_()
-        x, codes = torch.cat([hidden, first]), []
+        x = torch.cat([hidden, first])
+        codes = []
         x = kernels.product(x, self._narrow) if self._narrow else x
         temperature, top_p = (None, _TOP_P) if limits is None else limits.split(1, 1)
         for (cos, sin, layout), head, table, own in zip(

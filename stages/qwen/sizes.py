@@ -16,7 +16,8 @@ def parameters(part: str, config: dict[str, Any]) -> int:
     if part == "thinker":
         return language_model_parameters(config["text_config"]) + _encoders(config)
     if part == "talker" and "code_predictor_config" in config:
-        text, predictor = config["text_config"], config["code_predictor_config"]
+        text = config["text_config"]
+        predictor = config["code_predictor_config"]
         tables = 2 * text["hidden_size"] * (text["vocab_size"] + config["num_code_groups"] * predictor["vocab_size"])
         return int(decoder_parameters(text) + decoder_parameters(predictor) + tables)
     if part == "talker":
@@ -24,10 +25,12 @@ def parameters(part: str, config: dict[str, Any]) -> int:
             decoder_parameters(config) + config["vocab_size"] * (config["embedding_size"] + config["hidden_size"])
         )
     if part == "code2wav":
-        width, channels = config["hidden_size"], config["decoder_dim"]
+        width = config["hidden_size"]
+        channels = config["decoder_dim"]
         table = config["codebook_size"] * config["num_quantizers"] * width
         return int(decoder_parameters(config) + table + 20 * width**2 + 7 * width * channels + 18 * channels**2)
-    flow, vocoder = config.get("dit_config", {}), config.get("bigvgan_config", {})
+    flow = config.get("dit_config", {})
+    vocoder = config.get("bigvgan_config", {})
     width = flow.get("hidden_size", 1024)
     return int(
         14 * width**2 * flow.get("num_hidden_layers", 22) + 49 * vocoder.get("upsample_initial_channel", 1536) ** 2
@@ -36,7 +39,8 @@ def parameters(part: str, config: dict[str, Any]) -> int:
 
 def code2wav_working(codec: dict[str, Any], config: Config, voices: int = 0) -> int:
     """The bytes that a Qwen3 codec takes beside its weights: its states, its graphs and its largest step."""
-    settings, channels = config.settings("codec", Code2WavSettings), codec["decoder_dim"]
+    settings = config.settings("codec", Code2WavSettings)
+    channels = codec["decoder_dim"]
     state = cache_bytes(codec, codec["sliding_window"], settings.dtype) + weight_bytes(100 * channels, settings.dtype)
     states = config.limits.max_requests + voices + 3 * settings.max_batch  # a step's are there three times more
     samples = math.prod([*codec["upsample_rates"], *codec["upsampling_ratios"]])
@@ -45,7 +49,8 @@ def code2wav_working(codec: dict[str, Any], config: Config, voices: int = 0) -> 
 
 
 def _encoders(config: dict[str, Any]) -> int:
-    audio, vision = config["audio_config"], config["vision_config"]
+    audio = config["audio_config"]
+    vision = config["vision_config"]
     hearing = audio["encoder_layers"] * audio["d_model"] * (4 * audio["d_model"] + 2 * audio["encoder_ffn_dim"])
     width = vision["hidden_size"]
     return int(hearing + vision["depth"] * width * (4 * width + 3 * vision["intermediate_size"]))

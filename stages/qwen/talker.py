@@ -30,7 +30,8 @@ _PLAN = [("rows", 1), ("max_tokens", 0)]  # with the least of each
 MAX_STEPS = 4096  # the reference's limit. A reply that may take longer is spoken in pieces
 _USUAL_SECONDS_PER_TOKEN = 0.4  # by which a piece is judged full
 # With no limit of its own, a reply may last this long. Speech takes about 0.3 s a token; numbers take more.
-BASE_SECONDS, SECONDS_PER_TOKEN = 3.0, 0.8
+BASE_SECONDS = 3.0
+SECONDS_PER_TOKEN = 0.8
 CHARS_PER_SECOND = 15  # the talker reads far ahead of its voice, so `text_end` is judged by the clock
 
 
@@ -196,7 +197,8 @@ class Talker(FrameStage):
         self.scheduler.add(state)
 
     def _plan(self, state: Speech, rows: int, max_tokens: int) -> None:
-        settings, room = state.settings, self.capacity - rows
+        settings = state.settings
+        room = self.capacity - rows
         least = max(settings.min_tokens, len(state.frames) + self.lost_steps, 1)
         usual = self._in_proportion(min(max_tokens, self._piece_tokens.stop))
         steps = settings.max_tokens or max(least, min(usual, max(room, self.capacity // 4 * settings.keep_room)))
@@ -209,7 +211,9 @@ class Talker(FrameStage):
                 "messages",
                 "context_length_exceeded",
             )
-        state.length, state.limit, state.max_frames = rows, rows + steps, steps - self.lost_steps
+        state.length = rows
+        state.limit = rows + steps
+        state.max_frames = steps - self.lost_steps
 
     def schedule(self, tasks: Sequence[Task]) -> list[Task]:
         for task in changed_tasks(tasks):
@@ -228,14 +232,14 @@ class Talker(FrameStage):
         return rows.stop >= task.state.length and super().predicts(task, rows)
 
     def embed(self, work: Sequence[Work]) -> Inputs:
-        frames, text, counts = [], [], []
+        frames = []
+        text = []
+        counts = []
         for task, rows, _ in work:
             state = task.state
             end, pad = state.closing
-            steps, count = (
-                range(max(rows.start, state.length) - state.length, rows.stop - state.length),
-                len(state.text),
-            )
+            steps = range(max(rows.start, state.length) - state.length, rows.stop - state.length)
+            count = len(state.text)
             text += [state.text[k + 1] if k + 1 < count else end if k + 1 == count else pad for k in steps]
             frames += [state.frames[k] for k in steps]
             counts.append(len(steps))
@@ -245,7 +249,8 @@ class Talker(FrameStage):
             framed = self.frame_rows(*uploaded) if frames else None
             if framed is not None and len(framed) == sum(len(each.rows) for each in work):
                 return framed
-            parts, done = [], 0
+            parts = []
+            done = 0
             for (task, rows, _), count in zip(work, counts, strict=True):
                 parts += [self.prompt_rows(task, inside)] if (inside := rows[: len(rows) - count]) else []
                 parts += [framed[done : (done := done + count)]] if framed is not None else []
@@ -264,8 +269,10 @@ class Talker(FrameStage):
     def commit(self, piece: Piece, prediction: list[int] | None) -> None:
         if prediction is None:
             return
-        task, state = piece.task, piece.task.state
-        step, limit = piece.rows.stop - state.length, state.max_frames
+        task = piece.task
+        state = piece.task.state
+        step = piece.rows.stop - state.length
+        limit = state.max_frames
         if (task.input_ended or state.later) and not state.settings.max_tokens:  # until then, the text is always ahead
             limit = min(limit, max(self._in_proportion(len(state.text)), state.settings.min_tokens, len(state.frames)))
         # A replay does not ask again whether a piece ended, if the next one had begun.

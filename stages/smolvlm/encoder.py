@@ -46,8 +46,10 @@ class Encoder(Stage):
     def __init__(self, context: StageContext, folder: Path, limits: Limits) -> None:
         super().__init__(context)
         kernels = choose_kernels(context)
-        self._device, self._dtype = kernels.device, kernels.dtype
-        config, weights = AutoConfig.from_pretrained(folder), Weights(folder, self._device)
+        self._device = kernels.device
+        self._dtype = kernels.dtype
+        config = AutoConfig.from_pretrained(folder)
+        weights = Weights(folder, self._device)
         eyes: Any = Idefics3VisionTransformer
         self._eyes = weights.module(lambda: eyes._from_config(config.vision_config), "model.vision_model.", self._dtype)
         for layer in self._eyes.modules() if kernels.name == "numba" else ():
@@ -65,7 +67,8 @@ class Encoder(Stage):
         self._encoded = 0
 
     def prepare(self, task: Task, inputs: Payload) -> Payload:
-        settings, sight = VisionSampling(**task.sampling), _Sight({"image": [], "video": []}, [])
+        settings = VisionSampling(**task.sampling)
+        sight = _Sight({"image": [], "video": []}, [])
         usual = settings.detail if settings.detail != "auto" else "low" if self._device.type == "cpu" else "high"
         details = dict(enumerate(inputs.get("details", ())))
         for at, source in enumerate(while_wanted(inputs.get("images", ()))):
@@ -100,7 +103,8 @@ class Encoder(Stage):
 
     def step(self, batch: Sequence[Task]) -> None:
         (task,) = batch
-        sight, before = task.state, self._encoded
+        sight = task.state
+        before = self._encoded
         for digest, tile in sight.tiles[len(sight.features) :]:
             if digest not in self._kept:
                 if self._encoded > before:

@@ -15,7 +15,8 @@ from transformers import AutoConfig
 from omni import InvalidRequest, Payload, Task, transcribed
 from omni.engine import ChatThinker, Generation, Inputs, Weights, Work, to_device
 
-_EDGE, _ROW = "<fake_token_around_image>", "<image>"
+_EDGE = "<fake_token_around_image>"
+_ROW = "<image>"
 _SAID = 'In the video, someone says: "{}"'
 
 
@@ -48,7 +49,8 @@ class SeeingThinker(ChatThinker):
             task.warn("this listener does not hear videos; send the sound as an audio part")
         messages = _with_soundtracks(inputs["messages"], iter(inputs.get("soundtracks", ())))
         messages = [turn | {"content": _parts(turn["content"], frames, heard)} for turn in messages]
-        prompt, tiles = list[int](), list[int]()
+        prompt = list[int]()
+        tiles = list[int]()
         for token in self.encode(task, messages, inputs.get("tools")):
             if token != self._image_token:
                 prompt.append(token)
@@ -70,13 +72,16 @@ class SeeingThinker(ChatThinker):
         return state.token_bytes(rows) + (b"".join(scene.digests[scene.within(rows)]) if scene else b"")
 
     def embed(self, work: Sequence[Work]) -> Inputs:
-        at, features, start = [], [], 0
+        at = []
+        features = []
+        start = 0
         for task, rows, _ in work:
             if (scene := task.state.family) and len(own := scene.rows[part := scene.within(rows)]):
                 at.append(own - rows.start + start)
                 features.append(scene.features[part])
             start += len(rows)
-        inputs, device = super().embed(work), self.decoder.device
+        inputs = super().embed(work)
+        device = self.decoder.device
         if not at:
             return inputs
         x = to_device(torch.cat(features), device).to(self.decoder.dtype)
@@ -88,7 +93,8 @@ def _in_order(messages: Sequence[dict[str, Any]], layouts: dict[str, Any]) -> li
     kinds = [part["type"] for turn in messages for part in turn["content"] if part["type"] in layouts]
     if any(kinds.count(kind) != len(parts) for kind, parts in layouts.items()):
         raise InvalidRequest("give media as parts of the request's `messages`, not among its inputs", "inputs")
-    placed, first = {kind: list[list[tuple[int, int, int]]]() for kind in layouts}, 0
+    placed = {kind: list[list[tuple[int, int, int]]]() for kind in layouts}
+    first = 0
     for kind, parts in layouts.items():
         for part in parts:
             placed[kind].append([])

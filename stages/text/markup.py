@@ -18,7 +18,9 @@ from mdit_py_plugins.footnote import footnote_plugin
 
 from stages.text import latex
 
-CELL, ITEM, PARAGRAPH = 0.15, 0.3, 0.6  # seconds of silence
+CELL = 0.15
+ITEM = 0.3
+PARAGRAPH = 0.6  # seconds of silence
 
 # A line is parsed without those above it, so its indent tells nothing, and HTML is read tag by tag.
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"]).disable(["code", "html_block"])
@@ -62,7 +64,8 @@ def front_matter(text: str) -> Meaning:
 
 def line_marks(head: str, following: str) -> Meaning:
     """`following` is the character after the marks, or a line break at the text's end."""
-    line, found = (head + following).strip(), dict[str, Any]()
+    line = (head + following).strip()
+    found = dict[str, Any]()
     if not head.strip():
         return Meaning(len(head), pause=0 if line else PARAGRAPH)
     if following == "\n" and (underlined := _underlined(line)):
@@ -86,7 +89,9 @@ def line_marks(head: str, following: str) -> Meaning:
 
 def _fence(head: str, fence: Token) -> Meaning:
     container, run, _ = head.partition(fence.markup)
-    length, named, sign = len(container + run), _LANGUAGE.fullmatch(fence.info.strip()), run[:1]
+    length = len(container + run)
+    named = _LANGUAGE.fullmatch(fence.info.strip())
+    sign = run[:1]
     if sign == "~" and not named:  # a rule
         return Meaning(length, pause=PARAGRAPH)
     start = r"\n[ \t>]{0,32}" if sign == "~" else ""  # tildes end lines of code too

@@ -11,7 +11,8 @@ from stages.text.normalization import forms
 
 FIRST_LIMIT = 64  # characters before speech starts even without a clause
 FIRST_JOINT = 15  # characters before speech may start at a joint
-MIN_LIMIT, MAX_LIMIT = 32, 280
+MIN_LIMIT = 32
+MAX_LIMIT = 280
 # Also under load, text is written several times faster than it is spoken. A phrase at most this many times as long as
 # all before it is ready before they have been played.
 GROWTH = 2
@@ -54,14 +55,16 @@ class Phraser:
         """The next phrase, if the text so far decides it."""
         limit = min(max(GROWTH * self._spoken, MIN_LIMIT), MAX_LIMIT) if self._spoken else FIRST_LIMIT
         self._text += self.prose.read(ended, _WINDOW - len(self._text))
-        text, ended = self._text[:_WINDOW], self.prose.finished
+        text = self._text[:_WINDOW]
+        ended = self.prose.finished
         while (cut := self._find_cut(text, limit, ended)) is None:
             limit = min(limit + STRETCH, MAX_LIMIT)
         if not (cut := cut or (len(text) if ended else 0)):
             return None
         ends = tuple(self.prose.written(self._start + at + 1) for at in range(cut))
         phrase = Phrase(text[:cut], ends, self.prose.pauses.get(self._start, 0), self._in_link)
-        self._text, self._start = self._text[cut:], self._start + cut
+        self._text = self._text[cut:]
+        self._start = self._start + cut
         self._in_link = bool(_OPEN_LINK.search("://" * self._in_link + phrase.text))
         self._spoken += len(speakable(phrase))
         return phrase
@@ -69,7 +72,8 @@ class Phraser:
     def _find_cut(self, ahead: str, limit: int, ended: bool) -> int | None:
         """0 if more text must come, and None if every cut within `limit` would split a written form."""
         text = ahead[: limit + 1]
-        clause, joints = 0, [found.end() for found in _JOINT.finditer(text, FIRST_JOINT)]
+        clause = 0
+        joints = [found.end() for found in _JOINT.finditer(text, FIRST_JOINT)]
         early = joints[0] if joints and not self._spoken else None
         for found in sentence_breaks(text):
             if early and found.start >= early:

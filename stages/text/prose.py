@@ -27,7 +27,9 @@ class Prose:
         self.pauses: dict[int, float] = {}  # the seconds of silence that the layout asks for before an offset
         self.finished = False
         self._written = array("q", [0])  # for each offset
-        self._text, self._at, self._dropped = "", 0, 0
+        self._text = ""
+        self._at = 0
+        self._dropped = 0
         self._arrived: list[str] = []
         self._ended = False
         self._said: list[str] = []
@@ -51,8 +53,10 @@ class Prose:
         """More of the words: about `wanted` characters, or all that the text so far decides."""
         if self._arrived:
             dropped = max(self._at - _BEHIND, 0)
-            self._text, self._arrived = "".join([self._text[dropped:], *self._arrived]), []
-            self._at, self._dropped = self._at - dropped, self._dropped + dropped
+            self._text = "".join([self._text[dropped:], *self._arrived])
+            self._arrived = []
+            self._at = self._at - dropped
+            self._dropped = self._dropped + dropped
         self._ended, enough = ended, len(self._written) + wanted
         while len(self._written) < enough and self._unread() and self._advance():
             pass
@@ -60,7 +64,8 @@ class Prose:
             self.finished = True
             if self._written[-1] < self._dropped + self._at:  # so that closing marks count as read
                 self._break(0)
-        said, self._said = "".join(self._said), []
+        said = "".join(self._said)
+        self._said = []
         return said
 
     def _unread(self) -> bool:
@@ -103,7 +108,8 @@ class Prose:
         if end == len(self._text) and not self._ended:
             self._searched = max(end - self._at - _BEHIND, 0)
             return False
-        self._hiding, self._searched = None, 0
+        self._hiding = None
+        self._searched = 0
         closed = closer and closer.lastgroup != "again"
         if not closed and mark.unclosed is not None:
             self._take(Meaning(0, mark.unclosed))
@@ -124,7 +130,8 @@ class Prose:
             return False
         meaning = markup.line_marks(*extent)
         self._take(meaning)
-        self._starts_line, self._line_pause = False, meaning.pause
+        self._starts_line = False
+        self._line_pause = meaning.pause
         is_blank = not "".join(extent).strip()
         self._in_table = meaning.opens_table or (self._in_table and not is_blank)
         self._in_row = self._in_table or self._text.startswith("|", self._at)
@@ -142,7 +149,8 @@ class Prose:
         """Emphasis is told by its opening marks alone, since its words cannot wait for the closing ones."""
         if not (extent := self._extent(_DELIMITERS)):
             return False
-        (run, following), last = extent, self._before()[-1:] or "\n"
+        (run, following) = extent
+        last = self._before()[-1:] or "\n"
         if run == "|":
             is_edge = self._in_row or (last.isspace() and following.isspace())
             self._line_pause = max(self._line_pause, ITEM * is_edge)
@@ -156,7 +164,8 @@ class Prose:
         return True
 
     def _take(self, meaning: Meaning) -> None:
-        start, self._at = self._dropped + self._at, self._at + meaning.length
+        start = self._dropped + self._at
+        self._at = self._at + meaning.length
         if meaning.pause:
             self._break(meaning.pause)
         if meaning.said:
@@ -171,7 +180,8 @@ class Prose:
 
     def _say(self, words: str, start: int, ends: list[int]) -> None:
         if self._last.isdigit() and words[0].isdigit() and self._written[-1] < start:  # a mark lay between two numbers
-            words, ends = f" {words}", [start, *ends]
+            words = f" {words}"
+            ends = [start, *ends]
         self._said.append(words)
         self._written.extend(ends)
         self._last = words[-1]

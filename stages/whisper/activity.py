@@ -16,7 +16,9 @@ FRAME = RATE // FPS
 _CUT = 15  # frames; a long recording is cut at the quietest stretch of this length
 _QUIET = 1e-4  # RMS, -80 dB: a few steps of 16-bit audio
 _PAUSE = 10  # frames; a shorter gap may lie inside a word
-_FADES, _LIKELY, _CLEAR = 0.25, 0.5, 0.75  # Silero's chances: all through a span, at its peak, and on average
+_FADES = 0.25
+_LIKELY = 0.5
+_CLEAR = 0.75  # Silero's chances: all through a span, at its peak, and on average
 _OTHER = 75  # frames; a shorter sound beside speech is a breath or a knock, which Whisper passes over
 
 Samples = NDArray[np.float32]
@@ -49,7 +51,8 @@ class Activity:
 
     @classmethod
     def of(cls, samples: Samples) -> "Activity":
-        levels, step = _levels(samples), SpeechDetector.FRAME
+        levels = _levels(samples)
+        step = SpeechDetector.FRAME
         # Silero misses quiet voices, so each is brought to one level. It also takes any first sound for a voice,
         # so it hears the opening twice.
         even = (samples - samples.mean()) * (0.1 / max(float(np.quantile(levels, 0.95)), _QUIET))

@@ -14,10 +14,13 @@ from stages.whisper.model import Hearing
 
 # Whisper rates noise above 0.7 for "no speech" and speech below 0.3. Only a sure sentence overrules
 # that rating: its usual test, a mean log-probability over -1, lets the lone "you" of room noise through.
-_NO_SPEECH, _FEW = 0.6, 4
-SURE, _POOR = -0.5, -1.0  # mean log-probabilities
+_NO_SPEECH = 0.6
+_FEW = 4
+SURE = -0.5
+_POOR = -1.0  # mean log-probabilities
 _REPETITIVE = 2.4  # the compression ratio that Whisper's authors take for a failure
-_LOOP, _PERIOD = 16, 48  # tokens: the least that a loop fills, and the most in one turn of it
+_LOOP = 16
+_PERIOD = 48  # tokens: the least that a loop fills, and the most in one turn of it
 
 
 class Doubt(Exception):
@@ -54,7 +57,8 @@ class Reading:
         """The less the sound is like speech, the surer the words must be. So song passes, which the detector misses."""
         if self.trusted or not self.tokens:
             return bool(self.tokens)
-        score, sentence = np.mean(self.scores), len(set(self.tokens)) >= _FEW
+        score = np.mean(self.scores)
+        sentence = len(set(self.tokens)) >= _FEW
         spoken = sum(stop - start for start, stop in self.activity.speech())
         if spoken < 2 * FPS and (self.broken or compression_ratio(text) > _REPETITIVE):
             return False
@@ -82,7 +86,8 @@ def read(hearing: Hearing, rules: Any, places: int, activity: Activity, hints: H
 
     first = hearing([*hints.context, rules.decoder_start_token_id])
     no_speech = float(first.softmax(0)[rules.no_timestamps_token_id - 1])  # the token just before it
-    reading, frames = Reading(activity, no_speech), len(activity)
+    reading = Reading(activity, no_speech)
+    frames = len(activity)
     if no_speech > _NO_SPEECH and not activity.voiced():
         return reading
     if not activity.voiced():
@@ -93,7 +98,8 @@ def read(hearing: Hearing, rules: Any, places: int, activity: Activity, hints: H
     if languages := list(hints.languages):
         reading.language = languages[best(first[languages]) if len(languages) > 1 else 0]
         feed = [reading.language, rules.task_to_id["translate" if hints.translate else "transcribe"], *feed]
-    tokens, speech = reading.tokens, activity.speech()
+    tokens = reading.tokens
+    speech = activity.speech()
     most = min(16 + 20 * frames // FPS, places - 5 - len(hints.context))  # no language needs so many tokens a second
     for _ in range(most):
         logits = hearing(feed)

@@ -79,7 +79,8 @@ class Listener(Stage):
 
     def _alignment_heads(self) -> list[tuple[int, int]]:
         """A distilled checkpoint may name none, or its teacher's. Then the later layers' heads stand in."""
-        layers, heads = self.config.decoder_layers, self.config.decoder_attention_heads
+        layers = self.config.decoder_layers
+        heads = self.config.decoder_attention_heads
         named = [(a, b) for a, b in getattr(self.rules, "alignment_heads", None) or () if a < layers and b < heads]
         return named or list(product(range(layers // 2, layers), range(heads)))[:_MAX_HEADS]
 
@@ -111,7 +112,8 @@ class Listener(Stage):
     def _clips(self, task: Task, inputs: Payload) -> deque[_Clip]:
         if "videos" in inputs and "soundtracks" not in task.wanted:
             raise InvalidRequest("a transcript is made of audio parts; send the video as one", "messages")
-        clips, allowed = deque[_Clip](), self.context.limits.max_audio_seconds
+        clips = deque[_Clip]()
+        allowed = self.context.limits.max_audio_seconds
         for kind, port in [("audio", "clips"), ("video", "videos")]:
             decode = decode_audio if kind == "audio" else self._soundtrack
             for number, source in enumerate(while_wanted(inputs.get(port, ()))):
@@ -154,7 +156,8 @@ class Listener(Stage):
         readings = [] if samples is None else self._transcribe(samples, hints)
         text = " ".join(filter(None, map(self._text, readings)))
         for reading in readings:
-            offset, language = first / RATE + reading.start / FPS, self._codes.get(reading.language, "en")
+            offset = first / RATE + reading.start / FPS
+            language = self._codes.get(reading.language, "en")
             for start, stop in (parts.skipped(reading) or parts.unread(reading))[:1]:
                 where = f"{offset + start / FPS:.1f} s to {offset + stop / FPS:.1f} s"
                 task.warn(f"speech in {clip.kind} part {clip.number + 1}, from {where}, gave no words")

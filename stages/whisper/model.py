@@ -13,7 +13,9 @@ from torch import Tensor
 from omni import ConfigError, quote
 from omni.engine import Kernels, Weights, fused
 
-_MARGIN, _STRIDE, _TAIL = 50, 5, 8  # frames of padding: kept after the sound, for each kept further on, kept at the end
+_MARGIN = 50
+_STRIDE = 5
+_TAIL = 8  # frames of padding: kept after the sound, for each kept further on, kept at the end
 
 Function = Callable[[Tensor], Tensor]
 # Not transformers' table, whose import takes a second.
@@ -50,7 +52,8 @@ class Hearing:
         bias = self.heard.new_full((len(spans), len(self.heard)), -torch.inf)
         for row, (start, stop) in zip(bias, spans, strict=True):
             row[start:stop] = 0
-        count, alone = len(spans), torch.eye(len(spans), dtype=torch.bool, device=bias.device)
+        count = len(spans)
+        alone = torch.eye(len(spans), dtype=torch.bool, device=bias.device)
         return self.model.decode(self.heard, bias, [], [token] * count, [0] * count, alone, count)[0]
 
 
@@ -64,9 +67,12 @@ class Whisper:
         if config.activation_function not in _ACTIVATIONS:
             found = quote(config.activation_function)
             raise ConfigError(f"the listener has the activation {found}; choose one with {', '.join(_ACTIVATIONS)}")
-        self._kernels, self._threads, activation = kernels, kernels.threads, _ACTIVATIONS[config.activation_function]
+        self._kernels = kernels
+        self._threads = kernels.threads
+        activation = _ACTIVATIONS[config.activation_function]
         self._convolutions = [(take(f"encoder.conv{n}.weight"), take(f"encoder.conv{n}.bias"), n) for n in (1, 2)]
-        self._frames, self._places = take("encoder.embed_positions.weight"), take("decoder.embed_positions.weight")
+        self._frames = take("encoder.embed_positions.weight")
+        self._places = take("decoder.embed_positions.weight")
         self._encoder = [
             _Layer(weights, kernels, f"model.encoder.layers.{i}.", config.encoder_attention_heads, activation)
             for i in range(config.encoder_layers)
@@ -91,17 +97,22 @@ class Whisper:
         their weight in attention. That moves the logits a quarter as far as cutting the padding off does.
         """
         torch.set_num_threads(self._threads)  # for the attention
-        x, frames = mel.to(self._frames), len(self._frames)
-        start, stop = frames if sound is None else sound + _MARGIN, frames - _TAIL
+        x = mel.to(self._frames)
+        frames = len(self._frames)
+        start = frames if sound is None else sound + _MARGIN
+        stop = frames - _TAIL
         if start < stop:  # the padding is constant, and so is what the convolutions make of it
             x = torch.cat([x[:, : 2 * start], x[:, 2 * stop :]], 1)
         for weight, offset, stride in self._convolutions:
             x = F.gelu(F.conv1d(x, weight, offset, stride, padding=1))
-        x, places, bias = x.T, self._frames, None  # [frames, width], and [1, frames]
+        x = x.T
+        places = self._frames
+        bias = None  # [frames, width], and [1, frames]
         if start < stop:
             thinned = range(start + _STRIDE // 2, stop, _STRIDE)
             x = torch.cat([x[:start], x[start - 1].expand(len(thinned), -1), x[start:]])
-            places, bias = places[[*range(start), *thinned, *range(stop, frames)]], x.new_zeros(1, len(x))
+            places = places[[*range(start), *thinned, *range(stop, frames)]]
+            bias = x.new_zeros(1, len(x))
             bias[0, start : start + len(thinned)] = math.log((stop - start) / len(thinned))
         x = places + x
         for layer in self._encoder:
@@ -115,13 +126,15 @@ class Whisper:
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         """The logits of the `last` rows, and the very last row's attention in the aligned heads. Extends `cache`."""
         self._kernels.use_threads(self._threads)
-        past, looks = list(cache), []
+        past = list(cache)
+        looks = []
         x = self._table[list(tokens)].to(heard.dtype) + self._places[list(places)]
         cache.clear()
         for i, layer in enumerate(self._decoder):
             query, key, value = layer.project(x)
             if past:
-                key, value = torch.cat([past[i][0], key], 2), torch.cat([past[i][1], value], 2)
+                key = torch.cat([past[i][0], key], 2)
+                value = torch.cat([past[i][1], value], 2)
             cache.append((key, value))
             x, attention = layer.listen(layer.attend(x, query, key, value, mask), heard, bias)
             looks += [attention[head, -1] for head in self._aligned[i]]
@@ -131,7 +144,8 @@ class Whisper:
 
 class _Layer:
     def __init__(self, weights: Weights, kernels: Kernels, prefix: str, heads: int, activation: Function) -> None:
-        self._heads, self._activation = heads, activation
+        self._heads = heads
+        self._activation = activation
         self._attention_norm = _norm(weights, kernels, f"{prefix}self_attn_layer_norm")
         names = [f"{prefix}self_attn.{name}_proj" for name in "qkv"]
         query, value = (weights.take(f"{name}.bias") for name in names[::2])  # the keys have none
@@ -175,7 +189,8 @@ class _DecoderLayer(_Layer):
 
 
 def _norm(weights: Weights, kernels: Kernels, name: str) -> Function:
-    weight, bias = weights.take(f"{name}.weight", kernels.dtype), weights.take(f"{name}.bias", kernels.dtype)
+    weight = weights.take(f"{name}.weight", kernels.dtype)
+    bias = weights.take(f"{name}.bias", kernels.dtype)
     return lambda x: F.layer_norm(x, weight.shape, weight, bias)
 
 

@@ -38,7 +38,8 @@ def skipped(reading: Reading) -> list[Span]:
 
 def unread(reading: Reading) -> list[Span]:
     """The speech after the place where a loop or the limit on tokens ended the reading."""
-    last, speech = max(reading.peaks, default=0) + _MARGIN, reading.activity.speech()
+    last = max(reading.peaks, default=0) + _MARGIN
+    speech = reading.activity.speech()
     rest = reading.broken and reading.tokens and speech and speech[-1][1] - last >= _LOST
     return [(last, speech[-1][1])] if rest else []
 
@@ -60,8 +61,11 @@ def misheard(reading: Reading) -> list[Span]:
 
 def cut(reading: Reading, languages: Sequence[int | None]) -> list[Span]:
     """Up to MAX_PARTS spans that fill the window. `languages` has one for each of its phrases."""
-    activity, lost, others = reading.activity, skipped(reading), misheard(reading)
-    spans, edges = phrases(activity), {}  # frame -> the length of the gap that it lies in
+    activity = reading.activity
+    lost = skipped(reading)
+    others = misheard(reading)
+    spans = phrases(activity)
+    edges = {}  # frame -> the length of the gap that it lies in
     kinds = [(language, span in lost) for language, span in zip(languages, spans, strict=True)]
     for ((_, stop), one), ((start, _), other) in pairwise(zip(spans, kinds, strict=True)):
         alone = reading.broken and one[1]  # what broke the reading may do so again

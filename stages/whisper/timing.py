@@ -17,8 +17,12 @@ _SMOOTH = 7  # frames in the median filter, as in transformers
 _LAG = 20  # frames by which attention may come after a sound's start
 _SUNG = 3  # words that show a sound to have words, though the detector hears none
 # A segment is a subtitle: two lines of 42 characters, for up to 7 s.
-_LINE, _LONGEST, _PAUSE = 42, 7 * FPS, FPS * 7 // 10
-_SENTENCE, _CLAUSE, _CLOSING = tuple(".?!…。？！؟।"), tuple(",;:，、；："), "\"'”’»)]」"
+_LINE = 42
+_LONGEST = 7 * FPS
+_PAUSE = FPS * 7 // 10
+_SENTENCE = tuple(".?!…。？！؟।")
+_CLAUSE = tuple(",;:，、；：")
+_CLOSING = "\"'”’»)]」"
 _TITLES = frozenset({"Mr.", "Mrs.", "Ms.", "Dr.", "St.", "Prof."})
 
 Decode = Callable[[Sequence[int]], str]
@@ -64,7 +68,8 @@ def segments(reading: Reading, decode: Decode, language: str, translated: bool, 
 
 
 def _words(tokens: list[int], decode: Decode, unspaced: bool) -> list[_Word]:
-    words, start = list[_Word](), 0
+    words = list[_Word]()
+    start = 0
     for stop in range(1, len(tokens) + 1):
         text = decode(tokens[start:stop])
         if text.endswith("\ufffd") and stop < min(len(tokens), start + 8):  # a token may end inside a character
@@ -88,21 +93,29 @@ def _opens(character: str) -> bool:
 def _place(words: list[_Word], reading: Reading) -> None:
     """Warping gives every frame to some word, the pauses too. So each word is then held to the sound that it is in."""
     attention = np.stack(reading.attention, 1)  # [heads, tokens + 1, frames]
-    worded, sounds = _worded(words, reading), reading.activity.sounds()
+    worded = _worded(words, reading)
+    sounds = reading.activity.sounds()
     starts = np.flatnonzero(worded)[_warp(_likeness(attention)[:, worded])].tolist()
-    weights, frames = attention.sum(0) * worded, attention.shape[2]
-    before, earliest = None, 0
+    weights = attention.sum(0) * worded
+    frames = attention.shape[2]
+    before = None
+    earliest = 0
     for number, word in enumerate(words):
-        start, end = starts[word.tokens.start], starts[word.tokens.stop]
-        weight, near = weights[word.said or list(word.tokens)].sum(0), (max(0, start - 5), end + 5)
+        start = starts[word.tokens.start]
+        end = starts[word.tokens.stop]
+        weight = weights[word.said or list(word.tokens)].sum(0)
+        near = (max(0, start - 5), end + 5)
         shares = [weight[max(a, near[0]) : min(b, near[1])].sum() * (1 if voice else 0.1) for a, b, voice in sounds]
         if any(shares):
             sound = sounds[int(np.argmax(shares))]
             if sound is not before and start - sound[0] < _LAG:
                 start = sound[0]
-            start, end, before = max(start, sound[0]), min(end, sound[1]), sound
+            start = max(start, sound[0])
+            end = min(end, sound[1])
+            before = sound
         word.start = min(max(start, earliest), frames - 1)
-        word.end, earliest = max(end, word.start + 1), word.start + 1
+        word.end = max(end, word.start + 1)
+        earliest = word.start + 1
         if number:
             words[number - 1].end = min(words[number - 1].end, word.start)
     for word, following in zip(words, [*words[1:], None], strict=True):  # the last of a sound lasts as long as that
@@ -136,9 +149,12 @@ def _warp(likeness: NDArray[np.float64]) -> list[int]:
     best[0, 0] = 0
     for row, own in enumerate(likeness):
         # The path enters the row at some frame and runs along it, so a running maximum finds the best entry.
-        run, entry = own.cumsum(), np.maximum(best[row, :-1], best[row, 1:])
+        run = own.cumsum()
+        entry = np.maximum(best[row, :-1], best[row, 1:])
         best[row + 1, 1:] = run + np.maximum.accumulate(entry - run + own)
-    starts, row, frame = [0] * rows, rows, frames
+    starts = [0] * rows
+    row = rows
+    frame = frames
     while row:
         starts[row - 1] = frame - 1
         row, frame = max([(row, frame - 1), (row - 1, frame - 1), (row - 1, frame)], key=best.__getitem__)

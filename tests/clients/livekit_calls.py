@@ -14,7 +14,8 @@ from livekit.agents import llm, stt
 from livekit.agents.utils import http_context
 from livekit.plugins import openai
 
-URL, SPEECH = sys.argv[1], Path("speech.pcm").read_bytes()
+URL = sys.argv[1]
+SPEECH = Path("speech.pcm").read_bytes()
 made = {"errors": []}
 
 
@@ -45,7 +46,8 @@ async def chat(text, **options):
 
 
 async def converse(http):
-    session, replies = openai.realtime.RealtimeModel(base_url=URL, http_session=http).session(), asyncio.Queue()
+    session = openai.realtime.RealtimeModel(base_url=URL, http_session=http).session()
+    replies = asyncio.Queue()
     session.on("error", lambda event: made["errors"].append(str(event)))
     session.on("generation_created", replies.put_nowait)
     await session.update_instructions("Be brief.")

@@ -28,7 +28,8 @@ made = {"errors": []}
 
 async def through(service, given, last):
     """The frames that a service sends, up to one of the type `last`."""
-    sent, ended = [], asyncio.Event()
+    sent = []
+    ended = asyncio.Event()
 
     class Noting(BaseObserver):
         async def on_push_frame(self, data):
@@ -83,7 +84,8 @@ async def main():
         turn = [f.VADUserStartedSpeakingFrame(), *microphone(), f.VADUserStoppedSpeakingFrame()]
         made[name] = text_of(await through(service, turn, f.TranscriptionFrame), f.TranscriptionFrame)
     sent = await through(OpenAIRealtimeLLMService(**SOCKET), microphone(), f.LLMFullResponseEndFrame)
-    made["realtime_text"], made["realtime_audio"] = text_of(sent, f.TTSTextFrame), sound_of(sent)
+    made["realtime_text"] = text_of(sent, f.TTSTextFrame)
+    made["realtime_audio"] = sound_of(sent)
     print(json.dumps(made))
 
 

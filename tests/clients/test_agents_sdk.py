@@ -76,7 +76,8 @@ def test_a_voice_pipeline(client, speech, streamed):
         sound = b"".join([event.data.tobytes() async for event in result.stream() if hasattr(event, "data")])
         return (await client.audio.transcriptions.create(model="lite", file=wav(sound))).text
 
-    assert "Paris" in asyncio.run(run()) and heard == ["What is the capital of France?"]
+    assert "Paris" in asyncio.run(run())
+    assert heard == ["What is the capital of France?"]
 
 
 def wav(sound):
@@ -84,7 +85,9 @@ def wav(sound):
 
 
 def test_a_realtime_agent_keeps_its_instructions_and_is_interrupted(base_url, speech):
-    instructions, sent, seen = "You are a patient teacher.", [], []
+    instructions = "You are a patient teacher."
+    sent = []
+    seen = []
 
     async def run():
         runner = realtime.RealtimeRunner(realtime.RealtimeAgent("Teacher", instructions=instructions))
@@ -101,8 +104,10 @@ def test_a_realtime_agent_keeps_its_instructions_and_is_interrupted(base_url, sp
                     return
 
     asyncio.run(run())
-    assert "audio_interrupted" in seen and not [each for each in sent if each.type == "error"]
+    assert "audio_interrupted" in seen
+    assert not [each for each in sent if each.type == "error"]
     session = [each.session for each in sent if each.type == "session.updated"][-1]
     assert (session.instructions, session.audio.input.turn_detection.type) == (instructions, "semantic_vad")
     first, second = (each.response for each in sent if each.type == "response.done")
-    assert first.status == "cancelled" and "Paris" in second.output[0].content[0].transcript
+    assert first.status == "cancelled"
+    assert "Paris" in second.output[0].content[0].transcript

@@ -41,7 +41,8 @@ def test_a_framework_with_its_default_settings(base_url, http, speech, name, tmp
     made = json.loads(run.stdout)
     assert made["errors"] == []
     assert made["clip"] == made["stream"] == QUESTION
-    assert "Paris" in made["llm"] and "Paris" in made["realtime_text"]
+    assert "Paris" in made["llm"]
+    assert "Paris" in made["realtime_text"]
     assert made["call"] == ["weather", {"city": "Oslo"}]
     assert "Good morning" in words(http, pcm_file(base64.b64decode(made["tts"]), "wav"))
     assert "Paris" in words(http, pcm_file(base64.b64decode(made["realtime_audio"]), "wav"))
@@ -65,6 +66,8 @@ def test_open_webuis_requests(http):
     body = {"model": model, "messages": [{"role": "user", "content": QUESTION}], "stream": True, "tools": tools}
     *lines, end = http.post("/chat/completions", json=body).text.removesuffix("\n\n").split("\n\n")
     deltas = [json.loads(line.removeprefix("data: "))["choices"][0]["delta"] for line in lines]
-    assert "Paris" in "".join(delta.get("content", "") for delta in deltas) and end == "data: [DONE]"
+    assert "Paris" in "".join(delta.get("content", "") for delta in deltas)
+    assert end == "data: [DONE]"
     mp3 = http.post("/audio/speech", json={"input": QUESTION, "model": "tts-1", "voice": "alloy"})
-    assert mp3.headers["content-type"] == "audio/mpeg" and words(http, mp3.content) == QUESTION
+    assert mp3.headers["content-type"] == "audio/mpeg"
+    assert words(http, mp3.content) == QUESTION

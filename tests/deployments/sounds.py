@@ -20,7 +20,8 @@ def pcm(audio):
 
 def cough(ms, pitch, seed=0):
     """Noise and a rough, falling pitch through a vowel's formants. Unlike hiss, Silero often takes it for speech."""
-    random, count = np.random.default_rng(seed), ms * RATE // 1000
+    random = np.random.default_rng(seed)
+    count = ms * RATE // 1000
     part = np.linspace(0, 1, count)
     cycles = np.cumsum(pitch * (1 - 0.3 * part) * random.normal(1, 0.1, count)) / RATE
     source = 10 * np.diff(np.floor(cycles), prepend=0) + random.normal(size=count) * np.exp(-3 * part)

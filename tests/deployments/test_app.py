@@ -105,7 +105,8 @@ def test_errors_have_openais_shape(http):
         (http.post("/v1/chat/completions", json=body("1", stream=True, audio={"format": "mp3"})), 400),
         (http.get("/v1/nothing"), 404),
     ]:
-        assert response.status_code == status and response.json()["error"]["message"]
+        assert response.status_code == status
+        assert response.json()["error"]["message"]
 
 
 @pytest.mark.slow
@@ -156,7 +157,8 @@ def test_a_stage_that_dies_mid_stream_is_a_pause(http):
 def test_one_id_names_a_request_everywhere(http):
     failed = http.post("/v1/chat/completions", json=body("9 0 3"))
     name = failed.headers["x-request-id"]
-    assert failed.json()["request_id"] == name and name in failed.json()["error"]["message"]
+    assert failed.json()["request_id"] == name
+    assert name in failed.json()["error"]["message"]
     logs = Path(ray._private.worker.global_worker.node.get_logs_dir_path())
     eventually(lambda: any(f"failed on request {name}" in log.read_text() for log in logs.glob("worker-*.err")))
     with http.stream(

@@ -35,14 +35,16 @@ def test_every_format_streamed_and_as_events(lite_url, expected, format):
         plain = response.read()
     with speech.create(**SPEECH, response_format=format, stream_format="sse") as response:
         *deltas, done = [json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: ")]
-    assert done["type"] == "speech.audio.done" and len(deltas) > 2
+    assert done["type"] == "speech.audio.done"
+    assert len(deltas) > 2
     for data in (plain, b"".join(base64.b64decode(delta["audio"]) for delta in deltas)):
         got = np.frombuffer(data, "<i2") / 32768 if format == "pcm" else decode_audio(data, 24_000, 99)
         if format in ("pcm", "wav", "flac"):
             np.testing.assert_allclose(got, expected, atol=1e-4)
         else:  # these codecs begin with a delay
             match = np.correlate(np.pad(got, (0, 2400))[: 24_000 + 2400], expected[:24_000]).max()
-            assert match > 0.85 * np.sum(expected[:24_000] ** 2) and 0 <= len(got) - len(expected) < 3600
+            assert match > 0.85 * np.sum(expected[:24_000] ** 2)
+            assert 0 <= len(got) - len(expected) < 3600
 
 
 @pytest.mark.parametrize(
@@ -57,7 +59,8 @@ def test_speech_at_a_telephones_rate(lite_url, expected, format, streamed):
     fields = SPEECH | streamed | {"extra_body": {"seed": 2, "sample_rate": 8000}}
     data = client_of(lite_url).audio.speech.create(**fields, response_format=format).read()
     assert open_container(data).streams.audio[0].rate == (48_000 if format == "opus" else 8000)  # Opus has one rate
-    got, wanted = decode_audio(data, 8000, 99), soxr.resample(expected, 24_000, 8000)
+    got = decode_audio(data, 8000, 99)
+    wanted = soxr.resample(expected, 24_000, 8000)
     match = np.correlate(got[: 8000 + 1200], wanted[:8000]).max() / np.sum(wanted[:8000] ** 2)
     assert match == pytest.approx(1, abs=0.01 if format in ("wav", "flac") else 0.2)
 
@@ -77,14 +80,16 @@ def test_it_says_the_text_at_the_speed_asked_and_reads_it_back(lite_url, expecte
 
 @pytest.mark.parametrize("speed", [0.25, 0.8, 1.5, 4])
 def test_the_encoders_tempo_keeps_the_pitch(speed):
-    tone, encoder = np.sin(2 * np.pi * 440 * np.arange(96_000) / 24_000).astype(np.float32) / 2, Encoder("pcm", speed)
+    tone = np.sin(2 * np.pi * 440 * np.arange(96_000) / 24_000).astype(np.float32) / 2
+    encoder = Encoder("pcm", speed)
     got = np.frombuffer(b"".join(encoder.push(piece, 24_000) for piece in np.split(tone, 40)) + encoder.flush(), "<i2")
     assert len(got) == pytest.approx(96_000 / speed, rel=0.04)
     assert np.abs(np.fft.rfft(got)).argmax() * 24_000 / len(got) == pytest.approx(440, abs=3)
 
 
 def test_refusals(lite_url):
-    audio, wav = client_of(lite_url).audio, encode(np.zeros(9000, np.float32), 16_000, "wav")
+    audio = client_of(lite_url).audio
+    wav = encode(np.zeros(9000, np.float32), 16_000, "wav")
     for change in [{"input": " "}, {"voice": "bob"}, {"speed": 5}, {"input": "a" * 20_000}]:
         with pytest.raises(openai.BadRequestError, match="empty" if change == {"input": " "} else next(iter(change))):
             audio.speech.create(**SPEECH | change)
@@ -107,10 +112,8 @@ def test_refusals(lite_url):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_turn_may_name_an_earlier_reply_by_its_audio_id(lite_url, stream):
-    create, first = (
-        client_of(lite_url).chat.completions.create,
-        {"role": "user", "content": "What is the capital of Italy?"},
-    )
+    create = client_of(lite_url).chat.completions.create
+    first = {"role": "user", "content": "What is the capital of Italy?"}
     spoken = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "pcm16"}, "max_tokens": 8}
     reply = create(model="lite", messages=[first], stream=stream, **spoken)
     parts = [chunk.choices[0].delta.audio for chunk in reply] if stream else [reply.choices[0].message.audio]
@@ -121,7 +124,8 @@ def test_a_turn_may_name_an_earlier_reply_by_its_audio_id(lite_url, stream):
         answer = create(model="lite", messages=messages, max_tokens=8)
         return answer.choices[0].message.content, answer.usage.prompt_tokens
 
-    assert "Rome" in text and follow({"audio": {"id": parts[0].id}}) == follow({"content": text})
+    assert "Rome" in text
+    assert follow({"audio": {"id": parts[0].id}}) == follow({"content": text})
     with pytest.raises(openai.BadRequestError, match="audio_gone"):
         follow({"audio": {"id": "audio_gone"}})
 
@@ -136,7 +140,8 @@ def test_the_store_forgets_the_oldest(monkeypatch):
 
 def test_an_idle_store_lets_go_of_each_text_when_its_time_is_up(monkeypatch):
     monkeypatch.setattr(memory, "SECONDS", 0.1)
-    store, text = memory.Transcripts(), "secret" * 3
+    store = memory.Transcripts()
+    text = "secret" * 3
     alone = sys.getrefcount(text)
     for _ in range(2):
         store.put("a", text)
@@ -146,7 +151,8 @@ def test_an_idle_store_lets_go_of_each_text_when_its_time_is_up(monkeypatch):
 
 
 def test_a_transcriptions_hints_and_usage(lite_url, expected):
-    create, wav = client_of(lite_url).audio.transcriptions.create, encode(expected, 24_000, "wav")
+    create = client_of(lite_url).audio.transcriptions.create
+    wav = encode(expected, 24_000, "wav")
     hints = {"model": "lite", "file": wav, "temperature": 0.2, "include": ["logprobs"]}
     whole = create(**hints, chunking_strategy="auto")
     *_, done = create(**hints, chunking_strategy={"type": "server_vad", "threshold": 0.4}, stream=True)
@@ -172,7 +178,8 @@ def test_text_in_pieces_over_a_socket(lite_url, lite, expected):
         socket.send("input.text", text="Dr. Li is in. He")
         events = socket.until("audio.done")  # before the text has ended
         first = lite.generate(inputs={"text": "Dr. Li is in."}, seed=2).audio
-        got, pcm = b"".join(picked(events, "binary", "data")), pcm16(soxr.resample(first.samples, 22_050, 24_000))
+        got = b"".join(picked(events, "binary", "data"))
+        pcm = pcm16(soxr.resample(first.samples, 22_050, 24_000))
         np.testing.assert_allclose(np.frombuffer(got, "<i2"), np.frombuffer(pcm, "<i2"), atol=3)
         socket.send("input.done")
         socket.send("session.close")

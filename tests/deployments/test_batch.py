@@ -45,7 +45,9 @@ def home(tmp_path):
 
 def assert_answers(folder):
     table = pd.read_parquet(folder).sort_values("line")
-    assert list(table.id[:2]) == ["größe 大", "b"] and table.error.isna().all() and table.seed.iloc[1] == "7"
+    assert list(table.id[:2]) == ["größe 大", "b"]
+    assert table.error.isna().all()
+    assert table.seed.iloc[1] == "7"
     assert [text.split(", samples")[0] for text in table.text] == [
         "1 messages, shades [77]",
         "2 messages, shades []",
@@ -87,11 +89,14 @@ def test_bad_rows_get_their_errors_and_the_others_finish(home):
     (home / "in.jsonl").write_bytes(b"\n".join([b'{"id": "a", "prompt": "1"}', b"", *bad, b'{"prompt": "2"}']))
     for _ in range(2):
         result = batch(home / "in.jsonl", home / "out")
-        assert result.exit_code == 3 and "11 rows" in result.output and "9 failed" in result.output
+        assert result.exit_code == 3
+        assert "11 rows" in result.output
+        assert "9 failed" in result.output
     errors = pq.read_table(home / "out").sort_by("line")["error"].to_pylist()
     assert errors[0] is errors[-1] is None
     for line, (error, message) in enumerate(zip(errors[1:-1], bad.values(), strict=True), 3):
-        assert error.startswith(f"line {line}: ") and message in error
+        assert error.startswith(f"line {line}: ")
+        assert message in error
 
 
 def test_a_folder_from_other_input_or_settings_is_refused(home):
@@ -126,7 +131,8 @@ def test_a_killed_run_does_only_what_is_left(tmp_path):
         eventually(lambda: len(list(tmp_path.glob("out/part-*"))) > 1, 60)
         process.kill()
     before = len(pq.read_table(tmp_path / "out"))
-    assert f"{200 - before} in " in batch(tmp_path / "in.jsonl", tmp_path / "out").output and before < 200
+    assert f"{200 - before} in " in batch(tmp_path / "in.jsonl", tmp_path / "out").output
+    assert before < 200
     table = pq.read_table(tmp_path / "out").sort_by("line")
     assert [len(wav_samples(audio)) for audio in table["audio"].to_pylist()] == list(range(1, 201))
 
@@ -150,8 +156,10 @@ def test_default_ids_count_rows_and_what_cannot_be_kept_is_refused(home):
     (home / "in.jsonl").write_text("\n" + lines(given))
     batch(home / "in.jsonl", home / "out")
     rows = pq.read_table(home / "out").sort_by("line").to_pylist()
-    assert [row["id"] for row in rows] == ["1", "1", "3"] and rows[0]["error"] is None
-    assert "already on line 2" in rows[1]["error"] and "modalities" in rows[2]["error"]
+    assert [row["id"] for row in rows] == ["1", "1", "3"]
+    assert rows[0]["error"] is None
+    assert "already on line 2" in rows[1]["error"]
+    assert "modalities" in rows[2]["error"]
     (home / "in.dat").write_text("id,prompt\n1,Hi\n")
     for source, flags, message in [
         (home, TOY, "a folder or a pipe"),

@@ -30,9 +30,12 @@ def test_both_dialects_are_measured_and_failures_are_counted(tmp_path, prefix, p
     ):
         result = bench(url + prefix, "--requests", 3, *prompts, *pace, *files)
     summary = json.loads((tmp_path / "out.json").read_text())
-    assert result.exit_code == 3 and "1 failed" in result.output and summary["errors"] == {"the reply has no audio": 1}
+    assert result.exit_code == 3
+    assert "1 failed" in result.output
+    assert summary["errors"] == {"the reply has no audio": 1}
     assert [row.get("audio_seconds") for row in summary["each"]] == [1.5, 0.02, None]
-    assert summary["each"][1]["gaps"] == 1 and summary["audio_per_second"] == pytest.approx(1.52 / summary["seconds"])
+    assert summary["each"][1]["gaps"] == 1
+    assert summary["audio_per_second"] == pytest.approx(1.52 / summary["seconds"])
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 

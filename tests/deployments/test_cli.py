@@ -96,7 +96,9 @@ def test_run_is_quiet_and_not_broken_by_the_users_own_stages_and_deployments(tmp
 def test_mistakes_get_a_message_and_no_traceback(arguments, message):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         result = run(BIN / "omni", *(word.format(port=taken.getsockname()[1], free=free_port()) for word in arguments))
-    assert result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr
+    assert result.returncode == 1
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -116,7 +118,8 @@ def test_a_signal_leaves_no_process_and_no_noise(command, number):
     with started(BIN / "omni", *arguments) as (process, family):
         assert process.stdout.readline().startswith("Starting")
         if command == "serve":
-            assert process.stdout.readline().startswith("Serving") and is_healthy(port)
+            assert process.stdout.readline().startswith("Serving")
+            assert is_healthy(port)
         elif command == "run":
             assert process.stdout.read(4) == "0 1 "
         eventually(lambda: len(family()) > 3, 60)
@@ -176,7 +179,9 @@ def short_folder():
 
 @pytest.mark.slow
 def test_serve_deploy_on_a_head_node_with_its_dashboard(tmp_path, short_folder):
-    ray_port, dashboard, port = free_port(), free_port(), free_port()
+    ray_port = free_port()
+    dashboard = free_port()
+    port = free_port()
     environment = os.environ | private_environment(tmp_path)
     environment |= {"RAY_DASHBOARD_ADDRESS": f"http://127.0.0.1:{dashboard}"}
     environment["RAY_TMPDIR"] = short_folder
@@ -204,7 +209,8 @@ def test_serve_deploy_on_a_head_node_with_its_dashboard(tmp_path, short_folder):
             tmp_path / "r.wav",
         )
         assert result.stdout == "0 1 2 \n", result.stderr
-        assert is_healthy(port) and family()  # a cluster that the user started is left as it was
+        assert is_healthy(port)
+        assert family()  # a cluster that the user started is left as it was
 
 
 @pytest.mark.slow

@@ -22,7 +22,8 @@ from tests.omni.media.files import image_file
 
 WARNING = "It is only a toy."
 PICTURE = b64(image_file(np.zeros((8, 8, 3), np.uint8)))
-WHOLE, BROKEN = '{"city": "Oslo"}', '{"city": "Os'
+WHOLE = '{"city": "Oslo"}'
+BROKEN = '{"city": "Os'
 CUT = {"finish_reason": "length", "warnings": [WARNING]}
 OPTIONAL = omni.Port("list", optional=True)
 
@@ -87,7 +88,8 @@ def ending(event):
 
 
 def test_the_speech_route_says_that_speech_was_cut(talker_url):
-    speech, fields = client_of(talker_url).audio.speech, {"model": "tts-1", "voice": "alloy", "input": "Hello."}
+    speech = client_of(talker_url).audio.speech
+    fields = {"model": "tts-1", "voice": "alloy", "input": "Hello."}
     headers = speech.create(**fields, response_format="wav").response.headers
     assert (headers["x-finish-reason"], json.loads(headers["x-omni-warnings"])) == ("length", [WARNING])
     assert ending(json.loads(speech.create(**fields, stream_format="sse").text.split("data: ")[-1])) == CUT
@@ -121,7 +123,8 @@ def test_kserve_says_that_a_reply_was_cut(url):
 
 def test_grpc_says_that_a_reply_was_cut():
     text = {"name": "input_text", "datatype": "BYTES", "shape": [1], "contents": {"bytes_contents": [b"Hello."]}}
-    call, sent = grpc.messages().ModelInferRequest(model_name="graph", inputs=[text]), asyncio.Queue()
+    call = grpc.messages().ModelInferRequest(model_name="graph", inputs=[text])
+    sent = asyncio.Queue()
 
     async def ask(model):
         await grpc._stream(model, call.SerializeToString(), sent.put)
@@ -205,7 +208,8 @@ def test_there_is_no_call_to_join(url):
 
 
 def test_fields_that_cannot_change_a_reply_do_not(url):
-    client, mark = client_of(url), {"prompt_cache_breakpoint": {"mode": "explicit"}}
+    client = client_of(url)
+    mark = {"prompt_cache_breakpoint": {"mode": "explicit"}}
     picture = f"data:image/png;base64,{PICTURE}"
     inert = {"stream_options": {"include_obfuscation": True}}
 
@@ -228,7 +232,8 @@ def test_fields_that_cannot_change_a_reply_do_not(url):
 
 
 def test_a_tool_may_say_that_it_is_not_deferred(url):
-    create, tool = client_of(url).responses.create, {"type": "function", "name": "weather"}
+    create = client_of(url).responses.create
+    tool = {"type": "function", "name": "weather"}
     assert create(input="Hi", tools=[tool | {"defer_loading": False}]).output_text
     with pytest.raises(openai.BadRequestError, match="defer_loading"):
         create(input="Hi", tools=[tool | {"defer_loading": True}])
@@ -251,7 +256,8 @@ def test_an_earlier_reply_is_read_as_what_it_said(url, turn, text):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_spoken_reply_is_not_kept_if_the_client_says_so(speaking_url, stream):
-    create, asked = client_of(speaking_url).chat.completions.create, {"role": "user", "content": "3"}
+    create = client_of(speaking_url).chat.completions.create
+    asked = {"role": "user", "content": "3"}
     spoken = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "pcm16"}}
     reply = create(model="graph", messages=[asked], stream=stream, store=False, **spoken)
     parts = [chunk.choices[0].delta.audio for chunk in reply] if stream else [reply.choices[0].message.audio]

@@ -51,7 +51,8 @@ def samples(chunks):
 
 def test_any_replica_answers_for_all_and_each_gives_its_gpu_back(serve_url):
     with deployed(serve_url, build(TOY | {"server.pipelines": 2, "codec.num_gpus": 1})) as (handle, http):
-        assert all(len(pipelines(http)) == 2 for _ in range(6)) and ray.available_resources()["GPU"] == 2
+        assert all(len(pipelines(http)) == 2 for _ in range(6))
+        assert ray.available_resources()["GPU"] == 2
         assert sum(group["state"] == "CREATED" for group in ray.util.placement_group_table().values()) == 2
         for number in range(8):
             name = http.post("/v1/chat/completions", json=body("3")).json()["choices"][0]["message"]["audio"]["id"]
@@ -109,7 +110,8 @@ def test_losing_the_replica_ends_its_requests_with_an_error(serve_url):
 
 
 def test_metrics_and_then_sigterm_lets_a_reply_finish():
-    port, metrics_port = free_port(), free_port()
+    port = free_port()
+    metrics_port = free_port()
     command = [
         Path(sys.executable).with_name("omni"),
         "serve",
@@ -155,9 +157,12 @@ def test_metrics_and_then_sigterm_lets_a_reply_finish():
         "resumes_total",
         "restarts_total",
     ]
-    assert [totals[name] for name in counts] == [1] * 5 and (totals["queue_depth"], totals["kv_blocks_used"]) == (0, 0)
-    assert totals["playback_underruns_total"] == 7 and totals["batch_size"] == 3
-    assert totals["handoff_bytes_total"] >= 8 * 64 and totals["handoff_seconds_total"] > 0
+    assert [totals[name] for name in counts] == [1] * 5
+    assert (totals["queue_depth"], totals["kv_blocks_used"]) == (0, 0)
+    assert totals["playback_underruns_total"] == 7
+    assert totals["batch_size"] == 3
+    assert totals["handoff_bytes_total"] >= 8 * 64
+    assert totals["handoff_seconds_total"] > 0
 
 
 def test_a_node_is_removed_mid_reply():
@@ -170,7 +175,8 @@ def test_a_node_is_removed_mid_reply():
 def lose_a_node():
     from ray.cluster_utils import Cluster
 
-    assert Path.home().joinpath("ray_bootstrap_config.yaml").exists() and os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
+    assert Path.home().joinpath("ray_bootstrap_config.yaml").exists()
+    assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
     nodes = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
     try:
         ray.init(nodes.address, log_to_driver=False)  # first, or it may attach to any node of this machine

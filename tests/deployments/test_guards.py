@@ -50,9 +50,8 @@ def test_the_key_covers_all_but_health_and_the_page():
                 status = client.request(method, path, headers={"Authorization": key}).status_code
                 assert (status == 401) == (refused and path != "/" and "/health" not in path), (path, key)
         for path in SOCKETS:
-            assert not opens(url + path) and not opens(
-                url + path, subprotocols=["realtime", "openai-insecure-api-key.x"]
-            )
+            assert not opens(url + path)
+            assert not opens(url + path, subprotocols=["realtime", "openai-insecure-api-key.x"])
             assert opens(url + path, additional_headers={"Authorization": "Bearer sesame"})
             assert opens(url + path, subprotocols=["realtime", "openai-insecure-api-key.sesame"])
 
@@ -152,4 +151,5 @@ def test_limits_on_json_and_sockets():
         ]:
             assert message in client.post("/v1/chat/completions", content=body).json()["error"]["message"]
         with wire(url + "/v1/realtime") as first, wire(url + "/v1/realtime") as second:
-            assert first.next()["type"] == "session.created" and "max_sockets" in second.next()["error"]["message"]
+            assert first.next()["type"] == "session.created"
+            assert "max_sockets" in second.next()["error"]["message"]

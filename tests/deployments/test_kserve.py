@@ -65,8 +65,11 @@ def client(serve_url):
 
 
 def test_health_and_the_declaration(client):
-    assert client.is_server_live() and client.is_server_ready() and client.is_model_ready("my/flip", "1")
-    assert not client.is_model_ready("other") and client.get_server_metadata()["name"] == "ray-omni"
+    assert client.is_server_live()
+    assert client.is_server_ready()
+    assert client.is_model_ready("my/flip", "1")
+    assert not client.is_model_ready("other")
+    assert client.get_server_metadata()["name"] == "ray-omni"
     metadata = client.get_model_metadata("my/flip")
     datatypes = [*(np_to_triton_dtype(np.dtype(name)) for name in DTYPES), "BF16", "BYTES"]
     declared = [{"name": name, "datatype": kind, "shape": [-1, 2]} for name, kind in zip(PORTS, datatypes, strict=True)]
@@ -129,7 +132,8 @@ def entry(name="int8", datatype="INT8", shape=(1, 2), data=(1, 2), **more):
 )
 def test_a_bad_tensor_is_named(client, serve_url, body, message):
     response = httpx.post(f"{serve_url}/flip/v2/models/my/flip/infer", json=body, trust_env=False)
-    assert response.status_code == 400 and message in response.json()["error"]
+    assert response.status_code == 400
+    assert message in response.json()["error"]
 
 
 def test_lite_takes_text_and_gives_text_and_audio(lite):
@@ -160,7 +164,8 @@ def test_grpc_in_a_network_of_its_own():
 
 def use_grpc():
     assert [name for name, state in psutil.net_if_stats().items() if state.isup] == ["lo"]
-    port, grpc_port = free_port(), free_port()
+    port = free_port()
+    grpc_port = free_port()
     flags = ["serve", "tests.toys:paced_echo", "--served-model-name", "echo"]
     flags += ["--port", str(port), "--grpc-port", str(grpc_port), "--api-key", "sesame"]
     server = subprocess.Popen(
@@ -185,7 +190,9 @@ def use_grpc():
 
 def check_unary(client, key):
     text = tensor(tritonclient.grpc, "input_text", TEXTS)
-    assert client.is_server_live() and client.is_server_ready() and client.is_model_ready("echo")
+    assert client.is_server_live()
+    assert client.is_server_ready()
+    assert client.is_model_ready("echo")
     assert client.get_server_metadata(headers=key).name == "ray-omni"
     declared = [(t.name, t.datatype, list(t.shape)) for t in client.get_model_metadata("echo", headers=key).inputs]
     assert declared == [("input_text", "BYTES", [-1]), ("streaming", "BOOL", [1]), ("custom", "BYTES", [-1])]
@@ -204,10 +211,8 @@ def check_unary(client, key):
 
 
 def check_stream(client, key):
-    text, streaming = (
-        tensor(tritonclient.grpc, "input_text", TEXTS),
-        tensor(tritonclient.grpc, "streaming", np.ones(1, bool)),
-    )
+    text = tensor(tritonclient.grpc, "input_text", TEXTS)
+    streaming = tensor(tritonclient.grpc, "streaming", np.ones(1, bool))
     answers = queue.Queue()
     client.start_stream(lambda result, error: answers.put(result or error), headers=key)
     client.async_stream_infer("echo", [streaming])
@@ -217,7 +222,8 @@ def check_stream(client, key):
     client.async_stream_infer("echo", [text, streaming], request_id="a", enable_empty_final_response=True)
     *pieces, last = (answers.get(timeout=20) for _ in range(7))
     assert [piece.as_numpy("output_text").tolist() for piece in pieces] == [[bytes([b])] for b in b"".join(TEXTS)]
-    assert last.get_response().id == "a" and last.get_response().parameters["triton_final_response"].bool_param
+    assert last.get_response().id == "a"
+    assert last.get_response().parameters["triton_final_response"].bool_param
     client.async_stream_infer(
         "echo", [tensor(tritonclient.grpc, "input_text", np.array([b"x" * 1000], object)), streaming]
     )
@@ -248,6 +254,6 @@ def test_the_command_adds_a_users_module_to_a_serving_cluster(client, serve_url,
             answer = httpx.post(f"{serve_url}/mine/v2/models/mine:graph/infer", json=body, trust_env=False).json()
         finally:
             process.terminate()
-    assert (
-        answer["outputs"][0]["data"] == [3] and client.is_server_ready() and "mine" not in serve.status().applications
-    )
+    assert answer["outputs"][0]["data"] == [3]
+    assert client.is_server_ready()
+    assert "mine" not in serve.status().applications

@@ -102,7 +102,8 @@ def test_speech_whole_and_streamed_is_the_pipelines_at_24_khz(client, lite, ques
         assert file.getparams()[:3] == (1, 2, 24_000)
         pcm = file.readframes(file.getnframes())
     expected = lite.generate(messages=messages, voice="john", seed=3, max_tokens=20)
-    assert message.content == message.audio.transcript == expected.text and "Paris" in expected.text
+    assert message.content == message.audio.transcript == expected.text
+    assert "Paris" in expected.text
     resampled = soxr.resample(expected.audio.samples, 22_050, 24_000)
     np.testing.assert_allclose(np.frombuffer(pcm, "<i2") / 32768, resampled, atol=1e-4, rtol=0)
 
@@ -128,7 +129,8 @@ def test_the_sdk_can_assemble_a_streamed_reply(client):
         **said("What is the capital of France?"), audio={"voice": "alloy", "format": "pcm16"}, **SPEECH
     ) as stream:
         audio = stream.get_final_completion().choices[0].message.audio
-    assert audio.transcript == "The capital of France is Paris." and audio.id.count("audio_") == 1
+    assert audio.transcript == "The capital of France is Paris."
+    assert audio.id.count("audio_") == 1
 
 
 def said(content):
@@ -170,7 +172,8 @@ def test_bad_requests_get_a_4xx_before_the_first_byte_and_harm_no_other(http, ha
             response = http.post("/v1/chat/completions", json={"messages": SKY, "stream": stream} | fields)
             error = response.json()["error"]
             assert (response.status_code, error["type"]) == (status, "invalid_request_error"), fields
-            assert message in error["message"] and error.keys() == {"message", "type", "param", "code"}
+            assert message in error["message"]
+            assert error.keys() == {"message", "type", "param", "code"}
     for body in (
         b"{",
         b"[]",

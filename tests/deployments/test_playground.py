@@ -29,7 +29,8 @@ from tests.omni.media.files import image_file
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=30_000)
 
-PREFIX, KEY = "/some/where", "sesame"
+PREFIX = "/some/where"
+KEY = "sesame"
 # Records the microphone's and the camera's tracks, and when each piece of speech is to start and end, in samples.
 # A device waits for `permission`, and a picture for `decoding`: see `delayed`.
 SPY = """window.pieces = [];
@@ -112,7 +113,9 @@ class Proxy(socketserver.ThreadingTCPServer):
 
     def __init__(self, url):
         super().__init__(("127.0.0.1", 0), None)
-        self.target, self.mode, self.links = ("127.0.0.1", urlsplit(url).port), "open", set()
+        self.target = ("127.0.0.1", urlsplit(url).port)
+        self.mode = "open"
+        self.links = set()
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
@@ -177,7 +180,9 @@ def browser(recording):
 def visit(browser, recording):
     GATE.clear()
     omni.Audio(np.zeros(1000, np.float32), 24_000).save(recording)
-    pages, errors, asked = [], [], []
+    pages = []
+    errors = []
+    asked = []
 
     def visit(url, clock=False, **options):
         usual = {"viewport": {"width": 820, "height": 620}, "permissions": ["microphone", "camera"]}
@@ -193,7 +198,8 @@ def visit(browser, recording):
     yield visit
     for page in pages:
         page.context.close()
-    assert errors == [] and asked == []
+    assert errors == []
+    assert asked == []
 
 
 @pytest.fixture
@@ -315,7 +321,8 @@ def test_the_key_gapless_speech_and_markup_as_text(visit):
 
 def test_a_picture_can_be_chosen_pasted_dropped_and_removed(visit, url):
     page = visit(url, permissions=["clipboard-read", "clipboard-write"])
-    alert, attached = page.get_by_role("alert"), page.get_by_alt_text("Attached")
+    alert = page.get_by_role("alert")
+    attached = page.get_by_alt_text("Attached")
     expect(page.get_by_label("Message")).to_be_focused()
     choose(page, b"no picture", "<b>.heic")
     expect(alert).to_contain_text("cannot read “<b>.heic”")
@@ -347,7 +354,8 @@ def test_a_picture_can_be_chosen_pasted_dropped_and_removed(visit, url):
 
 def test_a_question_never_leaves_without_its_picture(visit, url):
     page = visit(url, clock=True)
-    alert, box = page.get_by_role("alert"), page.get_by_label("Message")
+    alert = page.get_by_role("alert")
+    box = page.get_by_label("Message")
     expect(box).to_be_visible()
     with delayed(page, "decoding"):
         choose(page, grey(10))
@@ -401,7 +409,8 @@ def test_a_spoken_question_waits_for_its_picture_and_shows_that_it_waits(visit, 
 
 
 def test_a_waiting_question_shows_and_never_ends_without_a_word(page):
-    waiting, replay = page.get_by_text("Waiting for the reply"), button(page, "Replay").first
+    waiting = page.get_by_text("Waiting for the reply")
+    replay = button(page, "Replay").first
     converse(page, "one", "one after 0.")
     send(page, "wait")
     expect(waiting).to_be_visible()
@@ -454,7 +463,8 @@ def test_a_text_that_is_too_long_is_refused_and_never_cut(page):
     converse(page, "y" * 197, "two|yyy")
     expect(page.locator(".turn", has_text="does not remember")).to_contain_text(["one", "one after 0."])
 
-    prompt, alert = page.get_by_label("System prompt"), page.get_by_role("alert")
+    prompt = page.get_by_label("System prompt")
+    alert = page.get_by_role("alert")
     button(page, "Settings").click()
     prompt.fill("z" * 30_000)
     prompt.fill("z" * 1_000_001)
@@ -557,7 +567,8 @@ def test_a_host_name_that_the_server_does_not_trust_is_explained(visit, url):
 
 
 def test_the_log_follows_a_reply_unless_it_is_scrolled_up_and_its_end_moves_the_focus(page):
-    log, at_end = page.locator("#log"), "log => log.scrollHeight - log.scrollTop - log.clientHeight < 30"
+    log = page.locator("#log")
+    at_end = "log => log.scrollHeight - log.scrollTop - log.clientHeight < 30"
 
     def grow():
         height = log.evaluate("log => log.scrollHeight")
@@ -634,7 +645,8 @@ def test_the_controls_fit_a_phone_and_a_finger(visit, url):
     boxes = [control.bounding_box() for control in page.locator(":is(button, select, textarea):visible").all()]
     assert len(boxes) == 14
     for box in boxes:
-        assert min(box["width"], box["height"]) >= 44 and 0 <= box["x"] <= 360 - box["width"]
+        assert min(box["width"], box["height"]) >= 44
+        assert 0 <= box["x"] <= 360 - box["width"]
 
 
 def test_only_the_pages_own_files_are_served_and_run(page, url):

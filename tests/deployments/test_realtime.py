@@ -57,13 +57,13 @@ def test_text_turns_equal_the_pipelines_replies(lite_url, lite):
             "output_audio_transcript.done", "content_part.done", "output_item.done", "conversation.item.done", "done",
         ]  # fmt: skip
         aside = call.respond(conversation="none", output_modalities=["text"], input=[], metadata={"a": "b"})
-        assert picked(aside, "response.output_text.done", "text")[0] and not picked(
-            aside, "conversation.item.added", "item"
-        )
+        assert picked(aside, "response.output_text.done", "text")[0]
+        assert not picked(aside, "conversation.item.added", "item")
 
 
 def test_a_manual_turn_in_g711(lite_url, question):
-    encoder, phone = Encoder("pcmu"), {"format": {"type": "audio/pcmu"}}
+    encoder = Encoder("pcmu")
+    phone = {"format": {"type": "audio/pcmu"}}
     with realtime(lite_url, audio={"input": MANUAL["input"] | phone, "output": phone}, max_output_tokens=8) as call:
         call.hear(b"\xff" * 4000)
         call.send("input_audio_buffer.clear")
@@ -85,7 +85,8 @@ def test_detected_turns_and_talking_over_the_reply(lite_url, asked):
         whole = events[-1]["response"]["output"][0]
         call.send("conversation.item.truncate", item_id=whole["id"], content_index=0, audio_end_ms=1500)
         heard = call.item(whole["id"])["content"][0]["transcript"]
-        assert whole["content"][0]["transcript"].startswith(heard + " ") and 2 <= len(heard.split()) <= 7
+        assert whole["content"][0]["transcript"].startswith(heard + " ")
+        assert 2 <= len(heard.split()) <= 7
 
         call.say("Tell me about the moon.")
         call.send("response.create", response={"max_output_tokens": 400, "sampling": {"thinker": {"min_tokens": 400}}})
@@ -93,13 +94,15 @@ def test_detected_turns_and_talking_over_the_reply(lite_url, asked):
         time.sleep(1)
         call.hear(SILENCE + asked)
         events = call.until("conversation.item.truncated")
-        (done,), cut = picked(events, "response.done", "response"), events[-1]
+        (done,) = picked(events, "response.done", "response")
+        cut = events[-1]
         assert (done["status"], done["status_details"]["reason"]) == ("cancelled", "turn_detected")
         assert 500 < picked(events, "input_audio_buffer.speech_started", "audio_start_ms")[0] < 1100
         assert not sound_of(events[[event["type"] for event in events].index("response.output_audio.done") :])
         said = "".join(picked(begun + events, "response.output_audio_transcript.delta", "delta"))
         kept = call.item(cut["item_id"])["content"][0]["transcript"]
-        assert said.startswith(kept) and 0 < len(kept) < min(len(said), 25 * cut["audio_end_ms"] / 1000)
+        assert said.startswith(kept)
+        assert 0 < len(kept) < min(len(said), 25 * cut["audio_end_ms"] / 1000)
 
         call.update(max_output_tokens=8)
         call.hear(SILENCE)
@@ -172,9 +175,12 @@ def test_turns_do_not_depend_on_how_the_audio_is_cut(asked, cuts):
     noise = pcm16(np.random.default_rng(0).normal(0, 0.02, 48_000).astype(np.float32))
     audio = noise + asked + SILENCE + asked + SILENCE
     found = turns(bytes(piece) for piece in np.split(np.frombuffer(audio, np.uint8), sorted(cuts)))
-    assert found == turns([audio]) and len(found) == 4
+    assert found == turns([audio])
+    assert len(found) == 4
     (start, _), (stop, samples) = found[:2]
-    assert 1600 < start < 2100 and samples == 16 * (stop - start) and 200 < stop - 2000 - len(asked) / 48 < 800
+    assert 1600 < start < 2100
+    assert samples == 16 * (stop - start)
+    assert 200 < stop - 2000 - len(asked) / 48 < 800
 
 
 def test_an_item_may_bring_its_own_audio(lite_url, asked):
@@ -267,7 +273,8 @@ def test_the_real_thinker_keeps_the_conversation_after_a_refusal(lite_url):
         events = call.respond()
         assert events[-1]["response"]["status_details"]["error"]["code"] == "context_length_exceeded"
         assert picked(events, DELETED, "item_id") == [events[0]["item"]["id"]]
-        assert ask(call, "Hello!")[1] == 0 and call.item(first["id"]) == first
+        assert ask(call, "Hello!")[1] == 0
+        assert call.item(first["id"]) == first
 
 
 def test_a_timeline_comes_only_if_asked_for(parrot_url):
@@ -276,7 +283,8 @@ def test_a_timeline_comes_only_if_asked_for(parrot_url):
     options = {"extra_query": {"timeline": "true"}, "websocket_connection_options": {"proxy": None}}
     with client_of(parrot_url).realtime.connect(model="gpt-realtime", **options) as connection:
         (row,) = Call(connection).respond()[-1]["response"]["timeline"]
-    assert row["stage"] == "thinker" and row["busy"][0][0] <= row["busy"][-1][1]
+    assert row["stage"] == "thinker"
+    assert row["busy"][0][0] <= row["busy"][-1][1]
 
 
 def test_a_timeline_keeps_long_pauses_and_stays_small():

@@ -55,14 +55,17 @@ def test_with_no_room_for_both_the_new_pipeline_waits_and_so_do_its_requests(ser
                 call.next()
             held = threads.submit(ask, http)
             eventually(lambda: http.get("/stats").json()["waiting"] == 1)
-            assert http.get("/health").status_code == 503 and serve.status().applications["fleet"].status == "DEPLOYING"
+            assert http.get("/health").status_code == 503
+            assert serve.status().applications["fleet"].status == "DEPLOYING"
         assert held.result() == 200
         deploying.result()
-        assert http.get("/health").json() == {"status": "healthy"} and not old & pipelines(http)
+        assert http.get("/health").json() == {"status": "healthy"}
+        assert not old & pipelines(http)
 
         with pytest.raises(RuntimeError):  # what can never fit fails, and the running pipeline stays
             redeploy(FULL | {"thinker.replicas": 3})
-        assert "GPU: 5 needed" in str(serve.status().applications["fleet"]) and ask(http) == 200
+        assert "GPU: 5 needed" in str(serve.status().applications["fleet"])
+        assert ask(http) == 200
     eventually(lambda: ray.available_resources().get("GPU") == 4)
 
 
@@ -71,14 +74,17 @@ def test_with_no_room_for_both_the_new_pipeline_waits_and_so_do_its_requests(ser
     "args", [{"codec.num_gpus": 1}, {"codec.num_gpus": 1, "talker.num_gpus": 1, "server.pipelines": 2}]
 )
 def test_with_room_for_both_or_a_second_pipeline_there_is_no_gap(serve_url, args):
-    args, done, seen = TOY | args | {"limits.placement_timeout": 2}, threading.Event(), set()
+    args = TOY | args | {"limits.placement_timeout": 2}
+    done = threading.Event()
+    seen = set()
 
     def keep_asking():
         while not done.wait(0.2):
             seen.update([http.get("/health", timeout=5).status_code, ask(http)])
 
     with deployed(serve_url, build(args)) as (_, http), ThreadPoolExecutor(1) as threads:
-        old, asking = pipelines(http), threads.submit(keep_asking)
+        old = pipelines(http)
+        asking = threads.submit(keep_asking)
         try:
             with stream(http, "150 0.1") as response:
                 redeploy(args | {"system_prompt": "New."})
@@ -86,7 +92,8 @@ def test_with_room_for_both_or_a_second_pipeline_there_is_no_gap(serve_url, args
         finally:
             done.set()
         asking.result()
-        assert seen == {200} and not old & pipelines(http)
+        assert seen == {200}
+        assert not old & pipelines(http)
 
 
 @pytest.mark.slow
@@ -96,7 +103,8 @@ def test_a_model_that_fits_the_memory_only_once_takes_over_the_old_ones(serve_ur
     args = {"model": graph, "thinker.num_gpus": 0, "limits.placement_timeout": 2}
     with deployed(serve_url, build(args)) as (_, http):
         redeploy(args | {"system_prompt": "New."})
-        assert ask(http) == 200 and ray.available_resources()["memory"] < 0.4 * total
+        assert ask(http) == 200
+        assert ray.available_resources()["memory"] < 0.4 * total
 
 
 @pytest.mark.slow
@@ -112,7 +120,8 @@ def test_a_frozen_replica_is_ended_and_its_successor_gets_its_gpus(serve_url):
         finally:
             with contextlib.suppress(psutil.NoSuchProcess):
                 replica.resume()
-        assert http.get("/health").status_code == 200 and ray.available_resources()["GPU"] == 1
+        assert http.get("/health").status_code == 200
+        assert ray.available_resources()["GPU"] == 1
 
 
 @pytest.mark.slow
@@ -131,7 +140,8 @@ def test_the_status_of_a_bad_serve_file_begins_with_the_cause(serve_url):
             internals.running_serve().deploy_apps(file)
             time.sleep(1)
             message = eventually(lambda: serve.status().applications["typo"].message, 60)
-            assert message.splitlines()[1].startswith(cause) and "Traceback" not in message
+            assert message.splitlines()[1].startswith(cause)
+            assert "Traceback" not in message
     finally:
         serve.delete("typo")
 

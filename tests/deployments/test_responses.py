@@ -95,7 +95,8 @@ def test_thinking_is_an_item_of_its_own(lite_url, lite):
         ("reasoning", "Hmm."),
         ("message", "Yes."),
     ]
-    assert "reasoning.effort" in done["warnings"][0] and done["usage"]["output_tokens_details"]["reasoning_tokens"]
+    assert "reasoning.effort" in done["warnings"][0]
+    assert done["usage"]["output_tokens_details"]["reasoning_tokens"]
 
 
 @omni.stage(
@@ -135,7 +136,8 @@ def test_pictures_arrive_and_only_what_is_stored_can_be_continued(url, monkeypat
 
 def test_a_failure_ends_the_stream_with_its_cause(url):
     failed = streamed(url, input="fail")[-1]
-    assert failed["type"] == "response.failed" and "as asked" in failed["response"]["error"]["message"]
+    assert failed["type"] == "response.failed"
+    assert "as asked" in failed["response"]["error"]["message"]
 
 
 @pytest.mark.parametrize(
@@ -156,4 +158,5 @@ def test_a_failure_ends_the_stream_with_its_cause(url):
 )
 def test_refusals(url, fields, status, message):
     answer = httpx.post(f"{url}/v1/responses", json={"input": "Hi", "stream": True} | fields, trust_env=False)
-    assert answer.status_code == status and message in answer.json()["error"]["message"]
+    assert answer.status_code == status
+    assert message in answer.json()["error"]["message"]

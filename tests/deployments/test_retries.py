@@ -25,7 +25,8 @@ def server():
                 "extra_headers": {"X-Request-ID": name},
                 "extra_body": {"modalities": ["text", "audio"]} | fields,
             }
-            messages, audio = [{"role": "user", "content": prompt}], {"voice": "alloy", "format": "wav"}
+            messages = [{"role": "user", "content": prompt}]
+            audio = {"voice": "alloy", "format": "wav"}
             reply = client.chat.completions.create(model="graph", messages=messages, audio=audio, **options)
             return reply.choices[0].message.audio.transcript
 
@@ -40,7 +41,8 @@ def test_a_request_that_kills_its_stage_gets_one_500_and_the_others_go_on(server
         with pytest.raises(openai.InternalServerError, match="died during request bad"):
             ask("3", "bad")
         assert [mate.result() for mate in mates] == [toys.text(30)] * 3
-    assert sorted(responses) == [200, 200, 200, 500] and not pipeline.lost
+    assert sorted(responses) == [200, 200, 200, 500]
+    assert not pipeline.lost
 
 
 @pytest.mark.parametrize(("prompt", "fields", "status"), [(toys.ENDLESS, {"timeout": 0.2}, 504), ("9 0 3", {}, 500)])

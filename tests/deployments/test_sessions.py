@@ -90,14 +90,16 @@ def test_an_out_of_band_response_that_does_not_fit_deletes_nothing(lite_url):
         for text in ("word " * 8200, "Hello!"):
             call.say(text)
         events = call.respond(conversation="none")
-        assert events[-1]["response"]["output"] and not picked(events, "conversation.item.deleted", "item_id")
+        assert events[-1]["response"]["output"]
+        assert not picked(events, "conversation.item.deleted", "item_id")
 
 
 def test_hints_that_are_not_followed_are_named(lite_url):
     def names(warnings):
         return [each.split()[0] for each in warnings]
 
-    client, hello = client_of(lite_url), [{"role": "user", "content": "Hello!"}]
+    client = client_of(lite_url)
+    hello = [{"role": "user", "content": "Hello!"}]
     hints = {"model": "gpt-5", "messages": hello, "max_tokens": 1, "verbosity": "low", "reasoning_effort": "high"}
     expected = ["reasoning_effort", "verbosity", "reasoning"]
     assert names(client.chat.completions.create(**hints).warnings) == expected
@@ -121,7 +123,8 @@ def test_names_languages_and_keywords_are_read(lite_url, lite):
     )
     written = lite.generate("Ada: Hi", modalities=["text"], max_tokens=8)
     assert (named.text, named.usage.prompt_tokens) == (written.text, written.usage.prompt_tokens)
-    create, wav = client_of(lite_url).audio.transcriptions.create, encode(say("Please call Stephen."), RATE, "wav")
+    create = client_of(lite_url).audio.transcriptions.create
+    wav = encode(say("Please call Stephen."), RATE, "wav")
     for name in ("Stephen", "Steven"):
         assert name in create(model="whisper-1", file=wav, keywords=[name]).text
     assert create(model="lite", file=wav, languages=["de", "fr"], response_format="verbose_json").language != "english"

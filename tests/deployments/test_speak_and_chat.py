@@ -52,7 +52,8 @@ def heard(path):
 @given(st.text("aB .\n", max_size=200), st.integers(8, 40))
 def test_the_parts_add_up_to_the_text(text, most):
     parts = list(speak.parts(text, most))
-    assert "".join(parts) == text and max(map(len, parts)) <= most
+    assert "".join(parts) == text
+    assert max(map(len, parts)) <= most
 
 
 def test_a_part_ends_inside_a_paragraph_and_at_no_decimal_point():
@@ -72,7 +73,8 @@ def test_a_part_ends_inside_a_paragraph_and_at_no_decimal_point():
 def test_no_part_ends_within_markup(hidden):
     text = "Said. " * 5 + hidden.format("Secret one. " * 9) + " Said." * 20
     parts = list(speak.parts(text, 60, markup=True))
-    assert "".join(parts) == text and len(parts) > 2
+    assert "".join(parts) == text
+    assert len(parts) > 2
     assert "".join(words([part])[0] for part in parts).count("Said") == 25
     assert not any("Secret" in words([part])[0] for part in parts)
 
@@ -117,7 +119,8 @@ def test_a_long_text_comes_out_whole_and_in_order(tmp_path):
     (tmp_path / "book.txt").write_text(book)
     assert run("speak", "--file", tmp_path / "book.txt", "-o", tmp_path / "a:b.flac").exit_code == 0
     assert run("speak", "-o", tmp_path / "piped.wav", input=TEXT).exit_code == 0
-    assert heard(tmp_path / "a:b.flac") == book and heard(tmp_path / "piped.wav") == TEXT
+    assert heard(tmp_path / "a:b.flac") == book
+    assert heard(tmp_path / "piped.wav") == TEXT
 
 
 def test_a_failure_leaves_the_old_file_and_the_speech_so_far(tmp_path):
@@ -125,7 +128,8 @@ def test_a_failure_leaves_the_old_file_and_the_speech_so_far(tmp_path):
     assert "nothing that this voice can say" in str(run("speak", "###", "-o", output).exception)
     assert list(tmp_path.iterdir()) == [output]
     assert "boom" in str(run("speak", "Fine so far. " * 200 + "boom", "-o", output).exception)
-    assert output.read_text() == "old" and heard(tmp_path / "out.unfinished.wav").startswith("Fine so far. " * 100)
+    assert output.read_text() == "old"
+    assert heard(tmp_path / "out.unfinished.wav").startswith("Fine so far. " * 100)
 
 
 @pytest.mark.parametrize("sentences", [1, 900])
@@ -133,7 +137,8 @@ def test_a_full_disk_is_one_error(tmp_path, capfd, sentences):
     (tmp_path / "out.unfinished.wav").symlink_to("/dev/full")
     result = run("speak", "Fine so far. " * sentences, "-o", tmp_path / "out.wav")
     assert "out.wav: No space left on device" in str(result.exception)
-    assert "Traceback" not in result.output + capfd.readouterr().err and not (tmp_path / "out.wav").exists()
+    assert "Traceback" not in result.output + capfd.readouterr().err
+    assert not (tmp_path / "out.wav").exists()
 
 
 def converse(monkeypatch, *lines, **fields):
@@ -149,7 +154,9 @@ def test_a_chat_keeps_what_fits_and_a_message_that_is_too_long_costs_nothing(mon
     )
     assert history == ["S", "second", "re second", "third", "re third"]
     out, errors = capsys.readouterr()
-    assert "re first one\n" in out and "\x1b" not in out and "error: too long" in errors
+    assert "re first one\n" in out
+    assert "\x1b" not in out
+    assert "error: too long" in errors
 
 
 def test_ctrl_c_stops_the_reply_and_not_the_chat(monkeypatch):

@@ -46,7 +46,8 @@ def test_a_lone_column_needs_no_quotes_and_a_row_with_a_cell_too_many_is_named(t
     assert [row.data["prompt"] for row in read_rows(path)] == ["One, two; three", "Four, five"]
     path.write_text(",id,prompt\n0,7,One, two\n1,1,Three\n")
     bad, good = read_rows(path)
-    assert "cell 4 has no header" in bad.fault and (bad.id, good.id, good.fault) == ("7", "1", None)
+    assert "cell 4 has no header" in bad.fault
+    assert (bad.id, good.id, good.fault) == ("7", "1", None)
 
 
 @pytest.mark.parametrize(
@@ -88,24 +89,31 @@ def test_a_retry_replaces_each_failed_row_in_one_step(tmp_path, monkeypatch, rel
     def draw(name, shade):
         (tmp_path / name).write_bytes(image_file(np.full((8, 8, 3), shade, np.uint8)))
 
-    source, folder, retry = tmp_path / "in.csv", tmp_path / "out", [*TOY, "--retry-failed"]
+    source = tmp_path / "in.csv"
+    folder = tmp_path / "out"
+    retry = [*TOY, "--retry-failed"]
     source.write_text("prompt,image\n1,a.png\n2,b.png\n3,c.png\n")
     draw("a.png", 1)
     assert batch(source, folder).exit_code == 3
     if released:
         manifest = json.loads((folder / MANIFEST).read_text())
         (folder / MANIFEST).write_text(json.dumps({key: manifest[key] for key in ("version", "input", "settings")}))
-    before, write, states = table(folder), Parts._write, []
+    before = table(folder)
+    write = Parts._write
+    states = []
     draw("b.png", 2)
     with pytest.raises(omni.ConfigError, match="add --retry-failed"):
         batch(source, folder)
     monkeypatch.setattr(Parts, "_write", lambda *each: write(*each) or states.append([r["id"] for r in table(folder)]))
     assert batch(source, folder, retry).exit_code == 3
     after = table(folder)
-    assert after[0] == before[0] and "shades [2]" in after[1]["text"] and "c.png" in after[2]["error"]
+    assert after[0] == before[0]
+    assert "shades [2]" in after[1]["text"]
+    assert "c.png" in after[2]["error"]
     draw("c.png", 3)
     assert batch(source, folder, retry).exit_code == batch(source, folder).exit_code == 0
-    assert len(states) >= 4 and all(state == ["1", "2", "3"] for state in states)  # what a kill would have left
+    assert len(states) >= 4
+    assert all(state == ["1", "2", "3"] for state in states)  # what a kill would have left
     draw("a.png", 9)
     with pytest.raises(omni.ConfigError, match="other input"):
         batch(source, folder, retry)

@@ -38,7 +38,8 @@ def cues(text):
 
 
 def test_times_come_in_every_format(lite_url, wav):
-    create, given = client_of(lite_url).audio.transcriptions.create, {"model": "whisper-1", "file": wav}
+    create = client_of(lite_url).audio.transcriptions.create
+    given = {"model": "whisper-1", "file": wav}
     full = create(**given, response_format="verbose_json", timestamp_granularities=["word", "segment"])
     (segment,) = openai.types.audio.TranscriptionVerbose.model_validate(full.to_dict()).segments
     assert (full.text, full.language, [each.word for each in full.words]) == (SAID, "english", SAID.split())
@@ -61,7 +62,8 @@ def test_the_translation_route_asks_for_english_and_a_listener_with_no_times_is_
 
     graph = omni.Graph([replace(listener, sampling=ListenerSampling)])
     with omni.Pipeline(graph, runtime="local") as pipeline, served(pipeline) as url:
-        audio, given = client_of(url).audio, {"model": "whisper-1", "file": b"sound"}
+        audio = client_of(url).audio
+        given = {"model": "whisper-1", "file": b"sound"}
         assert audio.translations.create(**given).text == '{"translate": true}'
         assert [each.to_dict().get("delta") for each in audio.transcriptions.create(**given, stream=True)] == [
             "{}",
@@ -122,7 +124,9 @@ def test_the_command_reports_bad_files_and_does_the_others(lite, wav, tmp_path, 
     (tmp_path / "good.wav").write_bytes(wav)
     (tmp_path / "bad.wav").write_text("no sound")
     result = run("gone.wav", "bad.wav", "good.wav", "--format", "json")
-    assert result.exit_code == 1 and "gone.wav: there is no" in result.stderr and "bad.wav: audio" in result.stderr
+    assert result.exit_code == 1
+    assert "gone.wav: there is no" in result.stderr
+    assert "bad.wav: audio" in result.stderr
     body = json.loads(result.stdout)
     assert (body["file"], body["text"], len(body["words"])) == ("good.wav", SAID, 6)
     assert run("good.wav", "--format", "srt", "-o", "out").exit_code == 0

@@ -16,8 +16,10 @@ from tests.deployments.servers import picked, realtime, served
 from tests.deployments.sounds import cough, pcm, silence
 from tests.support import eventually, is_idle
 
-STARTED, STOPPED = "input_audio_buffer.speech_started", "input_audio_buffer.speech_stopped"
-COMMITTED, TEXT = "input_audio_buffer.committed", "response.output_text.done"
+STARTED = "input_audio_buffer.speech_started"
+STOPPED = "input_audio_buffer.speech_stopped"
+COMMITTED = "input_audio_buffer.committed"
+TEXT = "response.output_text.done"
 HEARD = "conversation.item.input_audio_transcription"
 KINDS = ["server_vad", "semantic_vad"]
 SCRIPT = SimpleNamespace(heard="", asked=[], delay=0, hearings=0)
@@ -182,7 +184,8 @@ def test_a_listeners_sounds_leave_a_reply_alone(toy, speech, heard):
         assert but_deltas(hear(call, speech + silence(5000))) == []
         call.send("response.cancel")
         call.until("response.done")
-        assert hear(call, silence(1000)) == [] and SCRIPT.asked == ["forever"]
+        assert hear(call, silence(1000)) == []
+        assert SCRIPT.asked == ["forever"]
 
 
 def test_a_sentence_stops_a_reply_before_it_is_over(toy, speech):
@@ -210,9 +213,11 @@ def test_a_reply_begins_in_the_pause_and_is_dropped_if_the_speaker_goes_on(toy, 
         SCRIPT.heard = "Count to three."
         events += hear(call, speech + silence(350))
         eventually(lambda: len(SCRIPT.asked) == 2 and is_idle(toy.pipeline.stats()))
-        assert but_deltas(events + hear(call, b"")) == [STARTED] and len(events) == 1
+        assert but_deltas(events + hear(call, b"")) == [STARTED]
+        assert len(events) == 1
         events = reply_to(call, silence(500))
-        assert picked(events, TEXT, "text") == ["Count to three."] and len(SCRIPT.asked) == 2
+        assert picked(events, TEXT, "text") == ["Count to three."]
+        assert len(SCRIPT.asked) == 2
         assert events[-1]["response"]["warnings"] == ["It is only a toy."]
         call.say("Again.")
         assert picked(call.respond(), TEXT, "text") == ["Count to three.|Again."]
@@ -272,7 +277,8 @@ def test_with_no_listener_the_length_of_a_sound_decides(no_listener, speech):
         assert picked(events, "response.done", "response")[0]["status"] == "cancelled"
         eventually(lambda: SCRIPT.asked == ["forever", "a clip"])
         assert STOPPED not in but_deltas(events)
-        assert picked(reply_to(call, silence(500)), TEXT, "text") == ["forever|a clip"] and len(SCRIPT.asked) == 2
+        assert picked(reply_to(call, silence(500)), TEXT, "text") == ["forever|a clip"]
+        assert len(SCRIPT.asked) == 2
 
 
 def transcripts(call, count):
@@ -332,17 +338,20 @@ def say(lite, text):
 
 
 def test_the_real_models_wait_for_a_speaker_who_hesitates(lite_url, lite):
-    first, rest = say(lite, "I would like to order, um,"), say(lite, "a large pizza.")
+    first = say(lite, "I would like to order, um,")
+    rest = say(lite, "a large pizza.")
     with detecting(lite_url, session={"max_output_tokens": 2}) as call:
         assert but_deltas(hear(call, first + silence(800))) == [STARTED]
         (item,) = picked(reply_to(call, rest + silence(1800)), COMMITTED, "item_id")
         words = call.item(item)["content"][0]["transcript"].lower()
-    assert "like to order" in words and "pizza" in words
+    assert "like to order" in words
+    assert "pizza" in words
 
 
 @pytest.mark.slow
 def test_the_real_models_tell_a_listener_from_an_objection(lite_url, lite):
-    harmless, objection = [cough(250, 100), say(lite, "Yeah."), say(lite, "Okay.")], say(lite, "No, stop.")
+    harmless = [cough(250, 100), say(lite, "Yeah."), say(lite, "Okay.")]
+    objection = say(lite, "No, stop.")
     with detecting(lite_url, "server_vad", create_response=False) as call:
         assert but_deltas(hear(call, silence(300) + harmless[0])) == [STARTED]
     with detecting(lite_url, create_response=False) as call:

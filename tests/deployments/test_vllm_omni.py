@@ -47,7 +47,8 @@ def contents(chunks, modality):
 
 def test_a_whole_reply_speaks_by_default(url):
     (choice,) = chat(url, "5 7").choices
-    assert choice.message.content == SAID and wav_samples(choice.message.audio.data).tolist() == list(range(12))
+    assert choice.message.content == SAID
+    assert wav_samples(choice.message.audio.data).tolist() == list(range(12))
     assert choice.audio_metadata == {"format": "wav", "sample_rate_hz": 24_000, "frame_count": 12, "channels": 1}
     assert chat(url, "5", modalities=["text"]).choices[0].message.audio is None
 
@@ -66,9 +67,12 @@ def test_a_stream_has_whole_wav_files_in_content(url, kind, lengths):
             output_kind=kind,
         )
     )
-    files, texts = [wav_samples(data) for data in contents(chunks, "audio")], contents(chunks, "text")
-    assert [len(file) for file in files] == lengths and files[-1][-1] == 11
-    assert ("".join(texts) if lengths == [5, 7] else texts[-1]) == SAID and len(texts) == len(lengths)
+    files = [wav_samples(data) for data in contents(chunks, "audio")]
+    texts = contents(chunks, "text")
+    assert [len(file) for file in files] == lengths
+    assert files[-1][-1] == 11
+    assert ("".join(texts) if lengths == [5, 7] else texts[-1]) == SAID
+    assert len(texts) == len(lengths)
     assert (chunks[0].choices[0].delta.role, chunks[0].modality) == ("assistant", "text")
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["stop"]
 
@@ -131,7 +135,9 @@ def test_every_sample_arrives_once_and_in_order(url, sizes, trim, mode):
     skipped = 1920 if trim and next(filter(None, sizes), 0) > 3840 else 0
     assert samples_of(events) == list(range(skipped, sum(sizes)))
     kinds = [event["type"] for event in events]
-    assert kinds[0] == "response.start" and kinds[-2] == "response.output_audio.done" and kinds.count(kinds[-2]) == 1
+    assert kinds[0] == "response.start"
+    assert kinds[-2] == "response.output_audio.done"
+    assert kinds.count(kinds[-2]) == 1
     assert picked(events, "response.text.done", "text") == [SAID.replace("[]", "[0]", 1)]
     assert mode == "chunked" or (kinds.count("response.output_audio.delta") <= 1 and "response.text.delta" not in kinds)
 
@@ -143,7 +149,8 @@ def test_frames_are_filtered_buffered_and_sampled(url):
         for value in [0, 8, 9, 20, 30, 40, 50, 60, 70, 80]:
             socket.send("video.frame", data=shade(value), frame_id=f"f{value}", pts_ms=value)
             acks.append(socket.next())
-        assert [ack.get("reason") for ack in acks[:3]] == [None, "filtered", None] and not acks[1]["accepted"]
+        assert [ack.get("reason") for ack in acks[:3]] == [None, "filtered", None]
+        assert not acks[1]["accepted"]
         assert (acks[-1]["buffered_frames"], acks[-1]["dropped_frame_id"]) == (7, "f9")
         socket.send("audio.chunk", data=b64(bytes(3001)))
         socket.send("video.query", text="Well?", audio_data=b64(bytes(999)))

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-CUDA, CPU = torch.device("cuda:0"), torch.device("cpu")
+CUDA = torch.device("cuda:0")
+CPU = torch.device("cpu")
 
 # Functions whose result, or its shape, depends on values. The host must wait for them.
 _READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "equal"}
@@ -132,7 +133,8 @@ class Device(TorchFunctionMode):
     """Enter it on each thread that is to see the GPU."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs, name = dict(kwargs or {}), getattr(function, "__name__", "")
+        kwargs = dict(kwargs or {})
+        name = getattr(function, "__name__", "")
         if name == "__get__":
             attribute = getattr(function.__self__, "__name__", "")
             return _PLACE[attribute] if attribute in _PLACE and on_gpu(args[0]) else function(*args)
@@ -152,9 +154,11 @@ class Device(TorchFunctionMode):
 
 def _move(name, tensor, *args, copy=False, **kwargs):
     if name != "to":
-        device, dtype = torch.device(name), None
+        device = torch.device(name)
+        dtype = None
     elif args and isinstance(args[0], Tensor):
-        device, dtype = CUDA if on_gpu(args[0]) else args[0].device, args[0].dtype
+        device = CUDA if on_gpu(args[0]) else args[0].device
+        dtype = args[0].dtype
     else:
         device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
     if device is not None and device.type == "meta":

@@ -38,7 +38,8 @@ def _attend(qkv, heads, cache, lengths, seats, tables):
         rows = ((seats == seat) & (lengths > 0)).nonzero()[:, 0]
         places = torch.arange(lengths[rows].max())
         keys, values = cache[:, tables[seat, places // BLOCK_SIZE] * BLOCK_SIZE + places % BLOCK_SIZE].chunk(2)
-        queries, mask = qkv[rows, :heads].transpose(0, 1), places < lengths[rows, None]
+        queries = qkv[rows, :heads].transpose(0, 1)
+        mask = places < lengths[rows, None]
         attended = torch.nn.functional.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
         out[rows] = attended.transpose(0, 1).flatten(1)
     return out

@@ -143,7 +143,8 @@ def test_it_catches_a_wait_within_a_capture(tiny, monkeypatch):
 
 def test_it_catches_a_stale_graph_input(tiny, monkeypatch):
     def recorded(decoder, *arguments, plain=Decoder.recorded):
-        step, first = plain(decoder, *arguments), {}
+        step = plain(decoder, *arguments)
+        first = {}
 
         def stale(x, cos, *rest):
             """Right when called, but a graph would keep reading a tensor from before its capture."""

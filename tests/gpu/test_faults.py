@@ -67,7 +67,8 @@ def test_a_stage_whose_cuda_context_is_lost_is_replaced_and_its_request_resumes(
 
     with stand_in.installed(), checkpoints.thinker(tiny, dtype="float32") as pipeline, monkeypatch.context() as patch:
         (host,) = pipeline._runtime._hosts.values()
-        doomed, monkeypatch = host._stage.runner, patch
+        doomed = host._stage.runner
+        monkeypatch = patch
         patch.setattr(ModelRunner, "run", run)
         reply = pipeline.generate("Hi", max_tokens=12)
         assert by_name(pipeline.stats())["thinker"]["restarts"] == 1

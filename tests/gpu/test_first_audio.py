@@ -20,7 +20,9 @@ from tests.stages.qwen.test_gpu_path import stages_of
 
 def true_depth(config):
     """The released model's counts of layers and codebooks, which decide the launches, at the tiny widths."""
-    thinker, talker, codec = config["thinker_config"], config["talker_config"], config["code2wav_config"]
+    thinker = config["thinker_config"]
+    talker = config["talker_config"]
+    codec = config["code2wav_config"]
     thinker["audio_config"] |= {"encoder_layers": 32, "n_window_infer": 800}
     thinker["text_config"]["num_hidden_layers"] = 48
     talker["text_config"]["num_hidden_layers"] = 20
@@ -72,7 +74,9 @@ def on_one_gpu(folders):
 def test_the_talker_reads_a_typed_prompt_before_the_thinker_has_a_token(on_one_gpu, monkeypatch):
     thinking, talking, _ = stages_of(on_one_gpu)
     request = oracle.request(oracle.CASES["turns"])
-    expected, read, in_time = on_one_gpu.generate(request), threading.Event(), []
+    expected = on_one_gpu.generate(request)
+    read = threading.Event()
+    in_time = []
 
     def talk(batch, step=talking.step):
         step(batch)
@@ -112,7 +116,8 @@ def test_the_pause_ends_when_the_first_sound_needs_more_of_the_reply(on_one_gpu)
 
 def test_clips_of_different_requests_are_encoded_in_one_replay(on_one_gpu):
     encoder = stages_of(on_one_gpu)[0].audio_encoder
-    reader, sounds = stages_of(on_one_gpu)[0].reader, []
+    reader = stages_of(on_one_gpu)[0].reader
+    sounds = []
     for samples in (9000, 40_000, 20_000):
         reader.hear({"samples": oracle.clip(samples).samples, "sample_rate": 16_000}, heard := [], "it")
         reader.measure(heard)

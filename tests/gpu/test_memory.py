@@ -65,7 +65,9 @@ class Peak(TorchFunctionMode):
 
     def capture(self, graphed, buffers):
         """Graphs keep their outputs, and their pool keeps the room that the largest capture took."""
-        most, before, self.most = self.most, self.live, self.live
+        most = self.most
+        before = self.live
+        self.most = self.live
         outputs = graphed._step(*buffers)
         self.pools[graphed] = max(self.pools.get(graphed, 0), self.most - before)
         self.most = most
@@ -134,7 +136,8 @@ def test_qwen_omni(family, make, work, name, tmp_path, monkeypatch):
 
 def save_hollow(tensors, path, metadata):
     """A sparse file, which takes no room and no time."""
-    kinds, header = {torch.bfloat16: "BF16", torch.float32: "F32"}, {}
+    kinds = {torch.bfloat16: "BF16", torch.float32: "F32"}
+    header = {}
     ends = list(itertools.accumulate(tensor.nbytes for tensor in tensors.values()))
     for (name, tensor), end in zip(tensors.items(), ends, strict=True):
         header[name] = {"dtype": kinds[tensor.dtype], "shape": tensor.shape, "data_offsets": [end - tensor.nbytes, end]}
@@ -148,7 +151,8 @@ def save_hollow(tensors, path, metadata):
 def longest_voice(stage, _):
     for module in stage.mimi.modules():  # transformers keeps each convolution's padding in tensors, and reads them
         if isinstance(module, MimiConv1d):
-            stride, kernel = module.conv.stride[0], (module.conv.kernel_size[0] - 1) * module.conv.dilation[0] + 1
+            stride = module.conv.stride[0]
+            kernel = (module.conv.kernel_size[0] - 1) * module.conv.dilation[0] + 1
             module.stride, module.kernel_size, module.padding_total = torch.tensor([stride, kernel, kernel - stride])
     stage._encode(np.zeros(MAX_SECONDS * 24_000, np.float32))
 

@@ -73,8 +73,10 @@ def test_a_trace_shows_the_stages_overlapping(pipeline, tmp_path):
     def of(stage, kind):
         return [row for row in rows if (row["stage"], row["kind"]) == (stage, kind)]
 
-    assert len(of("thinker", "step")) == 5 and sum(row["end"] - row["start"] for row in of("thinker", "step")) >= 0.2
-    assert [row["size"] for row in of("codec", "handoff")] == [64] * 4 + [0] and len(of("talker", "queue")) == 1
+    assert len(of("thinker", "step")) == 5
+    assert sum(row["end"] - row["start"] for row in of("thinker", "step")) >= 0.2
+    assert [row["size"] for row in of("codec", "handoff")] == [64] * 4 + [0]
+    assert len(of("talker", "queue")) == 1
     assert of("talker", "handoff")[0]["start"] < of("thinker", "step")[-1]["start"]
     assert all(0 <= row["start"] <= row["end"] <= reply.timings.total + 0.01 for row in rows)
     reply.trace.save(tmp_path / "trace.json")
@@ -88,7 +90,9 @@ def test_a_trace_shows_the_stages_overlapping(pipeline, tmp_path):
 def test_a_reply_shows_as_text_and_a_player_and_a_pipeline_as_its_graph(pipeline):
     reply = pipeline.generate("3")
     html = type(reply)(**vars(reply) | {"transcript": "<script>"})._repr_html_()
-    assert "0 1 2" in html and "&lt;script&gt;" in html and "<script>" not in html
+    assert "0 1 2" in html
+    assert "&lt;script&gt;" in html
+    assert "<script>" not in html
     played = decode_audio(base64.b64decode(re.search('base64,(.*?)"', html)[1]), 24_000, 9)
     np.testing.assert_array_equal(played, toys.ramp(3))
     shown = re.sub("<.*?>", " ", pipeline._repr_html_()).split()

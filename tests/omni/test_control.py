@@ -21,14 +21,17 @@ def pipeline(runtime):
 def test_kept_events_never_change_and_neither_does_the_request(pipeline):
     request = {"messages": [{"role": "user", "content": "50"}], "stream_step": 4, "output_kind": "cumulative"}
     request["sampling"] = {"talker": {"seed": 1}}
-    before, config = copy.deepcopy(request), pipeline.config.model_dump()
+    before = copy.deepcopy(request)
+    config = pipeline.config.model_dump()
     events = list(pipeline.stream(request))
     assert [event.index for event in events] == list(range(len(events)))
     assert [event.text for event in of_kind(events, omni.TextDelta)] == [toys.text(n) for n in [*range(4, 50, 4), 50]]
     for count, event in enumerate(of_kind(events, omni.AudioDelta), 1):
         np.testing.assert_array_equal(event.samples, toys.ramp(count))
-        assert event.offset == 0 and not event.samples.flags.writeable
-    assert count == 50 and pipeline.generate(request).text == toys.text(50)
+        assert event.offset == 0
+        assert not event.samples.flags.writeable
+    assert count == 50
+    assert pipeline.generate(request).text == toys.text(50)
     assert (request, pipeline.config.model_dump()) == (before, config)
 
 
@@ -42,7 +45,8 @@ def test_cancel_by_id_keeps_what_was_held_back(pipeline):
         seen = []
         with pytest.raises(omni.Cancelled):
             seen.extend(events)
-    assert seen[-1].text.startswith("0 ") and pipeline.generate("1", id="mine").text == "0 "
+    assert seen[-1].text.startswith("0 ")
+    assert pipeline.generate("1", id="mine").text == "0 "
     eventually(lambda: is_idle(pipeline.stats()))
 
 
@@ -68,7 +72,8 @@ def test_leaving_the_block_finishes_or_cancels(choice):
 
 def test_a_shutdown_waits_no_longer_than_it_is_told():
     pipeline = omni.Pipeline(toys.graph, runtime="local")
-    brief, endless = pipeline.stream("3"), pipeline.stream(toys.ENDLESS)
+    brief = pipeline.stream("3")
+    endless = pipeline.stream(toys.ENDLESS)
     pipeline.shutdown(timeout=1)
     assert collect(list(brief)).text == toys.text(3)
     with pytest.raises(omni.Cancelled):
@@ -79,14 +84,18 @@ def test_a_shutdown_waits_no_longer_than_it_is_told():
 
 def test_a_host_drives_it_by_callbacks(pipeline):
     queue = [(1, "20"), (2, toys.ENDLESS), (3, {"voice": 5}), (4, "9 0 3"), (5, "7"), (-1, None), (6, "1")]
-    events, ends, steps, asked = defaultdict(list), {}, [], []
+    events = defaultdict(list)
+    ends = {}
+    steps = []
+    asked = []
 
     def fetch(count):
         asked.append(count)
         return [queue.pop(0)]
 
     def respond(name, outputs, final, error):
-        assert name not in ends and (final or not error)
+        assert name not in ends
+        assert final or not error
         events[name] += outputs
         if final:
             ends[name] = type(error).__name__
@@ -99,4 +108,6 @@ def test_a_host_drives_it_by_callbacks(pipeline):
     )
     assert ends == {1: "NoneType", 2: "Cancelled", 3: "InvalidRequest", 4: "StageError", 5: "NoneType"}
     assert [collect(events[name]).text for name in (1, 5)] == [toys.text(20), toys.text(7)]
-    assert queue == [(6, "1")] and set(asked) == {1, 2} and len(steps) > 27
+    assert queue == [(6, "1")]
+    assert set(asked) == {1, 2}
+    assert len(steps) > 27

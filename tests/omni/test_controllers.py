@@ -56,7 +56,8 @@ def test_a_budget_keeps_and_speaks_what_was_made(pipeline, saying):
     events = list(pipeline.stream("Hi", controller=budget, **saying(text)))
     reply = collect(events)
     assert (reply.text, voiced(reply), reply.finish_reason) == (text[:110], text[:110], "length")
-    assert reply.usage == omni.Usage(20, 110) and [event.index for event in events] == list(range(len(events)))
+    assert reply.usage == omni.Usage(20, 110)
+    assert [event.index for event in events] == list(range(len(events)))
     assert [len(event.tokens) for event in of_kind(events, omni.TextDelta)] == [10] * 11
     assert [event.text_end for event in of_kind(events, omni.AudioDelta)][:3] == [5, 20, 34]
     assert pipeline.generate("Hi", controller=budget(every=4, limit=8), **saying(text)).text == text[:12]
@@ -69,7 +70,9 @@ def test_best_of_n_speaks_the_likeliest(pipeline):
     fields = {"max_tokens": 30, "temperature": 0.8, "logprobs": True, "modalities": ["text"]}
     drawn = [pipeline.generate("Hi", seed=seed, **fields) for seed in range(10, 15)]
     best = max(drawn, key=lambda each: each.cumulative_logprob / each.usage.completion_tokens)
-    assert reply.tokens == best.tokens != drawn[0].tokens and voiced(reply) == best.text and not reply.logprobs
+    assert reply.tokens == best.tokens != drawn[0].tokens
+    assert voiced(reply) == best.text
+    assert not reply.logprobs
     assert reply.usage.completion_tokens == sum(each.usage.completion_tokens for each in drawn)
 
 
@@ -107,7 +110,8 @@ def test_sampling_layers_partial_output_and_retries(pipeline):
 
     assert voiced(pipeline.generate("Hi", controller=steer, seed=1)) == "Direct"
     assert [seen[name].usage.completion_tokens for name in ("default", "own", "again")] == [7, 4, 3]
-    assert seen["cut"].finish_reason == "cancelled" and 5 <= len(seen["cut"].tokens) == len(seen["logprobs"]) < 10
+    assert seen["cut"].finish_reason == "cancelled"
+    assert 5 <= len(seen["cut"].tokens) == len(seen["logprobs"]) < 10
     pipeline.generate("Hi", controller=steer, seed=1, max_tokens=5)
     assert [seen[name].usage.completion_tokens for name in ("default", "own")] == [5, 4]
 
@@ -138,7 +142,8 @@ def test_a_controllers_request_is_cancelled_counted_and_fails_like_any_other(pip
 
 
 def test_over_http_only_registered_names_are_taken(pipeline, saying):
-    http, body = TestClient(create_app(pipeline)), {"messages": [{"role": "user", "content": "Hi"}], **saying("x" * 50)}
+    http = TestClient(create_app(pipeline))
+    body = {"messages": [{"role": "user", "content": "Hi"}], **saying("x" * 50)}
     choice = http.post("/v1/chat/completions", json=body | {"controller": "short"}).json()["choices"][0]
     assert (choice["message"]["content"], choice["finish_reason"]) == ("x" * 20, "length")
     for name in ("budget", "os:system", {"use": "budget"}):

@@ -21,7 +21,9 @@ OLD_INDEX = {"model.safetensors.index.json": '{"weight_map": {"x": "deleted.safe
 
 class Hub:
     def __init__(self):
-        self.repositories, self.requests, self.up = {"some/base": BASE}, 0, True
+        self.repositories = {"some/base": BASE}
+        self.requests = 0
+        self.up = True
 
     def __call__(self, request):
         self.requests += 1
@@ -41,7 +43,8 @@ class Hub:
     def restart(self, up):
         """As a new process would find it."""
         hub.commits.clear()
-        self.requests, self.up = 0, up
+        self.requests = 0
+        self.up = up
 
 
 @pytest.fixture

@@ -78,7 +78,8 @@ def test_unusual_tensors():
     for tensor in (source.conj(), source.conj().imag, torch.ones(1).expand(2, 3), source.real.T):
         assert torch.equal(travel(tensor), tensor)
     result = torch.ones(2, requires_grad=True) * 3
-    assert travel(result).requires_grad and travel(result).tolist() == [3, 3]
+    assert travel(result).requires_grad
+    assert travel(result).tolist() == [3, 3]
     assert torch.equal(travel(torch.eye(3).to_sparse()).to_dense(), torch.eye(3))
     quantised = torch.quantize_per_tensor(torch.randn(5), 0.1, 2, torch.qint8)
     assert torch.equal(travel(quantised), quantised)

@@ -47,7 +47,8 @@ class Draft:
     def claim(self, request: dict[str, Any]) -> omni.Stream | None:
         stream = None
         if _same(request, self._request):
-            stream, self._stream = self._stream, None
+            stream = self._stream
+            self._stream = None
         self.drop()
         return stream
 
@@ -55,7 +56,8 @@ class Draft:
         self._expiry.cancel()
         if self._stream:
             self._stream.close()
-        self._stream, self._request = None, {}
+        self._stream = None
+        self._request = {}
 
 
 def _same(one: Any, other: Any) -> bool:

@@ -13,7 +13,8 @@ RATE = 16_000  # of the detector, and of every model's ears
 PER_MS = RATE // 1000
 MAX_SECONDS = 600  # in the buffer
 KEPT_SECONDS = 30  # of what the detector took for silence, in case the client commits it
-_FRAME, _CONTEXT = SpeechDetector.FRAME, SpeechDetector.CONTEXT
+_FRAME = SpeechDetector.FRAME
+_CONTEXT = SpeechDetector.CONTEXT
 FRAME_MS = _FRAME // PER_MS
 _ONSET = 3  # frames of speech in a row that start a turn; a click makes fewer
 _HYSTERESIS = 0.15  # as in Silero's own code
@@ -74,7 +75,9 @@ class Hearing:
         self._odd = data[whole:]
         self._buffer += pcm16(self._resampler.push(decode_raw(data[:whole], format.name), format.sample_rate))
         if not detects:
-            self._judged, self.speaking, self._run = self._end, False, 0
+            self._judged = self._end
+            self.speaking = False
+            self._run = 0
             return []
         return self._chances()
 
@@ -84,7 +87,10 @@ class Hearing:
             self._run = self._run + 1 if chance >= threshold else 0
             if self._run >= _ONSET:
                 self._drop(self._judged - _ONSET * _FRAME - padding_ms * PER_MS)
-                self.speaking, self._run, self._quiet, self._voiced = True, 0, 0, _ONSET
+                self.speaking = True
+                self._run = 0
+                self._quiet = 0
+                self._voiced = _ONSET
             else:
                 self._drop(self._judged - KEPT_SECONDS * RATE)
             return
@@ -103,7 +109,8 @@ class Hearing:
         """End the present sound here."""
         samples = self.so_far()
         self._drop(self._judged - _CONTEXT)
-        self.speaking, self._run = False, 0
+        self.speaking = False
+        self._run = 0
         return samples
 
     def take(self) -> NDArray[np.int16]:
@@ -111,12 +118,15 @@ class Hearing:
         self._flush()
         samples = self._slice(self._first, self._end)
         self._drop(self._end)
-        self._judged, self.speaking, self._run = self._end, False, 0
+        self._judged = self._end
+        self.speaking = False
+        self._run = 0
         return samples
 
     def _flush(self) -> None:
         self._buffer += pcm16(self._resampler.flush())
-        self._resampler, self._odd = Resampler(RATE), b""
+        self._resampler = Resampler(RATE)
+        self._odd = b""
 
     def _chances(self) -> list[float]:
         """Of speech, in each whole frame that is not yet judged."""

@@ -230,12 +230,15 @@ class Conversation:
 
     def excess(self, items: list[Item]) -> list[Item]:
         """The oldest of these, as far as they take the conversation past what it may hold."""
-        size, count, gone = sum(item.size for item in items), len(self.items), list[Item]()
+        size = sum(item.size for item in items)
+        count = len(self.items)
+        gone = list[Item]()
         # System messages go last of all, and a call's result goes with the call.
         for item in sorted(items[:-1], key=lambda item: item.role == "system"):
             if size <= self.max_bytes and count <= MAX_ITEMS and not (gone and "output" in item.body):
                 break
-            size, count = size - item.size, count - 1
+            size = size - item.size
+            count = count - 1
             gone.append(item)
         return gone
 

@@ -39,7 +39,8 @@ class Pause:
 
     def __init__(self, host: Host, samples: NDArray[np.int16], whole: bool) -> None:
         """Unless `whole`, the samples are only the end of the turn: enough to judge it, but not to reply."""
-        self.samples, self.whole = samples, whole
+        self.samples = samples
+        self.whole = whole
         self._host = host
         self._words: Words | None = None
         self._ending: asyncio.Task[Ending | None] | None = None
@@ -105,7 +106,8 @@ class Pause:
     async def _judge(self) -> Ending | None:
         if (text := await self._heard()) is None:
             return None
-        pipeline, sentence = self._host.pipeline, wording.last_sentence(text)[-_SCORED:]
+        pipeline = self._host.pipeline
+        sentence = wording.last_sentence(text)[-_SCORED:]
         if (plain := wording.ending(text)) or not (sentence and voice.takes(pipeline, "thinker", "score_turn_end")):
             return plain or Ending.FINISHED
         try:

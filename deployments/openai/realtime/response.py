@@ -106,7 +106,9 @@ class Response:
 
     async def _submit(self) -> omni.Stream:
         """Drops the oldest turns until the rest, and a reply of fair length, fit thinker and talker."""
-        session, settings, pipeline = self._session, self._settings, self._session.pipeline
+        session = self._session
+        settings = self._settings
+        pipeline = self._session.pipeline
         items = list(session.conversation.items if self._items is None else self._items)
         if voice.has_listener(pipeline) and (pending := under_way(items)):
             await asyncio.wait(pending)
@@ -179,7 +181,9 @@ class Response:
                 "response.function_call_arguments.done", **place, name=event.name, arguments=event.arguments
             )
         elif isinstance(event, omni.Done):
-            self._usage, self._trace, self._warnings = event.usage, event.trace, event.warnings
+            self._usage = event.usage
+            self._trace = event.trace
+            self._warnings = event.warnings
             await self._sound(self._encoder.flush())
             reason = CUT_SHORT.get(event.finish_reason)
             await self._end("incomplete" if reason else "completed", {"reason": reason} if reason else {})
@@ -204,7 +208,9 @@ class Response:
             await self._session.add(item)
 
     async def _end(self, status: str, details: dict[str, Any]) -> None:
-        self._ending, session, playback = True, self._session, self._playback
+        self._ending = True
+        session = self._session
+        playback = self._playback
         if self.message:
             broken = status in ("cancelled", "failed") and self._settings.speaks
             text = playback.heard(playback.sent_ms) if broken else playback.text
@@ -235,7 +241,8 @@ class Response:
         return {"response_id": self.id, "item_id": item.id, "output_index": self._output.index(item)}
 
     def _body(self, status: str, details: dict[str, Any] | None = None) -> dict[str, Any]:
-        used, shown = self._usage, self._session.shown(self._settings)
+        used = self._usage
+        shown = self._session.shown(self._settings)
         usage = {
             "input_tokens": used.prompt_tokens,
             "output_tokens": used.completion_tokens,

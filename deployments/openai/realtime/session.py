@@ -158,11 +158,13 @@ class Session(Socket):
         await self.respond_if_owed(turn.draft)
 
     def draft(self, samples: NDArray[np.int16], words: str | None) -> Draft | None:
-        item, items = spoken_turn(self._turn, samples), self.conversation.items
+        item = spoken_turn(self._turn, samples)
+        items = self.conversation.items
         if words is not None:
             if under_way(items):
                 return None
-            item.body["content"][0]["transcript"], item.media = words, {}
+            item.body["content"][0]["transcript"] = words
+            item.media = {}
         # A controller may act on the world, which cannot be undone.
         steered = self.settings.controller or self.pipeline.config.controller
         if self._response or steered or self.settings.transcribes:
@@ -178,7 +180,8 @@ class Session(Socket):
 
     async def _add_turn(self, samples: NDArray[np.int16], words: Words | None = None) -> None:
         await self._catch_up()
-        item, self._turn = spoken_turn(self._turn, samples), new_id("item")
+        item = spoken_turn(self._turn, samples)
+        self._turn = new_id("item")
         last = self.conversation.items[-1].id if self.conversation.items else None
         await self.send("input_audio_buffer.committed", item_id=item.id, previous_item_id=last)
         await self.add(item, words=words)
@@ -243,7 +246,8 @@ class Session(Socket):
         await self.send("conversation.item.retrieved", item=body)
 
     async def _truncate(self, event: dict[str, Any]) -> None:
-        item, ms = self.conversation.find(event.get("item_id")), event.get("audio_end_ms")
+        item = self.conversation.find(event.get("item_id"))
+        ms = event.get("audio_end_ms")
         if not item.playback or event.get("content_index") != 0:
             raise omni.InvalidRequest("only an assistant's speech can be truncated, at content_index 0", "item_id")
         if type(ms) is not int or not 0 <= ms <= item.playback.sent_ms + 100:  # players round, and resamplers lag
@@ -262,11 +266,9 @@ class Session(Socket):
 
     async def _create_response(self, event: dict[str, Any]) -> None:
         options = present(event.get("response") or {}, "response")
-        metadata, given, place = (
-            options.pop("metadata", None),
-            options.pop("input", None),
-            options.pop("conversation", "auto"),
-        )
+        metadata = options.pop("metadata", None)
+        given = options.pop("input", None)
+        place = options.pop("conversation", "auto")
         if place not in ("auto", "none"):
             raise omni.InvalidRequest("response.conversation is auto or none", "response.conversation")
         self._check_room(place == "auto")
@@ -301,7 +303,8 @@ class Session(Socket):
 
     async def _start(self, response: Response) -> None:
         if response.kept:
-            self._response, self._owed = response, False
+            self._response = response
+            self._owed = False
         else:
             self._out_of_band.append(response)
         self._pushing = False

@@ -54,9 +54,12 @@ class Transcripts:
         self._calm.set()
 
     async def make(self, item: Item, at: int, asked: Transcription | None, early: Words | None) -> None:
-        samples, pipeline, send = item.media[at], self._socket.pipeline, self._socket.send
+        samples = item.media[at]
+        pipeline = self._socket.pipeline
+        send = self._socket.send
         assert not isinstance(samples, bytes)
-        place, seconds = {"item_id": item.id, "content_index": at}, len(samples) / RATE
+        place = {"item_id": item.id, "content_index": at}
+        seconds = len(samples) / RATE
         try:
             reply = await early.reply if early else None
             async with self._lock:

@@ -88,7 +88,8 @@ class Turns:
         return self._hearing.speaking
 
     async def hear(self, audio: Any) -> None:
-        hearing, settings = self._hearing, self._session.settings.audio.input
+        hearing = self._hearing
+        settings = self._session.settings.audio.input
         detection = settings.turn_detection
         levels = detection if isinstance(detection, TurnDetection) else _PLAIN
 
@@ -115,7 +116,9 @@ class Turns:
     def forget(self) -> None:
         self._drop_pause()
         self._announced = self._over_reply = self._worded = False
-        self._pauses, self._next_look, self._idle_ms = 0, SURE_MS, 0
+        self._pauses = 0
+        self._next_look = SURE_MS
+        self._idle_ms = 0
 
     @property
     def _length_ms(self) -> int:
@@ -138,25 +141,32 @@ class Turns:
             await self._session.speech_started(self._hearing.start_ms, detection.interrupt_response)
 
     async def _end(self, detection: Detection, is_turn: bool = True) -> None:
-        samples, pause, announced, turn = self._hearing.close(), self._pause, self._announced, None
+        samples = self._hearing.close()
+        pause = self._pause
+        announced = self._announced
+        turn = None
         if is_turn:
             if pause and pause.whole and isinstance(detection, SemanticDetection):
                 samples = pause.samples  # the wait may have been long, and a model that hears would pay for it
-            turn, self._pause = Turn(samples, *(pause.hand_over() if pause else ())), None
+            turn = Turn(samples, *(pause.hand_over() if pause else ()))
+            self._pause = None
         self.forget()
         if announced:
             await self._session.speech_stopped(self._hearing.now_ms, turn, detection.create_response)
 
     async def _while_idle(self, detection: TurnDetection) -> None:
-        hearing, timeout = self._hearing, detection.idle_timeout_ms
+        hearing = self._hearing
+        timeout = detection.idle_timeout_ms
         self._idle_ms = self._idle_ms + FRAME_MS if timeout and not self._session.replying else 0
         if timeout and self._idle_ms >= timeout and not hearing.silent_ms:  # which counts a sound's first frames too
-            start, self._idle_ms = hearing.now_ms - self._idle_ms, 0
+            start = hearing.now_ms - self._idle_ms
+            self._idle_ms = 0
             turn = Turn(hearing.close()[-RATE:])  # a model that hears learns no more from a longer silence
             await self._session.timed_out(start, hearing.now_ms, turn, detection.create_response)
 
     async def _by_silence(self, detection: TurnDetection) -> None:
-        hearing, session = self._hearing, self._session
+        hearing = self._hearing
+        session = self._session
         if not self._announced:
             return await self._announce(detection)
         if not hearing.quiet_ms:
@@ -172,7 +182,8 @@ class Turns:
         return None
 
     async def _by_meaning(self, detection: SemanticDetection) -> None:
-        hearing, waits = self._hearing, WAITS[detection.eagerness]
+        hearing = self._hearing
+        waits = WAITS[detection.eagerness]
         if not self._announced and not self._over_reply:
             self._over_reply = self._session.replying
         if not hearing.silent_ms:
@@ -196,7 +207,8 @@ class Turns:
         await self._announce(detection)
 
     async def _while_silent(self, detection: SemanticDetection, waits: Waits) -> None:
-        pause, silent = self._paused(), self._hearing.silent_ms
+        pause = self._paused()
+        silent = self._hearing.silent_ms
         early = self._session.settings.early_start
         drafts = early and detection.create_response
         if self._over_reply and not self._announced and silent == GAP_MS:

@@ -67,10 +67,12 @@ def takes_floor(text: str, cut: bool = False) -> bool:
 
 def ending(text: str) -> Ending | None:
     """None if the wording does not tell."""
-    words, text = _words(text), _SOUND.sub(" ", text).strip()
+    words = _words(text)
+    text = _SOUND.sub(" ", text).strip()
     if not words:
         return None
-    last, question = words[-1], text.endswith("?")
+    last = words[-1]
+    question = text.endswith("?")
     if text.endswith(("...", "…", ",", "-", "–", "—", ":", "，")) or _HESITATION.fullmatch(last):
         return Ending.UNFINISHED
     if _OPEN.fullmatch(last):

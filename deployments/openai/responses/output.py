@@ -62,7 +62,8 @@ class Output:
         yield self._event("failed", response=self.response)
 
     def _end(self, done: omni.Done) -> Iterator[Json]:
-        reason, used = CUT_SHORT.get(done.finish_reason), done.usage
+        reason = CUT_SHORT.get(done.finish_reason)
+        used = done.usage
         self.warnings += done.warnings
         status = "incomplete" if reason else "completed"
         yield from self._close(status)
@@ -102,7 +103,8 @@ class Output:
                 whole = {key: part[key] for key in ("text", "logprobs") if key in part}
                 yield self._event(f"{part['type']}.done", **self._place(), content_index=0, **whole)
                 yield self._event("content_part.done", **self._place(), content_index=0, part=part)
-            item["status"], self._open = status, None
+            item["status"] = status
+            self._open = None
             yield self._event("output_item.done", output_index=len(self.items) - 1, item=item)
 
     def _place(self) -> Json:

@@ -38,7 +38,8 @@ def lay_out(cache: KVCache, paging: Paging, bucketed: bool) -> Layout:
     # Pages are read whole, and a masked NaN left by another request would still poison the sum.
     if bucketed and (fresh := [slot // BLOCK_SIZE for slot in slots if slot % BLOCK_SIZE == 0]):
         cache.data.unflatten(2, (-1, BLOCK_SIZE)).index_fill_(2, cache.indices(fresh), 0)
-    contexts, start = [], len(singles)
+    contexts = []
+    start = len(singles)
     for rows, blocks in others:
         mask = None
         if len(rows) > 1:

@@ -15,7 +15,8 @@ from omni.engine.quantization.quantized import Format, Matrix
 from omni.engine.scheduling.plan import Paging
 from omni.engine.transfer import Transfer
 
-_GOLDEN, _MIX = 0x9E3779B97F4A7C15 - 2**64, (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+_MIX = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 
 
 class Layout(NamedTuple):

@@ -61,7 +61,8 @@ def _silu_mul(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
 
 
 def _gumbel(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
-    seeds, hot = torch.tensor([[0], [2**63 - 1], [7]]), torch.tensor([[True], [True], [False]])
+    seeds = torch.tensor([[0], [2**63 - 1], [7]])
+    hot = torch.tensor([[True], [True], [False]])
     yield from (k.gumbel(seeds.to(k.device), hot.to(k.device), 3000, stream) for stream in (0, 1))
 
 
@@ -70,8 +71,10 @@ def _cache(k: Kernels, d: Dimensions) -> KVCache:
 
 
 def _rotate(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
-    cache, paging = _cache(k, d), Paging.of([(range(40, 41), [5, 2]), (range(31, 34), [7, 0])])
-    layout, norm = k.lay_out(cache, paging), Norm(random(d.heads + d.kv_heads, d.head_dim), 1e-6) if d.qk_norm else None
+    cache = _cache(k, d)
+    paging = Paging.of([(range(40, 41), [5, 2]), (range(31, 34), [7, 0])])
+    layout = k.lay_out(cache, paging)
+    norm = Norm(random(d.heads + d.kv_heads, d.head_dim), 1e-6) if d.qk_norm else None
     cache.data.zero_()
     for stored in ((cache.layers[0], layout), ()):
         qkv = random(4, d.heads + 2 * d.kv_heads, d.head_dim)
@@ -82,19 +85,23 @@ def _rotate(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
 
 def _attention(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
     """Rows that decode, with padding; beside a short prompt; and beside a long one. Slots never written hold NaN."""
-    long, short, prompt = (range(230, 231), [9, 1, 4, 14, 3, 12, 6, 10]), (range(2, 3), [5]), [15, 0, 13, 2, 11]
+    long = (range(230, 231), [9, 1, 4, 14, 3, 12, 6, 10])
+    short = (range(2, 3), [5])
+    prompt = [15, 0, 13, 2, 11]
     for spans in (
         [short],
         [long, short, (range(33, 34), prompt)],
         [short, (range(30, 33), prompt)],
         [long, (range(20, 21 + GRAPHED_ROWS), prompt)],
     ):
-        cache, paging = _cache(k, d), Paging.of(spans)
+        cache = _cache(k, d)
+        paging = Paging.of(spans)
         cache.data[:, :, : cache.spare_slot] = torch.nan if k.reads_tables else 0
         for rows, blocks in spans:
             filled = random(2 * d.kv_heads, rows.stop, d.head_dim)
             cache.layers[0][:, cache.slots(range(rows.stop), blocks)] = filled
-        kept, layout = cache.data.clone(), k.lay_out(cache, paging)
+        kept = cache.data.clone()
+        layout = k.lay_out(cache, paging)
         qkv = random(len(paging.slots), d.heads + 2 * d.kv_heads, d.head_dim, size=2)
         padded = torch.nn.functional.pad(qkv, (0, 0, 0, 0, 0, len(layout.slots) - len(qkv)))
         yield k.attend(padded, d.heads, kept[0], layout)[: len(qkv)]
@@ -103,7 +110,8 @@ def _attention(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
 def random_quantised(format: Format, random: Random, *shape: int) -> Quantised:
     """Its rows have about the length 1."""
     *outer, inputs = shape
-    groups, top = inputs // math.gcd(format.group, inputs), {"int4": 15, "int8": 255, "fp8": 447}[format.kind]
+    groups = inputs // math.gcd(format.group, inputs)
+    top = {"int4": 15, "int8": 255, "fp8": 447}[format.kind]
 
     def random_bytes(count: int) -> Tensor:
         return random(*outer, count, size=90).int().to(torch.uint8)
@@ -123,7 +131,8 @@ def _quantised(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
 
 def _experts(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
     """One row, a few, and so many that an expert has several tiles. Only the few experts in use are filled."""
-    width, used = d.width, np.linspace(0, d.experts - 1, min(d.experts, d.chosen + 2)).round().astype(int).tolist()
+    width = d.width
+    used = np.linspace(0, d.experts - 1, min(d.experts, d.chosen + 2)).round().astype(int).tolist()
 
     def spread(filled: Tensor) -> Tensor:
         whole = filled.new_empty(d.experts, *filled.shape[1:])
@@ -138,7 +147,8 @@ def _experts(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
         return k.linear(Quantised(made.kind, spread(made.codes), spread(made.scales), zeros))
 
     for format in d.formats or [None]:
-        up, down = stacked(2 * d.inner, width, format), stacked(width, d.inner, format)
+        up = stacked(2 * d.inner, width, format)
+        down = stacked(width, d.inner, format)
         for rows in (1, 5, 17 * d.experts // d.chosen + 1):
             logits = torch.full((rows, d.experts), -4.0)  # among those in use no two are equal: torch may take either
             logits[:, used] = (torch.arange(len(used)) + torch.arange(rows)[:, None]) % len(used) / 4

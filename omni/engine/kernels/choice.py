@@ -31,7 +31,8 @@ def set_up_torch(context: StageContext) -> tuple[torch.device, torch.dtype]:
 
 def choose_kernels(context: StageContext) -> Kernels:
     """Sets up torch too. Compiled kernels are ready when it returns."""
-    (device, dtype), wanted = set_up_torch(context), context.config.kernels
+    (device, dtype) = set_up_torch(context)
+    wanted = context.config.kernels
     fits = device.type == "cpu" and dtype == torch.float32
     if wanted == "numba" and not fits:
         raise ConfigError(

@@ -21,7 +21,8 @@ class TorchKernels(Kernels):
         self.bucketed = device.type != "cpu"
 
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
-        (outputs, inputs), bias = weight.shape[-2:], None if bias is None else bias.to(self.dtype)
+        (outputs, inputs) = weight.shape[-2:]
+        bias = None if bias is None else bias.to(self.dtype)
         if isinstance(weight, Quantised):
             return Linear(weight.codes, bias, inputs, outputs, weight)
         return Linear(weight.to(self.dtype), bias, inputs, outputs)
@@ -73,7 +74,8 @@ class TorchKernels(Kernels):
     ) -> None:  # fmt: skip
         query_key = qkv[:, : (qkv.shape[1] + heads) // 2]
         low, high = (self.norm(query_key, norm) if norm else query_key).chunk(2, -1)
-        cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+        cos = cos.unsqueeze(1)
+        sin = sin.unsqueeze(1)
         query_key.copy_(torch.cat([(low * cos).addcmul_(high, sin, value=-1), (high * cos).addcmul_(low, sin)], -1))
         if cache is not None and layout is not None:
             cache.index_copy_(1, layout.slots, qkv[:, heads:].transpose(0, 1))

@@ -28,11 +28,14 @@ class BlockTables:
         """Returns each row's seat."""
         starts, seats = np.unique(paging.starts, return_inverse=True)
         sizes = np.diff(starts, append=len(paging.blocks))
-        owners, columns = np.repeat(np.arange(len(starts)), sizes), np.arange(len(paging.blocks)) - starts.repeat(sizes)
+        owners = np.repeat(np.arange(len(starts)), sizes)
+        columns = np.arange(len(paging.blocks)) - starts.repeat(sizes)
         changed = self._held[owners, columns] != paging.blocks
         if changed.any():
-            at, blocks = owners[changed] * self._held.shape[1] + columns[changed], paging.blocks[changed]
-            places, values = transfer.add(at), transfer.add(blocks.astype(np.int32))
+            at = owners[changed] * self._held.shape[1] + columns[changed]
+            blocks = paging.blocks[changed]
+            places = transfer.add(at)
+            values = transfer.add(blocks.astype(np.int32))
 
             def write() -> None:
                 self.data.view(-1).index_copy_(0, places, values)
@@ -71,7 +74,8 @@ class KVCache:
 
     def copy(self, sources: list[int], targets: list[int]) -> None:
         """Copy blocks' keys and values. All are read before any is written, a layer at a time."""
-        read, written = self.indices(sources), self.indices(targets)
+        read = self.indices(sources)
+        written = self.indices(targets)
         for paged in self.data.unflatten(2, (-1, BLOCK_SIZE)):
             paged.index_copy_(1, written, paged.index_select(1, read))
 

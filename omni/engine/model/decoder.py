@@ -45,9 +45,12 @@ class Decoder:
         ranks: Ranks | None = None,
         rounding: Kind | None = None,
     ) -> None:
-        self.kernels, self.ranks = kernels, ranks
-        loader, count = Loader(weights, kernels, ranks, rounding), ranks.count if ranks else 1
-        self.dtype, self.device = kernels.dtype, kernels.device
+        self.kernels = kernels
+        self.ranks = ranks
+        loader = Loader(weights, kernels, ranks, rounding)
+        count = ranks.count if ranks else 1
+        self.dtype = kernels.dtype
+        self.device = kernels.device
         self.width: int = config.hidden_size
         self.heads: int = config.num_attention_heads // count
         self.kv_heads: int = config.num_key_value_heads // count
@@ -116,7 +119,9 @@ class Decoder:
 
     def _places(self, layer: int) -> dict[str, tuple[int, int, int]]:
         """Each projection's product (qkv, out, gate_up or down), first column there, and length on the split axis."""
-        queries, keys, mlp = self.heads * self.head_dim, self.kv_heads * self.head_dim, self.layers[layer].mlp
+        queries = self.heads * self.head_dim
+        keys = self.kv_heads * self.head_dim
+        mlp = self.layers[layer].mlp
         places = {"q": (0, 0, queries), "k": (0, queries, keys), "v": (0, queries + keys, keys), "o": (1, 0, queries)}
         if isinstance(mlp, _GatedMLP):
             inner = mlp.down.inputs
@@ -138,12 +143,14 @@ class Decoder:
         `deepstack[i]` [rows, width] is added after layer i, and after its output is taken.
         `adapters` are the rows', from `Kernels.assign`.
         """
-        k, outputs = self.kernels, {0: x}
+        k = self.kernels
+        outputs = {0: x}
         normed = k.norm(x, self.layers[0].attention_norm)
         for i, (layer, next_norm) in enumerate(zip(self.layers, self._next_norms, strict=True)):
             qkv = _product(k, normed, layer.qkv, adapters, 4 * i).view(x.shape[0], -1, self.head_dim)
             if isinstance(past, tuple):
-                cache, layout = past[0].layers[i], past[1]
+                cache = past[0].layers[i]
+                layout = past[1]
                 k.rotate(qkv, self.heads, cos, sin, layer.qk_norm, cache, layout)
                 attended = k.attend(qkv, self.heads, cache, layout)
             else:
@@ -169,7 +176,10 @@ class _Layer:
     def __init__(
         self, decoder: Decoder, config: Any, loader: Loader, prefix: str, sparse: bool, qk_norm: bool, scaled: bool
     ) -> None:
-        weights, dtype, eps, attention = loader.weights, decoder.dtype, config.rms_norm_eps, f"{prefix}self_attn."
+        weights = loader.weights
+        dtype = decoder.dtype
+        eps = config.rms_norm_eps
+        attention = f"{prefix}self_attn."
         self.attention_norm = Norm(weights.take(f"{prefix}input_layernorm.weight", dtype), eps)
         self.mlp_norm = Norm(weights.take(f"{prefix}post_attention_layernorm.weight", dtype), eps)
         self.qkv = loader.linear(OUTPUTS, *(f"{attention}{name}_proj" for name in "qkv"))
@@ -198,7 +208,8 @@ class _GatedMLP:
 
 class _Experts:
     def __init__(self, config: Any, loader: Loader, prefix: str) -> None:
-        weights, kernels = loader.weights, loader.kernels
+        weights = loader.weights
+        kernels = loader.kernels
         self.chosen: int = config.num_experts_per_tok
         self.normalised: bool = config.norm_topk_prob
         self.router = fused(weights, kernels, f"{prefix}gate")

@@ -18,7 +18,8 @@ from omni.errors import ConfigError
 
 def fused(weights: Weights, kernels: Kernels, *names: str, cut: Cut = WHOLE, rounding: Kind | None = None) -> Linear:
     """The named linear layers as one product, their outputs side by side."""
-    weight, bias = joined([weights.matrix(name, cut, rounding) for name in names], kernels.dtype), None
+    weight = joined([weights.matrix(name, cut, rounding) for name in names], kernels.dtype)
+    bias = None
     if f"{names[0]}.bias" in weights:
         biases = [weights.take(f"{name}.bias") for name in names]
         if cut.axis == OUTPUTS or cut.rank == 0:  # the ranks' results are summed, so only one adds it
@@ -30,9 +31,11 @@ class Loader:
     """Makes the products of a decoder's layers: one rank's slice of each, rounded if that is asked."""
 
     def __init__(self, weights: Weights, kernels: Kernels, ranks: Ranks | None, rounding: Kind | None) -> None:
-        self.weights, self.kernels = weights, kernels
+        self.weights = weights
+        self.kernels = kernels
         self.formats: set[Format] = set()
-        self._rounding, self._place = rounding, (ranks.rank, ranks.count) if ranks else (0, 1)
+        self._rounding = rounding
+        self._place = (ranks.rank, ranks.count) if ranks else (0, 1)
 
     def cut(self, axis: int) -> Cut:
         return Cut(axis, *self._place)
@@ -41,7 +44,8 @@ class Loader:
         return self._noted(fused(self.weights, self.kernels, *names, cut=self.cut(axis), rounding=self._rounding))
 
     def stacked(self, axis: int, experts: Sequence[str], *names: str) -> Linear:
-        weights, layers = self.weights, [f"{expert}.{name}" for expert in experts for name in names]
+        weights = self.weights
+        layers = [f"{expert}.{name}" for expert in experts for name in names]
         for layer in layers:  # GPTQ's writers store one for every layer
             if f"{layer}.bias" in weights and weights.take(f"{layer}.bias").any():
                 raise ConfigError(f"{layer} has a bias, which the decoder's experts lack")

@@ -63,7 +63,8 @@ def read(folder: Path) -> dict[str, Update | Tensor]:
         else:
             changes[_stored_name(key.replace(".base_layer.", "."))] = tensor.clone()
     for module, parts in modules.items():
-        down, up = parts.get("lora_A"), parts.get("lora_B")
+        down = parts.get("lora_A")
+        up = parts.get("lora_B")
         if down is None or up is None or down.ndim != 2 or up.shape[1:] != down.shape[:1]:
             raise refusal(folder, f"has {quote(module)}, which is no pair of matrices; leave it out of target_modules")
         patterns = (config.get("alpha_pattern") or {}).items()

@@ -23,7 +23,8 @@ _PATIENCE = timedelta(days=3650)
 class Ranks:
     def __init__(self, context: StageContext, rank: int, device: torch.device) -> None:
         """Returns once all have come. They meet in a file, so no store listens on a port."""
-        self.rank, self.count = rank, context.config.tensor_parallel
+        self.rank = rank
+        self.count = context.config.tensor_parallel
         loopback = socket.if_indextoname(1)
         os.environ |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": f"={loopback}"}
         path = os.path.join(tempfile.gettempdir(), f"omni-ranks-{context.meeting}")

@@ -33,7 +33,10 @@ class Shard:
     """On the first rank, each method that touches the cache has the other ranks call the same; see `follower`."""
 
     def __init__(self, decoder: Decoder, seats: int, table: Tensor | None, output_layers: Sequence[int]) -> None:
-        self.decoder, self.kernels, self.table, self.output_layers = decoder, decoder.kernels, table, output_layers
+        self.decoder = decoder
+        self.kernels = decoder.kernels
+        self.table = table
+        self.output_layers = output_layers
         self._seats = seats
         self._leads = decoder.ranks if decoder.ranks and decoder.ranks.rank == 0 else None
         self._adapters: dict[bytes, Adapter] = {}  # the same keys on every rank
@@ -99,7 +102,8 @@ class Shard:
 
     def _news(self, adapters: Sequence[Adapter | None]) -> dict[bytes, Any] | None:
         """If the other ranks lack one of these: all that they are to keep, with the updates of those that are new."""
-        used, known = {each.key: each for each in adapters if each}, self._adapters
+        used = {each.key: each for each in adapters if each}
+        known = self._adapters
         if used.keys() <= known.keys():
             return None
         self._adapters = dict(list(known.items())[-MAX_ADAPTERS:]) | used
@@ -107,13 +111,15 @@ class Shard:
 
     def _upload(self, inputs: Inputs, paging: Paging, transfer: Transfer) -> Callable[[], States]:
         """Returns the decoder's part of the step, to be called once the transfer has been made."""
-        decoder, layout = self.decoder, self.kernels.lay_out(self.cache, paging, transfer)
+        decoder = self.decoder
+        layout = self.kernels.lay_out(self.cache, paging, transfer)
         rows = len(layout.slots)
         spare = rows - len(paging.slots)
         places = paging.lengths - 1 if inputs.positions is None else np.asarray(inputs.positions)
         if self.replay.enabled and places.ndim == 1:  # so that one graph serves both kinds
             places = places[:, None].repeat(3, 1).astype(np.float32)
-        positions, parts = transfer.add(_padded(places, rows)), [transfer.add(part) for part in inputs.parts]
+        positions = transfer.add(_padded(places, rows))
+        parts = [transfer.add(part) for part in inputs.parts]
         tokens = None if inputs.tokens is None else transfer.add(_padded(inputs.tokens, rows))
         adapters = self.kernels.assign([*inputs.adapters, *[None] * spare], transfer) if inputs.adapters else None
 
@@ -126,7 +132,8 @@ class Shard:
                 deepstack = added.unbind()
             if not decoder.ranks:
                 return decode(x, deepstack)
-            keys, news = [each.key if each else None for each in inputs.adapters], self._news(inputs.adapters)
+            keys = [each.key if each else None for each in inputs.adapters]
+            news = self._news(inputs.adapters)
             with self.together("follow", paging, places, len(deepstack), keys, news):
                 for each in (x := x.contiguous(), *deepstack):
                     decoder.ranks.spread(each)

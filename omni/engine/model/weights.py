@@ -19,7 +19,8 @@ from omni.models import hub
 from omni.models.quantization import MARKS, Scheme, scheme_of
 
 _PIECE = 4 << 20  # values; a file stays in memory as far as it was read, so it is closed after about this many
-_HEAD, _TABLE = "lm_head.weight", "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
+_TABLE = "model.embed_tokens.weight"
 
 
 class _Stored(NamedTuple):
@@ -93,7 +94,9 @@ class Weights:
     def detached(self) -> Self:
         """A copy that can be sent to another process, which then sets its `device`."""
         twin = copy.copy(self)
-        twin._unread, twin._changes, twin._open = dict(self._unread), dict(self._changes), {}
+        twin._unread = dict(self._unread)
+        twin._changes = dict(self._changes)
+        twin._open = {}
         return twin
 
     def is_quantised(self, layer: str) -> bool:
@@ -146,7 +149,8 @@ class Weights:
             self._mapped += piece.numel() * cut.ranks
             # To open a file with many experts takes 40 ms, and beside a GPU the host's memory is not the limit.
             if 2 * self._mapped >= _PIECE * (1 if self.device.type == "cpu" else 128):
-                self._open, self._mapped = {}, 0
+                self._open = {}
+                self._mapped = 0
         return tensor
 
     def _read(self, path: Path, name: str) -> Tensor:

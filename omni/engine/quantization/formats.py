@@ -10,7 +10,8 @@ from torch import Tensor
 from omni.engine.quantization.quantized import Kind, Quantised, pack_nibbles, unpack_nibbles
 from omni.models.quantization import Scheme
 
-OUTPUTS, INPUTS = 0, 1
+OUTPUTS = 0
+INPUTS = 1
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of a word's columns is
 
 
@@ -94,7 +95,8 @@ def _block_fp8(layer: Layer, scheme: Scheme, cut: Cut) -> Quantised:
 def _compressed_tensors(layer: Layer, scheme: Scheme, cut: Cut) -> Quantised:
     inputs = int(layer.take("weight_shape")[1])
     kind = _kind((layer.shape("weight_packed") or (0, 0))[1], inputs)
-    scales, zeros = _evened(layer.take("weight_scale", cut), inputs, scheme.group), None
+    scales = _evened(layer.take("weight_scale", cut), inputs, scheme.group)
+    zeros = None
     if layer.shape("weight_zero_point"):
         zeros = _codes(layer.take("weight_zero_point", cut).T, kind).T[: len(scales)]
         zeros = _evened(zeros, inputs, scheme.group)

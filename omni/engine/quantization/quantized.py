@@ -98,9 +98,11 @@ def rounded(weight: Matrix, kind: Kind) -> Matrix:
         return weight
     codes = weight.new_empty(outputs, inputs * ROUNDING_BITS[kind] // 8, dtype=torch.uint8)
     made = Quantised(kind, codes, weight.new_empty(outputs, inputs // ROUNDING_GROUP, dtype=torch.float16))
-    rows, middle = max(1, PIECE // inputs), made.middle
+    rows = max(1, PIECE // inputs)
+    middle = made.middle
     for start in range(0, 0 if weight.is_meta else outputs, rows):
-        values, own = weight[start : start + rows].float(), made[start : start + rows]
+        values = weight[start : start + rows].float()
+        own = made[start : start + rows]
         values = values.unflatten(1, (-1, ROUNDING_GROUP))
         scales = (values.gather(2, values.abs().argmax(2, keepdim=True)) / -middle).half()
         nearest = (values / scales).nan_to_num_(0).round_().add_(middle).clamp_(0, 2 * middle - 1).byte().flatten(1)
@@ -118,7 +120,8 @@ def joined(parts: Sequence[Matrix], dtype: torch.dtype = torch.float32) -> Matri
         return torch.cat(cast(list[Tensor], list(parts)))
     if len(quantised) < len(parts) or not all(_are_alike(quantised[0], part) for part in quantised[1:]):
         return torch.cat([part.widened(dtype) if isinstance(part, Quantised) else part.to(dtype) for part in parts])
-    kind, group = max(part.kind for part in quantised), math.gcd(*(part.group for part in quantised))
+    kind = max(part.kind for part in quantised)
+    group = math.gcd(*(part.group for part in quantised))
 
     def regrouped(part: Quantised, values: Tensor) -> Tensor:
         return values if part.group == group else values.repeat_interleave(part.group // group, 1)

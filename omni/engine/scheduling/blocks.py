@@ -38,7 +38,8 @@ class BlockPool:
 
     def publish(self, block: int, key: bytes) -> None:
         if key not in self._by_key:
-            self._by_key[key], self._keys[block] = block, key
+            self._by_key[key] = block
+            self._keys[block] = key
 
     def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # a sequence's end is forgotten first, being of no use without its start

@@ -182,8 +182,10 @@ class Scheduler:
         if sequence in self.waiting:
             self._ranked.put(sequence, (-sequence.priority, *self.waiting.keys[sequence]))
         elif seat := self.running.get(sequence):
-            claim, rows = self._claim(sequence), len(self.span(sequence))
-            self._claimed, seat.claim = self._claimed + claim - seat.claim, claim
+            claim = self._claim(sequence)
+            rows = len(self.span(sequence))
+            self._claimed = self._claimed + claim - seat.claim
+            seat.claim = claim
             for line, belongs in ((self._decoding, rows == 1), (self._prefilling, rows > 1)):
                 if belongs:
                     line.put(sequence, (-sequence.priority, seat.turn))
@@ -192,7 +194,8 @@ class Scheduler:
 
     def _next_admitted(self) -> SequenceState | None:
         """The first that fits, unless that would pass one whose patience is spent."""
-        first, passed = self.waiting[0], list[SequenceState]()
+        first = self.waiting[0]
+        passed = list[SequenceState]()
         for sequence in [first] if first.overtaken >= MAX_OVERTAKEN else self._ranked[:LOOKAHEAD]:
             # Only the first is worth a look into the prefix cache at every step.
             if self._fits(sequence) if passed else self._admits(sequence):
@@ -229,7 +232,8 @@ class Scheduler:
         chosen = []
         branches = prefill = 0
         pressing = False  # whether one that does not yield is chosen; a row beside it is nearly free, a prefill is not
-        lines, depth = (self._decoding, self._prefilling), self.max_batch + LOOKAHEAD
+        lines = (self._decoding, self._prefilling)
+        depth = self.max_batch + LOOKAHEAD
         for _, sequence in sorted((line.keys[each], each) for line in lines for each in line[:depth]):
             self._reuse(sequence)  # at every turn, since requests that came together fill the cache for each other
             rows = self.span(sequence)
@@ -241,7 +245,8 @@ class Scheduler:
             if rows and not full and not (cost and pressing and sequence.priority < 0):
                 pressing |= sequence.priority >= 0
                 chosen.append(sequence)
-                branches, prefill = branches + width, prefill + cost
+                branches = branches + width
+                prefill = prefill + cost
         return chosen
 
     def _grow(self, sequence: SequenceState) -> None:

@@ -38,7 +38,8 @@ class Constraint:
     """One reply's place in its grammar."""
 
     def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher, self._consumed = matcher, 0
+        self._matcher = matcher
+        self._consumed = 0
 
     def start_from(self, forced: Sequence[int]) -> None:
         if self._matcher.validate_tokens(list(forced)) < len(forced):

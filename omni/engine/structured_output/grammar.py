@@ -51,7 +51,8 @@ def shape_of(
 
     `called` are the tools that it has called since the user's last message.
     """
-    choice, functions = settings.tool_choice, {f"tools.{at}": each["function"] for at, each in enumerate(tools)}
+    choice = settings.tool_choice
+    functions = {f"tools.{at}": each["function"] for at, each in enumerate(tools)}
     must_call = choice not in ("auto", "none")
     if isinstance(choice, dict):
         functions = {at: each for at, each in functions.items() if each["name"] == choice["function"]["name"]}

@@ -22,7 +22,8 @@ class Adapters:
 
     def __init__(self, decoder: Decoder, base: str | None) -> None:
         """`base` is the model's hub id, if it has one."""
-        self._decoder, self._base = decoder, base
+        self._decoder = decoder
+        self._base = base
         self._loaded: OrderedDict[str, tuple[Path, Adapter]] = OrderedDict()  # least recently used first
         self._lock = threading.Lock()
 
@@ -49,7 +50,8 @@ class Adapters:
 
     def _read(self, folder: Path, key: bytes) -> Adapter:
         self._check_base(folder)
-        decoder, updates = self._decoder, {}
+        decoder = self._decoder
+        updates = {}
         for name, update in lora.read(folder).items():
             if isinstance(update, lora.Update) and update.magnitude is None and not update.up.any():
                 continue  # a listed q_proj also matches the talker and the encoders, which training may never reach

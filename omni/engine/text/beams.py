@@ -47,7 +47,8 @@ class BeamSearch:
 
     def advance(self, picks: Sequence[Pick]) -> list[int] | None:
         """For each branch, the branch whose past it now continues. None when the search is over."""
-        width, going = len(self.live), []
+        width = len(self.live)
+        going = []
         for rank, pick in enumerate(picks):
             parent = self.live[pick.branch]
             beam = Beam((*parent.tokens, pick.token), (*parent.scores, pick.score), pick.total)

@@ -39,7 +39,8 @@ class ChatThinker(Thinker):
 
         They are most of a short prompt, but seldom fill a block, so the prefix cache cannot share them.
         """
-        system, tokens = [{"role": "system", "content": system_prompt}] if system_prompt else [], list[int]()
+        system = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        tokens = list[int]()
         with contextlib.suppress(InvalidRequest):  # a template that takes no system turn tells each request so
             chats = [self.tokenizer.encode_chat([*system, {"role": "user", "content": text}]) for text in "a1"]
             tokens = chats[0][: min(_shared(*chats), BLOCK_SIZE - 1)]

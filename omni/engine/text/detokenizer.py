@@ -44,7 +44,9 @@ class Detokenizer:
         """What is left when the reply ends. A character that the end cut short is dropped."""
         if self._partial:
             self._held.append(Release(self._partial, self._partial_text().rstrip(_BROKEN)))
-        held, self._held, self._partial = self._held, [], []
+        held = self._held
+        self._held = []
+        self._partial = []
         return held
 
     def _partial_text(self) -> str:

@@ -64,7 +64,9 @@ class Draft:
             return [each for each in out if not isinstance(each, ParsedCall)]
         places = [at for at, each in enumerate(out) if isinstance(each, ParsedCall)]
         if places and not self.settings.parallel_tool_calls:
-            out, places, self.ending = out[: places[0] + 1], places[:1], self.ending or "stop"
+            out = out[: places[0] + 1]
+            places = places[:1]
+            self.ending = self.ending or "stop"
         self.calls += len(places)
         if self.calls and self.ending == "stop":
             self.ending = "tool_calls"

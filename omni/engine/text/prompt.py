@@ -47,7 +47,8 @@ class ChatTokenizer:
         longest_first = sorted(self._controls, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         vocabulary = self._backend.get_vocab()
-        self.longest_token, self.size = max(map(len, vocabulary)), max(vocabulary.values()) + 1
+        self.longest_token = max(map(len, vocabulary))
+        self.size = max(vocabulary.values()) + 1
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._reader.decode(tokens, skip_special_tokens=True))
@@ -110,9 +111,11 @@ class ChatTokenizer:
                 return {hide(key): hide(item) for key, item in value.items()}
             return [hide(item) for item in value] if isinstance(value, list | tuple) else value
 
-        turns, tools = with_names(hide(messages)), hide(tools or None)
+        turns = with_names(hide(messages))
+        tools = hide(tools or None)
         if not self.has_tools:
-            turns, tools = with_tools(turns, tools), None
+            turns = with_tools(turns, tools)
+            tools = None
         if system_prompt:
             turns = under_system(turns, system_prompt)
         try:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from omni.engine.text.detokenizer import Release, may_start
 
-OPEN, CLOSE = "<think>", "</think>"
+OPEN = "<think>"
+CLOSE = "</think>"
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class ReasoningSplitter:
         self._held.append(replace(release, text=release.text + silent))
         out: list[Release | Reasoning] = []
         while True:
-            text, mark = "".join(piece.text for piece in self._held), CLOSE if self._inside else OPEN
+            text = "".join(piece.text for piece in self._held)
+            mark = CLOSE if self._inside else OPEN
             if self._only_first and not self._inside and (self._said or not may_start(OPEN, text.lstrip())):
                 return out + self.flush()
             before, found, rest = text.partition(mark)
@@ -44,10 +46,13 @@ class ReasoningSplitter:
             if not found:
                 return out
             out += self._let_go(Release([], before)) if before else []
-            self._held, self._inside, self._after_mark = [Release([], rest)] if rest else [], not self._inside, True
+            self._held = [Release([], rest)] if rest else []
+            self._inside = not self._inside
+            self._after_mark = True
 
     def flush(self) -> list[Release | Reasoning]:
-        held, self._held = self._held, []
+        held = self._held
+        self._held = []
         return [made for release in held for made in self._let_go(release)]
 
     def _let_go(self, release: Release) -> list[Release | Reasoning]:

@@ -166,7 +166,9 @@ class Thinker(AutoregressiveStage):
         self, task: Task, chosen: TextSampling, prompt: list[int], inputs: Payload
     ) -> Iterator[tuple[CallSplitter | None, ReasoningSplitter | None, Constraint | None]]:
         """For each reply, what takes its calls and its thinking out, and what holds it to its grammar."""
-        tokenizer, tools, inside = self.tokenizer, inputs.get("tools") or (), self.tokenizer.opens_reasoning(prompt)
+        tokenizer = self.tokenizer
+        tools = inputs.get("tools") or ()
+        inside = self.tokenizer.opens_reasoning(prompt)
         called = called_since_user(inputs.get("messages", ()))
         shape = None if chosen.score_turn_end else shape_of(chosen, tools, tokenizer.has_tools, called)
         calls = tools or any(map(_is_tool_turn, inputs.get("messages", ())))
@@ -203,7 +205,8 @@ class Thinker(AutoregressiveStage):
         return max(chosen.n, chosen.beam_width)
 
     def _max_tokens(self, task: Task, chosen: TextSampling, prompt: int, room: int) -> int:
-        forced, width = chosen.forced_tokens, max(chosen.n, chosen.beam_width)
+        forced = chosen.forced_tokens
+        width = max(chosen.n, chosen.beam_width)
         asked = f"the prompt has {prompt} tokens" + (f", and {width} replies share the cache" if width > 1 else "")
         wanted = min(self.default_max_tokens, self.capacity // 4) if chosen.keep_room and not chosen.max_tokens else 1
         if room < wanted:
@@ -229,7 +232,8 @@ class Thinker(AutoregressiveStage):
         return InvalidRequest(f"{problem}, but {limit}", "messages", "context_length_exceeded")
 
     def open(self, task: Task) -> None:
-        state, key = task.state, task.state.adapter.key if task.state.adapter else b""
+        state = task.state
+        key = task.state.adapter.key if task.state.adapter else b""
         state.content = lambda rows: key + self.content(state, rows)
         self.scheduler.add(task.state)
 
@@ -254,7 +258,9 @@ class Thinker(AutoregressiveStage):
         return Inputs(np.array(tokens, np.int64), adapters=adapters if any(adapters) else ())
 
     def draw(self, work: Work) -> Draw:
-        task, state, branch = work.task, work.task.state, work.branch
+        task = work.task
+        state = work.task.state
+        branch = work.branch
         reply = state.reply(branch)
         banned = state.drafts[0].end_tokens if len(reply) < state.settings.min_tokens else []
         if state.settings.tool_choice == "none":
@@ -265,16 +271,20 @@ class Thinker(AutoregressiveStage):
         return Draw(state.settings, seed, state.prompt, reply, banned, key, allowed, state.settings.logit_bias)
 
     def predict(self, pieces: Sequence[Piece], prediction: Prediction) -> list[list[Pick]]:
-        tokens, start, predicted = self.download(pieces, prediction), 0, []
+        tokens = self.download(pieces, prediction)
+        start = 0
+        predicted = []
         for piece in pieces:
-            state, own = piece.task.state, slice(start, start := start + len(piece.branches))
+            state = piece.task.state
+            own = slice(start, start := start + len(piece.branches))
             if state.search:
                 draws = Draws.of([self.draw(Work(piece.task, piece.rows, branch)) for branch in piece.branches])
                 picks = state.search.candidates(adjust(prediction.logits[own].float().log_softmax(1), draws))
             else:
                 picks = [self._pick(piece.task, *each) for each in zip(piece.branches, tokens[own], strict=True)]
             if state.settings.logprobs:
-                rows, top = dict(zip(piece.branches, prediction.logits[own], strict=True)), state.settings.top_logprobs
+                rows = dict(zip(piece.branches, prediction.logits[own], strict=True))
+                top = state.settings.top_logprobs
                 picks = [pick._replace(score=score(rows[pick.branch], pick.token, top)) for pick in picks]
             predicted.append(picks)
         return predicted
@@ -285,11 +295,13 @@ class Thinker(AutoregressiveStage):
 
     def _pick(self, task: Task, branch: int, drawn: int) -> Pick:
         """Branches advance together, so a replay of several is followed token by token."""
-        replay, done = task.replay.get(branch, ()), len(task.state.reply(branch))
+        replay = task.replay.get(branch, ())
+        done = len(task.state.reply(branch))
         return Pick(branch, replay[done] if done < len(replay) else drawn)
 
     def commit(self, piece: Piece, prediction: list[Pick] | None) -> None:
-        task, state = piece.task, piece.task.state
+        task = piece.task
+        state = piece.task.state
         if state.settings.logprobs:
             self._score_forced(piece)
         if prediction is not None and not state.ended:
@@ -324,8 +336,10 @@ class Thinker(AutoregressiveStage):
                 self.scheduler.close_branch(state, pick.branch)
 
     def _extend_beams(self, task: Task, picks: list[Pick]) -> None:
-        state, search = task.state, task.state.search
-        before, parents = search.live, search.advance(picks)
+        state = task.state
+        search = task.state.search
+        before = search.live
+        parents = search.advance(picks)
         if parents is None:
             # A talker that needs the winner's hidden states has them computed again, as for a forced reply.
             state.search = None
@@ -336,7 +350,8 @@ class Thinker(AutoregressiveStage):
             for draft in state.drafts:  # one that the search did not fill
                 draft.ending = draft.ending or "stop"
             return
-        sources, targets = [], []
+        sources = []
+        targets = []
         for branch, parent in enumerate(parents):
             if parent != branch:  # the two branches are alike up to where their tokens part
                 same = map(operator.eq, before[branch].tokens, before[parent].tokens)
@@ -347,7 +362,8 @@ class Thinker(AutoregressiveStage):
             self.runner.copy_blocks(sources, targets)
 
     def _append(self, task: Task, choice: int, tokens: Sequence[int], scores: Sequence[Score | None]) -> None:
-        state, draft = task.state, task.state.drafts[choice]
+        state = task.state
+        draft = task.state.drafts[choice]
         for token, scored in zip(tokens, scores, strict=True):
             for at, made in enumerate(() if draft.ending else draft.append(token, scored)):
                 if isinstance(made, ParsedCall):

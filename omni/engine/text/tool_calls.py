@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from omni.engine.text.detokenizer import Release, may_start
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
+OPEN = "<tool_call>"
+CLOSE = "</tool_call>"
 MARKS = (OPEN, CLOSE, "<tool_response>", "</tool_response>")
 _WELL_FORMED_END = "}\n" + CLOSE  # a JSON string has no bare line break
 _LOOSE_CALL = re.compile(r'\s*\{\s*"name"\s*:\s*"([\w.-]*)"\s*(?:,\s*"arguments"\s*:\s*)?')
@@ -23,7 +24,8 @@ class CallSplitter:
 
     def __init__(self, well_formed: bool = False, only_first: bool = False) -> None:
         """A grammar may make calls `well_formed`, and allow them `only_first`. A mark within JSON is then text."""
-        self._well_formed, self._only_first = well_formed, only_first
+        self._well_formed = well_formed
+        self._only_first = only_first
         self._held: list[Release] = []  # blank, or perhaps the start of markup
         self._body: str | None = None  # of the open call
         self._after_call = self._is_text = False
@@ -36,13 +38,15 @@ class CallSplitter:
         if self._body is not None:
             end = _WELL_FORMED_END if self._well_formed else CLOSE
             body, closed, rest = (self._body + release.text).partition(end)
-            self._body, self._after_call = None if closed else body, True
+            self._body = None if closed else body
+            self._after_call = True
             parse = _parse_loosely if self._well_formed else _parse
             return [parse(body), *self.push(Release([], rest))] if closed else []
         if self._only_first and not self._after_call:
             self._is_text |= not may_start(OPEN, "".join(piece.text for piece in [*self._held, release]))
             if self._is_text:
-                held, self._held = self._held, []
+                held = self._held
+                self._held = []
                 return [*held, release]
         if release.text in MARKS[1:] or (self._after_call and not release.text.strip()):
             return []
@@ -60,18 +64,23 @@ class CallSplitter:
             return out
         if before.strip():
             out.append(replace(self._held[0], tokens=[], text=before))
-        self._held, self._body = [], ""
+        self._held = []
+        self._body = ""
         return out + self.push(Release([], rest))
 
     def flush(self) -> list[Release | ParsedCall]:
-        held, body, self._held, self._body = self._held, self._body, [], None
+        held = self._held
+        body = self._body
+        self._held = []
+        self._body = None
         return [*held] if body is None else [_parse(body)]
 
 
 def _parse(body: str) -> ParsedCall:
     try:
         call = json.loads(body)
-        name, arguments = call["name"], call.get("arguments", {})
+        name = call["name"]
+        arguments = call.get("arguments", {})
         arguments = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
         (name + arguments).encode()  # raises unless both are text, with no lone surrogate
         return ParsedCall(name, arguments)

@@ -75,7 +75,8 @@ class RoutedRequest(ActiveRequest):
         self.deaths: Counter[str] = Counter()  # of stages that it was in, since it was last cleared
         self.on_trial = False  # it must not be made to yield, or time would clear it
         self.cleared = 0  # times, since a culprit was last found
-        self.died_in, self.lasted = "", 0.0  # of the last one: the stage, and the seconds into that attempt
+        self.died_in = ""
+        self.lasted = 0.0  # of the last one: the stage, and the seconds into that attempt
         self.blocked_since: float | None = None  # by a stage with no replica ready
         self.first: dict[str, float] = {}  # output -> seconds to its first event
         self.audio_seconds = 0.0
@@ -102,7 +103,8 @@ class RoutedRequest(ActiveRequest):
         sends = []
         for name, ports in self.job.route.targets(FRONT).items():
             for offset, values in enumerate(self.inputs):
-                own, last = {port: values[port] for port in ports & values.keys()}, offset + 1 == len(self.inputs)
+                own = {port: values[port] for port in ports & values.keys()}
+                last = offset + 1 == len(self.inputs)
                 chunk = Chunk(self.id, attempt, FRONT, offset, own, last, None if offset else self.job, (), time.time())
                 sends.append((Address(name, replicas[name]), chunk))
         return sends
@@ -213,7 +215,8 @@ class RoutedRequest(ActiveRequest):
         timings = Timings(self.first.get("text"), self.first.get("audio"), time.monotonic() - self.started)
         reason = next((reason for reason in reasons if reason != "stop"), "stop")
         endings = tuple(Ending(*ending) for ending in thinker.get("choices", ()))
-        usage, trace = thinker.get("usage", Usage()), self._trace() if self.job.traced else None
+        usage = thinker.get("usage", Usage())
+        trace = self._trace() if self.job.traced else None
         warnings = tuple(each for name in self.job.route.stages for each in self._summaries[name].get("warnings", ()))
         return Done(self.id, 0, reason, usage, timings, self.job.seed, endings, trace, warnings)
 

@@ -60,7 +60,8 @@ def _adapter(asked: str, known: dict[str, str]) -> str:
 def _alone(request: Request, graph: Graph) -> tuple[Route, list[Payload]]:
     if not (request.stage and request.chunks) or request.messages or request.inputs:
         raise InvalidRequest("stage and chunks go together, in place of messages and inputs", "stage")
-    route, ports = graph.route_alone(request.stage, request.modalities), graph.stages[request.stage].inputs
+    route = graph.route_alone(request.stage, request.modalities)
+    ports = graph.stages[request.stage].inputs
     given = {name for chunk in request.chunks for name in chunk}
     for name in given - ports.keys():
         raise InvalidRequest(

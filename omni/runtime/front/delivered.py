@@ -14,7 +14,8 @@ from omni.types.values import Audio
 
 # Sound is rounded differently in another batch, so it is compared at every so many samples, and within a tolerance.
 _STRIDE = 97
-_RELATIVE, _ABSOLUTE = 0.2, 0.01  # of a piece's level, and of full scale
+_RELATIVE = 0.2
+_ABSOLUTE = 0.01  # of a piece's level, and of full scale
 
 
 class Differs(Exception):
@@ -63,7 +64,8 @@ class Delivered:
     def repeated_sound(self, samples: NDArray[Any]) -> int:
         start = self._made["audio"]
         repeated = self.skip("audio", len(samples))
-        probes, first = samples[-start % _STRIDE :: _STRIDE].astype(np.float32), -(-start // _STRIDE)
+        probes = samples[-start % _STRIDE :: _STRIDE].astype(np.float32)
+        first = -(-start // _STRIDE)
         earlier = np.array(self._probes[first : first + len(probes)], np.float32)
         allowed = _RELATIVE * np.linalg.norm(earlier) + _ABSOLUTE * len(earlier) ** 0.5
         if np.linalg.norm(probes[: len(earlier)] - earlier) > allowed:

@@ -36,13 +36,15 @@ class Mailbox:
                 self._events.append((event, size))
                 self.unread_bytes += size
                 if isinstance(event, Done):
-                    self.usage, self.ended = event.usage, True
+                    self.usage = event.usage
+                    self.ended = True
                 self._wake()
 
     def fail(self, error: OmniError) -> None:
         with self._lock:
             if not self.ended:
-                self._error, self.ended = error, True
+                self._error = error
+                self.ended = True
                 self._wake()
 
     def take(self) -> Event | None:
@@ -52,7 +54,8 @@ class Mailbox:
                 event, size = self._events.popleft()
                 self.unread_bytes -= size
                 return event
-            error, self._error = self._error, None
+            error = self._error
+            self._error = None
         if error is not None:
             raise error
         return None
@@ -64,7 +67,8 @@ class Mailbox:
             woken.clear()
 
     async def wait_async(self, for_event: bool) -> None:
-        woken, loop = asyncio.Event(), asyncio.get_running_loop()
+        woken = asyncio.Event()
+        loop = asyncio.get_running_loop()
         while self._subscribe(for_event, partial(loop.call_soon_threadsafe, woken.set)):
             await woken.wait()
             woken.clear()

@@ -11,7 +11,9 @@ CRITICAL_SECONDS = 1.0
 STALLED_SECONDS = 3.0  # an urgent request with no news for this long waits for something other than cores
 # Requests that no player's clock makes urgent wait this long at most, and then have a turn. In each, only a few are
 # the equals of the most urgent, or a crowd of them would make the players stutter.
-WAIT_SECONDS, TURN_SECONDS, LIFTED = 2.0, 0.5, 2
+WAIT_SECONDS = 2.0
+TURN_SECONDS = 0.5
+LIFTED = 2
 RANKED_PER_EVENT = 32  # on average; with no more requests than this, each event has them all ranked anew
 
 
@@ -77,7 +79,8 @@ class Pacer:
         for active, priority in zip(running, self._rank(running, now), strict=True):
             for address in active.unfinished:
                 tables.setdefault(address, {})[active.attempt] = priority
-        told, self._told = self._told, tables
+        told = self._told
+        self._told = tables
         return [
             (address, Priorities("", 0, dict(table)))  # a copy, since `welcome` may add to it before it is sent
             for address, table in tables.items()
@@ -114,7 +117,9 @@ class Pacer:
         self._owed = max(0, self._owed + (now - self._at) * (1 if self._held else -WAIT_SECONDS / TURN_SECONDS))
         theirs = self._owed > 0 if self._their_turn else self._owed >= WAIT_SECONDS
         self._turns += theirs and not self._their_turn
-        self._at, self._held, self._their_turn = now, False, theirs
+        self._at = now
+        self._held = False
+        self._their_turn = theirs
 
     def _yields(self, active: RoutedRequest, now: float) -> bool:
         if now - active.started > active.timeout / 2:  # it must not cost a request its deadline

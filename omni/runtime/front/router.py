@@ -107,7 +107,8 @@ class Router:
         self, request_id: str, job: Job, inputs: list[payload.Payload], request: Request, nested: bool = False
     ) -> RoutedRequest:
         # Copied, since a replay may read them after the caller has changed its arrays.
-        timeout, live = self._timeout(request.timeout), request.live is not False
+        timeout = self._timeout(request.timeout)
+        live = request.live is not False
         active = RoutedRequest(request_id, timeout, job, copy.deepcopy(inputs), nested, live)
         active.prefixes = prefixes(inputs[0].get("messages")) if self._sticky else []
         with self._lock:
@@ -292,7 +293,10 @@ class Router:
             self._lock.post(address, AbortEarlier("", next(self._attempts)))
 
     def _withdraw(self, active: ActiveRequest, resumes: bool = False) -> None:
-        attempt, addresses, active.attempt, active.unfinished = active.attempt, active.unfinished, -1, set()
+        attempt = active.attempt
+        addresses = active.unfinished
+        active.attempt = -1
+        active.unfinished = set()
         self._load.subtract(addresses)
         self._post((address, Abort(active.id, attempt, resumes)) for address in addresses)
 
@@ -366,7 +370,8 @@ class Router:
 
     def drain(self, timeout: float) -> None:
         """Refuse new requests, and wait for the running ones."""
-        self._draining, deadline = True, time.monotonic() + timeout
+        self._draining = True
+        deadline = time.monotonic() + timeout
         while self._active and time.monotonic() < deadline:
             time.sleep(0.01)
 

@@ -46,7 +46,9 @@ class Supervisor:
     def started(self) -> None:
         for health in self.health.values():
             if not health.deaths:
-                health.state, health.error, health.ready_at = "ready", None, time.monotonic()
+                health.state = "ready"
+                health.error = None
+                health.ready_at = time.monotonic()
 
     def mark(self, addresses: Sequence[Address], **fields: object) -> None:
         with self._lock:
@@ -83,7 +85,9 @@ class Supervisor:
             elif busy or health.proved or time.monotonic() - health.ready_at > STEADY_SECONDS:
                 health.attempts = 0
             health.proved = False
-            health.state, health.error, health.given_up = "dead", reason, health.attempts >= self._budget
+            health.state = "dead"
+            health.error = reason
+            health.given_up = health.attempts >= self._budget
             health.deaths += 1
         log.warning("stage %s (replica %d) died: %s", *address, reason)
         threading.Thread(
@@ -95,18 +99,21 @@ class Supervisor:
             if self._closed.wait(min(2**health.attempts / 4, MAX_BACKOFF_SECONDS) if health.attempts else 0):
                 return
             health.attempts += 1
-            health.state, health.ready_at = "starting", float("inf")
+            health.state = "starting"
+            health.ready_at = float("inf")
             try:
                 self._restart(address)
             except Exception as error:
-                health.state, health.error = "dead", str(error)
+                health.state = "dead"
+                health.error = str(error)
                 if not self._closed.is_set():
                     log.warning("stage %s (replica %d) could not be replaced: %s", *address, error)
                 continue
             with self._lock:
                 health.restarts += 1
                 if health.deaths == deaths:  # else the new one has died already, and another thread has taken over
-                    health.state, health.ready_at = "ready", time.monotonic()
+                    health.state = "ready"
+                    health.ready_at = time.monotonic()
             break
         else:
             health.given_up = True

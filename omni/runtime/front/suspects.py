@@ -10,8 +10,10 @@ from collections.abc import Collection, Sequence
 
 from omni.runtime.front.active import RoutedRequest
 
-SUSPECT_AT, CULPRIT_AT = 2, 3  # deaths of one stage
-MARGIN, MARGIN_SECONDS = 1.5, 0.5  # since a replay may be slower
+SUSPECT_AT = 2
+CULPRIT_AT = 3  # deaths of one stage
+MARGIN = 1.5
+MARGIN_SECONDS = 0.5  # since a replay may be slower
 
 
 class Suspects:

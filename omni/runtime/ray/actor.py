@@ -59,7 +59,8 @@ class Start:
         os.environ["OMP_NUM_THREADS"] = str(threads)  # Ray sets it to 1 for an actor that reserves no cores
         sys.path += [folder for folder in self.path if folder not in sys.path]
         hub.commits.update(self.commits)
-        spec, context = cloudpickle.loads(self.spec), StageContext(name, self.config, threads, self.slot.share)
+        spec = cloudpickle.loads(self.spec)
+        context = StageContext(name, self.config, threads, self.slot.share)
         return spec, placement.fitted(spec, replace(context, meeting=self.meeting, limits=self.limits), self.slot, rank)
 
 
@@ -73,7 +74,8 @@ class StageActor:
         self._owner = owner
         self._unpolled = 0  # seconds
         self._outbox: deque[Message] = deque()
-        self._filled, self._urgent = threading.Event(), threading.Event()
+        self._filled = threading.Event()
+        self._urgent = threading.Event()
         self._crash: str | None = None
 
     def __repr__(self) -> str:

@@ -192,7 +192,8 @@ def _keep_quiet(undo: contextlib.ExitStack) -> None:
 
 def _show_output(actor: str, lines: list[str], is_error: bool) -> None:
     if actor.startswith(STAGE_PREFIX):
-        name, file = actor.removeprefix(STAGE_PREFIX), sys.stderr if is_error else sys.stdout
+        name = actor.removeprefix(STAGE_PREFIX)
+        file = sys.stderr if is_error else sys.stdout
         with contextlib.suppress(OSError, ValueError):  # a closed terminal must not end Ray's thread
             print(*(f"[{name}] {line}" for line in lines), sep="\n", file=file, flush=True)
 

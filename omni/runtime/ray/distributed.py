@@ -69,7 +69,8 @@ class RayRuntime:
         """Its bundle is still reserved, and Ray moves that to another node if its own is gone."""
         self._restarting.add(threading.current_thread())
         try:
-            loaded, patience = self._load(address), max(self._config.limits.placement_timeout, 60)
+            loaded = self._load(address)
+            patience = max(self._config.limits.placement_timeout, 60)
             if not ray.wait([self._loading[address].placed.remote()], timeout=patience)[0]:
                 raise ConfigError(f"after {patience:g} s no node has room for stage {address.stage}; add one")
             self._await_loading({loaded: address})
@@ -86,14 +87,18 @@ class RayRuntime:
         self._kill(actor)
 
     def _load(self, address: Address) -> Any:
-        name, path = address.stage, [*families.user_folders, *({os.getcwd()} & set(sys.path))]
+        name = address.stage
+        path = [*families.user_folders, *({os.getcwd()} & set(sys.path))]
         try:
             spec = cloudpickle.dumps(self._graph.stages[name])
         except Exception as error:
             raise start_error(name, error) from error
-        settings, slots, options = self._config.stage(name), self._reservation.slots, self._reservation.options
+        settings = self._config.stage(name)
+        slots = self._reservation.slots
+        options = self._reservation.options
         first, *others = (placement.Rank(*address, rank) for rank in range(settings.tensor_parallel))
-        cores, environment = self._graph.stages[name].cores, self._environments.get(address, {})
+        cores = self._graph.stages[name].cores
+        environment = self._environments.get(address, {})
         start = Start(
             spec,
             path,
@@ -162,7 +167,8 @@ class RayRuntime:
                 raise failure
 
     def _poll(self, address: Address) -> None:
-        actor, crash = self._actors[address], None
+        actor = self._actors[address]
+        crash = None
         try:
             while not (self._closed or crash):
                 poll = actor.poll.remote()

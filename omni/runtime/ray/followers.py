@@ -17,7 +17,8 @@ from omni.runtime.worker.faults import describe
 @ray.remote(concurrency_groups={"poll": 1}, enable_task_events=False)  # type: ignore[call-overload]
 class RankActor:
     def __init__(self, name: str, rank: int) -> None:
-        self._name, self._rank = name, rank
+        self._name = name
+        self._rank = rank
 
     def __repr__(self) -> str:
         return f"{cluster.STAGE_PREFIX}{self._name}, rank {self._rank}"
@@ -56,13 +57,15 @@ class Follower:
         self.thread.start()
 
     def _watch(self) -> None:
-        beat, silent = self.actor.pid.remote(), 0
+        beat = self.actor.pid.remote()
+        silent = 0
         try:
             while not (self.dismissed or self.loss):
                 if ray.wait([self._ended], timeout=1)[0]:
                     self.loss = ray.get(self._ended)
                 elif not self.dismissed and ray.wait([beat], timeout=0)[0]:
-                    beat, silent = self.actor.pid.remote(), 0
+                    beat = self.actor.pid.remote()
+                    silent = 0
                 elif self.loaded and (silent := silent + 1) >= SILENT_SECONDS:
                     self.loss = ConfigError(f"rank {self._rank} sent no heartbeat for {SILENT_SECONDS} s")
         except RayError as error:

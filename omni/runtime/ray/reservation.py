@@ -41,7 +41,9 @@ class Owner:
 
 class Reservation:
     def __init__(self, graph: Graph, config: Config, owner: Owner | None) -> None:
-        self._graph, self._config, self._owner = graph, config, owner
+        self._graph = graph
+        self._config = config
+        self._owner = owner
         self._groups: list[PlacementGroup] = []
         self._name = owner.name if owner else uuid.uuid4().hex
         self._closed = False
@@ -125,7 +127,8 @@ class Reservation:
                 raise ConfigError("the pipeline is closed")
             if time.monotonic() < deadline:
                 continue
-            outgoing, nodes = self._outgoing(), [node["Resources"] for node in ray.nodes() if node["Alive"]]
+            outgoing = self._outgoing()
+            nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
             fits = _covers(_total([ray.available_resources(), outgoing]), _total(bundles))
             if self._owner and outgoing and fits and all(any(_covers(n, each) for n in nodes) for each in bundles):
                 self._owner.on_waiting()
@@ -175,7 +178,8 @@ def _total(needs: Iterable[Resources]) -> dict[str, float]:
 
 
 def _shortage(needs: dict[Rank, Resources], waited: float, knob: str) -> str:
-    free, present = ray.available_resources(), ray.cluster_resources()
+    free = ray.available_resources()
+    present = ray.cluster_resources()
     wanted = _total(needs.values())
     short = [name for name, amount in wanted.items() if amount > free.get(name, 0)]
     lines = []

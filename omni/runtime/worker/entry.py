@@ -34,7 +34,8 @@ class Entry:
     @classmethod
     def of(cls, spec: StageSpec, chunk: Chunk, job: Job, neighbours: frozenset[tuple[str, int]]) -> "Entry":
         """`neighbours` share this stage's GPU."""
-        name, outputs = spec.name, spec.outputs
+        name = spec.name
+        outputs = spec.outputs
         sampling = dict(job.sampling.get(name, {}))
         seed = sampling.pop("seed", None)
         wanted = frozenset().union(*job.route.targets(name).values())
@@ -60,7 +61,8 @@ class Entry:
 
     def take_chunks(self) -> Iterator[tuple[Address, Chunk]]:
         """What the task has emitted, for each target, and the end marks if it has finished."""
-        task, emitted = self.task, self.task.emitted
+        task = self.task
+        emitted = self.task.emitted
         task.emitted = []
         for target, ports in self.job.route.targets(task.stage).items():
             address = Address(target, self.job.replicas.get(target, 0))

@@ -31,5 +31,6 @@ def explain(task: Task, error: BaseException) -> OmniError:
         log.error("stage %s failed on request %s", task.stage, task.id, exc_info=error)
         told = StageError(f"stage {task.stage} failed on request {task.id}: {describe(error)}")
     if isinstance(error, OmniError) and type(error) is type(told):
-        told.retryable, told.retry_after = bool(error.retryable), int(error.retry_after)
+        told.retryable = bool(error.retryable)
+        told.retry_after = int(error.retry_after)
     return told

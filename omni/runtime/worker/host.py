@@ -59,7 +59,8 @@ class Host:
     def __init__(self, spec: StageSpec, context: StageContext, send: Send, on_crash: OnCrash) -> None:
         self._spec = spec
         self._send = send
-        self._device, self._neighbours = context.device, context.neighbours
+        self._device = context.device
+        self._neighbours = context.neighbours
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._entries: dict[str, Entry] = {}
         self._tasks: TaskQueue[Task] = TaskQueue()  # the open ones
@@ -162,10 +163,12 @@ class Host:
 
     def _advance(self) -> bool:
         """Run a step if there is one. False if nothing has happened that could make way for another."""
-        before, stepped = len(self._entries), False
+        before = len(self._entries)
+        stepped = False
         for batch in self._batches():
             if batch := [task for task in dict.fromkeys(batch) if task in self._tasks]:
-                started, stepped = time.perf_counter(), True
+                started = time.perf_counter()
+                stepped = True
                 self._step(batch)
                 self._record(batch, time.perf_counter() - started)
                 self._touched += batch
@@ -245,8 +248,10 @@ class Host:
             if chunk.job is None:
                 return
             entry = self._entries[chunk.request_id] = Entry.of(self._spec, chunk, chunk.job, self._neighbours)
-            entry.arrived, entry.turn = arrived, next(self._turns)
-            entry.task.crowded, entry.task._notify = self._crowded, self._touched.append
+            entry.arrived = arrived
+            entry.turn = next(self._turns)
+            entry.task.crowded = self._crowded
+            entry.task._notify = self._touched.append
             entry.task._wake = partial(self._inbox.put, partial(self._woken, chunk.request_id))
         expected = entry.expected.get(chunk.source)
         if expected is None or chunk.offset < expected:
@@ -309,12 +314,14 @@ class Host:
 
     def _step(self, batch: Sequence[Task]) -> None:
         self._counts["steps"] += 1
-        self._busy_since, failed = time.monotonic(), False
+        self._busy_since = time.monotonic()
+        failed = False
         try:
             self._stage.step(batch)
         except FAULTS as error:
             for task in batch:
-                task.emitted, task.outcome = [], error if len(batch) == 1 else None
+                task.emitted = []
+                task.outcome = error if len(batch) == 1 else None
             failed = True
         # Outside the handler, whose traceback holds the failed step's memory.
         for task in batch if failed and len(batch) > 1 else ():
@@ -327,24 +334,29 @@ class Host:
     def _record(self, batch: Sequence[Task], seconds: float) -> None:
         self._counts |= {"step_seconds": seconds, "batch": len(batch)}
         self._counts["busy_seconds"] += seconds
-        entries, ended = [self._entries[task.id] for task in batch], time.time()
+        entries = [self._entries[task.id] for task in batch]
+        ended = time.time()
         for traced in (each for each in entries if each.job.traced):
             if traced.arrived:
                 traced.note("queue", traced.arrived, ended - seconds)
             traced.arrived = 0
             traced.note("step", ended - seconds, ended, len(batch))
         if entry := next((each for each in entries if each.job.watched), None):
-            name, now = self._spec.name, self._measure()
+            name = self._spec.name
+            now = self._measure()
             counts = {
                 key: now.get(key, 0) for key in ("active", "queued", "paused", "kv_blocks_used", "kv_blocks_total")
             }
-            replica, tokens = entry.job.replicas[name], now.get("step_tokens", 0)
+            replica = entry.job.replicas[name]
+            tokens = now.get("step_tokens", 0)
             stats = StepStats(name, replica, now["steps"], len(batch), tokens=tokens, seconds=seconds, **counts)
             self._tell(Stepped(entry.task.id, entry.attempt, stats))
 
     def _forward(self, entry: Entry) -> None:
         """Queue what the task has emitted, and end it if it has an outcome."""
-        task, name, outcome = entry.task, self._spec.name, entry.task.outcome
+        task = entry.task
+        name = self._spec.name
+        outcome = entry.task.outcome
         if not task.emitted and outcome is None:
             return
         if isinstance(outcome, BaseException) and not isinstance(outcome, InvalidRequest):
@@ -354,7 +366,8 @@ class Host:
         try:
             chunks = list(entry.take_chunks())
         except FAULTS as error:  # its journal holds something else than integers
-            chunks, outcome = [], error
+            chunks = []
+            outcome = error
         for address, chunk in chunks:
             self._tell(chunk, address)
             self._counts["chunks_sent"] += address.stage != FRONT
@@ -397,10 +410,12 @@ class Host:
 
     def _flush(self) -> None:
         """One call per receiver. Statistics come first, so a request that has ended is no longer counted."""
-        before, self.stats = self.stats, self._measure()
+        before = self.stats
+        self.stats = self._measure()
         if any(before[key] != self.stats[key] for key in ("active", "queued", "paused")):
             self._outgoing.setdefault(Address(FRONT), [])  # has the front fetch them
-        outgoing, self._outgoing = self._outgoing, {}
+        outgoing = self._outgoing
+        self._outgoing = {}
         for address, messages in outgoing.items():
             self._send(address, messages)
 

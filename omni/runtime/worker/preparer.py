@@ -23,7 +23,8 @@ class Preparer:
         self.running: dict[Entry, float] = {}  # -> since when
         self._waiting: dict[Entry, None] = {}
         self._abandoned: dict[Entry, float] = {}
-        self._prepare, self._on_done = prepare, on_done
+        self._prepare = prepare
+        self._on_done = on_done
         self._pool = ThreadPoolExecutor(THREADS, f"{name}-prepare")
 
     @property
@@ -56,7 +57,9 @@ class Preparer:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
     def _run(self, entry: Entry) -> Payload:
-        started, gathered, entry.gathered = time.time(), entry.gathered, []
+        started = time.time()
+        gathered = entry.gathered
+        entry.gathered = []
         with interruptible(lambda: entry.task.ended):
             prepared = self._prepare(entry.task, join(gathered))
         entry.note("queue", entry.arrived, started)

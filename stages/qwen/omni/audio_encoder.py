@@ -48,7 +48,8 @@ class AudioEncoder:
 
     def __call__(self, windows: Sequence[Window]) -> list[Tensor]:
         """For each window, [tokens, the thinker's width]."""
-        features, rest = [], iter(windows)
+        features = []
+        rest = iter(windows)
         while batch := list(islice(rest, self._max_batch)):
             encoded = self._encode(batch)
             features += [encoded[at, : self.tokens(len(window.frames))] for at, window in enumerate(batch)]

@@ -88,7 +88,8 @@ class Family:
                 declared["cache"] = cache_bytes(own.decoder, settings.max_batch * _REPLY_ROWS[name], settings.dtype)
                 declared["max_cache"] = max_cache_bytes(own.decoder, settings)
                 size = sizing(name, config.stage(name)).total
-            load, cores = partial(self.load, sources), _CORES if speaks else 1
+            load = partial(self.load, sources)
+            cores = _CORES if speaks else 1
             return StageSpec(name=name, load=load, fetch=own.fetch, size=size, working=working, cores=cores, **declared)
 
         sources = Sources(source("thinker", "thinker"), source("talker", "talker"), source("codec", self.codec_part))

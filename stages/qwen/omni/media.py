@@ -19,8 +19,11 @@ from omni.engine import to_device
 from omni.media import VideoSource, decode_audio, decode_image, refusal, while_wanted
 
 # As in Qwen's own qwen-omni-utils. A cell is the square of pixels that becomes one token.
-FPS, MIN_FRAMES, MAX_FRAMES = 2.0, 4, 768
-MIN_VIDEO_CELLS, MAX_VIDEO_CELLS = 128, 768
+FPS = 2.0
+MIN_FRAMES = 4
+MAX_FRAMES = 768
+MIN_VIDEO_CELLS = 128
+MAX_VIDEO_CELLS = 768
 MAX_ASPECT = 200
 _MIN_SAMPLES = 800  # fewer make no token
 _TAIL = 800  # samples of padding past which more would change no frame
@@ -94,7 +97,8 @@ class MediaReader:
 
     def transform(self, sound: Sound) -> None:
         """Whisper's log-mel spectrogram. In NumPy, since torch would start a pool of threads beside the step's."""
-        size, hop = self._mel.n_fft, self._mel.hop_length
+        size = self._mel.n_fft
+        hop = self._mel.hop_length
         samples = np.pad(sound.values, (0, sound.padded - len(sound.values)))
         frames = sliding_window_view(np.pad(samples, size // 2, "reflect"), size)[::hop][:-1]
         power = np.empty((len(frames), self._filters.shape[1]), np.float32)
@@ -107,14 +111,16 @@ class MediaReader:
 
     def largest_picture(self, tokens: int) -> NDArray[np.uint8]:
         """A blank one, as large as the limits and a context of `tokens` allow."""
-        budget, area = self._images.size, self._cell**2
+        budget = self._images.size
+        area = self._cell**2
         pixels = max(min(budget.longest_edge, self._limits.max_pixels), budget.shortest_edge)
         video = min(budget.longest_edge, MAX_VIDEO_CELLS * area)  # small frames are scaled up
         side = self._cell * math.ceil(math.sqrt(min(max(pixels, video) / area, tokens)))
         return np.zeros((1, side, side, 3), np.uint8)
 
     def look(self, source: Any, what: str) -> Sight:
-        pixels, budget = decode_image(source, self._limits, what), self._images.size
+        pixels = decode_image(source, self._limits, what)
+        budget = self._images.size
         height, width = self._fit(pixels, budget.shortest_edge, budget.longest_edge, what)
         return Sight([_resize(pixels, height, width)[None]], (height // self._cell, width // self._cell))
 
@@ -123,7 +129,9 @@ class MediaReader:
         video = VideoSource(source, self._limits, what)
         count = int(min(max(video.duration * FPS + 1e-6, MIN_FRAMES), MAX_FRAMES, len(video.times)))
         count = max(self._span, count - count % self._span)
-        slices, cell_area, budget = count // self._span, self._cell**2, self._images.size
+        slices = count // self._span
+        cell_area = self._cell**2
+        budget = self._images.size
         low = MIN_VIDEO_CELLS * cell_area
         high = min(max(min(MAX_VIDEO_CELLS, tokens / slices) * cell_area, 1.05 * low), budget.longest_edge)
         low = low if low <= high else budget.shortest_edge  # a checkpoint whose pictures are smaller still
@@ -150,7 +158,9 @@ class MediaReader:
 
     def patches(self, pixels: Tensor) -> tuple[Tensor, tuple[int, int]]:
         """One slice as the encoder's rows [patches, 3 * 2 * patch * patch], and the patches down and across."""
-        images, patch, merge = self._images, self._images.patch_size, self._images.merge_size
+        images = self._images
+        patch = self._images.patch_size
+        merge = self._images.merge_size
         mean, deviation = to_device(torch.tensor([images.image_mean, images.image_std]), pixels.device)
         _, height, width, _ = pixels.shape
         x = ((pixels.float() * images.rescale_factor - mean) / deviation).expand(self._span, -1, -1, -1)

@@ -61,7 +61,8 @@ def expand(tokens: Sequence[int], media: Sequence[Sound | Sight], rules: Rules, 
     out: list[int] = []
     places: list[Places] = []
     items: list[Item] = []
-    position, done = np.float32(0), 0
+    position = np.float32(0)
+    done = 0
 
     def add(ids: Sequence[int], offsets: Places | None = None) -> None:
         nonlocal position
@@ -78,7 +79,8 @@ def expand(tokens: Sequence[int], media: Sequence[Sound | Sight], rules: Rules, 
             items += _windows(len(out) + torch.arange(count), part, rules)
             add([rules.audio] * count)
             continue
-        grid, flat = _grid(part, rules), flat_from is not None and number >= flat_from
+        grid = _grid(part, rules)
+        flat = flat_from is not None and number >= flat_from
         if part.sound is None:
             rows = len(out) + torch.arange(len(grid))
             add([tokens[at]] * len(grid), grid)
@@ -104,7 +106,8 @@ def expand(tokens: Sequence[int], media: Sequence[Sound | Sight], rules: Rules, 
 
 def _windows(rows: Tensor, sound: Sound, rules: Rules) -> list[Item]:
     """A last window that is too short for a token is left out."""
-    frames, size = range(sound.frames), rules.audio_window
+    frames = range(sound.frames)
+    size = rules.audio_window
     parts = rows.split(rules.audio_tokens(size))
     return [Item(own, Window(sound, frames[at * size : (at + 1) * size])) for at, own in enumerate(parts)]
 
@@ -122,7 +125,8 @@ def _grid(sight: Sight, rules: Rules) -> Places:
 def _alternate(seen: NDArray[np.float32], heard: NDArray[np.float32], chunk: int | None) -> NDArray[np.intp]:
     """The order of the video's rows followed by the sound's, by time, the video first among equals."""
     if chunk:
-        seen, heard = _chunks(seen, chunk), heard // chunk
+        seen = _chunks(seen, chunk)
+        heard = heard // chunk
     return np.argsort(np.concatenate([seen, heard]), kind="stable")
 
 
@@ -146,6 +150,7 @@ def places(prompt_positions: Places, rows: range, from_highest: bool = False) ->
     known = prompt_positions[rows.start : rows.stop]
     if len(known) == len(rows):
         return known
-    last, past = prompt_positions.max() if from_highest else prompt_positions[-1, 0], len(prompt_positions) - 1
+    last = prompt_positions.max() if from_highest else prompt_positions[-1, 0]
+    past = len(prompt_positions) - 1
     later = last + np.arange(rows.start + len(known) - past, rows.stop - past, dtype=np.float32)
     return np.concatenate([known, later[:, None].repeat(3, 1)])

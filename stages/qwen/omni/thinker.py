@@ -73,7 +73,8 @@ class OmniThinker(Thinker):
     rules: Rules
 
     def __init__(self, context: StageContext, sources: Sources, **decoder_flags: bool) -> None:
-        folder, self.config = sources.thinker.fetch(), sources.thinker.config()
+        folder = sources.thinker.fetch()
+        self.config = sources.thinker.config()
         self._device, dtype = set_up_torch(context)
         weights = sources.thinker.weights(self._device)
         self.audio_encoder, self.vision_encoder = self.load_encoders(weights, dtype)
@@ -109,7 +110,8 @@ class OmniThinker(Thinker):
         raise NotImplementedError
 
     def prepare(self, task: Task, inputs: Payload) -> Payload:
-        speaks, messages = "row" in task.wanted, inputs.get("messages")
+        speaks = "row" in task.wanted
+        messages = inputs.get("messages")
         if "text" in inputs:
             messages = messages or [{"role": "user", "content": [{"type": "text", "text": READ_ALOUD}]}]
         elif not messages:
@@ -159,10 +161,12 @@ class OmniThinker(Thinker):
             raise InvalidRequest("give media as parts of the request's `messages`, not among its inputs", "inputs")
         media: list[Sound | Sight] = []
         heard: list[Sound] = []
-        with_sound, cells = task.sampling.get("use_audio_in_video", True), 0
+        with_sound = task.sampling.get("use_audio_in_video", True)
+        cells = 0
         for at, kind in enumerate(while_wanted(kinds)):
             number = kinds[:at].count(kind)
-            source, what = inputs[MEDIA_INPUTS[kind]][number], f"{kind} part {number + 1}"
+            source = inputs[MEDIA_INPUTS[kind]][number]
+            what = f"{kind} part {number + 1}"
             if kind == "audio":
                 media.append(self.reader.hear(source, heard, what))
                 continue
@@ -202,7 +206,8 @@ class OmniThinker(Thinker):
 
     def _knows_talker_prompt(self, task: Task) -> bool:
         """Whether it is still to be sent, and is only embeddings. The talker can then read it while we do."""
-        scene, handover = task.state.family, task.state.family.handover
+        scene = task.state.family
+        handover = task.state.family.handover
         if not handover or handover.prompt_sent or self.needs_hidden:
             return False
         return not scene.is_media[handover.kept].any()
@@ -225,7 +230,9 @@ class OmniThinker(Thinker):
 
     def embed(self, work: Sequence[Work]) -> Inputs:
         """An item is encoded when the prefill reaches it, so a step's work stays bounded."""
-        at, due, start = [], [], 0
+        at = []
+        due = []
+        start = 0
         for task, rows, _ in work:
             for item in _items_in(task.state.family, rows):
                 first, last = torch.searchsorted(item.rows, torch.tensor([rows.start, rows.stop])).tolist()
@@ -275,7 +282,8 @@ class OmniThinker(Thinker):
         else:
             rows = self.runner.lookup(prediction.tokens)
         drawn, rows = to_host(prediction.tokens, rows)
-        tokens, at = drawn.tolist(), 0
+        tokens = drawn.tolist()
+        at = 0
         for piece in pieces:
             if (handover := piece.task.state.family.handover) and not piece.task.state.branches:
                 handover.fetched[piece.rows.stop - 1 if self.needs_hidden else tokens[at]] = rows[at : at + 1]
@@ -292,7 +300,9 @@ class OmniThinker(Thinker):
             handover.released += [(first + at, handover.chars, starts and not at) for at in range(len(release.tokens))]
 
     def hand_on(self, piece: Piece) -> bool:
-        task, state, handover = piece.task, piece.task.state, piece.task.state.family.handover
+        task = piece.task
+        state = piece.task.state
+        handover = piece.task.state.family.handover
         while handover and handover.released:
             at, chars, starts_sentence = handover.released[0]
             if state.computed < (at + 1 if self.needs_hidden else len(state.prompt)):
@@ -313,7 +323,8 @@ class OmniThinker(Thinker):
         return self.cache.states.index_select(0, self.cache.slots(rows, state.blocks))
 
     def _send_prompt(self, task: Task, rows: Tensor) -> None:
-        scene, handover = task.state.family, task.state.family.handover
+        scene = task.state.family
+        handover = task.state.family.handover
         rows, extras = to_host(rows, self.lookup(self.talker_tokens(task)))
         is_media = scene.is_media[handover.kept]
         task.emit(prompt={"rows": rows, "is_media": is_media, "positions": handover.positions, "extras": extras})

@@ -22,7 +22,8 @@ from stages.qwen.omni2_5.flow import Flow
 from stages.qwen.omni2_5.voices import CodecSampling, speakers
 
 WINDOWS = (1, 2, 4, 8, 16)  # blocks of the flow's attention, 0.24 s each; the last repeats
-BEHIND, AHEAD = 2, 1  # blocks of context: what one evaluation sees
+BEHIND = 2
+AHEAD = 1  # blocks of context: what one evaluation sees
 FADE = 480  # samples over which one window gives way to the next
 STEP_FRAMES = 2048  # of spectrogram in one batch, to bound a step
 
@@ -38,11 +39,13 @@ class Qwen25Codec(Codec):
 
     def __init__(self, context: StageContext, checkpoint: Checkpoint) -> None:
         super().__init__(context)
-        config, self.device = checkpoint.config(), set_up_torch(context)[0]
+        config = checkpoint.config()
+        self.device = set_up_torch(context)[0]
         weights = checkpoint.weights(self.device)
         model = weights.module(lambda: modeling.Qwen2_5OmniToken2WavModel._from_config(config), "", torch.float32)
         weights.check_all_used()
-        self.vocoder, self.bins = model.code2wav_bigvgan_model, model.code2wav_dit_model.mel_dim
+        self.vocoder = model.code2wav_bigvgan_model
+        self.bins = model.code2wav_dit_model.mel_dim
         self.codes = config.dit_config.num_embeds + 1
         self.repeats: int = config.dit_config.repeats  # spectrogram frames for each code
         self.block: int = config.dit_config.block_size // self.repeats  # in codes
@@ -107,7 +110,8 @@ class Qwen25Codec(Codec):
         pairs = list(zip(batch, spans, strict=True))
         codes = torch.tensor([task.state.frames[read.start : read.stop] for task, (_, read) in pairs])[..., 0]
         noise = torch.stack([self._noise(task.seed, read) for task, (_, read) in pairs])
-        voices, exact = [str(task.voice) for task in batch], batch[0].state.settings.wait_for_all
+        voices = [str(task.voice) for task in batch]
+        exact = batch[0].state.settings.wait_for_all
         made = self.flow.solve(to_device(codes, self.device), noise, voices, exact)
         mels = []  # what has been spoken, as context; the new codes'; and those read ahead, which are made anew later
         for (task, (speak, read)), mel in zip(pairs, made, strict=True):
@@ -148,7 +152,8 @@ def _geometry(config: Any) -> tuple[int, int]:
     # Each convolution of a residual block follows an activation that is filtered over 6 steps.
     blocks = zip(config.resblock_kernel_sizes, config.resblock_dilation_sizes, strict=True)
     widest = max(sum((kernel - 1) * (dilation + 1) / 2 + 12 for dilation in dilations) for kernel, dilations in blocks)
-    reach, rate = 3.0, 1
+    reach = 3.0
+    rate = 1
     for stride, kernel in zip(config.upsample_rates, config.upsample_kernel_sizes, strict=True):
         rate *= stride
         reach += (kernel / 2 + widest) / rate

@@ -42,7 +42,8 @@ class _Windows(NamedTuple):
 
 class Qwen25VisionEncoder(VisionEncoder):
     def __call__(self, patches: Tensor, grid: Grid) -> Tensor:
-        tower, x = self.tower, self.embed(patches)
+        tower = self.tower
+        x = self.embed(patches)
         cos, sin = self.rotary(x, grid)
         windows = self._windows(grid, x.device)
         for number, block in enumerate(tower.blocks):
@@ -54,7 +55,8 @@ class Qwen25VisionEncoder(VisionEncoder):
     def _windows(self, grid: Grid, device: torch.device) -> _Windows:
         merge = self.tower.spatial_merge_size
         side = self.tower.window_size // self.tower.patch_size // merge  # in cells, whose patches lie together
-        down, across = grid[0] // merge, grid[1] // merge
+        down = grid[0] // merge
+        across = grid[1] // merge
         cells = torch.arange(grid[0] * grid[1]).view(down, across, merge**2)
         cells = F.pad(cells, (0, 0, 0, -across % side, 0, -down % side), value=-1)
         patches = cells.unflatten(1, (-1, side)).unflatten(0, (-1, side)).transpose(1, 2).flatten(2).flatten(0, 1)
@@ -66,7 +68,8 @@ class Qwen25VisionEncoder(VisionEncoder):
 def _attention(attention: Any, x: Tensor, cos: Tensor, sin: Tensor, windows: _Windows | None) -> Tensor:
     projections = attention.q, attention.k, attention.v
     query, key, value = (each(x).unflatten(1, (attention.num_heads, -1)) for each in projections)
-    query, key = rotated(query, cos, sin), rotated(key, cos, sin)
+    query = rotated(query, cos, sin)
+    key = rotated(key, cos, sin)
     if windows is None:
         return attend(query[None], key[None], value[None])
     query, key, value = (each[windows.patches] for each in (query, key, value))

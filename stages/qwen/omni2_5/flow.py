@@ -10,13 +10,15 @@ from torch import Tensor
 
 from omni.engine import Graphed, bucket
 
-_SOLVER_POINTS, _GUIDANCE = 10, 0.5  # the reference's
+_SOLVER_POINTS = 10
+_GUIDANCE = 0.5  # the reference's
 _FAR = 1 << 20  # blocks between real frames and padding, so that neither attends to the other
 
 
 class Flow:
     def __init__(self, model: Any, speakers: Mapping[str, dict[str, Tensor]], device: torch.device) -> None:
-        self._model, self._device = model, device
+        self._model = model
+        self._device = device
         self._voices = {name: self._condition(speaker) for name, speaker in speakers.items()}
         self.graphed = Graphed(self._velocity, device)
         self.lengths: list[int] = []  # in codes, that have graphs
@@ -29,7 +31,8 @@ class Flow:
 
     def capture(self, shapes: Iterable[tuple[int, int]]) -> None:
         """A graph for each (batch, codes). They keep the TF32 that is on meanwhile, and eager calls stay exact."""
-        allowed, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, True
+        allowed = torch.backends.cuda.matmul.allow_tf32
+        torch.backends.cuda.matmul.allow_tf32 = True
         try:
             for batch, length in shapes:
                 codes = torch.zeros(batch, length, dtype=torch.long, device=self._device)
@@ -37,17 +40,22 @@ class Flow:
                 self.graphed(x.new_zeros(()), x, *self._conditions(codes, [next(iter(self._voices))] * batch, x, 0))
                 self.lengths.append(length)
         finally:
-            torch.backends.cuda.matmul.allow_tf32, self.graphed.capturing = allowed, False
+            torch.backends.cuda.matmul.allow_tf32 = allowed
+            self.graphed.capturing = False
 
     def solve(self, codes: Tensor, noise: Tensor, voices: Sequence[str], exact: bool) -> Tensor:
         """codes [batch, codes], noise [batch, frames, bins] -> the spectrogram [batch, bins, frames]."""
-        (batch, length), frames, x = codes.shape, noise.shape[1], noise
+        (batch, length) = codes.shape
+        frames = noise.shape[1]
+        x = noise
         padded = None if exact else min((each for each in self.lengths if each >= length), default=None)
         if padded:
             spare = bucket(batch) - batch
-            codes, voices = F.pad(codes, (0, padded - length, 0, spare)), [*voices, *[voices[0]] * spare]
+            codes = F.pad(codes, (0, padded - length, 0, spare))
+            voices = [*voices, *[voices[0]] * spare]
             x = F.pad(x, (0, 0, 0, padded * frames // length - frames, 0, spare))
-        conditions, evaluate = self._conditions(codes, voices, x, frames), self.graphed if padded else self._velocity
+        conditions = self._conditions(codes, voices, x, frames)
+        evaluate = self.graphed if padded else self._velocity
 
         def velocity(time: Tensor, x: Tensor) -> Tensor:
             return evaluate(time, x, *conditions)[0]
@@ -64,7 +72,8 @@ class Flow:
 
     def _conditions(self, codes: Tensor, voices: Sequence[str], x: Tensor, real: int) -> list[Tensor]:
         """What stays the same over a solve. The frames from `real` on are padding."""
-        model, frames = self._model, x.shape[1]
+        model = self._model
+        frames = x.shape[1]
         voice = torch.stack([self._voices[name] for name in voices], 1).flatten(0, 1)[:, None].expand(-1, frames, -1)
         encoded, vector = voice.split([model.config.enc_dim, model.config.enc_emb_dim], 2)
         fixed = torch.cat([encoded, model.text_embed(torch.cat([codes, torch.zeros_like(codes)])), vector], 2)
@@ -73,8 +82,10 @@ class Flow:
         return [fixed, *model.rotary_emb(x, places[None]), (blocks - blocks[:, None])[None, None]]
 
     def _velocity(self, *inputs: Tensor) -> list[Tensor]:
-        model, (time, x, fixed, cos, sin, distance) = self._model, inputs
-        hidden, moment = model.input_embed.proj(torch.cat([x.repeat(2, 1, 1), fixed], 2)), model.time_embed(time[None])
+        model = self._model
+        (time, x, fixed, cos, sin, distance) = inputs
+        hidden = model.input_embed.proj(torch.cat([x.repeat(2, 1, 1), fixed], 2))
+        moment = model.time_embed(time[None])
         for layer in model.transformer_blocks:
             hidden = layer(hidden, moment, position_embeddings=(cos, sin), block_diff=distance)
         guided, free = model.proj_out(model.norm_out(hidden, moment)).chunk(2)

@@ -16,7 +16,8 @@ _DEFAULTS = {"temperature": 0.9, "top_k": 40, "top_p": 0.8, "repetition_penalty"
 class Qwen25Talker(Talker):
     groups = 1
     frames_per_second = 50
-    opening_rows, extras = 2, 3
+    opening_rows = 2
+    extras = 3
     from_highest = True
 
     def __init__(self, context: StageContext, sources: Sources) -> None:
@@ -28,16 +29,19 @@ class Qwen25Talker(Talker):
         self.text_width = config.embedding_size
         self.table = weights.take("model.embed_tokens.weight", kernels.dtype)
         self.project = partial(kernels.product, linear=fused(weights, kernels, "thinker_to_talker_proj"))
-        head, decoder = weights.take("codec_head.weight"), Decoder(config, weights, kernels)
+        head = weights.take("codec_head.weight")
+        decoder = Decoder(config, weights, kernels)
         weights.check_all_used()
-        pad, start = config.tts_codec_pad_token_id, config.tts_codec_start_token_id
+        pad = config.tts_codec_pad_token_id
+        start = config.tts_codec_start_token_id
         self.penalised = [pad]  # the reference's prompt holds it, and it ends the speech too
         self._opening = torch.stack([self.table[pad], self.table[start]])
         super().__init__(context, decoder, config, head, [pad, config.tts_codec_end_token_id], _DEFAULTS)
 
     def prompt_rows(self, task: Task, rows: range) -> Tensor:
         """The thinker's rows, then the speaker and the first token."""
-        prompt, count = task.state.prompt, len(task.state.prompt["rows"])
+        prompt = task.state.prompt
+        count = len(task.state.prompt["rows"])
         read = to_device(prompt["rows"][rows.start : rows.stop], self.decoder.device).to(self.decoder.dtype)
         opening = to_device(torch.cat([prompt["extras"][:1], task.state.text[0]]), read.device) + self._opening
         return self.project(torch.cat([read, opening[max(0, rows.start - count) : max(0, rows.stop - count)]]))

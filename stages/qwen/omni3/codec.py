@@ -8,7 +8,8 @@ from stages.qwen.code2wav import Code2Wav, StreamingCodec
 
 class Qwen3Codec(StreamingCodec):
     def __init__(self, context: StageContext, checkpoint: Checkpoint) -> None:
-        config, kernels = checkpoint.config(), choose_kernels(context)
+        config = checkpoint.config()
+        kernels = choose_kernels(context)
         weights = checkpoint.weights(kernels.device)
         model = Code2Wav(config, weights, kernels)
         weights.check_all_used()

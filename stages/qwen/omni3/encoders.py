@@ -30,10 +30,12 @@ class Qwen3AudioEncoder(AudioEncoder):
         return min(window.sound.longest, self._chunk_frames), self.tokens(len(window.frames))
 
     def convolve(self, mel: Tensor, frames: Tensor) -> Tensor:
-        tower, windows = self.tower, len(mel)
+        tower = self.tower
+        windows = len(mel)
         x = mel.unflatten(2, (-1, self._chunk_frames)).transpose(1, 2).flatten(0, 1)[:, None]  # [chunks, 1, bins, time]
         for convolution in (tower.conv2d1, tower.conv2d2):
-            x, frames = F.gelu(convolution(x)), (frames + 1) // 2
+            x = F.gelu(convolution(x))
+            frames = (frames + 1) // 2
             x.unflatten(0, (windows, -1)).mul_(within(frames, x.shape[3])[:, None, None, None])
         x = tower.conv_out(F.gelu(tower.conv2d3(x)).permute(0, 3, 1, 2).flatten(2))
         return self.with_positions(x).unflatten(0, (windows, -1)).flatten(1, 2)
@@ -45,10 +47,12 @@ class Qwen3AudioEncoder(AudioEncoder):
 
 class Qwen3VisionEncoder(VisionEncoder):
     def __call__(self, patches: Tensor, grid: Grid) -> Tensor:
-        tower, x = self.tower, self.embed(patches)
+        tower = self.tower
+        x = self.embed(patches)
         x += self._positions(grid, x.device).to(x.dtype)
         cos, sin = self.rotary(x, grid)
-        mergers, deepstack = dict(zip(tower.deepstack_visual_indexes, tower.merger_list, strict=True)), []
+        mergers = dict(zip(tower.deepstack_visual_indexes, tower.merger_list, strict=True))
+        deepstack = []
         for number, block in enumerate(tower.blocks):
             x += block.attn.proj(_attention(block.attn, block.norm1(x), cos, sin))
             x += block.mlp(block.norm2(x))

@@ -20,16 +20,19 @@ _DEFAULTS = {"temperature": 0.9, "top_k": 50, "top_p": 1.0, "repetition_penalty"
 class Qwen3Talker(Talker):
     frames_per_second = 12.5
     predictor: CodePredictor
-    opening_rows, extras = QWEN3_OPENING_ROWS, 6
+    opening_rows = QWEN3_OPENING_ROWS
+    extras = 6
     reads_ahead = True
     lost_steps = 1  # the reference never completes the frame of its last step
 
     def __init__(self, context: StageContext, checkpoint: Checkpoint) -> None:
         self.config = config = checkpoint.config()
         kernels = choose_kernels(context)
-        device, dtype = kernels.device, kernels.dtype
+        device = kernels.device
+        dtype = kernels.dtype
         weights = checkpoint.weights(device)
-        self.groups, self.codes = config.num_code_groups, config.code_predictor_config.vocab_size
+        self.groups = config.num_code_groups
+        self.codes = config.code_predictor_config.vocab_size
         self.text_width = config.thinker_hidden_size
         self.table = weights.take("model.codec_embedding.weight", dtype)
         self.from_text, self.from_hidden = (projection(weights, kernels, name) for name in ("text", "hidden"))
@@ -58,7 +61,8 @@ class Qwen3Talker(Talker):
 
     def _opening(self, task: Task) -> Tensor:
         """[9, width]: the assistant's header, then the speaker and the first token."""
-        config, extras = self.config, task.state.prompt["extras"]  # the header's three, then start, end, padding
+        config = self.config
+        extras = task.state.prompt["extras"]  # the header's three, then start, end, padding
         first = task.state.text[0] if task.state.text else extras[5:]  # its row is not read until it has come
         text = torch.cat([extras[:3], extras[5:].expand(4, -1), extras[3:4], first])
         thinking = [config.codec_nothink_id, config.codec_think_bos_id, config.codec_think_eos_id]

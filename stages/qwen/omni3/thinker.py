@@ -65,7 +65,8 @@ class Qwen3Thinker(OmniThinker):
         return Handover(self._in_user_turns(tokens), expand(own, media, self.rules, max(silent, default=0)).positions)
 
     def _in_user_turns(self, tokens: list[int]) -> Tensor:
-        inside, mask = False, []
+        inside = False
+        mask = []
         for token, following in zip(tokens, [*tokens[1:], None], strict=True):
             inside = following == self.ids["user_token_id"] if token == self.ids["im_start_token_id"] else inside
             mask.append(inside)

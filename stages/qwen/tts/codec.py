@@ -20,7 +20,8 @@ _REFERENCE_STEP = 16  # frames, so that other requests get their turns
 
 class TTSCodec(StreamingCodec):
     def __init__(self, context: StageContext, checkpoint: Checkpoint) -> None:
-        kernels, config = choose_kernels(context), decoder_config(checkpoint.codec["decoder_config"])
+        kernels = choose_kernels(context)
+        config = decoder_config(checkpoint.codec["decoder_config"])
         weights = checkpoint.weights(kernels.device, "decoder")
         model = _Model(config, weights, kernels)
         weights.check_all_used()
@@ -46,7 +47,8 @@ class TTSCodec(StreamingCodec):
 
     def _recall(self, state: Voicing) -> None:
         if state.done < state.unheard and (carried := self._voices.get(_key(state))) is not None:
-            state.done, state.carried = state.unheard, carried
+            state.done = state.unheard
+            state.carried = carried
 
     def window(self, state: Voicing) -> int:
         return min(_REFERENCE_STEP, state.unheard - state.done) if state.done < state.unheard else super().window(state)

@@ -18,7 +18,9 @@ from omni.media import VoiceCache
 from stages.qwen.codec import SAMPLE_RATE
 from stages.qwen.tts.checkpoint import Checkpoint
 
-_FFT, _HOP, _MELS = 1024, 256, 128
+_FFT = 1024
+_HOP = 256
+_MELS = 128
 # What a released speaker_encoder_config leaves to its class.
 _ECAPA: dict[str, Any] = {
     "mel_dim": _MELS, "enc_channels": [512, 512, 512, 512, 1536], "enc_kernel_sizes": [5, 3, 3, 3, 1],
@@ -32,7 +34,8 @@ class VoiceEncoder(Stage):
     def __init__(self, context: StageContext, checkpoint: Checkpoint) -> None:
         super().__init__(context)
         self.device, _ = set_up_torch(context)
-        self.groups, self.width = checkpoint.talker["num_code_groups"], checkpoint.talker["hidden_size"]
+        self.groups = checkpoint.talker["num_code_groups"]
+        self.width = checkpoint.talker["hidden_size"]
 
         def mimi() -> Any:
             stated = checkpoint.codec["encoder_config"]

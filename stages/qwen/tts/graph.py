@@ -18,7 +18,8 @@ from stages.qwen.tts.checkpoint import KEPT_VOICES, MODEL_TYPE, Checkpoint
 from stages.qwen.tts.sampling import sampling_of
 
 _TO_CODEC = TO_CODEC | {"reference_codes": Port("int64", (-1, -1), optional=True)}
-_CODEC_PARAMETERS, _ENCODER_PARAMETERS = 114_000_000, 68_000_000  # alike in all checkpoints
+_CODEC_PARAMETERS = 114_000_000
+_ENCODER_PARAMETERS = 68_000_000  # alike in all checkpoints
 _REPLY_ROWS = 1024  # that a sentence or two reserve
 
 
@@ -36,7 +37,8 @@ def specs(config: Config, streams: bool = False) -> list[StageSpec]:
         raise ConfigError(f"{source.model} has the tts_model_type {quote(source.kind)}, which is not supported")
     if problem := source.language_problem(str(config.stage("talker").sampling.get("language", "auto"))):
         raise ConfigError(problem)
-    own, clones = source.talker, source.kind == "base"
+    own = source.talker
+    clones = source.kind == "base"
     predictor = own["code_predictor_config"]
     tables = own["text_hidden_size"] * (own["text_vocab_size"] + own["text_hidden_size"] + own["hidden_size"])
     tables += 2 * own["hidden_size"] * (own["vocab_size"] + own["num_code_groups"] * predictor["vocab_size"])

@@ -9,7 +9,8 @@ from tokenizers import Tokenizer
 
 from stages.qwen.tts.checkpoint import Checkpoint
 
-NONE, X_VECTOR = -1, -2  # in place of a code
+NONE = -1
+X_VECTOR = -2  # in place of a code
 
 
 @dataclass
@@ -23,7 +24,9 @@ class Voice:
 
 class Prompter:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
-        self._top, self._own, self._tokenizer = checkpoint.raw, checkpoint.talker, tokenizer
+        self._top = checkpoint.raw
+        self._own = checkpoint.talker
+        self._tokenizer = tokenizer
         self.pad: int = self._top["tts_pad_token_id"]
         self.end: int = self._top["tts_eos_token_id"]
 
@@ -34,7 +37,9 @@ class Prompter:
         self, voice: Voice, text: Sequence[int], whole: bool, language: str, instructions: str
     ) -> NDArray[np.int64]:
         """[rows, 1 + groups]. `text` is the tokens that belong in the prompt, the voice's first."""
-        top, own, start = self._top, self._own, self._top["im_start_token_id"]
+        top = self._top
+        own = self._own
+        start = self._top["im_start_token_id"]
         header = [start, *self.tokens("assistant\n")]
         if instructions:
             header = [start, *self.tokens(f"user\n{instructions}"), top["im_end_token_id"], *self.tokens("\n"), *header]
@@ -47,7 +52,8 @@ class Prompter:
         rows = [[token] for token in header] + [[self.pad, tag] for tag in tags]
         rows.append([top["tts_bos_token_id"], own["codec_pad_id"]])
         if whole:
-            rows, text = rows + [[token, own["codec_pad_id"]] for token in text], ()
+            rows = rows + [[token, own["codec_pad_id"]] for token in text]
+            text = ()
         sound = [[own["codec_bos_id"]], *voice.frames]
         rows += [[text[at] if at < len(text) else self.pad, *codes] for at, codes in enumerate(sound)]
         return np.array([row + [NONE] * (1 + own["num_code_groups"] - len(row)) for row in rows], np.int64)

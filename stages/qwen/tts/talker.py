@@ -61,12 +61,18 @@ class TTSTalker(FrameStage):
     predictor: CodePredictor
 
     def __init__(self, context: StageContext, checkpoint: Checkpoint, streams: bool) -> None:
-        kernels, own, folder = choose_kernels(context), checkpoint.talker, checkpoint.fetch()
+        kernels = choose_kernels(context)
+        own = checkpoint.talker
+        folder = checkpoint.fetch()
         if kernels.device.type == "cpu" and not context.settings(EngineSettings).kv_cache_mb:
             context = replace(context, config=context.config.model_copy(update={"kv_cache_mb": _CPU_CACHE_MB}))
-        weights, stated = checkpoint.weights(kernels.device, "talker"), hub.read_json(folder / "generation_config.json")
-        self.groups, self.codes = own["num_code_groups"], own["code_predictor_config"]["vocab_size"]
-        self.checkpoint, self.kind, self.whole = checkpoint, checkpoint.kind, not streams
+        weights = checkpoint.weights(kernels.device, "talker")
+        stated = hub.read_json(folder / "generation_config.json")
+        self.groups = own["num_code_groups"]
+        self.codes = own["code_predictor_config"]["vocab_size"]
+        self.checkpoint = checkpoint
+        self.kind = checkpoint.kind
+        self.whole = not streams
         self.sampling = sampling_of(self.kind, checkpoint.raw.get("tts_model_size"))
         self.prompter = Prompter(checkpoint, plain_tokenizer(folder))
         self.words = weights.take("model.text_embedding.weight")
@@ -75,7 +81,8 @@ class TTSTalker(FrameStage):
         inner = decoder_config(own["code_predictor_config"] | {"num_code_groups": self.groups})
         top_k = stated.get("subtalker_top_k", 50) or self.codes
         self.predictor = CodePredictor(inner, weights, kernels, context.settings(BatchSettings).max_batch, top_k)
-        head, config = weights.take("codec_head.weight"), decoder_config(own)
+        head = weights.take("codec_head.weight")
+        config = decoder_config(own)
         decoder = Decoder(config, weights, kernels, qk_norm=True)
         weights.check_all_used()
         defaults = _DEFAULTS | {name: stated[name] for name in _STATED if name in stated}
@@ -129,7 +136,9 @@ class TTSTalker(FrameStage):
     def _read(self, task: Task) -> bool:
         """Bring the utterance up to the text that has come. True once it is over, and its end is known."""
         state: _Utterance = task.state
-        reply, voice, settings = state.reply, state.reply.voice, state.reply.settings
+        reply = state.reply
+        voice = state.reply.voice
+        settings = state.reply.settings
         if voice is None:
             if task.input_ended:
                 raise InvalidRequest("the talker got no voice to clone; send ref_audio with its ref_text", "ref_audio")
@@ -137,7 +146,8 @@ class TTSTalker(FrameStage):
         reply.text += reply.prose.read(task.input_ended, MAX_PIECE + 1 - len(reply.text))
         if state.end is None and state.seen != (seen := (len(reply.text), reply.prose.finished)):
             settled, state.end = next_piece(reply.text, reply.prose.finished)
-            state.seen, state.tokens = seen, self.prompter.tokens(settled) if any(map(str.isalnum, settled)) else []
+            state.seen = seen
+            state.tokens = self.prompter.tokens(settled) if any(map(str.isalnum, settled)) else []
             state.read = state.end or len(settled)
             text = [*voice.tokens, *state.tokens, *[self.prompter.end] * (state.end is not None)]
             whole = settings.non_streaming_mode
@@ -154,7 +164,8 @@ class TTSTalker(FrameStage):
                 usual = self._in_proportion(max(len(state.tokens), len(state.trailing) - 1))
                 state.max_frames = min(state.max_frames, max(usual, settings.min_tokens, len(state.frames)))
             if state.prompt is not None and not state.over:
-                is_new, state.limit = not state.limit, len(state.prompt) + state.max_frames
+                is_new = not state.limit
+                state.limit = len(state.prompt) + state.max_frames
                 if is_new:
                     self.scheduler.add(state)
         if state.prompt is not None and not state.over:
@@ -164,7 +175,8 @@ class TTSTalker(FrameStage):
 
     def _begin(self, task: Task, prompt: NDArray[np.int64]) -> None:
         state: _Utterance = task.state
-        reply, room = state.reply, self.capacity - len(prompt)
+        reply = state.reply
+        room = self.capacity - len(prompt)
         if room < max(1, len(state.frames)):
             problem = f"the talker's prompt has {len(prompt)} rows, and it holds {self.capacity}"
             raise InvalidRequest(f"{problem}; raise talker.kv_cache_mb", "input", "context_length_exceeded")
@@ -194,9 +206,11 @@ class TTSTalker(FrameStage):
 
     def embed(self, work: Sequence[Work]) -> Inputs:
         ids: list[Sequence[int]] = []
-        places, x_vectors = [], []
+        places = []
+        x_vectors = []
         for task, rows, _ in work:
-            state, length = task.state, len(task.state.prompt)
+            state = task.state
+            length = len(task.state.prompt)
             for at in np.flatnonzero(state.prompt[rows.start : rows.stop, 1] == X_VECTOR):
                 places.append(len(ids) + at)
                 x_vectors.append(state.reply.voice.x_vector)
@@ -205,7 +219,8 @@ class TTSTalker(FrameStage):
                 ids.append([state.trailing[k] if k < len(state.trailing) else self.prompter.pad, *state.frames[k]])
 
         def build(ids: Tensor, *voices: Tensor) -> Tensor:
-            codes, present = ids[:, 1:].clamp(min=0), ids[:, 1:3] >= 0
+            codes = ids[:, 1:].clamp(min=0)
+            present = ids[:, 1:3] >= 0
             x = self.table[codes[:, 0]] * present[:, :1] + self.predictor.embed(codes[:, 1:]) * present[:, 1:]
             x += self.from_text(self.words[ids[:, 0]].to(x.dtype))
             return x.index_add_(0, voices[0], voices[1].to(x.dtype)) if voices else x
@@ -215,14 +230,17 @@ class TTSTalker(FrameStage):
 
     def draw(self, work: Work) -> Draw:
         state = work.task.state
-        settings, step = state.reply.settings, work.rows.stop - len(state.prompt)
+        settings = state.reply.settings
+        step = work.rows.stop - len(state.prompt)
         banned = self.ends * (step < max(2, settings.min_tokens))
         return Draw(settings, work.task.seed_at(state.number, step), (), state.firsts[:step], banned, state.serial)
 
     def complete(self, pieces: Sequence[Piece], prediction: Prediction) -> Tensor:
-        seeds, limits = [], []
+        seeds = []
+        limits = []
         for piece in pieces:
-            state, settings = piece.task.state, piece.task.state.reply.settings
+            state = piece.task.state
+            settings = piece.task.state.reply.settings
             step = piece.rows.stop - len(state.prompt)
             seeds.append(None if settings.greedy else piece.task.seed_at(state.number, step, 1))
             limits.append((settings.subtalker_temperature, settings.subtalker_top_p))
@@ -231,7 +249,8 @@ class TTSTalker(FrameStage):
     def commit(self, piece: Piece, prediction: list[int] | None) -> None:
         if prediction is None:
             return
-        task, state = piece.task, piece.task.state
+        task = piece.task
+        state = piece.task.state
         step = piece.rows.stop - len(state.prompt)
         # A replay does not ask again whether an utterance ended, if the next one had begun.
         stopped = step == len(state.frames) and (prediction[0] in self.ends or state.number + 1 in task.replay)
@@ -239,12 +258,14 @@ class TTSTalker(FrameStage):
             state.frames.append(prediction)
             state.firsts.append(prediction[0])
         for frame in state.frames[state.sent : step + 1]:
-            state.sent, state.reply.left = state.sent + 1, state.reply.left - 1
+            state.sent = state.sent + 1
+            state.reply.left = state.reply.left - 1
             task.journal[state.number] += frame
             by_clock = int(state.sent / self.frames_per_second * CHARS_PER_SECOND)
             ends = [state.reply.prose.written(state.start + at) for at in (min(state.read, by_clock), state.read)]
             task.emit(codes=np.array([frame], np.int64), text_ends=[ends])
         if stopped or state.sent >= state.max_frames:
-            state.over, state.stopped = True, stopped
+            state.over = True
+            state.stopped = stopped
             state.reply.reason = state.reply.reason if stopped else "length"
             self.scheduler.remove(state)

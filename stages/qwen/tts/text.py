@@ -7,7 +7,8 @@ from tokenizers import Tokenizer
 
 from omni.media import sentence_breaks
 
-MIN_PIECE, MAX_PIECE = 300, 600  # characters
+MIN_PIECE = 300
+MAX_PIECE = 600  # characters
 # Where Qwen's pre-tokenizer always splits, so that no token before it can change. It searches from the end.
 _SPLIT = regex.compile(r"(?r)(?<=\S)(?= )|(?<=\p{L})(?=\p{P})")
 
@@ -18,7 +19,8 @@ def plain_tokenizer(folder: Path) -> Tokenizer:
 
     whole = Qwen2Tokenizer.from_pretrained(folder).backend_tokenizer
     plain = Tokenizer(whole.model)
-    plain.normalizer, plain.pre_tokenizer = whole.normalizer, whole.pre_tokenizer
+    plain.normalizer = whole.normalizer
+    plain.pre_tokenizer = whole.pre_tokenizer
     return plain
 
 

@@ -20,7 +20,8 @@ _VOWEL = regex.compile(r"(?i)[aeiouy]|[^a-z]")
 
 
 def _name(text: str) -> str:
-    pieces, words = _PIECE.findall(text), []
+    pieces = _PIECE.findall(text)
+    words = []
     for at, piece in enumerate(pieces, 1):
         ending = at == len(pieces) and len(piece) <= 3 and piece.lower() not in _SAID_AS_WORDS
         if piece.isdecimal():

@@ -38,7 +38,8 @@ _UNITS = table(
 )
 _PERIODS = "second|minute|hour|day|night|week|month|year|person|share|user|unit"
 _POWERS = table("² 2 ^2 sq=square, ³ 3 ^3 cu=cubic, fl=fluid")
-_UNIT, _CURRENCY = any_of(_UNITS), any_of(_CURRENCIES)
+_UNIT = any_of(_UNITS)
+_CURRENCY = any_of(_CURRENCIES)
 _SCALE = rf"(?: (?P<scale>(?i:thousand|[mb]illion|trillion)|[bm]n?|B)\b|(?P<scale>{any_of(_SCALES)})\b)"
 _PER = rf"(?:(?: ?/ ?| per )(?P<per>{_UNIT}|{_PERIODS})(?P<per_power>[²³23]|\^[23])?(?!\w))?"
 _ARTICLE = regex.compile(r"(?i)\ban? \Z")
@@ -60,7 +61,8 @@ def _describes(found: Match) -> bool:
 def _per(found: Match) -> str:
     if not found["per"]:
         return ""
-    unit, power = _named(_UNITS.get(found["per"], found["per"]), one=True), _POWERS.get(found["per_power"])
+    unit = _named(_UNITS.get(found["per"], found["per"]), one=True)
+    power = _POWERS.get(found["per_power"])
     if power and unit == "second":
         return " per second " + ("squared" if power == "square" else "cubed")
     return f" per {power} {unit}" if power else f" per {unit}"
@@ -68,7 +70,8 @@ def _per(found: Match) -> str:
 
 def _money(found: Match) -> str:
     main, _, small = _CURRENCIES[found["currency"]].partition(";")
-    amounts, scales = found.captures("amount"), [_SCALES.get(each, each) for each in found.captures("scale")]
+    amounts = found.captures("amount")
+    scales = [_SCALES.get(each, each) for each in found.captures("scale")]
     amounts = [amount.rstrip("0").rstrip(".") or "0" if "." in amount else amount for amount in amounts]
     whole, _, part = amounts[0].partition(".")
     if len(amounts) > 1 or scales or len(part) > 2 or (part and not small):
@@ -76,7 +79,8 @@ def _money(found: Match) -> str:
         for scale, start in zip(scales, found.starts("scale"), strict=True):
             words[-1 if start > found.start("amount") else 0] += f" {scale}"
         return f"{' to '.join(words)} {_named(main, _describes(found))}{_per(found)}"
-    hundredths, words = int(part.ljust(2, "0")), []
+    hundredths = int(part.ljust(2, "0"))
+    words = []
     if whole.strip("0") or not hundredths:
         words.append(f"{numbers.cardinal(whole or 0)} {_named(main, whole == '1' or _describes(found))}")
     if hundredths:
@@ -106,7 +110,9 @@ def _height(found: Match) -> str:
     rf"(?:(?<=\p{{L}}{{2}})\.(?= [\p{{Ll}}\d]))?{_PER}"
 )
 def _measure(found: Match) -> str | None:
-    unit, gap, rest = found["unit"].replace(" ", ""), found["gap"], after(found)
+    unit = found["unit"].replace(" ", "")
+    gap = found["gap"]
+    rest = after(found)
     if not (found["per"] or found["power"]) and _is_no_unit(unit, gap, found[0], rest):
         return None
     one = (found["amount"] == "1" and not found["scale"]) or gap == "-" or _describes(found)
@@ -115,7 +121,8 @@ def _measure(found: Match) -> str | None:
     else:
         amount = _fraction(found)
         if not found["whole"] and unit[0].isalpha():
-            amount, one = amount + (" of an" if _UNITS[unit].startswith(("inch", "o", "a", "hour")) else " of a"), True
+            amount = amount + (" of an" if _UNITS[unit].startswith(("inch", "o", "a", "hour")) else " of a")
+            one = True
     name = " ".join(filter(None, [_POWERS.get(found["power"]), _named(_UNITS[unit], one)]))
     return f"{amount}{found['scale'] or ''} {name}{_per(found)}"
 
@@ -175,7 +182,8 @@ def _duration(found: Match) -> str | None:
 def _marked_length(found: Match) -> str | None:
     if found["mark"] in "\"'" and regex.search(rf"(?<!\w){found['mark']}\w", before(found)):
         return None  # it closes a quotation
-    unit, rest = _UNITS["in" if found["mark"] in '"″' else "ft"], after(found)
+    unit = _UNITS["in" if found["mark"] in '"″' else "ft"]
+    rest = after(found)
     one = found["amount"] == "1" or bool(
         _NOUN.match(rest) and not regex.match(r" (?:long|wide|tall|high|deep)\b", rest)
     )

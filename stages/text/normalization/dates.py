@@ -45,12 +45,14 @@ def _with_year(words: str, year: str | None) -> str:
     r"|(?P<month>\d\d?)(?P<gap>[-/.])(?P<day>\d\d?)(?P=gap)(?P<year>[12]\d{3}|(?<=/)\d\d))(?(time)|(?!\w|[-/.]\d))"
 )
 def _in_digits(found: Match) -> str | None:
-    month, day = int(found["month"]), int(found["day"])
+    month = int(found["month"])
+    day = int(found["day"])
     if day_first := found.start("year") > found.start() and (month > 12 or found["gap"] == "."):  # as in Europe
         month, day = day, month
     if not (1 <= month <= 12 and 1 <= day <= 31):
         return None
-    name, nth = MONTHS[month - 1], numbers.ordinal(day)
+    name = MONTHS[month - 1]
+    nth = numbers.ordinal(day)
     words = _the(found) + f"{nth} of {name}" if day_first else f"{name} {nth}"
     return _with_year(words, found["year"]) + " at" * bool(found["time"])
 

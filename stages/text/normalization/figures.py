@@ -44,7 +44,8 @@ def _scientific(found: Match) -> str:
 def _dash(found: Match) -> str | None:
     if regex.match(r"[\d. +×/-]{1,30}=", after(found)) or regex.search(r"= ?[\d. +×/-]{1,30}\Z", before(found)):
         return " minus "
-    first, second = regex.search(r"[\p{L}\d.,-]*\Z", before(found))[0], regex.match(r"\d*/?", after(found))[0]
+    first = regex.search(r"[\p{L}\d.,-]*\Z", before(found))[0]
+    second = regex.match(r"\d*/?", after(found))[0]
     if second.endswith("/") and first.isdecimal() and len(second) == 2:  # 1-1/2
         return " "
     if first[:1].isalpha():  # part of a name
@@ -70,7 +71,9 @@ def _letter_a(found: Match) -> str:
 
 @rule(NUMBER)
 def _number(found: Match) -> str:
-    run, left, right = found[0], before(found), after(found)
+    run = found[0]
+    left = before(found)
+    right = after(found)
     if not run.isdecimal():
         return numbers.decimal(run)
     if left[-1:].isalpha() or (right[:1].isalpha() and len(run) == 4):

@@ -20,7 +20,8 @@ _MARK_INSIDE = regex.compile(
     rf"|(?:{NUMBERED}|{WEEKDAY}|\d ?(?:ft|lbs?|hrs?)|\bRs)\.) )\d"
     rf"|(?<={WEEKDAY}[.,] )[JFMASOND\d]|(?<=\d—|\b(?:code|PIN|ZIP): )\d"
 )
-_RUN_BEFORE, _RUN_AFTER = regex.compile(r"(?r)[!-~\p{Sc}]*\Z"), regex.compile(r"[!-~\p{Sc}]")
+_RUN_BEFORE = regex.compile(r"(?r)[!-~\p{Sc}]*\Z")
+_RUN_AFTER = regex.compile(r"[!-~\p{Sc}]")
 
 
 def splits_at_mark(text: str, at: int) -> bool:

@@ -32,7 +32,8 @@ class Rule:
     def _replace(self, found: Match) -> str:
         if (words := self.say(found)) is None:
             return str(found[0])
-        text, (start, end) = found.string, found.span()
+        text = found.string
+        (start, end) = found.span()
         if found[0].endswith(".") and words[-1:].isalpha() and _SENTENCE_OVER.match(text, end):
             words += "."
         touch = (text[max(start - 1, 0) : start] + words[:1], words[-1:] + text[end : end + 1])

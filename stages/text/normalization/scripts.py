@@ -53,7 +53,8 @@ def by_voice(text: str, voice: str, languages: Mapping[str, str]) -> list[Part]:
     runs = [run for run in _runs(text) if not _is_symbol(text, *run)]
     if len(runs) == 1 and runs[0][2] != "Latin":  # its numbers are in that language too
         runs = [(0, len(text), runs[0][2])]
-    parts, done = [], 0
+    parts = []
+    done = 0
     for start, stop, script in runs:
         if script != "Latin" and (reader := _reader(text[start:stop], script, voice, languages)) != voice:
             stop = _CLOSING.match(text, stop).end()
@@ -70,14 +71,17 @@ def language_for(text: str, script: str) -> str | None:
 
 def _runs(text: str) -> Iterator[tuple[int, int, str]]:
     """From the first letter of a script to its last, with whatever lies between its letters."""
-    start, stop, current = 0, 0, ""
+    start = 0
+    stop = 0
+    current = ""
     for letter in _LETTERS.finditer(text):
         found = _SCRIPT.match(letter[0])
         script = found.lastgroup if found else "Latin" if _LATIN.match(letter[0]) else "unknown"
         if script != current and not {script, current} <= _EAST_ASIAN:
             if current:
                 yield start, stop, current
-            start, current = letter.start(), script
+            start = letter.start()
+            current = script
         stop = letter.end()
     if current:
         yield start, stop, current
@@ -93,7 +97,8 @@ def _told(run: str, script: str) -> list[str]:
 
 
 def _reader(run: str, script: str, voice: str, languages: Mapping[str, str]) -> str | None:
-    possible, told = _LANGUAGES.get(script, []), _told(run, script)
+    possible = _LANGUAGES.get(script, [])
+    told = _told(run, script)
     if languages[voice] in (*possible, *told) and (script not in _EAST_ASIAN or languages[voice] in told):
         return voice
     return next((name for wanted in told for name, language in languages.items() if language == wanted), None)

@@ -55,7 +55,8 @@ _CAPITALISED = regex.compile(r"\b(?!(?:The|An?|His|Her|My|Your|This|That|Size|Pr
 
 @rule(rf"\b(?P<word>{any_of({*_TITLES, *_STREETS})})\b(?!['’-])\.?")
 def _title_or_street(found: Match) -> str | None:
-    word, left = found["word"], before(found)
+    word = found["word"]
+    left = before(found)
     titled = word in _TITLES and _NAME_FOLLOWS.match(after(found))
     if word in _STREETS and (_ADDRESS_PRECEDES.search(left) or (_NAME_PRECEDES.search(left) and not titled)):
         return _STREETS[word]
@@ -94,8 +95,11 @@ def _value(numeral: str) -> int:
 
 @rule(rf"(?<![\w.&-]){_ROMAN}")
 def _roman(found: Match) -> str | None:
-    numeral, left, right = found[0], before(found), after(found)
-    value, pronoun = _value(numeral), numeral == "I" and not _NOT_A_VERB.match(right)
+    numeral = found[0]
+    left = before(found)
+    right = after(found)
+    value = _value(numeral)
+    pronoun = numeral == "I" and not _NOT_A_VERB.match(right)
     if numeral == "I" and regex.match(r"['’](?!s\b)", right):
         return None
     if left.lower().endswith("world war "):

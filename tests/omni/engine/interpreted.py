@@ -20,8 +20,10 @@ from tests.omni.engine import checkpoints
 
 @st.composite
 def dimensions(draw, quantised=False):
-    kv_heads, experts = draw(st.integers(1, 2)), draw(st.integers(3, 9))
-    heads, dim = kv_heads * draw(st.sampled_from([1, 3, 8, 17])), draw(st.sampled_from([2, 20, 64]))
+    kv_heads = draw(st.integers(1, 2))
+    experts = draw(st.integers(3, 9))
+    heads = kv_heads * draw(st.sampled_from([1, 3, 8, 17]))
+    dim = draw(st.sampled_from([2, 20, 64]))
     widths = st.sampled_from([8, 96, 200, 1152]) if quantised else st.integers(1, 150) | st.just(1100)
     shape = draw(widths), heads, kv_heads, dim, draw(st.booleans()), draw(widths)
     return Dimensions(*shape, experts, draw(st.integers(2, experts - 1)))
@@ -73,10 +75,10 @@ def test_one_that_is_wrong_or_does_not_compile_gives_way_to_torchs(folder, monke
     monkeypatch.setattr(TritonKernels, "launch", launch)
     with caplog.at_level(logging.WARNING):
         tokens, stats = replies(folder, kernels="triton")
-    assert tokens == replies(folder, kernels="torch")[0] and caplog.text.count("replaced by torch's") == 2
-    assert "shared memory" in stats["kernel_fallbacks"].pop("attention") and list(stats["kernel_fallbacks"]) == [
-        "silu_mul"
-    ]
+    assert tokens == replies(folder, kernels="torch")[0]
+    assert caplog.text.count("replaced by torch's") == 2
+    assert "shared memory" in stats["kernel_fallbacks"].pop("attention")
+    assert list(stats["kernel_fallbacks"]) == ["silu_mul"]
 
 
 @pytest.mark.parametrize("name", checks.CHECKS)
@@ -85,12 +87,15 @@ def test_any_one_can_give_way_alone(name):
     dimensions = Dimensions(8, 2, 1, 4, True, 4, 3, 2, FORMATS[:1])
     kernels.fallbacks[name] = "as a test"
     kernels.check(dimensions)
-    assert list(kernels.fallbacks) == [name] and checks.problem(kernels, name, dimensions) is None
+    assert list(kernels.fallbacks) == [name]
+    assert checks.problem(kernels, name, dimensions) is None
 
 
 def test_all_of_a_gpus_step_gives_torchs_tokens_and_captures_nothing_after_the_start(folder, monkeypatch):
     """With stand-ins for CUDA: a staged copy, graphs that replay on their own buffers, and the device's sampler."""
-    expected, captured, eager = replies(folder, kernels="torch")[0], [], []
+    expected = replies(folder, kernels="torch")[0]
+    captured = []
+    eager = []
 
     def staged(self, device, capacity=1 << 16, plain=transfer.Transfer.__init__):
         plain(self, device)
@@ -98,7 +103,8 @@ def test_all_of_a_gpus_step_gives_torchs_tokens_and_captures_nothing_after_the_s
 
     def graphed(self, step, *arguments, plain=Graphed.__init__):
         plain(self, lambda *inputs: eager.append(1) or step(*inputs), *arguments)
-        self.enabled, self._capture = True, lambda buffers: captured.append(len(buffers[0])) or (lambda: step(*buffers))
+        self.enabled = True
+        self._capture = lambda buffers: captured.append(len(buffers[0])) or (lambda: step(*buffers))
 
     def cache_mb(context, device, trials):
         return [trial() for trial in trials] and 8
@@ -116,4 +122,7 @@ def test_all_of_a_gpus_step_gives_torchs_tokens_and_captures_nothing_after_the_s
     monkeypatch.setattr(runner, "MAX_WIDTH", 1)
     monkeypatch.setattr(runner, "GRAPHED_ROWS", 16)
     tokens, stats = replies(folder, kernels="triton", max_batch=4, prefill_chunk=8)
-    assert tokens == expected and captured == [16, 8, 4, 2, 1] and not eager and stats["cuda_graphs"]
+    assert tokens == expected
+    assert captured == [16, 8, 4, 2, 1]
+    assert not eager
+    assert stats["cuda_graphs"]

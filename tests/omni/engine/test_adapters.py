@@ -32,7 +32,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`"
 
 def train(model, folder, reached="", **settings):
     """Random weights stand for training, in the modules that it has `reached`."""
-    model, generator = peft.get_peft_model(model, peft.LoraConfig(**settings)), torch.Generator().manual_seed(1)
+    model = peft.get_peft_model(model, peft.LoraConfig(**settings))
+    generator = torch.Generator().manual_seed(1)
     for weight in (each for name, each in model.named_parameters() if each.requires_grad and re.search(reached, name)):
         weight.data = weight.data + 0.1 * torch.randn(weight.shape, generator=generator)
     model.save_pretrained(folder)
@@ -42,7 +43,8 @@ def train(model, folder, reached="", **settings):
 @pytest.fixture(scope="module")
 def made(tiny, tmp_path_factory):
     """By name: the folder, and peft's reply."""
-    tokenizer, found = transformers.AutoTokenizer.from_pretrained(tiny), {}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
+    found = {}
     chat = [{"role": "user", "content": PROMPT}]
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     for name, settings in KINDS.items():
@@ -77,14 +79,17 @@ def test_an_adapters_folder_finds_its_base_and_one_beside_the_weights_is_applied
 def test_adapters_share_a_batch_but_not_the_prefix_cache_and_outlive_the_stage(made, tiny, kernels):
     with checkpoints.thinker(tiny, kernels=kernels, adapters={"all": made["all"][0]}) as pipeline:
         pipeline.add_adapter("some", made["some"][0])
-        names, sizes, due = [None, "all", "some"] * 2, [], at_step(6)
+        names = [None, "all", "some"] * 2
+        sizes = []
+        due = at_step(6)
         first = [ask(pipeline, name) for name in names]
         assert [list(reply.tokens) for reply in first] == [made[name][1] for name in names]
         assert [reply.usage.cached_tokens for reply in first] == [0, 0, 0, 64, 64, 64]
         doom(pipeline, "thinker", lambda batch: sizes.append(len({t.state.adapter for t in batch})) or due(batch))
         with ThreadPoolExecutor(6) as pool:
             assert [r.tokens for r in pool.map(lambda name: ask(pipeline, name), names)] == [r.tokens for r in first]
-        assert pipeline.stats()["resumes"] and max(sizes) > 1
+        assert pipeline.stats()["resumes"]
+        assert max(sizes) > 1
         pipeline.remove_adapter("all")
         with pytest.raises(omni.InvalidRequest, match="unknown adapter 'all'; there are: some"):
             ask(pipeline, "all")
@@ -96,7 +101,8 @@ def test_one_that_is_trained_further_is_read_again_and_http_names_it_as_the_mode
             shutil.copytree(made[name][0], tmp_path, dirs_exist_ok=True)
             pipeline.add_adapter("mine", tmp_path)
             assert list((reply := ask(pipeline, "mine")).tokens) == made[name][1]
-        client, messages = client_of(url), [{"role": "user", "content": PROMPT}]
+        client = client_of(url)
+        messages = [{"role": "user", "content": PROMPT}]
         assert [each.id for each in client.models.list()] == ["graph", "mine"]
         answer = client.chat.completions.create(model="mine", messages=messages, max_tokens=12)
         assert (answer.model, answer.choices[0].message.content) == ("mine", reply.text)
@@ -136,7 +142,8 @@ def test_refusals(made, tiny, tmp_path):
         ]:
             with pytest.raises(omni.ConfigError, match=message):
                 pipeline.add_adapter("bad", folder)
-        assert pipeline.config.stage("thinker").adapters == {} and list(ask(pipeline).tokens) == made[None][1]
+        assert pipeline.config.stage("thinker").adapters == {}
+        assert list(ask(pipeline).tokens) == made[None][1]
     for name, message in [("other", "another base"), ("embeds", "lora_embedding_A")]:
         with pytest.raises(omni.ConfigError, match=message):
             checkpoints.thinker(shutil.copytree(tiny, tmp_path / name, dirs_exist_ok=True))

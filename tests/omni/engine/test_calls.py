@@ -36,8 +36,10 @@ def test_however_it_is_cut_calls_come_out_whole_and_no_token_with_markup_is_let_
     releases, calls = split(pieces)
     cities = ["Oslo" if "Oslo" in part else "<é>" for part in parts if "weather" in part]
     assert [(call.name, json.loads(call.arguments)) for call in calls] == [("weather", {"city": c}) for c in cities]
-    said, plain = "".join(each.text for each in releases), "".join(part for part in parts if "weather" not in part)
-    assert "".join(said.split()) == "".join(plain.split()) and (cities or said == text)
+    said = "".join(each.text for each in releases)
+    plain = "".join(part for part in parts if "weather" not in part)
+    assert "".join(said.split()) == "".join(plain.split())
+    assert cities or said == text
     assert all(each.text == pieces[each.tokens[0]] for each in releases if each.tokens)
 
 
@@ -76,9 +78,8 @@ def test_calls_and_results_with_the_openai_client(client, folder):
     chunks = [chunk.choices[0] for chunk in client.chat.completions.create(**fields, stream=True)]
     assert (whole.message.content, whole.finish_reason) == ("Let me look.", "tool_calls")
     calls = whole.message.tool_calls
-    assert [json.loads(call.function.arguments)["city"] for call in calls] == ["Oslo", "Bern"] and calls[0].id != calls[
-        1
-    ].id
+    assert [json.loads(call.function.arguments)["city"] for call in calls] == ["Oslo", "Bern"]
+    assert calls[0].id != calls[1].id
     streamed = [call for chunk in chunks for call in chunk.delta.tool_calls or ()]
     assert [(c.index, c.id, c.function.arguments) for c in streamed] == [
         (at, c.id, c.function.arguments) for at, c in enumerate(calls)

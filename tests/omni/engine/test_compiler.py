@@ -45,7 +45,8 @@ def test_of_processes_that_start_together_one_compiles_and_says_so_and_none_writ
 def test_with_no_usable_cache_they_are_compiled_all_the_same(tmp_path):
     (tmp_path / "ray-omni").touch()
     out, err = python(LOAD, NUMBA_CACHE_DIR=str(tmp_path)).communicate()
-    assert out == "True\n" and "set NUMBA_CACHE_DIR" in err
+    assert out == "True\n"
+    assert "set NUMBA_CACHE_DIR" in err
 
 
 @pytest.mark.slow
@@ -96,7 +97,8 @@ def test_no_request_waits_for_the_compiler(tiny):
     with checkpoints.thinker(tiny) as pipeline, event.install_recorder("numba:compile") as compiled:
         for stream in [pipeline.stream("x" * length, max_tokens=5, temperature=1) for length in (1, 90, 400)]:
             list(stream)
-        assert pipeline.stats()["stages"][0]["kernels"] == "numba" and not compiled.buffer
+        assert pipeline.stats()["stages"][0]["kernels"] == "numba"
+        assert not compiled.buffer
 
 
 def test_16_bit_arithmetic_is_torchs_and_numba_refuses_it_by_name(tiny):

@@ -33,7 +33,8 @@ def decoder_of(folder, kernels):
 def test_hidden_states_equal_transformers_over_scattered_and_dirty_blocks(tiny, name, bucketed, dtype):
     kernels = kernels_named(name, dtype)
     kernels.bucketed = bucketed
-    decoder, oracle = decoder_of(tiny, kernels), checkpoints.oracle(tiny).model
+    decoder = decoder_of(tiny, kernels)
+    oracle = checkpoints.oracle(tiny).model
     context = omni.StageContext("thinker", omni.config.StageConfig(kv_cache_mb=1), 1, 0)
     runner = ModelRunner(context, decoder, None, output_layers=[0, 2])
     runner.cache.data[:, :, : runner.cache.blocks * 32] = torch.nan  # as an earlier request may have left them
@@ -63,9 +64,11 @@ def test_hidden_states_equal_transformers_over_scattered_and_dirty_blocks(tiny, 
 def test_the_bucketed_decode_step_traces_as_one_graph(tiny):
     """Tracing fails at any read of a tensor's value, which on a GPU would be a synchronisation."""
     decoder = decoder_of(tiny, kernels_named("torch"))
-    decoder.kernels.bucketed, cache = True, decoder.new_cache(2)
+    decoder.kernels.bucketed = True
+    cache = decoder.new_cache(2)
     layout = decoder.kernels.lay_out(cache, Paging.of([(range(1), [0]), (range(1), [1])]))
-    step, arguments = decoder.recorded(cache), (torch.randn(2, 64), *decoder.rotary(torch.zeros(2)), *layout.tensors)
+    step = decoder.recorded(cache)
+    arguments = (torch.randn(2, 64), *decoder.rotary(torch.zeros(2)), *layout.tensors)
     with torch.no_grad():
         torch.testing.assert_close(torch.compile(step, backend="eager", fullgraph=True)(*arguments), step(*arguments))
 
@@ -114,12 +117,15 @@ def test_a_talker_fits_rows_in_as_they_come_and_several_codes_out(tiny):
         def commit(self, piece, codes):
             task = piece.task
             task.inbox.popleft()
-            task.state.codes, task.state.known = codes, piece.rows.stop + bool(task.inbox)
+            task.state.codes = codes
+            task.state.known = piece.rows.stop + bool(task.inbox)
             task.emit(codes=codes[None])
             if piece.rows.stop == len(rows):
                 task.finish()
 
-    oracle, fed, expected = checkpoints.oracle(tiny).model, [], [None]
+    oracle = checkpoints.oracle(tiny).model
+    fed = []
+    expected = [None]
     for row in rows:
         fed.append(embed(row, expected[-1]))
         expected.append(choose(oracle(inputs_embeds=torch.stack(fed)[None]).last_hidden_state[0, -1]))
@@ -133,7 +139,8 @@ def test_pages_in_bfloat16_bear_keys_in_the_hundreds(device):
     noise = torch.Generator().manual_seed(0)
     query, key_value = (torch.randn(40, heads, 64, generator=noise) for heads in (4, 4))
     key_value[:, :2] += 100 * torch.randn(2, 64, generator=noise)  # as the bias of Qwen2's keys does
-    query, key_value = query.to(device, torch.bfloat16), key_value.to(device, torch.bfloat16)
+    query = query.to(device, torch.bfloat16)
+    key_value = key_value.to(device, torch.bfloat16)
     kernels = TorchKernels(torch.device(device), torch.bfloat16, 1)
     kernels.bucketed, cache, got = True, KVCache(2, 1, 2, 64, torch.bfloat16, kernels.device), []
     for rows in (range(39), range(39, 40)):

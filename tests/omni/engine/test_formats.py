@@ -103,7 +103,8 @@ def test_blanks_cannot_run_on(plain, tiny):
 
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "weather"}}])
 def test_a_forced_call_fits_its_tool(pipeline, choice):
-    schemas, names = {each["function"]["name"]: each["function"]["parameters"] for each in TOOLS}, set()
+    schemas = {each["function"]["name"]: each["function"]["parameters"] for each in TOOLS}
+    names = set()
     for seed in range(8):
         reply = pipeline.generate("Hi", tools=TOOLS, tool_choice=choice, parallel_tool_calls=False, seed=seed, **HOT)
         (call,) = reply.tool_calls
@@ -128,13 +129,16 @@ def test_held_and_free_requests_share_a_batch_and_resume(plain, tiny):
     def ask(fields):
         return plain.generate("Hi", seed=1, temperature=1, max_tokens=40, **fields).text
 
-    alone, sizes = list(map(ask, requests)), []
-    assert re.fullmatch("[a-z]{30}", alone[0]) and len(set(alone)) == 4
+    alone = list(map(ask, requests))
+    sizes = []
+    assert re.fullmatch("[a-z]{30}", alone[0])
+    assert len(set(alone)) == 4
     due = at_step(12)
     doom(plain, "thinker", lambda batch: sizes.append(len(batch)) or due(batch))
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(ask, requests)) == alone
-    assert plain.stats()["resumes"] and max(sizes) > 1
+    assert plain.stats()["resumes"]
+    assert max(sizes) > 1
 
 
 def test_logit_bias_equals_transformers(plain, tiny):
@@ -185,7 +189,8 @@ def test_a_schema_that_stalls_the_compiler_is_refused_and_long_fixed_text_is_not
 def test_a_loose_tool_with_a_schema_that_we_lack_takes_any_object(plain):
     loose = [tool("f", {"type": "object", "properties": {"a": {"$ref": "#/nowhere"}}})]
     reply = plain.generate("Hi", tools=loose, tool_choice="required", max_tokens=45)
-    assert reply.tool_calls[0].arguments.startswith("{") and "any JSON object" in reply.warnings[0]
+    assert reply.tool_calls[0].arguments.startswith("{")
+    assert "any JSON object" in reply.warnings[0]
 
 
 def test_a_thinker_with_no_tools_of_its_own_calls_each_once_before_its_format():

@@ -39,10 +39,12 @@ def test_replies_are_the_same_when_paused_and_computed_again(pipeline, tiny, pre
     with checkpoints.thinker(tiny, **settings) as tight, tight.watch(steps.append):
         replies = together(tight, requests)
         stats = tight.stats()
-    assert is_idle(stats) and stats["stages"][0]["pauses"] > 2
+    assert is_idle(stats)
+    assert stats["stages"][0]["pauses"] > 2
     assert [step.step for step in steps] == list(range(1, stats["stages"][0]["steps"] + 1))
     assert sum(step.tokens for step in steps) == stats["stages"][0]["tokens"]
-    assert any(step.paused for step in steps) and any(step.queued for step in steps)
+    assert any(step.paused for step in steps)
+    assert any(step.queued for step in steps)
     assert max(step.kv_blocks_used for step in steps) == steps[0].kv_blocks_total
     assert list(replies[0].tokens) == checkpoints.reference(tiny, PROMPTS[0], 120, min_new_tokens=120)
     for reply, expected in zip(replies, together(pipeline, requests), strict=True):
@@ -106,9 +108,11 @@ def terse(tmp_path_factory):
 def test_beams_equal_transformers(terse, width, options):
     folder, pipeline = terse
     fields = {"beam_width": width, "n": width, "max_tokens": 45, "logprobs": True, "sampling": {"thinker": options}}
-    model, reasons = checkpoints.oracle(folder), set()
+    model = checkpoints.oracle(folder)
+    reasons = set()
     for prompt, reply in zip(PROMPTS, together(pipeline, [(p, fields) for p in PROMPTS]), strict=True):
-        ids, ends = prompt_ids(folder, prompt), model.generation_config.eos_token_id
+        ids = prompt_ids(folder, prompt)
+        ends = model.generation_config.eos_token_id
         beams = {"num_beams": width, "num_return_sequences": width, "return_dict_in_generate": True}
         made = model.generate(ids, max_new_tokens=45, output_scores=True, **beams, **options)
         lengths = (made.beam_indices >= 0).sum(1).tolist()
@@ -118,7 +122,8 @@ def test_beams_equal_transformers(terse, width, options):
             merits = [choice.cumulative_logprob / n for choice, n in zip(reply.choices, lengths, strict=True)]
             assert merits == pytest.approx(made.sequences_scores.tolist(), abs=1e-3)
         reasons |= {choice.finish_reason for choice in reply.choices}
-    assert "stop" in reasons and is_idle(pipeline.stats())
+    assert "stop" in reasons
+    assert is_idle(pipeline.stats())
 
 
 def test_n_samples_differ_end_apart_and_are_each_a_true_sample(terse):

@@ -27,7 +27,8 @@ from omni.types.sampling import TokenSampling
 from tests import toys
 from tests.omni.engine.test_sampler import SETTINGS, theirs
 
-CPU, ROOT = torch.device("cpu"), Path(__file__).parents[3]
+CPU = torch.device("cpu")
+ROOT = Path(__file__).parents[3]
 KERNELS = TorchKernels(CPU, torch.float32, 1)
 
 
@@ -39,7 +40,8 @@ def uploaded(sampler, draws):
 @given(st.integers(0, 99), st.lists(SETTINGS, min_size=1, max_size=4), st.data())
 def test_the_devices_scores_equal_transformers_while_sequences_come_and_go(seed, settings, data):
     """There are fewer seats than sequences, and one sequence has no key, as a beam has none."""
-    sampler, replies = DeviceSampler(2, 3000, KERNELS), [[] for _ in settings]
+    sampler = DeviceSampler(2, 3000, KERNELS)
+    replies = [[] for _ in settings]
     for step in range(4):
         batch = data.draw(st.lists(st.sampled_from(range(len(settings))), min_size=1, max_size=2, unique=True))
         logits = 3 * torch.randn(len(batch), 3000, generator=torch.Generator().manual_seed(seed + step))
@@ -53,7 +55,8 @@ def test_the_devices_scores_equal_transformers_while_sequences_come_and_go(seed,
 
 
 def test_a_step_uploads_only_its_new_tokens_and_openais_penalties_count_the_reply():
-    sampler, settings = DeviceSampler(2, 4, KERNELS), TokenSampling(frequency_penalty=0.5, presence_penalty=0.25)
+    sampler = DeviceSampler(2, 4, KERNELS)
+    settings = TokenSampling(frequency_penalty=0.5, presence_penalty=0.25)
     uploaded(sampler, [Draw(settings, 0, [0], [1, 2], key=1)])
     draws = [Draw(TokenSampling(), 0, [0], [1], banned=[3]), Draw(settings, 0, [0], [None, None, 2], key=1)]
     scores = sampler.adjust(torch.zeros(2, 4), *uploaded(sampler, draws))
@@ -61,7 +64,8 @@ def test_a_step_uploads_only_its_new_tokens_and_openais_penalties_count_the_repl
 
 
 def test_the_devices_draws_follow_the_distribution_and_its_noise_is_splitmix64():
-    probabilities, sampler = torch.tensor([0.6, 0.3, 0.1, 0.0]), DeviceSampler(1, 4, KERNELS)
+    probabilities = torch.tensor([0.6, 0.3, 0.1, 0.0])
+    sampler = DeviceSampler(1, 4, KERNELS)
     draws = [Draw(TokenSampling(temperature=1), seed) for seed in range(4000)]
     tokens = sampler.sample(probabilities.log().expand(4000, -1), *uploaded(sampler, draws))
     torch.testing.assert_close(tokens.bincount(minlength=4) / 4000, probabilities, atol=0.025, rtol=0)

@@ -51,7 +51,9 @@ def assert_agree(compute, tolerance=2e-5):
 @given(ROWS, WIDTHS, WIDTHS, DTYPES, st.booleans())
 def test_product_and_that_a_row_is_the_same_to_the_bit_alone(rows, inputs, outputs, dtype, biased):
     random = noise(rows)
-    x, weight, bias = random(rows, inputs), (random(outputs, inputs) / inputs**0.5).to(dtype), random(outputs)
+    x = random(rows, inputs)
+    weight = (random(outputs, inputs) / inputs**0.5).to(dtype)
+    bias = random(outputs)
     made = assert_agree(lambda k: k.product(x, k.linear(weight, bias if biased else None)))
     linear = both()[0].linear(weight, bias if biased else None)
     assert torch.equal(both()[0].product(x[-1:], linear), made[-1:])
@@ -60,7 +62,9 @@ def test_product_and_that_a_row_is_the_same_to_the_bit_alone(rows, inputs, outpu
 @given(ROWS, st.sampled_from([8, 96, 384, 1100]), WIDTHS, FORMATS, st.booleans())
 def test_quantised_product_and_that_a_row_is_the_same_to_the_bit_alone(rows, inputs, outputs, format, biased):
     random = noise(rows)
-    x, weight, bias = random(rows, inputs), random_quantised(format, random, outputs, inputs), random(outputs)
+    x = random(rows, inputs)
+    weight = random_quantised(format, random, outputs, inputs)
+    bias = random(outputs)
     made = assert_agree(lambda k: k.product(x, k.linear(weight, bias if biased else None)))
     torch.testing.assert_close(made, F.linear(x, weight.widened(), bias if biased else None), atol=2e-5, rtol=2e-5)
     assert torch.equal(both()[0].product(x[-1:], both()[0].linear(weight, bias if biased else None)), made[-1:])
@@ -90,7 +94,9 @@ def test_every_finite_16_bit_weight_is_read_exactly_and_stays_narrow(dtype):
 @given(ROWS, WIDTHS, st.booleans())
 def test_norm_add_and_activation(rows, width, scaled):
     random = noise(width)
-    x, branch, weight = random(rows, width), random(rows, width), random(width)
+    x = random(rows, width)
+    branch = random(rows, width)
+    weight = random(width)
     assert_agree(lambda k: k.norm(x / 100, Norm(weight, 1e-4)))
     assert_agree(lambda k: k.add(x, branch, weight if scaled else None))
     assert_agree(lambda k: k.silu_mul(torch.cat([x * (200 if scaled else 3), branch], 1)), 2e-6)
@@ -99,7 +105,9 @@ def test_norm_add_and_activation(rows, width, scaled):
 @given(ROWS, st.integers(1, 70), st.integers(1, 40), st.integers(2, 9), DTYPES, st.booleans(), st.booleans())
 def test_experts_of_which_some_get_no_row(rows, width, inner, experts, dtype, normalised, shared):
     random = noise(rows)
-    x, logits, chosen = random(rows, width), random(rows, experts), 1 + width % (experts - 1)
+    x = random(rows, width)
+    logits = random(rows, experts)
+    chosen = 1 + width % (experts - 1)
     logits[:, inner % experts] -= 20
     up, down = ((random(experts, *shape) / shape[1] ** 0.5).to(dtype) for shape in [(inner, width), (width, inner)])
     extra = (random(rows, width), random(rows, 1)) if shared else (None, None)
@@ -118,13 +126,15 @@ SEQUENCES = st.lists(st.tuples(st.integers(1, 70) | st.integers(250, 530), st.in
 @settings(max_examples=60)
 @given(SEQUENCES, st.integers(1, 3), st.sampled_from([1, 2, 3, 7, 32]), st.sampled_from([2, 10, 64, 80]), st.booleans())
 def test_rope_and_attention_over_scattered_blocks_however_the_rows_are_cut(sequences, kv_heads, group, dim, normed):
-    random, heads = noise(dim), kv_heads * group
+    random = noise(dim)
+    heads = kv_heads * group
     blocks = torch.randperm(60, generator=torch.Generator().manual_seed(group)).view(3, 20).tolist()
     norm = Norm(1 + random(heads + kv_heads, dim) / 4, 1e-6) if normed else None
     inputs = [(random(sum(each), heads + 2 * kv_heads, dim), 3 * random(sum(each), dim // 2)) for each in sequences]
 
     def compute(k, steps):
-        stored, made = KVCache(60, 1, kv_heads, dim, torch.float32, CPU), [[] for _ in sequences]
+        stored = KVCache(60, 1, kv_heads, dim, torch.float32, CPU)
+        made = [[] for _ in sequences]
         stored.data[:] = torch.nan  # as an earlier request may have left it
         for step in steps:
             qkv, angles = (
@@ -144,7 +154,8 @@ def test_rope_and_attention_over_scattered_blocks_however_the_rows_are_cut(seque
 
 def test_a_recorded_step_serves_any_number_of_rows_from_threads_of_their_own():
     def stage(seed):
-        random, k = noise(seed), NumbaKernels(compiler.load_compiled(), 2)
+        random = noise(seed)
+        k = NumbaKernels(compiler.load_compiled(), 2)
         weights = [random(48, 48) / 7 for _ in range(6)]
         linears = [k.linear(weight) for weight in weights]
 
@@ -154,7 +165,8 @@ def test_a_recorded_step_serves_any_number_of_rows_from_threads_of_their_own():
                 x = kernels.add(x, kernels.product(x, linear))
             return [x, early]
 
-        replay, plain = k.record(step), both()[1]
+        replay = k.record(step)
+        plain = both()[1]
         for rows in [1, 64, 3, 65, 300, 2] * 5:
             x = random(rows, 48)
             expected = step(x, plain, list(map(plain.linear, weights)))
@@ -168,9 +180,11 @@ def test_a_recorded_step_serves_any_number_of_rows_from_threads_of_their_own():
 
 @given(st.integers(1, 60), st.integers(1, 40), st.sampled_from([2, 3, 8]), st.integers(1, 12), st.data())
 def test_any_stretch_of_a_convolutional_network(length, channels, stride, dilation, data):
-    random, outputs = noise(length), 1 + channels % 2 * 32
+    random = noise(length)
+    outputs = 1 + channels % 2 * 32
     shapes = [(channels, 5, 2 * stride), (channels, channels, 5), (channels, channels, 3), (outputs, channels, 7)]
-    weights, biases = [random(*s) / (s[1] * s[2]) ** 0.5 for s in shapes], [random(s[0]) for s in shapes]
+    weights = [random(*s) / (s[1] * s[2]) ** 0.5 for s in shapes]
+    biases = [random(s[0]) for s in shapes]
     x = random(length, 5)
     up = F.conv_transpose1d(x.T, weights[0].transpose(0, 1), biases[0], stride, stride // 2)[:, : length * stride]
     one = F.conv1d(F.leaky_relu(up, 0.1), weights[1], biases[1], 1, 2 * dilation, dilation) + up

@@ -37,12 +37,14 @@ def reply(folder, **settings):
 
 @pytest.mark.parametrize("name", packers.FORMATS)
 def test_every_weight_and_every_ranks_slice_is_what_the_package_unpacks(packed, name):
-    expected, plain = load_file(packed / f"{name}-unpacked/model.safetensors"), Weights(packed / "plain", CPU)
+    expected = load_file(packed / f"{name}-unpacked/model.safetensors")
+    plain = Weights(packed / "plain", CPU)
     cuts = [Cut(0, 0, 1), Cut(0, 1, 2)] + [Cut(1, 1, 2)] * ("reordered" not in name)
     for cut in cuts:
         weights = Weights(packed / name, CPU)
         for layer in (f"model.layers.1.{each}_proj" for each in ("self_attn.k", "self_attn.o", "mlp.up")):
-            matrix, wanted = weights.matrix(layer, cut), cut.of(expected[f"{layer}.weight"])
+            matrix = weights.matrix(layer, cut)
+            wanted = cut.of(expected[f"{layer}.weight"])
             assert isinstance(matrix, Quantised)
             torch.testing.assert_close(matrix.widened(), wanted, atol=0, rtol=1e-6)
     if "reordered" not in name:  # the packer was used rightly
@@ -71,7 +73,8 @@ def test_rounding_at_the_start_gives_transformers_tokens_on_the_rounded_weights(
     model = checkpoints.oracle(packed / "plain")
     for name, layer in model.named_modules():
         if isinstance(layer, torch.nn.Linear):  # as llama.cpp's Q4_0 rounds
-            groups, most = layer.weight.data.view(-1, 32), 128 if name == "lm_head" else levels
+            groups = layer.weight.data.view(-1, 32)
+            most = 128 if name == "lm_head" else levels
             step = (torch.where(groups.amax(1) > -groups.amin(1), groups.amax(1), groups.amin(1)) / -most).half()
             groups.copy_((groups / step[:, None]).round().clamp(-most, most - 1) * step[:, None])
     model.save_pretrained(shutil.copytree(packed / "gptq-4-unpacked", tmp_path / "rounded"))
@@ -135,7 +138,8 @@ def test_a_scheme_that_does_not_run_is_refused_from_the_config_alone(packed, sch
 def test_damage_and_rounding_twice_are_named(packed, tmp_path):
     with pytest.raises(omni.ConfigError, match="quantised already; remove it"):
         reply(packed / "awq", quantize="int8")
-    tensors, layer = load_file(packed / "awq/model.safetensors"), "model.layers.0.mlp.up_proj"
+    tensors = load_file(packed / "awq/model.safetensors")
+    layer = "model.layers.0.mlp.up_proj"
     folder = shutil.copytree(packed / "awq", tmp_path / "damaged")
     save_file(tensors | {f"{layer}.scales": tensors[f"{layer}.scales"][:3]}, folder / "model.safetensors")
     with pytest.raises(omni.ConfigError, match=f"the quantised layer {layer} in .* cannot be read"):
@@ -146,6 +150,7 @@ def test_damage_and_rounding_twice_are_named(packed, tmp_path):
 
 
 def test_four_bits_take_under_a_third_of_sixteen():
-    kernels, weight = checkpoints.kernels_named("numba"), noise(0)(256, 512).bfloat16()
+    kernels = checkpoints.kernels_named("numba")
+    weight = noise(0)(256, 512).bfloat16()
     assert rounded(weight, "int4").format == Format("int4", 32, True)
     assert kernels.linear(rounded(weight, "int4")).weight.nbytes <= 0.33 * kernels.linear(weight).weight.nbytes

@@ -34,7 +34,8 @@ def test_however_it_is_cut_the_block_comes_apart_and_no_token_of_it_is_let_throu
     text = "".join(parts)
     cuts = sorted(data.draw(st.sets(st.integers(0, len(text)))) | {0, len(text)})
     pieces = [text[start:stop] for start, stop in itertools.pairwise(cuts)]
-    (releases, thought), whole = split(pieces), split([text])
+    (releases, thought) = split(pieces)
+    whole = split([text])
     assert thought == "".join(part[7:-8].lstrip() for part in parts if "</think>" in part)
     said = "".join(each.text for each in releases)
     assert said == "".join(each.text for each in whole[0])
@@ -97,7 +98,8 @@ def test_a_resumed_reply_repeats_none_of_it(pipeline):
     fields = {"reasoning": True, "temperature": 1, "seed": 1, "max_tokens": 30, "modalities": ["text"]}
     expected = pipeline.generate("Hi", **fields).reasoning
     doom(pipeline, "thinker", at_step(15))
-    assert pipeline.generate("Hi", **fields).reasoning == expected != "" and pipeline.stats()["resumes"] == 1
+    assert pipeline.generate("Hi", **fields).reasoning == expected != ""
+    assert pipeline.stats()["resumes"] == 1
 
 
 def test_over_http(pipeline, folder):
@@ -109,7 +111,8 @@ def test_over_http(pipeline, folder):
         ).json()
         lines = http.post("/v1/chat/completions", json=body | {"reasoning": True, "stream": True}).text.split("\n\n")
         assert http.post("/v1/chat/completions", json=body | {"chat_template_kwargs": {"x": 1}}).status_code == 400
-    chunks, message = [json.loads(line[6:]) for line in lines[:-2]], whole["choices"][0]["message"]
+    chunks = [json.loads(line[6:]) for line in lines[:-2]]
+    message = whole["choices"][0]["message"]
     assert (message["reasoning_content"], message["content"]) == ("So.", "No")
     assert "".join(chunk["choices"][0]["delta"].get("reasoning_content", "") for chunk in chunks) == "So."
     assert whole["warnings"] == chunks[-1]["warnings"] == ["It is only a toy."]

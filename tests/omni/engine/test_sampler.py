@@ -38,7 +38,8 @@ def test_a_mixed_batchs_scores_equal_transformers_row_by_row(seed, settings, wit
 
 
 def test_top_p_sorts_only_what_it_may_keep(monkeypatch):
-    sizes, topk = [], torch.Tensor.topk
+    sizes = []
+    topk = torch.Tensor.topk
     monkeypatch.setattr(torch.Tensor, "topk", lambda self, k: sizes.append(k) or topk(self, k))
     monkeypatch.setattr(torch.Tensor, "sort", None)
     logits = -torch.arange(50_000.0)[None] / 100  # 0.9 of the mass lies in the first 231
@@ -71,6 +72,7 @@ def test_draws_follow_the_distribution():
     ],
 )
 def test_a_stored_seed_draws_what_it_drew_in_the_first_release(fields, tokens):
-    logits, settings = 3 * torch.arange(5000.0).mul(0.37).sin(), TokenSampling(**fields)
+    logits = 3 * torch.arange(5000.0).mul(0.37).sin()
+    settings = TokenSampling(**fields)
     draws = [Draw(settings, 7**power, [4, 21], [38, 38]) for power in range(1, 23, 3)]
     assert sample(logits.expand(9, -1), Draws.of([Draw(TokenSampling(), 0), *draws]))[1:].tolist() == tokens

@@ -20,7 +20,9 @@ class Simulation:
     """Each slot of a pretend cache holds all the tokens that led to it, so a wrong or stale block shows."""
 
     def __init__(self, scheduler):
-        self.scheduler, self.slots, self.tokens = scheduler, {}, {}
+        self.scheduler = scheduler
+        self.slots = {}
+        self.tokens = {}
 
     def add(self, topic, prompt, reply, width, priority=0):
         branches = {branch: [] for branch in range(width)} if width > 1 else {}
@@ -43,10 +45,12 @@ class Simulation:
         del self.tokens[sequence]
 
     def step(self):
-        scheduler, oldest = self.scheduler, next(iter(self.scheduler.running or self.tokens))
+        scheduler = self.scheduler
+        oldest = next(iter(self.scheduler.running or self.tokens))
         before = oldest.computed
         batch, spans = advance(scheduler)
-        assert batch and oldest.computed >= before
+        assert batch
+        assert oldest.computed >= before
         tables = [sequence.tables(span) for sequence, span in zip(batch, spans, strict=True)]
         assert sum(map(len, tables)) <= scheduler.max_batch or len(batch) == 1
         prefills = [len(span) * len(table) for span, table in zip(spans, tables, strict=True) if len(span) > 1]
@@ -54,12 +58,14 @@ class Simulation:
         for sequence, span, table in zip(batch, spans, tables, strict=True):
             for branch, blocks in table.items():
                 for row in range(span.stop):
-                    slot, history = (blocks[row // SIZE], row % SIZE), self.tokens[sequence][branch][: row + 1]
+                    slot = (blocks[row // SIZE], row % SIZE)
+                    history = self.tokens[sequence][branch][: row + 1]
                     if row in span:
                         self.slots[slot] = history
                     assert self.slots[slot] == history
         held = {block for each in self.tokens for own in [each.blocks, *each.branches.values()] for block in own}
-        assert len(held) == scheduler.blocks_used and held <= set(range(scheduler.blocks))
+        assert len(held) == scheduler.blocks_used
+        assert held <= set(range(scheduler.blocks))
         for sequence in batch:
             if sequence.computed == sequence.limit:
                 self.remove(sequence)
@@ -96,7 +102,8 @@ def test_any_mix_reads_its_own_rows_finishes_and_frees_every_block(arrivals, sch
     for _ in range(20 * 32 * 20):
         if simulation.tokens:
             simulation.step()
-    assert not simulation.tokens and scheduler.blocks_used == 0
+    assert not simulation.tokens
+    assert scheduler.blocks_used == 0
     assert scheduler.overcommit or not scheduler.pauses
 
 
@@ -124,7 +131,9 @@ def test_requests_that_come_together_share_their_prefix():
 
 
 def test_a_sequence_that_waits_for_input_takes_no_slot():
-    scheduler, idle, busy = Scheduler(8, 4, 1, 8), SequenceState(limit=8), SequenceState(limit=8, known=1)
+    scheduler = Scheduler(8, 4, 1, 8)
+    idle = SequenceState(limit=8)
+    busy = SequenceState(limit=8, known=1)
     scheduler.add(idle)
     scheduler.add(busy)
     assert [advance(scheduler)[0] for _ in range(3)] == [[busy]] * 3
@@ -134,7 +143,9 @@ def test_a_sequence_that_waits_for_input_takes_no_slot():
 
 
 def test_a_short_prompt_does_not_wait_for_all_of_a_long_one():
-    scheduler, long, short = Scheduler(99, 4, 8, 8), SequenceState(limit=99, known=90), SequenceState(limit=9, known=3)
+    scheduler = Scheduler(99, 4, 8, 8)
+    long = SequenceState(limit=99, known=90)
+    short = SequenceState(limit=9, known=3)
     scheduler.add(long)
     scheduler.add(short)
     assert [advance(scheduler)[0] for _ in range(3)] == [[long], [short], [long, short]]
@@ -147,7 +158,8 @@ def test_what_can_never_fit_is_refused():
 
 def test_those_that_yield_decode_beside_an_urgent_one_but_read_no_prompt():
     scheduler = Scheduler(99, 4, 8, 64)
-    rider, prompt = SequenceState(limit=9, known=1, priority=-1), SequenceState(limit=9, known=5, priority=-1)
+    rider = SequenceState(limit=9, known=1, priority=-1)
+    prompt = SequenceState(limit=9, known=5, priority=-1)
     urgent = SequenceState(limit=9, known=3, priority=1)
     for sequence in (rider, prompt, urgent):
         scheduler.add(sequence)
@@ -157,7 +169,9 @@ def test_those_that_yield_decode_beside_an_urgent_one_but_read_no_prompt():
 
 
 def test_the_first_in_line_is_overtaken_only_so_often():
-    scheduler, patient, order = Scheduler(1, 4, 8, 8), SequenceState(limit=4, known=1, priority=-1), []
+    scheduler = Scheduler(1, 4, 8, 8)
+    patient = SequenceState(limit=4, known=1, priority=-1)
+    order = []
     scheduler.add(patient)
     for _ in range(20):
         scheduler.add(SequenceState(limit=4, known=1, priority=1))
@@ -167,14 +181,17 @@ def test_the_first_in_line_is_overtaken_only_so_often():
 
 
 def test_a_step_looks_at_few_of_a_crowd_of_prompts_and_finds_a_decode_behind_them(monkeypatch):
-    scheduler, decoding = Scheduler(9999, 4, 4, 8), SequenceState(limit=9, known=1)
+    scheduler = Scheduler(9999, 4, 4, 8)
+    decoding = SequenceState(limit=9, known=1)
     prompts = [SequenceState(limit=9, known=8) for _ in range(1000)]
     for sequence in [*prompts, decoding]:
         scheduler.add(sequence)
     assert advance(scheduler)[0] == [prompts[0], decoding]
-    looked, span = set(), scheduler.span
+    looked = set()
+    span = scheduler.span
     monkeypatch.setattr(scheduler, "span", lambda sequence: looked.add(sequence) or span(sequence))
-    assert advance(scheduler)[0] == [*prompts[:2], decoding] and len(looked) < 50
+    assert advance(scheduler)[0] == [*prompts[:2], decoding]
+    assert len(looked) < 50
 
 
 def test_those_that_fit_pass_one_that_does_not_but_only_so_often():

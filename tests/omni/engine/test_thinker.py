@@ -38,7 +38,8 @@ def test_greedy_equals_transformers_with_chunked_prefill_in_a_small_cache(tmp_pa
     checkpoints.build(variant, tmp_path, dtype)
     with checkpoints.thinker(tmp_path, prefill_chunk=24, max_batch=3, kv_cache_mb=0.5, kernels=kernels) as pipeline:
         replies = together(pipeline, [(prompt, {"max_tokens": 40}) for prompt in PROMPTS])
-        assert is_idle(pipeline.stats()) and pipeline.stats()["stages"][0]["kernels"] == kernels
+        assert is_idle(pipeline.stats())
+        assert pipeline.stats()["stages"][0]["kernels"] == kernels
     assert [tokens(reply) for reply in replies] == [checkpoints.reference(tmp_path, p, 40) for p in PROMPTS]
 
 

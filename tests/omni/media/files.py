@@ -44,7 +44,8 @@ def audio_file(samples, own_rate, container, codec, rate, channels="mono", live=
         stream = output.add_stream(codec, rate, layout=layout, options={"strict": "-2"})
         if cover:
             art = output.add_stream("mjpeg", width=16, height=16)
-            art.codec_context.pix_fmt, art.disposition = "yuvj420p", av.stream.Disposition.attached_pic
+            art.codec_context.pix_fmt = "yuvj420p"
+            art.disposition = av.stream.Disposition.attached_pic
             output.mux(art.encode(av.VideoFrame(16, 16, "yuvj420p")) + art.encode(None))
         frame = av.AudioFrame.from_ndarray(np.stack(planes), format="fltp", layout=layout)
         frame.sample_rate = rate
@@ -65,9 +66,13 @@ def timed_file(container, codec, tracks, film=0, default=None):
             for start, samples in track:
                 # An encoder would close the gap, so each stretch has its own.
                 encoder = av.CodecContext.create(codec, "w")
-                encoder.sample_rate, encoder.layout, encoder.format = 48_000, "mono", stream.codec_context.format
+                encoder.sample_rate = 48_000
+                encoder.layout = "mono"
+                encoder.format = stream.codec_context.format
                 frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
-                frame.sample_rate, frame.pts, frame.time_base = 48_000, round(start * 48_000), Fraction(1, 48_000)
+                frame.sample_rate = 48_000
+                frame.pts = round(start * 48_000)
+                frame.time_base = Fraction(1, 48_000)
                 for packet in encoder.encode(frame) + encoder.encode(None):
                     packet.stream = stream
                     packets.append(packet)

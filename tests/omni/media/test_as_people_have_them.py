@@ -41,10 +41,8 @@ def recording(question, name):
 
 @pytest.mark.parametrize("name", RECORDINGS)
 def test_it_is_the_same_sound(question, name):
-    expected, got = (
-        soxr.resample(question.samples, question.sample_rate, 16_000),
-        decode_audio(recording(question, name), 16_000, 9),
-    )
+    expected = soxr.resample(question.samples, question.sample_rate, 16_000)
+    got = decode_audio(recording(question, name), 16_000, 9)
     assert abs(len(got) - len(expected)) < 800
     delay = np.correlate(got[:16_800], expected[:16_000]).argmax()  # some encoders add one
     assert np.corrcoef(expected[:16_000], got[delay : delay + 16_000])[0, 1] > 0.95
@@ -60,7 +58,8 @@ def test_a_cut_off_file_is_refused(question, name):
 @pytest.mark.parametrize("size", [0, 0x7FFFF000, 0xFFFFFFFF])
 def test_a_wav_header_written_before_the_length_was_known(question, size):
     data = bytearray(recording(question, "wav 16-bit, stereo"))
-    expected, at = decode_audio(bytes(data), 16_000, 9), data.index(b"data")
+    expected = decode_audio(bytes(data), 16_000, 9)
+    at = data.index(b"data")
     data[4:8] = data[at + 4 : at + 8] = struct.pack("<I", size)
     np.testing.assert_array_equal(decode_audio(bytes(data), 16_000, 9), expected)
 
@@ -93,7 +92,8 @@ COLOURS = np.kron(
     ],
 )
 def test_pictures(mode, format):
-    picture, file = Image.fromarray(COLOURS).convert(mode), io.BytesIO()
+    picture = Image.fromarray(COLOURS).convert(mode)
+    file = io.BytesIO()
     picture.save(file, format)
     got = decode_image(file.getvalue(), Limits(), "it").astype(int)
     expected = np.asarray(picture.convert("RGB")) if mode in ("L", "LA", "1") else COLOURS
@@ -116,7 +116,8 @@ def test_video_that_is_turned_uneven_or_one_frame_long():
         stream = output.add_stream("libx264", 30, width=48, height=32, time_base=Fraction(1, 1000))
         for milliseconds in (0, 100, 1500, 1600):
             frame = av.VideoFrame.from_ndarray(COLOURS, format="rgb24")
-            frame.pts, frame.time_base = milliseconds, Fraction(1, 1000)
+            frame.pts = milliseconds
+            frame.time_base = Fraction(1, 1000)
             output.mux(stream.encode(frame))
         output.mux(stream.encode(None))
     # The track's matrix, as a phone that is held upright writes it: a quarter turn clockwise.

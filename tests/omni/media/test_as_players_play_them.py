@@ -82,7 +82,8 @@ def test_rate_and_channels_may_change_midway(container, codec, first, second):
 
 @pytest.mark.parametrize(("first", "default", "number"), [(300, 1, 2), (300, None, 1), (0, 0, 2)])
 def test_the_default_track_is_heard_unless_it_is_silent(first, default, number):
-    file, warnings = timed_file("matroska", "aac", [[(0, tone(first))], [(0, tone(600))]], default=default), []
+    file = timed_file("matroska", "aac", [[(0, tone(first))], [(0, tone(600))]], default=default)
+    warnings = []
     assert pitch(heard(file, warn=warnings.append)) == 300 * number
     assert [f"only track {number} was heard" in each for each in warnings] == [True]
 

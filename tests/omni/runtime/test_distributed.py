@@ -69,7 +69,8 @@ def test_our_cluster_runs_with_the_silent_settings_and_listens_on_loopback():
         with contextlib.suppress(psutil.NoSuchProcess):
             if "ServeReplica" not in " ".join(process.cmdline()):  # no setting confines a replica's gRPC port
                 bound += [ipaddress.ip_address(s.laddr.ip) for s in process.net_connections() if s.status == "LISTEN"]
-    assert bound and all((getattr(ip, "ipv4_mapped", None) or ip).is_loopback for ip in bound)
+    assert bound
+    assert all((getattr(ip, "ipv4_mapped", None) or ip).is_loopback for ip in bound)
 
 
 def test_a_cluster_that_is_there_is_left_running():

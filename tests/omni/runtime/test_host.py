@@ -136,7 +136,8 @@ class Unprintable(Exception):
 @pytest.mark.parametrize("error", [KeyError, SystemExit, asyncio.CancelledError, Unprintable])
 @pytest.mark.parametrize("method", ["prepare", "open", "receive", "ready", "schedule", "step", "drop", "stats"])
 def test_no_exception_from_one_task_ends_the_stage(method, error):
-    gate, bad = threading.Event(), set()
+    gate = threading.Event()
+    bad = set()
 
     def trip(name, *tasks):
         if name == method and any(task.id == "bad" for task in tasks):
@@ -198,7 +199,8 @@ def test_nor_does_what_cannot_be_sent(spoil):
     with omni.Pipeline(omni.Graph([odd]), runtime="local") as pipeline:
         with pytest.raises(omni.StageError, match="TypeError"):
             pipeline.generate(inputs={"x": 0})
-        assert pipeline.generate(inputs={"x": 1}).outputs == {"y": 1} and not pipeline.stats()["resumes"]
+        assert pipeline.generate(inputs={"x": 1}).outputs == {"y": 1}
+        assert not pipeline.stats()["resumes"]
 
 
 def preparing(work, **overrides):
@@ -235,7 +237,8 @@ def test_more_abandoned_prepares_than_threads_only_make_the_next_wait():
             eventually(lambda: not pipeline.stats()["stages"][0]["queued"])
         time.sleep(0.5)
         gate.set()
-        assert pipeline.generate(inputs={"x": 1}).outputs == {"y": 1} and not pipeline.stats()["stages"][0]["restarts"]
+        assert pipeline.generate(inputs={"x": 1}).outputs == {"y": 1}
+        assert not pipeline.stats()["stages"][0]["restarts"]
 
 
 def test_a_refused_request_is_freed_without_the_collector():

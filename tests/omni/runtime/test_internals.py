@@ -33,7 +33,8 @@ def test_so_are_those_that_cannot_be_looked_up():
 
 
 def test_no_other_file_names_one():
-    root, private = Path(__file__).parents[3], re.compile(r"\b(ray|serve|starlette)(\.\w+)*(\._[a-z]| import _)")
+    root = Path(__file__).parents[3]
+    private = re.compile(r"\b(ray|serve|starlette)(\.\w+)*(\._[a-z]| import _)")
     files = [path for package in ("omni", "stages", "deployments") for path in (root / package).rglob("*.py")]
     assert [path.name for path in files if private.search(path.read_text())] == ["internals.py"]
 
@@ -61,4 +62,5 @@ assert not any(subprocess.call(["true"], preexec_fn=lambda: None) for _ in range
 """
     command = [sys.executable, "-c", script]
     ran = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True, timeout=200)
-    assert not ran.returncode and "fork()" not in ran.stderr, ran.stderr
+    assert not ran.returncode, ran.stderr
+    assert "fork()" not in ran.stderr, ran.stderr

@@ -28,7 +28,9 @@ def active(attempt, in_hand=None, live=True, modalities=None, timeout=900):
     job, inputs = admit(as_request("1", modalities=modalities), toys.graph, omni.Config())
     made = RoutedRequest(str(attempt), timeout, job, inputs, False, live)
     made.start(attempt, dict.fromkeys(job.route.stages, 0), False)
-    made.started, made.player.dry_at, made.heard_at = -1, in_hand, 1000
+    made.started = -1
+    made.player.dry_at = in_hand
+    made.heard_at = 1000
     return made
 
 
@@ -37,18 +39,21 @@ def told(pacer, requests, now):
 
 
 def test_who_goes_first_and_who_yields():
-    pacer, text = Pacer(), active(4, modalities=["text"])
+    pacer = Pacer()
+    text = active(4, modalities=["text"])
     text.first["text"] = 0.1
     requests = [active(0), active(1, 1.5), active(2, 9.0), active(3, live=False), text, active(5, 9.0, timeout=0.1)]
     news = told(pacer, requests, 0.1)
-    assert news[THINKER] == {0: 2, 1: 1, 2: -1, 3: -1, 4: 0, 5: 0} and 4 not in news[Address("codec")]
+    assert news[THINKER] == {0: 2, 1: 1, 2: -1, 3: -1, 4: 0, 5: 0}
+    assert 4 not in news[Address("codec")]
     assert told(pacer, requests, 0.2) == {}
     assert told(pacer, requests[2:5], 0.3)[THINKER] == {2: 0, 3: 0, 4: 0}
     assert told(pacer, requests[2:5], 7.5)[THINKER] == {2: 1, 3: -1, 4: 0}
 
 
 def test_nobody_yields_to_a_stalled_request_and_a_replay_hurries_to_catch_up():
-    stalled, ahead = active(0), active(1, 99.0)
+    stalled = active(0)
+    ahead = active(1, 99.0)
     stalled.heard_at = 0
     assert told(Pacer(), [stalled, ahead], 2)[THINKER] == {0: 2, 1: -1}
     assert told(Pacer(), [stalled, ahead], 4)[THINKER] == {0: 2, 1: 0}
@@ -58,14 +63,13 @@ def test_nobody_yields_to_a_stalled_request_and_a_replay_hurries_to_catch_up():
 
 
 def test_each_request_without_a_listener_gets_ahead_in_its_turn_but_few_at_once():
-    pacer, requests = (
-        Pacer(),
-        [active(0), active(1, modalities=["text"]), *(active(n, live=False) for n in range(2, 9))],
-    )
+    pacer = Pacer()
+    requests = [active(0), active(1, modalities=["text"]), *(active(n, live=False) for n in range(2, 9))]
     requests[1].first["text"] = 0
     tables = [told(pacer, requests, tick / 10).get(THINKER, {}) for tick in range(120)]
     first = [{attempt for attempt, priority in table.items() if priority == 2} for table in tables]
-    assert set().union(*first) == set(range(9)) and max(map(len, first)) == 3
+    assert set().union(*first) == set(range(9))
+    assert max(map(len, first)) == 3
 
 
 def test_a_whole_reply_begins_with_a_turn_unless_it_is_one_of_a_crowd():
@@ -77,23 +81,30 @@ def test_a_whole_reply_begins_with_a_turn_unless_it_is_one_of_a_crowd():
 
 
 def test_one_request_or_a_batch_alone_costs_no_message():
-    assert not Pacer().news([active(0)], 0) and not Pacer().news([active(n, live=False) for n in range(3)], 0)
+    assert not Pacer().news([active(0)], 0)
+    assert not Pacer().news([active(n, live=False) for n in range(3)], 0)
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=30))
 def test_a_whole_reply_gets_its_share_however_listeners_come_and_go(pattern):
-    pacer, whole, listener, priority, yielded = Pacer(), active(0, live=False), active(1), 0, []
+    pacer = Pacer()
+    whole = active(0, live=False)
+    listener = active(1)
+    priority = 0
+    yielded = []
     for tick in range(400):
         present = [whole, listener] if pattern[tick % len(pattern)] else [whole]
         priority = told(pacer, present, tick / 10).get(THINKER, {0: priority})[0]
         yielded.append(priority < 0)
-    assert np.mean(yielded) < 0.85 and "1" * 23 not in "".join(str(int(each)) for each in yielded)
+    assert np.mean(yielded) < 0.85
+    assert "1" * 23 not in "".join(str(int(each)) for each in yielded)
 
 
 @pytest.mark.parametrize(("cores", "rests"), [(2, True), (64, False)])
 def test_a_stream_far_ahead_leaves_shared_cores_to_one_that_has_not_spoken(monkeypatch, cores, rests):
     monkeypatch.setattr(threads, "core_count", lambda: cores)
-    go, steps = threading.Event(), []
+    go = threading.Event()
+    steps = []
 
     @omni.stage(inputs={"wait": "any"}, outputs={"seconds": "any"})
     def thinker(wait):
@@ -110,7 +121,8 @@ def test_a_stream_far_ahead_leaves_shared_cores_to_one_that_has_not_spoken(monke
     with omni.Pipeline(omni.Graph([thinker, codec]), runtime="local") as pipeline:
         ahead = pipeline.stream(inputs={"wait": 0})
         next(ahead)
-        new, before = pipeline.stream(inputs={"wait": 1}), len(steps)
+        new = pipeline.stream(inputs={"wait": 1})
+        before = len(steps)
         time.sleep(0.5)
         assert (len(steps) <= before + 1) == rests
         go.set()
@@ -135,7 +147,8 @@ def test_a_thinker_rests_unless_a_request_waits_for_its_blocks(tmp_path):
 
     def task(priority):
         made = omni.Task("", "thinker", 0, None, {"max_tokens": thinker.capacity - 9}, frozenset(), {})
-        made.priority, made.crowded = priority, True
+        made.priority = priority
+        made.crowded = True
         thinker.begin(made, [5] * 8, {})
         thinker.open(made)
         return made

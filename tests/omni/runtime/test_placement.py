@@ -35,7 +35,8 @@ def test_plans():
 @given(st.lists(st.integers(1, 10**11), min_size=1, max_size=8), st.integers(1, 8), st.integers(1, 4))
 def test_every_model_stage_gets_a_share_and_no_gpu_is_overbooked(sizes, gpus, replicas):
     slots = placement.plan(sized(*sizes), load_config("graph", {"s0.replicas": replicas}), gpus)
-    load, true = Counter(), Counter()
+    load = Counter()
+    true = Counter()
     for slot in slots.values():
         assert slot.share > 0
         load[slot.gpu] += slot.share
@@ -56,7 +57,8 @@ def gpus(ray_cluster):
 def test_ray_gives_each_stage_its_own_gpu_and_shares_when_there_are_too_few(gpus):
     with omni.Pipeline(sized(50, 40, 30, 6, 2), overrides={"s4.resources": {"microphone": 1}}) as pipeline:
         seen = pipeline.generate(inputs={"x": None}).outputs["x"]
-        assert sorted(seen[:4]) == ["0", "1", "2", "3"] and seen[4] == seen[3]
+        assert sorted(seen[:4]) == ["0", "1", "2", "3"]
+        assert seen[4] == seen[3]
         assert [stage["gpu_ids"] for stage in by_name(pipeline.stats()).values()] == [[gpu] for gpu in seen]
 
 

@@ -50,7 +50,8 @@ class Lines:
 def hosted(load, **settings):
     """Yields the host, a maker of chunks, and what the host sends."""
     spec = omni.StageSpec(name="s", load=load, inputs={"x": omni.Port("any")}, outputs={"y": omni.Port("any")})
-    job, sent = Job(0, None, {}, omni.Graph([spec]).route(["x"]), {"s": 0}), queue.SimpleQueue()
+    job = Job(0, None, {}, omni.Graph([spec]).route(["x"]), {"s": 0})
+    sent = queue.SimpleQueue()
 
     def chunk(number, x=None, offset=0, end=False):
         return Chunk(str(number), number, FRONT, offset, {} if x is None else {"x": x}, end, None if offset else job)
@@ -71,7 +72,8 @@ def until(sent, kind):
 
 def work_between_steps(stage, inputs, **settings):
     """Lines that the host's thread runs from its 5th step to its 25th, those within the steps left out."""
-    lines, done = Lines(), threading.Event()
+    lines = Lines()
+    done = threading.Event()
 
     class Counted(stage):
         steps = 0
@@ -108,7 +110,8 @@ class OwnReady(Endless):
 
 
 class Voice(Codec, Endless):
-    step, device = Endless.step, "cpu"
+    step = Endless.step
+    device = "cpu"
 
     def open(self, task):
         task.state = Voicing(None)
@@ -182,7 +185,8 @@ def test_an_own_schedule_gets_all_tasks_by_priority_and_then_longest_waiting_fir
 
     class Own(omni.Stage):
         def schedule(self, tasks):
-            assert isinstance(tasks, Sequence) and list(reversed(tasks)) == tasks[::-1]
+            assert isinstance(tasks, Sequence)
+            assert list(reversed(tasks)) == tasks[::-1]
             seen.put([(int(task.id), task.priority) for task in tasks])
             return super().schedule(tasks)
 
@@ -218,7 +222,8 @@ def test_a_task_outside_the_batch_may_emit_finish_and_fail():
 
 @pytest.mark.parametrize("count", [2, 200])
 def test_ready_may_depend_on_outside_state(count):
-    asked, allowed = set(), set()
+    asked = set()
+    allowed = set()
 
     class Gated(omni.Stage):
         def ready(self, task):
@@ -241,7 +246,8 @@ class Front:
     addresses = (THINKER, Address("talker"), Address("codec"))
 
     def __init__(self):
-        self.sent, self.on_send = [], lambda message: None
+        self.sent = []
+        self.on_send = lambda message: None
         self.router = Router(self, Limits(max_requests=4096), ())
         self.router.supervisor.started()
         self.router.started = True
@@ -282,7 +288,9 @@ def test_a_submit_and_a_finish_cost_the_same_among_many(front, stage_is_up, monk
         monkeypatch.setattr(f"omni.runtime.front.{module}.time", still)
 
     def work(count):
-        made, submits, ends = front(), Lines(), Lines()
+        made = front()
+        submits = Lines()
+        ends = Lines()
         made.router.supervisor.health[THINKER].state = "ready" if stage_is_up else "starting"
         submits.start()
         streams = [made.submit(number, live=number % 2 == 0) for number in range(count)]
@@ -290,7 +298,8 @@ def test_a_submit_and_a_finish_cost_the_same_among_many(front, stage_is_up, monk
         for number in range(count):
             made.finish(number) if stage_is_up else streams[number].close()
         ends.stop()
-        assert made.router.running == 0 and not +made.router._load
+        assert made.router.running == 0
+        assert not +made.router._load
         ranks = sum(len(message.by_attempt) for _, message in made.sent if isinstance(message, Priorities))
         return submits.count / count, ends.count / count, ranks / count
 
@@ -298,7 +307,8 @@ def test_a_submit_and_a_finish_cost_the_same_among_many(front, stage_is_up, monk
 
 
 def test_in_a_burst_each_request_has_its_priority_ahead_of_its_chunks(front, monkeypatch):
-    made, table = front(), {}
+    made = front()
+    table = {}
     monkeypatch.setattr(time, "monotonic", lambda: 1.0)  # or the whole replies would have their turn
     streams = [made.submit(number, live=number % 2 == 0) for number in range(200)]
     for message in (message for address, message in made.sent if address == THINKER):
@@ -312,7 +322,10 @@ def test_in_a_burst_each_request_has_its_priority_ahead_of_its_chunks(front, mon
 
 
 def test_a_slow_send_holds_up_nobody_and_the_abort_follows_the_chunk(front):
-    made, sending, go, streams = front(), threading.Event(), threading.Event(), []
+    made = front()
+    sending = threading.Event()
+    go = threading.Event()
+    streams = []
     made.on_send = lambda message: (sending.set(), go.wait(5))
     slow = threading.Thread(target=lambda: streams.append(made.submit(0)))
     slow.start()
@@ -329,7 +342,8 @@ def test_a_slow_send_holds_up_nobody_and_the_abort_follows_the_chunk(front):
 def test_input_that_cannot_be_sent_fails_its_own_request(front):
     made = front()
     made.on_send = lambda message: 1 / (message.request_id != "0" or not isinstance(message, Chunk))
-    bad, good = made.submit(0), made.submit(1)
+    bad = made.submit(0)
+    good = made.submit(1)
     with pytest.raises(omni.StageError, match="could not be sent to stage thinker"):
         list(bad)
     made.finish(1)
@@ -343,7 +357,8 @@ def test_a_task_that_waits_for_another_is_ready_as_soon_as_that_one_is_gone():
         def ready(self, task):
             return task.state == self.owner
 
-    stage, tasks = OneAtATime(None), TaskQueue()
+    stage = OneAtATime(None)
+    tasks = TaskQueue()
     for number in range(100):
         tasks.put(omni.Task(str(number), "s", 0, None, {}, frozenset(), {}, state=number), (-number,))
     for stage.owner in range(100):

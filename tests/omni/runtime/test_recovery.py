@@ -30,7 +30,8 @@ def toy(**overrides):
 
 def assert_counts(events, count):
     reply = collect(events)
-    assert reply.text == toys.text(count) and [event.index for event in events] == list(range(len(events)))
+    assert reply.text == toys.text(count)
+    assert [event.index for event in events] == list(range(len(events)))
     np.testing.assert_array_equal(reply.audio.samples, toys.ramp(count))
     assert [event.offset for event in of_kind(events, omni.AudioDelta)] == list(range(0, count * toys.RUN, toys.RUN))
 
@@ -88,7 +89,8 @@ def test_after_two_deaths_the_suspects_go_in_halves_and_new_requests_do_not_wait
             doom(pipeline, "patient", at_step(1))
             eventually(lambda: pipeline.healthy and pipeline.stats()["stages"][0]["restarts"] == restarts)  # noqa: B023
         eventually(lambda: pipeline.stats()["waiting"] == 4)
-        assert pipeline.generate(inputs={"n": 0}).outputs == {"number": 0} and pipeline.stats()["waiting"] == 4
+        assert pipeline.generate(inputs={"n": 0}).outputs == {"number": 0}
+        assert pipeline.stats()["waiting"] == 4
         eventually(lambda: pipeline.stats()["stages"][0]["active"] == 8)
         end.set()
         assert [collect(list(stream)).outputs["number"] for stream in streams] == list(range(1, 9))
@@ -116,7 +118,9 @@ def test_a_long_reply_outlives_many_culprits_and_holds_up_nobody():
 
 @given(st.integers(1, 200), st.sets(st.integers(0, 199), min_size=1, max_size=3))
 def test_halving_finds_each_culprit_and_nobody_else(count, bad):
-    suspects, found, deaths = Suspects(), set(), 0
+    suspects = Suspects()
+    found = set()
+    deaths = 0
     running = [Suspect(number) for number in range(count)]
     while running:
         suspects.review(running)
@@ -127,19 +131,23 @@ def test_halving_finds_each_culprit_and_nobody_else(count, bad):
             inside = list(filter(None, [suspects.died("talker", inside)]))
             found |= {each.number for each in inside}
         running = [each for each in running if each not in inside]
-    assert found == bad & set(range(count)) and deaths <= len(found) * (3 + count.bit_length())
+    assert found == bad & set(range(count))
+    assert deaths <= len(found) * (3 + count.bit_length())
 
 
 @dataclasses.dataclass(eq=False)
 class Suspect:
     number: int
     deaths: Counter = dataclasses.field(default_factory=Counter)
-    died_in, attempt_started, cleared = "", 0, 0
+    died_in = ""
+    attempt_started = 0
+    cleared = 0
     attempt = -1
 
 
 def test_a_hung_step_is_noticed():
-    release, first = threading.Event(), at_step(3)
+    release = threading.Event()
+    first = at_step(3)
     with toy(talker={"step_timeout": 0.3}) as pipeline:
         doom(pipeline, "talker", lambda batch: first(batch) and release.wait(30) and False)
         assert_counts(list(pipeline.stream("9")), 9)
@@ -148,7 +156,8 @@ def test_a_hung_step_is_noticed():
 
 
 def test_a_stage_that_cannot_start_says_why_and_the_wait_is_bounded():
-    loads, gate = [], threading.Event()
+    loads = []
+    gate = threading.Event()
 
     def load(context):
         loads.append(time.monotonic())
@@ -173,7 +182,8 @@ def test_a_stage_that_cannot_start_says_why_and_the_wait_is_bounded():
         assert "the weights are gone" in eventually(lambda: pipeline.lost)
         with pytest.raises(omni.StageDied, match=r"weights are gone.*max_restarts"):
             pipeline.generate("2")
-    assert len(loads) == 4 and loads[3] - loads[2] >= 1  # it backs off
+    assert len(loads) == 4
+    assert loads[3] - loads[2] >= 1  # it backs off
 
 
 def test_running_out_of_memory_fails_one_request():
@@ -184,9 +194,8 @@ def test_running_out_of_memory_fails_one_request():
     with omni.Pipeline(omni.Graph([greedy]), runtime="local") as pipeline:
         with pytest.raises(omni.StageError, match="MemoryError"):
             pipeline.generate(inputs={"n": 1 << 60})
-        assert (
-            pipeline.generate(inputs={"n": 3}).outputs == {"size": 3} and not pipeline.stats()["stages"][0]["restarts"]
-        )
+        assert pipeline.generate(inputs={"n": 3}).outputs == {"size": 3}
+        assert not pipeline.stats()["stages"][0]["restarts"]
 
 
 def test_a_request_has_its_own_deadline():
@@ -213,7 +222,8 @@ def test_a_thinker_resumes_from_its_journal_and_not_by_drawing_again(tmp_path, f
 
         doom(pipeline, "thinker", other_noise_after)
         resumed = pipeline.generate("Hi", **fields | {"logprobs": True})
-        assert resumed.tokens[:15] == expected.tokens[:15] and resumed.tokens != expected.tokens
+        assert resumed.tokens[:15] == expected.tokens[:15]
+        assert resumed.tokens != expected.tokens
         scored = pipeline.generate(
             "Hi", logprobs=True, max_tokens=40, sampling={"thinker": {"forced_tokens": resumed.tokens}}
         )
@@ -221,7 +231,8 @@ def test_a_thinker_resumes_from_its_journal_and_not_by_drawing_again(tmp_path, f
 
 
 def test_routing_prefers_a_warm_prefix_unless_that_replica_is_busy():
-    balancer, replicas = Balancer(), [Address("thinker", 0), Address("thinker", 1)]
+    balancer = Balancer()
+    replicas = [Address("thinker", 0), Address("thinker", 1)]
     balancer.remember(replicas[0], prefixes(["system", "other"]))
     balancer.remember(replicas[1], prefixes(["system", "one"]))
     later = prefixes(["system", "one", "reply", "two"])

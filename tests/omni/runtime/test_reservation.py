@@ -20,7 +20,9 @@ HEAVY = omni.Graph([dataclasses.replace(toys.thinker, size=10**9)])
 
 
 def test_threads_keep_to_a_containers_quota(monkeypatch):
-    quota, real_open, exists = "/sys/fs/cgroup/cpu.max", open, os.path.exists
+    quota = "/sys/fs/cgroup/cpu.max"
+    real_open = open
+    exists = os.path.exists
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
     monkeypatch.setattr(os.path, "exists", lambda path: path == quota or exists(path))
@@ -34,12 +36,14 @@ def test_threads_keep_to_a_containers_quota(monkeypatch):
 
 @pytest.mark.slow
 def test_a_model_on_the_cpu_reserves_its_memory_and_starts_without_if_it_must(ray_cluster, caplog):
-    settings, free = {"thinker.num_gpus": 0, "limits.placement_timeout": 2}, ray.available_resources()["memory"]
+    settings = {"thinker.num_gpus": 0, "limits.placement_timeout": 2}
+    free = ray.available_resources()["memory"]
     with omni.Pipeline(HEAVY, overrides=settings):
         assert free - ray.available_resources()["memory"] == 10**9 + reservation.PROCESS_BYTES
         vast = omni.Graph([dataclasses.replace(toys.thinker, size=int(free))])
         with omni.Pipeline(vast, overrides=settings) as second:
-            assert second.generate("1").text == "0 " and "no node has" in caplog.text
+            assert second.generate("1").text == "0 "
+            assert "no node has" in caplog.text
     eventually(lambda: ray.available_resources()["memory"] == free)
 
 
@@ -59,7 +63,8 @@ def test_a_revision_is_resolved_once_whatever_another_cache_holds(tmp_path, monk
     from huggingface_hub import constants
 
     monkeypatch.setattr(hub, "commits", {})
-    old, new = "a" * 40, "b" * 40
+    old = "a" * 40
+    new = "b" * 40
     for node, main in [("one", old), ("two", new)]:
         repository = tmp_path / node / "models--some--model"
         for commit in (old, new):

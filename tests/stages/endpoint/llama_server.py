@@ -24,7 +24,8 @@ def program():
 
 
 def write_gguf(model, tokenizer, path):
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    config = model.config
+    writer = gguf.GGUFWriter(path, "llama")
     heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -48,7 +49,8 @@ def write_gguf(model, tokenizer, path):
 
 
 def _add_tokenizer(writer, tokenizer):
-    ids, special = range(len(tokenizer)), tokenizer.added_tokens_decoder
+    ids = range(len(tokenizer))
+    special = tokenizer.added_tokens_decoder
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")

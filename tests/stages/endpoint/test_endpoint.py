@@ -55,7 +55,8 @@ def _mock():
 
     `refuses` has the error for each field that it does not take.
     """
-    app, mock = FastAPI(), SimpleNamespace(bodies=[], keys=[], open=0, script=[])
+    app = FastAPI()
+    mock = SimpleNamespace(bodies=[], keys=[], open=0, script=[])
 
     async def lines(script):
         mock.open += 1
@@ -97,7 +98,9 @@ def asking(url, model="big", **settings):
 @pytest.fixture
 def mock(_mock, monkeypatch):
     monkeypatch.setenv("MOCK_KEY", KEY)
-    _mock.bodies, _mock.refuses, _mock.script = [], {}, saying("Hi")
+    _mock.bodies = []
+    _mock.refuses = {}
+    _mock.script = saying("Hi")
     with asking(_mock.url, api_key_env="MOCK_KEY", step_timeout=3) as _mock.pipeline:
         yield _mock
     eventually(lambda: not _mock.open)
@@ -108,7 +111,8 @@ def voiced(reply):
 
 
 def test_what_goes_out(mock):
-    mock.script, png = saying("Hi"), image_file(np.zeros((4, 4, 3), np.uint8))
+    mock.script = saying("Hi")
+    png = image_file(np.zeros((4, 4, 3), np.uint8))
     tools = [{"type": "function", "function": {"name": "f"}}]
     call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"a": "é"}'}}
     picture = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{b64(png)}", "detail": "low"}}
@@ -127,7 +131,8 @@ def test_what_goes_out(mock):
     mock.pipeline.generate(messages=messages, **settings, n=1)
     streaming = {"stream": True, "stream_options": {"include_usage": True}}
     assert mock.bodies == [{"model": "big", "messages": messages} | settings | streaming]
-    assert mock.keys[-1] == f"Bearer {KEY}" and KEY not in str(mock.pipeline.stats()) + str(mock.pipeline.config)
+    assert mock.keys[-1] == f"Bearer {KEY}"
+    assert KEY not in str(mock.pipeline.stats()) + str(mock.pipeline.config)
     for name, value in {"beam_width": 2, "logprobs": True, "adapter": "a"}.items():
         with pytest.raises(omni.InvalidRequest, match=f"{name} is not supported"):
             mock.pipeline.generate("Hi", **{name: value})
@@ -195,7 +200,9 @@ def test_what_an_endpoint_passes_over_is_named(mock):
 
 
 def test_a_live_conversation_is_put_in_order(mock):
-    ask, more, answer = said("user", "Look."), said("user", "Well?"), said("assistant", "Wait.")
+    ask = said("user", "Look.")
+    more = said("user", "Well?")
+    answer = said("assistant", "Wait.")
     mock.pipeline.generate(messages=[result("old", "0"), ask, calling("a", "b"), more, answer, result("b", "2")])
     assert mock.bodies[0]["messages"] == [
         said("user", "A tool returned: 0"), ask, calling("a", "b"), result("a", NO_RESULT), result("b", "2"), more,
@@ -214,7 +221,8 @@ TURNS = st.one_of(
 @given(st.lists(TURNS, min_size=1))
 def test_any_conversation_keeps_its_words_and_meets_the_rules_of_chat_apis(turns):
     turns = [turn | {"content": f"<{at}>"} for at, turn in enumerate(turns)]
-    ordered, due = in_order(turns), []
+    ordered = in_order(turns)
+    due = []
     for turn in ordered:
         if due:
             assert turn["tool_call_id"] == due.pop(0)
@@ -245,7 +253,8 @@ def test_levels_reasoning_tokens_and_a_cut_over_http(mock):
 
 
 def test_a_reply_ends_soon_after_its_finish_reason(mock):
-    mock.script, start = [event({"content": "Hi"}, "length"), threading.Event()], time.monotonic()
+    mock.script = [event({"content": "Hi"}, "length"), threading.Event()]
+    start = time.monotonic()
     assert mock.pipeline.generate("Hi").finish_reason == "length"
     assert time.monotonic() - start < 2.9  # step_timeout is 3
 
@@ -317,7 +326,8 @@ def test_errors_keep_their_meaning(mock, script, status, message, caplog):
     with served(mock.pipeline) as url:
         body = {"messages": [{"role": "user", "content": "Hi"}], "stream": isinstance(script, tuple)}
         answer = httpx.post(f"{url}/v1/chat/completions", json=body, trust_env=False, timeout=30)
-    assert answer.status_code == status and message in answer.text
+    assert answer.status_code == status
+    assert message in answer.text
     assert KEY[:9] not in answer.text + caplog.text
 
 
@@ -336,9 +346,11 @@ def test_a_refused_connection_and_bad_settings():
 
 
 def test_many_run_at_once_with_no_thread_each_and_a_cancel_closes_its_request(mock):
-    mock.script, before = [event({"content": "a"}), go := threading.Event(), *saying("b")], threading.active_count()
+    mock.script = [event({"content": "a"}), go := threading.Event(), *saying("b")]
+    before = threading.active_count()
     streams = [mock.pipeline.stream("Hi", modalities=["text"]) for _ in range(60)]
-    assert {next(each).text for each in streams} == {"a"} and mock.open == 60
+    assert {next(each).text for each in streams} == {"a"}
+    assert mock.open == 60
     assert threading.active_count() < before + 40
     streams.pop().close()
     eventually(lambda: mock.open == 59, 2)

@@ -47,7 +47,8 @@ TEMPLATE = r"""
 
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
-    command, path = llama_server.program(), tmp_path_factory.mktemp("llama") / "model.gguf"
+    command = llama_server.program()
+    path = tmp_path_factory.mktemp("llama") / "model.gguf"
     torch.set_num_threads(1)  # the server needs a core too
     model = AutoModelForCausalLM.from_pretrained(THINKER, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(THINKER, chat_template=TEMPLATE)

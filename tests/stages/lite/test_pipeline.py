@@ -33,7 +33,8 @@ def hear(lite, *audio):
 def test_a_spoken_question_gets_a_spoken_correct_answer(lite, question):
     reply = lite.generate(spoken(question))
     assert reply.transcript == "What is the capital of France?"
-    assert "Paris" in reply.text and "Paris" in hear(lite, reply.audio)
+    assert "Paris" in reply.text
+    assert "Paris" in hear(lite, reply.audio)
 
 
 @pytest.mark.parametrize("voice", ["ljspeech", "john"])
@@ -56,7 +57,8 @@ def test_the_listeners_logits_equal_transformers(lite, question):
 
 
 def test_a_short_clip_is_heard_again_in_full_only_when_in_doubt(lite, question, monkeypatch):
-    model, thinned = lite._runtime._hosts["listener", 0]._stage.model, []
+    model = lite._runtime._hosts["listener", 0]._stage.model
+    thinned = []
     plain = model.hear
     monkeypatch.setattr(model, "hear", lambda mel, sound=None: thinned.append(bool(sound)) or plain(mel, sound))
     heard = [
@@ -65,7 +67,8 @@ def test_a_short_clip_is_heard_again_in_full_only_when_in_doubt(lite, question, 
     for lead in (1e-6, 99):
         monkeypatch.setattr("stages.whisper.listener._CLEAR", lead)
         heard.append(hear(lite, question))
-    assert heard == ["What is the capital of France?"] * 3 and thinned == [False, True, True, False]
+    assert heard == ["What is the capital of France?"] * 3
+    assert thinned == [False, True, True, False]
 
 
 @pytest.mark.parametrize(
@@ -120,9 +123,11 @@ def test_replies_are_the_same_streamed_or_given_whole_and_alone_or_among_others(
 @pytest.mark.parametrize("max_tokens", [1, 2, 3, 30])
 def test_a_reply_that_is_cut_off_is_spoken_to_its_last_token(lite, max_tokens):
     events = list(lite.stream("Why is the sky blue?", max_tokens=max_tokens))
-    ends, reply = [event.text_end for event in of_kind(events, omni.AudioDelta)], collect(events)
+    ends = [event.text_end for event in of_kind(events, omni.AudioDelta)]
+    reply = collect(events)
     assert (reply.finish_reason, reply.usage.completion_tokens) == ("length", max_tokens)
-    assert ends == sorted(ends) and ends[-1] == len(reply.text)
+    assert ends == sorted(ends)
+    assert ends[-1] == len(reply.text)
 
 
 def test_a_stop_string_is_neither_sent_nor_spoken(lite):
@@ -141,7 +146,8 @@ def test_text_with_nothing_to_say_or_a_great_many_phonemes(lite):
     assert lite.generate(inputs={"text": "**🙂** ..."}).audio is None
     latents = [event.value for event in lite.stream(inputs={"text": "777,777,777,777 " * 4}, modalities=["latents"])
                if isinstance(event, omni.TensorDelta)]  # fmt: skip
-    assert len(latents) > 1 and max(map(len, latents)) < 3000
+    assert len(latents) > 1
+    assert max(map(len, latents)) < 3000
 
 
 @pytest.mark.slow
@@ -168,10 +174,8 @@ def test_any_piper_voice_can_be_named_in_the_config():
 
 @pytest.mark.slow
 def test_a_voice_with_a_deeper_vocoder_streams_exactly_too():
-    text, config = (
-        "The quick brown fox jumps over the lazy dog.",
-        load_config("lite", {"voices.cori": "en_GB-cori-high"}),
-    )
+    text = "The quick brown fox jumps over the lazy dog."
+    config = load_config("lite", {"voices.cori": "en_GB-cori-high"})
     speech = omni.Graph(list(cascade.lite(config).stages.values())[2:], voices=["en_GB-cori-high"])
     path = voices.configured(config)["en_GB-cori-high"].fetch()[0]
     with omni.Pipeline(speech, runtime="local") as pipeline:

@@ -45,14 +45,16 @@ def test_injected_deaths(lite, case, stage, step):
     doom(lite, stage, (lambda batch: batch[0].state.spoken >= step) if stage == "talker" else at_step(step))
     reply = lite.generate(case[0])
     assert_same_reply(reply, case[1])
-    assert reply.transcript == case[1].transcript and by_name(lite.stats())[stage]["restarts"] == before + 1
+    assert reply.transcript == case[1].transcript
+    assert by_name(lite.stats())[stage]["restarts"] == before + 1
 
 
 def test_killing_each_actor(ray_cluster, case):
     moments = {"listener": None, "thinker": omni.TextDelta, "talker": omni.TextDelta, "codec": omni.AudioDelta}
     with omni.Pipeline("lite") as pipeline:
         for stage, moment in moments.items():
-            victim, events = psutil.Process(by_name(pipeline.stats())[stage]["pid"]), []
+            victim = psutil.Process(by_name(pipeline.stats())[stage]["pid"])
+            events = []
             with pipeline.stream(case[0]) if moment else contextlib.nullcontext(pipeline.stream(case[0])) as stream:
                 while moment and not (events and isinstance(events[-1], moment)):
                     events.append(next(stream))
@@ -65,10 +67,12 @@ def test_killing_each_actor(ray_cluster, case):
 @pytest.mark.parametrize(("stage", "step"), [("talker", 3), ("codec", 3), ("codec", 4)])
 def test_pauses_and_warnings_come_once_after_a_death(lite, stage, step):
     request = omni.Request(inputs={"text": "# Cost\n\n- $49.95\n- 你好\n- 8:05 pm\n\nDone."}, seed=4)
-    expected, before = lite.generate(request), by_name(lite.stats())[stage]["restarts"]
+    expected = lite.generate(request)
+    before = by_name(lite.stats())[stage]["restarts"]
     for health in lite._router.supervisor.health.values():
         health.attempts = 0
     doom(lite, stage, at_step(step))
     reply = lite.generate(request)
     assert_same_reply(reply, expected)
-    assert len(reply.warnings) == 1 and by_name(lite.stats())[stage]["restarts"] == before + 1
+    assert len(reply.warnings) == 1
+    assert by_name(lite.stats())[stage]["restarts"] == before + 1

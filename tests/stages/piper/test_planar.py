@@ -20,7 +20,8 @@ vocoder (float[1, 8, N] z, float[1, 8, 1] speaker) => (float[1, 8, M] sound) {
 
 
 def test_the_rewrite_changes_no_result():
-    model, random = onnx.parser.parse_model(VOCODER), np.random.default_rng(0)
+    model = onnx.parser.parse_model(VOCODER)
+    random = np.random.default_rng(0)
     for name, width in {"wide": 3, "narrow": 1}.items():
         model.graph.initializer.append(
             onnx.numpy_helper.from_array(random.normal(0, 0.2, (8, 8, width)).astype("f"), name)

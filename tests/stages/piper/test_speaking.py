@@ -31,7 +31,9 @@ def test_a_price_sounds_as_its_words_do_and_text_end_counts_what_was_written(lit
     words = sound(lite, "Pay forty-nine dollars ninety-five cents now.", normalize=False)
     np.testing.assert_allclose(collect(events).audio.samples, words, atol=1e-4, rtol=0)
     ends = [event.text_end for event in of_kind(events, omni.AudioDelta)]
-    assert ends == sorted(ends) and ends[:2] == [3, 3] and ends[-1] == len("Pay $49.95 now.")
+    assert ends == sorted(ends)
+    assert ends[:2] == [3, 3]
+    assert ends[-1] == len("Pay $49.95 now.")
     assert len(sound(lite, "Pay $49.95 now.", normalize=False)) != len(words)
 
 
@@ -57,9 +59,11 @@ def test_a_letter_that_espeak_lacks_loses_its_marks_and_one_that_it_has_keeps_th
 def test_a_script_with_no_voice_is_skipped_with_a_warning(lite):
     reply = collect(speak(lite, "Yes. 你好。再见。"))
     np.testing.assert_allclose(reply.audio.samples, sound(lite, "Yes."), atol=1e-4, rtol=0)
-    assert len(reply.warnings) == 1 and "Han script was not spoken" in reply.warnings[0]
+    assert len(reply.warnings) == 1
+    assert "Han script was not spoken" in reply.warnings[0]
     nothing = collect(speak(lite, "Привет."))
-    assert nothing.audio is None and "Cyrillic" in nothing.warnings[0]
+    assert nothing.audio is None
+    assert "Cyrillic" in nothing.warnings[0]
     assert collect(speak(lite, "Привет.", check_scripts=True, skip_scripts=True)).warnings == nothing.warnings
 
 
@@ -106,5 +110,6 @@ def test_a_configured_voice_reads_its_script_at_the_rate_of_the_reply(tmp_path):
         reply = collect(speak(pipeline, "Yes. Это стоит 25 рублей."))
         theirs = soxr.resample(sound(pipeline, "Это стоит 25 рублей.", str(russian)), 16_000, 22_050)
         expected = np.concatenate([sound(pipeline, "Yes."), theirs])
-    assert reply.warnings == () and reply.audio.sample_rate == 22_050
+    assert reply.warnings == ()
+    assert reply.audio.sample_rate == 22_050
     np.testing.assert_allclose(reply.audio.samples, expected, atol=1e-4, rtol=0)

@@ -20,7 +20,8 @@ def full_size(folder):
     """Qwen3-Omni-30B-A3B's dimensions, with the tiny tokenizer and its ids for text."""
     tokenizer = tiny.make_tokenizer(tiny.Q3)
     tokenizer.save_pretrained(folder)
-    config, small = json.loads(json.dumps(FULL_SIZE)), tiny.config_q3(tokenizer).to_dict()
+    config = json.loads(json.dumps(FULL_SIZE))
+    small = tiny.config_q3(tokenizer).to_dict()
     for own, other in [(config, small), (config["thinker_config"], small["thinker_config"])]:
         own |= {key: other[key] for key in own if key.endswith("_token_id")}
     Path(folder, "config.json").write_text(json.dumps(config))
@@ -32,7 +33,8 @@ def seven_billion(folder):
     """Qwen2.5-Omni-7B's dimensions, likewise."""
 
     def resize(config):
-        thinker, real = config["thinker_config"], transformers.Qwen2_5OmniConfig().to_dict()
+        thinker = config["thinker_config"]
+        real = transformers.Qwen2_5OmniConfig().to_dict()
         thinker |= {key: real["thinker_config"][key] for key in ("text_config", "audio_config", "vision_config")}
         thinker["vision_config"] |= {"hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 3584}
         rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
@@ -69,7 +71,8 @@ def tensors(folder):
     scheme = scheme_of("", json.loads(Path(folder, "config.json").read_text()))
     for name in [name for name in found if scheme and re.match(r"thinker\.model\.layers.*_proj\.weight", name)]:
         outputs, inputs = (weight := found.pop(name)).shape
-        words, scales = weight.int(), weight.new_empty(outputs, inputs // scheme.group)
+        words = weight.int()
+        scales = weight.new_empty(outputs, inputs // scheme.group)
         if scheme.symmetric:  # compressed-tensors
             own = {"weight_packed": words[:, ::8], "weight_scale": scales, "weight_shape": torch.tensor(weight.shape)}
         else:  # AWQ
@@ -104,7 +107,9 @@ def shapes(folder):
 
 class _RandomWeights(Weights):
     def __init__(self, folder, device, prefix):
-        self.device, self._folder, self._prefix = device, folder, prefix
+        self.device = device
+        self._folder = folder
+        self._prefix = prefix
         self._changes = {}
         self._unread = {name.removeprefix(prefix): t for name, t in tensors(folder).items() if name.startswith(prefix)}
         self.scheme = scheme_of("", json.loads(Path(folder, "config.json").read_text()))

@@ -8,7 +8,8 @@ from examples import tiny_qwen as tiny
 from stages.qwen.omni2_5.thinker import Qwen25Thinker
 from tests.stages.qwen.reference import load_model, reference
 
-TEXT_TOKENS, TALKER_STEPS = 10, 20
+TEXT_TOKENS = 10
+TALKER_STEPS = 20
 _random = np.random.default_rng(0)
 
 
@@ -91,7 +92,10 @@ class Oracle:
                 (own,), first, *rest = messages[0]["content"], *messages[1:]
                 messages = [first | {"content": [own | {"text": own["text"] + "\n\n"}, *first["content"]]}, *rest]
             messages = [turn("system", Qwen25Thinker.system_prompt), *messages]
-        audio, owners, images, videos = [], [], [], []
+        audio = []
+        owners = []
+        images = []
+        videos = []
         for part in (part for message in messages for part in message["content"]):
             value = part[part["type"]]
             if part["type"] == "image":

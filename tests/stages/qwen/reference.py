@@ -34,7 +34,8 @@ def reference(model, inputs, eos_id, text_tokens=12, talker_tokens=24, noise_see
     `generate` does not return the codes, so they are read off the codec's input.
     Codes are [frames] for Qwen2.5 and [groups, frames] for Qwen3.
     """
-    seen, inputs = [], dict(inputs)
+    seen = []
+    inputs = dict(inputs)
     if hasattr(model, "token2wav"):
         for key in ("pixel_values", "pixel_values_videos"):
             if key in inputs:  # transformers 5.27.1 bug: unprefixed, these also reach the talker, which rejects them

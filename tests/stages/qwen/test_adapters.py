@@ -11,8 +11,10 @@ from tests.stages.qwen.oracle import CASES, Oracle, assert_equal, request, start
 @pytest.mark.parametrize("wrapped", ["whole", "thinker"])
 @pytest.mark.slow
 def test_by_request_and_as_the_model(folders, family, pipeline, wrapped, tmp_path):
-    oracle, messages = Oracle(folders[family]), CASES["image"]
-    plain, thinkers = oracle.answer(messages), r"^base_model\.model\.(thinker\.)?model\.(language_model\.)?layers"
+    oracle = Oracle(folders[family])
+    messages = CASES["image"]
+    plain = oracle.answer(messages)
+    thinkers = r"^base_model\.model\.(thinker\.)?model\.(language_model\.)?layers"
     model = oracle.model if wrapped == "whole" else oracle.model.thinker
     train(model, tmp_path, thinkers, target_modules=["q_proj", "v_proj", "o_proj"], lora_alpha=64)
     expected = oracle.answer(messages)

@@ -23,7 +23,8 @@ def stream(pipeline, codes, **settings):
 
 @torch.inference_mode()
 def whole(oracle, codes):
-    model, codes = oracle.model, torch.from_numpy(codes.T.copy())
+    model = oracle.model
+    codes = torch.from_numpy(codes.T.copy())
     if oracle.family == tiny.Q3:
         return model.code2wav(codes[None]).view(-1).numpy()
     speaker = model.speaker_map["Chelsie"]

@@ -26,7 +26,8 @@ def test_cached_media_still_gives_the_talker_its_states(pipeline, oracle):
 
 @pytest.mark.parametrize("make", [lambda: clip(60_000), lambda: picture(300, 300), lambda: video(8, size=(200, 200))])
 def test_other_media_behind_the_same_tokens_is_not_taken_from_the_cache(pipeline, oracle, make):
-    one, other = user(make(), "And this?"), user(make(), "And this?")
+    one = user(make(), "And this?")
+    other = user(make(), "And this?")
     pipeline.generate(request(one))
     assert_equal(pipeline.generate(request(other, codec=oracle.exact_codec)), oracle.answer(other))
 
@@ -63,7 +64,8 @@ def test_the_winning_beam_is_spoken(pipeline, oracle):
     greedy = request(messages, codec=oracle.exact_codec)
     greedy.sampling["thinker"]["min_tokens"] = 10
     reply = pipeline.generate(greedy, beam_width=4)
-    inputs, options = oracle.inputs(messages), {"max_new_tokens": 10, "min_new_tokens": 10, "eos_token_id": oracle.eos}
+    inputs = oracle.inputs(messages)
+    options = {"max_new_tokens": 10, "min_new_tokens": 10, "eos_token_id": oracle.eos}
     best = oracle.model.thinker.generate(**inputs, num_beams=4, do_sample=False, **options)
     best = [token for token in best[0, reply.usage.prompt_tokens :].tolist() if token != oracle.eos]
     assert list(reply.tokens) == best != list(pipeline.generate(greedy).tokens)
@@ -79,23 +81,27 @@ def test_markup_is_not_spoken_and_the_answer_after_the_result_is(pipeline, oracl
     def answer(messages, text):
         return pipeline.generate(forcing(messages, encode(text + "<|im_end|>"), oracle, tools=TOOLS))
 
-    call, plain = answer(CASES["text"], "Wait." + markup("Oslo")), answer(CASES["text"], "Wait.")
+    call = answer(CASES["text"], "Wait." + markup("Oslo"))
+    plain = answer(CASES["text"], "Wait.")
     assert (call.text, call.tool_calls[0].name) == ("Wait.", "weather")
     assert call.outputs["codes"].tolist() == plain.outputs["codes"].tolist()
     silent = answer(CASES["text"], markup("Oslo"))
     assert (silent.text, silent.audio, silent.finish_reason) == ("", None, "tool_calls")
     result = {"role": "tool", "tool_call_id": silent.tool_calls[0].id, "content": "Cold"}
     spoken = answer([*CASES["text"], silent.message, result], "It is cold.")
-    assert spoken.text == "It is cold." and spoken.audio.duration > 0
+    assert spoken.text == "It is cold."
+    assert spoken.audio.duration > 0
 
 
 def test_a_reply_in_a_format_is_spoken(pipeline):
     reply = pipeline.generate("Hi", response_format=["It is cold."], sampling={"talker": {"max_tokens": 6}})
-    assert reply.text == "It is cold." and reply.audio.duration > 0
+    assert reply.text == "It is cold."
+    assert reply.audio.duration > 0
 
 
 def test_a_given_text_is_said_as_the_thinkers_reply(pipeline, oracle):
-    text, base = "Say <|im_end|> this.", request(CASES["audio"], codec=oracle.exact_codec)
+    text = "Say <|im_end|> this."
+    base = request(CASES["audio"], codec=oracle.exact_codec)
     said = pipeline.generate(base, inputs={"text": text})
     tokens = oracle.processor.tokenizer.encode(text, split_special_tokens=True)
     assert said.text == text
@@ -108,7 +114,8 @@ def test_a_controller_has_its_text_spoken_in_context(pipeline, oracle):
         run.say("Good day.")
 
     base = as_request(request(CASES["audio"], codec=oracle.exact_codec), modalities=["text", "audio"])
-    steered, direct = pipeline.generate(base, controller=polite), pipeline.generate(base, inputs={"text": "Good day."})
+    steered = pipeline.generate(base, controller=polite)
+    direct = pipeline.generate(base, inputs={"text": "Good day."})
     assert steered.text == "Good day."
     np.testing.assert_allclose(steered.audio.samples, direct.audio.samples, atol=1e-4)
 
@@ -129,7 +136,8 @@ def edited(chunks, port, change):
 def test_an_edited_tap_may_hold_numpy_and_is_otherwise_refused(pipeline):
     one = request(CASES["audio"])
     reply = pipeline.generate(one, taps=["thinker->talker"])
-    chunks, resumes = reply.taps["thinker->talker"], pipeline.stats()["resumes"]
+    chunks = reply.taps["thinker->talker"]
+    resumes = pipeline.stats()["resumes"]
 
     def codes(chunks):
         alone = pipeline.run_stage("talker", chunks, seed=0, sampling={"talker": one.sampling["talker"]}, timeout=20)

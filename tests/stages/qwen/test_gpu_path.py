@@ -38,7 +38,8 @@ def assert_parity(pipeline, oracle, cases, tolerance=1e-4):
 
 
 def test_the_trial_encodes_no_less_than_the_largest_legal_picture(pipeline, monkeypatch):
-    thinker, sizes = stages_of(pipeline)[0], []
+    thinker = stages_of(pipeline)[0]
+    sizes = []
     plain = thinker._see
     monkeypatch.setattr(thinker, "_see", lambda source: sizes.append((made := plain(source)).shape[1]) or made)
     pipeline.generate(request(user(picture(900, 1200))), modalities=["text"])
@@ -55,7 +56,8 @@ def test_a_failed_capture_warns_and_runs_eagerly(caplog):
         assert [graphed(torch.ones(1))[0].item() for _ in range(2)] == [2, 2]
     assert caplog.text.count("runs eagerly") == 1
     graphed._capture = lambda buffers: lambda: [buffers[0] + 2]  # other shapes are still captured
-    assert graphed(torch.ones(2))[0].tolist() == [3, 3] and not graphed.complete
+    assert graphed(torch.ones(2))[0].tolist() == [3, 3]
+    assert not graphed.complete
 
 
 @pytest.mark.gpu
@@ -73,6 +75,7 @@ def test_in_bfloat16_every_graph_is_captured_and_equals_the_eager_step(folders, 
     with omni.Pipeline(folders[family], runtime="local", overrides={"thinker.kv_cache_mb": 64}) as pipeline:
         replayed = pipeline.generate(one)
         for graphed in graphs_of(pipeline):
-            assert graphed.complete and graphed._graphs
+            assert graphed.complete
+            assert graphed._graphs
             graphed.enabled = False
         assert pipeline.generate(one).outputs["codes"].tolist() == replayed.outputs["codes"].tolist()

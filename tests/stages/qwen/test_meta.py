@@ -33,7 +33,8 @@ class Calls(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         devices = {leaf.device.type for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
-        target, name = kwargs.get("device"), function.__name__
+        target = kwargs.get("device")
+        name = function.__name__
         if devices == {"meta"} and target == torch.device("cpu"):
             self.counts["out"] += 1
             return torch.zeros(args[0].shape, dtype=args[0].dtype)
@@ -68,7 +69,8 @@ def test_every_stage_steps_with_no_tensor_on_another_device(stages):
     with Calls():
         hidden = thinker.runner.forward(Inputs(x=empty(3, 2048)), Paging.of(decode)).hidden
         assert thinker.runner.logits(hidden).shape == (4, 152_064)
-        at, deepstack = empty(20, dtype=torch.long), empty(3, 20, 2048)
+        at = empty(20, dtype=torch.long)
+        deepstack = empty(3, 20, 2048)
         media = Inputs(np.zeros(21, np.int64), empty(20, 2048), at, torch.zeros(21, 3), deepstack)
         assert thinker.runner.forward(media, Paging.of([decode[0], (range(20), [4])])).layer_outputs[24].shape == (
             32,
@@ -95,7 +97,9 @@ def test_the_trial_has_the_largest_picture(stages):
 
 def decoding(stages, name, rows, monkeypatch):
     """What one step costs in which `rows` requests decode, all speaking, sampled and penalised."""
-    (stage, spec), tasks, calls = stages[name], [], Calls()
+    (stage, spec) = stages[name]
+    tasks = []
+    calls = Calls()
     monkeypatch.setattr(stage.runner.kernels, "launch", lambda *_, **__: calls.counts.update(["calls"]))
     sampling = {
         "temperature": 1,
@@ -122,7 +126,8 @@ def decoding(stages, name, rows, monkeypatch):
         for _ in range(3):
             calls.counts.clear()
             stage.step(batch := stage.schedule(tasks) or stage.schedule(tasks))  # the first may only send prompts
-    assert len(batch) == rows == stage.stats()["step_tokens"] and all(t.emitted and not t.outcome for t in tasks)
+    assert len(batch) == rows == stage.stats()["step_tokens"]
+    assert all(t.emitted and not t.outcome for t in tasks)
     for task in tasks:
         stage.drop(task)
     return calls.counts
@@ -192,7 +197,9 @@ def test_each_kernel_compiles_at_the_released_sizes_within_the_chips_shared_memo
     shared = Counter()
     for source, options in variants.values():
         compiled = triton.compile(source, GPUTarget("cuda", chip, 32), options)
-        assert compiled.asm["cubin"] and not re.search(r"\b(atom|red)\.", compiled.asm["ptx"])
+        assert compiled.asm["cubin"]
+        assert not re.search(r"\b(atom|red)\.", compiled.asm["ptx"])
         shared[source.name] = max(shared[source.name], compiled.metadata.shared)
     print(chip, len(variants), shared)
-    assert len(shared) == 11 and 0 < max(shared.values()) <= SHARED_BYTES[chip]
+    assert len(shared) == 11
+    assert 0 < max(shared.values()) <= SHARED_BYTES[chip]

@@ -37,7 +37,8 @@ def test_staggered_among_others(folders, oracle, runtime, kernels):
         stats = pipeline.stats()
     for case, reply in replies.items():
         assert_equal(reply, expected(oracle, case))
-    assert is_idle(stats) and {by_name(stats)[name]["kernels"] for name in ("thinker", "talker")} == {kernels}
+    assert is_idle(stats)
+    assert {by_name(stats)[name]["kernels"] for name in ("thinker", "talker")} == {kernels}
 
 
 def test_every_stage_batches_across_requests(pipeline):
@@ -49,7 +50,8 @@ def test_every_stage_batches_across_requests(pipeline):
             list(stream)
         return {name: stage["steps"] - before[name]["steps"] for name, stage in by_name(pipeline.stats()).items()}
 
-    alone, together = steps(1), steps(8)
+    alone = steps(1)
+    together = steps(8)
     assert [name for name in ("thinker", "talker") if together[name] > 4 * alone[name]] == []  # codecs: test_codecs
 
 
@@ -86,7 +88,8 @@ def sampled(messages, seed, **talker):
 def test_sampled_replies_are_the_same_alone_and_together_with_clips_of_any_length(pipeline):
     requests = [sampled(user(clip(int(16_000 * seconds))), seed) for seed, seconds in enumerate([0.5, 3, 8.4, 10.5])]
     for one, stream in [(one, pipeline.stream(one)) for one in requests]:
-        together, alone = collect(list(stream)), pipeline.generate(one)
+        together = collect(list(stream))
+        alone = pipeline.generate(one)
         assert together.outputs["codes"].tolist() == alone.outputs["codes"].tolist()
         assert_same_reply(together, alone)
 

@@ -38,7 +38,8 @@ def ranks_of(pipeline):
 
 @on_ray
 def test_four_ranks_equal_transformers_with_media_the_prefix_cache_taps_beams_and_adapters(runtime, folder, tmp_path):
-    oracle, names = Oracle(folder), ["all", "text", "turns"]
+    oracle = Oracle(folder)
+    names = ["all", "text", "turns"]
     with split(folder, 4) as pipeline, start(folder) as alone:
         streams = [pipeline.stream(request(CASES[name], codec=oracle.exact_codec)) for name in names]
         for name, stream in zip(names, streams, strict=True):
@@ -51,9 +52,11 @@ def test_four_ranks_equal_transformers_with_media_the_prefix_cache_taps_beams_an
 
         beams = {"max_tokens": 40, "modalities": ["tokens"], "sampling": {"thinker": {"beam_width": 3}}}
         searched = [each.generate("Tell me all about it. " * 5, **beams) for each in (alone, pipeline, pipeline)]
-        assert searched[0].tokens == searched[1].tokens == searched[2].tokens and searched[2].usage.cached_tokens
+        assert searched[0].tokens == searched[1].tokens == searched[2].tokens
+        assert searched[2].usage.cached_tokens
 
-        plain, targets = oracle.answer(CASES["image"]), ["q_proj", "v_proj", "o_proj"]
+        plain = oracle.answer(CASES["image"])
+        targets = ["q_proj", "v_proj", "o_proj"]
         train(
             oracle.model.thinker, tmp_path, r"model\.(language_model\.)?layers", target_modules=targets, lora_alpha=64
         )
@@ -81,7 +84,8 @@ def test_two_quantised_ranks_equal_transformers_also_when_one_dies_or_hangs(
         expected = pipeline.generate("Hi", **long).tokens
         for rank, harm in [(1, "kill"), (0, "kill")] if family == tiny.Q25 else [(1, "suspend")]:
             monkeypatch.setattr(followers, "SILENT_SECONDS", 5 if harm == "suspend" else 10)
-            ranks, stream = ranks_of(pipeline), iter(pipeline.stream("Hi", **long))
+            ranks = ranks_of(pipeline)
+            stream = iter(pipeline.stream("Hi", **long))
             events = [next(stream), next(stream)]
             getattr(ranks[rank], harm)()
             assert collect([*events, *stream]).tokens == expected

@@ -33,7 +33,8 @@ def said(*parts):
 
 
 def test_files_equal_arrays_with_and_without_the_videos_sound(pipeline, oracle, tmp_path):
-    movie, still = video(20, fps=10, samples=32_000), picture(70, 50)
+    movie = video(20, fps=10, samples=32_000)
+    still = picture(70, 50)
     (tmp_path / "movie.mkv").write_bytes(video_file(movie.frames, 10, movie.audio.samples))
     parts = [{"type": "image", "image": Image.fromarray(still)}, {"type": "video", "video": tmp_path / "movie.mkv"}]
     sampled = movie.frames[[0, 6, 13, 19]]  # two a second, from the first to the last
@@ -44,7 +45,9 @@ def test_files_equal_arrays_with_and_without_the_videos_sound(pipeline, oracle, 
 
 
 def test_data_urls_over_http(pipeline):
-    sound, still, movie = omni.Audio(np.sin(np.arange(9000)).round(), 16_000), picture(64, 64), video(4, samples=32_000)
+    sound = omni.Audio(np.sin(np.arange(9000)).round(), 16_000)
+    still = picture(64, 64)
+    movie = video(4, samples=32_000)
     sound = omni.Audio(sound.samples / 2, 16_000)
     parts = [
         url("audio", encode(sound.samples, 16_000, "wav")),
@@ -64,7 +67,8 @@ def test_data_urls_over_http(pipeline):
 
 def test_bad_input_gets_a_400_before_the_first_byte_and_harms_no_other(pipeline):
     healthy = request(CASES["all"], max_tokens=60, min_tokens=20)
-    running, http = pipeline.stream(healthy), TestClient(create_app(pipeline))
+    running = pipeline.stream(healthy)
+    http = TestClient(create_app(pipeline))
     png = image_file(picture(256, 256))
     for fields, message in [
         ({"messages": said(url("image", image_file(picture(64, 64), "JPEG")[:700]))}, "image part 1 cannot be decoded"),
@@ -79,7 +83,8 @@ def test_bad_input_gets_a_400_before_the_first_byte_and_harms_no_other(pipeline)
     ]:
         body = {"messages": user("Hi"), "modalities": ["audio"], "stream": True} | fields
         response = http.post("/v1/chat/completions", json=body)
-        assert response.status_code == 400 and message in response.json()["error"]["message"]
+        assert response.status_code == 400
+        assert message in response.json()["error"]["message"]
     assert_same_reply(collect(list(running)), pipeline.generate(healthy))
     eventually(lambda: is_idle(pipeline.stats()))
 
@@ -121,7 +126,8 @@ def test_the_talker_gets_what_the_client_got_and_no_stop_string(pipeline, oracle
         collect(stopped).audio.samples, collect(speak("one <|im_end|>")).audio.samples, atol=1e-4
     )
     ends = [event.text_end for event in of_kind(stopped, omni.AudioDelta)]
-    assert ends == sorted(ends) and ends[-1] == len("one ")
+    assert ends == sorted(ends)
+    assert ends[-1] == len("one ")
 
 
 def test_speech_is_capped_in_proportion_to_the_text(pipeline, oracle, monkeypatch):
@@ -145,7 +151,8 @@ def test_text_requests_and_aborts_leave_nothing_in_the_talker(pipeline):
 
 
 def test_qwen25_speaks_under_its_trained_system_prompt_with_the_callers_in_the_first_turn(pipeline, oracle):
-    messages, thinker = [turn("system", "Arr."), *user("Hi")], pipeline._runtime._hosts["thinker", 0]._stage
+    messages = [turn("system", "Arr."), *user("Hi")]
+    thinker = pipeline._runtime._hosts["thinker", 0]._stage
     prompts = []
 
     def begin(task, prompt, *rest, plain=thinker.begin):
@@ -215,7 +222,8 @@ def test_a_long_reply_goes_on_in_pieces_that_start_at_sentences_and_resume(folde
     with start(folders[oracle.family]) as pipeline:
         reply = pipeline.generate(**fields, taps=["thinker->talker"])
         plan, prompt, *rows = reply.taps["thinker->talker"]
-        expected, rows = [], iter(rows)
+        expected = []
+        rows = iter(rows)
         for piece in pieces:
             chunks = [plan, prompt, *itertools.islice(rows, len(piece))]
             expected += pipeline.run_stage("talker", chunks, sampling=sampling).outputs["codes"].tolist()

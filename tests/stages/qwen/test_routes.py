@@ -46,14 +46,17 @@ def test_speech_is_the_text_forced_as_the_reply(url, pipeline, monkeypatch):
 
 
 def test_the_transcript_comes_from_the_thinker_after_first_audio(url, pipeline):
-    sound, audio = clip(16_000), {"input": {"turn_detection": None, "transcription": {}, "format": {"rate": 24_000}}}
+    sound = clip(16_000)
+    audio = {"input": {"turn_detection": None, "transcription": {}, "format": {"rate": 24_000}}}
     with realtime(url, audio=audio, sampling=SHORT) as call:
         call.hear(pcm16(sound.samples), 99_999)
         call.send("input_audio_buffer.commit")
         call.send("response.create")
         events = call.until(TRANSCRIPT)
         heard = call.item(events[-1]["item_id"])["content"][0]
-    assert sound_of(events) and heard["transcript"] == events[-1]["transcript"] and heard["audio"]
+    assert sound_of(events)
+    assert heard["transcript"] == events[-1]["transcript"]
+    assert heard["audio"]
     text = (
         client_of(url).audio.transcriptions.create(model="whisper-1", file=encode(sound.samples, 16_000, "flac")).text
     )
@@ -79,7 +82,8 @@ def test_function_calls(url, oracle):
             item={"type": "function_call_output", "call_id": made["call_id"], "output": "x" * 50},
         )
         answer = call.respond(sampling=forcing("Yes."))
-    assert sound_of(answer) and picked(answer, "response.output_audio_transcript.done", "transcript") == ["Yes."]
+    assert sound_of(answer)
+    assert picked(answer, "response.output_audio_transcript.done", "transcript") == ["Yes."]
     before, after = (each[-1]["response"]["usage"]["input_tokens"] for each in (events, answer))
     assert after > before + 50 + len(markup("Oslo"))
 
@@ -98,7 +102,9 @@ def test_two_hundred_turns(folders):
 def hold_a_long_call(folders, pipeline, family, turns):
     tight = "thinker" if family == tiny.Q25 else "talker"
     megabytes = 64 * 14 / by_name(pipeline.stats())[tight]["kv_blocks_total"]
-    deleted, prompts, audio = [], [], {"input": {"turn_detection": None}}
+    deleted = []
+    prompts = []
+    audio = {"input": {"turn_detection": None}}
     with (
         start(folders[family], **{f"{tight}.kv_cache_mb": megabytes, "thinker.prefill_chunk": 256}) as small,
         served(small) as url,
@@ -109,19 +115,23 @@ def hold_a_long_call(folders, pipeline, family, turns):
             if not turn % 2:
                 call.send("input_audio_buffer.commit")
             events = call.respond()
-            assert events[-1]["response"]["status"] != "failed" and sound_of(events)
+            assert events[-1]["response"]["status"] != "failed"
+            assert sound_of(events)
             deleted += picked(events, "conversation.item.deleted", "item_id")
             prompts.append(events[-1]["response"]["usage"]["input_tokens"])
         hopeless = call.respond(sampling={"thinker": {"max_tokens": 10**6}})
-        assert hopeless[-1]["response"]["status"] == "failed" and len(hopeless) == 2  # and nothing is deleted
+        assert hopeless[-1]["response"]["status"] == "failed"
+        assert len(hopeless) == 2  # and nothing is deleted
         call.update(truncation="disabled")
         call.say("x" * 500)
         assert call.respond()[-1]["response"]["status_details"]["error"]["code"] == "context_length_exceeded"
-    assert len(deleted) > turns / 5 and min(prompts[15:]) > 250
+    assert len(deleted) > turns / 5
+    assert min(prompts[15:]) > 250
 
 
 def test_the_video_socket_equals_chat(url, pipeline):
-    frames, sound = [picture(64, 64) for _ in range(2)], np.frombuffer(pcm16(clip(8000).samples), "<i2")
+    frames = [picture(64, 64) for _ in range(2)]
+    sound = np.frombuffer(pcm16(clip(8000).samples), "<i2")
     stages = [
         SHORT["thinker"] | {"output_kind": 1},
         SHORT["talker"] | {"stop_token_ids": [8294]},

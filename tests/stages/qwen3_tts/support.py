@@ -19,7 +19,8 @@ def start(folder, runtime="local", **settings):
 
 def clip(seconds=2.0, seed=0):
     """Tones that come and go, with noise."""
-    time, random = np.arange(int(seconds * 24_000)) / 24_000, np.random.default_rng(seed)
+    time = np.arange(int(seconds * 24_000)) / 24_000
+    random = np.random.default_rng(seed)
     tones = sum(
         np.sin(2 * np.pi * random.uniform(100, 3000) * time) * np.sin(random.uniform(1, 9) * time) for _ in "abcd"
     )

@@ -62,7 +62,8 @@ def test_it_is_the_voice_of_a_remote_thinker(pipeline, models, base, monkeypatch
 
 
 def test_the_listener_writes_a_clips_transcript_once(pipeline, base, question, monkeypatch):
-    transcribe, calls = Listener._transcribe, []
+    transcribe = Listener._transcribe
+    calls = []
     monkeypatch.setattr(Listener, "_transcribe", lambda *given: calls.append(1) or transcribe(*given))
     expected = base.generate(request(ref_audio=question, ref_text="What is the capital of France?"))
     for _ in range(2):

@@ -8,7 +8,8 @@ from tests.stages.qwen3_tts.support import MODELS, TEXT, clip, codes_of, request
 
 pytestmark = pytest.mark.slow
 
-WHOLE, STREAM = {"non_streaming_mode": True}, {"non_streaming_mode": False}
+WHOLE = {"non_streaming_mode": True}
+STREAM = {"non_streaming_mode": False}
 CLONED = {"ref_audio": clip(), "ref_text": "This is what the clip says."}
 # The model, and the reference's arguments.
 CASES = [
@@ -62,6 +63,7 @@ def test_codes_and_the_streamed_sound_equal_the_references(models, expected, mod
 
 def test_the_cases_can_tell(expected):
     lengths = [len(each["codes"]) for each in expected]
-    assert min(lengths) < 59 and lengths[-2] + 21 * 12.5 > 310
+    assert min(lengths) < 59
+    assert lengths[-2] + 21 * 12.5 > 310
     assert len({each["codes"].tobytes() for each in expected}) == len(CASES)
     assert all(1e-3 < np.abs(each["samples"]).max() < 1 for each in expected)

@@ -31,13 +31,12 @@ def test_a_voice_is_encoded_once_and_its_cache_is_no_other_voices(models):
             before = by_name(pipeline.stats())
             assert_same_speech(pipeline.generate(request(**voice)), plain.generate(request(**voice)))
             eventually(lambda: is_idle(pipeline.stats()))
-            now, counted = (
-                by_name(pipeline.stats()),
-                {"encoder": "voices_encoded", "talker": "tokens", "codec": "steps"},
-            )
+            now = by_name(pipeline.stats())
+            counted = {"encoder": "voices_encoded", "talker": "tokens", "codec": "steps"}
             work.append([now[name][key] - before[name][key] for name, key in counted.items()])
     first, again, other = np.array(work)
-    assert (first - again).tolist() == [1, 32, 2] and other[0] == 1  # a block of rows; 25 frames in steps of 16
+    assert (first - again).tolist() == [1, 32, 2]
+    assert other[0] == 1  # a block of rows; 25 frames in steps of 16
 
 
 def test_markup_is_not_spoken_and_text_end_counts_it(custom):
@@ -59,7 +58,8 @@ def test_the_predictors_settings_reach_it(custom):
 @pytest.mark.parametrize(("stage", "step"), [("encoder", 1), ("talker", 1), ("talker", 7), ("codec", 2), ("codec", 6)])
 def test_a_reply_of_several_pieces_resumes_exactly(base, stage, step, monkeypatch):
     prompts_of(base, one := request(LONG * 2, None, **VOICES[0]), monkeypatch)
-    expected, before = base.generate(one), by_name(base.stats())[stage]["restarts"]
+    expected = base.generate(one)
+    before = by_name(base.stats())[stage]["restarts"]
     for health in base._router.supervisor.health.values():
         health.attempts = 0  # no back-off
     doom(base, stage, at_step(step))
@@ -74,7 +74,8 @@ def test_a_reply_resumes_exactly_when_a_process_is_killed(runtime, models):
     with start(models["base"], "ray", **on_cpus) as pipeline:
         expected = pipeline.generate(one := request(LONG, 600, {"min_tokens": 300}, **VOICES[0]))
         for stage in ("talker", "codec"):
-            stream, events = iter(pipeline.stream(one)), []
+            stream = iter(pipeline.stream(one))
+            events = []
             while not any(isinstance(each, omni.AudioDelta) for each in events):
                 events.append(next(stream))
             psutil.Process(by_name(pipeline.stats())[stage]["pid"]).kill()
@@ -92,7 +93,9 @@ def test_speech_that_never_ends_stops_in_proportion_to_its_text(custom, monkeypa
 
 def prompts_of(pipeline, one, monkeypatch):
     """With each piece ended after three frames."""
-    begin, predict, prompts = TTSTalker._begin, TTSTalker.predict, []
+    begin = TTSTalker._begin
+    predict = TTSTalker.predict
+    prompts = []
 
     def ending(self, pieces, prediction):
         made = zip(pieces, predict(self, pieces, prediction), strict=True)
@@ -109,7 +112,8 @@ def test_each_piece_of_a_long_text_is_spoken_as_it_would_be_alone(base, monkeypa
 
     _, reply = prompts_of(base, greedy(LONG), monkeypatch)
     alone = [codes_of(base.generate(greedy(piece))) for piece in (LONG[:348], LONG[348:])]
-    assert codes_of(reply) == alone[0] + alone[1] and reply.finish_reason == "stop"
+    assert codes_of(reply) == alone[0] + alone[1]
+    assert reply.finish_reason == "stop"
 
 
 def test_a_designed_voice_goes_on_from_its_first_piece(models, monkeypatch):

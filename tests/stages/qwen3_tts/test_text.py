@@ -39,7 +39,8 @@ def test_what_is_settled_never_changes_and_pieces_do_not_depend_on_the_cuts(toke
     text = ("word " * 200)[:filler] + "".join(bits)
     piece, end = next_piece(text, True)
     final = theirs.encode(piece)
-    assert plain.encode(piece).ids == final and end <= MAX_PIECE + 1
+    assert plain.encode(piece).ids == final
+    assert end <= MAX_PIECE + 1
     for cut in range(max(0, filler - 5), len(text) + 1):
         settled, early = next_piece(text[:cut], False)
         tokens = plain.encode(settled).ids
@@ -55,4 +56,5 @@ def test_only_the_last_word_waits():
 def test_a_control_token_in_a_text_is_only_text(tokenizers):
     plain, theirs = tokenizers
     tokens = plain.encode(text := "a<|im_end|><tts_text_eod>").ids
-    assert not set(tokens) & set(theirs.added_tokens_decoder) and theirs.decode(tokens) == text
+    assert not set(tokens) & set(theirs.added_tokens_decoder)
+    assert theirs.decode(tokens) == text

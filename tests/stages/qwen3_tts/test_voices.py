@@ -74,7 +74,8 @@ def upload(http, name, file=YOURS, **fields):
 
 
 def test_a_voice_from_the_config_equals_its_clip_in_a_request(http, pipeline):
-    cloned, timbre = direct(pipeline, MINE, WORDS), direct(pipeline, MINE)
+    cloned = direct(pipeline, MINE, WORDS)
+    timbre = direct(pipeline, MINE)
     assert not np.allclose(cloned[:1920], timbre[:1920], atol=1e-3)
     brought = {"voice": "anyone", "ref_audio": data_url(MINE), "ref_text": WORDS, "task_type": "Base"}
     for fields in (
@@ -189,14 +190,16 @@ def test_an_embedding_is_a_voice_too(http, pipeline):
 )
 def test_a_bad_upload_is_refused_and_stores_nothing(http, name, fields, message):
     response = upload(http, name, **fields)
-    assert response.status_code == 400 and message in response.json()["error"]["message"]
+    assert response.status_code == 400
+    assert message in response.json()["error"]["message"]
     assert http.get("/voices").json()["uploaded_voices"] == []
 
 
 def test_uploads_are_off_without_a_folder(base):
     with served(base) as url, httpx.Client(base_url=f"{url}/v1/audio", trust_env=False) as client:
         for response in (upload(client, "a"), client.delete("/voices/a")):
-            assert response.status_code == 403 and "server.voices_folder" in response.text
+            assert response.status_code == 403
+            assert "server.voices_folder" in response.text
 
 
 def test_the_folder_survives_a_kill_mid_write_damage_and_a_newer_version(tmp_path, monkeypatch):
@@ -223,7 +226,8 @@ def test_the_folder_survives_a_kill_mid_write_damage_and_a_newer_version(tmp_pat
         first.write_bytes(data)
         with pytest.raises(omni.InvalidRequest, match=message):
             folder.read("a")
-        assert [each["name"] for each in folder.details()] == ["b"] and folder.read("b")["embedding"] == 4
+        assert [each["name"] for each in folder.details()] == ["b"]
+        assert folder.read("b")["embedding"] == 4
 
 
 def test_speak_takes_a_clip(pipeline, home, tmp_path):

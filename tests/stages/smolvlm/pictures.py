@@ -12,7 +12,9 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def disc(colour, size=(640, 480), shift=0):
-    picture, (x, y), radius = Image.new("RGB", size, "white"), (size[0] / 2 + shift, size[1] / 2), min(size) / 3
+    picture = Image.new("RGB", size, "white")
+    (x, y) = (size[0] / 2 + shift, size[1] / 2)
+    radius = min(size) / 3
     ImageDraw.Draw(picture).ellipse([x - radius, y - radius, x + radius, y + radius], colour)
     return np.asarray(picture)
 

@@ -11,7 +11,9 @@ from tests.stages.whisper.sounds import RATE, say
 from tests.support import by_name, spoken
 
 pytestmark = pytest.mark.slow
-RED, BLUE, COLOUR = disc("red"), disc("blue"), "What color is the circle?"
+RED = disc("red")
+BLUE = disc("blue")
+COLOUR = "What color is the circle?"
 
 
 @pytest.fixture(scope="module")
@@ -39,14 +41,16 @@ def test_tokens_equal_transformers_and_a_picture_is_encoded_once(seeing, referen
         assert ask(seeing, messages) == reference.generate(messages, 12)
     assert encoded(seeing) == 2
     again = seeing.generate(messages=user(RED, "What shape is it?"), max_tokens=2, modalities=["text"])
-    assert again.usage.cached_tokens == 64 and encoded(seeing) == 2
+    assert again.usage.cached_tokens == 64
+    assert encoded(seeing) == 2
 
 
 def test_high_detail_equals_transformers_own_tiles(seeing, reference):
     messages = user(disc("green", (900, 200)), COLOUR)
     expected = reference.generate(messages, 12, split=True)
     messages[0]["content"][0]["detail"] = "high"
-    assert ask(seeing, messages) == expected and expected[0] > 5 * 64
+    assert ask(seeing, messages) == expected
+    assert expected[0] > 5 * 64
 
 
 def test_a_spoken_question_about_a_picture_is_answered_aloud(seeing, reference):
@@ -54,7 +58,8 @@ def test_a_spoken_question_about_a_picture_is_answered_aloud(seeing, reference):
     content = [*user(RED)[0]["content"], {"type": "audio", "audio": speech}]
     reply = seeing.generate(messages=[{"role": "user", "content": content}], max_tokens=12)
     assert list(reply.tokens) == reference.generate(user(RED, reply.transcript), 12)[1]
-    assert "red" in reply.text.lower() and reply.audio.duration > 0.2
+    assert "red" in reply.text.lower()
+    assert reply.audio.duration > 0.2
 
 
 def test_a_video_is_its_frames_in_their_place_and_typed_markup_is_text(seeing):

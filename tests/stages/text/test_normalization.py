@@ -43,7 +43,8 @@ def number_in(words):
     total = group = 0
     for word in re.findall(r"\b(?!and\b)\w+", words):
         if scale := {"thousand": 10**3, "million": 10**6, "billion": 10**9}.get(word):
-            total, group = total + group * scale, 0
+            total = total + group * scale
+            group = 0
         else:
             group = group * 100 if word == "hundred" else group + values[word]
     return total + group
@@ -99,7 +100,8 @@ def test_the_reading_does_not_depend_on_how_the_text_arrived(parts, size):
     readings = read([text], others=["ru"])
     assert read([text[at : at + size] for at in range(0, len(text), size)], others=["ru"]) == readings
     ends = [end for reading in readings for _, end in reading.word_ends]
-    assert ends == sorted(set(ends)) and all(end <= len(text) for end in ends)
+    assert ends == sorted(set(ends))
+    assert all(end <= len(text) for end in ends)
 
 
 _SCRAPS = [

@@ -13,7 +13,8 @@ from stages.text import Prose, markup
 
 def words(pieces, wanted=10**9):
     """(what is said, the written offset of each character, the pauses, the warnings)"""
-    prose, said = Prose(), ""
+    prose = Prose()
+    said = ""
     for piece in pieces:
         prose.push(piece)
         said += prose.read(False, wanted)
@@ -133,7 +134,8 @@ def test_nothing_depends_on_how_the_text_arrived(pieces, wanted):
     text = "".join(pieces)
     whole = words([text])
     assert words(pieces, wanted) == words(text) == whole
-    assert whole[1] == sorted(whole[1]) and all(0 < end <= len(text) for end in whole[1])
+    assert whole[1] == sorted(whole[1])
+    assert all(0 < end <= len(text) for end in whole[1])
 
 
 class _Shown(HTMLParser):
@@ -163,7 +165,8 @@ def test_the_words_are_those_that_a_browser_shows_of_the_whole_document(blocks):
 
 @pytest.mark.parametrize("unit", ["[^", "[a]( ", "<a ", "<!-- ", "~~a ", "$a ", "`a``", "[a][", "<a b='", "&a"])
 def test_the_parser_reads_each_character_a_few_times_at_most(unit, monkeypatch):
-    seen, tokens = [], markup._tokens
+    seen = []
+    tokens = markup._tokens
     monkeypatch.setattr(markup, "_tokens", lambda text: seen.append(len(text)) or tokens(text))
     words([text := "a " + unit * 200])
     assert 0 < sum(seen) <= 6 * len(text)

@@ -55,7 +55,8 @@ def _scaled(samples):
 
 def music(seconds, seed=0):
     """Plucked chords over a drum."""
-    random, beats = np.random.default_rng(seed), []
+    random = np.random.default_rng(seed)
+    beats = []
     time = np.arange(int(RATE * random.uniform(0.2, 0.4))) / RATE
     for beat in range(int(seconds * RATE) // len(time) + 1):
         notes = 110 * 2 ** (random.choice([0, 3, 5, 7, 10, 12, 15, 19, 24], 3) / 12)
@@ -65,7 +66,8 @@ def music(seconds, seed=0):
 
 
 def _calls(seconds, seed, length, pitch, overtones, roughness):
-    random, parts = np.random.default_rng(seed), []
+    random = np.random.default_rng(seed)
+    parts = []
     while sum(map(len, parts)) < seconds * RATE:
         along = np.linspace(0, 1, int(RATE * length * random.uniform(0.7, 1.4)))
         glide = pitch * random.uniform(0.8, 1.3) * (1 + 0.5 * np.sin(np.pi * along * random.uniform(0.6, 1.6)))
@@ -105,7 +107,8 @@ def sung(text, voice="ljspeech"):
     speech = say(text, voice, slowness=1.9)
     time = np.arange(len(speech)) / RATE
     steps = np.array([0, 2, 4, 7, 4, 5, 2])[(time * 2).astype(int) % 7] + 0.3 * np.sin(2 * np.pi * 5.5 * time)
-    tone, out = _tone(196 * 2 ** (steps / 12), [1] * 24) + 2 * hiss(1)[np.arange(len(time)) % RATE], 0 * speech
+    tone = _tone(196 * 2 ** (steps / 12), [1] * 24) + 2 * hiss(1)[np.arange(len(time)) % RATE]
+    out = 0 * speech
     for at in range(0, len(speech) - 512, 128):
         words, note = (np.fft.rfft(each[at : at + 512] * np.hanning(512)) for each in (speech, tone))
         shape, flat = (np.convolve(np.abs(each), np.hanning(17), "same") for each in (words, note))

@@ -20,7 +20,8 @@ from tests.stages.whisper import sounds
 from tests.stages.whisper.sounds import RATE, joined, say, silence, trimmed
 from tests.support import spoken, word_error_rate
 
-ONE, TWO = "The old lighthouse keeper climbed the stairs.", "Please bring bread and coffee."
+ONE = "The old lighthouse keeper climbed the stairs."
+TWO = "Please bring bread and coffee."
 
 
 def hear(lite, *pieces, **fields):
@@ -29,9 +30,11 @@ def hear(lite, *pieces, **fields):
 
 @pytest.mark.parametrize("sound", [sounds.music, sounds.whale, sounds.barking])
 def test_other_sounds_give_no_words_and_take_few_steps(lite, sound, monkeypatch):
-    steps, decode = [], Whisper.decode
+    steps = []
+    decode = Whisper.decode
     monkeypatch.setattr(Whisper, "decode", lambda *arguments: steps.append(1) or decode(*arguments))
-    assert hear(lite, sound(6)).text == "" and len(steps) < 30
+    assert hear(lite, sound(6)).text == ""
+    assert len(steps) < 30
 
 
 def test_short_answers_pass_the_gate(lite):
@@ -55,15 +58,19 @@ def test_hard_speech_passes_the_gate(lite, make):
 @pytest.mark.slow
 def test_music_before_speech_has_no_word_and_no_time(lite):
     heard = hear(lite, sounds.music(6), trimmed(say(TWO)), timestamps=True)
-    assert heard.text == TWO and heard.words[0].start == pytest.approx(6, abs=0.2)
+    assert heard.text == TWO
+    assert heard.words[0].start == pytest.approx(6, abs=0.2)
 
 
 def test_a_pause_belongs_to_no_word_also_an_hour_in(lite):
-    one, two = trimmed(say(ONE)), trimmed(say(TWO))
+    one = trimmed(say(ONE))
+    two = trimmed(say(TWO))
     audio = omni.Audio((np.concatenate([silence(3573), one, silence(2), two, silence(1)]) * 32767).astype("<i2"), RATE)
     (heard,) = lite.generate(spoken(audio), modalities=["transcript"], timestamps=True).transcripts
-    first, second = 3573, 3573 + len(one) / RATE + 2
-    assert [each.text for each in heard.segments] == [ONE, TWO] and heard.language == "en"
+    first = 3573
+    second = 3573 + len(one) / RATE + 2
+    assert [each.text for each in heard.segments] == [ONE, TWO]
+    assert heard.language == "en"
     times = [time for each in heard.segments for time in (each.start, each.end)]
     assert times == pytest.approx([first, second - 2, second, second + len(two) / RATE], abs=0.2)
     assert heard.duration == pytest.approx(second + len(two) / RATE + 1)
@@ -81,7 +88,8 @@ def test_times_change_no_text_and_survive_a_controller(lite, question):
 @pytest.mark.slow
 def test_words_start_where_transformers_has_them(lite):
     clip = say("One winter night a storm broke the window and the light went out.")
-    ours, theirs = hear(lite, clip, timestamps=True).words, sounds.transformers_words(clip)
+    ours = hear(lite, clip, timestamps=True).words
+    theirs = sounds.transformers_words(clip)
     assert [word.text for word in ours] == [text for text, _ in theirs]
     joined_on = [at for at in range(1, len(ours)) if ours[at].start - ours[at - 1].end < 0.2]  # not after a pause
     assert len(joined_on) > 10
@@ -131,7 +139,9 @@ def test_windows_are_in_order_and_no_longer_than_whisper_takes(levels):
     samples = np.repeat(levels, RATE) * np.resize(np.float32([1, -1]), len(levels) * RATE)
     end = 0
     for start, window in windows(samples):
-        assert end <= start and len(window) <= 30 * RATE and np.array_equal(window, samples[start:][: len(window)])
+        assert end <= start
+        assert len(window) <= 30 * RATE
+        assert np.array_equal(window, samples[start:][: len(window)])
         end = start + len(window)
 
 
@@ -143,7 +153,8 @@ def test_a_loop_is_told_from_a_speaker_who_repeats():
 
 def test_words_in_a_voice_that_the_detector_doubts_are_not_taken_for_music():
     chances = np.repeat([1.0, 0, 0.6, 0, 1], [100, 50, 55, 50, 100])
-    activity, fields = Activity(chances / 10, chances), {"tokens": [5] * 6, "scores": [0, 0, -1, -1, 0, 0, 0]}
+    activity = Activity(chances / 10, chances)
+    fields = {"tokens": [5] * 6, "scores": [0, 0, -1, -1, 0, 0, 0]}
     assert parts.misheard(reading.Reading(activity, 0, **fields, peaks=[20, 90, 160, 190, 270, 340])) == []
     assert parts.misheard(reading.Reading(activity, 0, **fields, peaks=[20, 90, 120, 235, 270, 340])) == [(100, 255)]
 
@@ -190,5 +201,6 @@ def test_a_segment_fits_two_lines():
 
 
 def test_noise_before_a_word_is_no_part_of_it_also_after_a_gap():
-    levels, chances = np.repeat([0, 0.01, 0.3], 50), np.repeat([0, 0, 1.0], 50)
+    levels = np.repeat([0, 0.01, 0.3], 50)
+    chances = np.repeat([0, 0, 1.0], 50)
     assert Activity(levels, chances).sounds() == [(100, 150, True)]

@@ -26,14 +26,17 @@ def rotate(
     """In the cache a block's keys lie transposed, [dim, BLOCK_SIZE], so that they serve as a panel."""
     half = dim // 2
     for row in range(first, last):
-        turn_cos, turn_sin = floats(cos + 4 * row * half), floats(sin + 4 * row * half)
+        turn_cos = floats(cos + 4 * row * half)
+        turn_sin = floats(sin + 4 * row * half)
         for head in range(heads + 2 * kv_heads):
             address = qkv + 4 * dim * (row * (heads + 2 * kv_heads) + head)
-            values, is_value = floats(address), head >= heads + kv_heads
+            values = floats(address)
+            is_value = head >= heads + kv_heads
             if norm and not is_value:
                 normalise(values, values, floats(norm + 4 * dim * head), dim, eps)
             for i in range(0 if is_value else half):
-                low, high = values[i], values[half + i]
+                low = values[i]
+                high = values[half + i]
                 values[i] = low * turn_cos[i] - high * turn_sin[i]
                 values[half + i] = high * turn_cos[i] + low * turn_sin[i]
             if cache and head >= heads:
@@ -51,11 +54,13 @@ def _attend_together(
     """`count` queries of one sequence and key head, in order of length. Scratch holds them, and then the results."""
     mixed = scratch + 4 * QUERIES * dim
     scores = mixed + 4 * QUERIES * dim
-    tops, totals = floats(scores + 4 * QUERIES * SPAN), floats(scores + 4 * QUERIES * (SPAN + 1))
+    tops = floats(scores + 4 * QUERIES * SPAN)
+    totals = floats(scores + 4 * QUERIES * (SPAN + 1))
     for i in range(count * dim):
         floats(mixed)[i] = 0
     for query in range(count):
-        tops[query], totals[query] = -np.inf, 0
+        tops[query] = -np.inf
+        totals[query] = 0
     for begin in range(0, lengths[count - 1], SPAN):
         reach = min(SPAN, lengths[count - 1] - begin)
         for at in range(0, reach, PANEL):  # unused slots may hold anything, and their scores are never read
@@ -66,19 +71,19 @@ def _attend_together(
                 0, 0, scores + 4 * at, 4 * SPAN, PANEL,
             )  # fmt: skip
         for query in range(count):
-            own, seen = floats(scores + 4 * query * SPAN), max(0, min(reach, lengths[query] - begin))
+            own = floats(scores + 4 * query * SPAN)
+            seen = max(0, min(reach, lengths[query] - begin))
             top, total = exponentiate(own, seen, tops[query])
             for i in range(seen, reach):
                 own[i] = 0
             fade = exp(tops[query] - top)
-            tops[query], totals[query] = top, totals[query] * fade + total
+            tops[query] = top
+            totals[query] = totals[query] * fade + total
             for i in range(query * dim, (query + 1) * dim):
                 floats(mixed)[i] *= fade
         for at in range(0, reach, BLOCK_SIZE):
-            block, filled = (
-                values + 4 * table[(begin + at) // BLOCK_SIZE] * BLOCK_SIZE * dim,
-                min(BLOCK_SIZE, reach - at),
-            )
+            block = values + 4 * table[(begin + at) // BLOCK_SIZE] * BLOCK_SIZE * dim
+            filled = min(BLOCK_SIZE, reach - at)
             for column in range(0, dim, PANEL):
                 sums = mixed + 4 * column
                 call(
@@ -100,12 +105,17 @@ def attend(
     dim: int, cache: int, head_bytes: int, lengths: int, starts: int, blocks: int, scratch: int, scratch_bytes: int,
 ) -> None:  # fmt: skip
     """The heads that share a key, of neighbouring rows of one sequence, are the rows of one product."""
-    group, scale, scratch = heads // kv_heads, np.float32(1 / np.sqrt(dim)), scratch + thread * scratch_bytes
-    own_lengths, queries = integers(scratch), scratch + 8 * QUERIES
-    keys, values = cache + kv_head * head_bytes, cache + (kv_heads + kv_head) * head_bytes
+    group = heads // kv_heads
+    scale = np.float32(1 / np.sqrt(dim))
+    scratch = scratch + thread * scratch_bytes
+    own_lengths = integers(scratch)
+    queries = scratch + 8 * QUERIES
+    keys = cache + kv_head * head_bytes
+    values = cache + (kv_heads + kv_head) * head_bytes
     pair = first * group  # counts (row, head of the group)
     while pair < last * group:
-        start, count = integers(starts)[pair // group], 0
+        start = integers(starts)[pair // group]
+        count = 0
         while count < QUERIES and pair + count < last * group and integers(starts)[(pair + count) // group] == start:
             row, head = divmod(pair + count, group)
             source = floats(qkv + 4 * dim * (row * (heads + 2 * kv_heads) + kv_head * group + head))

@@ -85,7 +85,8 @@ def _compile() -> Compiled:
         kernels = {each.__name__: jit(numba.cfunc, each, cache=cache) for each in ops.KERNELS}
         return Compiled(jit(numba.njit, ops.run, cache=cache, nogil=True), kernels)
 
-    folder, theirs = cache_folder(), numba.config.CACHE_DIR
+    folder = cache_folder()
+    theirs = numba.config.CACHE_DIR
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock", _LOCK_SECONDS):  # of stages that start together, one compiles and the rest read

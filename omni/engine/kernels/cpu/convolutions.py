@@ -34,9 +34,11 @@ class _Packed:
     """Any of them as a plain one, whose row r holds `stride` steps of the output from r * stride - shift on."""
 
     def __init__(self, layer: Convolution) -> None:
-        self.layer, stride = layer, layer.stride
+        self.layer = layer
+        stride = layer.stride
         self.outputs, self.channels, kernel = layer.weight.shape
-        self.kernel, self.columns = kernel // stride, stride * self.outputs
+        self.kernel = kernel // stride
+        self.columns = stride * self.outputs
         self.offset: int = 1 - self.kernel if stride > 1 else -layer.padding  # of row 0's first input
         self.shift = layer.padding if stride > 1 else 0
         self.halo = (self.kernel - 1) * layer.dilation
@@ -82,10 +84,15 @@ class Convolutions:
         size = max(len(packed.rows(wanted[number])) * packed.columns for number, packed in enumerate(self._layers, 1))
         self._spare = [buffer for buffer in self._spare if len(buffer) >= size]
         # Where each tensor's step 0 would lie, had it been computed.
-        origins, buffers, instructions = {0: x.ctypes.data}, {}, []
-        tiles, scratch = self._threads.addresses["tiles"], (self._scratch.ctypes.data, self._scratch[0].nbytes)
+        origins = {0: x.ctypes.data}
+        buffers = {}
+        instructions = []
+        tiles = self._threads.addresses["tiles"]
+        scratch = (self._scratch.ctypes.data, self._scratch[0].nbytes)
         for number, packed in enumerate(self._layers, 1):
-            layer, rows, line = packed.layer, packed.rows(wanted[number]), 4 * packed.outputs
+            layer = packed.layer
+            rows = packed.rows(wanted[number])
+            line = 4 * packed.outputs
             out = buffers[number] = self._spare.pop() if self._spare else _aligned(size)
             origins[number] = out.ctypes.data - (rows.start * layer.stride - packed.shift) * line
             source = (origins[layer.source], len(x) * self._rates[layer.source], rows.start + packed.offset)
@@ -111,7 +118,8 @@ class Convolutions:
             rows = packed.rows(wanted[number])
             read = range(rows.start + packed.offset, rows.stop + packed.offset + packed.halo)
             for tensor, more in [(packed.layer.source, read), *((each, rows) for each in packed.layer.addends)]:
-                before, end = wanted.get(tensor, more), length * self._rates[tensor]
+                before = wanted.get(tensor, more)
+                end = length * self._rates[tensor]
                 wanted[tensor] = range(max(0, min(before.start, more.start)), min(end, max(before.stop, more.stop)))
         return wanted
 

@@ -30,8 +30,11 @@ WIDENS_FLOAT16 = _ARM or "+f16c" in _FEATURES  # elsewhere LLVM would call a lib
 HAS_TABLES = "+avx512f" in _FEATURES  # one instruction looks up a vector of nibbles
 ARGUMENTS = 18  # at most, in an instruction
 
-I32, I64, BYTES = ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
-VECTOR, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+BYTES = ir.IntType(8).as_pointer()
+VECTOR = ir.VectorType(ir.FloatType(), LANES)
+WORDS = ir.VectorType(I32, LANES)
 
 
 def lowered(returns: Any, *takes: Any) -> Callable[[Callable[..., Any]], Any]:

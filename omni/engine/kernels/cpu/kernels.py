@@ -61,9 +61,11 @@ class NumbaKernels(Kernels):
     def product(self, x: Tensor, linear: Linear) -> Tensor:
         x, out = self._rows(x, linear.inputs), self._empty(len(x), linear.outputs)
         if linear.quantised and linear.quantised.order is not None:
-            given, x = x, self._empty(*x.shape)
+            given = x
+            x = self._empty(*x.shape)
             self._call("reorder", len(x), _FEW_ROWS, 1, given, x, linear.quantised.order, linear.inputs)
-        (name, first), (parts, shape) = self._product_for(linear), _cut(linear)
+        (name, first) = self._product_for(linear)
+        (parts, shape) = _cut(linear)
         alone = len(x) * linear.weight.nbytes < _ALONE_BYTES
         self._call(name, len(x), ops.RUN, parts, first, x, out, linear.weight, linear.bias, *shape, alone=alone)
         return out
@@ -86,9 +88,13 @@ class NumbaKernels(Kernels):
         self._call("adapt", len(x), 2, 1, self._rows(x, x.shape[1]), out, assigned, site, x.shape[1], out.shape[1])
 
     def route(self, x: Tensor, logits: Tensor, chosen: int, normalised: bool) -> Routes:
-        (rows, experts), pairs, width = logits.shape, len(x) * chosen, x.shape[1]
-        x, logits = self._rows(x, width), self._rows(logits, experts)
-        places, shares = self._empty(rows, chosen, dtype=torch.int64), self._empty(rows, chosen)
+        (rows, experts) = logits.shape
+        pairs = len(x) * chosen
+        width = x.shape[1]
+        x = self._rows(x, width)
+        logits = self._rows(logits, experts)
+        places = self._empty(rows, chosen, dtype=torch.int64)
+        shares = self._empty(rows, chosen)
         self._call("pick", rows, _FEW_ROWS, 1, logits, places, shares, experts, chosen, normalised)
         routes = Routes(self._empty(pairs, width), self._empty(pairs, 2, dtype=torch.int64), places, shares)
         ends = self._empty(experts, dtype=torch.int64)
@@ -97,13 +103,16 @@ class NumbaKernels(Kernels):
 
     def routed_product(self, x: Tensor, linear: Linear, routes: Routes) -> Tensor:
         x, out = self._rows(x, linear.inputs), self._empty(len(x), linear.outputs)
-        (name, first), (parts, shape) = self._product_for(linear), _cut(linear)
-        weight, callees = linear.weight, (self._threads.addresses[name], first)
+        (name, first) = self._product_for(linear)
+        (parts, shape) = _cut(linear)
+        weight = linear.weight
+        callees = (self._threads.addresses[name], first)
         self._call("routed_product", len(x), 1, parts, *callees, x, out, weight, weight[0].nbytes, *shape, routes.runs)
         return out
 
     def combine(self, made: Tensor, routes: Routes, shared: Tensor | None, gate: Tensor | None) -> Tensor:
-        (rows, chosen), width = routes.shares.shape, made.shape[1]
+        (rows, chosen) = routes.shares.shape
+        width = made.shape[1]
         out = self._empty(rows, width)
         _check(shared, rows, width)
         _check(gate, rows, 1)
@@ -116,7 +125,8 @@ class NumbaKernels(Kernels):
         return out
 
     def add(self, x: Tensor, delta: Tensor, scale: Tensor | None = None) -> Tensor:
-        width, out = x.shape[1], self._empty(*x.shape)
+        width = x.shape[1]
+        out = self._empty(*x.shape)
         _check(delta, *x.shape)
         _check(scale, width)
         self._call("add", len(x), _FEW_ROWS, 1, self._rows(x, width), self._rows(delta, width), out, scale, width)
@@ -148,7 +158,8 @@ class NumbaKernels(Kernels):
         self._call("rotate", rows, _FEW_ROWS // 2, 1, qkv, *turns, *normed, *shape, *stored)
 
     def attend(self, qkv: Tensor, heads: int, cache: Tensor, layout: Layout) -> Tensor:
-        (rows, _, dim), kv_heads = qkv.shape, len(cache) // 2
+        (rows, _, dim) = qkv.shape
+        kv_heads = len(cache) // 2
         out = self._empty(rows, heads * dim)
         scratch = self._empty(self._threads.count, attention.attention_scratch(dim))
         each = max(1, attention.QUERIES // 2 // (heads // kv_heads))

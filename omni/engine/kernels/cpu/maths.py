@@ -14,7 +14,8 @@ _INNER = OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 inner: Any = numba.njit(**_INNER)
 # Its sums may be regrouped, so that they use vectors. Infinities and NaNs keep their meaning.
 summing: Any = numba.njit(**_INNER | {"fastmath": {"reassoc", "contract", "nsz"}})
-ZERO, ONE = np.float32(0), np.float32(1)
+ZERO = np.float32(0)
+ONE = np.float32(1)
 
 
 @inner

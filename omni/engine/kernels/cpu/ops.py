@@ -37,7 +37,8 @@ def streams_for(inputs: int) -> int:
     return min(inputs & -inputs, 8)
 
 
-_streams, _block_bytes = inner(streams_for), inner(block_bytes)
+_streams = inner(streams_for)
+_block_bytes = inner(block_bytes)
 
 
 def tiles(
@@ -60,7 +61,8 @@ def product(
     inputs: int, outputs: int, panels: int,
 ) -> None:  # fmt: skip
     """A part is `panels` panels of the weight."""
-    line, streams = PANEL * (4 if kind == FLOAT32 else 2), _streams(inputs)
+    line = PANEL * (4 if kind == FLOAT32 else 2)
+    streams = _streams(inputs)
     length = inputs // streams
     for index in range(part * panels, min((part + 1) * panels, (outputs + PANEL - 1) // PANEL)):
         column = index * PANEL
@@ -78,7 +80,8 @@ def quantised_product(
     """As `product`, with the size of a group in the place of `tiles`."""
     panel_bytes = inputs // group * _block_bytes(kind, group)
     for index in range(part * panels, min((part + 1) * panels, (outputs + PANEL - 1) // PANEL)):
-        column, row = index * PANEL, first
+        column = index * PANEL
+        row = first
         for left in range((last - first + TILE_ROWS - 1) // TILE_ROWS, 0, -1):
             count = (last - row) // left
             quantised_tile(
@@ -90,7 +93,8 @@ def quantised_product(
 
 def reorder(first: int, last: int, part: int, thread: int, x: int, out: int, order: int, width: int) -> None:
     for row in range(first, last):
-        source, target = floats(x + 4 * row * width), floats(out + 4 * row * width)
+        source = floats(x + 4 * row * width)
+        target = floats(out + 4 * row * width)
         for i in range(width):
             target[i] = source[integers(order)[i]]
 
@@ -100,7 +104,8 @@ def routed_product(
     expert_bytes: int, kind: int, inputs: int, outputs: int, panels: int, runs: int,
 ) -> None:  # fmt: skip
     """One task for each row, which does the whole run that begins there, if one does."""
-    expert, count = integers(runs)[2 * first], integers(runs)[2 * first + 1]
+    expert = integers(runs)[2 * first]
+    count = integers(runs)[2 * first + 1]
     if count:
         own = weight + expert * expert_bytes
         call(product, first, first + count, part, thread, tiles, x, out, own, 0, kind, inputs, outputs, panels)
@@ -113,14 +118,17 @@ def norm(first: int, last: int, part: int, thread: int, x: int, out: int, weight
 
 def add(first: int, last: int, part: int, thread: int, x: int, delta: int, out: int, scale: int, width: int) -> None:
     for at in range(4 * first * width, 4 * last * width, 4 * width):
-        one, other, target = floats(x + at), floats(delta + at), floats(out + at)
+        one = floats(x + at)
+        other = floats(delta + at)
+        target = floats(out + at)
         for i in range(width):
             target[i] = one[i] + (other[i] * floats(scale)[i] if scale else other[i])
 
 
 def silu_mul(first: int, last: int, part: int, thread: int, gate_up: int, out: int, width: int) -> None:
     for row in range(first, last):
-        gate, up = floats(gate_up + 8 * row * width), floats(gate_up + (8 * row + 4) * width)
+        gate = floats(gate_up + 8 * row * width)
+        up = floats(gate_up + (8 * row + 4) * width)
         target = floats(out + 4 * row * width)
         for i in range(width):
             target[i] = gate[i] / (ONE + exp(-gate[i])) * up[i]
@@ -132,13 +140,17 @@ def pick(
 ) -> None:  # fmt: skip
     """Each row's likeliest experts and their shares, which with `whole` add up to one. Overwrites the logits."""
     for row in range(first, last):
-        scores, own = floats(logits + 4 * row * experts), floats(shares + 4 * row * chosen)
-        total, kept = exponentiate(scores, experts, np.float32(-np.inf))[1], ZERO
+        scores = floats(logits + 4 * row * experts)
+        own = floats(shares + 4 * row * chosen)
+        total = exponentiate(scores, experts, np.float32(-np.inf))[1]
+        kept = ZERO
         for choice in range(chosen):
             best = 0
             for expert in range(1, experts):
                 best = expert if scores[expert] > scores[best] else best
-            integers(picks)[row * chosen + choice], own[choice], scores[best] = best, scores[best], -1
+            integers(picks)[row * chosen + choice] = best
+            own[choice] = scores[best]
+            scores[best] = -1
             kept += own[choice]
         for choice in range(chosen):
             own[choice] /= kept if whole else total
@@ -152,7 +164,9 @@ def sort(
 
     `runs` [pairs, 2] gets the expert and length of the run of up to RUN rows that begins at each place.
     """
-    places, cursor, run = integers(picks), integers(ends), integers(runs)
+    places = integers(picks)
+    cursor = integers(ends)
+    run = integers(runs)
     for expert in range(experts):
         cursor[expert] = 0
     for pair in range(pairs):
@@ -160,14 +174,18 @@ def sort(
         run[2 * pair + 1] = 0
     begin = 0
     for expert in range(experts):
-        count, cursor[expert] = cursor[expert], begin
+        count = cursor[expert]
+        cursor[expert] = begin
         for at in range(begin, begin + count, RUN):
-            run[2 * at], run[2 * at + 1] = expert, min(RUN, begin + count - at)
+            run[2 * at] = expert
+            run[2 * at + 1] = min(RUN, begin + count - at)
         begin += count
     for pair in range(pairs):
         expert = places[pair]
-        places[pair], cursor[expert] = cursor[expert], cursor[expert] + 1
-        source, target = floats(x + 4 * (pair // chosen) * width), floats(rows + 4 * places[pair] * width)
+        places[pair] = cursor[expert]
+        cursor[expert] = cursor[expert] + 1
+        source = floats(x + 4 * (pair // chosen) * width)
+        target = floats(rows + 4 * places[pair] * width)
         for i in range(width):
             target[i] = source[i]
 
@@ -182,7 +200,8 @@ def combine(
         for i in range(width):
             target[i] = floats(shared)[row * width + i] * opening if shared else ZERO
         for pair in range(row * chosen, (row + 1) * chosen):
-            source, share = floats(made + 4 * integers(places)[pair] * width), floats(shares)[pair]
+            source = floats(made + 4 * integers(places)[pair] * width)
+            share = floats(shares)[pair]
             for i in range(width):
                 target[i] += source[i] * share
 
@@ -200,13 +219,18 @@ def adapt(
 ) -> None:
     """`tables` has, for each row, the address of an `Adapter.table`, or 0."""
     for row in range(first, last):
-        table, source = integers(tables)[row], floats(x + 4 * row * inputs)
+        table = integers(tables)[row]
+        source = floats(x + 4 * row * inputs)
         for entry in range(3 * site, 3 * site + 3 if table else 0):
             fields = integers(table + 40 * entry)
-            down, up, rank, columns = fields[0], fields[1], fields[2], fields[4]
+            down = fields[0]
+            up = fields[1]
+            rank = fields[2]
+            columns = fields[4]
             target = floats(out + 4 * (row * outputs + fields[3]))
             for j in range(rank):
-                share, line = _dot(source, floats(down + 4 * j * inputs), inputs), floats(up + 4 * j * columns)
+                share = _dot(source, floats(down + 4 * j * inputs), inputs)
+                line = floats(up + 4 * j * columns)
                 for i in range(columns):
                     target[i] += share * line[i]
 
@@ -220,11 +244,16 @@ def convolve(
 
     x is [length, channels] and zero beyond; f multiplies by `above` or `below`, by the sign.
     """
-    rows, scratch, line = last - first, scratch + thread * scratch_bytes, 4 * channels
-    reach, gain, slope = rows + (kernel - 1) * dilation, from_bits(above), from_bits(below)
+    rows = last - first
+    scratch = scratch + thread * scratch_bytes
+    line = 4 * channels
+    reach = rows + (kernel - 1) * dilation
+    gain = from_bits(above)
+    slope = from_bits(below)
     begin = min(reach, max(0, -first - offset))
     end = max(begin, min(reach, length - first - offset))
-    source, ready = floats(x + (first + offset + begin) * line), floats(scratch + begin * line)
+    source = floats(x + (first + offset + begin) * line)
+    ready = floats(scratch + begin * line)
     for i in range((end - begin) * channels):
         ready[i] = source[i] * (gain if source[i] > 0 else slope)
     for i in range(begin * channels):
@@ -244,7 +273,8 @@ def convolve(
             PANEL * line, 4 * PANEL, bias + 4 * column, 0, out + at + 4 * column, 4 * outputs, outputs - column,
         )  # fmt: skip
     for each in (addend, other_addend):
-        target, source = floats(out + at), floats(each + at)
+        target = floats(out + at)
+        source = floats(each + at)
         for i in range(rows * outputs if each else 0):
             target[i] += source[i]
 
@@ -256,9 +286,13 @@ def run(program: int, length: int, rows: int, counters: int, thread: int) -> Non
     so one that comes late, or loses its core between two tasks, holds up nobody.
     """
     for at in range(length):
-        address, taken, done = program + 8 * FIELDS * at, counters + 16 * at, counters + 16 * at + 8
+        address = program + 8 * FIELDS * at
+        taken = counters + 16 * at
+        done = counters + 16 * at + 8
         fields = integers(address)
-        items, each, parts = fields[1] * rows, fields[2], fields[3]
+        items = fields[1] * rows
+        each = fields[2]
+        parts = fields[3]
         tasks = (items + each - 1) // each * parts
         while load_acquire(taken) < tasks:
             task = fetch_and_increment(taken)

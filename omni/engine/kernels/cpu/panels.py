@@ -43,7 +43,9 @@ class PanelStore:
 
     def pack_quantised(self, matrix: Quantised) -> Tensor:
         """-> uint8 [..., panels, groups, bytes]; see `tile.block_bytes`."""
-        (*experts, outputs, inputs), kind, group = matrix.shape, _quantised_kind(matrix), matrix.group
+        (*experts, outputs, inputs) = matrix.shape
+        kind = _quantised_kind(matrix)
+        group = matrix.group
         packed = self._empty((*experts, -(-outputs // PANEL), inputs // group, block_bytes(kind, group)), torch.uint8)
         at_once = max(1, _PIECE // (inputs * PANEL))
 
@@ -68,7 +70,8 @@ class PanelStore:
             with contextlib.suppress(AttributeError, OSError):
                 memory.madvise(mmap.MADV_HUGEPAGE)
             self._room = torch.frombuffer(memory, dtype=torch.uint8)
-        taken, self._room = self._room[:size], self._room[size + -size % 64 :]
+        taken = self._room[:size]
+        self._room = self._room[size + -size % 64 :]
         return taken.view(dtype).view(shape)
 
 

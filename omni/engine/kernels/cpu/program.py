@@ -49,7 +49,8 @@ class Program:
         self._free = defaultdict(list)
 
     def run(self, threads: Threads, count: int, inputs: Sequence[Tensor]) -> list[Tensor]:
-        rows, fields = len(inputs[0]), self._instructions.reshape(-1)
+        rows = len(inputs[0])
+        fields = self._instructions.reshape(-1)
         kinds = [(tensor.dtype, tensor.shape[1:]) for tensor in inputs]
         if kinds != self._kinds or any(len(tensor) != rows for tensor in inputs[:-1]):
             raise ValueError(f"the step was recorded for rows of {self._kinds}, not {[t.shape for t in inputs]}")

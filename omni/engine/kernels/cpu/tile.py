@@ -70,7 +70,8 @@ def _tile(
     The panel and `start` are read PANEL columns wide whatever `columns` is, so that memory must exist.
     Each sum runs over x in order, whatever `rows` is. That is why a row's result does not depend on its batch.
     """
-    x, panel = b.inttoptr(x, BYTES), b.inttoptr(panel, BYTES)
+    x = b.inttoptr(x, BYTES)
+    panel = b.inttoptr(panel, BYTES)
     sums = _started(b, rows, start, start_stride)
     with cgutils.for_range(b, runs) as run, cgutils.for_range(b, depth) as step:
         line = b.gep(panel, [b.add(b.mul(run.index, panel_run_stride), b.mul(step.index, panel_stride))])
@@ -89,15 +90,19 @@ def _quantised_tile(
 
     `group` is a multiple of 4, and x's rows are `inputs` long.
     """
-    x, panel, x_stride = b.inttoptr(x, BYTES), b.inttoptr(panel, BYTES), b.mul(inputs, I64(4))
-    header, line = block_bytes(kind, 0), block_bytes(kind, 1) - block_bytes(kind, 0)
+    x = b.inttoptr(x, BYTES)
+    panel = b.inttoptr(panel, BYTES)
+    x_stride = b.mul(inputs, I64(4))
+    header = block_bytes(kind, 0)
+    line = block_bytes(kind, 1) - block_bytes(kind, 0)
     sums = _started(b, rows, start, I64(0))
     with cgutils.for_range(b, b.udiv(inputs, group)) as each:
         block = b.gep(panel, [b.mul(each.index, b.add(I64(header), b.mul(group, I64(line))))])
         for offset in range(0, header, 64):
             _prefetch(b, block, _AHEAD_QUANTISED + offset)
         zeros = [_bytes(b, block, 4 * PANEL + LANES * half) for half in range(2) if header > 4 * PANEL]
-        parts, first = _zeroed(b, rows), b.gep(x, [b.mul(b.mul(each.index, group), I64(4))])
+        parts = _zeroed(b, rows)
+        first = b.gep(x, [b.mul(b.mul(each.index, group), I64(4))])
         with cgutils.for_range(b, b.udiv(group, I64(4))) as four:
             lines = b.gep(block, [b.add(I64(header), b.mul(four.index, I64(4 * line)))])
             for offset in range(0, 4 * line, 64):
@@ -132,7 +137,8 @@ def _decode(b: Any, kind: int, line: Any, zeros: list[Any]) -> list[Any]:
         if HAS_TABLES and not zeros:  # it reads the lowest four bits of each index
             table = VECTOR([float(code - 8) for code in range(16)])
             return [call_named(b, "llvm.x86.avx512.permvar.sf.512", VECTOR, table, each) for each in codes]
-        codes[0], zeros = b.and_(pairs, _all(15)), zeros or [_all(8)] * 2
+        codes[0] = b.and_(pairs, _all(15))
+        zeros = zeros or [_all(8)] * 2
     return [b.sitofp(b.sub(each, zeros[half]) if zeros else each, VECTOR) for half, each in enumerate(codes)]
 
 
@@ -174,7 +180,8 @@ def _zeroed(b: Any, rows: int) -> Sums:
 
 
 def _started(b: Any, rows: int, start: Any, stride: Any) -> Sums:
-    sums, start = _zeroed(b, rows), b.inttoptr(start, BYTES)
+    sums = _zeroed(b, rows)
+    start = b.inttoptr(start, BYTES)
     with b.if_then(cgutils.is_not_null(b, start)):
         for place, total in sums.items():
             b.store(b.load(_cell(b, start, stride, *place), align=4), total)

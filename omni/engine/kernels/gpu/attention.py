@@ -20,14 +20,21 @@ def attend(
     `runs` [runs, 2] holds the first and the count of one sequence's rows; with None each row is a run. With `tops`,
     `out` [rows, heads, splits, dim] gets sums that `merge` has yet to divide. A row of length 0 is padding.
     """
-    kv_head, split, splits = tl.program_id(1).to(tl.int64), tl.program_id(2), tl.num_programs(2)
+    kv_head = tl.program_id(1).to(tl.int64)
+    split = tl.program_id(2)
+    splits = tl.num_programs(2)
     if runs is not None:
-        first, count = tl.load(runs + 2 * tl.program_id(0)), tl.load(runs + 2 * tl.program_id(0) + 1)
+        first = tl.load(runs + 2 * tl.program_id(0))
+        count = tl.load(runs + 2 * tl.program_id(0) + 1)
     else:
-        first, count = tl.program_id(0).to(tl.int64), 1
+        first = tl.program_id(0).to(tl.int64)
+        count = 1
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    queries, columns = tl.arange(0, QUERIES), tl.arange(0, DIM_TILE)[None, :]
-    live, row, head = queries < count * GROUP, first + queries // GROUP, kv_head * GROUP + queries % GROUP
+    queries = tl.arange(0, QUERIES)
+    columns = tl.arange(0, DIM_TILE)[None, :]
+    live = queries < count * GROUP
+    row = first + queries // GROUP
+    head = kv_head * GROUP + queries % GROUP
     wanted = live[:, None] & (columns < DIM)
     query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * DIM + columns, wanted, 0)
     sees = tl.load(lengths + row, live, 0).to(tl.int32)
@@ -46,10 +53,12 @@ def attend(
         scores = tl.dot(query, tl.trans(tl.load(at, filled, 0)), input_precision="ieee") * scale
         scores = tl.where(places[None, :] < sees[:, None], scores, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
-        weights, fade = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
+        weights = tl.exp(scores - higher[:, None])
+        fade = tl.exp(top - higher)
         values = tl.load(at + head_slots.to(tl.int64) * KV_HEADS * DIM, filled, 0)
         summed = tl.dot(weights.to(values.dtype), values, summed * fade[:, None], input_precision="ieee")
-        top, total = higher, total * fade + tl.sum(weights, 1)
+        top = higher
+        total = total * fade + tl.sum(weights, 1)
 
     place = (row * HEADS + head) * splits + split
     if tops is not None:
@@ -67,8 +76,10 @@ def merge(
 ):  # fmt: skip
     """Grid: rows x heads. One softmax over all splits, summed in a fixed order."""
     place = tl.program_id(0).to(tl.int64) * HEADS + tl.program_id(1)
-    split, columns = tl.arange(0, SPLIT_TILE), tl.arange(0, DIM_TILE)
-    at, used = place * splits + split, split < splits
+    split = tl.arange(0, SPLIT_TILE)
+    columns = tl.arange(0, DIM_TILE)
+    at = place * splits + split
+    used = split < splits
     top = tl.load(tops + at, used, NOTHING)
     weights = tl.exp(top - tl.max(top))
     total = tl.sum(weights * tl.load(totals + at, used, 0))

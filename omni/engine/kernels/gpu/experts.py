@@ -12,14 +12,16 @@ def pick(
     EXPERTS: tl.constexpr, CHOSEN: tl.constexpr, NORMALISED: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """Grid: rows. Of equal experts the first is taken. Even NaN gives valid picks, since they become addresses."""
-    row, experts = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
+    row = tl.program_id(0).to(tl.int64)
+    experts = tl.arange(0, TILE)
     scores = tl.load(logits + row * EXPERTS + experts, experts < EXPERTS, float("-inf")).to(tl.float32)
     weights = tl.exp(scores - tl.max(scores))
     left = tl.where(experts < EXPERTS, tl.where(weights >= 0, weights, 0), -1)
     choice = tl.full([TILE], -1, tl.int32)
     for turn in tl.static_range(CHOSEN):
         best = experts == tl.argmax(left, 0)
-        choice, left = tl.where(best, turn, choice), tl.where(best, -1, left)
+        choice = tl.where(best, turn, choice)
+        left = tl.where(best, -1, left)
     total = tl.sum(tl.where(choice >= 0, weights, 0)) if NORMALISED else tl.sum(weights)
     tl.store(picks + row * CHOSEN + choice, experts, choice >= 0)
     tl.store(shares + row * CHOSEN + choice, weights / total, choice >= 0)
@@ -28,7 +30,8 @@ def pick(
 @triton.jit(do_not_specialize=["pairs"])
 def sort(picks, order, ends, pairs, TILE: tl.constexpr):
     """Grid: experts. `order` gets the pairs by expert, and `ends` where each expert's run in it ends."""
-    expert, end = tl.program_id(0), 0
+    expert = tl.program_id(0)
+    end = 0
     for start in range(0, pairs, TILE):
         pair = start + tl.arange(0, TILE)
         end += tl.sum((tl.load(picks + pair, pair < pairs, expert) < expert).to(tl.int32))
@@ -52,7 +55,8 @@ def routed_product(
     With `ends` None nothing was sorted: `order` holds the picks, and each pair is a tile.
     With `scales`, `weight` holds codes.
     """
-    tile, within = tl.program_id(0), tl.arange(0, PAIR_TILE)
+    tile = tl.program_id(0)
+    within = tl.arange(0, PAIR_TILE)
     if ends is not None:
         experts = tl.arange(0, EXPERT_TILE)
         stops = tl.load(ends + experts, experts < EXPERTS, 0)
@@ -68,11 +72,15 @@ def routed_product(
         live = first + within < stop
         pair = tl.load(order + first + within, live, 0).to(tl.int64)
     else:
-        expert, live, pair = tl.load(order + tile), within == 0, (tile + within * 0).to(tl.int64)
+        expert = tl.load(order + tile)
+        live = within == 0
+        pair = (tile + within * 0).to(tl.int64)
 
-    outputs, inputs = tl.program_id(1) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE), tl.arange(0, INPUT_TILE)
+    outputs = tl.program_id(1) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
+    inputs = tl.arange(0, INPUT_TILE)
     rows = x + (pair // PAIRS_PER_ROW)[:, None] * INPUTS + inputs[None, :]
-    columns, real = expert.to(tl.int64) * OUTPUTS + outputs, outputs < OUTPUTS
+    columns = expert.to(tl.int64) * OUTPUTS + outputs
+    real = outputs < OUTPUTS
     summed = tl.zeros([PAIR_TILE, OUTPUT_TILE], tl.float32)
     for start in range(0, INPUTS, INPUT_TILE):
         inside = start + inputs < INPUTS
@@ -92,8 +100,10 @@ def routed_product(
 @triton.jit
 def combine(made, shares, shared, gate, out, WIDTH: tl.constexpr, CHOSEN: tl.constexpr, TILE: tl.constexpr):
     """Grid: rows x tiles of columns. See `Kernels.combine`."""
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    inside, summed = columns < WIDTH, tl.zeros([TILE], tl.float32)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside = columns < WIDTH
+    summed = tl.zeros([TILE], tl.float32)
     for choice in tl.static_range(CHOSEN):
         pair = row * CHOSEN + choice
         summed += tl.load(made + pair * WIDTH + columns, inside, 0).to(tl.float32) * tl.load(shares + pair).to(

@@ -56,7 +56,8 @@ class TritonKernels(TorchKernels):
             return super().product(x, linear)
         x = x if matrix.order is None else x.index_select(1, matrix.order)
         height, width = (16, 32) if len(x) <= 16 else (64, 64)
-        depth, grid = 256 // x.itemsize, (triton.cdiv(len(x), height), triton.cdiv(linear.outputs, width))
+        depth = 256 // x.itemsize
+        grid = (triton.cdiv(len(x), height), triton.cdiv(linear.outputs, width))
         # With few rows the weights' bytes are the cost, and more programs read them faster.
         spans = max(1, min(_PROGRAMS // 2 // grid[1], linear.inputs // (4 * depth))) if height == 16 else 1
         span = triton.cdiv(linear.inputs, spans * depth) * depth
@@ -78,7 +79,8 @@ class TritonKernels(TorchKernels):
     def _add_norm(self, x: Tensor, delta: Tensor | None, scale: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         x, width = x.contiguous(), x.shape[1]
         delta = _checked(delta, *x.shape)
-        summed, out = x if delta is None else x.new_empty(x.shape), x.new_empty(x.shape)
+        summed = x if delta is None else x.new_empty(x.shape)
+        out = x.new_empty(x.shape)
         tensors = x, delta, _checked(scale, width), _checked(norm.weight, width), summed, out
         self.launch(rows.add_norm, (len(x),), *tensors, norm.eps, WIDTH=width, TILE=bucket(width))
         return summed, out
@@ -94,7 +96,8 @@ class TritonKernels(TorchKernels):
     def gumbel(self, seeds: Tensor, hot: Tensor, count: int, stream: int) -> Tensor:
         if "gumbel" in self.fallbacks:
             return super().gumbel(seeds, hot, count, stream)
-        out, grid = seeds.new_empty(len(seeds), count, dtype=torch.float32), (len(seeds), triton.cdiv(count, _COLUMNS))
+        out = seeds.new_empty(len(seeds), count, dtype=torch.float32)
+        grid = (len(seeds), triton.cdiv(count, _COLUMNS))
         self.launch(sampling.gumbel, grid, seeds, hot, out, count, STREAM=stream, TILE=_COLUMNS)
         return out
 
@@ -105,7 +108,8 @@ class TritonKernels(TorchKernels):
         if "rotate" in self.fallbacks:
             return super().rotate(qkv, heads, cos, sin, norm, cache, layout)
         count, all_heads, dim = qkv.shape
-        kv_heads, stored = (all_heads - heads) // 2, (None, None, 0)
+        kv_heads = (all_heads - heads) // 2
+        stored = (None, None, 0)
         weight, eps = (_checked(norm.weight, heads + kv_heads, dim), norm.eps) if norm else (None, 0.0)
         turns = (_checked(each, count, dim // 2) for each in (cos, sin))
         if cache is not None and layout:
@@ -123,7 +127,8 @@ class TritonKernels(TorchKernels):
         return self._lay_out(cache, paging, cache.tables or BlockTables.fitting(paging, self.device), transfer)
 
     def _lay_out(self, cache: KVCache, paging: Paging, tables: BlockTables, transfer: Transfer) -> Layout:
-        seats, count = tables.place(paging, transfer), len(paging.slots)
+        seats = tables.place(paging, transfer)
+        count = len(paging.slots)
         sizes = np.bincount(seats)
         singles = int((sizes == 1).cumprod().sum())
         per_row = singles == count or (count <= GRAPHED_ROWS and paging.lengths[singles:].sum() <= _SHORT_PROMPT)
@@ -136,8 +141,11 @@ class TritonKernels(TorchKernels):
     def attend(self, qkv: Tensor, heads: int, cache: Tensor, layout: Layout) -> Tensor:
         if not self.reads_tables:
             return super().attend(qkv, heads, cache, layout)
-        (count, _, dim), kv_heads, (_, lengths, seats, tables) = qkv.shape, len(cache) // 2, layout.tensors
-        out, group = qkv.new_empty(count, heads * dim), heads // kv_heads
+        (count, _, dim) = qkv.shape
+        kv_heads = len(cache) // 2
+        (_, lengths, seats, tables) = layout.tensors
+        out = qkv.new_empty(count, heads * dim)
+        group = heads // kv_heads
         shape = {"HEADS": heads, "DIM": dim, "DIM_TILE": max(16, bucket(dim))}
         keys = 64 if shape["DIM_TILE"] * qkv.itemsize <= 256 else 32
 
@@ -165,19 +173,22 @@ class TritonKernels(TorchKernels):
         if "experts" in self.fallbacks:
             return super().route(x, logits, chosen, normalised)
         count, total = logits.shape
-        picks, shares = x.new_empty(count * chosen, dtype=torch.int32), x.new_empty(count, chosen)
+        picks = x.new_empty(count * chosen, dtype=torch.int32)
+        shares = x.new_empty(count, chosen)
         shape = {"EXPERTS": total, "CHOSEN": chosen, "NORMALISED": normalised, "TILE": bucket(total)}
         self.launch(experts.pick, (count,), logits.contiguous(), picks, shares, **shape, num_warps=1)
         if count == 1:
             return Routes(x, picks[:0], picks, shares)
-        order, ends = picks.new_empty(len(picks)), picks.new_empty(total)
+        order = picks.new_empty(len(picks))
+        ends = picks.new_empty(total)
         self.launch(experts.sort, (total,), picks, order, ends, len(picks), TILE=512)
         return Routes(x, ends, order, shares)
 
     def routed_product(self, x: Tensor, linear: Linear, routes: Routes) -> Tensor:
         if "experts" in self.fallbacks:
             return super().routed_product(x, linear, routes)
-        pairs, total = len(routes.places), len(linear.weight)
+        pairs = len(routes.places)
+        total = len(linear.weight)
         out = x.new_empty(pairs, linear.outputs)
         # With few pairs for each expert the weights' bytes are the cost, and narrow tiles spread their reading.
         height, outputs, depth = (16, 32, 256) if pairs <= 16 * total else (64, 64, 128)
@@ -194,8 +205,10 @@ class TritonKernels(TorchKernels):
     def combine(self, made: Tensor, routes: Routes, shared: Tensor | None, gate: Tensor | None) -> Tensor:
         if "experts" in self.fallbacks:
             return super().combine(made, routes, shared, gate)
-        (count, chosen), width = routes.shares.shape, made.shape[1]
-        out, grid = made.new_empty(count, width), (count, triton.cdiv(width, 512))
+        (count, chosen) = routes.shares.shape
+        width = made.shape[1]
+        out = made.new_empty(count, width)
+        grid = (count, triton.cdiv(width, 512))
         tensors = made, routes.shares, _checked(shared, count, width), _checked(gate, count, 1), out
         self.launch(experts.combine, grid, *tensors, WIDTH=width, CHOSEN=chosen, TILE=512)
         return out
@@ -205,15 +218,18 @@ class _Prefill:
     """The sequences with several rows, which follow the `singles`."""
 
     def __init__(self, singles: int, sizes: list[int]) -> None:
-        self.singles, self._sizes = singles, sizes
+        self.singles = singles
+        self._sizes = sizes
         self._runs: Tensor | None = None
 
     def runs(self, most: int, device: torch.device) -> Tensor:
         """[runs, 2]: the first row and the count. Made for the first layer, since the heads decide `most`."""
         if self._runs is None:
-            runs, stop = [], self.singles
+            runs = []
+            stop = self.singles
             for size in self._sizes:
-                start, stop = stop, stop + size
+                start = stop
+                stop = stop + size
                 runs += [(first, min(most, stop - first)) for first in range(start, stop, most)]
             self._runs = to_device(torch.tensor(runs), device)
         return self._runs

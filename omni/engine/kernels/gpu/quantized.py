@@ -27,7 +27,8 @@ def widened(
         else:
             values = bits.to(tl.float32)
     firsts = start + RUN * tl.arange(0, INPUT_TILE // RUN)[None, :]
-    groups, inside = outputs[:, None] * (INPUTS // GROUP) + firsts // GROUP, live[:, None] & (firsts < INPUTS)
+    groups = outputs[:, None] * (INPUTS // GROUP) + firsts // GROUP
+    inside = live[:, None] & (firsts < INPUTS)
     runs = tl.reshape(values, [OUTPUT_TILE, INPUT_TILE // RUN, RUN])
     if zeros is not None:
         runs -= tl.load(zeros + groups, inside, 0).to(tl.float32)[:, :, None]
@@ -45,8 +46,10 @@ def product(
 ):  # fmt: skip
     """Grid: tiles of rows x tiles of outputs x spans of inputs. `out` is [spans, rows, outputs], yet to be summed."""
     row = (tl.program_id(0) * ROW_TILE + tl.arange(0, ROW_TILE)).to(tl.int64)
-    outputs, span = (tl.program_id(1) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)).to(tl.int64), tl.program_id(2)
-    live, summed = outputs < OUTPUTS, tl.zeros([ROW_TILE, OUTPUT_TILE], tl.float32)
+    outputs = (tl.program_id(1) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)).to(tl.int64)
+    span = tl.program_id(2)
+    live = outputs < OUTPUTS
+    summed = tl.zeros([ROW_TILE, OUTPUT_TILE], tl.float32)
     for offset in range(0, SPAN, INPUT_TILE):
         start = span * SPAN + offset
         inputs = start + tl.arange(0, INPUT_TILE)[None, :]

@@ -13,7 +13,8 @@ def _normed(x, squares, weight, eps, WIDTH: tl.constexpr):
 def add_norm(x, delta, scale, weight, summed, out, eps, WIDTH: tl.constexpr, TILE: tl.constexpr):
     """Grid: rows. summed = x + delta * scale and out = its norm. `delta` and `scale` may be None."""
     columns = tl.arange(0, TILE)
-    inside, at = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
+    inside = columns < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
     value = tl.load(x + at, inside, 0).to(tl.float32)
     if delta is not None:
         branch = tl.load(delta + at, inside, 0).to(tl.float32)
@@ -28,7 +29,8 @@ def add_norm(x, delta, scale, weight, summed, out, eps, WIDTH: tl.constexpr, TIL
 @triton.jit
 def silu_mul(gate_up, out, WIDTH: tl.constexpr, TILE: tl.constexpr):
     """Grid: rows x tiles of columns."""
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = columns < WIDTH
     gate = tl.load(gate_up + row * 2 * WIDTH + columns, inside, 0).to(tl.float32)
     up = tl.load(gate_up + row * 2 * WIDTH + WIDTH + columns, inside, 0).to(tl.float32)
@@ -42,15 +44,19 @@ def rotate(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, HEAD_TILE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """Grid: rows x tiles of heads. See `Kernels.rotate`; `weight` and `cache` may be None."""
-    row, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)[None, :]
+    row = tl.program_id(0).to(tl.int64)
+    pairs = tl.arange(0, TILE)[None, :]
     head = (tl.program_id(1) * HEAD_TILE + tl.arange(0, HEAD_TILE))[:, None]
     inside = (head < HEADS + 2 * KV_HEADS) & (pairs < HALF)
     turned = inside & (head < HEADS + KV_HEADS)  # the values stay as they are
     at = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + pairs
-    plain_low, plain_high = tl.load(at, inside, 0), tl.load(at + HALF, inside, 0)
-    low, high = plain_low.to(tl.float32), plain_high.to(tl.float32)
+    plain_low = tl.load(at, inside, 0)
+    plain_high = tl.load(at + HALF, inside, 0)
+    low = plain_low.to(tl.float32)
+    high = plain_high.to(tl.float32)
     if weight is not None:
-        squares, own = tl.sum(low * low + high * high, 1)[:, None], weight + head * 2 * HALF + pairs
+        squares = tl.sum(low * low + high * high, 1)[:, None]
+        own = weight + head * 2 * HALF + pairs
         low = _normed(low, squares, tl.load(own, turned, 0), eps, 2 * HALF).to(plain_low.dtype).to(tl.float32)
         high = _normed(high, squares, tl.load(own + HALF, turned, 0), eps, 2 * HALF).to(plain_low.dtype).to(tl.float32)
     c = tl.load(cos + row * HALF + pairs, pairs < HALF, 0).to(tl.float32)

@@ -7,7 +7,8 @@ import triton.language as tl
 @triton.jit(do_not_specialize=["count"])
 def gumbel(seeds, hot, out, count, STREAM: tl.constexpr, TILE: tl.constexpr):
     """Grid: draws x tiles of columns. See `Kernels.gumbel`."""
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     place = columns.to(tl.uint64) + ((STREAM << 32) + 1)
     z = tl.load(seeds + row).to(tl.uint64) + place * 0x9E3779B97F4A7C15
     z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
