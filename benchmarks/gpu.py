@@ -34,7 +34,7 @@ GROUPS: list[tuple[int, list[Part]]] = [
     (120, [("timing", "torch")]),
     (180, [("tts", "ray")]),
     (180, [("tts", "local")]),
-    (60, [("products", None)]),
+    (60, [("matmuls", None)]),
 ]
 PACKAGES = ("torch", "triton", "transformers", "ray")
 

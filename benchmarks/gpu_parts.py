@@ -87,8 +87,8 @@ def tests(_: None, options: Namespace, attempt: Attempt) -> None:
         attempt("the tests marked gpu", run)
 
 
-def products(_: None, options: Namespace, attempt: Attempt) -> None:
-    """Each format's product against cuBLAS in 16 bits, for a 7B thinker's largest matrix, which no cache holds."""
+def matmuls(_: None, options: Namespace, attempt: Attempt) -> None:
+    """Each format's matmul against cuBLAS in 16 bits, for a 7B thinker's largest matrix, which no cache holds."""
     from triton.testing import do_bench
 
     from omni.engine.kernels.gpu.kernels import TritonKernels
@@ -97,7 +97,7 @@ def products(_: None, options: Namespace, attempt: Attempt) -> None:
         return (torch.randn(shape, device="cuda") * size).bfloat16()
 
     def milliseconds(matrix: Matrix, rows: int) -> float:
-        return do_bench(partial(kernels.product, random(rows, 3584), kernels.linear(matrix)))
+        return do_bench(partial(kernels.matmul, random(rows, 3584), kernels.linear(matrix)))
 
     def compared(format: Format) -> dict:
         both = random(37_888, 3584), checks.random_quantised(format, random, 37_888, 3584)
@@ -107,7 +107,7 @@ def products(_: None, options: Namespace, attempt: Attempt) -> None:
 
     for format in FORMATS if options.device == "cuda" else ():
         kernels = TritonKernels(torch.device("cuda"), torch.bfloat16, 1)
-        attempt(f"product, {format}", partial(compared, format))
+        attempt(f"matmul, {format}", partial(compared, format))
 
 
 def start(folder: str, settings: dict, source: type[Checkpoint] = Checkpoint, runtime: str = "local") -> omni.Pipeline:

@@ -126,4 +126,4 @@ class ModelRunner(Shard):
         return states, Prediction(hidden, logits, tokens, last, partial(self._sampler.noise, uploaded, stream=1))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.kernels.product(hidden, self.head)
+        return self.kernels.matmul(hidden, self.head)

@@ -86,8 +86,8 @@ class Sizing:
         else:
             names = quantised_layers(tensors, prefixes or ("",))
             plain = {name.removesuffix(".weight") for name in tensors if name.endswith("_proj.weight")} - set(names)
-            widened = set(map(_product_of, plain))
-            layers = {name: _parameters_of(name, config) for name in names if _product_of(name) not in widened}
+            widened = set(map(_matmul_of, plain))
+            layers = {name: _parameters_of(name, config) for name in names if _matmul_of(name) not in widened}
         size = sum(count * scheme.bytes_per_weight(name) for name, count in layers.items())
         return cls(config, others, scheme if layers else None, sum(layers.values()), int(size))
 
@@ -104,7 +104,7 @@ class Sizing:
         return Size(others + layers, layers)
 
 
-def _product_of(layer: str) -> str:
+def _matmul_of(layer: str) -> str:
     """The same for layers that are fused or stacked. If one of those is not quantised, none stays so."""
     return re.sub(
         r"[qkv]_proj$", "qkv", re.sub(r"(gate|up)_proj$", "gate_up", re.sub(r"experts\.\d+", "experts", layer))

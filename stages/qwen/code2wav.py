@@ -183,7 +183,7 @@ class Code2Wav:
 def stream(module: Any, x: Tensor, tails: Iterator[Tensor], following: list[Tensor]) -> Tensor:
     """Run `module` on x [batch, time, channels], with each convolution's last input in place of its padding.
 
-    With the channels last, the convolutions take half the time, and many are plain products.
+    With the channels last, the convolutions take half the time, and many are plain matmuls.
     """
 
     def run(inner: Any, x: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ _NARROWING = "code_predictor.small_to_mtp_projection"  # where the talker is the
 
 def projection(weights: Weights, kernels: Kernels, name: str) -> Callable[[Tensor], Tensor]:
     inner, outer = (fused(weights, kernels, f"{name}_projection.linear_fc{i}") for i in (1, 2))
-    return lambda x: kernels.product(F.silu(kernels.product(x, inner)), outer)
+    return lambda x: kernels.matmul(F.silu(kernels.matmul(x, inner)), outer)
 
 
 class CodePredictor:
@@ -47,7 +47,7 @@ class CodePredictor:
             [weights.take(f"code_predictor.model.codec_embedding.{i}.weight", kernels.dtype) for i in groups]
         )
         self._narrow = fused(weights, kernels, _NARROWING) if f"{_NARROWING}.weight" in weights else None
-        self._inputs = [kernels.product(table, self._narrow) if self._narrow else table for table in self.tables]
+        self._inputs = [kernels.matmul(table, self._narrow) if self._narrow else table for table in self.tables]
         self._top_k = min(top_k or _TOP_K, config.vocab_size)
         self._tunable = bool(top_k)
         self._groups = torch.arange(len(groups), device=weights.device)
@@ -101,7 +101,7 @@ class CodePredictor:
             self._cache.data[:, :, : batch * self._blocks * BLOCK_SIZE].zero_()
         x = torch.cat([hidden, first])
         codes = []
-        x = kernels.product(x, self._narrow) if self._narrow else x
+        x = kernels.matmul(x, self._narrow) if self._narrow else x
         temperature, top_p = (None, _TOP_P) if limits is None else limits.split(1, 1)
         for (cos, sin, layout), head, table, own in zip(
             self._steps[batch], self.heads, self._inputs, noise.unbind(1), strict=True
@@ -110,7 +110,7 @@ class CodePredictor:
                 (states,) = self.decoder(x, cos, sin, (self._cache, layout))
             else:
                 (states,) = self._replay(x, cos, sin, *layout.tensors)
-            scores, ids = kernels.product(states[-batch:], head).float().topk(self._top_k)
+            scores, ids = kernels.matmul(states[-batch:], head).float().topk(self._top_k)
             scores = scores if temperature is None else scores.div_(temperature)
             shares = scores.softmax(1)
             scores = scores.masked_fill_(shares.cumsum(1).sub_(shares) >= top_p, -torch.inf)

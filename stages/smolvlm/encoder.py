@@ -55,7 +55,7 @@ class Encoder(Stage):
         for layer in self._eyes.modules() if kernels.name == "numba" else ():
             # Ours take a quarter less time than torch's at this depth, and more at that of the MLP's second.
             if isinstance(layer, torch.nn.Linear) and layer.in_features == config.vision_config.hidden_size:
-                layer.forward = partial(_product, kernels, kernels.linear(layer.weight, layer.bias))  # type: ignore[method-assign]
+                layer.forward = partial(_matmul, kernels, kernels.linear(layer.weight, layer.bias))  # type: ignore[method-assign]
                 del layer.weight
         self._connector = weights.module(lambda: Idefics3Connector(config), "model.connector.", self._dtype)
         self._processor: Any = Idefics3ImageProcessorPil.from_pretrained(folder)
@@ -134,6 +134,6 @@ class Encoder(Stage):
         return {"device": str(self._device), "tiles_encoded": self._encoded}
 
 
-def _product(kernels: Kernels, linear: Any, x: Tensor) -> Tensor:
+def _matmul(kernels: Kernels, linear: Any, x: Tensor) -> Tensor:
     """x [1, patches, width]"""
-    return kernels.product(x[0], linear)[None]
+    return kernels.matmul(x[0], linear)[None]

@@ -1,4 +1,4 @@
-"""Whisper's network on the engine's products. Its logits equal transformers'."""
+"""Whisper's network on the engine's matmuls. Its logits equal transformers'."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -86,7 +86,7 @@ class Whisper:
         self._decoder_norm = _norm(weights, kernels, "model.decoder.layer_norm")
         table = weights.take("model.decoder.embed_tokens.weight")
         head = weights.take("proj_out.weight") if "proj_out.weight" in weights else table
-        self._head = partial(kernels.product, linear=kernels.linear(head))
+        self._head = partial(kernels.matmul, linear=kernels.linear(head))
         exact = all(torch.equal(rows.half().to(table.dtype), rows) for rows in table.split(1024))
         self._table = table.half() if exact else table
 
@@ -150,10 +150,10 @@ class _Layer:
         names = [f"{prefix}self_attn.{name}_proj" for name in "qkv"]
         query, value = (weights.take(f"{name}.bias") for name in names[::2])  # the keys have none
         weight = torch.cat([weights.take(f"{name}.weight") for name in names])
-        self._qkv = partial(kernels.product, linear=kernels.linear(weight, torch.cat([query, 0 * query, value])))
-        self._out = _product(weights, kernels, f"{prefix}self_attn.out_proj")
+        self._qkv = partial(kernels.matmul, linear=kernels.linear(weight, torch.cat([query, 0 * query, value])))
+        self._out = _matmul(weights, kernels, f"{prefix}self_attn.out_proj")
         self._feed_norm = _norm(weights, kernels, f"{prefix}final_layer_norm")
-        self._up, self._down = (_product(weights, kernels, f"{prefix}fc{n}") for n in (1, 2))
+        self._up, self._down = (_matmul(weights, kernels, f"{prefix}fc{n}") for n in (1, 2))
 
     def project(self, x: Tensor) -> Sequence[Tensor]:
         """Queries, keys and values, each [1, heads, rows, dim]."""
@@ -172,7 +172,7 @@ class _DecoderLayer(_Layer):
         prefix += "encoder_attn"
         self._cross_norm = _norm(weights, kernels, f"{prefix}_layer_norm")
         self._cross_query, self._cross_out = (
-            _product(weights, kernels, f"{prefix}.{name}_proj") for name in ("q", "out")
+            _matmul(weights, kernels, f"{prefix}.{name}_proj") for name in ("q", "out")
         )
         self._keys, self._values = (  # each [heads, dim, width]
             weights.take(f"{prefix}.{name}_proj.weight", kernels.dtype).unflatten(0, (heads, -1)) for name in "kv"
@@ -194,5 +194,5 @@ def _norm(weights: Weights, kernels: Kernels, name: str) -> Function:
     return lambda x: F.layer_norm(x, weight.shape, weight, bias)
 
 
-def _product(weights: Weights, kernels: Kernels, name: str) -> Function:
-    return partial(kernels.product, linear=fused(weights, kernels, name))
+def _matmul(weights: Weights, kernels: Kernels, name: str) -> Function:
+    return partial(kernels.matmul, linear=fused(weights, kernels, name))

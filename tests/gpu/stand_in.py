@@ -15,7 +15,7 @@ from omni.models import gpu
 from tests.gpu import device
 
 TOTAL = 80 * 10**9
-ONE_LAUNCH = ("product", "norm", "add_norm", "silu_mul", "rotate", "route", "routed_product", "combine", "gumbel")
+ONE_LAUNCH = ("matmul", "norm", "add_norm", "silu_mul", "rotate", "route", "routed_matmul", "combine", "gumbel")
 
 
 class Kernels(kernels.TritonKernels):

@@ -34,7 +34,7 @@ class Layout(NamedTuple):
 class Routes(NamedTuple):
     """The (row, expert) pairs of a mixture of experts. All but `shares` are in the set's own form."""
 
-    rows: Tensor  # the input of the first product: as a rule [pairs, width], in order of expert
+    rows: Tensor  # the input of the first matmul: as a rule [pairs, width], in order of expert
     runs: Tensor  # which pairs belong to which expert
     places: Tensor  # where each pair is
     shares: Tensor  # [rows, chosen]
@@ -91,7 +91,7 @@ class Kernels(ABC):
         """From `weight` [outputs, inputs] or [experts, outputs, inputs], as a checkpoint stores it."""
 
     @abstractmethod
-    def product(self, x: Tensor, linear: Linear) -> Tensor: ...
+    def matmul(self, x: Tensor, linear: Linear) -> Tensor: ...
 
     def assign(self, adapters: Sequence[Adapter | None], transfer: Transfer) -> Any:
         """Each row's adapter, as `adapt` reads it: one tensor, or by adapter a mask [rows, 1] of the other rows."""
@@ -99,7 +99,7 @@ class Kernels(ABC):
         return {each: transfer.add(np.array([[row is not each] for row in adapters])) for each in used}
 
     def adapt(self, x: Tensor, out: Tensor, site: int, assigned: Any) -> None:
-        """Add to `out`, the product of x at that site, what each row's adapter changes."""
+        """Add to `out`, the matmul of x at that site, what each row's adapter changes."""
         for adapter, others in assigned.items():
             for part in adapter.parts.get(site, ()):
                 narrow = (x @ part.down.T).masked_fill_(others, 0)
@@ -119,7 +119,7 @@ class Kernels(ABC):
         """Give each row to its `chosen` likeliest experts. `logits` [rows, experts] may be overwritten."""
 
     @abstractmethod
-    def routed_product(self, x: Tensor, linear: Linear, routes: Routes) -> Tensor:
+    def routed_matmul(self, x: Tensor, linear: Linear, routes: Routes) -> Tensor:
         """x is `routes.rows` or, like the result, has a row for each pair."""
 
     @abstractmethod

@@ -126,7 +126,7 @@ def _quantised(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
     for format in d.formats:
         for inputs, bias in ((d.width, random(70)), (d.inner, None)):
             linear = k.linear(random_quantised(format, random, 70, inputs), bias)
-            yield from (k.product(random(rows, inputs), linear) for rows in (1, 70))
+            yield from (k.matmul(random(rows, inputs), linear) for rows in (1, 70))
 
 
 def _experts(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
@@ -153,8 +153,8 @@ def _experts(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
             logits = torch.full((rows, d.experts), -4.0)  # among those in use no two are equal: torch may take either
             logits[:, used] = (torch.arange(len(used)) + torch.arange(rows)[:, None]) % len(used) / 4
             routes = k.route(random(rows, width), logits.to(k.device, k.dtype), d.chosen, rows != 5)
-            inner = k.routed_product(routes.rows, up, routes)
-            made = k.routed_product(inner[:, : d.inner] + inner[:, d.inner :], down, routes)
+            inner = k.routed_matmul(routes.rows, up, routes)
+            made = k.routed_matmul(inner[:, : d.inner] + inner[:, d.inner :], down, routes)
             yield k.combine(made, routes, *((random(rows, width), random(rows, 1)) if rows > 5 else (None, None)))
 
 

@@ -27,10 +27,10 @@ class TorchKernels(Kernels):
             return Linear(weight.codes, bias, inputs, outputs, weight)
         return Linear(weight.to(self.dtype), bias, inputs, outputs)
 
-    def product(self, x: Tensor, linear: Linear) -> Tensor:
+    def matmul(self, x: Tensor, linear: Linear) -> Tensor:
         if not linear.quantised:
             return F.linear(x, linear.weight, linear.bias)
-        out = _widening_product(x, linear.quantised)
+        out = _widening_matmul(x, linear.quantised)
         return out if linear.bias is None else out.add_(linear.bias)
 
     def route(self, x: Tensor, logits: Tensor, chosen: int, normalised: bool) -> Routes:
@@ -42,10 +42,10 @@ class TorchKernels(Kernels):
         ends = torch.searchsorted(picks, torch.arange(logits.shape[1], device=x.device), right=True, out_int32=True)
         return Routes(x.index_select(0, order // chosen), ends, order.argsort().view(-1, chosen), shares.to(x.dtype))
 
-    def routed_product(self, x: Tensor, linear: Linear, routes: Routes) -> Tensor:
+    def routed_matmul(self, x: Tensor, linear: Linear, routes: Routes) -> Tensor:
         if matrix := linear.quantised:  # this reads the routing on the host, so no CUDA graph can hold it
             runs = x.tensor_split(routes.runs[:-1].tolist())
-            return torch.cat([_widening_product(run, matrix[i]) for i, run in enumerate(runs) if len(run)])
+            return torch.cat([_widening_matmul(run, matrix[i]) for i, run in enumerate(runs) if len(run)])
         if x.is_cpu and (linear.inputs * x.itemsize % 16 or linear.outputs * x.itemsize % 16):  # grouped_mm refuses
             runs = x.tensor_split(routes.runs[:-1].tolist())
             return torch.cat([F.linear(run, weight) for run, weight in zip(runs, linear.weight, strict=True)])
@@ -84,7 +84,7 @@ class TorchKernels(Kernels):
         return attention.attend(qkv[:, :heads], cache, layout)
 
 
-def _widening_product(x: Tensor, matrix: Quantised) -> Tensor:
+def _widening_matmul(x: Tensor, matrix: Quantised) -> Tensor:
     """Only a piece is wide at any time. A GPU takes larger ones, since each costs it several launches."""
     rows = max(1, PIECE * (1 if x.is_cpu else 64) // matrix.inputs)
     starts = range(0, len(matrix.codes), rows)

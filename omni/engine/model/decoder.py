@@ -118,7 +118,7 @@ class Decoder:
         return Adapter(key, parts, 4 * len(self.layers), dict(updates) if self.ranks else {})
 
     def _places(self, layer: int) -> dict[str, tuple[int, int, int]]:
-        """Each projection's product (qkv, out, gate_up or down), first column there, and length on the split axis."""
+        """Each projection's matmul (qkv, out, gate_up or down), first column there, and length on the split axis."""
         queries = self.heads * self.head_dim
         keys = self.kv_heads * self.head_dim
         mlp = self.layers[layer].mlp
@@ -147,7 +147,7 @@ class Decoder:
         outputs = {0: x}
         normed = k.norm(x, self.layers[0].attention_norm)
         for i, (layer, next_norm) in enumerate(zip(self.layers, self._next_norms, strict=True)):
-            qkv = _product(k, normed, layer.qkv, adapters, 4 * i).view(x.shape[0], -1, self.head_dim)
+            qkv = _matmul(k, normed, layer.qkv, adapters, 4 * i).view(x.shape[0], -1, self.head_dim)
             if isinstance(past, tuple):
                 cache = past[0].layers[i]
                 layout = past[1]
@@ -156,7 +156,7 @@ class Decoder:
             else:
                 k.rotate(qkv, self.heads, cos, sin, layer.qk_norm)
                 attended = past(i, qkv)
-            out = self._summed(_product(k, attended, layer.out, adapters, 4 * i + 1))
+            out = self._summed(_matmul(k, attended, layer.out, adapters, 4 * i + 1))
             x, normed = k.add_norm(x, out, layer.attention_scale, layer.mlp_norm)
             out = self._summed(layer.mlp(k, normed, adapters, 4 * i + 2))
             x, normed = k.add_norm(x, out, layer.mlp_scale, next_norm)
@@ -202,8 +202,8 @@ class _GatedMLP:
         self.down = loader.linear(INPUTS, f"{prefix}down_proj")
 
     def __call__(self, k: Kernels, x: Tensor, adapters: Any = None, site: int = 0) -> Tensor:
-        """`site` is that of its first product."""
-        return _product(k, k.silu_mul(_product(k, x, self.gate_up, adapters, site)), self.down, adapters, site + 1)
+        """`site` is that of its first matmul."""
+        return _matmul(k, k.silu_mul(_matmul(k, x, self.gate_up, adapters, site)), self.down, adapters, site + 1)
 
 
 class _Experts:
@@ -225,15 +225,15 @@ class _Experts:
 
     def __call__(self, k: Kernels, x: Tensor, adapters: Any, site: int) -> Tensor:
         """No adapter has a part here; see `Decoder.shape_of`."""
-        routes = k.route(x, k.product(x, self.router), self.chosen, self.normalised)
-        made = k.routed_product(k.silu_mul(k.routed_product(routes.rows, self.gate_up, routes)), self.down, routes)
+        routes = k.route(x, k.matmul(x, self.router), self.chosen, self.normalised)
+        made = k.routed_matmul(k.silu_mul(k.routed_matmul(routes.rows, self.gate_up, routes)), self.down, routes)
         if self.shared is None:
             return k.combine(made, routes, None, None)
-        return k.combine(made, routes, self.shared(k, x), k.product(x, self.shared_gate))
+        return k.combine(made, routes, self.shared(k, x), k.matmul(x, self.shared_gate))
 
 
-def _product(k: Kernels, x: Tensor, linear: Linear, adapters: Any, site: int) -> Tensor:
-    out = k.product(x, linear)
+def _matmul(k: Kernels, x: Tensor, linear: Linear, adapters: Any, site: int) -> Tensor:
+    out = k.matmul(x, linear)
     if adapters is not None:
         k.adapt(x, out, site, adapters)
     return out

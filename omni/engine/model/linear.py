@@ -31,7 +31,7 @@ class Norm:
 
 @dataclass(frozen=True)
 class LowRank:
-    """Adds x @ down.T @ up to a product's columns from `offset` on."""
+    """Adds x @ down.T @ up to a matmul's columns from `offset` on."""
 
     down: Tensor  # [rank, inputs]
     up: Tensor  # [rank, its columns]
@@ -40,10 +40,10 @@ class LowRank:
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """A LoRA adapter for one decoder, whose products are numbered as its `sites`."""
+    """A LoRA adapter for one decoder, whose matmuls are numbered as its `sites`."""
 
     key: bytes  # tells it from all others in the prefix cache
-    parts: dict[int, list[LowRank]]  # by site; up to three, since products are fused
+    parts: dict[int, list[LowRank]]  # by site; up to three, since matmuls are fused
     sites: int
     updates: dict[tuple[int, str], Update]  # whole and on the host, by layer and projection, for other ranks
 

@@ -1,4 +1,4 @@
-"""From a checkpoint's linear layers to a decoder's products."""
+"""From a checkpoint's linear layers to a decoder's matmuls."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -17,7 +17,7 @@ from omni.errors import ConfigError
 
 
 def fused(weights: Weights, kernels: Kernels, *names: str, cut: Cut = WHOLE, rounding: Kind | None = None) -> Linear:
-    """The named linear layers as one product, their outputs side by side."""
+    """The named linear layers as one matmul, their outputs side by side."""
     weight = joined([weights.matrix(name, cut, rounding) for name in names], kernels.dtype)
     bias = None
     if f"{names[0]}.bias" in weights:
@@ -28,7 +28,7 @@ def fused(weights: Weights, kernels: Kernels, *names: str, cut: Cut = WHOLE, rou
 
 
 class Loader:
-    """Makes the products of a decoder's layers: one rank's slice of each, rounded if that is asked."""
+    """Makes the matmuls of a decoder's layers: one rank's slice of each, rounded if that is asked."""
 
     def __init__(self, weights: Weights, kernels: Kernels, ranks: Ranks | None, rounding: Kind | None) -> None:
         self.weights = weights

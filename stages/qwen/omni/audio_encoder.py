@@ -25,7 +25,7 @@ class AudioEncoder:
         self.tower = tower
         self._weight: Tensor = tower.ln_post.weight  # for its device and dtype
         self.graphed = Graphed(self._forward, self._weight.device)
-        # On a CPU one window fills the cores, and a product's rounding would depend on the others in its batch.
+        # On a CPU one window fills the cores, and a matmul's rounding would depend on the others in its batch.
         self._max_batch = 1 if self._weight.is_cpu else max(1, _BATCH_FRAMES // self.window_frames)
         if self.graphed.enabled:
             self._capture()

@@ -28,7 +28,7 @@ class Qwen25Talker(Talker):
         self.codes = sources.codec.own["dit_config"].get("num_embeds", 8193) + 1
         self.text_width = config.embedding_size
         self.table = weights.take("model.embed_tokens.weight", kernels.dtype)
-        self.project = partial(kernels.product, linear=fused(weights, kernels, "thinker_to_talker_proj"))
+        self.project = partial(kernels.matmul, linear=fused(weights, kernels, "thinker_to_talker_proj"))
         head = weights.take("codec_head.weight")
         decoder = Decoder(config, weights, kernels)
         weights.check_all_used()

@@ -98,7 +98,7 @@ class _Model(Code2Wav):
 
     def embed(self, codes: Tensor, tails: Iterator[Tensor], following: list[Tensor]) -> Tensor:
         x = stream(self.layers.pre_conv, self._tables[self._groups, codes].sum(2), tails, following)
-        return self.decoder.kernels.product(x.flatten(0, 1).contiguous(), self._into)
+        return self.decoder.kernels.matmul(x.flatten(0, 1).contiguous(), self._into)
 
     def project(self, x: Tensor) -> Tensor:
-        return self.decoder.kernels.product(x, self._out_of)
+        return self.decoder.kernels.matmul(x, self._out_of)

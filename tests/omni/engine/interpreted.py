@@ -12,7 +12,7 @@ from omni.engine import autoregressive, device_sampler, memory, runner, transfer
 from omni.engine.cuda_graphs import Graphed
 from omni.engine.kernels import checks
 from omni.engine.kernels.base import Dimensions
-from omni.engine.kernels.gpu import rows
+from omni.engine.kernels.gpu import pointwise
 from omni.engine.kernels.gpu.kernels import TritonKernels
 from omni.types.events import collect
 from tests.omni.engine import checkpoints
@@ -69,7 +69,7 @@ def test_one_that_is_wrong_or_does_not_compile_gives_way_to_torchs(folder, monke
         if kernel.__name__ == "merge":
             raise RuntimeError("out of resource: shared memory")
         plain(self, kernel, grid, *arguments, **constants)
-        if kernel is rows.silu_mul:
+        if kernel is pointwise.silu_mul:
             arguments[1].mul_(1.01)
 
     monkeypatch.setattr(TritonKernels, "launch", launch)

@@ -49,25 +49,25 @@ def assert_agree(compute, tolerance=2e-5):
 
 
 @given(ROWS, WIDTHS, WIDTHS, DTYPES, st.booleans())
-def test_product_and_that_a_row_is_the_same_to_the_bit_alone(rows, inputs, outputs, dtype, biased):
+def test_matmul_and_that_a_row_is_the_same_to_the_bit_alone(rows, inputs, outputs, dtype, biased):
     random = noise(rows)
     x = random(rows, inputs)
     weight = (random(outputs, inputs) / inputs**0.5).to(dtype)
     bias = random(outputs)
-    made = assert_agree(lambda k: k.product(x, k.linear(weight, bias if biased else None)))
+    made = assert_agree(lambda k: k.matmul(x, k.linear(weight, bias if biased else None)))
     linear = both()[0].linear(weight, bias if biased else None)
-    assert torch.equal(both()[0].product(x[-1:], linear), made[-1:])
+    assert torch.equal(both()[0].matmul(x[-1:], linear), made[-1:])
 
 
 @given(ROWS, st.sampled_from([8, 96, 384, 1100]), WIDTHS, FORMATS, st.booleans())
-def test_quantised_product_and_that_a_row_is_the_same_to_the_bit_alone(rows, inputs, outputs, format, biased):
+def test_quantised_matmul_and_that_a_row_is_the_same_to_the_bit_alone(rows, inputs, outputs, format, biased):
     random = noise(rows)
     x = random(rows, inputs)
     weight = random_quantised(format, random, outputs, inputs)
     bias = random(outputs)
-    made = assert_agree(lambda k: k.product(x, k.linear(weight, bias if biased else None)))
+    made = assert_agree(lambda k: k.matmul(x, k.linear(weight, bias if biased else None)))
     torch.testing.assert_close(made, F.linear(x, weight.widened(), bias if biased else None), atol=2e-5, rtol=2e-5)
-    assert torch.equal(both()[0].product(x[-1:], both()[0].linear(weight, bias if biased else None)), made[-1:])
+    assert torch.equal(both()[0].matmul(x[-1:], both()[0].linear(weight, bias if biased else None)), made[-1:])
 
 
 @settings(max_examples=25)
@@ -79,7 +79,7 @@ def test_quantised_experts(format, seed):
 def test_every_finite_fp8_weight_is_read_exactly():
     codes = torch.tensor([code for code in range(256) if code & 127 != 127], dtype=torch.uint8)[:, None]
     linear = both()[0].linear(Quantised("fp8", F.pad(codes, (0, 3)), torch.ones(254, 1)))
-    assert torch.equal(both()[0].product(torch.ones(1, 4), linear), codes.view(torch.float8_e4m3fn).float().T)
+    assert torch.equal(both()[0].matmul(torch.ones(1, 4), linear), codes.view(torch.float8_e4m3fn).float().T)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -88,7 +88,7 @@ def test_every_finite_16_bit_weight_is_read_exactly_and_stays_narrow(dtype):
     values = values[values.isfinite()].float()[:, None]
     linear = both()[0].linear(values)
     assert linear.weight.dtype == (dtype if dtype == torch.bfloat16 or WIDENS_FLOAT16 else torch.float32)
-    assert torch.equal(both()[0].product(torch.ones(1, 1), linear), values.T)
+    assert torch.equal(both()[0].matmul(torch.ones(1, 1), linear), values.T)
 
 
 @given(ROWS, WIDTHS, st.booleans())
@@ -114,7 +114,7 @@ def test_experts_of_which_some_get_no_row(rows, width, inner, experts, dtype, no
 
     def compute(k):
         routes = k.route(x, logits.clone(), chosen, normalised)
-        made = k.routed_product(k.routed_product(routes.rows, k.linear(up), routes), k.linear(down), routes)
+        made = k.routed_matmul(k.routed_matmul(routes.rows, k.linear(up), routes), k.linear(down), routes)
         return k.combine(made, routes, *extra)
 
     assert_agree(compute)
@@ -160,9 +160,9 @@ def test_a_recorded_step_serves_any_number_of_rows_from_threads_of_their_own():
         linears = [k.linear(weight) for weight in weights]
 
         def step(x, kernels=k, linears=linears):
-            early = kernels.product(x, linears[0])  # it must outlive the buffers that come and go after it
+            early = kernels.matmul(x, linears[0])  # it must outlive the buffers that come and go after it
             for linear in linears:
-                x = kernels.add(x, kernels.product(x, linear))
+                x = kernels.add(x, kernels.matmul(x, linear))
             return [x, early]
 
         replay = k.record(step)

@@ -104,7 +104,7 @@ def attend(
     first: int, last: int, kv_head: int, thread: int, tiles: int, qkv: int, out: int, heads: int, kv_heads: int,
     dim: int, cache: int, head_bytes: int, lengths: int, starts: int, blocks: int, scratch: int, scratch_bytes: int,
 ) -> None:  # fmt: skip
-    """The heads that share a key, of neighbouring rows of one sequence, are the rows of one product."""
+    """The heads that share a key, of neighbouring rows of one sequence, are the rows of one matmul."""
     group = heads // kv_heads
     scale = np.float32(1 / np.sqrt(dim))
     scratch = scratch + thread * scratch_bytes

@@ -12,7 +12,7 @@ from omni.engine.kernels.cpu.threads import Threads, float_bits
 
 Floats = NDArray[np.float32]
 
-_TASK_PRODUCTS = 4_000_000  # multiplications in a task, about 0.1 ms
+_TASK_MULTIPLIES = 4_000_000  # multiplications in a task, about 0.1 ms
 _MOST_ROWS = 32 * TILE_ROWS
 
 
@@ -51,7 +51,7 @@ class _Packed:
         self.weight = _aligned(matrix.size).reshape(matrix.shape)
         self.weight[:] = matrix
         self.bias = np.pad(np.tile(layer.bias, stride), (0, PANEL)).astype(np.float32)
-        self.each = min(_MOST_ROWS, max(2, _TASK_PRODUCTS // matrix.size // TILE_ROWS) * TILE_ROWS)
+        self.each = min(_MOST_ROWS, max(2, _TASK_MULTIPLIES // matrix.size // TILE_ROWS) * TILE_ROWS)
         self.gains = tuple(map(float_bits, layer.gains))
 
     def rows(self, steps: range) -> range:

@@ -25,7 +25,7 @@ from omni.engine.transfer import Transfer
 
 _TASK_BYTES = 1 << 16  # of weights: long enough to stream well, and short enough that the threads end together
 _FEW_ROWS = 8  # in a task that only passes over its rows
-_ALONE_BYTES = 1 << 20  # a single product that reads less is done before a helper could wake
+_ALONE_BYTES = 1 << 20  # a single matmul that reads less is done before a helper could wake
 _LEAST_CAPACITY = 64
 _ALL = 1 << 40
 
@@ -58,21 +58,21 @@ class NumbaKernels(Kernels):
         shapes = replace(weight, codes=weight.codes.to("meta"), scales=weight.scales.to("meta"), zeros=zeros)
         return Linear(self._store.pack_quantised(weight), padded, inputs, outputs, shapes)
 
-    def product(self, x: Tensor, linear: Linear) -> Tensor:
+    def matmul(self, x: Tensor, linear: Linear) -> Tensor:
         x, out = self._rows(x, linear.inputs), self._empty(len(x), linear.outputs)
         if linear.quantised and linear.quantised.order is not None:
             given = x
             x = self._empty(*x.shape)
             self._call("reorder", len(x), _FEW_ROWS, 1, given, x, linear.quantised.order, linear.inputs)
-        (name, first) = self._product_for(linear)
+        (name, first) = self._matmul_for(linear)
         (parts, shape) = _cut(linear)
         alone = len(x) * linear.weight.nbytes < _ALONE_BYTES
         self._call(name, len(x), ops.RUN, parts, first, x, out, linear.weight, linear.bias, *shape, alone=alone)
         return out
 
-    def _product_for(self, linear: Linear) -> tuple[str, int]:
+    def _matmul_for(self, linear: Linear) -> tuple[str, int]:
         """The kernel, and its first argument."""
-        return ("quantised_product", linear.quantised.group) if linear.quantised else ("product", self._tiles)
+        return ("quantised_matmul", linear.quantised.group) if linear.quantised else ("matmul", self._tiles)
 
     def in_place(self, x: Tensor, change: Callable[[Tensor], object]) -> None:
         if self._recording:
@@ -101,13 +101,13 @@ class NumbaKernels(Kernels):
         self._call("sort", pairs, _ALL, 1, x, places, routes.rows, routes.runs, ends, experts, chosen, width)
         return routes
 
-    def routed_product(self, x: Tensor, linear: Linear, routes: Routes) -> Tensor:
+    def routed_matmul(self, x: Tensor, linear: Linear, routes: Routes) -> Tensor:
         x, out = self._rows(x, linear.inputs), self._empty(len(x), linear.outputs)
-        (name, first) = self._product_for(linear)
+        (name, first) = self._matmul_for(linear)
         (parts, shape) = _cut(linear)
         weight = linear.weight
         callees = (self._threads.addresses[name], first)
-        self._call("routed_product", len(x), 1, parts, *callees, x, out, weight, weight[0].nbytes, *shape, routes.runs)
+        self._call("routed_matmul", len(x), 1, parts, *callees, x, out, weight, weight[0].nbytes, *shape, routes.runs)
         return out
 
     def combine(self, made: Tensor, routes: Routes, shared: Tensor | None, gate: Tensor | None) -> Tensor:
@@ -220,6 +220,6 @@ def _address(tensor: Tensor) -> int:
 
 
 def _cut(linear: Linear) -> tuple[int, tuple[int, ...]]:
-    """The parts of a product, and its last arguments."""
+    """The parts of a matmul, and its last arguments."""
     panels = max(1, round(_TASK_BYTES / (math.prod(linear.weight.shape[-2:]) * linear.weight.itemsize)))
     return -(-linear.outputs // (panels * PANEL)), (kind_of(linear), linear.inputs, linear.outputs, panels)

@@ -27,7 +27,7 @@ from omni.engine.kernels.cpu.maths import ONE, ZERO, exp, exponentiate, inner, n
 from omni.engine.kernels.cpu.tile import FLOAT32, block_bytes, quantised_tile, tile
 
 FIELDS = 4 + ARGUMENTS
-RUN = 8 * TILE_ROWS  # rows in a task of a product, which stay in the cache from panel to panel
+RUN = 8 * TILE_ROWS  # rows in a task of a matmul, which stay in the cache from panel to panel
 _SPINS = 1000  # some tens of microseconds, or a task's length; after them a waiting thread leaves its core to others
 _NAP_MICROSECONDS = 50
 
@@ -56,7 +56,7 @@ def tiles(
         done += count
 
 
-def product(
+def matmul(
     first: int, last: int, part: int, thread: int, tiles: int, x: int, out: int, weight: int, bias: int, kind: int,
     inputs: int, outputs: int, panels: int,
 ) -> None:  # fmt: skip
@@ -73,11 +73,11 @@ def product(
         )  # fmt: skip
 
 
-def quantised_product(
+def quantised_matmul(
     first: int, last: int, part: int, thread: int, group: int, x: int, out: int, weight: int, bias: int, kind: int,
     inputs: int, outputs: int, panels: int,
 ) -> None:  # fmt: skip
-    """As `product`, with the size of a group in the place of `tiles`."""
+    """As `matmul`, with the size of a group in the place of `tiles`."""
     panel_bytes = inputs // group * _block_bytes(kind, group)
     for index in range(part * panels, min((part + 1) * panels, (outputs + PANEL - 1) // PANEL)):
         column = index * PANEL
@@ -99,8 +99,8 @@ def reorder(first: int, last: int, part: int, thread: int, x: int, out: int, ord
             target[i] = source[integers(order)[i]]
 
 
-def routed_product(
-    first: int, last: int, part: int, thread: int, product: int, tiles: int, x: int, out: int, weight: int,
+def routed_matmul(
+    first: int, last: int, part: int, thread: int, matmul: int, tiles: int, x: int, out: int, weight: int,
     expert_bytes: int, kind: int, inputs: int, outputs: int, panels: int, runs: int,
 ) -> None:  # fmt: skip
     """One task for each row, which does the whole run that begins there, if one does."""
@@ -108,7 +108,7 @@ def routed_product(
     count = integers(runs)[2 * first + 1]
     if count:
         own = weight + expert * expert_bytes
-        call(product, first, first + count, part, thread, tiles, x, out, own, 0, kind, inputs, outputs, panels)
+        call(matmul, first, first + count, part, thread, tiles, x, out, own, 0, kind, inputs, outputs, panels)
 
 
 def norm(first: int, last: int, part: int, thread: int, x: int, out: int, weight: int, width: int, eps: int) -> None:
@@ -308,6 +308,6 @@ def run(program: int, length: int, rows: int, counters: int, thread: int) -> Non
 
 
 KERNELS = (
-    tiles, product, quantised_product, reorder, routed_product, norm, add, silu_mul, rotate, attend, pick, sort,
+    tiles, matmul, quantised_matmul, reorder, routed_matmul, norm, add, silu_mul, rotate, attend, pick, sort,
     combine, adapt, convolve,
 )  # fmt: skip

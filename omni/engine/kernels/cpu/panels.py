@@ -1,4 +1,4 @@
-"""Weights in the order in which a product reads them: panels of a few columns, with a line for each input."""
+"""Weights in the order in which a matmul reads them: panels of a few columns, with a line for each input."""
 
 import contextlib
 import math

@@ -1,4 +1,4 @@
-"""A tile of a matrix product, held in vector registers and written in LLVM's IR."""
+"""A tile of a matmul, held in vector registers and written in LLVM's IR."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -44,7 +44,7 @@ def sort(picks, order, ends, pairs, TILE: tl.constexpr):
 
 
 @triton.jit
-def routed_product(
+def routed_matmul(
     x, weight, scales, zeros, out, order, ends,
     KIND: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
     EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, PAIRS_PER_ROW: tl.constexpr,

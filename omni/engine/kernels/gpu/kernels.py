@@ -1,4 +1,4 @@
-"""The `Kernels` of a GPU. Products in 16 bits are torch's, and so is any kernel that fails its check at the start."""
+"""The `Kernels` of a GPU. Matmuls in 16 bits are torch's, and so is any kernel that fails its check at the start."""
 
 import contextlib
 import logging
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from omni.engine.kernels import checks
 from omni.engine.kernels.base import Dimensions, Layout, Routes
-from omni.engine.kernels.gpu import attention, experts, rows, sampling
+from omni.engine.kernels.gpu import attention, experts, pointwise, sampling
 from omni.engine.kernels.gpu import quantized as quantised
 from omni.engine.kernels.reference import TorchKernels
 from omni.engine.model.cache import BlockTables, KVCache
@@ -51,9 +51,9 @@ class TritonKernels(TorchKernels):
             with _ONE_AT_A_TIME:
                 kernel[grid](*arguments, **constants)
 
-    def product(self, x: Tensor, linear: Linear) -> Tensor:
+    def matmul(self, x: Tensor, linear: Linear) -> Tensor:
         if not (matrix := linear.quantised) or "quantised" in self.fallbacks:
-            return super().product(x, linear)
+            return super().matmul(x, linear)
         x = x if matrix.order is None else x.index_select(1, matrix.order)
         height, width = (16, 32) if len(x) <= 16 else (64, 64)
         depth = 256 // x.itemsize
@@ -66,7 +66,7 @@ class TritonKernels(TorchKernels):
         tensors = _checked(x, len(x), linear.inputs), matrix.codes, scales, zeros, _checked(linear.bias, linear.outputs)
         constants |= {"INPUTS": linear.inputs, "OUTPUTS": linear.outputs, "SPAN": span, "num_stages": 3}
         tiles = {"ROW_TILE": height, "INPUT_TILE": depth, "OUTPUT_TILE": width}
-        self.launch(quantised.product, (*grid, spans), *tensors, out, len(x), **constants, **tiles)
+        self.launch(quantised.matmul, (*grid, spans), *tensors, out, len(x), **constants, **tiles)
         return out.sum(0).to(x.dtype) if spans > 1 else out[0]
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -82,7 +82,7 @@ class TritonKernels(TorchKernels):
         summed = x if delta is None else x.new_empty(x.shape)
         out = x.new_empty(x.shape)
         tensors = x, delta, _checked(scale, width), _checked(norm.weight, width), summed, out
-        self.launch(rows.add_norm, (len(x),), *tensors, norm.eps, WIDTH=width, TILE=bucket(width))
+        self.launch(pointwise.add_norm, (len(x),), *tensors, norm.eps, WIDTH=width, TILE=bucket(width))
         return summed, out
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ class TritonKernels(TorchKernels):
             return super().silu_mul(gate_up)
         out = gate_up.new_empty(len(gate_up), width := gate_up.shape[1] // 2)
         grid = len(out), triton.cdiv(width, _COLUMNS)
-        self.launch(rows.silu_mul, grid, gate_up.contiguous(), out, WIDTH=width, TILE=_COLUMNS)
+        self.launch(pointwise.silu_mul, grid, gate_up.contiguous(), out, WIDTH=width, TILE=_COLUMNS)
         return out
 
     def gumbel(self, seeds: Tensor, hot: Tensor, count: int, stream: int) -> Tensor:
@@ -115,7 +115,9 @@ class TritonKernels(TorchKernels):
         if cache is not None and layout:
             stored = (_checked(cache, 2 * kv_heads, cache.shape[1], dim), layout.slots, cache.shape[1])  # type: ignore[assignment]
         shape = {"HEADS": heads, "KV_HEADS": kv_heads, "HALF": dim // 2, "HEAD_TILE": 8, "TILE": bucket(dim // 2)}
-        return self.launch(rows.rotate, (count, triton.cdiv(all_heads, 8)), qkv, *turns, weight, *stored, eps, **shape)
+        return self.launch(
+            pointwise.rotate, (count, triton.cdiv(all_heads, 8)), qkv, *turns, weight, *stored, eps, **shape
+        )
 
     def lay_out(self, cache: KVCache, paging: Paging, transfer: Transfer | None = None) -> Layout:
         """The tensors are each row's slot, length and seat, and the tables. Only a long prefill has contexts."""
@@ -184,9 +186,9 @@ class TritonKernels(TorchKernels):
         self.launch(experts.sort, (total,), picks, order, ends, len(picks), TILE=512)
         return Routes(x, ends, order, shares)
 
-    def routed_product(self, x: Tensor, linear: Linear, routes: Routes) -> Tensor:
+    def routed_matmul(self, x: Tensor, linear: Linear, routes: Routes) -> Tensor:
         if "experts" in self.fallbacks:
-            return super().routed_product(x, linear, routes)
+            return super().routed_matmul(x, linear, routes)
         pairs = len(routes.places)
         total = len(linear.weight)
         out = x.new_empty(pairs, linear.outputs)
@@ -199,7 +201,7 @@ class TritonKernels(TorchKernels):
         groups, constants = _quantisation(linear.quantised, tiles["INPUT_TILE"])
         tensors = _checked(x, len(x), linear.inputs), linear.weight, *groups, out, routes.places, ends
         shape |= constants
-        self.launch(experts.routed_product, grid, *tensors, **shape, **tiles, EXPERT_TILE=bucket(total), num_stages=4)
+        self.launch(experts.routed_matmul, grid, *tensors, **shape, **tiles, EXPERT_TILE=bucket(total), num_stages=4)
         return out
 
     def combine(self, made: Tensor, routes: Routes, shared: Tensor | None, gate: Tensor | None) -> Tensor:

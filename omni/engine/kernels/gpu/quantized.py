@@ -1,4 +1,4 @@
-"""Products with quantised weights, which are widened tile by tile in registers. See `Quantised` for their layout."""
+"""Matmuls with quantised weights, which are widened tile by tile in registers. See `Quantised` for their layout."""
 
 import triton
 import triton.language as tl
@@ -39,7 +39,7 @@ def widened(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def product(
+def matmul(
     x, codes, scales, zeros, bias, out, rows,
     KIND: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
     SPAN: tl.constexpr, ROW_TILE: tl.constexpr, INPUT_TILE: tl.constexpr, OUTPUT_TILE: tl.constexpr,
