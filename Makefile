@@ -32,7 +32,7 @@ lint: .venv/.lite,dev
 bench: .venv/.lite,dev .venv/qwen-tts/.built $(LLAMA)/.built
 	$(BIN)/python -m benchmarks.engine --llama $(LLAMA)/bin/python
 	$(BIN)/python -m benchmarks.lite --llama $(LLAMA)/bin/python
-	$(BIN)/python -m benchmarks.quantised --llama $(LLAMA)/bin/python
+	$(BIN)/python -m benchmarks.quantized --llama $(LLAMA)/bin/python
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.hearing

@@ -21,7 +21,7 @@ from examples import tiny_qwen_tts
 from omni.config import load_config
 from omni.engine.kernels import checks
 from omni.engine.kernels.base import Dimensions
-from omni.engine.quantization.quantized import Format, Matrix
+from omni.engine.quantization.quantized import Matrix, QuantFormat
 from omni.media.playback import Player
 from omni.models import decoder_parameters, hub
 from omni.types.events import collect
@@ -33,17 +33,17 @@ from tests.stages.qwen import hollow, oracle
 
 Attempt = Callable[[str, Callable[[], dict]], None]
 # Those of the published checkpoints: compressed-tensors, AWQ, block FP8; then 8 bits by group and by row.
-FORMATS = (Format("int4", 32, True), Format("int4", 128, False), Format("fp8", 128, True))
-FORMATS += (Format("int8", 32, True), Format("int8", 0, False))
+FORMATS = (QuantFormat("int4", 32, True), QuantFormat("int4", 128, False), QuantFormat("fp8", 128, True))
+FORMATS += (QuantFormat("int8", 32, True), QuantFormat("int8", 0, False))
 RELEASED = {
     "Qwen3 thinker": Dimensions(2048, 32, 4, 128, True, 768, 128, 8),
     "Qwen3 talker": Dimensions(1024, 16, 2, 128, True, 384, 128, 6),
     "Qwen2.5 7B thinker": Dimensions(3584, 28, 4, 128, False, 18944),
     "Qwen2.5 3B talker": Dimensions(896, 14, 2, 64, False, 4864),
 }
-RELEASED |= {f"quantised {name}": RELEASED[name]._replace(formats=FORMATS) for name in RELEASED if "thinker" in name}
+RELEASED |= {f"quantized {name}": RELEASED[name]._replace(formats=FORMATS) for name in RELEASED if "thinker" in name}
 SMALL = {"odd sizes": Dimensions(70, 7, 1, 20, True, 33, 6, 3)}
-SMALL["quantised"] = Dimensions(96, 1, 1, 4, False, 40, 3, 2, FORMATS)
+SMALL["quantized"] = Dimensions(96, 1, 1, 4, False, 40, 3, 2, FORMATS)
 GPU_TESTS = ["tests/stages/qwen/test_gpu_path.py", "tests/omni/engine/test_decoder.py"]
 CROWDS = (1, 8, 32)
 SPOKEN_SECONDS = 5
@@ -99,8 +99,8 @@ def matmuls(_: None, options: Namespace, attempt: Attempt) -> None:
     def milliseconds(matrix: Matrix, rows: int) -> float:
         return do_bench(partial(kernels.matmul, random(rows, 3584), kernels.linear(matrix)))
 
-    def compared(format: Format) -> dict:
-        both = random(37_888, 3584), checks.random_quantised(format, random, 37_888, 3584)
+    def compared(format: QuantFormat) -> dict:
+        both = random(37_888, 3584), checks.random_quantized(format, random, 37_888, 3584)
         return {
             f"faster_at_{rows}": milliseconds(both[0], rows) / milliseconds(both[1], rows) for rows in (1, 32, 2048)
         }

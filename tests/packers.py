@@ -1,4 +1,4 @@
-"""Quantised checkpoints as each format's own package writes them, each with a twin of the weights that it unpacks.
+"""Quantized checkpoints as each format's own package writes them, each with a twin of the weights that it unpacks.
 
 The packages pin other versions than ours, so `make test` puts them in a folder apart, for a process of their own.
 """

@@ -6,7 +6,7 @@ from .kernels.cpu.compiler import load_compiled
 from .kernels.cpu.convolutions import Convolution, Convolutions
 from .model.decoder import Decoder
 from .model.loader import fused
-from .model.shard import States
+from .model.rank_runner import States
 from .model.weights import Weights
 from .runner import ModelRunner, Prediction
 from .sampler import gumbel

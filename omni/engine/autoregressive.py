@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omni.engine.model.shard import States
+from omni.engine.model.rank_runner import States
 from omni.engine.runner import ModelRunner, Prediction
 from omni.engine.scheduling import scheduler
 from omni.engine.scheduling.plan import BLOCK_SIZE, Draw, Draws, Inputs, Paging, StepPlan
@@ -16,14 +16,14 @@ from omni.graph import queues
 from omni.graph.protocol import Stage, StageContext, Task
 from omni.models.settings import EngineSettings
 
-RESERVED_ROWS = 512  # beyond a prompt. Most replies end within them, and so never cause a pause
+RESERVED_TOKENS = 512  # beyond a prompt. Most replies end within them, and so never cause a pause
 
 
 class Work(NamedTuple):
     """The rows that a step computes in one branch of one request."""
 
     task: Task
-    rows: range
+    span: range
     branch: int
 
 
@@ -32,7 +32,7 @@ class Piece:
     """What one step computed for one request, in its first branch."""
 
     task: Task
-    rows: range
+    span: range
     branches: list[int]
     states: States  # the whole step's
     start: int  # where its own are among those
@@ -40,7 +40,7 @@ class Piece:
     @property
     def hidden(self) -> Tensor:
         """[rows, width], final and normed."""
-        return self.states.hidden[self.start : self.start + len(self.rows)]
+        return self.states.hidden[self.start : self.start + len(self.span)]
 
 
 class AutoregressiveStage(Stage):
@@ -63,7 +63,7 @@ class AutoregressiveStage(Stage):
             runner.prefill_chunk,
             overcommit=config.scheduler_policy != "guaranteed_no_evict",
             prefix_cache=config.prefix_cache,
-            reserve=RESERVED_ROWS if config.scheduler_policy == "auto" else 0,
+            reserve=RESERVED_TOKENS if config.scheduler_policy == "auto" else 0,
         )
         self._owners: dict[scheduler.SequenceState, Task] = {}
         self._tokens = self._step_tokens = 0
@@ -123,13 +123,13 @@ class AutoregressiveStage(Stage):
         for task, rows in spans:
             pieces.append(Piece(task, rows, list(tables[task]), states, start))
             start += len(rows) * len(tables[task])
-        due = [piece for piece in pieces if self.predicts(piece.task, piece.rows)]
+        due = [piece for piece in pieces if self.predicts(piece.task, piece.span)]
         predicted = dict(zip((p.task for p in due), self.predict(due, prediction) if prediction else (), strict=True))
         self._tokens = self._tokens + start
         self._step_tokens = start
         for piece in pieces:
             try:
-                self.scheduler.advance(piece.task.state, piece.rows)
+                self.scheduler.advance(piece.task.state, piece.span)
                 self.commit(piece, predicted.get(piece.task))
             except Exception as error:  # the others have committed, so the batch must not be retried
                 piece.task.fail(error)
@@ -139,7 +139,7 @@ class AutoregressiveStage(Stage):
         return StepPlan(
             self.embed(work),
             Paging.of([(rows, tables[task][branch]) for task, rows, branch in work]),
-            np.cumsum([len(each.rows) for each in work])[due] - 1,
+            np.cumsum([len(each.span) for each in work])[due] - 1,
             Draws.of([self.draw(work[index]) for index in due]),
         )
 

@@ -28,7 +28,7 @@ class Uploaded(NamedTuple):
     temperature: Tensor  # 1 where it is greedy
     top_k: Tensor  # 0 for none
     top_p: Tensor  # of _WHOLE; 0 for none
-    seats: Tensor
+    slots: Tensor
     penalties: Tensor  # [3, draws, 1]
     banned: Tensor  # places in the flattened logits
     biases: tuple[Tensor, Tensor] | None  # such places, and what is added there
@@ -36,22 +36,22 @@ class Uploaded(NamedTuple):
 
 
 class DeviceSampler:
-    """Each penalised sequence has a seat, whose counts of tokens stay here, so a step uploads only its new tokens."""
+    """Each penalised sequence has a slot, whose counts of tokens stay here, so a step uploads only its new tokens."""
 
-    def __init__(self, seats: int, vocabulary: int, kernels: Kernels) -> None:
+    def __init__(self, slots: int, vocabulary: int, kernels: Kernels) -> None:
         self._kernels = kernels
         device = kernels.device
-        self._counts = torch.zeros(seats + 1, vocabulary, dtype=torch.int32, device=device)  # the last stays empty
+        self._counts = torch.zeros(slots + 1, vocabulary, dtype=torch.int32, device=device)  # the last stays empty
         self._bits = (1 << torch.arange(8, device=device)).to(torch.uint8)
-        # Least recently used first: key -> (its seat, how much of its reply is counted).
-        self._seats: OrderedDict[Hashable, tuple[int, int]] = OrderedDict((object(), (n, 0)) for n in range(seats))
+        # Least recently used first: key -> (its slot, how much of its reply is counted).
+        self._slots: OrderedDict[Hashable, tuple[int, int]] = OrderedDict((object(), (n, 0)) for n in range(slots))
 
     def upload(self, draws: Draws, transfer: Transfer) -> Uploaded:
         hot = draws.temperature > 0
         size = self._counts.shape[1]
         top_p = np.where(hot & (draws.top_p < 1), np.maximum(draws.top_p * _WHOLE, 1), 0).astype(np.int64)
         temperature = np.where(hot, draws.temperature, np.float32(1))
-        columns = draws.seeds, hot, temperature, _top_k(draws, size), top_p, self._seat(draws, transfer)
+        columns = draws.seeds, hot, temperature, _top_k(draws, size), top_p, self._slot(draws, transfer)
         banned = draws.banned[0] * size + draws.banned[1]
         plain = map(transfer.add, [*(each[:, None] for each in columns), draws.penalties[..., None], banned])
         biases = masks = None
@@ -62,13 +62,13 @@ class DeviceSampler:
             masks = transfer.add(draws.masks[0]), transfer.add(draws.masks[1])
         return Uploaded._make([*plain, biases, masks])
 
-    def _seat(self, draws: Draws, transfer: Transfer) -> np.ndarray:
+    def _slot(self, draws: Draws, transfer: Transfer) -> np.ndarray:
         size = self._counts.shape[1]
-        seats = np.full(len(draws.each), len(self._seats))
+        slots = np.full(len(draws.each), len(self._slots))
         penalised = np.flatnonzero(_penalised(draws)).tolist()
         if not penalised:
-            return seats
-        after = self._seats.copy()
+            return slots
+        after = self._slots.copy()
         fresh = []
         prompts = []
         replies = []
@@ -77,14 +77,14 @@ class DeviceSampler:
                 after.move_to_end(draws.each[index].key)
         for index in penalised:
             draw = draws.each[index]
-            seat, counted = after.pop(draw.key) if (known := draw.key in after) else after.popitem(last=False)[1]
+            slot, counted = after.pop(draw.key) if (known := draw.key in after) else after.popitem(last=False)[1]
             if not known or counted > len(draw.reply):
-                fresh.append(seat)
-                prompts += [seat * size + token for token in set(draw.prompt)]
+                fresh.append(slot)
+                prompts += [slot * size + token for token in set(draw.prompt)]
                 counted = 0
-            replies += [seat * size + token for token in draw.reply[counted:]]
-            seats[index] = seat
-            after[object() if draw.key is None else draw.key] = (seat, len(draw.reply))
+            replies += [slot * size + token for token in draw.reply[counted:]]
+            slots[index] = slot
+            after[object() if draw.key is None else draw.key] = (slot, len(draw.reply))
         cleared, places = (transfer.add(np.array(each, np.int64)) for each in (fresh, prompts + replies))
         amounts = transfer.add(np.repeat(np.array([_IN_PROMPT, 1], np.int32), [len(prompts), len(replies)]))
 
@@ -92,10 +92,10 @@ class DeviceSampler:
             if fresh:
                 self._counts.index_fill_(0, cleared, 0)
             self._counts.view(-1).index_add_(0, places, amounts)  # integers, so the order does not matter
-            self._seats = after
+            self._slots = after
 
         transfer.then(count)
-        return seats
+        return slots
 
     def sample(self, logits: Tensor, draws: Draws, uploaded: Uploaded) -> Tensor:
         scores = self.adjust(logits, draws, uploaded)
@@ -118,7 +118,7 @@ class DeviceSampler:
         if draws.banned.size:
             scores = scores.flatten().index_fill(0, uploaded.banned, -torch.inf).view(scores.shape)
         if _penalised(draws).any():
-            counts = self._counts[uploaded.seats[:, 0]]
+            counts = self._counts[uploaded.slots[:, 0]]
             (repetition, frequency, presence) = uploaded.penalties
             scores = torch.where(counts > 0, torch.where(scores < 0, scores * repetition, scores / repetition), scores)
             if draws.penalties[1:].any():

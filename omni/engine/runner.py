@@ -12,9 +12,9 @@ from omni.config import MAX_WIDTH
 from omni.engine import device_sampler, memory
 from omni.engine.model.decoder import Decoder
 from omni.engine.model.linear import Linear
-from omni.engine.model.shard import Shard, States
+from omni.engine.model.rank_runner import RankRunner, States
 from omni.engine.sampler import sample
-from omni.engine.scheduling.plan import BLOCK_SIZE, GRAPHED_ROWS, Draw, Draws, Inputs, Paging, StepPlan, buckets
+from omni.engine.scheduling.plan import BLOCK_SIZE, GRAPHED_TOKENS, Draw, Draws, Inputs, Paging, StepPlan, buckets
 from omni.engine.transfer import Transfer
 from omni.graph.protocol import StageContext
 from omni.models.settings import ThinkerSettings
@@ -36,12 +36,12 @@ class Prediction(NamedTuple):
     noise: Callable[[Sequence[int]], Tensor] | None = None
 
 
-def seats_for(settings: ThinkerSettings) -> int:
+def batch_slots_for(settings: ThinkerSettings) -> int:
     """The most sequences in a step."""
     return max(settings.max_batch, MAX_WIDTH)
 
 
-class ModelRunner(Shard):
+class ModelRunner(RankRunner):
     def __init__(
         self,
         context: StageContext,
@@ -58,12 +58,12 @@ class ModelRunner(Shard):
         """
         config = context.settings(ThinkerSettings)
         on_cpu = decoder.device.type == "cpu"
-        super().__init__(decoder, seats_for(config), table, output_layers)
+        super().__init__(decoder, batch_slots_for(config), table, output_layers)
         self.head = head
         self._state_width = decoder.width * keeps_states
         stated = on_cpu or "prefill_chunk" in config.model_fields_set or not self.kernels.reads_tables
         self.prefill_chunk = config.prefill_chunk if stated else GPU_PREFILL_CHUNK
-        self._sampler = None if on_cpu else device_sampler.DeviceSampler(self._seats, head.outputs, self.kernels)
+        self._sampler = None if on_cpu else device_sampler.DeviceSampler(self._batch_slots, head.outputs, self.kernels)
         blocks = decoder.blocks_in(config.kv_cache_mb or CPU_CACHE_MB, self._state_width)
         if memory.is_measured(decoder.device):
             blocks = self._measured_blocks(context, trial)
@@ -87,21 +87,21 @@ class ModelRunner(Shard):
         """A whole chunk of prefill beside a full batch, all sampling in the costliest way, on a stand-in cache."""
         rows = min(self.prefill_chunk, self.decoder.context_length)
         self.use_cache(blocks := -(-rows // BLOCK_SIZE), self._state_width, graphs=False)
-        paging = Paging.of([(range(1), [0])] * (self._seats - 1) + [(range(rows), list(range(blocks)))])
+        paging = Paging.of([(range(1), [0])] * (self._batch_slots - 1) + [(range(rows), list(range(blocks)))])
         costly = TokenSampling(temperature=1, top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.1)
-        draws = Draws.of([Draw(costly, 0, prompt=[0])] * self._seats)
-        self.run(StepPlan(self._blank(len(paging.slots)), paging, np.arange(self._seats), draws))
+        draws = Draws.of([Draw(costly, 0, prompt=[0])] * self._batch_slots)
+        self.run(StepPlan(self._blank(len(paging.slots)), paging, np.arange(self._batch_slots), draws))
         self.drop_cache()
 
     @torch.inference_mode()
     def _warm_up(self) -> None:
         """Where graphs depend on rows alone, capture all now: the largest first, so that the rest reuse its memory."""
         complete = self.replay.enabled and self.kernels.reads_tables
-        most = max(self._seats, GRAPHED_ROWS)
+        most = max(self._batch_slots, GRAPHED_TOKENS)
         for count in (min(rows, most) for rows in buckets(most) if complete):
             zeros = np.zeros(count, np.int64)
-            starts = np.arange(count).clip(max=self._seats - 1)
-            self.forward(self._blank(count), Paging(zeros, zeros + 1, starts, zeros[: self._seats]))
+            starts = np.arange(count).clip(max=self._batch_slots - 1)
+            self.forward(self._blank(count), Paging(zeros, zeros + 1, starts, zeros[: self._batch_slots]))
         for rows in (range(8), range(8, 9)):
             self.forward(self._blank(len(rows)), Paging.of([(rows, [0])]))
         if complete:

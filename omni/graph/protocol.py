@@ -35,7 +35,7 @@ class StageContext:
     gpu_share: float  # the part of a GPU that placement gave this stage; 0 on the CPU
     gpu_index: int = 0
     size: int = 0  # bytes of weights, as the stage's spec has it
-    meeting: str = ""  # with `tensor_parallel`: the name by which the ranks of one replica find each other
+    rendezvous_id: str = ""  # with `tensor_parallel`: the name by which the ranks of one replica find each other
     neighbours: frozenset[tuple[str, int]] = frozenset()  # the other replicas on its GPU, by stage and number
     limits: Limits = field(default_factory=Limits)
 

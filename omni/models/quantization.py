@@ -1,4 +1,4 @@
-"""Which quantised checkpoints the engine can read, and which of their layers are quantised, before any is fetched."""
+"""Which quantized checkpoints the engine can read, and which of their layers are quantized, before any is fetched."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,10 +6,10 @@ from typing import Any
 
 from omni.errors import ConfigError, quote
 
-ROUNDING_GROUP = 32  # inputs that share a scale under the `quantize` setting
-ROUNDING_BITS = {"int8": 8, "int4": 4}
+QUANTIZE_GROUP = 32  # inputs that share a scale under the `quantize` setting
+QUANTIZE_BITS = {"int8": 8, "int4": 4}
 SUPPORTED = "compressed-tensors (pack-quantized), GPTQ and AutoRound at 4 or 8 bits, AWQ (gemm), and block FP8"
-# A layer is quantised if it has a tensor with one of these names.
+# A layer is quantized if it has a tensor with one of these names.
 MARKS = ("weight_packed", "qweight", "weight_scale_inv")
 
 
@@ -31,7 +31,7 @@ class Scheme:
 
 
 def scheme_of(model: str, config: Mapping[str, Any]) -> Scheme | None:
-    """None unless the checkpoint is quantised. `config` is all of config.json."""
+    """None unless the checkpoint is quantized. `config` is all of config.json."""
     sections = [config, config.get("thinker_config") or {}, config.get("text_config") or {}]
     stated = next(filter(None, (each.get("quantization_config") for each in sections)), None)
     if not stated:
@@ -47,7 +47,7 @@ def scheme_of(model: str, config: Mapping[str, Any]) -> Scheme | None:
     except (_Unsupported, AttributeError, LookupError, TypeError, ValueError) as error:
         detail = str(error) if isinstance(error, _Unsupported) else f"a config that cannot be read: {error!r}"
         what = f"{quote(method)}, {detail}" if detail else quote(method)
-        raise ConfigError(f"{model} is quantised ({what}), which is not supported; choose one in {SUPPORTED}") from None
+        raise ConfigError(f"{model} is quantized ({what}), which is not supported; choose one in {SUPPORTED}") from None
     return scheme
 
 
@@ -120,7 +120,7 @@ _READERS = {
 }
 
 
-def quantised_layers(tensors: list[str], prefixes: tuple[str, ...]) -> list[str]:
+def quantized_layers(tensors: list[str], prefixes: tuple[str, ...]) -> list[str]:
     """The names of those under `prefixes`, from the names of a checkpoint's tensors."""
     split = (name.rpartition(".") for name in tensors if name.startswith(prefixes))
     return [layer for layer, _, last in split if last in MARKS]

@@ -10,7 +10,7 @@ from omni.config import MAX_RANKS, StageConfig
 from omni.errors import ConfigError
 from omni.graph.protocol import Size
 from omni.models import hub
-from omni.models.quantization import ROUNDING_BITS, ROUNDING_GROUP, Scheme, quantised_layers, scheme_of
+from omni.models.quantization import QUANTIZE_BITS, QUANTIZE_GROUP, Scheme, quantized_layers, scheme_of
 from omni.models.settings import ThinkerSettings
 
 
@@ -68,8 +68,8 @@ class Sizing:
     config: dict[str, Any]  # the decoder's section of config.json
     others: int  # parameters outside the decoder's layers
     scheme: Scheme | None = None
-    quantised: int = 0  # parameters
-    quantised_bytes: int = 0
+    quantized: int = 0  # parameters
+    quantized_bytes: int = 0
 
     @classmethod
     def read(cls, model: str, revision: str | None, config: dict[str, Any], parameters: int, *prefixes: str) -> Self:
@@ -79,12 +79,12 @@ class Sizing:
             return cls(config, others)
         if scheme.reordered and _whole_numbers(config)["num_experts"]:
             raise ConfigError(
-                f"{model} has experts quantised with desc_act, which is not supported; choose one without"
+                f"{model} has experts quantized with desc_act, which is not supported; choose one without"
             )
         if (tensors := hub.tensor_names(model, revision)) is None:
             layers = {"": decoder_parameters(config)}
         else:
-            names = quantised_layers(tensors, prefixes or ("",))
+            names = quantized_layers(tensors, prefixes or ("",))
             plain = {name.removesuffix(".weight") for name in tensors if name.endswith("_proj.weight")} - set(names)
             widened = set(map(_matmul_of, plain))
             layers = {name: _parameters_of(name, config) for name in names if _matmul_of(name) not in widened}
@@ -96,16 +96,16 @@ class Sizing:
         check_settings(name, settings, self.config, self.scheme)
         count = decoder_parameters(self.config)
         others = weight_bytes(self.others, settings.dtype)
-        layers = weight_bytes(count - self.quantised, settings.dtype) + self.quantised_bytes
+        layers = weight_bytes(count - self.quantized, settings.dtype) + self.quantized_bytes
         if settings.quantize:
             head = self.config.get("vocab_size", 0) * self.config["hidden_size"]
-            layers = int(count * Scheme(ROUNDING_BITS[settings.quantize], ROUNDING_GROUP).bytes_per_weight(""))
-            others += int(head * Scheme(8, ROUNDING_GROUP).bytes_per_weight("")) - weight_bytes(head, settings.dtype)
+            layers = int(count * Scheme(QUANTIZE_BITS[settings.quantize], QUANTIZE_GROUP).bytes_per_weight(""))
+            others += int(head * Scheme(8, QUANTIZE_GROUP).bytes_per_weight("")) - weight_bytes(head, settings.dtype)
         return Size(others + layers, layers)
 
 
 def _matmul_of(layer: str) -> str:
-    """The same for layers that are fused or stacked. If one of those is not quantised, none stays so."""
+    """The same for layers that are fused or stacked. If one of those is not quantized, none stays so."""
     return re.sub(
         r"[qkv]_proj$", "qkv", re.sub(r"(gate|up)_proj$", "gate_up", re.sub(r"experts\.\d+", "experts", layer))
     )
@@ -123,18 +123,18 @@ def _parameters_of(layer: str, config: dict[str, Any]) -> int:
 
 
 def check_settings(name: str, settings: ThinkerSettings, config: dict[str, Any], scheme: Scheme | None) -> None:
-    """Whether a decoder can be rounded and split as `settings` ask. A split must cut no head and no group."""
+    """Whether a decoder can be quantized and split as `settings` ask. A split must cut no head and no group."""
     if settings.quantize and scheme:
-        raise ConfigError(f"{name}.quantize rounds a 16-bit checkpoint, and this one is quantised already; remove it")
+        raise ConfigError(f"{name}.quantize rounds a 16-bit checkpoint, and this one is quantized already; remove it")
     if (ranks := settings.tensor_parallel) == 1:
         return
     if scheme and scheme.reordered:
-        raise ConfigError(f"weights quantised with desc_act cannot be split; remove {name}.tensor_parallel")
+        raise ConfigError(f"weights quantized with desc_act cannot be split; remove {name}.tensor_parallel")
     c = _whole_numbers(config)
     inner = ["moe_intermediate_size", "shared_expert_intermediate_size"] if c["num_experts"] else []
     inner += ["intermediate_size"] * bool(not inner or config.get("mlp_only_layers") or c["decoder_sparse_step"] > 1)
     widths = [c["num_attention_heads"] * c["head_dim"], *(c[key] for key in inner if c[key])]
-    group = ROUNDING_GROUP if settings.quantize else max(8, scheme.group) if scheme else 1
+    group = QUANTIZE_GROUP if settings.quantize else max(8, scheme.group) if scheme else 1
     most = math.gcd(c["num_key_value_heads"], *(1 if width % group else width // group for width in widths))
     if most % ranks:
         counts = ", ".join(str(count) for count in range(1, MAX_RANKS + 1) if most % count == 0)

@@ -69,7 +69,7 @@ def advised(error: DoesNotFit, graph: Graph, config: Config, gpus: int, memory: 
 
 
 def _ways(graph: Graph, config: Config, gpus: int, memory: int) -> Iterator[str]:
-    """For each rounding, the fewest ranks that fit these GPUs. Then, with no rounding, more GPUs or larger ones."""
+    """For each quantization, the fewest ranks that fit these GPUs. Then, with no quantization, more GPUs or larger ones."""
     name = next(
         (name for name, spec in graph.stages.items() if issubclass(spec.settings, ThinkerSettings) and spec.sizing),
         None,
@@ -81,9 +81,9 @@ def _ways(graph: Graph, config: Config, gpus: int, memory: int) -> Iterator[str]
     }
     config, own = config.model_copy(update={"stages": free}), config.settings(name or "", ThinkerSettings)
 
-    def first(rounding: str | None, counts: range, sizes: list[int]) -> str | None:
+    def first(quantization: str | None, counts: range, sizes: list[int]) -> str | None:
         for count, size, ranks in product(counts, sizes, (1, 2, 4, 8) if name else (1,)):
-            changes: dict[str, Any] = {"quantize": rounding, "tensor_parallel": ranks}
+            changes: dict[str, Any] = {"quantize": quantization, "tensor_parallel": ranks}
             stages = free | ({name: config.stage(name).model_copy(update=changes)} if name else {})
             try:
                 replies = at_once(lay_out(graph, config.model_copy(update={"stages": stages}), count, size))
@@ -98,8 +98,8 @@ def _ways(graph: Graph, config: Config, gpus: int, memory: int) -> Iterator[str]
                 return " with ".join(words) + (f" ({replies} at once)" if replies else "")
         return None
 
-    roundings = [own.quantize, *(each for each in ("int8", "int4") if name and each != own.quantize)]
-    ways = [first(rounding, range(gpus, gpus + 1), [memory]) for rounding in roundings]
+    quantizations = [own.quantize, *(each for each in ("int8", "int4") if name and each != own.quantize)]
+    ways = [first(quantization, range(gpus, gpus + 1), [memory]) for quantization in quantizations]
     if not ways[0]:
         ways.append(first(own.quantize, range(gpus + 1, _MAX_GPUS + 1), [memory]))
         ways.append(

@@ -34,7 +34,7 @@ class _Dense:
 
 @dataclass(frozen=True)
 class _Saved:
-    """A sparse or quantised tensor, which is more than one run of bytes."""
+    """A sparse or quantized tensor, which is more than one run of bytes."""
 
     data: bytes
 

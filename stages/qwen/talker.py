@@ -247,7 +247,7 @@ class Talker(FrameStage):
 
         def build(*uploaded: Tensor) -> Tensor:
             framed = self.frame_rows(*uploaded) if frames else None
-            if framed is not None and len(framed) == sum(len(each.rows) for each in work):
+            if framed is not None and len(framed) == sum(len(each.span) for each in work):
                 return framed
             parts = []
             done = 0
@@ -261,9 +261,9 @@ class Talker(FrameStage):
 
     def draw(self, work: Work) -> Draw:
         state: Speech = work.task.state
-        step = work.rows.stop - state.length
+        step = work.span.stop - state.length
         banned = self.ends * (step < state.settings.min_tokens)
-        seed = work.task.seed_at(state.position(work.rows))
+        seed = work.task.seed_at(state.position(work.span))
         return Draw(state.settings, seed, self.penalised, state.firsts[:step], banned, state.serial)
 
     def commit(self, piece: Piece, prediction: list[int] | None) -> None:
@@ -271,7 +271,7 @@ class Talker(FrameStage):
             return
         task = piece.task
         state = piece.task.state
-        step = piece.rows.stop - state.length
+        step = piece.span.stop - state.length
         limit = state.max_frames
         if (task.input_ended or state.later) and not state.settings.max_tokens:  # until then, the text is always ahead
             limit = min(limit, max(self._in_proportion(len(state.text)), state.settings.min_tokens, len(state.frames)))

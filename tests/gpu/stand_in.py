@@ -31,13 +31,13 @@ class Kernels(kernels.TritonKernels):
         return device.launch(_attend, qkv, heads, cache, *layout.tensors[1:])
 
 
-def _attend(qkv, heads, cache, lengths, seats, tables):
+def _attend(qkv, heads, cache, lengths, batch_slots, tables):
     """As the Triton kernel does, it reads each row's length and blocks from the device. A length of 0 is padding."""
     out = qkv.new_zeros(len(qkv), heads * qkv.shape[2])
-    for seat in seats[lengths > 0].unique():
-        rows = ((seats == seat) & (lengths > 0)).nonzero()[:, 0]
+    for batch_slot in batch_slots[lengths > 0].unique():
+        rows = ((batch_slots == batch_slot) & (lengths > 0)).nonzero()[:, 0]
         places = torch.arange(lengths[rows].max())
-        keys, values = cache[:, tables[seat, places // BLOCK_SIZE] * BLOCK_SIZE + places % BLOCK_SIZE].chunk(2)
+        keys, values = cache[:, tables[batch_slot, places // BLOCK_SIZE] * BLOCK_SIZE + places % BLOCK_SIZE].chunk(2)
         queries = qkv[rows, :heads].transpose(0, 1)
         mask = places < lengths[rows, None]
         attended = torch.nn.functional.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)

@@ -16,7 +16,7 @@ from tests.gpu import device, stand_in
 from tests.omni.engine import checkpoints
 from tests.omni.engine.test_adapters import train
 from tests.stages.qwen import oracle
-from tests.stages.qwen.test_quantised import DECODERS, widened
+from tests.stages.qwen.test_quantized import DECODERS, widened
 from tests.stages.qwen3_tts import support as tts
 from tests.stages.smolvlm.pictures import MODEL, disc, user
 from tests.support import by_name, spoken
@@ -64,7 +64,7 @@ def test_qwen_omni_with_text_clips_pictures_video_beams_and_a_schema(folders, fa
 
 
 @pytest.mark.slow
-def test_qwen_omni_with_quantised_weights(family, tmp_path):
+def test_qwen_omni_with_quantized_weights(family, tmp_path):
     tiny_qwen.build(family, tmp_path / "plain", resize=lambda config: widened(config, kv_heads=2))
     packers.pack(tmp_path / "plain", tmp_path, ["awq"], DECODERS)
     assert_same_on_gpu(tmp_path / "awq", omni_settings(family), [oracle.request(oracle.CASES["audio"])])

@@ -10,8 +10,8 @@ from hypothesis.extra import numpy as arrays
 import omni
 from omni.types.payload import join, pack, unpack
 
-QUANTISED = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}
-DTYPES = sorted({v for v in vars(torch).values() if isinstance(v, torch.dtype)} - QUANTISED, key=str)
+QUANTIZED = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}
+DTYPES = sorted({v for v in vars(torch).values() if isinstance(v, torch.dtype)} - QUANTIZED, key=str)
 
 
 def travel(value):
@@ -81,8 +81,8 @@ def test_unusual_tensors():
     assert travel(result).requires_grad
     assert travel(result).tolist() == [3, 3]
     assert torch.equal(travel(torch.eye(3).to_sparse()).to_dense(), torch.eye(3))
-    quantised = torch.quantize_per_tensor(torch.randn(5), 0.1, 2, torch.qint8)
-    assert torch.equal(travel(quantised), quantised)
+    quantized = torch.quantize_per_tensor(torch.randn(5), 0.1, 2, torch.qint8)
+    assert torch.equal(travel(quantized), quantized)
 
 
 leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()

@@ -11,7 +11,7 @@ from torch import Tensor
 from omni.engine.cuda_graphs import Step
 from omni.engine.model.cache import KVCache
 from omni.engine.model.linear import Adapter, Linear, Norm
-from omni.engine.quantization.quantized import Format, Matrix
+from omni.engine.quantization.quantized import Matrix, QuantFormat
 from omni.engine.scheduling.plan import Paging
 from omni.engine.transfer import Transfer
 
@@ -51,7 +51,7 @@ class Dimensions(NamedTuple):
     inner: int  # of an MLP, or of one expert
     experts: int = 0
     chosen: int = 0
-    formats: tuple[Format, ...] = ()  # of its quantised weights
+    formats: tuple[QuantFormat, ...] = ()  # of its quantized weights
 
 
 class Kernels(ABC):

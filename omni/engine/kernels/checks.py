@@ -11,8 +11,8 @@ from omni.engine.kernels.base import Dimensions, Kernels
 from omni.engine.kernels.reference import TorchKernels
 from omni.engine.model.cache import KVCache
 from omni.engine.model.linear import Linear, Norm
-from omni.engine.quantization.quantized import Format, Quantised
-from omni.engine.scheduling.plan import GRAPHED_ROWS, Paging
+from omni.engine.quantization.quantized import QuantFormat, Quantized
+from omni.engine.scheduling.plan import GRAPHED_TOKENS, Paging
 from omni.models.gpu import check_alive
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}  # of a result's largest value
@@ -20,7 +20,7 @@ Random = Callable[..., Tensor]
 
 
 def needed(dimensions: Dimensions) -> list[str]:
-    absent = {"experts": not dimensions.experts, "quantised": not dimensions.formats}
+    absent = {"experts": not dimensions.experts, "quantized": not dimensions.formats}
     return [name for name in CHECKS if not absent.get(name)]
 
 
@@ -92,7 +92,7 @@ def _attention(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
         [short],
         [long, short, (range(33, 34), prompt)],
         [short, (range(30, 33), prompt)],
-        [long, (range(20, 21 + GRAPHED_ROWS), prompt)],
+        [long, (range(20, 21 + GRAPHED_TOKENS), prompt)],
     ):
         cache = _cache(k, d)
         paging = Paging.of(spans)
@@ -107,7 +107,7 @@ def _attention(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
         yield k.attend(padded, d.heads, kept[0], layout)[: len(qkv)]
 
 
-def random_quantised(format: Format, random: Random, *shape: int) -> Quantised:
+def random_quantized(format: QuantFormat, random: Random, *shape: int) -> Quantized:
     """Its rows have about the length 1."""
     *outer, inputs = shape
     groups = inputs // math.gcd(format.group, inputs)
@@ -119,13 +119,13 @@ def random_quantised(format: Format, random: Random, *shape: int) -> Quantised:
     codes = random_bytes(inputs // 2 if format.kind == "int4" else inputs)
     codes = codes.masked_fill(codes & 127 == 127, 0) if format.kind == "fp8" else codes  # those are NaN
     zeros = None if format.symmetric else random_bytes(groups) & top
-    return Quantised(format.kind, codes, random(*outer, groups, size=3 / top * inputs**-0.5), zeros)
+    return Quantized(format.kind, codes, random(*outer, groups, size=3 / top * inputs**-0.5), zeros)
 
 
-def _quantised(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
+def _quantized(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
     for format in d.formats:
         for inputs, bias in ((d.width, random(70)), (d.inner, None)):
-            linear = k.linear(random_quantised(format, random, 70, inputs), bias)
+            linear = k.linear(random_quantized(format, random, 70, inputs), bias)
             yield from (k.matmul(random(rows, inputs), linear) for rows in (1, 70))
 
 
@@ -139,12 +139,12 @@ def _experts(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
         whole[used] = filled
         return whole
 
-    def stacked(outputs: int, inputs: int, format: Format | None) -> Linear:
+    def stacked(outputs: int, inputs: int, format: QuantFormat | None) -> Linear:
         if format is None:
             return k.linear(spread(random(len(used), outputs, inputs, size=inputs**-0.5)))
-        made = random_quantised(format, random, len(used), outputs, inputs)
+        made = random_quantized(format, random, len(used), outputs, inputs)
         zeros = None if made.zeros is None else spread(made.zeros)
-        return k.linear(Quantised(made.kind, spread(made.codes), spread(made.scales), zeros))
+        return k.linear(Quantized(made.kind, spread(made.codes), spread(made.scales), zeros))
 
     for format in d.formats or [None]:
         up = stacked(2 * d.inner, width, format)
@@ -159,4 +159,4 @@ def _experts(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
 
 
 CHECKS = {"norm": _norm, "silu_mul": _silu_mul, "rotate": _rotate, "attention": _attention}
-CHECKS |= {"experts": _experts, "quantised": _quantised, "gumbel": _gumbel}
+CHECKS |= {"experts": _experts, "quantized": _quantized, "gumbel": _gumbel}

@@ -8,7 +8,7 @@ from omni.engine.kernels import attention
 from omni.engine.kernels.base import Kernels, Layout, Routes
 from omni.engine.model.cache import KVCache
 from omni.engine.model.linear import Linear, Norm
-from omni.engine.quantization.quantized import PIECE, Matrix, Quantised
+from omni.engine.quantization.quantized import PIECE, Matrix, Quantized
 from omni.engine.scheduling.plan import Paging
 from omni.engine.transfer import Transfer
 
@@ -23,14 +23,14 @@ class TorchKernels(Kernels):
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
         (outputs, inputs) = weight.shape[-2:]
         bias = None if bias is None else bias.to(self.dtype)
-        if isinstance(weight, Quantised):
+        if isinstance(weight, Quantized):
             return Linear(weight.codes, bias, inputs, outputs, weight)
         return Linear(weight.to(self.dtype), bias, inputs, outputs)
 
     def matmul(self, x: Tensor, linear: Linear) -> Tensor:
-        if not linear.quantised:
+        if not linear.quantized:
             return F.linear(x, linear.weight, linear.bias)
-        out = _widening_matmul(x, linear.quantised)
+        out = _widening_matmul(x, linear.quantized)
         return out if linear.bias is None else out.add_(linear.bias)
 
     def route(self, x: Tensor, logits: Tensor, chosen: int, normalised: bool) -> Routes:
@@ -43,7 +43,7 @@ class TorchKernels(Kernels):
         return Routes(x.index_select(0, order // chosen), ends, order.argsort().view(-1, chosen), shares.to(x.dtype))
 
     def routed_matmul(self, x: Tensor, linear: Linear, routes: Routes) -> Tensor:
-        if matrix := linear.quantised:  # this reads the routing on the host, so no CUDA graph can hold it
+        if matrix := linear.quantized:  # this reads the routing on the host, so no CUDA graph can hold it
             runs = x.tensor_split(routes.runs[:-1].tolist())
             return torch.cat([_widening_matmul(run, matrix[i]) for i, run in enumerate(runs) if len(run)])
         if x.is_cpu and (linear.inputs * x.itemsize % 16 or linear.outputs * x.itemsize % 16):  # grouped_mm refuses
@@ -84,7 +84,7 @@ class TorchKernels(Kernels):
         return attention.attend(qkv[:, :heads], cache, layout)
 
 
-def _widening_matmul(x: Tensor, matrix: Quantised) -> Tensor:
+def _widening_matmul(x: Tensor, matrix: Quantized) -> Tensor:
     """Only a piece is wide at any time. A GPU takes larger ones, since each costs it several launches."""
     rows = max(1, PIECE * (1 if x.is_cpu else 64) // matrix.inputs)
     starts = range(0, len(matrix.codes), rows)

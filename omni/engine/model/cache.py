@@ -11,22 +11,22 @@ from omni.engine.transfer import Transfer, to_device
 
 
 class BlockTables:
-    """The block tables of a step's sequences, kept on the device. A sequence's seat is its place in the step.
+    """The block tables of a step's sequences, kept on the device. A sequence's batch slot is its place in the step.
 
     From one step to the next that seldom changes, so only the few entries that differ are uploaded.
     """
 
-    def __init__(self, seats: int, width: int, device: torch.device) -> None:
-        self.data = torch.zeros(seats, width, dtype=torch.int32, device=device)
-        self._held = np.zeros((seats, width), np.int32)  # the same, on the host
+    def __init__(self, batch_slots: int, width: int, device: torch.device) -> None:
+        self.data = torch.zeros(batch_slots, width, dtype=torch.int32, device=device)
+        self._held = np.zeros((batch_slots, width), np.int32)  # the same, on the host
 
     @classmethod
     def fitting(cls, paging: Paging, device: torch.device) -> "BlockTables":
         return cls(len(np.unique(paging.starts)), -(-int(paging.lengths.max()) // BLOCK_SIZE), device)
 
     def place(self, paging: Paging, transfer: Transfer) -> Indices:
-        """Returns each row's seat."""
-        starts, seats = np.unique(paging.starts, return_inverse=True)
+        """Returns each row's batch slot."""
+        starts, batch_slots = np.unique(paging.starts, return_inverse=True)
         sizes = np.diff(starts, append=len(paging.blocks))
         owners = np.repeat(np.arange(len(starts)), sizes)
         columns = np.arange(len(paging.blocks)) - starts.repeat(sizes)
@@ -42,7 +42,7 @@ class BlockTables:
                 self._held.flat[at] = blocks
 
             transfer.then(write)
-        return seats
+        return batch_slots
 
 
 class KVCache:

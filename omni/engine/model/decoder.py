@@ -43,11 +43,11 @@ class Decoder:
         interleaved: bool = False,
         scaled: bool = False,
         ranks: Ranks | None = None,
-        rounding: Kind | None = None,
+        quantization: Kind | None = None,
     ) -> None:
         self.kernels = kernels
         self.ranks = ranks
-        loader = Loader(weights, kernels, ranks, rounding)
+        loader = Loader(weights, kernels, ranks, quantization)
         count = ranks.count if ranks else 1
         self.dtype = kernels.dtype
         self.device = kernels.device

@@ -8,10 +8,10 @@ from omni.engine import memory
 from omni.engine.kernels.base import Kernels
 from omni.engine.kernels.choice import choose_kernels
 from omni.engine.model.decoder import Decoder
+from omni.engine.model.rank_runner import RankRunner
 from omni.engine.model.ranks import Ranks
-from omni.engine.model.shard import Shard
 from omni.engine.model.weights import Weights
-from omni.engine.runner import seats_for
+from omni.engine.runner import batch_slots_for
 from omni.graph.protocol import StageContext
 from omni.models.settings import ThinkerSettings
 from omni.models.sizes import check_settings
@@ -20,9 +20,9 @@ from omni.models.sizes import check_settings
 def lead(context: StageContext, config: Any, weights: Weights, kernels: Kernels, **flags: Any) -> Decoder:
     """The decoder that a stage's `quantize` and `tensor_parallel` ask for, while the other ranks load theirs."""
     settings = context.settings(ThinkerSettings)
-    quantised = any(weights.is_quantised(f"model.layers.0.{name}") for name in ("self_attn.q_proj", "mlp.down_proj"))
-    check_settings(context.name, settings, config.to_dict(), weights.scheme if quantised else None)
-    flags["rounding"] = settings.quantize
+    quantized = any(weights.is_quantized(f"model.layers.0.{name}") for name in ("self_attn.q_proj", "mlp.down_proj"))
+    check_settings(context.name, settings, config.to_dict(), weights.scheme if quantized else None)
+    flags["quantization"] = settings.quantize
     if settings.tensor_parallel == 1:
         return Decoder(config, weights, kernels, **flags)
     ranks = Ranks(context, 0, kernels.device)
@@ -37,8 +37,11 @@ def follow(context: StageContext, rank: int) -> None:
     ranks = Ranks(context, rank, kernels.device)
     config, weights, flags = ranks.listen()[1]
     weights.device = kernels.device
-    shard = Shard(
-        Decoder(config, weights, kernels, ranks=ranks, **flags), seats_for(context.settings(ThinkerSettings)), None, ()
+    runner = RankRunner(
+        Decoder(config, weights, kernels, ranks=ranks, **flags),
+        batch_slots_for(context.settings(ThinkerSettings)),
+        None,
+        (),
     )
     del weights
     kernels.use_threads(context.threads)
@@ -46,8 +49,8 @@ def follow(context: StageContext, rank: int) -> None:
     def serve() -> None:
         while (order := ranks.listen())[0] != "measured":
             if order[0] == "measure":  # the first rank's trials come next
-                ranks.least(shard.decoder.blocks_in(memory.cache_mb(context, kernels.device, [serve])))
+                ranks.least(runner.decoder.blocks_in(memory.cache_mb(context, kernels.device, [serve])))
             else:
-                getattr(shard, order[0])(*order[1])
+                getattr(runner, order[0])(*order[1])
 
     serve()

@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 
 from omni.engine.model.lora import Update
-from omni.engine.quantization.quantized import Quantised
+from omni.engine.quantization.quantized import Quantized
 
 
 @dataclass(frozen=True)
 class Linear:
     """A matrix, or one for each expert."""
 
-    weight: Tensor  # its dtype is the format, or uint8 if it is quantised
+    weight: Tensor  # its dtype is the format, or uint8 if it is quantized
     bias: Tensor | None
     inputs: int
     outputs: int
-    quantised: Quantised | None = None  # on the meta device if `weight` holds all its values in another order
+    quantized: Quantized | None = None  # on the meta device if `weight` holds all its values in another order
 
 
 @dataclass(frozen=True)

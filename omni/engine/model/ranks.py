@@ -27,7 +27,7 @@ class Ranks:
         self.count = context.config.tensor_parallel
         loopback = socket.if_indextoname(1)
         os.environ |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": f"={loopback}"}
-        path = os.path.join(tempfile.gettempdir(), f"omni-ranks-{context.meeting}")
+        path = os.path.join(tempfile.gettempdir(), f"omni-ranks-{context.rendezvous_id}")
         backend, own = ("nccl", device) if device.type == "cuda" else ("gloo", None)
         store = dist.FileStore(path, self.count)
         dist.init_process_group(

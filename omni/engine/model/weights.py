@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from omni.engine.model import lora
 from omni.engine.quantization import formats
-from omni.engine.quantization.formats import WHOLE, Cut
-from omni.engine.quantization.quantized import Kind, Matrix, rounded
+from omni.engine.quantization.formats import WHOLE, Shard
+from omni.engine.quantization.quantized import Kind, Matrix, quantize
 from omni.errors import ConfigError, quote
 from omni.models import hub
 from omni.models.quantization import MARKS, Scheme, scheme_of
@@ -68,7 +68,7 @@ class Weights:
         for name, change in changes.items():
             layer = name.removesuffix("weight")
             if any(f"{outer}{layer}{mark}" in stored for outer in ("", "thinker.") for mark in MARKS):
-                problem = f"changes {quote(name)}, which is quantised, so it cannot be merged"
+                problem = f"changes {quote(name)}, which is quantized, so it cannot be merged"
                 raise lora.refusal(folder, f"{problem}; serve its base, and name it under thinker.adapters")
             if not (targets := stored & {name, f"thinker.{name}"}):
                 problem = f"changes {quote(name)}, which the checkpoint lacks: it is for another base, or a part"
@@ -99,54 +99,54 @@ class Weights:
         twin._open = {}
         return twin
 
-    def is_quantised(self, layer: str) -> bool:
+    def is_quantized(self, layer: str) -> bool:
         return any(f"{layer}.{mark}" in self for mark in MARKS)
 
-    def matrix(self, layer: str, cut: Cut = WHOLE, rounding: Kind | None = None) -> Matrix:
-        """A linear layer's weight, as small as the checkpoint has it or as `rounding` makes it."""
-        if not self.is_quantised(layer):
-            weight = self._take(f"{layer}.weight", None, cut)
-            return rounded(weight, rounding) if rounding else weight
+    def matrix(self, layer: str, shard: Shard = WHOLE, quantization: Kind | None = None) -> Matrix:
+        """A linear layer's weight, as small as the checkpoint has it or as `quantization` makes it."""
+        if not self.is_quantized(layer):
+            weight = self._take(f"{layer}.weight", None, shard)
+            return quantize(weight, quantization) if quantization else weight
         try:
             if not self.scheme:
                 raise ValueError("config.json has no quantization_config; copy it from the original")
-            return formats.read(_Layer(self, layer), self.scheme, cut)
+            return formats.read(_Layer(self, layer), self.scheme, shard)
         except (ValueError, RuntimeError, IndexError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             where = f"{self._prefix}{layer} in {self._folder}"
-            raise ConfigError(f"the quantised layer {where} cannot be read: {error}") from None
+            raise ConfigError(f"the quantized layer {where} cannot be read: {error}") from None
 
     def take(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
-        """A quantised layer's weight comes widened. `matrix` keeps it small."""
-        if not (name.endswith(".weight") and self.is_quantised(layer := name.removesuffix(".weight"))):
+        """A quantized layer's weight comes widened. `matrix` keeps it small."""
+        if not (name.endswith(".weight") and self.is_quantized(layer := name.removesuffix(".weight"))):
             return self._take(name, dtype, WHOLE)
         matrix = self.matrix(layer)
         return matrix if isinstance(matrix, Tensor) else matrix.widened(dtype or torch.float32)
 
-    def _take(self, name: str, dtype: torch.dtype | None, cut: Cut) -> Tensor:
+    def _take(self, name: str, dtype: torch.dtype | None, shard: Shard) -> Tensor:
         if name not in self._unread:
             raise ConfigError(f"the checkpoint in {self._folder} lacks the weight {self._prefix}{name}")
         path, name, target = self._unread.pop(name)
         if (change := self._changes.pop(target, None)) is None:
-            return self._copy(path, name, dtype, cut)
+            return self._copy(path, name, dtype, shard)
         if (shape := tuple(self._read(path, name).shape)) != (theirs := tuple(change.shape)):
             raise lora.refusal(self._folder, f"was made for another base: {name} is {shape} here, not {theirs}")
         changed = change if isinstance(change, Tensor) else change.applied_to(self._copy(path, name, torch.float32))
-        return cut.of(changed).contiguous().to(self.device, dtype, copy=cut.ranks > 1)
+        return shard.of(changed).contiguous().to(self.device, dtype, copy=shard.ranks > 1)
 
     def _shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._read(*self._unread[name][:2]).shape)
 
-    def _copy(self, path: Path, name: str, dtype: torch.dtype | None, cut: Cut = WHOLE) -> Tensor:
-        stored = cut.of(self._read(path, name))
+    def _copy(self, path: Path, name: str, dtype: torch.dtype | None, shard: Shard = WHOLE) -> Tensor:
+        stored = shard.of(self._read(path, name))
         tensor = torch.empty(stored.shape, dtype=dtype or stored.dtype, device=self.device)
         target = torch.atleast_1d(tensor)
-        rows = max(1, _PIECE * len(target) // max(1, tensor.numel() * cut.ranks))
+        rows = max(1, _PIECE * len(target) // max(1, tensor.numel() * shard.ranks))
         for start in range(0, len(target), rows):
-            stored = cut.of(self._read(path, name)) if start else torch.atleast_1d(stored)
+            stored = shard.of(self._read(path, name)) if start else torch.atleast_1d(stored)
             target[start : start + rows] = piece = stored[start : start + rows]
-            self._mapped += piece.numel() * cut.ranks
+            self._mapped += piece.numel() * shard.ranks
             # To open a file with many experts takes 40 ms, and beside a GPU the host's memory is not the limit.
             if 2 * self._mapped >= _PIECE * (1 if self.device.type == "cpu" else 128):
                 self._open = {}
@@ -190,5 +190,5 @@ class _Layer(NamedTuple):
     def shape(self, name: str) -> tuple[int, ...] | None:
         return self.weights._shape(whole) if (whole := f"{self.name}.{name}") in self.weights else None
 
-    def take(self, name: str, cut: Cut = WHOLE) -> Tensor:
-        return self.weights._take(f"{self.name}.{name}", None, cut)
+    def take(self, name: str, shard: Shard = WHOLE) -> Tensor:
+        return self.weights._take(f"{self.name}.{name}", None, shard)

@@ -1,4 +1,4 @@
-"""From the tensors of a quantised layer, as each format stores them, to a `Quantised`."""
+"""From the tensors of a quantized layer, as each format stores them, to a `Quantized`."""
 
 import math
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from omni.engine.quantization.quantized import Kind, Quantised, pack_nibbles, unpack_nibbles
+from omni.engine.quantization.quantized import Kind, Quantized, pack_nibbles, unpack_nibbles
 from omni.models.quantization import Scheme
 
 OUTPUTS = 0
@@ -15,7 +15,7 @@ INPUTS = 1
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of a word's columns is
 
 
-class Cut(NamedTuple):
+class Shard(NamedTuple):
     """One rank's slice of a matrix."""
 
     axis: int  # OUTPUTS or INPUTS
@@ -31,11 +31,11 @@ class Cut(NamedTuple):
         return tensor.narrow(self.axis, self.rank * length // self.ranks, length // self.ranks)
 
     @property
-    def transposed(self) -> "Cut":
+    def transposed(self) -> "Shard":
         return self._replace(axis=1 - self.axis)
 
 
-WHOLE = Cut(OUTPUTS, 0, 1)
+WHOLE = Shard(OUTPUTS, 0, 1)
 
 
 class Layer(Protocol):
@@ -43,17 +43,17 @@ class Layer(Protocol):
 
     def shape(self, name: str) -> tuple[int, ...] | None: ...
 
-    def take(self, name: str, cut: Cut = WHOLE) -> Tensor: ...
+    def take(self, name: str, shard: Shard = WHOLE) -> Tensor: ...
 
 
-def read(layer: Layer, scheme: Scheme, cut: Cut) -> Quantised:
+def read(layer: Layer, scheme: Scheme, shard: Shard) -> Quantized:
     """Raises ValueError or RuntimeError if the tensors do not fit together."""
     if layer.shape("weight_scale_inv"):
-        made = _block_fp8(layer, scheme, cut)
+        made = _block_fp8(layer, scheme, shard)
     elif layer.shape("weight_packed"):
-        made = _compressed_tensors(layer, scheme, cut)
+        made = _compressed_tensors(layer, scheme, shard)
     else:
-        made = _gptq_or_awq(layer, scheme, cut)
+        made = _gptq_or_awq(layer, scheme, shard)
     # The kernels trust these shapes.
     zeros = made.scales if made.zeros is None else made.zeros
     if len(made.scales) != len(made.codes) or made.inputs % made.scales.shape[1] or zeros.shape != made.scales.shape:
@@ -84,28 +84,28 @@ def _evened(values: Tensor, inputs: int, group: int) -> Tensor:
     return values.repeat_interleave(group // smaller, 1)[:, : inputs // smaller].contiguous()
 
 
-def _block_fp8(layer: Layer, scheme: Scheme, cut: Cut) -> Quantised:
+def _block_fp8(layer: Layer, scheme: Scheme, shard: Shard) -> Quantized:
     outputs, inputs = layer.shape("weight") or (0, 0)
-    if (codes := layer.take("weight", cut)).dtype != torch.float8_e4m3fn:
+    if (codes := layer.take("weight", shard)).dtype != torch.float8_e4m3fn:
         raise ValueError(f"its weight is {codes.dtype}, not float8_e4m3fn")
     scales = layer.take("weight_scale_inv").float().repeat_interleave(scheme.block_rows, 0)[:outputs]
-    return Quantised("fp8", codes.view(torch.uint8), cut.of(_evened(scales, inputs, scheme.group)).contiguous())
+    return Quantized("fp8", codes.view(torch.uint8), shard.of(_evened(scales, inputs, scheme.group)).contiguous())
 
 
-def _compressed_tensors(layer: Layer, scheme: Scheme, cut: Cut) -> Quantised:
+def _compressed_tensors(layer: Layer, scheme: Scheme, shard: Shard) -> Quantized:
     inputs = int(layer.take("weight_shape")[1])
     kind = _kind((layer.shape("weight_packed") or (0, 0))[1], inputs)
-    scales = _evened(layer.take("weight_scale", cut), inputs, scheme.group)
+    scales = _evened(layer.take("weight_scale", shard), inputs, scheme.group)
     zeros = None
     if layer.shape("weight_zero_point"):
-        zeros = _codes(layer.take("weight_zero_point", cut).T, kind).T[: len(scales)]
+        zeros = _codes(layer.take("weight_zero_point", shard).T, kind).T[: len(scales)]
         zeros = _evened(zeros, inputs, scheme.group)
-    return Quantised(kind, _bytes(layer.take("weight_packed", cut)), scales, zeros)
+    return Quantized(kind, _bytes(layer.take("weight_packed", shard)), scales, zeros)
 
 
-def _gptq_or_awq(layer: Layer, scheme: Scheme, cut: Cut) -> Quantised:
+def _gptq_or_awq(layer: Layer, scheme: Scheme, shard: Shard) -> Quantized:
     """Both store the transpose. GPTQ packs its inputs into words, and AWQ its outputs."""
-    words, scales, zeros = (layer.take(name, cut.transposed) for name in ("qweight", "scales", "qzeros"))
+    words, scales, zeros = (layer.take(name, shard.transposed) for name in ("qweight", "scales", "qzeros"))
     kind = _kind(zeros.shape[1], scales.shape[1])
     if words.shape[1] == scales.shape[1]:
         codes = _bytes(words.T)
@@ -116,7 +116,7 @@ def _gptq_or_awq(layer: Layer, scheme: Scheme, cut: Cut) -> Quantised:
     else:
         raise ValueError("it is in AWQ's layout with 8 bits")
     inputs = codes.shape[1] * (2 if kind == "int4" else 1)
-    made = Quantised(kind, codes, *(_evened(each.T, inputs, scheme.group) for each in (scales, zeros)))
+    made = Quantized(kind, codes, *(_evened(each.T, inputs, scheme.group) for each in (scales, zeros)))
     if not layer.shape("g_idx") or ((groups := layer.take("g_idx")).diff() >= 0).all():
         return made
     groups, order = groups.sort(stable=True)

@@ -1,4 +1,4 @@
-"""The one layout of quantised weights, whatever format they came in."""
+"""The one layout of quantized weights, whatever format they came in."""
 
 import math
 from collections.abc import Sequence
@@ -8,20 +8,20 @@ from typing import Literal, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from omni.models.quantization import ROUNDING_BITS, ROUNDING_GROUP
+from omni.models.quantization import QUANTIZE_BITS, QUANTIZE_GROUP
 
 Kind = Literal["int4", "int8", "fp8"]
 PIECE = 1 << 18  # values that are widened at once
 
 
-class Format(NamedTuple):
+class QuantFormat(NamedTuple):
     kind: Kind
     group: int  # 0 for a whole row
     symmetric: bool
 
 
 @dataclass(frozen=True)
-class Quantised:
+class Quantized:
     """weight[o, i] = (code[o, i] - zero[o, i // group]) * scale[o, i // group]
 
     Each tensor may have the experts as a further, first axis. An fp8 code is the bits of a float8_e4m3fn.
@@ -46,14 +46,14 @@ class Quantised:
         return self.inputs // self.scales.shape[-1]
 
     @property
-    def format(self) -> Format:
-        return Format(self.kind, self.group if self.scales.shape[-1] > 1 else 0, self.zeros is None)
+    def format(self) -> QuantFormat:
+        return QuantFormat(self.kind, self.group if self.scales.shape[-1] > 1 else 0, self.zeros is None)
 
     @property
     def middle(self) -> int:
         return {"int4": 8, "int8": 128, "fp8": 0}[self.kind]
 
-    def __getitem__(self, index: int | slice) -> "Quantised":
+    def __getitem__(self, index: int | slice) -> "Quantized":
         """An expert, or some outputs."""
         zeros = None if self.zeros is None else self.zeros[index]
         return replace(self, codes=self.codes[index], scales=self.scales[index], zeros=zeros)
@@ -69,15 +69,15 @@ class Quantised:
         weight = values.mul_(self.scales.unsqueeze(-1)).flatten(-2).to(dtype)
         return weight if self.order is None else weight.index_select(-1, self.order.argsort())
 
-    def stacked(self, experts: int) -> "Quantised":
+    def stacked(self, experts: int) -> "Quantized":
         """The outputs are those of each expert in turn."""
         if self.order is not None:
             raise ValueError("experts with reordered inputs (desc_act) are not supported")
         codes, scales = (each.unflatten(0, (experts, -1)) for each in (self.codes, self.scales))
-        return Quantised(self.kind, codes, scales, None if self.zeros is None else self.zeros.view(scales.shape))
+        return Quantized(self.kind, codes, scales, None if self.zeros is None else self.zeros.view(scales.shape))
 
 
-Matrix = Tensor | Quantised
+Matrix = Tensor | Quantized
 
 
 def unpack_nibbles(packed: Tensor) -> Tensor:
@@ -88,22 +88,22 @@ def pack_nibbles(codes: Tensor) -> Tensor:
     return codes[..., ::2] | codes[..., 1::2] << 4
 
 
-def rounded(weight: Matrix, kind: Kind) -> Matrix:
+def quantize(weight: Matrix, kind: Kind) -> Matrix:
     """To the nearest code, with each group's largest value on the lowest, which has no positive twin.
 
     A weight whose inputs are no whole number of groups is left as it is.
     """
     outputs, inputs = weight.shape
-    if isinstance(weight, Quantised) or inputs % ROUNDING_GROUP:
+    if isinstance(weight, Quantized) or inputs % QUANTIZE_GROUP:
         return weight
-    codes = weight.new_empty(outputs, inputs * ROUNDING_BITS[kind] // 8, dtype=torch.uint8)
-    made = Quantised(kind, codes, weight.new_empty(outputs, inputs // ROUNDING_GROUP, dtype=torch.float16))
+    codes = weight.new_empty(outputs, inputs * QUANTIZE_BITS[kind] // 8, dtype=torch.uint8)
+    made = Quantized(kind, codes, weight.new_empty(outputs, inputs // QUANTIZE_GROUP, dtype=torch.float16))
     rows = max(1, PIECE // inputs)
     middle = made.middle
     for start in range(0, 0 if weight.is_meta else outputs, rows):
         values = weight[start : start + rows].float()
         own = made[start : start + rows]
-        values = values.unflatten(1, (-1, ROUNDING_GROUP))
+        values = values.unflatten(1, (-1, QUANTIZE_GROUP))
         scales = (values.gather(2, values.abs().argmax(2, keepdim=True)) / -middle).half()
         nearest = (values / scales).nan_to_num_(0).round_().add_(middle).clamp_(0, 2 * middle - 1).byte().flatten(1)
         own.codes.copy_(pack_nibbles(nearest) if kind == "int4" else nearest)
@@ -115,31 +115,31 @@ def joined(parts: Sequence[Matrix], dtype: torch.dtype = torch.float32) -> Matri
     """One above the other, with no value changed: in the finest of their formats, or if there is none, widened."""
     if len(parts) == 1:
         return parts[0]
-    quantised = [part for part in parts if isinstance(part, Quantised)]
-    if not quantised:
+    quantized = [part for part in parts if isinstance(part, Quantized)]
+    if not quantized:
         return torch.cat(cast(list[Tensor], list(parts)))
-    if len(quantised) < len(parts) or not all(_are_alike(quantised[0], part) for part in quantised[1:]):
-        return torch.cat([part.widened(dtype) if isinstance(part, Quantised) else part.to(dtype) for part in parts])
-    kind = max(part.kind for part in quantised)
-    group = math.gcd(*(part.group for part in quantised))
+    if len(quantized) < len(parts) or not all(_are_alike(quantized[0], part) for part in quantized[1:]):
+        return torch.cat([part.widened(dtype) if isinstance(part, Quantized) else part.to(dtype) for part in parts])
+    kind = max(part.kind for part in quantized)
+    group = math.gcd(*(part.group for part in quantized))
 
-    def regrouped(part: Quantised, values: Tensor) -> Tensor:
+    def regrouped(part: Quantized, values: Tensor) -> Tensor:
         return values if part.group == group else values.repeat_interleave(part.group // group, 1)
 
-    def zeros_of(part: Quantised) -> Tensor:
+    def zeros_of(part: Quantized) -> Tensor:
         return torch.full_like(part.scales, part.middle, dtype=torch.uint8) if part.zeros is None else part.zeros
 
-    symmetric = all(part.zeros is None and part.kind == kind for part in quantised)
-    return Quantised(
+    symmetric = all(part.zeros is None and part.kind == kind for part in quantized)
+    return Quantized(
         kind,
-        torch.cat([part.codes if part.kind == kind else part.unpacked() for part in quantised]),
-        torch.cat([regrouped(part, part.scales) for part in quantised]),
-        None if symmetric else torch.cat([regrouped(part, zeros_of(part)) for part in quantised]),
-        quantised[0].order,
+        torch.cat([part.codes if part.kind == kind else part.unpacked() for part in quantized]),
+        torch.cat([regrouped(part, part.scales) for part in quantized]),
+        None if symmetric else torch.cat([regrouped(part, zeros_of(part)) for part in quantized]),
+        quantized[0].order,
     )
 
 
-def _are_alike(one: Quantised, other: Quantised) -> bool:
+def _are_alike(one: Quantized, other: Quantized) -> bool:
     if one.order is not None and other.order is not None:
         return torch.equal(one.order, other.order)
     return one.order is other.order and (one.kind == "fp8") == (other.kind == "fp8")

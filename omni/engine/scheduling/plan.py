@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from omni.engine.model.linear import Adapter
 
 BLOCK_SIZE = 32
-GRAPHED_ROWS = 128  # a GPU replays a graph for any step of up to this many, also one with a short prompt
+GRAPHED_TOKENS = 128  # a GPU replays a graph for any step of up to this many, also one with a short prompt
 
 Indices = NDArray[np.int64]
 NewRows = tuple[range, list[int]]  # a sequence's new rows, and its blocks

@@ -48,13 +48,13 @@ class SequenceState:
 
 
 @dataclass
-class _Seat:
+class _BatchSlot:
     """Of a running sequence."""
 
     admitted: int
     turn: int
-    reserved: int  # rows that are set aside for it under `overcommit`
-    claim: int = 0
+    reserved_tokens: int  # rows that are set aside for it under `overcommit`
+    reservation: int = 0
 
 
 class Scheduler:
@@ -84,7 +84,7 @@ class Scheduler:
         self.pool = BlockPool(blocks)
         self.waiting: Line[SequenceState] = Line()  # the paused ones, and then oldest first
         self.paused: set[SequenceState] = set()  # the waiting ones that have had a step
-        self.running: dict[SequenceState, _Seat] = {}  # in order of admission
+        self.running: dict[SequenceState, _BatchSlot] = {}  # in order of admission
         self.pauses = 0
         self.failed: dict[SequenceState, Exception] = {}  # their `content` raised; for the stage to take out
         self._ranked: Line[SequenceState] = Line()  # the waiting ones again, by priority
@@ -92,8 +92,8 @@ class Scheduler:
         # since a crowd of prompts that waits for the prefill budget must not hide those that decode.
         self._decoding: Line[SequenceState] = Line()
         self._prefilling: Line[SequenceState] = Line()
-        self._claimed = 0  # the sum of the seats' claims
-        self._stale: set[SequenceState] = set()  # their places and claims may be out of date
+        self._reserved = 0  # the sum of the slots' reservations
+        self._stale: set[SequenceState] = set()  # their places and reservations may be out of date
         self._clock = itertools.count(1)
 
     @property
@@ -121,8 +121,8 @@ class Scheduler:
         self._leave_lines(sequence)
         self._stale.discard(sequence)
         self.failed.pop(sequence, None)
-        if seat := self.running.pop(sequence, None):
-            self._claimed -= seat.claim
+        if slot := self.running.pop(sequence, None):
+            self._reserved -= slot.reservation
             self._release(sequence)
 
     def close_branch(self, sequence: SequenceState, branch: int) -> None:
@@ -154,17 +154,17 @@ class Scheduler:
                 self._refresh(self._stale.pop())
             while self.waiting and (sequence := self._next_admitted()):
                 self._leave_lines(sequence)
-                self.running[sequence] = _Seat(now := next(self._clock), now, sequence.known + self.reserve)
+                self.running[sequence] = _BatchSlot(now := next(self._clock), now, sequence.known + self.reserve)
                 self._refresh(sequence)
-            seats = {sequence: self.running[sequence] for sequence in self._choose()}
-            self._stale.update(seats)
-            chosen = sorted(seats, key=lambda each: seats[each].admitted)
+            slots = {sequence: self.running[sequence] for sequence in self._choose()}
+            self._stale.update(slots)
+            chosen = sorted(slots, key=lambda each: slots[each].admitted)
             for each in chosen:
                 self._grow(each)
             batch = [each for each in chosen if each in self.running]
-            if batch or not seats:
-                for seat in sorted(seats.values(), key=lambda seat: seat.turn):
-                    seat.turn = next(self._clock)
+            if batch or not slots:
+                for slot in sorted(slots.values(), key=lambda slot: slot.turn):
+                    slot.turn = next(self._clock)
                 return batch
 
     def _wait(self, sequence: SequenceState, place: int) -> None:
@@ -178,17 +178,17 @@ class Scheduler:
             line.discard(sequence)
 
     def _refresh(self, sequence: SequenceState) -> None:
-        """Bring its place in the lines, and its claim, up to date."""
+        """Bring its place in the lines, and its reservation, up to date."""
         if sequence in self.waiting:
             self._ranked.put(sequence, (-sequence.priority, *self.waiting.keys[sequence]))
-        elif seat := self.running.get(sequence):
-            claim = self._claim(sequence)
+        elif slot := self.running.get(sequence):
+            reservation = self._reservation(sequence)
             rows = len(self.span(sequence))
-            self._claimed = self._claimed + claim - seat.claim
-            seat.claim = claim
+            self._reserved = self._reserved + reservation - slot.reservation
+            slot.reservation = reservation
             for line, belongs in ((self._decoding, rows == 1), (self._prefilling, rows > 1)):
                 if belongs:
-                    line.put(sequence, (-sequence.priority, seat.turn))
+                    line.put(sequence, (-sequence.priority, slot.turn))
                 else:
                     line.discard(sequence)
 
@@ -207,17 +207,17 @@ class Scheduler:
             passed.append(sequence)
         return None
 
-    def _claim(self, sequence: SequenceState) -> int:
+    def _reservation(self, sequence: SequenceState) -> int:
         """The blocks that admission sets aside for it: of the whole cache, or with `overcommit` of the free ones."""
         if not self.overcommit:
             return self._need(sequence, sequence.limit)
         # A block of headroom, or a paused sequence would come back only to be paused again.
-        seat = self.running.get(sequence)
-        reserved = seat.reserved if seat else sequence.known + self.reserve
-        return self._lack(sequence, max(reserved, sequence.known + self.block_size))
+        slot = self.running.get(sequence)
+        reserved_tokens = slot.reserved_tokens if slot else sequence.known + self.reserve
+        return self._lack(sequence, max(reserved_tokens, sequence.known + self.block_size))
 
     def _fits(self, sequence: SequenceState) -> bool:
-        return self._claimed + self._claim(sequence) <= (self.pool.available if self.overcommit else self.blocks)
+        return self._reserved + self._reservation(sequence) <= (self.pool.available if self.overcommit else self.blocks)
 
     def _admits(self, sequence: SequenceState) -> bool:
         """As `_fits`, with the blocks that it can share."""

@@ -66,7 +66,7 @@ class ChatThinker(Thinker):
 
     def release(self, task: Task, release: Release, choice: int) -> None:
         """A first space that is the template's is left out, or it would be doubled when the reply comes back."""
-        if self._spaced and release.start == 0 and not task.state.drafts[choice].constraint:
+        if self._spaced and release.start == 0 and not task.state.outputs[choice].constraint:
             release = replace(release, text=release.text.lstrip(" "))
         super().release(task, release, choice)
 

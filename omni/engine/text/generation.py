@@ -20,7 +20,7 @@ Made = Release | Reasoning | ParsedCall
 
 
 @dataclass(eq=False)
-class Draft:
+class CompletionOutput:
     """One of the request's `n` replies."""
 
     settings: TextSampling
@@ -82,15 +82,15 @@ class Generation(scheduler.SequenceState):
     prompt: list[int]
     settings: TextSampling
     max_tokens: int
-    drafts: list[Draft]
-    search: BeamSearch | None  # while it lasts, the branches are its beams; else they are the drafts
+    outputs: list[CompletionOutput]
+    search: BeamSearch | None  # while it lasts, the branches are its beams; else they are the outputs
     forced_scores: list[Score] = field(default_factory=list)
     family: Any = None  # a subclass's own
     adapter: Adapter | None = None
 
     @property
     def ended(self) -> bool:
-        return all(draft.ending for draft in self.drafts)
+        return all(output.ending for output in self.outputs)
 
     @property
     def cached_tokens(self) -> int:
@@ -104,7 +104,7 @@ class Generation(scheduler.SequenceState):
         return (
             self.search.live[branch].tokens
             if self.search
-            else self.drafts[branch].tokens or self.settings.forced_tokens
+            else self.outputs[branch].tokens or self.settings.forced_tokens
         )
 
     def tokens(self, rows: range, branch: int = 0) -> list[int]:

@@ -17,7 +17,7 @@ from omni.engine.autoregressive import AutoregressiveStage, Piece, Work
 from omni.engine.kernels.choice import choose_kernels
 from omni.engine.model.follower import lead
 from omni.engine.model.weights import Weights
-from omni.engine.quantization.quantized import rounded
+from omni.engine.quantization.quantized import quantize
 from omni.engine.runner import ModelRunner, Prediction
 from omni.engine.sampler import Score, adjust, score
 from omni.engine.scheduling.plan import BLOCK_SIZE, Draw, Draws, Inputs
@@ -26,7 +26,7 @@ from omni.engine.structured_output.grammar import check_settings, shape_of
 from omni.engine.text.adapters import Adapters
 from omni.engine.text.beams import BeamSearch, Pick
 from omni.engine.text.detokenizer import Detokenizer, Release
-from omni.engine.text.generation import Draft, Generation
+from omni.engine.text.generation import CompletionOutput, Generation
 from omni.engine.text.prompt import ChatTokenizer
 from omni.engine.text.reasoning import Reasoning, ReasoningSplitter
 from omni.engine.text.tool_calls import CallSplitter, ParsedCall
@@ -54,15 +54,15 @@ class Thinker(AutoregressiveStage):
         self.settings = context.settings(ThinkerSettings)
         kernels = choose_kernels(context)
         self.table = weights.take("model.embed_tokens.weight")
-        stored = "lm_head.weight" in weights or weights.is_quantised("lm_head")
+        stored = "lm_head.weight" in weights or weights.is_quantized("lm_head")
         tied = getattr(config, "tie_word_embeddings", False) and not stored
         matrix = self.table if tied else weights.matrix("lm_head")
         # The head chooses the token, and suffers most from 4 bits.
-        head = kernels.linear(rounded(matrix, "int8") if self.settings.quantize else matrix)
+        head = kernels.linear(quantize(matrix, "int8") if self.settings.quantize else matrix)
         del matrix
         decoder = lead(context, config, weights, kernels, **decoder_flags)
-        if head.quantised and head.quantised.format not in decoder.dimensions.formats:
-            kernels.check(decoder.dimensions._replace(formats=(head.quantised.format,), experts=0))
+        if head.quantized and head.quantized.format not in decoder.dimensions.formats:
+            kernels.check(decoder.dimensions._replace(formats=(head.quantized.format,), experts=0))
         weights.check_all_used()
         self.context_length = decoder.context_length
         runner = ModelRunner(context, decoder, head, self.table, self.output_layers, self.keeps_states, self.trial)
@@ -139,8 +139,8 @@ class Thinker(AutoregressiveStage):
             ends = partial(self._ends_beam, chosen.stop, end_tokens, max_tokens)
             search = BeamSearch(width, chosen.length_penalty, len(end_tokens), ends)
 
-        drafts = [
-            Draft(chosen, max_tokens, end_tokens, Detokenizer(self.tokenizer.decode, chosen.stop), *readers)
+        outputs = [
+            CompletionOutput(chosen, max_tokens, end_tokens, Detokenizer(self.tokenizer.decode, chosen.stop), *readers)
             for readers in self._readers(task, chosen, prompt, inputs)
         ]
         task.state = state = Generation(
@@ -151,7 +151,7 @@ class Thinker(AutoregressiveStage):
             prompt=prompt,
             settings=chosen,
             max_tokens=max_tokens,
-            drafts=drafts,
+            outputs=outputs,
             search=search,
         )
         try:
@@ -262,11 +262,11 @@ class Thinker(AutoregressiveStage):
         state = work.task.state
         branch = work.branch
         reply = state.reply(branch)
-        banned = state.drafts[0].end_tokens if len(reply) < state.settings.min_tokens else []
+        banned = state.outputs[0].end_tokens if len(reply) < state.settings.min_tokens else []
         if state.settings.tool_choice == "none":
             banned = banned + self.tokenizer.call_tokens
         seed = task.seed_at(len(reply), branch) if branch else task.seed_at(len(reply))
-        key, constraint = (None, None) if state.search else ((state.serial, branch), state.drafts[branch].constraint)
+        key, constraint = (None, None) if state.search else ((state.serial, branch), state.outputs[branch].constraint)
         allowed = constraint.allowed(reply) if constraint else None
         return Draw(state.settings, seed, state.prompt, reply, banned, key, allowed, state.settings.logit_bias)
 
@@ -278,7 +278,7 @@ class Thinker(AutoregressiveStage):
             state = piece.task.state
             own = slice(start, start := start + len(piece.branches))
             if state.search:
-                draws = Draws.of([self.draw(Work(piece.task, piece.rows, branch)) for branch in piece.branches])
+                draws = Draws.of([self.draw(Work(piece.task, piece.span, branch)) for branch in piece.branches])
                 picks = state.search.candidates(adjust(prediction.logits[own].float().log_softmax(1), draws))
             else:
                 picks = [self._pick(piece.task, *each) for each in zip(piece.branches, tokens[own], strict=True)]
@@ -305,34 +305,34 @@ class Thinker(AutoregressiveStage):
         if state.settings.logprobs:
             self._score_forced(piece)
         if prediction is not None and not state.ended:
-            (self._extend_beams if state.search else self._extend_drafts)(task, prediction)
+            (self._extend_beams if state.search else self._extend_outputs)(task, prediction)
             state.known = len(state.prompt) + len(state.reply(next(iter(state.branches), 0)))
         if self.hand_on(piece) and state.ended:
             task.finish(
-                reason=state.drafts[0].ending,
+                reason=state.outputs[0].ending,
                 prompt_tokens=len(state.prompt),
-                completion_tokens=sum(len(draft.tokens) for draft in state.drafts),
+                completion_tokens=sum(len(output.tokens) for output in state.outputs),
                 cached_tokens=state.cached_tokens,
-                choices=[(draft.ending, draft.cumulative_logprob) for draft in state.drafts],
+                choices=[(output.ending, output.cumulative_logprob) for output in state.outputs],
             )
 
     def _score_forced(self, piece: Piece) -> None:
         state: Generation = piece.task.state
         for token in state.settings.forced_tokens[len(state.forced_scores) :]:
             row = len(state.prompt) - 1 + len(state.forced_scores)  # the one that predicts it
-            if row not in piece.rows:
+            if row not in piece.span:
                 return
-            logits = self.runner.logits(piece.hidden[row - piece.rows.start][None])[0]
+            logits = self.runner.logits(piece.hidden[row - piece.span.start][None])[0]
             state.forced_scores.append(score(logits, token, state.settings.top_logprobs))
 
-    def _extend_drafts(self, task: Task, picks: list[Pick]) -> None:
+    def _extend_outputs(self, task: Task, picks: list[Pick]) -> None:
         state: Generation = task.state
         for pick in picks:
-            draft = state.drafts[pick.branch]
-            forced = [] if draft.tokens else state.settings.forced_tokens
+            output = state.outputs[pick.branch]
+            forced = [] if output.tokens else state.settings.forced_tokens
             scores = state.forced_scores if forced and state.settings.logprobs else [None] * len(forced)
             self._append(task, pick.branch, [*forced, pick.token], [*scores, pick.score])
-            if draft.ending and state.branches:
+            if output.ending and state.branches:
                 self.scheduler.close_branch(state, pick.branch)
 
     def _extend_beams(self, task: Task, picks: list[Pick]) -> None:
@@ -345,10 +345,10 @@ class Thinker(AutoregressiveStage):
             state.search = None
             for branch in list(state.branches):
                 self.scheduler.close_branch(state, branch)
-            for choice, beam in enumerate(search.finished[: len(state.drafts)]):
+            for choice, beam in enumerate(search.finished[: len(state.outputs)]):
                 self._append(task, choice, beam.tokens, beam.scores)
-            for draft in state.drafts:  # one that the search did not fill
-                draft.ending = draft.ending or "stop"
+            for output in state.outputs:  # one that the search did not fill
+                output.ending = output.ending or "stop"
             return
         sources = []
         targets = []
@@ -363,21 +363,21 @@ class Thinker(AutoregressiveStage):
 
     def _append(self, task: Task, choice: int, tokens: Sequence[int], scores: Sequence[Score | None]) -> None:
         state = task.state
-        draft = task.state.drafts[choice]
+        output = task.state.outputs[choice]
         for token, scored in zip(tokens, scores, strict=True):
-            for at, made in enumerate(() if draft.ending else draft.append(token, scored)):
+            for at, made in enumerate(() if output.ending else output.append(token, scored)):
                 if isinstance(made, ParsedCall):
-                    call_id = f"call_{task.seed_at(len(state.prompt), choice, len(draft.tokens), at):016x}"
+                    call_id = f"call_{task.seed_at(len(state.prompt), choice, len(output.tokens), at):016x}"
                     call = FunctionCall(call_id, made.name, made.arguments)
                     task.emit(text=Completion(call=call, choice=choice, usage=state.prompt_usage))
                 elif isinstance(made, Reasoning):
                     task.emit(text=Completion(reasoning=made.text, choice=choice, usage=state.prompt_usage))
                 else:
                     self.release(task, made, choice)
-        task.journal[choice] += draft.tokens[len(task.journal[choice]) :]
+        task.journal[choice] += output.tokens[len(task.journal[choice]) :]
 
     def release(self, task: Task, release: Release, choice: int) -> None:
-        scores = task.state.drafts[choice].scores[release.start : release.start + len(release.tokens)]
+        scores = task.state.outputs[choice].scores[release.start : release.start + len(release.tokens)]
         logprobs = tuple(map(self._logprob, scores))
         text = Completion(release.text, tuple(release.tokens), logprobs, choice=choice, usage=task.state.prompt_usage)
         if release.tokens and not choice:

@@ -46,7 +46,7 @@ class Start:
     config: StageConfig
     cores: float
     slot: placement.Slot
-    meeting: str
+    rendezvous_id: str
     environment: dict[str, str]
     limits: Limits
 
@@ -61,7 +61,9 @@ class Start:
         hub.commits.update(self.commits)
         spec = cloudpickle.loads(self.spec)
         context = StageContext(name, self.config, threads, self.slot.share)
-        return spec, placement.fitted(spec, replace(context, meeting=self.meeting, limits=self.limits), self.slot, rank)
+        return spec, placement.fitted(
+            spec, replace(context, rendezvous_id=self.rendezvous_id, limits=self.limits), self.slot, rank
+        )
 
 
 @ray.remote(concurrency_groups={"poll": 1}, enable_task_events=False)  # type: ignore[call-overload]

@@ -286,7 +286,7 @@ class OmniThinker(Thinker):
         at = 0
         for piece in pieces:
             if (handover := piece.task.state.family.handover) and not piece.task.state.branches:
-                handover.fetched[piece.rows.stop - 1 if self.needs_hidden else tokens[at]] = rows[at : at + 1]
+                handover.fetched[piece.span.stop - 1 if self.needs_hidden else tokens[at]] = rows[at : at + 1]
             at += len(piece.branches)
         return tokens
 

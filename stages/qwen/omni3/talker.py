@@ -79,4 +79,4 @@ class Qwen3Talker(Talker):
 
 def _seed(piece: Piece) -> int | None:
     state = piece.task.state
-    return None if state.settings.greedy else piece.task.seed_at(state.position(piece.rows), 1)
+    return None if state.settings.greedy else piece.task.seed_at(state.position(piece.span), 1)

@@ -231,7 +231,7 @@ class TTSTalker(FrameStage):
     def draw(self, work: Work) -> Draw:
         state = work.task.state
         settings = state.reply.settings
-        step = work.rows.stop - len(state.prompt)
+        step = work.span.stop - len(state.prompt)
         banned = self.ends * (step < max(2, settings.min_tokens))
         return Draw(settings, work.task.seed_at(state.number, step), (), state.firsts[:step], banned, state.serial)
 
@@ -241,7 +241,7 @@ class TTSTalker(FrameStage):
         for piece in pieces:
             state = piece.task.state
             settings = piece.task.state.reply.settings
-            step = piece.rows.stop - len(state.prompt)
+            step = piece.span.stop - len(state.prompt)
             seeds.append(None if settings.greedy else piece.task.seed_at(state.number, step, 1))
             limits.append((settings.subtalker_temperature, settings.subtalker_top_p))
         return self.predictor.complete(prediction, self.table, seeds, limits)
@@ -251,7 +251,7 @@ class TTSTalker(FrameStage):
             return
         task = piece.task
         state = piece.task.state
-        step = piece.rows.stop - len(state.prompt)
+        step = piece.span.stop - len(state.prompt)
         # A replay does not ask again whether an utterance ended, if the next one had begun.
         stopped = step == len(state.frames) and (prediction[0] in self.ends or state.number + 1 in task.replay)
         if step == len(state.frames) and not stopped:

@@ -19,26 +19,26 @@ from tests.omni.engine import checkpoints
 
 
 @st.composite
-def dimensions(draw, quantised=False):
+def dimensions(draw, quantized=False):
     kv_heads = draw(st.integers(1, 2))
     experts = draw(st.integers(3, 9))
     heads = kv_heads * draw(st.sampled_from([1, 3, 8, 17]))
     dim = draw(st.sampled_from([2, 20, 64]))
-    widths = st.sampled_from([8, 96, 200, 1152]) if quantised else st.integers(1, 150) | st.just(1100)
+    widths = st.sampled_from([8, 96, 200, 1152]) if quantized else st.integers(1, 150) | st.just(1100)
     shape = draw(widths), heads, kv_heads, dim, draw(st.booleans()), draw(widths)
     return Dimensions(*shape, experts, draw(st.integers(2, experts - 1)))
 
 
-@pytest.mark.parametrize("name", ["quantised", "experts"])
+@pytest.mark.parametrize("name", ["quantized", "experts"])
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 @settings(max_examples=2)
-@given(dimensions(quantised=True), st.sampled_from([torch.float32, torch.float16]))
+@given(dimensions(quantized=True), st.sampled_from([torch.float32, torch.float16]))
 def test_each_format_equals_torchs(name, format, dimensions, dtype):
     kernels = TritonKernels(torch.device("cpu"), dtype, 1)
     assert checks.error(kernels, name, dimensions._replace(formats=(format,)), 0) <= checks.TOLERANCE[dtype]
 
 
-@pytest.mark.parametrize("name", [name for name in checks.CHECKS if name != "quantised"])
+@pytest.mark.parametrize("name", [name for name in checks.CHECKS if name != "quantized"])
 @settings(max_examples=6)
 @given(dimensions(), st.sampled_from([torch.float32, torch.float16]), st.integers(0, 99))
 def test_each_equals_torchs(name, dimensions, dtype, seed):
@@ -120,7 +120,7 @@ def test_all_of_a_gpus_step_gives_torchs_tokens_and_captures_nothing_after_the_s
     monkeypatch.setattr(memory, "is_measured", lambda device: True)
     monkeypatch.setattr(memory, "cache_mb", cache_mb)
     monkeypatch.setattr(runner, "MAX_WIDTH", 1)
-    monkeypatch.setattr(runner, "GRAPHED_ROWS", 16)
+    monkeypatch.setattr(runner, "GRAPHED_TOKENS", 16)
     tokens, stats = replies(folder, kernels="triton", max_batch=4, prefill_chunk=8)
     assert tokens == expected
     assert captured == [16, 8, 4, 2, 1]

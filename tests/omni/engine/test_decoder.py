@@ -118,9 +118,9 @@ def test_a_talker_fits_rows_in_as_they_come_and_several_codes_out(tiny):
             task = piece.task
             task.inbox.popleft()
             task.state.codes = codes
-            task.state.known = piece.rows.stop + bool(task.inbox)
+            task.state.known = piece.span.stop + bool(task.inbox)
             task.emit(codes=codes[None])
-            if piece.rows.stop == len(rows):
+            if piece.span.stop == len(rows):
                 task.finish()
 
     oracle = checkpoints.oracle(tiny).model

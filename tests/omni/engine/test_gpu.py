@@ -39,7 +39,7 @@ def uploaded(sampler, draws):
 
 @given(st.integers(0, 99), st.lists(SETTINGS, min_size=1, max_size=4), st.data())
 def test_the_devices_scores_equal_transformers_while_sequences_come_and_go(seed, settings, data):
-    """There are fewer seats than sequences, and one sequence has no key, as a beam has none."""
+    """There are fewer slots than sequences, and one sequence has no key, as a beam has none."""
     sampler = DeviceSampler(2, 3000, KERNELS)
     replies = [[] for _ in settings]
     for step in range(4):
@@ -82,8 +82,8 @@ def test_block_tables_on_the_device_follow_the_steps_and_a_repeated_step_uploads
     for step in steps:
         paging = Paging.of([(range(BLOCK_SIZE * len(table) - 2, BLOCK_SIZE * len(table)), table) for table in step])
         with Transfer(CPU) as transfer:
-            seats = tables.place(paging, transfer)
-        assert [tables.data[seat, : len(table)].tolist() for seat, table in zip(seats[::2], step, strict=True)] == step
+            slots = tables.place(paging, transfer)
+        assert [tables.data[slot, : len(table)].tolist() for slot, table in zip(slots[::2], step, strict=True)] == step
         tables.place(paging, None)
 
 

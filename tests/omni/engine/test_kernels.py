@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from omni.engine.kernels import checks
 from omni.engine.kernels.base import Dimensions
-from omni.engine.kernels.checks import random_quantised
+from omni.engine.kernels.checks import random_quantized
 from omni.engine.kernels.cpu import compiler
 from omni.engine.kernels.cpu.convolutions import Convolution, Convolutions
 from omni.engine.kernels.cpu.intrinsics import WIDENS_FLOAT16
@@ -20,7 +20,7 @@ from omni.engine.kernels.cpu.kernels import NumbaKernels
 from omni.engine.kernels.reference import TorchKernels
 from omni.engine.model.cache import KVCache
 from omni.engine.model.linear import Norm
-from omni.engine.quantization.quantized import Format, Quantised
+from omni.engine.quantization.quantized import QuantFormat, Quantized
 from omni.engine.scheduling.plan import Paging
 
 CPU = torch.device("cpu")
@@ -28,8 +28,8 @@ DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 WIDTHS = st.integers(1, 70) | st.sampled_from([96, 129, 1100])
 ROWS = st.integers(1, 26) | st.sampled_from([97, 200])
 _GROUPS = st.sampled_from([0, 4, 8, 32, 48, 128])
-FORMATS = st.builds(Format, st.sampled_from(["int4", "int8"]), _GROUPS, st.booleans())
-FORMATS |= st.builds(Format, st.just("fp8"), _GROUPS, st.just(True))
+FORMATS = st.builds(QuantFormat, st.sampled_from(["int4", "int8"]), _GROUPS, st.booleans())
+FORMATS |= st.builds(QuantFormat, st.just("fp8"), _GROUPS, st.just(True))
 
 
 @cache
@@ -60,10 +60,10 @@ def test_matmul_and_that_a_row_is_the_same_to_the_bit_alone(rows, inputs, output
 
 
 @given(ROWS, st.sampled_from([8, 96, 384, 1100]), WIDTHS, FORMATS, st.booleans())
-def test_quantised_matmul_and_that_a_row_is_the_same_to_the_bit_alone(rows, inputs, outputs, format, biased):
+def test_quantized_matmul_and_that_a_row_is_the_same_to_the_bit_alone(rows, inputs, outputs, format, biased):
     random = noise(rows)
     x = random(rows, inputs)
-    weight = random_quantised(format, random, outputs, inputs)
+    weight = random_quantized(format, random, outputs, inputs)
     bias = random(outputs)
     made = assert_agree(lambda k: k.matmul(x, k.linear(weight, bias if biased else None)))
     torch.testing.assert_close(made, F.linear(x, weight.widened(), bias if biased else None), atol=2e-5, rtol=2e-5)
@@ -72,13 +72,13 @@ def test_quantised_matmul_and_that_a_row_is_the_same_to_the_bit_alone(rows, inpu
 
 @settings(max_examples=25)
 @given(FORMATS, st.integers(0, 99))
-def test_quantised_experts(format, seed):
+def test_quantized_experts(format, seed):
     assert checks.error(both()[0], "experts", Dimensions(96, 1, 1, 2, False, 40, 5, 2, (format,)), seed) < 1e-5
 
 
 def test_every_finite_fp8_weight_is_read_exactly():
     codes = torch.tensor([code for code in range(256) if code & 127 != 127], dtype=torch.uint8)[:, None]
-    linear = both()[0].linear(Quantised("fp8", F.pad(codes, (0, 3)), torch.ones(254, 1)))
+    linear = both()[0].linear(Quantized("fp8", F.pad(codes, (0, 3)), torch.ones(254, 1)))
     assert torch.equal(both()[0].matmul(torch.ones(1, 4), linear), codes.view(torch.float8_e4m3fn).float().T)
 
 

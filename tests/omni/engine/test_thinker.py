@@ -173,7 +173,7 @@ def test_a_missing_or_unused_weight_is_an_error(tiny, tmp_path, layers, message)
     ("config", "message"),
     [
         ({"model_type": "gpt2"}, "llama, qwen2, qwen3"),
-        ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"quantization_config": {"bits": 4}}, "quantized"),
         ({"use_sliding_window": True}, "sliding"),
         ({"rope_scaling": {"type": "dynamic"}}, "dynamic"),
     ],

@@ -56,8 +56,8 @@ def seven_billion(folder):
     return folder
 
 
-def quantised(folder, scheme):
-    """Give the config a quantised thinker, and list its tensors as a checkpoint's index does."""
+def quantized(folder, scheme):
+    """Give the config a quantized thinker, and list its tensors as a checkpoint's index does."""
     path = Path(folder, "config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": scheme}))
     names = dict.fromkeys(tensors(folder), "absent.safetensors")
@@ -66,7 +66,7 @@ def quantised(folder, scheme):
 
 
 def tensors(folder):
-    """On the meta device, but for those whose values are read while loading. Quantised ones have 4 bits."""
+    """On the meta device, but for those whose values are read while loading. Quantized ones have 4 bits."""
     found = {name: torch.empty(shape, dtype=torch.bfloat16, device="meta") for name, shape in shapes(folder).items()}
     scheme = scheme_of("", json.loads(Path(folder, "config.json").read_text()))
     for name in [name for name in found if scheme and re.match(r"thinker\.model\.layers.*_proj\.weight", name)]:

@@ -44,7 +44,7 @@ def test_a_serve_file_fits_its_cards_and_its_thinker_holds_what_was_planned(path
     family, make, scheme = (
         (QWEN3, hollow.full_size, PACKED) if "3-" in path.stem else (QWEN25, hollow.seven_billion, AWQ)
     )
-    folder = hollow.quantised(make(tmp_path), scheme) if "4bit" in path.stem else make(tmp_path)
+    folder = hollow.quantized(make(tmp_path), scheme) if "4bit" in path.stem else make(tmp_path)
     settings = yaml.safe_load(path.read_text())["applications"][0]["args"] | {"model": str(folder)}
     cards, size = map(int, re.search(r"(\d)x(\d+)gb", path.stem).groups())
     config = load_config("lite", settings)
@@ -113,4 +113,4 @@ def test_one_plain_expert_makes_its_whole_stack_count_as_plain(monkeypatch):
     names[0] = names[0].replace("qweight", "weight")
     monkeypatch.setattr(hub, "read_config", lambda *_: {"quantization_config": {"quant_method": "gptq", "bits": 4}})
     monkeypatch.setattr(hub, "tensor_names", lambda *_: names)
-    assert Sizing.read("m", None, config, 10**6).quantised == 2 * 64 * 32  # the down projections
+    assert Sizing.read("m", None, config, 10**6).quantized == 2 * 64 * 32  # the down projections

@@ -70,12 +70,12 @@ def test_a_checkpoint_without_a_talker_serves_text_and_refuses_audio(copy, oracl
             pipeline.generate("Hi", modalities=["text", "audio"])
 
 
-def test_an_unknown_quantisation_or_a_mismatched_checkpoint_is_refused(copy, folders, family):
+def test_an_unknown_quantization_or_a_mismatched_checkpoint_is_refused(copy, folders, family):
     other = next(folder for name, folder in folders.items() if name != family)
     with pytest.raises(omni.ConfigError, match=f"not a {family} one"):
         build_graph(load_config(copy, {"talker.model": other}))
     edit(copy / "config.json", quantization_config={"quant_method": "hqq"})
-    with pytest.raises(omni.ConfigError, match=r"quantised \('hqq'\)"):
+    with pytest.raises(omni.ConfigError, match=r"quantized \('hqq'\)"):
         build_graph(load_config(copy))
 
 

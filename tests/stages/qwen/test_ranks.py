@@ -15,7 +15,7 @@ from omni.types.events import collect
 from tests import packers
 from tests.omni.engine.test_adapters import train
 from tests.stages.qwen.oracle import CASES, Oracle, assert_equal, request, start
-from tests.stages.qwen.test_quantised import DECODERS, widened
+from tests.stages.qwen.test_quantized import DECODERS, widened
 from tests.support import by_name, eventually, is_idle, is_running
 
 on_ray = pytest.mark.parametrize("runtime", ["ray"], indirect=True)
@@ -72,7 +72,7 @@ def test_four_ranks_equal_transformers_with_media_the_prefix_cache_taps_beams_an
 
 
 @on_ray
-def test_two_quantised_ranks_equal_transformers_also_when_one_dies_or_hangs(
+def test_two_quantized_ranks_equal_transformers_also_when_one_dies_or_hangs(
     runtime, family, folder, tmp_path, monkeypatch
 ):
     name = "awq" if family == tiny.Q25 else "compressed-4-zeros"

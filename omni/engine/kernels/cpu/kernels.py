@@ -19,7 +19,7 @@ from omni.engine.kernels.cpu.program import Program
 from omni.engine.kernels.cpu.threads import Threads, float_bits
 from omni.engine.model.cache import KVCache
 from omni.engine.model.linear import Adapter, Linear, Norm
-from omni.engine.quantization.quantized import Matrix, Quantised
+from omni.engine.quantization.quantized import Matrix, Quantized
 from omni.engine.scheduling.plan import Paging
 from omni.engine.transfer import Transfer
 
@@ -50,20 +50,20 @@ class NumbaKernels(Kernels):
         outputs, inputs = weight.shape[-2:]
         _check(bias, outputs)
         padded = None if bias is None else F.pad(bias.float(), (0, -outputs % PANEL))
-        if not isinstance(weight, Quantised):
+        if not isinstance(weight, Quantized):
             return Linear(self._store.pack(weight), padded, inputs, outputs)
         if weight.group % 4:
             raise ValueError(f"the numba kernels take groups of a multiple of 4 weights, not {weight.group}")
         zeros = None if weight.zeros is None else weight.zeros.to("meta")
         shapes = replace(weight, codes=weight.codes.to("meta"), scales=weight.scales.to("meta"), zeros=zeros)
-        return Linear(self._store.pack_quantised(weight), padded, inputs, outputs, shapes)
+        return Linear(self._store.pack_quantized(weight), padded, inputs, outputs, shapes)
 
     def matmul(self, x: Tensor, linear: Linear) -> Tensor:
         x, out = self._rows(x, linear.inputs), self._empty(len(x), linear.outputs)
-        if linear.quantised and linear.quantised.order is not None:
+        if linear.quantized and linear.quantized.order is not None:
             given = x
             x = self._empty(*x.shape)
-            self._call("reorder", len(x), _FEW_ROWS, 1, given, x, linear.quantised.order, linear.inputs)
+            self._call("reorder", len(x), _FEW_ROWS, 1, given, x, linear.quantized.order, linear.inputs)
         (name, first) = self._matmul_for(linear)
         (parts, shape) = _cut(linear)
         alone = len(x) * linear.weight.nbytes < _ALONE_BYTES
@@ -72,7 +72,7 @@ class NumbaKernels(Kernels):
 
     def _matmul_for(self, linear: Linear) -> tuple[str, int]:
         """The kernel, and its first argument."""
-        return ("quantised_matmul", linear.quantised.group) if linear.quantised else ("matmul", self._tiles)
+        return ("quantized_matmul", linear.quantized.group) if linear.quantized else ("matmul", self._tiles)
 
     def in_place(self, x: Tensor, change: Callable[[Tensor], object]) -> None:
         if self._recording:

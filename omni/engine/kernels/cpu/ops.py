@@ -24,7 +24,7 @@ from omni.engine.kernels.cpu.intrinsics import (
     pause,
 )
 from omni.engine.kernels.cpu.maths import ONE, ZERO, exp, exponentiate, inner, normalise, summing
-from omni.engine.kernels.cpu.tile import FLOAT32, block_bytes, quantised_tile, tile
+from omni.engine.kernels.cpu.tile import FLOAT32, block_bytes, quantized_tile, tile
 
 FIELDS = 4 + ARGUMENTS
 RUN = 8 * TILE_ROWS  # rows in a task of a matmul, which stay in the cache from panel to panel
@@ -73,7 +73,7 @@ def matmul(
         )  # fmt: skip
 
 
-def quantised_matmul(
+def quantized_matmul(
     first: int, last: int, part: int, thread: int, group: int, x: int, out: int, weight: int, bias: int, kind: int,
     inputs: int, outputs: int, panels: int,
 ) -> None:  # fmt: skip
@@ -84,7 +84,7 @@ def quantised_matmul(
         row = first
         for left in range((last - first + TILE_ROWS - 1) // TILE_ROWS, 0, -1):
             count = (last - row) // left
-            quantised_tile(
+            quantized_tile(
                 kind, count, x + 4 * row * inputs, inputs, group, weight + index * panel_bytes,
                 bias + 4 * column if bias else 0, out + 4 * (row * outputs + column), 4 * outputs, outputs - column,
             )  # fmt: skip
@@ -308,6 +308,6 @@ def run(program: int, length: int, rows: int, counters: int, thread: int) -> Non
 
 
 KERNELS = (
-    tiles, matmul, quantised_matmul, reorder, routed_matmul, norm, add, silu_mul, rotate, attend, pick, sort,
+    tiles, matmul, quantized_matmul, reorder, routed_matmul, norm, add, silu_mul, rotate, attend, pick, sort,
     combine, adapt, convolve,
 )  # fmt: skip

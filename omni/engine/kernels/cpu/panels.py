@@ -12,7 +12,7 @@ from omni.engine.kernels.cpu.intrinsics import LANES, PANEL, WIDENS_FLOAT16
 from omni.engine.kernels.cpu.ops import streams_for
 from omni.engine.kernels.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, FP8, INT4, INT8, block_bytes
 from omni.engine.model.linear import Linear
-from omni.engine.quantization.quantized import Quantised
+from omni.engine.quantization.quantized import Quantized
 
 _ARENA_BYTES = 1 << 28
 _PIECE = 1 << 20  # values that are converted at once
@@ -41,10 +41,10 @@ class PanelStore:
                 panels.view(dealt.shape).copy_(dealt)
         return packed
 
-    def pack_quantised(self, matrix: Quantised) -> Tensor:
+    def pack_quantized(self, matrix: Quantized) -> Tensor:
         """-> uint8 [..., panels, groups, bytes]; see `tile.block_bytes`."""
         (*experts, outputs, inputs) = matrix.shape
-        kind = _quantised_kind(matrix)
+        kind = _quantized_kind(matrix)
         group = matrix.group
         packed = self._empty((*experts, -(-outputs // PANEL), inputs // group, block_bytes(kind, group)), torch.uint8)
         at_once = max(1, _PIECE // (inputs * PANEL))
@@ -77,10 +77,10 @@ class PanelStore:
 
 def kind_of(linear: Linear) -> int:
     plain = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
-    return _quantised_kind(linear.quantised) if linear.quantised else plain[linear.weight.dtype]
+    return _quantized_kind(linear.quantized) if linear.quantized else plain[linear.weight.dtype]
 
 
-def _quantised_kind(matrix: Quantised) -> int:
+def _quantized_kind(matrix: Quantized) -> int:
     return {"int4": INT4, "int8": INT8, "fp8": FP8}[matrix.kind] + (matrix.zeros is not None)
 
 

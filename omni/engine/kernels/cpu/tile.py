@@ -24,13 +24,13 @@ from omni.engine.kernels.cpu.intrinsics import (
 
 FLOAT32, FLOAT16, BFLOAT16, INT4, INT4_ZEROS, INT8, INT8_ZEROS, FP8 = range(8)
 _AHEAD = 512  # bytes of weights to prefetch
-_AHEAD_QUANTISED = 2048  # these are read as one stream
+_AHEAD_QUANTIZED = 2048  # these are read as one stream
 
 Sums = dict[tuple[int, int], Any]  # by row and half of the panel: where a vector is
 
 
 def block_bytes(kind: int, group: int) -> int:
-    """A quantised panel has a block for each group: float32 scales, a byte for each zero point if it has any, and a
+    """A quantized panel has a block for each group: float32 scales, a byte for each zero point if it has any, and a
     line of codes for each input. A byte of int4 holds two columns that lie LANES apart.
     """
     zeros = PANEL if kind in (INT4_ZEROS, INT8_ZEROS) else 0
@@ -44,8 +44,8 @@ def tile(b: Any, kind: Any, rows: Any, *operands: Any) -> None:
 
 
 @lowered(types.void)
-def quantised_tile(b: Any, kind: Any, rows: Any, *operands: Any) -> None:
-    _switch(b, range(INT4, FP8 + 1), kind, rows, _quantised_tile, operands)
+def quantized_tile(b: Any, kind: Any, rows: Any, *operands: Any) -> None:
+    _switch(b, range(INT4, FP8 + 1), kind, rows, _quantized_tile, operands)
 
 
 def _switch(b: Any, kinds: Sequence[int], kind: Any, rows: Any, emit: Callable[..., None], operands: Any) -> None:
@@ -82,7 +82,7 @@ def _tile(
     _store(b, sums, out, out_stride, columns)
 
 
-def _quantised_tile(
+def _quantized_tile(
     b: Any, kind: int, rows: int, x: Any, inputs: Any, group: Any, panel: Any, start: Any, out: Any, out_stride: Any,
     columns: Any,
 ) -> None:  # fmt: skip
@@ -99,14 +99,14 @@ def _quantised_tile(
     with cgutils.for_range(b, b.udiv(inputs, group)) as each:
         block = b.gep(panel, [b.mul(each.index, b.add(I64(header), b.mul(group, I64(line))))])
         for offset in range(0, header, 64):
-            _prefetch(b, block, _AHEAD_QUANTISED + offset)
+            _prefetch(b, block, _AHEAD_QUANTIZED + offset)
         zeros = [_bytes(b, block, 4 * PANEL + LANES * half) for half in range(2) if header > 4 * PANEL]
         parts = _zeroed(b, rows)
         first = b.gep(x, [b.mul(b.mul(each.index, group), I64(4))])
         with cgutils.for_range(b, b.udiv(group, I64(4))) as four:
             lines = b.gep(block, [b.add(I64(header), b.mul(four.index, I64(4 * line)))])
             for offset in range(0, 4 * line, 64):
-                _prefetch(b, lines, _AHEAD_QUANTISED + offset)
+                _prefetch(b, lines, _AHEAD_QUANTIZED + offset)
             for step in range(4):
                 column = b.gep(first, [b.add(b.mul(four.index, I64(16)), I64(4 * step))])
                 _accumulate(b, parts, column, x_stride, _decode(b, kind, b.gep(lines, [I64(step * line)]), zeros))

@@ -11,7 +11,7 @@ NOTHING = tl.constexpr(-1e30)  # the greatest score before any key; -inf would g
 
 @triton.jit(do_not_specialize=["head_slots", "table_width"])
 def attend(
-    qkv, cache, lengths, seats, tables, runs, out, tops, totals, head_slots, table_width, scale,
+    qkv, cache, lengths, batch_slots, tables, runs, out, tops, totals, head_slots, table_width, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, DIM_TILE: tl.constexpr,
 ):  # fmt: skip
@@ -39,7 +39,7 @@ def attend(
     query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * DIM + columns, wanted, 0)
     sees = tl.load(lengths + row, live, 0).to(tl.int32)
     length = tl.load(lengths + first + count - 1).to(tl.int32)
-    table = tables + tl.load(seats + first) * table_width
+    table = tables + tl.load(batch_slots + first) * table_width
 
     top = tl.full([QUERIES], NOTHING, tl.float32)
     total = tl.zeros([QUERIES], tl.float32)

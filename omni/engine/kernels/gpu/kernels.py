@@ -14,12 +14,12 @@ from torch import Tensor
 from omni.engine.kernels import checks
 from omni.engine.kernels.base import Dimensions, Layout, Routes
 from omni.engine.kernels.gpu import attention, experts, pointwise, sampling
-from omni.engine.kernels.gpu import quantized as quantised
+from omni.engine.kernels.gpu import quantized as quantized
 from omni.engine.kernels.reference import TorchKernels
 from omni.engine.model.cache import BlockTables, KVCache
 from omni.engine.model.linear import Linear, Norm
-from omni.engine.quantization.quantized import Quantised
-from omni.engine.scheduling.plan import GRAPHED_ROWS, Paging, bucket
+from omni.engine.quantization.quantized import Quantized
+from omni.engine.scheduling.plan import GRAPHED_TOKENS, Paging, bucket
 from omni.engine.transfer import Transfer, to_device
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -52,7 +52,7 @@ class TritonKernels(TorchKernels):
                 kernel[grid](*arguments, **constants)
 
     def matmul(self, x: Tensor, linear: Linear) -> Tensor:
-        if not (matrix := linear.quantised) or "quantised" in self.fallbacks:
+        if not (matrix := linear.quantized) or "quantized" in self.fallbacks:
             return super().matmul(x, linear)
         x = x if matrix.order is None else x.index_select(1, matrix.order)
         height, width = (16, 32) if len(x) <= 16 else (64, 64)
@@ -62,11 +62,11 @@ class TritonKernels(TorchKernels):
         spans = max(1, min(_PROGRAMS // 2 // grid[1], linear.inputs // (4 * depth))) if height == 16 else 1
         span = triton.cdiv(linear.inputs, spans * depth) * depth
         out = x.new_empty(spans, len(x), linear.outputs, dtype=torch.float32 if spans > 1 else None)
-        (scales, zeros), constants = _quantisation(matrix, depth)
+        (scales, zeros), constants = _quantization(matrix, depth)
         tensors = _checked(x, len(x), linear.inputs), matrix.codes, scales, zeros, _checked(linear.bias, linear.outputs)
         constants |= {"INPUTS": linear.inputs, "OUTPUTS": linear.outputs, "SPAN": span, "num_stages": 3}
         tiles = {"ROW_TILE": height, "INPUT_TILE": depth, "OUTPUT_TILE": width}
-        self.launch(quantised.matmul, (*grid, spans), *tensors, out, len(x), **constants, **tiles)
+        self.launch(quantized.matmul, (*grid, spans), *tensors, out, len(x), **constants, **tiles)
         return out.sum(0).to(x.dtype) if spans > 1 else out[0]
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -120,7 +120,7 @@ class TritonKernels(TorchKernels):
         )
 
     def lay_out(self, cache: KVCache, paging: Paging, transfer: Transfer | None = None) -> Layout:
-        """The tensors are each row's slot, length and seat, and the tables. Only a long prefill has contexts."""
+        """The tensors are each row's slot, length and batch slot, and the tables. Only a long prefill has contexts."""
         if not self.reads_tables:
             return super().lay_out(cache, paging)
         if transfer is None:
@@ -129,14 +129,14 @@ class TritonKernels(TorchKernels):
         return self._lay_out(cache, paging, cache.tables or BlockTables.fitting(paging, self.device), transfer)
 
     def _lay_out(self, cache: KVCache, paging: Paging, tables: BlockTables, transfer: Transfer) -> Layout:
-        seats = tables.place(paging, transfer)
+        batch_slots = tables.place(paging, transfer)
         count = len(paging.slots)
-        sizes = np.bincount(seats)
+        sizes = np.bincount(batch_slots)
         singles = int((sizes == 1).cumprod().sum())
-        per_row = singles == count or (count <= GRAPHED_ROWS and paging.lengths[singles:].sum() <= _SHORT_PROMPT)
+        per_row = singles == count or (count <= GRAPHED_TOKENS and paging.lengths[singles:].sum() <= _SHORT_PROMPT)
         packed = np.zeros((3, bucket(count) if per_row else count), np.int64)
         packed[0] = cache.spare_slot
-        packed[:, :count] = paging.slots, paging.lengths, seats
+        packed[:, :count] = paging.slots, paging.lengths, batch_slots
         tensors = (*map(transfer.add, packed), tables.data)
         return Layout(tensors, () if per_row else (_Prefill(singles, sizes[singles:].tolist()),))
 
@@ -145,14 +145,25 @@ class TritonKernels(TorchKernels):
             return super().attend(qkv, heads, cache, layout)
         (count, _, dim) = qkv.shape
         kv_heads = len(cache) // 2
-        (_, lengths, seats, tables) = layout.tensors
+        (_, lengths, batch_slots, tables) = layout.tensors
         out = qkv.new_empty(count, heads * dim)
         group = heads // kv_heads
         shape = {"HEADS": heads, "DIM": dim, "DIM_TILE": max(16, bucket(dim))}
         keys = 64 if shape["DIM_TILE"] * qkv.itemsize <= 256 else 32
 
         def run(runs: Tensor | None, count: int, splits: int, queries: int, *results: Tensor | None) -> None:
-            arguments = qkv, cache, lengths, seats, tables, runs, *results, cache.shape[1], tables.shape[1], dim**-0.5
+            arguments = (
+                qkv,
+                cache,
+                lengths,
+                batch_slots,
+                tables,
+                runs,
+                *results,
+                cache.shape[1],
+                tables.shape[1],
+                dim**-0.5,
+            )
             tiles = {"KV_HEADS": kv_heads, "QUERIES": queries, "KEYS": keys, "num_stages": 2}
             self.launch(attention.attend, (count, kv_heads, splits), *arguments, **shape, **tiles)
 
@@ -198,7 +209,7 @@ class TritonKernels(TorchKernels):
         shape = {"EXPERTS": total, "INPUTS": linear.inputs, "OUTPUTS": linear.outputs, "PAIRS_PER_ROW": pairs // len(x)}
         grid = min(pairs, pairs // height + total), triton.cdiv(linear.outputs, outputs)
         ends = routes.runs if len(routes.runs) else None
-        groups, constants = _quantisation(linear.quantised, tiles["INPUT_TILE"])
+        groups, constants = _quantization(linear.quantized, tiles["INPUT_TILE"])
         tensors = _checked(x, len(x), linear.inputs), linear.weight, *groups, out, routes.places, ends
         shape |= constants
         self.launch(experts.routed_matmul, grid, *tensors, **shape, **tiles, EXPERT_TILE=bucket(total), num_stages=4)
@@ -237,8 +248,8 @@ class _Prefill:
         return self._runs
 
 
-def _quantisation(matrix: Quantised | None, tile: int) -> tuple[tuple[Tensor | None, Tensor | None], dict[str, int]]:
-    """The scales and zero points, and the constants of `quantised.widened`."""
+def _quantization(matrix: Quantized | None, tile: int) -> tuple[tuple[Tensor | None, Tensor | None], dict[str, int]]:
+    """The scales and zero points, and the constants of `quantized.widened`."""
     if matrix is None:
         return (None, None), {"KIND": 0, "GROUP": 1, "RUN": 1}
     kind = ("int4", "int8", "fp8").index(matrix.kind)

@@ -1,4 +1,4 @@
-"""Matmuls with quantised weights, which are widened tile by tile in registers. See `Quantised` for their layout."""
+"""Matmuls with quantized weights, which are widened tile by tile in registers. See `Quantized` for their layout."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""Both families from quantised checkpoints, against transformers on the unpacked weights."""
+"""Both families from quantized checkpoints, against transformers on the unpacked weights."""
 
 import pytest
 

@@ -29,15 +29,15 @@ class States(NamedTuple):
     slots: Tensor  # in the cache
 
 
-class Shard:
+class RankRunner:
     """On the first rank, each method that touches the cache has the other ranks call the same; see `follower`."""
 
-    def __init__(self, decoder: Decoder, seats: int, table: Tensor | None, output_layers: Sequence[int]) -> None:
+    def __init__(self, decoder: Decoder, batch_slots: int, table: Tensor | None, output_layers: Sequence[int]) -> None:
         self.decoder = decoder
         self.kernels = decoder.kernels
         self.table = table
         self.output_layers = output_layers
-        self._seats = seats
+        self._batch_slots = batch_slots
         self._leads = decoder.ranks if decoder.ranks and decoder.ranks.rank == 0 else None
         self._adapters: dict[bytes, Adapter] = {}  # the same keys on every rank
 
@@ -50,7 +50,7 @@ class Shard:
             self.cache = cache = decoder.new_cache(blocks, state_width)
             if self.kernels.reads_tables:
                 width = min(blocks, -(-decoder.context_length // BLOCK_SIZE))
-                cache.tables = BlockTables(self._seats, width, decoder.device)
+                cache.tables = BlockTables(self._batch_slots, width, decoder.device)
             self._resident = [cache.tables.data] if cache.tables else []
             self.replay = self._graphed(decoder.recorded(cache, self.output_layers))
             self.replay.enabled &= graphs

@@ -1,4 +1,4 @@
-"""What `thinker.quantize` gains and costs: python -m benchmarks.quantised --llama PYTHON [step http memory quality]"""
+"""What `thinker.quantize` gains and costs: python -m benchmarks.quantized --llama PYTHON [step http memory quality]"""
 
 import argparse
 import math
