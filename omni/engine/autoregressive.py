@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import TypeVar
 
 from omni.engine.model.rank_runner import States
 from omni.engine.runner import ModelRunner, Prediction
@@ -18,20 +19,22 @@ from omni.models.settings import EngineSettings
 
 RESERVED_TOKENS = 512  # beyond a prompt. Most replies end within them, and so never cause a pause
 
+S = TypeVar("S", bound=scheduler.SequenceState, default=Any)
 
-class Work(NamedTuple):
+
+class Work(NamedTuple, Generic[S]):
     """The rows that a step computes in one branch of one request."""
 
-    task: Task
+    task: Task[S]
     span: range
     branch: int
 
 
 @dataclass(frozen=True)
-class Piece:
+class Piece(Generic[S]):
     """What one step computed for one request, in its first branch."""
 
-    task: Task
+    task: Task[S]
     span: range
     branches: list[int]
     states: States  # the whole step's
@@ -43,7 +46,7 @@ class Piece:
         return self.states.hidden[self.start : self.start + len(self.span)]
 
 
-class AutoregressiveStage(Stage):
+class AutoregressiveStage(Stage[S]):
     """`task.state` is a scheduler.SequenceState, which a subclass passes to `self.scheduler.add`.
 
     It raises `state.known` as input rows become available: a thinker after each token it samples,
@@ -65,36 +68,36 @@ class AutoregressiveStage(Stage):
             prefix_cache=config.prefix_cache,
             reserve=RESERVED_TOKENS if config.scheduler_policy == "auto" else 0,
         )
-        self._owners: dict[scheduler.SequenceState, Task] = {}
+        self._owners: dict[scheduler.SequenceState, Task[S]] = {}
         self._tokens = self._step_tokens = 0
 
-    def embed(self, work: Sequence[Work]) -> Inputs:
+    def embed(self, work: Sequence[Work[S]]) -> Inputs:
         """The whole step's rows. The same may be asked for again after a pause, but never those in the prefix cache."""
         raise NotImplementedError
 
-    def predicts(self, task: Task, rows: range) -> bool:
+    def predicts(self, task: Task[S], rows: range) -> bool:
         """Whether a token is to be chosen after these rows."""
         return bool(rows.stop == task.state.known)
 
-    def draw(self, work: Work) -> Draw:
+    def draw(self, work: Work[S]) -> Draw:
         """How to choose the token after the last known row."""
         raise NotImplementedError
 
     def keep(self, inputs: Inputs, states: States) -> None:
         """Write the step's rows of `cache.states`, before others can share their blocks."""
 
-    def predict(self, pieces: Sequence[Piece], prediction: Prediction) -> Sequence[Any]:
+    def predict(self, pieces: Sequence[Piece[S]], prediction: Prediction) -> Sequence[Any]:
         """What each piece that has caught up predicts. Changes no state, since it may be run again.
 
         `prediction` has a row for each of their branches.
         """
         raise NotImplementedError
 
-    def commit(self, piece: Piece, prediction: Any) -> None:
+    def commit(self, piece: Piece[S], prediction: Any) -> None:
         """Record and emit. `prediction` is None for a piece that has not caught up."""
         raise NotImplementedError
 
-    def schedule(self, tasks: Sequence[Task]) -> list[Task]:
+    def schedule(self, tasks: Sequence[Task[S]]) -> list[Task[S]]:
         for task in queues.changed_tasks(tasks):
             self._owners[task.state] = task
             task.state.priority = task.priority
@@ -110,7 +113,7 @@ class AutoregressiveStage(Stage):
         return batch if pressed or not all(task.can_wait for task in batch) else []
 
     @torch.inference_mode()
-    def step(self, batch: Sequence[Task]) -> None:
+    def step(self, batch: Sequence[Task[S]]) -> None:
         spans = sorted(((task, self.scheduler.span(task.state)) for task in batch), key=lambda s: len(s[1]) > 1)
         tables = {task: task.state.tables(rows) for task, rows in spans}
         plan = self._plan_step([Work(task, rows, branch) for task, rows in spans for branch in tables[task]], tables)
@@ -134,7 +137,7 @@ class AutoregressiveStage(Stage):
             except Exception as error:  # the others have committed, so the batch must not be retried
                 piece.task.fail(error)
 
-    def _plan_step(self, work: Sequence[Work], tables: dict[Task, dict[int, list[int]]]) -> StepPlan:
+    def _plan_step(self, work: Sequence[Work[S]], tables: dict[Task[S], dict[int, list[int]]]) -> StepPlan:
         due = [index for index, (task, rows, _) in enumerate(work) if self.predicts(task, rows)]
         return StepPlan(
             self.embed(work),
@@ -143,7 +146,7 @@ class AutoregressiveStage(Stage):
             Draws.of([self.draw(work[index]) for index in due]),
         )
 
-    def drop(self, task: Task) -> None:
+    def drop(self, task: Task[S]) -> None:
         self.scheduler.remove(task.state)
         self._owners.pop(task.state, None)
 

@@ -69,7 +69,7 @@ def advised(error: DoesNotFit, graph: Graph, config: Config, gpus: int, memory: 
 
 
 def _ways(graph: Graph, config: Config, gpus: int, memory: int) -> Iterator[str]:
-    """For each quantization, the fewest ranks that fit these GPUs. Then, with no quantization, more GPUs or larger ones."""
+    """For each quantization, the fewest ranks that fit these GPUs. Then, with none, more GPUs or larger ones."""
     name = next(
         (name for name, spec in graph.stages.items() if issubclass(spec.settings, ThinkerSettings) and spec.sizing),
         None,

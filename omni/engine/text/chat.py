@@ -15,6 +15,7 @@ from transformers import AutoConfig
 from omni.engine.model.weights import Weights
 from omni.engine.scheduling.plan import BLOCK_SIZE, Inputs, Paging
 from omni.engine.text.detokenizer import Release
+from omni.engine.text.generation import Family, Generation
 from omni.engine.text.thinker import Thinker
 from omni.errors import InvalidRequest
 from omni.graph.protocol import StageContext, Task
@@ -22,7 +23,7 @@ from omni.types.payload import Payload
 from omni.types.request import transcribed
 
 
-class ChatThinker(Thinker):
+class ChatThinker(Thinker[Family]):
     def __init__(self, context: StageContext, folder: Path, system_prompt: str | None = None) -> None:
         config, weights = self.checkpoint(folder, torch.device(context.device))
         super().__init__(context, folder, config, weights, qk_norm=config.model_type == "qwen3")
@@ -51,7 +52,7 @@ class ChatThinker(Thinker):
         return tokens, block.clone()
 
     @torch.inference_mode()
-    def step(self, batch: Sequence[Task]) -> None:
+    def step(self, batch: Sequence[Task[Generation[Family]]]) -> None:
         for state in (task.state for task in batch if task.state.blocks and not task.state.computed):
             most = min(self.scheduler.span(state).stop, len(state.prompt)) - 1  # the last row predicts
             if not state.adapter and (shared := _shared(self._opening, state.prompt[:most])):
@@ -59,12 +60,12 @@ class ChatThinker(Thinker):
                 state.computed, state.reached = shared, max(state.reached, shared)
         super().step(batch)
 
-    def prepare(self, task: Task, inputs: Payload) -> Payload:
+    def prepare(self, task: Task[Generation[Family]], inputs: Payload) -> Payload:
         messages = transcribed(inputs["messages"], inputs.get("transcripts", ()))
         self.begin(task, self.encode(task, messages, inputs.get("tools")), inputs)
         return {}
 
-    def release(self, task: Task, release: Release, choice: int) -> None:
+    def release(self, task: Task[Generation[Family]], release: Release, choice: int) -> None:
         """A first space that is the template's is left out, or it would be doubled when the reply comes back."""
         if self._spaced and release.start == 0 and not task.state.outputs[choice].constraint:
             release = replace(release, text=release.text.lstrip(" "))

@@ -3,7 +3,9 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Generic, cast
+
+from typing_extensions import TypeVar
 
 from omni.engine.model.linear import Adapter
 from omni.engine.sampler import Score
@@ -17,6 +19,7 @@ from omni.types.sampling import TextSampling
 from omni.types.values import Usage
 
 Made = Release | Reasoning | ParsedCall
+Family = TypeVar("Family", default=Any)
 
 
 @dataclass(eq=False)
@@ -78,14 +81,16 @@ class CompletionOutput:
 
 
 @dataclass(eq=False, kw_only=True)
-class Generation(scheduler.SequenceState):
+class Generation(scheduler.SequenceState, Generic[Family]):
+    """`Family` is what a `Thinker[Family]` keeps beside the tokens, such as the prompt's media."""
+
     prompt: list[int]
     settings: TextSampling
     max_tokens: int
     outputs: list[CompletionOutput]
     search: BeamSearch | None  # while it lasts, the branches are its beams; else they are the outputs
     forced_scores: list[Score] = field(default_factory=list)
-    family: Any = None  # a subclass's own
+    family: Family = field(default=cast(Any, None))  # a subclass sets it after `begin`
     adapter: Adapter | None = None
 
     @property

@@ -26,7 +26,7 @@ from omni.engine.structured_output.grammar import check_settings, shape_of
 from omni.engine.text.adapters import Adapters
 from omni.engine.text.beams import BeamSearch, Pick
 from omni.engine.text.detokenizer import Detokenizer, Release
-from omni.engine.text.generation import CompletionOutput, Generation
+from omni.engine.text.generation import CompletionOutput, Family, Generation
 from omni.engine.text.prompt import ChatTokenizer
 from omni.engine.text.reasoning import Reasoning, ReasoningSplitter
 from omni.engine.text.tool_calls import CallSplitter, ParsedCall
@@ -40,7 +40,7 @@ from omni.types.sampling import MAX_STOP_LENGTH, TextSampling
 from omni.types.values import Completion, FunctionCall, Logprob
 
 
-class Thinker(AutoregressiveStage):
+class Thinker(AutoregressiveStage[Generation[Family]]):
     """Emits `omni.models.THINKER_OUTPUTS`. A family's `prepare` makes the prompt and passes it to `begin`."""
 
     default_max_tokens = 2048
@@ -92,7 +92,11 @@ class Thinker(AutoregressiveStage):
         """On a GPU, before the cache is sized: do the most that `embed` may, so that memory is left for it."""
 
     def encode(
-        self, task: Task, messages: Sequence[dict[str, Any]], tools: list[Any] | None, system_prompt: str | None = None
+        self,
+        task: Task[Generation[Family]],
+        messages: Sequence[dict[str, Any]],
+        tools: list[Any] | None,
+        system_prompt: str | None = None,
     ) -> list[int]:
         parts = [part for turn in messages for part in _as_parts(turn["content"])]
         self.check_characters(sum(len(part.get("text", "")) for part in parts) + len(str(tools)))
@@ -101,7 +105,7 @@ class Thinker(AutoregressiveStage):
         constrained = bool(shape_of(TextSampling(**held), tools or (), self.tokenizer.has_tools))
         return self.tokenizer.encode_chat(messages, offered, system_prompt, **self.template_options(task, constrained))
 
-    def template_options(self, task: Task, constrained: bool) -> dict[str, Any]:
+    def template_options(self, task: Task[Generation[Family]], constrained: bool) -> dict[str, Any]:
         """A reply that is spoken, or `constrained` by a grammar, has room for thinking only if that is asked."""
         if task.sampling.get("score_turn_end"):
             return {"add_generation_prompt": False, "continue_final_message": True}
@@ -115,8 +119,12 @@ class Thinker(AutoregressiveStage):
             raise self.too_long(f"the prompt has about {count} characters", "shorten it")
 
     def begin(
-        self, task: Task, prompt: list[int], inputs: Payload, settings: type[TextSampling] = TextSampling
-    ) -> Generation:
+        self,
+        task: Task[Generation[Family]],
+        prompt: list[int],
+        inputs: Payload,
+        settings: type[TextSampling] = TextSampling,
+    ) -> Generation[Family]:
         """Check that prompt and replies fit, and set the task's state."""
         chosen = settings(**self.defaults | task.sampling)
         if chosen.score_turn_end:
@@ -163,7 +171,7 @@ class Thinker(AutoregressiveStage):
         return state
 
     def _readers(
-        self, task: Task, chosen: TextSampling, prompt: list[int], inputs: Payload
+        self, task: Task[Generation[Family]], chosen: TextSampling, prompt: list[int], inputs: Payload
     ) -> Iterator[tuple[CallSplitter | None, ReasoningSplitter | None, Constraint | None]]:
         """For each reply, what takes its calls and its thinking out, and what holds it to its grammar."""
         tokenizer = self.tokenizer
@@ -191,7 +199,7 @@ class Thinker(AutoregressiveStage):
                 constraint,
             )
 
-    def _width(self, task: Task, chosen: TextSampling) -> int:
+    def _width(self, task: Task[Generation[Family]], chosen: TextSampling) -> int:
         most = self.settings.max_beam_width
         for name in ("n", "beam_width"):
             if getattr(chosen, name) > most:
@@ -204,7 +212,7 @@ class Thinker(AutoregressiveStage):
             raise InvalidRequest("beam search takes no forced reply; leave out one of them", "beam_width")
         return max(chosen.n, chosen.beam_width)
 
-    def _max_tokens(self, task: Task, chosen: TextSampling, prompt: int, room: int) -> int:
+    def _max_tokens(self, task: Task[Generation[Family]], chosen: TextSampling, prompt: int, room: int) -> int:
         forced = chosen.forced_tokens
         width = max(chosen.n, chosen.beam_width)
         asked = f"the prompt has {prompt} tokens" + (f", and {width} replies share the cache" if width > 1 else "")
@@ -231,13 +239,13 @@ class Thinker(AutoregressiveStage):
             limit = f"the KV cache holds {self.capacity} tokens; {fix} or raise {self.context.name}.kv_cache_mb"
         return InvalidRequest(f"{problem}, but {limit}", "messages", "context_length_exceeded")
 
-    def open(self, task: Task) -> None:
+    def open(self, task: Task[Generation[Family]]) -> None:
         state = task.state
         key = task.state.adapter.key if task.state.adapter else b""
         state.content = lambda rows: key + self.content(state, rows)
         self.scheduler.add(task.state)
 
-    def drop(self, task: Task) -> None:
+    def drop(self, task: Task[Generation[Family]]) -> None:
         super().drop(task)
         del task.state.content  # a cycle, which would keep the request's media until the collector runs
 
@@ -245,19 +253,19 @@ class Thinker(AutoregressiveStage):
         self._adapters.keep_only(config.read(ThinkerSettings, self.context.name).adapters.values())
         self.runner.forget_adapters()
 
-    def content(self, state: Generation, rows: range) -> bytes:
+    def content(self, state: Generation[Family], rows: range) -> bytes:
         """What the prefix cache knows these rows by."""
         return state.token_bytes(rows)
 
     def lookup(self, tokens: Sequence[int]) -> Tensor:
         return self.runner.lookup(np.array(tokens, np.int64))
 
-    def embed(self, work: Sequence[Work]) -> Inputs:
+    def embed(self, work: Sequence[Work[Generation[Family]]]) -> Inputs:
         tokens = [token for task, rows, branch in work for token in task.state.tokens(rows, branch)]
         adapters = [task.state.adapter for task, rows, _ in work for _ in rows]
         return Inputs(np.array(tokens, np.int64), adapters=adapters if any(adapters) else ())
 
-    def draw(self, work: Work) -> Draw:
+    def draw(self, work: Work[Generation[Family]]) -> Draw:
         task = work.task
         state = work.task.state
         branch = work.branch
@@ -270,7 +278,7 @@ class Thinker(AutoregressiveStage):
         allowed = constraint.allowed(reply) if constraint else None
         return Draw(state.settings, seed, state.prompt, reply, banned, key, allowed, state.settings.logit_bias)
 
-    def predict(self, pieces: Sequence[Piece], prediction: Prediction) -> list[list[Pick]]:
+    def predict(self, pieces: Sequence[Piece[Generation[Family]]], prediction: Prediction) -> list[list[Pick]]:
         tokens = self.download(pieces, prediction)
         start = 0
         predicted = []
@@ -289,17 +297,17 @@ class Thinker(AutoregressiveStage):
             predicted.append(picks)
         return predicted
 
-    def download(self, pieces: Sequence[Piece], prediction: Prediction) -> list[int]:
+    def download(self, pieces: Sequence[Piece[Generation[Family]]], prediction: Prediction) -> list[int]:
         """The step's one wait for the device."""
         return prediction.tokens.tolist()
 
-    def _pick(self, task: Task, branch: int, drawn: int) -> Pick:
+    def _pick(self, task: Task[Generation[Family]], branch: int, drawn: int) -> Pick:
         """Branches advance together, so a replay of several is followed token by token."""
         replay = task.replay.get(branch, ())
         done = len(task.state.reply(branch))
         return Pick(branch, replay[done] if done < len(replay) else drawn)
 
-    def commit(self, piece: Piece, prediction: list[Pick] | None) -> None:
+    def commit(self, piece: Piece[Generation[Family]], prediction: list[Pick] | None) -> None:
         task = piece.task
         state = piece.task.state
         if state.settings.logprobs:
@@ -308,16 +316,17 @@ class Thinker(AutoregressiveStage):
             (self._extend_beams if state.search else self._extend_outputs)(task, prediction)
             state.known = len(state.prompt) + len(state.reply(next(iter(state.branches), 0)))
         if self.hand_on(piece) and state.ended:
+            endings = [(str(output.ending), output.cumulative_logprob) for output in state.outputs]
             task.finish(
-                reason=state.outputs[0].ending,
+                reason=endings[0][0],
                 prompt_tokens=len(state.prompt),
                 completion_tokens=sum(len(output.tokens) for output in state.outputs),
                 cached_tokens=state.cached_tokens,
-                choices=[(output.ending, output.cumulative_logprob) for output in state.outputs],
+                choices=endings,
             )
 
-    def _score_forced(self, piece: Piece) -> None:
-        state: Generation = piece.task.state
+    def _score_forced(self, piece: Piece[Generation[Family]]) -> None:
+        state = piece.task.state
         for token in state.settings.forced_tokens[len(state.forced_scores) :]:
             row = len(state.prompt) - 1 + len(state.forced_scores)  # the one that predicts it
             if row not in piece.span:
@@ -325,8 +334,8 @@ class Thinker(AutoregressiveStage):
             logits = self.runner.logits(piece.hidden[row - piece.span.start][None])[0]
             state.forced_scores.append(score(logits, token, state.settings.top_logprobs))
 
-    def _extend_outputs(self, task: Task, picks: list[Pick]) -> None:
-        state: Generation = task.state
+    def _extend_outputs(self, task: Task[Generation[Family]], picks: list[Pick]) -> None:
+        state = task.state
         for pick in picks:
             output = state.outputs[pick.branch]
             forced = [] if output.tokens else state.settings.forced_tokens
@@ -335,9 +344,10 @@ class Thinker(AutoregressiveStage):
             if output.ending and state.branches:
                 self.scheduler.close_branch(state, pick.branch)
 
-    def _extend_beams(self, task: Task, picks: list[Pick]) -> None:
+    def _extend_beams(self, task: Task[Generation[Family]], picks: list[Pick]) -> None:
         state = task.state
         search = task.state.search
+        assert search
         before = search.live
         parents = search.advance(picks)
         if parents is None:
@@ -361,7 +371,13 @@ class Thinker(AutoregressiveStage):
         if sources:
             self.runner.copy_blocks(sources, targets)
 
-    def _append(self, task: Task, choice: int, tokens: Sequence[int], scores: Sequence[Score | None]) -> None:
+    def _append(
+        self,
+        task: Task[Generation[Family]],
+        choice: int,
+        tokens: Sequence[int],
+        scores: Sequence[Score | None],
+    ) -> None:
         state = task.state
         output = task.state.outputs[choice]
         for token, scored in zip(tokens, scores, strict=True):
@@ -376,7 +392,7 @@ class Thinker(AutoregressiveStage):
                     self.release(task, made, choice)
         task.journal[choice] += output.tokens[len(task.journal[choice]) :]
 
-    def release(self, task: Task, release: Release, choice: int) -> None:
+    def release(self, task: Task[Generation[Family]], release: Release, choice: int) -> None:
         scores = task.state.outputs[choice].scores[release.start : release.start + len(release.tokens)]
         logprobs = tuple(map(self._logprob, scores))
         text = Completion(release.text, tuple(release.tokens), logprobs, choice=choice, usage=task.state.prompt_usage)
@@ -389,7 +405,7 @@ class Thinker(AutoregressiveStage):
         chosen, *top = (Logprob(token, self.tokenizer.token_bytes(token), value) for token, value in score)
         return replace(chosen, top=tuple(top))
 
-    def hand_on(self, piece: Piece) -> bool:
+    def hand_on(self, piece: Piece[Generation[Family]]) -> bool:
         """Send a talker what this piece gives it. False asks for more steps, up to the reply's last token."""
         return True
 
