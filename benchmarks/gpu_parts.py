@@ -26,9 +26,9 @@ from omni.media.playback import Player
 from omni.models import decoder_parameters, hub
 from omni.types.events import collect
 from stages.qwen import tts as qwen3_tts
-from stages.qwen.checkpoint import Checkpoint
-from stages.qwen.omni2_5.graph import FAMILY as QWEN25
-from stages.qwen.omni3.graph import FAMILY as QWEN3
+from stages.qwen.omni.checkpoint import OmniCheckpoint
+from stages.qwen.omni2_5.spec import FAMILY as QWEN25
+from stages.qwen.omni3.spec import FAMILY as QWEN3
 from tests.stages.qwen import hollow, oracle
 
 Attempt = Callable[[str, Callable[[], dict]], None]
@@ -110,7 +110,9 @@ def matmuls(_: None, options: Namespace, attempt: Attempt) -> None:
         attempt(f"matmul, {format}", partial(compared, format))
 
 
-def start(folder: str, settings: dict, source: type[Checkpoint] = Checkpoint, runtime: str = "local") -> omni.Pipeline:
+def start(
+    folder: str, settings: dict, source: type[OmniCheckpoint] = OmniCheckpoint, runtime: str = "local"
+) -> omni.Pipeline:
     """From the family itself, since without an installed package there are no entry points."""
     family = QWEN3 if tiny.family_of(folder) == tiny.Q3 else QWEN25
     return omni.Pipeline(family.graph(load_config(folder, settings), source), runtime=runtime, overrides=settings)
@@ -172,10 +174,10 @@ def parity(family: str, options: Namespace, attempt: Attempt) -> None:
 
 
 @contextlib.contextmanager
-def checkpoint(size: str) -> Iterator[tuple[str, type[Checkpoint]]]:
+def checkpoint(size: str) -> Iterator[tuple[str, type[OmniCheckpoint]]]:
     with tempfile.TemporaryDirectory() as folder:
         hollow.full_size(folder) if size == "full" else tiny.build(tiny.Q3, folder)
-        yield folder, hollow.Hollow if size == "full" else Checkpoint
+        yield folder, hollow.Hollow if size == "full" else OmniCheckpoint
 
 
 def timing(layout: str, options: Namespace, attempt: Attempt) -> None:

@@ -143,7 +143,7 @@ def compare(family: str, folder: str, runtime: str, with_weights: bool) -> None:
     model = folder
     reference, tokens = apart(time_reference, folder) if with_weights else (float("nan"), [])
     if not with_weights:  # the reference would need them on disk
-        from stages.qwen.omni3.graph import FAMILY
+        from stages.qwen.omni3.spec import FAMILY
         from tests.stages.qwen.hollow import Hollow
 
         model = FAMILY.graph(load_config(folder), Hollow)

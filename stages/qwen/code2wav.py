@@ -13,12 +13,12 @@ from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeli
 from omni import StageContext, Task
 from omni.engine import Decoder, Graphed, Kernels, Weights, bucket, buckets, to_device
 from omni.models import BatchSettings
-from stages.qwen.codec import Codec, Voicing
-from stages.qwen.sampling import CodecSampling
+from stages.qwen.codec import CodecState, QwenCodec
 from stages.qwen.sizes import CODEC_GRAPHED_FRAMES, CODEC_STEP_FRAMES
+from stages.qwen.spec import Code2WavSampling
 
 
-class StreamingCodec(Codec):
+class Code2WavCodec(QwenCodec):
     """A request's state is one flat tensor. A step's states are the rows of one buffer, which all graphs share."""
 
     def __init__(self, context: StageContext, config: Any, model: "Code2Wav") -> None:
@@ -44,7 +44,7 @@ class StreamingCodec(Codec):
     @torch.inference_mode()
     def _warm_up(self) -> None:
         """Run each step of the default chunks, largest first, and capture the small ones. Others run eagerly."""
-        sizes = CodecSampling().chunk_frames
+        sizes = Code2WavSampling().chunk_frames
         shapes = [(rows, size) for rows in buckets(len(self.states)) for size in set(sizes)]
         for rows, size in sorted(shapes, key=math.prod, reverse=True):
             if rows * size > CODEC_STEP_FRAMES:
@@ -66,7 +66,7 @@ class StreamingCodec(Codec):
         return [sound.float()]
 
     def open(self, task: Task) -> None:
-        task.state = Voicing(CodecSampling(**task.sampling))
+        task.state = CodecState(Code2WavSampling(**task.sampling))
 
     def stats(self) -> dict[str, Any]:
         return super().stats() | {
@@ -75,13 +75,13 @@ class StreamingCodec(Codec):
             "cuda_graphs": self._decode.complete,
         }
 
-    def window(self, state: Voicing) -> int:
+    def window(self, state: CodecState) -> int:
         """The frames of its next step."""
         sizes: list[int] = state.settings.chunk_frames
         return min(sizes[min(state.windows, len(sizes) - 1)], CODEC_STEP_FRAMES)
 
     def shape(self, task: Task) -> Hashable | None:
-        state: Voicing = task.state
+        state: CodecState = task.state
         if len(state.frames) - state.done < (1 if task.input_ended else self.window(state)):
             return None
         return self.window(state), state.carried is None
@@ -94,7 +94,7 @@ class StreamingCodec(Codec):
         return batch[: bucket(most + 1) // 2]  # a power of two, so that no padding makes the step larger
 
     def decode(self, batch: Sequence[Task]) -> list[tuple[int, Tensor, Any]]:
-        states: list[Voicing] = [task.state for task in batch]
+        states: list[CodecState] = [task.state for task in batch]
         size = self.window(states[0])
         windows = [state.frames[state.done : state.done + size] for state in states]
         size = size if self.kernels.bucketed else max(map(len, windows))

@@ -17,17 +17,17 @@ LOOKAHEAD = 32  # how far past a batch's worth a step looks for first windows, a
 
 
 @dataclass
-class Voicing:
+class CodecState:
     settings: Any
     frames: list[list[int]] = field(default_factory=list)
     text_ends: list[list[int]] = field(default_factory=list)  # by frame: [judged spoken, read]
     done: int = 0  # frames
-    unheard: int = 0  # the first frames, which only set the model's state
+    reference_frames: int = 0  # the first frames, which only set the model's state
     windows: int = 0  # of those that are heard
     carried: Any = None  # the model's state
 
 
-class Codec(Stage):
+class QwenCodec(Stage):
     groups: int
     codes: int
     device: torch.device
@@ -67,7 +67,7 @@ class Codec(Stage):
         first = islice(ready_tasks(tasks, self.ready), self.max_batch + LOOKAHEAD)
         shapes = {task: self.shape(task) for task in first if not task.can_wait}
         # A request's first window goes first; it has only one, so none starves.
-        opening = {task for task in shapes if task.state.done == task.state.unheard}
+        opening = {task for task in shapes if task.state.done == task.state.reference_frames}
         lead = min(shapes, key=lambda task: (-task.priority, task not in opening), default=None)
         return [task for task in shapes if lead and shapes[task] == shapes[lead]][: self.max_batch]
 
@@ -75,7 +75,7 @@ class Codec(Stage):
     def step(self, batch: Sequence[Task]) -> None:
         results = self.decode(batch)
         for task, (done, samples, _) in zip(batch, results, strict=True):
-            if done <= task.state.unheard:
+            if done <= task.state.reference_frames:
                 continue
             last = task.input_ended and done == len(task.state.frames)
             text_end = task.state.text_ends[done - 1][last]
@@ -83,7 +83,7 @@ class Codec(Stage):
         for task, (done, _, carried) in zip(batch, results, strict=True):
             task.state.done = done
             task.state.carried = carried
-            task.state.windows += done > task.state.unheard
+            task.state.windows += done > task.state.reference_frames
 
     def stats(self) -> dict[str, Any]:
         return {"device": str(self.device)}

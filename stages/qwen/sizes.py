@@ -5,7 +5,7 @@ from typing import Any
 
 from omni import Config
 from omni.models import cache_bytes, decoder_parameters, language_model_parameters, weight_bytes
-from stages.qwen.sampling import Code2WavSettings
+from stages.qwen.spec import Code2WavSettings
 
 CODEC_STEP_FRAMES = 128  # of all requests in one step of a Qwen3 codec
 CODEC_GRAPHED_FRAMES = 32  # a graph keeps its memory for good, and larger steps are bound by arithmetic

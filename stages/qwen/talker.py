@@ -22,21 +22,21 @@ from omni.engine import (
     Work,
 )
 from stages.qwen.codec import MAX_FRAMES
-from stages.qwen.omni import handover
+from stages.qwen.omni import checks
 from stages.qwen.omni.prompt import places
 from stages.qwen.predictor import CodePredictor
 
 _PLAN = [("rows", 1), ("max_tokens", 0)]  # with the least of each
 MAX_STEPS = 4096  # the reference's limit. A reply that may take longer is spoken in pieces
 _USUAL_SECONDS_PER_TOKEN = 0.4  # by which a piece is judged full
-# With no limit of its own, a reply may last this long. Speech takes about 0.3 s a token; numbers take more.
+# With no limit of its own, a reply may last this long. OmniUtterance takes about 0.3 s a token; numbers take more.
 BASE_SECONDS = 3.0
 SECONDS_PER_TOKEN = 0.8
 CHARS_PER_SECOND = 15  # the talker reads far ahead of its voice, so `text_end` is judged by the clock
 
 
 @dataclass(eq=False, kw_only=True)
-class Speech(SequenceState):
+class OmniUtterance(SequenceState):
     settings: TokenSampling
     frames: list[list[int]]  # the forced ones are here from the start
     firsts: list[int]  # each frame's first code
@@ -60,7 +60,7 @@ class Speech(SequenceState):
         return self.earlier_frames + rows.stop - self.length
 
 
-class FrameStage(AutoregressiveStage):
+class QwenTalker(AutoregressiveStage):
     """What all talkers do, wherever their text comes from."""
 
     groups: int  # codes in a frame
@@ -103,7 +103,7 @@ class FrameStage(AutoregressiveStage):
         return round((BASE_SECONDS + SECONDS_PER_TOKEN * tokens) * self.frames_per_second)
 
 
-class Talker(FrameStage):
+class OmniTalker(QwenTalker):
     """The prompt ends with the first token's row. Input row k after it is frame k plus the row of token k + 1,
     then of the text's end, then of padding. A row that has not come is waited for: padding early changes the speech.
 
@@ -116,7 +116,7 @@ class Talker(FrameStage):
     lost_steps = 0  # the last steps of a limit that yield no frame
     reads_ahead = False  # whether its thinker sends a prompt of text alone before reading it
     from_highest = False  # see `places`
-    penalised: Sequence[int] = ()  # ids that the repetition penalty counts from the start
+    penalized: Sequence[int] = ()  # ids that the repetition penalty counts from the start
 
     def prompt_rows(self, task: Task, rows: range) -> Tensor:
         """[rows, width]"""
@@ -129,19 +129,19 @@ class Talker(FrameStage):
     def open(self, task: Task) -> None:
         settings = TokenSampling(**self.defaults | task.sampling)
         frames = self.forced_frames(settings.forced_tokens, task.replay.get(0, []))
-        task.state = Speech(limit=0, settings=settings, frames=frames, firsts=[frame[0] for frame in frames])
+        task.state = OmniUtterance(limit=0, settings=settings, frames=frames, firsts=[frame[0] for frame in frames])
 
     def receive(self, task: Task, payload: Payload) -> None:
-        state: Speech = task.state
+        state: OmniUtterance = task.state
         dtype = self.decoder.dtype
         if "plan" in payload:
             if state.length:
-                raise handover.refusal("plan must come once")
-            self._plan(state, *(handover.count(f"plan.{key}", payload["plan"].get(key), least) for key, least in _PLAN))
+                raise checks.refusal("plan must come once")
+            self._plan(state, *(checks.count(f"plan.{key}", payload["plan"].get(key), least) for key, least in _PLAN))
         if "prompt" in payload:
             if state.prompt or not state.length:
-                raise handover.refusal("prompt must come once, after its plan")
-            prompt = handover.prompt(payload["prompt"], state.length, self.opening_rows, self.extras, self.text_width)
+                raise checks.refusal("prompt must come once, after its plan")
+            prompt = checks.prompt(payload["prompt"], state.length, self.opening_rows, self.extras, self.text_width)
             state.prompt = prompt | {
                 "extras": prompt["extras"].to(dtype),
                 "positions": prompt["positions"].float().numpy(),
@@ -153,31 +153,31 @@ class Talker(FrameStage):
             self.scheduler.add(state)  # only now, so that a request that waits for the thinker holds no room here
         if "row" in payload:
             if not (state.prompt and payload.get("chars")):
-                raise handover.refusal("rows must come after its prompt, each with its chars")
-            row = handover.tensor("row", payload["row"], (1, self.text_width), floating=True)
-            chars = [handover.count("chars", each) for each in payload["chars"]]
+                raise checks.refusal("rows must come after its prompt, each with its chars")
+            row = checks.tensor("row", payload["row"], (1, self.text_width), floating=True)
+            chars = [checks.count("chars", each) for each in payload["chars"]]
             self._add_row(state, row.to(dtype), chars, bool(payload.get("starts_sentence")))
 
     @property
-    def _piece_tokens(self) -> range:
+    def _utterance_tokens(self) -> range:
         """A piece ends at a sentence within these counts, or else after them."""
         full = round(MAX_STEPS / self.frames_per_second / _USUAL_SECONDS_PER_TOKEN)
         return range(full, full * 3 // 2)
 
-    def _add_row(self, state: Speech, row: Tensor, chars: list[int], starts_sentence: bool) -> None:
+    def _add_row(self, state: OmniUtterance, row: Tensor, chars: list[int], starts_sentence: bool) -> None:
         """With a max_tokens of its own, a reply is one piece."""
-        most = self._piece_tokens.start if starts_sentence else self._piece_tokens.stop
+        most = self._utterance_tokens.start if starts_sentence else self._utterance_tokens.stop
         if state.later or (len(state.text) >= most and not state.settings.max_tokens):
             state.later.append((row, chars, starts_sentence))
         else:
             state.text.append(row)
             state.chars += chars
 
-    def _next_piece(self, task: Task) -> None:
-        done: Speech = task.state
+    def _next_utterance(self, task: Task) -> None:
+        done: OmniUtterance = task.state
         self.drop(task)
         frames = self.forced_frames(task.replay.get(done.number + 1, []))
-        task.state = state = Speech(
+        task.state = state = OmniUtterance(
             limit=done.limit,
             content=done.content,
             settings=done.settings.model_copy(update={"min_tokens": 0}),
@@ -196,11 +196,11 @@ class Talker(FrameStage):
             self._add_row(state, *waiting)
         self.scheduler.add(state)
 
-    def _plan(self, state: Speech, rows: int, max_tokens: int) -> None:
+    def _plan(self, state: OmniUtterance, rows: int, max_tokens: int) -> None:
         settings = state.settings
         room = self.capacity - rows
         least = max(settings.min_tokens, len(state.frames) + self.lost_steps, 1)
-        usual = self._in_proportion(min(max_tokens, self._piece_tokens.stop))
+        usual = self._in_proportion(min(max_tokens, self._utterance_tokens.stop))
         steps = settings.max_tokens or max(least, min(usual, max(room, self.capacity // 4 * settings.keep_room)))
         if least > steps:
             raise InvalidRequest("the talker's min_tokens or forced_tokens pass its max_tokens", "sampling.talker")
@@ -217,7 +217,7 @@ class Talker(FrameStage):
 
     def schedule(self, tasks: Sequence[Task]) -> list[Task]:
         for task in changed_tasks(tasks):
-            state: Speech = task.state
+            state: OmniUtterance = task.state
             if task.input_ended and not state.text:  # a reply with no token
                 task.finish()
             elif state.reached < state.ahead:  # a pause resets `computed`
@@ -260,11 +260,11 @@ class Talker(FrameStage):
         return Inputs(positions=np.concatenate(positions), parts=parts, build=build)
 
     def draw(self, work: Work) -> Draw:
-        state: Speech = work.task.state
+        state: OmniUtterance = work.task.state
         step = work.span.stop - state.length
         banned = self.ends * (step < state.settings.min_tokens)
         seed = work.task.seed_at(state.position(work.span))
-        return Draw(state.settings, seed, self.penalised, state.firsts[:step], banned, state.serial)
+        return Draw(state.settings, seed, self.penalized, state.firsts[:step], banned, state.serial)
 
     def commit(self, piece: Piece, prediction: list[int] | None) -> None:
         if prediction is None:
@@ -295,7 +295,7 @@ class Talker(FrameStage):
         elif state.earlier_frames + state.sent + state.max_frames > MAX_FRAMES:
             task.finish(reason="length")
         else:
-            self._next_piece(task)
+            self._next_utterance(task)
 
 
 def _content(prompt: Payload, rows: range) -> bytes | None:

@@ -119,7 +119,7 @@ def test_clips_of_different_requests_are_encoded_in_one_replay(on_one_gpu):
     reader = stages_of(on_one_gpu)[0].reader
     sounds = []
     for samples in (9000, 40_000, 20_000):
-        reader.hear({"samples": oracle.clip(samples).samples, "sample_rate": 16_000}, heard := [], "it")
+        reader.read_audio({"samples": oracle.clip(samples).samples, "sample_rate": 16_000}, heard := [], "it")
         reader.measure(heard)
         reader.transform(heard[0])
         sounds += heard

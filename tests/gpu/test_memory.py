@@ -18,8 +18,8 @@ from omni.config import load_config
 from omni.engine.cuda_graphs import Graphed
 from omni.media.voice import MAX_SECONDS
 from omni.models.loading import build_graph
-from stages.qwen.omni2_5.graph import FAMILY as QWEN25
-from stages.qwen.omni3.graph import FAMILY as QWEN3
+from stages.qwen.omni2_5.spec import FAMILY as QWEN25
+from stages.qwen.omni3.spec import FAMILY as QWEN3
 from tests.stages.qwen import hollow
 from tests.stages.qwen.test_meta import OnMeta
 from tests.stages.smolvlm.pictures import MODEL
@@ -173,7 +173,7 @@ def test_qwen3_tts(name, work, tmp_path, monkeypatch):
 
 
 def one_window(stage, _):
-    stage.model.hear(torch.zeros(80, 3000))([0] * 200)
+    stage.model.read_audio(torch.zeros(80, 3000))([0] * 200)
 
 
 def one_tile(stage, _):

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omni.engine import Graphed, bucket, buckets, to_device
-from stages.qwen.omni.media import Window
+from stages.qwen.omni.media import AudioWindow
 
 FRAMES_PER_SECOND = 100
 _BATCH_FRAMES = 32 * FRAMES_PER_SECOND  # in one call on a GPU
@@ -34,7 +34,7 @@ class AudioEncoder:
         """Of a clip, or a window, of this many spectrogram frames."""
         raise NotImplementedError
 
-    def lengths(self, window: Window) -> tuple[int, int]:
+    def lengths(self, window: AudioWindow) -> tuple[int, int]:
         """The frames that the convolutions are to see, and the rows that they make of real ones."""
         raise NotImplementedError
 
@@ -46,7 +46,7 @@ class AudioEncoder:
         """The last layer's [windows, rows, width] -> [windows, tokens, the thinker's width]"""
         raise NotImplementedError
 
-    def __call__(self, windows: Sequence[Window]) -> list[Tensor]:
+    def __call__(self, windows: Sequence[AudioWindow]) -> list[Tensor]:
         """For each window, [tokens, the thinker's width]."""
         features = []
         rest = iter(windows)
@@ -55,7 +55,7 @@ class AudioEncoder:
             features += [encoded[at, : self.tokens(len(window.frames))] for at, window in enumerate(batch)]
         return features
 
-    def _encode(self, batch: Sequence[Window]) -> Tensor:
+    def _encode(self, batch: Sequence[AudioWindow]) -> Tensor:
         """A lone window is padded to whole seconds, and several to whole windows and to a power of two."""
         seconds = -(-len(batch[0].frames) // FRAMES_PER_SECOND)
         frames = seconds * FRAMES_PER_SECOND if len(batch) == 1 else self.window_frames

@@ -31,7 +31,7 @@ _FFT_FRAMES = 3000  # at a time
 
 
 @dataclass(eq=False)
-class Sound:
+class AudioInput:
     values: NDArray[np.float32]  # its samples, until `MediaReader.transform` makes them [mel bins, frames]
     frames: int = 0  # of the spectrogram
     padded: int = 0  # samples, with the zeros that the reference would add
@@ -40,10 +40,10 @@ class Sound:
 
 
 @dataclass(eq=False)
-class Window:
+class AudioWindow:
     """The frames of a sound that attend to each other in the encoder."""
 
-    sound: Sound
+    sound: AudioInput
     frames: range
 
     @property
@@ -52,13 +52,13 @@ class Window:
 
 
 @dataclass(eq=False)
-class Sight:
+class VisualInput:
     """A picture is one slice. A video is one for each pair of frames, which the encoder sees apart."""
 
     slices: list[NDArray[np.uint8]]  # each [1 or 2, height, width, 3]
     cells: tuple[int, int]  # down, across
     seconds_per_slice: float | None = None  # None for a picture
-    sound: Sound | None = None
+    sound: AudioInput | None = None
 
 
 class MediaReader:
@@ -73,7 +73,7 @@ class MediaReader:
         self._cell: int = images.patch_size * images.merge_size
         self._span: int = images.temporal_patch_size
 
-    def hear(self, source: Any, heard: list[Sound], what: str) -> Sound:
+    def read_audio(self, source: Any, heard: list[AudioInput], what: str) -> AudioInput:
         """Adds it to `heard`, the request's sounds so far."""
         rate = self._mel.sampling_rate
         allowed = self._limits.max_audio_seconds - sum(len(sound.values) for sound in heard) / rate
@@ -83,10 +83,10 @@ class MediaReader:
             raise refusal(f"{what} is too short to hear; send at least {_MIN_SAMPLES / rate:g} s")
         if not self._pads_to_longest and len(samples) > self._mel.n_samples:
             raise refusal(f"{what} is over the {self._mel.chunk_length} s that this model hears; cut it into parts")
-        heard.append(Sound(samples, warnings=warnings))
+        heard.append(AudioInput(samples, warnings=warnings))
         return heard[-1]
 
-    def measure(self, heard: list[Sound]) -> None:
+    def measure(self, heard: list[AudioInput]) -> None:
         """Count each clip's frames, once all are known."""
         hop = self._mel.hop_length
         for sound in heard:
@@ -95,7 +95,7 @@ class MediaReader:
             sound.frames = min(-(-len(sound.values) // hop), sound.padded // hop)
             sound.longest = ceiling // hop
 
-    def transform(self, sound: Sound) -> None:
+    def transform(self, sound: AudioInput) -> None:
         """Whisper's log-mel spectrogram. In NumPy, since torch would start a pool of threads beside the step's."""
         size = self._mel.n_fft
         hop = self._mel.hop_length
@@ -118,13 +118,13 @@ class MediaReader:
         side = self._cell * math.ceil(math.sqrt(min(max(pixels, video) / area, tokens)))
         return np.zeros((1, side, side, 3), np.uint8)
 
-    def look(self, source: Any, what: str) -> Sight:
+    def read_image(self, source: Any, what: str) -> VisualInput:
         pixels = decode_image(source, self._limits, what)
         budget = self._images.size
         height, width = self._fit(pixels, budget.shortest_edge, budget.longest_edge, what)
-        return Sight([_resize(pixels, height, width)[None]], (height // self._cell, width // self._cell))
+        return VisualInput([_resize(pixels, height, width)[None]], (height // self._cell, width // self._cell))
 
-    def watch(self, source: Any, tokens: int, heard: list[Sound] | None, what: str) -> Sight:
+    def read_video(self, source: Any, tokens: int, heard: list[AudioInput] | None, what: str) -> VisualInput:
         """Frames shrink to fit about `tokens`. With `heard`, the sound track is taken too."""
         video = VideoSource(source, self._limits, what)
         count = int(min(max(video.duration * FPS + 1e-6, MIN_FRAMES), MAX_FRAMES, len(video.times)))
@@ -145,9 +145,9 @@ class MediaReader:
             height, width = frames[0].shape[:2] if frames else self._fit(pixels, low, high, what)
             frames.append(_resize(pixels, height, width))
         track = f"the sound of {what} (which use_audio_in_video=false leaves out)"
-        sound = None if heard is None or video.sound is None else self.hear(video.sound, heard, track)
+        sound = None if heard is None or video.sound is None else self.read_audio(video.sound, heard, track)
         pairs = np.split(np.stack(frames), slices)
-        return Sight(pairs, (height // self._cell, width // self._cell), video.duration / slices, sound)
+        return VisualInput(pairs, (height // self._cell, width // self._cell), video.duration / slices, sound)
 
     def _fit(self, pixels: NDArray[np.uint8], low: float, high: float, what: str) -> tuple[int, int]:
         height, width = pixels.shape[:2]

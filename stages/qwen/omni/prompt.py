@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from omni import InvalidRequest
-from stages.qwen.omni.media import Sight, Sound, Window
+from stages.qwen.omni.media import AudioInput, AudioWindow, VisualInput
 
-Places = NDArray[np.float32]  # [rows, 3]
+Positions = NDArray[np.float32]  # [rows, 3]
 
 
 @dataclass(frozen=True)
-class Rules:
+class PromptFormat:
     """A family's ids and habits."""
 
     audio: int
@@ -33,11 +33,11 @@ class Rules:
 
 
 @dataclass(eq=False)
-class Item:
+class EncoderItem:
     """What an encoder takes as one: a window of sound, a picture or a pair of frames."""
 
     rows: Tensor  # [tokens], rising
-    source: Window | NDArray[np.uint8]
+    source: AudioWindow | NDArray[np.uint8]
     features: Tensor | None = None  # [1 + deepstack layers, tokens, width], while it is needed
     digest: bytes = b""  # of all that decides the features
 
@@ -50,21 +50,23 @@ class Item:
 class Prompt:
     tokens: list[int]
     positions: Tensor  # [tokens, 3]
-    items: list[Item]
+    items: list[EncoderItem]
 
 
-def expand(tokens: Sequence[int], media: Sequence[Sound | Sight], rules: Rules, flat_from: int | None = None) -> Prompt:
+def expand(
+    tokens: Sequence[int], media: Sequence[AudioInput | VisualInput], rules: PromptFormat, flat_from: int | None = None
+) -> Prompt:
     """`tokens` has one marker for each of `media`. Those from `flat_from` on are placed like text."""
     markers = [i for i, token in enumerate(tokens) if token in (rules.audio, rules.image, rules.video)]
     if len(markers) != len(media):
         raise InvalidRequest("the model's chat template does not give each media part one marker", "messages")
     out: list[int] = []
-    places: list[Places] = []
-    items: list[Item] = []
+    places: list[Positions] = []
+    items: list[EncoderItem] = []
     position = np.float32(0)
     done = 0
 
-    def add(ids: Sequence[int], offsets: Places | None = None) -> None:
+    def add(ids: Sequence[int], offsets: Positions | None = None) -> None:
         nonlocal position
         if ids:
             out.extend(ids)
@@ -74,7 +76,7 @@ def expand(tokens: Sequence[int], media: Sequence[Sound | Sight], rules: Rules, 
     for number, (at, part) in enumerate(zip(markers, media, strict=True)):
         add(tokens[done:at])
         done = at + 1
-        if isinstance(part, Sound):
+        if isinstance(part, AudioInput):
             count = rules.audio_tokens(part.frames)
             items += _windows(len(out) + torch.arange(count), part, rules)
             add([rules.audio] * count)
@@ -99,26 +101,28 @@ def expand(tokens: Sequence[int], media: Sequence[Sound | Sight], rules: Rules, 
                 position = places[-1][_last_run(seen, order, grid, rules.chunk) :].max() + 1
             add([rules.audio_end])
             position -= bool(rules.chunk)
-        items += map(Item, rows.chunk(len(part.slices)), part.slices)
+        items += map(EncoderItem, rows.chunk(len(part.slices)), part.slices)
     add(tokens[done:])
     return Prompt(out, torch.from_numpy(np.concatenate(places)), items)
 
 
-def _windows(rows: Tensor, sound: Sound, rules: Rules) -> list[Item]:
+def _windows(rows: Tensor, sound: AudioInput, rules: PromptFormat) -> list[EncoderItem]:
     """A last window that is too short for a token is left out."""
     frames = range(sound.frames)
     size = rules.audio_window
     parts = rows.split(rules.audio_tokens(size))
-    return [Item(own, Window(sound, frames[at * size : (at + 1) * size])) for at, own in enumerate(parts)]
+    return [EncoderItem(own, AudioWindow(sound, frames[at * size : (at + 1) * size])) for at, own in enumerate(parts)]
 
 
-def _line(count: int) -> Places:
+def _line(count: int) -> Positions:
     return np.arange(count, dtype=np.float32)[:, None].repeat(3, 1)
 
 
-def _grid(sight: Sight, rules: Rules) -> Places:
-    times = np.arange(len(sight.slices), dtype=np.float32) * np.float32(sight.seconds_per_slice or 0) * rules.per_second
-    axes = np.meshgrid(np.floor(times) if rules.chunk else times, *map(np.arange, sight.cells), indexing="ij")
+def _grid(visual: VisualInput, rules: PromptFormat) -> Positions:
+    times = (
+        np.arange(len(visual.slices), dtype=np.float32) * np.float32(visual.seconds_per_slice or 0) * rules.per_second
+    )
+    axes = np.meshgrid(np.floor(times) if rules.chunk else times, *map(np.arange, visual.cells), indexing="ij")
     return np.stack(axes, -1).reshape(-1, 3).astype(np.float32)
 
 
@@ -136,7 +140,7 @@ def _chunks(times: NDArray[np.float32], chunk: int) -> NDArray[np.float32]:
     return rows + np.minimum.accumulate(times // chunk - rows)
 
 
-def _last_run(seen: NDArray[np.bool_], order: NDArray[np.intp], grid: Places, chunk: int | None) -> int:
+def _last_run(seen: NDArray[np.bool_], order: NDArray[np.intp], grid: Positions, chunk: int | None) -> int:
     """Where the closing rows of one kind begin; with chunks, those of the last chunk."""
     start = int(np.flatnonzero(seen != seen[-1])[-1]) + 1
     if chunk and seen[-1]:
@@ -145,7 +149,7 @@ def _last_run(seen: NDArray[np.bool_], order: NDArray[np.intp], grid: Places, ch
     return start
 
 
-def places(prompt_positions: Places, rows: range, from_highest: bool = False) -> Places:
+def places(prompt_positions: Positions, rows: range, from_highest: bool = False) -> Positions:
     """[rows, 3]. Past the prompt, positions go on from its last, or its highest; a video with sound can part them."""
     known = prompt_positions[rows.start : rows.stop]
     if len(known) == len(rows):

@@ -31,9 +31,9 @@ from omni.engine import (
 )
 from omni.media import while_wanted
 from stages.qwen.omni.audio_encoder import AudioEncoder
-from stages.qwen.omni.graph import Sources, ThinkerSampling
-from stages.qwen.omni.media import MediaReader, Sight, Sound, Window
-from stages.qwen.omni.prompt import Item, Places, Rules, expand, places
+from stages.qwen.omni.media import AudioInput, AudioWindow, MediaReader, VisualInput
+from stages.qwen.omni.prompt import EncoderItem, Positions, PromptFormat, expand, places
+from stages.qwen.omni.spec import Checkpoints, ThinkerSampling
 from stages.qwen.omni.vision_encoder import VisionEncoder
 
 READ_ALOUD = "Read the text aloud."  # the user's turn for a text that comes with no conversation
@@ -43,7 +43,7 @@ _SENTENCE_START = re.compile(r"(?<=\D[.!?])\s|(?<=[\n。！？])\S")
 
 
 @dataclass
-class Handover:
+class TalkerFeed:
     """What the talker is owed."""
 
     kept: Tensor  # [prompt tokens] True for the rows that it reads
@@ -58,10 +58,10 @@ class Handover:
 
 @dataclass
 class Scene:
-    positions: Places  # [prompt tokens, 3]
+    positions: Positions  # [prompt tokens, 3]
     is_media: Tensor  # [prompt tokens]
-    items: list[Item]
-    handover: Handover | None
+    items: list[EncoderItem]
+    feed: TalkerFeed | None
 
 
 class OmniThinker(Thinker):
@@ -70,23 +70,23 @@ class OmniThinker(Thinker):
     system_prompt: str | None = None  # the one that its talker needs
     needs_hidden = False  # whether a token's row comes from the step that takes it as input
     speaks_from_first_row = False  # whether the first sound needs no more of the reply
-    rules: Rules
+    rules: PromptFormat
 
-    def __init__(self, context: StageContext, sources: Sources, **decoder_flags: bool) -> None:
-        folder = sources.thinker.fetch()
-        self.config = sources.thinker.config()
+    def __init__(self, context: StageContext, checkpoints: Checkpoints, **decoder_flags: bool) -> None:
+        folder = checkpoints.thinker.fetch()
+        self.config = checkpoints.thinker.config()
         self._device, dtype = set_up_torch(context)
-        weights = sources.thinker.weights(self._device)
+        weights = checkpoints.thinker.weights(self._device)
         self.audio_encoder, self.vision_encoder = self.load_encoders(weights, dtype)
         self.config.text_config.tie_word_embeddings = getattr(self.config, "tie_word_embeddings", False)
-        self.keeps_states = sources.talker.speaks
+        self.keeps_states = checkpoints.talker.speaks
         self._first_rows: dict[Task, float] = {}  # when each was sent, until its sound has been waited for
         self.rules = self.make_rules()
         self.reader = MediaReader(folder, context.limits, pads_to_longest=self.rules.chunk is None)
         super().__init__(context, folder, self.config.text_config, weights, **decoder_flags)
 
     def trial(self) -> None:
-        self._see(self.reader.largest_picture(self.context_length))
+        self._encode_pixels(self.reader.largest_picture(self.context_length))
 
     def stats(self) -> dict[str, Any]:
         return super().stats() | {"cuda_graphs": self.runner.replay.complete and self.audio_encoder.graphed.complete}
@@ -94,10 +94,12 @@ class OmniThinker(Thinker):
     def load_encoders(self, weights: Weights, dtype: torch.dtype) -> tuple[AudioEncoder, VisionEncoder]:
         raise NotImplementedError
 
-    def make_rules(self) -> Rules:
+    def make_rules(self) -> PromptFormat:
         raise NotImplementedError
 
-    def plan_handover(self, marked: list[int], media: Sequence[Sound | Sight], tokens: list[int]) -> Handover:
+    def talker_feed(
+        self, marked: list[int], media: Sequence[AudioInput | VisualInput], tokens: list[int]
+    ) -> TalkerFeed:
         """`marked` is the prompt with one marker for each of `media`, and `tokens` the same expanded."""
         raise NotImplementedError
 
@@ -123,14 +125,14 @@ class OmniThinker(Thinker):
         if "text" in inputs:
             task.sampling |= self._dictation(inputs["text"], len(prompt.tokens))
         state = self.begin(task, prompt.tokens, inputs, ThinkerSampling)
-        for sound in dict.fromkeys(item.source.sound for item in prompt.items if isinstance(item.source, Window)):
+        for sound in dict.fromkeys(item.source.sound for item in prompt.items if isinstance(item.source, AudioWindow)):
             self.reader.transform(sound)
         is_media = torch.zeros(len(prompt.tokens), dtype=torch.bool)
         for item in prompt.items:
             is_media[item.rows] = True
             item.digest = self._digest(item.source) if self.scheduler.prefix_cache else b""
-        handover = self.plan_handover(marked, media, prompt.tokens) if speaks else None
-        state.family = Scene(prompt.positions.numpy(), is_media, prompt.items, handover)
+        feed = self.talker_feed(marked, media, prompt.tokens) if speaks else None
+        state.family = Scene(prompt.positions.numpy(), is_media, prompt.items, feed)
         return {}
 
     def template_options(self, task: Task, constrained: bool) -> dict[str, Any]:
@@ -147,20 +149,22 @@ class OmniThinker(Thinker):
         plain = {"min_tokens": 0, "stop": [], "stop_token_ids": [], "ignore_eos": False, "beam_width": 1, "n": 1}
         return plain | {"forced_tokens": forced, "max_tokens": len(forced), "response_format": None}
 
-    def _digest(self, source: Window | NDArray[np.uint8]) -> bytes:
+    def _digest(self, source: AudioWindow | NDArray[np.uint8]) -> bytes:
         values, lengths = (
-            (source.mel, self.audio_encoder.lengths(source)) if isinstance(source, Window) else (source, ())
+            (source.mel, self.audio_encoder.lengths(source)) if isinstance(source, AudioWindow) else (source, ())
         )
         digest = hashlib.sha256(repr((values.shape, lengths)).encode())
         digest.update(np.ascontiguousarray(values).data)
         return digest.digest()
 
-    def _read_media(self, task: Task, messages: Sequence[dict[str, Any]], inputs: Payload) -> list[Sound | Sight]:
+    def _read_media(
+        self, task: Task, messages: Sequence[dict[str, Any]], inputs: Payload
+    ) -> list[AudioInput | VisualInput]:
         kinds = [part["type"] for turn in messages for part in turn["content"] if part["type"] != "text"]
         if any(kinds.count(kind) != len(inputs.get(port, ())) for kind, port in MEDIA_INPUTS.items()):
             raise InvalidRequest("give media as parts of the request's `messages`, not among its inputs", "inputs")
-        media: list[Sound | Sight] = []
-        heard: list[Sound] = []
+        media: list[AudioInput | VisualInput] = []
+        heard: list[AudioInput] = []
         with_sound = task.sampling.get("use_audio_in_video", True)
         cells = 0
         for at, kind in enumerate(while_wanted(kinds)):
@@ -168,16 +172,16 @@ class OmniThinker(Thinker):
             source = inputs[MEDIA_INPUTS[kind]][number]
             what = f"{kind} part {number + 1}"
             if kind == "audio":
-                media.append(self.reader.hear(source, heard, what))
+                media.append(self.reader.read_audio(source, heard, what))
                 continue
             share = int(VIDEO_PART * self.capacity / max(1, kinds.count("video")))
-            sight = (
-                self.reader.look(source, what)
+            visual = (
+                self.reader.read_image(source, what)
                 if kind == "image"
-                else self.reader.watch(source, share, heard if with_sound else None, what)
+                else self.reader.read_video(source, share, heard if with_sound else None, what)
             )
-            media.append(sight)
-            cells += len(sight.slices) * sight.cells[0] * sight.cells[1]
+            media.append(visual)
+            cells += len(visual.slices) * visual.cells[0] * visual.cells[1]
             if cells > self.capacity:  # before more is decoded and held
                 raise self.too_long(
                     f"the pictures and videos take at least {cells} tokens", "send fewer or smaller ones"
@@ -188,15 +192,15 @@ class OmniThinker(Thinker):
         return media
 
     def open(self, task: Task) -> None:
-        if handover := task.state.family.handover:
-            task.emit(plan={"rows": len(handover.positions), "max_tokens": task.state.max_tokens})
+        if feed := task.state.family.feed:
+            task.emit(plan={"rows": len(feed.positions), "max_tokens": task.state.max_tokens})
         super().open(task)
 
     def schedule(self, tasks: Sequence[Task]) -> list[Task]:
         batch = super().schedule(tasks)
         if early := [task for task in batch if self._knows_talker_prompt(task)]:
             for task in early:
-                kept = compress(task.state.prompt, task.state.family.handover.kept.tolist())
+                kept = compress(task.state.prompt, task.state.family.feed.kept.tolist())
                 self._send_prompt(task, self.lookup(list(kept)))
                 task.wake()
             return []  # so that the prompts go out before the step
@@ -207,10 +211,10 @@ class OmniThinker(Thinker):
     def _knows_talker_prompt(self, task: Task) -> bool:
         """Whether it is still to be sent, and is only embeddings. The talker can then read it while we do."""
         scene = task.state.family
-        handover = task.state.family.handover
-        if not handover or handover.prompt_sent or self.needs_hidden:
+        feed = task.state.family.feed
+        if not feed or feed.prompt_sent or self.needs_hidden:
             return False
-        return not scene.is_media[handover.kept].any()
+        return not scene.is_media[feed.kept].any()
 
     def _let_first_audio_out(self) -> None:
         """Stages on one GPU take turns, so our steps would hold up those that make a reply's first sound."""
@@ -250,22 +254,24 @@ class OmniThinker(Thinker):
         deepstack = media[1:] if depth > 1 else None
         return replace(inputs, x=media[0], at=to_device(torch.cat(at), media.device), deepstack=deepstack)
 
-    def _features(self, due: Sequence[tuple[Item, slice]]) -> list[Tensor]:
+    def _features(self, due: Sequence[tuple[EncoderItem, slice]]) -> list[Tensor]:
         """For that part of each item, [1 + deepstack layers, rows, width]. Windows of sound are encoded together."""
         torch.set_num_threads(self.context.threads)  # until the step goes on
-        windows = {item: item.source for item, _ in due if isinstance(item.source, Window) and item.features is None}
+        windows = {
+            item: item.source for item, _ in due if isinstance(item.source, AudioWindow) and item.features is None
+        }
         for item, heard in zip(windows, self.audio_encoder(list(windows.values())), strict=True):
             item.features = heard[None]
         features = []
         for item, part in due:
-            whole = self._see(item.source) if item.features is None else item.features
+            whole = self._encode_pixels(item.source) if item.features is None else item.features
             features.append(to_device(whole[:, part], self._device))
             item.features = whole
         for item, part in due:  # the rest waits on the host, since any number of items may be under way
             item.features = item.features.cpu() if item.features is not None and part.stop < len(item.rows) else None
         return features
 
-    def _see(self, pixels: Any) -> Tensor:
+    def _encode_pixels(self, pixels: Any) -> Tensor:
         return self.vision_encoder(*self.reader.patches(to_device(torch.from_numpy(pixels), self._device)))
 
     def keep(self, inputs: Inputs, states: States) -> None:
@@ -275,7 +281,7 @@ class OmniThinker(Thinker):
 
     def download(self, pieces: Sequence[Piece], prediction: Prediction) -> list[int]:
         """The talker's rows come in the same copy, known by their place in the sequence or else by their token."""
-        if not any(piece.task.state.family.handover for piece in pieces):
+        if not any(piece.task.state.family.feed for piece in pieces):
             return super().download(pieces, prediction)
         if self.needs_hidden:
             rows = self.cache.states.index_select(0, pieces[0].states.slots.index_select(0, prediction.rows))
@@ -285,37 +291,37 @@ class OmniThinker(Thinker):
         tokens = drawn.tolist()
         at = 0
         for piece in pieces:
-            if (handover := piece.task.state.family.handover) and not piece.task.state.branches:
-                handover.fetched[piece.span.stop - 1 if self.needs_hidden else tokens[at]] = rows[at : at + 1]
+            if (feed := piece.task.state.family.feed) and not piece.task.state.branches:
+                feed.fetched[piece.span.stop - 1 if self.needs_hidden else tokens[at]] = rows[at : at + 1]
             at += len(piece.branches)
         return tokens
 
     def release(self, task: Task, release: Release, choice: int) -> None:
         super().release(task, release, choice)
-        if handover := task.state.family.handover:
-            handover.chars += len(release.text)
+        if feed := task.state.family.feed:
+            feed.chars += len(release.text)
             first = len(task.state.prompt) + release.start
-            starts = bool(_SENTENCE_START.match(handover.tail + release.text, len(handover.tail)))
-            handover.tail = (handover.tail + release.text)[-2:]
-            handover.released += [(first + at, handover.chars, starts and not at) for at in range(len(release.tokens))]
+            starts = bool(_SENTENCE_START.match(feed.tail + release.text, len(feed.tail)))
+            feed.tail = (feed.tail + release.text)[-2:]
+            feed.released += [(first + at, feed.chars, starts and not at) for at in range(len(release.tokens))]
 
     def hand_on(self, piece: Piece) -> bool:
         task = piece.task
         state = piece.task.state
-        handover = piece.task.state.family.handover
-        while handover and handover.released:
-            at, chars, starts_sentence = handover.released[0]
+        feed = piece.task.state.family.feed
+        while feed and feed.released:
+            at, chars, starts_sentence = feed.released[0]
             if state.computed < (at + 1 if self.needs_hidden else len(state.prompt)):
                 return False
-            if not handover.prompt_sent:
-                self._send_prompt(task, self._states(state, handover.kept.nonzero()[:, 0].tolist()))
+            if not feed.prompt_sent:
+                self._send_prompt(task, self._states(state, feed.kept.nonzero()[:, 0].tolist()))
             key = at if self.needs_hidden else state.tokens(range(at, at + 1))[0]
-            if (row := handover.fetched.pop(key, None)) is None:  # of a forced reply, a replay or a beam search
+            if (row := feed.fetched.pop(key, None)) is None:  # of a forced reply, a replay or a beam search
                 row = self._states(state, [at]) if self.needs_hidden else self.lookup([key])
             task.emit(row=row, chars=[chars], **{"starts_sentence": [True]} if starts_sentence else {})
-            handover.released.popleft()
-            handover.rows_sent += 1
-            if handover.rows_sent == 1 and task.first_audio and self.speaks_from_first_row:
+            feed.released.popleft()
+            feed.rows_sent += 1
+            if feed.rows_sent == 1 and task.first_audio and self.speaks_from_first_row:
                 self._first_rows[task] = time.monotonic()
         return True
 
@@ -324,14 +330,14 @@ class OmniThinker(Thinker):
 
     def _send_prompt(self, task: Task, rows: Tensor) -> None:
         scene = task.state.family
-        handover = task.state.family.handover
+        feed = task.state.family.feed
         rows, extras = to_host(rows, self.lookup(self.talker_tokens(task)))
-        is_media = scene.is_media[handover.kept]
-        task.emit(prompt={"rows": rows, "is_media": is_media, "positions": handover.positions, "extras": extras})
-        handover.prompt_sent = True
+        is_media = scene.is_media[feed.kept]
+        task.emit(prompt={"rows": rows, "is_media": is_media, "positions": feed.positions, "extras": extras})
+        feed.prompt_sent = True
 
 
-def _items_in(scene: Scene, rows: range) -> list[Item]:
+def _items_in(scene: Scene, rows: range) -> list[EncoderItem]:
     items = scene.items if rows.start < len(scene.is_media) else ()
     return [item for item in items if item.span.start < rows.stop and rows.start < item.span.stop]
 

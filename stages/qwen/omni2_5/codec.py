@@ -16,10 +16,10 @@ from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as modeling
 
 from omni import InvalidRequest, Payload, StageContext, Task
 from omni.engine import buckets, set_up_torch, to_device
-from stages.qwen.checkpoint import Checkpoint
-from stages.qwen.codec import Codec, Voicing
+from stages.qwen.codec import CodecState, QwenCodec
+from stages.qwen.omni.checkpoint import OmniCheckpoint
 from stages.qwen.omni2_5.flow import Flow
-from stages.qwen.omni2_5.voices import CodecSampling, speakers
+from stages.qwen.omni2_5.voices import Token2WavSampling, speakers
 
 WINDOWS = (1, 2, 4, 8, 16)  # blocks of the flow's attention, 0.24 s each; the last repeats
 BEHIND = 2
@@ -34,10 +34,10 @@ class _Carried:
     overhang: Tensor  # the last window's sound past its end
 
 
-class Qwen25Codec(Codec):
+class Qwen25Codec(QwenCodec):
     groups = 1
 
-    def __init__(self, context: StageContext, checkpoint: Checkpoint) -> None:
+    def __init__(self, context: StageContext, checkpoint: OmniCheckpoint) -> None:
         super().__init__(context)
         config = checkpoint.config()
         self.device = set_up_torch(context)[0]
@@ -76,14 +76,14 @@ class Qwen25Codec(Codec):
         return super().stats() | {"cuda_graphs": self.flow.graphed.complete}
 
     def open(self, task: Task) -> None:
-        task.state = Voicing(CodecSampling(**task.sampling))
+        task.state = CodecState(Token2WavSampling(**task.sampling))
 
     def receive(self, task: Task, payload: Payload) -> None:
         super().receive(task, payload)
         if task.state.settings.wait_for_all and len(task.state.frames) > self.max_codes:
             raise InvalidRequest(f"wait_for_all takes at most {self.max_codes} codes", "sampling.codec.wait_for_all")
 
-    def _window(self, state: Voicing) -> tuple[range, range]:
+    def _window(self, state: CodecState) -> tuple[range, range]:
         """The codes to speak and the codes to read, were there enough."""
         size = self.block * WINDOWS[min(state.windows, len(WINDOWS) - 1)]
         stop = self.max_codes + 1 if state.settings.wait_for_all else state.done + size

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from omni.engine import to_device
 from stages.qwen.omni.audio_encoder import AudioEncoder, within
-from stages.qwen.omni.media import Window
+from stages.qwen.omni.media import AudioWindow
 from stages.qwen.omni.vision_encoder import Grid, VisionEncoder, attend, rotated
 
 
@@ -20,7 +20,7 @@ class Qwen25AudioEncoder(AudioEncoder):
     def tokens(self, frames: int) -> int:
         return (frames + 1) // 2 // 2
 
-    def lengths(self, window: Window) -> tuple[int, int]:
+    def lengths(self, window: AudioWindow) -> tuple[int, int]:
         return len(window.frames), (len(window.frames) + 1) // 2
 
     def convolve(self, mel: Tensor, frames: Tensor) -> Tensor:

@@ -7,25 +7,25 @@ from torch import Tensor
 
 from omni import StageContext, Task
 from omni.engine import Decoder, choose_kernels, fused, to_device
-from stages.qwen.omni.graph import Sources
-from stages.qwen.talker import Talker
+from stages.qwen.omni.spec import Checkpoints
+from stages.qwen.talker import OmniTalker
 
 _DEFAULTS = {"temperature": 0.9, "top_k": 40, "top_p": 0.8, "repetition_penalty": 1.05}  # the reference's
 
 
-class Qwen25Talker(Talker):
+class Qwen25Talker(OmniTalker):
     groups = 1
     frames_per_second = 50
     opening_rows = 2
     extras = 3
     from_highest = True
 
-    def __init__(self, context: StageContext, sources: Sources) -> None:
-        config = sources.talker.config()
+    def __init__(self, context: StageContext, checkpoints: Checkpoints) -> None:
+        config = checkpoints.talker.config()
         kernels = choose_kernels(context)
-        weights = sources.talker.weights(kernels.device)
+        weights = checkpoints.talker.weights(kernels.device)
         # The head has more ids than the codec's table; the reference can sample one and crash.
-        self.codes = sources.codec.own["dit_config"].get("num_embeds", 8193) + 1
+        self.codes = checkpoints.codec.section["dit_config"].get("num_embeds", 8193) + 1
         self.text_width = config.embedding_size
         self.table = weights.take("model.embed_tokens.weight", kernels.dtype)
         self.project = partial(kernels.matmul, linear=fused(weights, kernels, "thinker_to_talker_proj"))
@@ -34,7 +34,7 @@ class Qwen25Talker(Talker):
         weights.check_all_used()
         pad = config.tts_codec_pad_token_id
         start = config.tts_codec_start_token_id
-        self.penalised = [pad]  # the reference's prompt holds it, and it ends the speech too
+        self.penalized = [pad]  # the reference's prompt holds it, and it ends the speech too
         self._opening = torch.stack([self.table[pad], self.table[start]])
         super().__init__(context, decoder, config, head, [pad, config.tts_codec_end_token_id], _DEFAULTS)
 

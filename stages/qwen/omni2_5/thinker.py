@@ -9,10 +9,10 @@ from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as modeling
 
 from omni import StageContext, Task
 from omni.engine import States, Weights
-from stages.qwen.omni.graph import Sources
-from stages.qwen.omni.media import Sight, Sound
-from stages.qwen.omni.prompt import Rules, expand
-from stages.qwen.omni.thinker import Handover, OmniThinker
+from stages.qwen.omni.media import AudioInput, VisualInput
+from stages.qwen.omni.prompt import PromptFormat, expand
+from stages.qwen.omni.spec import Checkpoints
+from stages.qwen.omni.thinker import OmniThinker, TalkerFeed
 from stages.qwen.omni2_5.encoders import Qwen25AudioEncoder, Qwen25VisionEncoder
 from stages.qwen.omni2_5.voices import speakers
 
@@ -25,11 +25,11 @@ class Qwen25Thinker(OmniThinker):
         "and visual inputs, as well as generating text and speech."
     )
 
-    def __init__(self, context: StageContext, sources: Sources) -> None:
-        super().__init__(context, sources)
-        if sources.talker.speaks:
-            self.speakers = speakers(sources.talker)
-            self.closing = [sources.talker.own[f"tts_text_{name}_token_id"] for name in ("end", "pad")]
+    def __init__(self, context: StageContext, checkpoints: Checkpoints) -> None:
+        super().__init__(context, checkpoints)
+        if checkpoints.talker.speaks:
+            self.speakers = speakers(checkpoints.talker)
+            self.closing = [checkpoints.talker.section[f"tts_text_{name}_token_id"] for name in ("end", "pad")]
 
     def load_encoders(self, weights: Weights, dtype: torch.dtype) -> tuple[Qwen25AudioEncoder, Qwen25VisionEncoder]:
         audio = partial(modeling.Qwen2_5OmniAudioEncoder._from_config, self.config.audio_config)
@@ -39,9 +39,9 @@ class Qwen25Thinker(OmniThinker):
             Qwen25VisionEncoder(weights.module(vision, "visual.", dtype)),
         )
 
-    def make_rules(self) -> Rules:
+    def make_rules(self) -> PromptFormat:
         config = self.config
-        return Rules(
+        return PromptFormat(
             config.audio_token_id,
             config.image_token_id,
             config.video_token_id,
@@ -53,9 +53,11 @@ class Qwen25Thinker(OmniThinker):
             chunk=int(config.position_id_per_seconds * config.seconds_per_chunk),
         )
 
-    def plan_handover(self, marked: list[int], media: Sequence[Sound | Sight], tokens: list[int]) -> Handover:
+    def talker_feed(
+        self, marked: list[int], media: Sequence[AudioInput | VisualInput], tokens: list[int]
+    ) -> TalkerFeed:
         with_opening = marked + self.closing  # any two rows of text: the speaker and the first token
-        return Handover(torch.ones(len(tokens), dtype=torch.bool), expand(with_opening, media, self.rules).positions)
+        return TalkerFeed(torch.ones(len(tokens), dtype=torch.bool), expand(with_opening, media, self.rules).positions)
 
     def talker_rows(self, states: States, media: Tensor | None) -> Tensor:
         return states.hidden + (states.x if media is None else states.x.index_fill(0, media, 0))

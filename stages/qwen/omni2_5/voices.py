@@ -5,14 +5,14 @@ from typing import Any
 
 from omni import ConfigError, Sampling
 from omni.models import hub, wait_passively
-from stages.qwen.checkpoint import Checkpoint
+from stages.qwen.omni.checkpoint import OmniCheckpoint
 
 
-class CodecSampling(Sampling):
+class Token2WavSampling(Sampling):
     wait_for_all: bool = False  # decode once, as the reference does, and so speak late
 
 
-def speakers(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
+def speakers(checkpoint: OmniCheckpoint) -> dict[str, dict[str, Any]]:
     """By name: `bos_token`, a text id, and the codec's `cond` and `ref_mel`."""
     wait_passively()  # this may be the process's first import of torch
     import torch

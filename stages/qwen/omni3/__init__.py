@@ -1,5 +1,5 @@
 """Qwen3-Omni: thinker, talker and codec."""
 
-from stages.qwen.omni3.graph import build
+from stages.qwen.omni3.spec import build
 
 __all__ = ["build"]

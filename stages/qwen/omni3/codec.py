@@ -2,12 +2,12 @@
 
 from omni import StageContext
 from omni.engine import choose_kernels
-from stages.qwen.checkpoint import Checkpoint
-from stages.qwen.code2wav import Code2Wav, StreamingCodec
+from stages.qwen.code2wav import Code2Wav, Code2WavCodec
+from stages.qwen.omni.checkpoint import OmniCheckpoint
 
 
-class Qwen3Codec(StreamingCodec):
-    def __init__(self, context: StageContext, checkpoint: Checkpoint) -> None:
+class Qwen3Codec(Code2WavCodec):
+    def __init__(self, context: StageContext, checkpoint: OmniCheckpoint) -> None:
         config = checkpoint.config()
         kernels = choose_kernels(context)
         weights = checkpoint.weights(kernels.device)

@@ -10,7 +10,7 @@ from transformers.vision_utils import get_vision_interpolation_indices_and_weigh
 
 from omni.engine import to_device
 from stages.qwen.omni.audio_encoder import AudioEncoder, within
-from stages.qwen.omni.media import Window
+from stages.qwen.omni.media import AudioWindow
 from stages.qwen.omni.vision_encoder import Grid, VisionEncoder, attend, rotated
 
 
@@ -25,7 +25,7 @@ class Qwen3AudioEncoder(AudioEncoder):
     def tokens(self, frames: int) -> int:
         return int(modeling._get_feat_extract_output_lengths(frames, self.tower.n_window))
 
-    def lengths(self, window: Window) -> tuple[int, int]:
+    def lengths(self, window: AudioWindow) -> tuple[int, int]:
         """The reference pads a chunk to the request's longest, and that changes the chunk's last rows."""
         return min(window.sound.longest, self._chunk_frames), self.tokens(len(window.frames))
 

@@ -9,15 +9,15 @@ from torch import Tensor
 from omni import StageContext, Task
 from omni.engine import Decoder, Piece, Prediction, choose_kernels, to_device
 from omni.models import BatchSettings, hub
-from stages.qwen.checkpoint import Checkpoint
-from stages.qwen.omni.handover import QWEN3_OPENING_ROWS
+from stages.qwen.omni.checkpoint import OmniCheckpoint
+from stages.qwen.omni.checks import QWEN3_OPENING_ROWS
 from stages.qwen.predictor import CodePredictor, projection
-from stages.qwen.talker import Talker
+from stages.qwen.talker import OmniTalker
 
 _DEFAULTS = {"temperature": 0.9, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.05}  # the reference's
 
 
-class Qwen3Talker(Talker):
+class Qwen3Talker(OmniTalker):
     frames_per_second = 12.5
     predictor: CodePredictor
     opening_rows = QWEN3_OPENING_ROWS
@@ -25,7 +25,7 @@ class Qwen3Talker(Talker):
     reads_ahead = True
     lost_steps = 1  # the reference never completes the frame of its last step
 
-    def __init__(self, context: StageContext, checkpoint: Checkpoint) -> None:
+    def __init__(self, context: StageContext, checkpoint: OmniCheckpoint) -> None:
         self.config = config = checkpoint.config()
         kernels = choose_kernels(context)
         device = kernels.device

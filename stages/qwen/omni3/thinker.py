@@ -9,11 +9,11 @@ from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeli
 
 from omni import InvalidRequest, StageContext, Task
 from omni.engine import States, Weights
-from stages.qwen.omni.graph import Sources
-from stages.qwen.omni.handover import QWEN3_OPENING_ROWS
-from stages.qwen.omni.media import Sight, Sound
-from stages.qwen.omni.prompt import Rules, expand
-from stages.qwen.omni.thinker import Handover, OmniThinker
+from stages.qwen.omni.checks import QWEN3_OPENING_ROWS
+from stages.qwen.omni.media import AudioInput, VisualInput
+from stages.qwen.omni.prompt import PromptFormat, expand
+from stages.qwen.omni.spec import Checkpoints
+from stages.qwen.omni.thinker import OmniThinker, TalkerFeed
 from stages.qwen.omni3.encoders import Qwen3AudioEncoder, Qwen3VisionEncoder
 
 HEADER_TOKENS = 3  # <|im_start|>assistant\n
@@ -22,11 +22,11 @@ HEADER_TOKENS = 3  # <|im_start|>assistant\n
 class Qwen3Thinker(OmniThinker):
     speaks_from_first_row = True
 
-    def __init__(self, context: StageContext, sources: Sources) -> None:
-        self.ids = sources.talker.raw
-        if sources.talker.speaks:
-            self.output_layers = (sources.talker.own["accept_hidden_layer"],)
-        super().__init__(context, sources, qk_norm=True, interleaved=True)
+    def __init__(self, context: StageContext, checkpoints: Checkpoints) -> None:
+        self.ids = checkpoints.talker.raw
+        if checkpoints.talker.speaks:
+            self.output_layers = (checkpoints.talker.section["accept_hidden_layer"],)
+        super().__init__(context, checkpoints, qk_norm=True, interleaved=True)
 
     def load_encoders(self, weights: Weights, dtype: torch.dtype) -> tuple[Qwen3AudioEncoder, Qwen3VisionEncoder]:
         audio = partial(modeling.Qwen3OmniMoeAudioEncoder._from_config, self.config.audio_config)
@@ -36,9 +36,9 @@ class Qwen3Thinker(OmniThinker):
             Qwen3VisionEncoder(weights.module(vision, "visual.", dtype)),
         )
 
-    def make_rules(self) -> Rules:
+    def make_rules(self) -> PromptFormat:
         config = self.config
-        return Rules(
+        return PromptFormat(
             config.audio_token_id,
             config.image_token_id,
             config.video_token_id,
@@ -50,7 +50,9 @@ class Qwen3Thinker(OmniThinker):
             chunk=None,
         )
 
-    def plan_handover(self, marked: list[int], media: Sequence[Sound | Sight], tokens: list[int]) -> Handover:
+    def talker_feed(
+        self, marked: list[int], media: Sequence[AudioInput | VisualInput], tokens: list[int]
+    ) -> TalkerFeed:
         if marked[-HEADER_TOKENS:-1] != [self.ids["im_start_token_id"], self.ids["assistant_token_id"]]:
             raise InvalidRequest(
                 "this chat template adds text to the reply's start, so ask for text alone", "modalities"
@@ -60,9 +62,9 @@ class Qwen3Thinker(OmniThinker):
             raise InvalidRequest("speech needs a user message; add one, or ask for text alone", "messages")
         # The reference does not tell its talker that a video has sound. It then places that video like
         # text, unless a picture follows. The speech depends on this, so we do the same.
-        silent = [i for i, part in enumerate(media) if isinstance(part, Sight) and part.sound is None]
+        silent = [i for i, part in enumerate(media) if isinstance(part, VisualInput) and part.sound is None]
         own += [self.ids["tts_pad_token_id"]] * QWEN3_OPENING_ROWS
-        return Handover(self._in_user_turns(tokens), expand(own, media, self.rules, max(silent, default=0)).positions)
+        return TalkerFeed(self._in_user_turns(tokens), expand(own, media, self.rules, max(silent, default=0)).positions)
 
     def _in_user_turns(self, tokens: list[int]) -> Tensor:
         inside = False

@@ -19,7 +19,7 @@ KEPT_VOICES = 64  # whose state the codec keeps
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class TTSCheckpoint:
     model: str
     revision: str | None
 

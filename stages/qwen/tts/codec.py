@@ -11,15 +11,15 @@ from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeli
 
 from omni import InvalidRequest, Payload, StageContext, Task
 from omni.engine import Kernels, Weights, choose_kernels, fused
-from stages.qwen.code2wav import Code2Wav, StreamingCodec, stream
-from stages.qwen.codec import Voicing
-from stages.qwen.tts.checkpoint import KEPT_VOICES, Checkpoint, decoder_config
+from stages.qwen.code2wav import Code2Wav, Code2WavCodec, stream
+from stages.qwen.codec import CodecState
+from stages.qwen.tts.checkpoint import KEPT_VOICES, TTSCheckpoint, decoder_config
 
 _REFERENCE_STEP = 16  # frames, so that other requests get their turns
 
 
-class TTSCodec(StreamingCodec):
-    def __init__(self, context: StageContext, checkpoint: Checkpoint) -> None:
+class TTSCodec(Code2WavCodec):
+    def __init__(self, context: StageContext, checkpoint: TTSCheckpoint) -> None:
         kernels = choose_kernels(context)
         config = decoder_config(checkpoint.codec["decoder_config"])
         weights = checkpoint.weights(kernels.device, "decoder")
@@ -35,35 +35,39 @@ class TTSCodec(StreamingCodec):
         task.state.carried = self._silence
 
     def receive(self, task: Task, payload: Payload) -> None:
-        state: Voicing = task.state
+        state: CodecState = task.state
         if "reference_codes" in payload:
             if state.frames:
                 raise InvalidRequest("reference_codes must come once, before any codes", "inputs")
             super().receive(task, {"codes": payload["reference_codes"]})
-            state.unheard = len(state.frames)
+            state.reference_frames = len(state.frames)
             self._recall(state)
         if "codes" in payload:
             super().receive(task, payload)
 
-    def _recall(self, state: Voicing) -> None:
-        if state.done < state.unheard and (carried := self._voices.get(_key(state))) is not None:
-            state.done = state.unheard
+    def _recall(self, state: CodecState) -> None:
+        if state.done < state.reference_frames and (carried := self._voices.get(_key(state))) is not None:
+            state.done = state.reference_frames
             state.carried = carried
 
-    def window(self, state: Voicing) -> int:
-        return min(_REFERENCE_STEP, state.unheard - state.done) if state.done < state.unheard else super().window(state)
+    def window(self, state: CodecState) -> int:
+        return (
+            min(_REFERENCE_STEP, state.reference_frames - state.done)
+            if state.done < state.reference_frames
+            else super().window(state)
+        )
 
     def step(self, batch: Sequence[Task]) -> None:
-        priming = [task.state for task in batch if task.state.done < task.state.unheard]
+        priming = [task.state for task in batch if task.state.done < task.state.reference_frames]
         super().step(batch)
         for state in priming:
-            if state.done == state.unheard:
+            if state.done == state.reference_frames:
                 self._voices[_key(state)] = state.carried
             self._recall(state)  # another request may have got there first
 
 
-def _key(state: Voicing) -> bytes:
-    return np.array(state.frames[: state.unheard], np.int16).tobytes()
+def _key(state: CodecState) -> bytes:
+    return np.array(state.frames[: state.reference_frames], np.int16).tobytes()
 
 
 class _Model(Code2Wav):

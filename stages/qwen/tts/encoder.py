@@ -16,7 +16,7 @@ from omni import InvalidRequest, Payload, Stage, StageContext, Task
 from omni.engine import set_up_torch
 from omni.media import VoiceCache
 from stages.qwen.codec import SAMPLE_RATE
-from stages.qwen.tts.checkpoint import Checkpoint
+from stages.qwen.tts.checkpoint import TTSCheckpoint
 
 _FFT = 1024
 _HOP = 256
@@ -31,7 +31,7 @@ _MIMI_NAMES |= {f"{part}.": f"encoder.{part}." for part in ("encoder_transformer
 
 
 class VoiceEncoder(Stage):
-    def __init__(self, context: StageContext, checkpoint: Checkpoint) -> None:
+    def __init__(self, context: StageContext, checkpoint: TTSCheckpoint) -> None:
         super().__init__(context)
         self.device, _ = set_up_torch(context)
         self.groups = checkpoint.talker["num_code_groups"]

@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from stages.qwen.tts.checkpoint import Checkpoint
+from stages.qwen.tts.checkpoint import TTSCheckpoint
 
 NONE = -1
 X_VECTOR = -2  # in place of a code
 
 
 @dataclass
-class Voice:
+class VoicePrompt:
     speaker: str | None = None
     x_vector: NDArray[np.float32] | None = None
     # For cloning in context: speech to go on from, and its words.
@@ -22,8 +22,8 @@ class Voice:
     frames: list[list[int]] = field(default_factory=list)
 
 
-class Prompter:
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+class PromptBuilder:
+    def __init__(self, checkpoint: TTSCheckpoint, tokenizer: Tokenizer) -> None:
         self._top = checkpoint.raw
         self._own = checkpoint.talker
         self._tokenizer = tokenizer
@@ -34,7 +34,7 @@ class Prompter:
         return list(self._tokenizer.encode(text).ids)
 
     def rows(
-        self, voice: Voice, text: Sequence[int], whole: bool, language: str, instructions: str
+        self, voice: VoicePrompt, text: Sequence[int], whole: bool, language: str, instructions: str
     ) -> NDArray[np.int64]:
         """[rows, 1 + groups]. `text` is the tokens that belong in the prompt, the voice's first."""
         top = self._top

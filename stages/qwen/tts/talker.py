@@ -12,11 +12,11 @@ from omni.engine import Decoder, Draw, Inputs, Piece, Prediction, SequenceState,
 from omni.models import BatchSettings, EngineSettings, hub
 from stages.qwen.codec import MAX_FRAMES
 from stages.qwen.predictor import CodePredictor, projection
-from stages.qwen.talker import CHARS_PER_SECOND, MAX_STEPS, FrameStage
-from stages.qwen.tts.checkpoint import Checkpoint, decoder_config
-from stages.qwen.tts.prompt import X_VECTOR, Prompter, Voice
+from stages.qwen.talker import CHARS_PER_SECOND, MAX_STEPS, QwenTalker
+from stages.qwen.tts.checkpoint import TTSCheckpoint, decoder_config
+from stages.qwen.tts.prompt import X_VECTOR, PromptBuilder, VoicePrompt
 from stages.qwen.tts.sampling import SpeechSampling, sampling_of
-from stages.qwen.tts.text import MAX_PIECE, next_piece, plain_tokenizer
+from stages.qwen.tts.text import MAX_UTTERANCE, next_utterance, plain_tokenizer
 from stages.text import Prose
 
 _STATED = ("temperature", "top_k", "top_p", "repetition_penalty", "subtalker_temperature", "subtalker_top_p")
@@ -29,7 +29,7 @@ _CPU_CACHE_MB = 4096  # a row takes 224 KiB, and a piece whose text is still com
 @dataclass
 class _Reply:
     settings: SpeechSampling
-    voice: Voice | None  # None until the encoder, and the listener if it is asked, have answered
+    voice: VoicePrompt | None  # None until the encoder, and the listener if it is asked, have answered
     left: int  # frames
     prose: Prose = field(default_factory=Prose)
     text: str = ""  # what has been read of it, from the start of the current piece
@@ -56,11 +56,11 @@ class _Utterance(SequenceState):
     stopped: bool = False  # by the talker's own choice, and not at a bound
 
 
-class TTSTalker(FrameStage):
+class TTSTalker(QwenTalker):
     frames_per_second = 12.5
     predictor: CodePredictor
 
-    def __init__(self, context: StageContext, checkpoint: Checkpoint, streams: bool) -> None:
+    def __init__(self, context: StageContext, checkpoint: TTSCheckpoint, streams: bool) -> None:
         kernels = choose_kernels(context)
         own = checkpoint.talker
         folder = checkpoint.fetch()
@@ -74,7 +74,7 @@ class TTSTalker(FrameStage):
         self.kind = checkpoint.kind
         self.whole = not streams
         self.sampling = sampling_of(self.kind, checkpoint.raw.get("tts_model_size"))
-        self.prompter = Prompter(checkpoint, plain_tokenizer(folder))
+        self.prompter = PromptBuilder(checkpoint, plain_tokenizer(folder))
         self.words = weights.take("model.text_embedding.weight")
         self.table = weights.take("model.codec_embedding.weight", kernels.dtype)
         self.from_text = projection(weights, kernels, "text")
@@ -98,7 +98,7 @@ class TTSTalker(FrameStage):
             raise InvalidRequest(f"{problem}; send them, or set talker.sampling.instructions", "instructions")
         # The reference never completes the frame of its last step.
         left = min((settings.max_tokens or MAX_FRAMES) - 1, MAX_FRAMES - _MAX_REFERENCE)
-        reply = _Reply(settings, None if self.kind == "base" else Voice(task.voice), left)
+        reply = _Reply(settings, None if self.kind == "base" else VoicePrompt(task.voice), left)
         task.state = self._utterance(task, reply, 0, 0)
         if len(task.state.frames) > left:
             raise InvalidRequest("the talker's forced_tokens pass its max_tokens", "sampling.talker")
@@ -119,10 +119,10 @@ class TTSTalker(FrameStage):
             return
         words = voiceprint.get("text") or reply.heard.get("reference_text") or ""
         x_vector = np.asarray(voiceprint["x_vector"], np.float32).reshape(self.decoder.width)
-        reply.voice = Voice(x_vector=x_vector)
+        reply.voice = VoicePrompt(x_vector=x_vector)
         if words and "codes" in voiceprint:
             frames = self.forced_frames(np.ravel(voiceprint["codes"]).tolist()[: _MAX_REFERENCE * self.groups])
-            reply.voice = Voice(None, x_vector, self.prompter.tokens(words), frames)
+            reply.voice = VoicePrompt(None, x_vector, self.prompter.tokens(words), frames)
             task.emit(reference_codes=np.array(frames, np.int64))
         elif voiceprint.get("transcribed"):
             task.warn("no words were heard in the voice's clip, so only its timbre was cloned; give ref_text")
@@ -143,9 +143,9 @@ class TTSTalker(FrameStage):
             if task.input_ended:
                 raise InvalidRequest("the talker got no voice to clone; send ref_audio with its ref_text", "ref_audio")
             return False
-        reply.text += reply.prose.read(task.input_ended, MAX_PIECE + 1 - len(reply.text))
+        reply.text += reply.prose.read(task.input_ended, MAX_UTTERANCE + 1 - len(reply.text))
         if state.end is None and state.seen != (seen := (len(reply.text), reply.prose.finished)):
-            settled, state.end = next_piece(reply.text, reply.prose.finished)
+            settled, state.end = next_utterance(reply.text, reply.prose.finished)
             state.seen = seen
             state.tokens = self.prompter.tokens(settled) if any(map(str.isalnum, settled)) else []
             state.read = state.end or len(settled)
@@ -199,7 +199,7 @@ class TTSTalker(FrameStage):
             task.finish(reason="length")
         else:
             if self.kind == "voice_design" and reply.voice and not reply.voice.frames and state.stopped:
-                reply.voice = Voice(None, None, state.tokens, state.frames)  # or each piece would get a new voice
+                reply.voice = VoicePrompt(None, None, state.tokens, state.frames)  # or each piece would get a new voice
             self.drop(task)
             reply.text = reply.text[state.end :]
             task.state = self._utterance(task, reply, state.number + bool(state.tokens), state.start + state.end)

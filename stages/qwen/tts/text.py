@@ -7,8 +7,8 @@ from tokenizers import Tokenizer
 
 from omni.media import sentence_breaks
 
-MIN_PIECE = 300
-MAX_PIECE = 600  # characters
+MIN_UTTERANCE = 300
+MAX_UTTERANCE = 600  # characters
 # Where Qwen's pre-tokenizer always splits, so that no token before it can change. It searches from the end.
 _SPLIT = regex.compile(r"(?r)(?<=\S)(?= )|(?<=\p{L})(?=\p{P})")
 
@@ -24,13 +24,13 @@ def plain_tokenizer(folder: Path) -> Tokenizer:
     return plain
 
 
-def next_piece(text: str, ended: bool) -> tuple[str, int | None]:
+def next_utterance(text: str, ended: bool) -> tuple[str, int | None]:
     """The part of the first piece whose tokens are settled, and where the piece ends, if that is known."""
-    head = text[: MAX_PIECE + 1]
-    end = next((each.end for each in sentence_breaks(head) if each.ends_sentence and each.start >= MIN_PIECE), None)
+    head = text[: MAX_UTTERANCE + 1]
+    end = next((each.end for each in sentence_breaks(head) if each.ends_sentence and each.start >= MIN_UTTERANCE), None)
     settled = split.start() if (split := _SPLIT.search(head)) else 0
-    if end is None and len(head) > MAX_PIECE:
-        end = settled or MAX_PIECE
+    if end is None and len(head) > MAX_UTTERANCE:
+        end = settled or MAX_UTTERANCE
     elif end is None and ended:
         end = len(head)
     return (head[:settled].strip(), None) if end is None else (head[:end].strip(), end)

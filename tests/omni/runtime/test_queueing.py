@@ -22,7 +22,7 @@ from omni.runtime.front.router import Router
 from omni.runtime.messages import Abort, Accepted, Address, Chunk, Failed, Finished, Job, Priorities, Priority
 from omni.runtime.worker.host import Host
 from omni.types.request import as_request
-from stages.qwen.codec import Codec, Voicing
+from stages.qwen.codec import CodecState, QwenCodec
 from tests import toys
 from tests.omni.engine import checkpoints
 from tests.support import eventually
@@ -109,12 +109,12 @@ class OwnReady(Endless):
         return bool(task.inbox)
 
 
-class Voice(Codec, Endless):
+class Voice(QwenCodec, Endless):
     step = Endless.step
     device = "cpu"
 
     def open(self, task):
-        task.state = Voicing(None)
+        task.state = CodecState(None)
 
     def receive(self, task, payload):
         task.state.frames.append([0])

@@ -10,7 +10,7 @@ import transformers
 from examples import tiny_qwen as tiny
 from omni.engine.model.weights import Weights
 from omni.models.quantization import scheme_of
-from stages.qwen.checkpoint import Checkpoint
+from stages.qwen.omni.checkpoint import OmniCheckpoint
 
 FULL_SIZE = json.loads(Path(__file__).with_name("qwen3-omni-30b.json").read_text())
 PIXELS = {"min_pixels": 3136, "max_pixels": 12_845_056}
@@ -131,7 +131,7 @@ class _RandomWeights(Weights):
         return tensor.normal_(0, 1 if is_table else gain * tensor[0].numel() ** -0.5)
 
 
-class Hollow(Checkpoint):
+class Hollow(OmniCheckpoint):
     def fetch(self):
         return Path(self.model)
 

@@ -19,8 +19,8 @@ from omni.engine.scheduling.plan import Inputs, Paging
 from omni.models import Sizing, hub
 from omni.models.loading import build_graph
 from omni.runtime import fit, local
-from stages.qwen.omni2_5.graph import FAMILY as QWEN25
-from stages.qwen.omni3.graph import FAMILY as QWEN3
+from stages.qwen.omni2_5.spec import FAMILY as QWEN25
+from stages.qwen.omni3.spec import FAMILY as QWEN3
 from tests.stages.qwen import hollow
 from tests.stages.qwen.test_meta import OnMeta
 

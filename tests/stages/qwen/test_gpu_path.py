@@ -40,8 +40,10 @@ def assert_parity(pipeline, oracle, cases, tolerance=1e-4):
 def test_the_trial_encodes_no_less_than_the_largest_legal_picture(pipeline, monkeypatch):
     thinker = stages_of(pipeline)[0]
     sizes = []
-    plain = thinker._see
-    monkeypatch.setattr(thinker, "_see", lambda source: sizes.append((made := plain(source)).shape[1]) or made)
+    plain = thinker._encode_pixels
+    monkeypatch.setattr(
+        thinker, "_encode_pixels", lambda source: sizes.append((made := plain(source)).shape[1]) or made
+    )
     pipeline.generate(request(user(picture(900, 1200))), modalities=["text"])
     with torch.inference_mode():
         thinker.trial()

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 import omni
 from omni.config import load_config
 from omni.engine.scheduling.plan import Inputs, Paging
-from stages.qwen.omni3.graph import FAMILY
+from stages.qwen.omni3.spec import FAMILY
 from tests.stages.qwen import hollow
 
 pytest.importorskip("triton")
@@ -90,7 +90,7 @@ def test_every_stage_steps_with_no_tensor_on_another_device(stages):
 def test_the_trial_has_the_largest_picture(stages):
     thinker = stages["thinker"][0]
     picture = thinker.reader.largest_picture(65_536)
-    largest = thinker.reader.look({"pixels": np.zeros((3000, 4000, 3), np.uint8)}, "it").slices[0]
+    largest = thinker.reader.read_image({"pixels": np.zeros((3000, 4000, 3), np.uint8)}, "it").slices[0]
     assert picture.shape == (1, 3584, 3584, 3)
     assert largest.size <= picture.size < 1.3 * largest.size
 

@@ -177,8 +177,8 @@ def test_video_follows_the_released_frame_rate_and_pixel_budget(folders, tmp_pat
     released = tiny.preprocessor_config(tiny.Q25) | {"min_pixels": 3136, "max_pixels": 12_845_056}
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(released))
     frames = np.broadcast_to(np.zeros((1, 720, 1280, 3), np.uint8), (seconds * 10, 720, 1280, 3))
-    sight = MediaReader(tmp_path, Limits(), False).watch({"pixels": frames, "fps": 10}, tokens, None, "it")
-    assert (len(sight.slices), sight.cells, sight.seconds_per_slice) == (slices, cells, seconds / slices)
+    visual = MediaReader(tmp_path, Limits(), False).read_video({"pixels": frames, "fps": 10}, tokens, None, "it")
+    assert (len(visual.slices), visual.cells, visual.seconds_per_slice) == (slices, cells, seconds / slices)
 
 
 TOOL = {"name": "f", "parameters": {"type": "object", "properties": {}, "additionalProperties": False}}
@@ -211,11 +211,13 @@ def test_a_filter_that_the_speech_would_go_round_is_refused(folders, family):
 
 def test_a_long_reply_goes_on_in_pieces_that_start_at_sentences_and_resume(folders, oracle, monkeypatch):
     """Each piece is what the talker makes of its rows alone, which the parity tests hold to the reference."""
-    monkeypatch.setattr(talker_module.Talker, "_piece_tokens", range(6, 12))
+    monkeypatch.setattr(talker_module.OmniTalker, "_utterance_tokens", range(6, 12))
     monkeypatch.setattr(talker_module, "BASE_SECONDS", 0)
     monkeypatch.setattr(talker_module, "SECONDS_PER_TOKEN", 0.16)
-    draw = talker_module.Talker.draw
-    monkeypatch.setattr(talker_module.Talker, "draw", lambda self, work: draw(self, work)._replace(banned=self.ends))
+    draw = talker_module.OmniTalker.draw
+    monkeypatch.setattr(
+        talker_module.OmniTalker, "draw", lambda self, work: draw(self, work)._replace(banned=self.ends)
+    )
     pieces = ["No. 3.5 ok.", " A very long", " one."]
     sampling = {"talker": {"temperature": 0}}
     fields = {"inputs": {"text": "".join(pieces)}, "modalities": ["codes"], "sampling": sampling}

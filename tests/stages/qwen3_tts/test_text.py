@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import Qwen2Tokenizer
 
-from stages.qwen.tts.text import MAX_PIECE, next_piece, plain_tokenizer
+from stages.qwen.tts.text import MAX_UTTERANCE, next_utterance, plain_tokenizer
 
 BITS = [
     " the",
@@ -37,20 +37,20 @@ def tokenizers(models):
 def test_what_is_settled_never_changes_and_pieces_do_not_depend_on_the_cuts(tokenizers, bits, filler):
     plain, theirs = tokenizers
     text = ("word " * 200)[:filler] + "".join(bits)
-    piece, end = next_piece(text, True)
+    piece, end = next_utterance(text, True)
     final = theirs.encode(piece)
     assert plain.encode(piece).ids == final
-    assert end <= MAX_PIECE + 1
+    assert end <= MAX_UTTERANCE + 1
     for cut in range(max(0, filler - 5), len(text) + 1):
-        settled, early = next_piece(text[:cut], False)
+        settled, early = next_utterance(text[:cut], False)
         tokens = plain.encode(settled).ids
         assert tokens == final[: len(tokens)]
         assert early is None or (settled, early) == (piece, end)
 
 
 def test_only_the_last_word_waits():
-    assert next_piece("Hello there, wor", False) == ("Hello there,", None)
-    assert next_piece("你好，世", False) == ("你好", None)
+    assert next_utterance("Hello there, wor", False) == ("Hello there,", None)
+    assert next_utterance("你好，世", False) == ("你好", None)
 
 
 def test_a_control_token_in_a_text_is_only_text(tokenizers):

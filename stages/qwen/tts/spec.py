@@ -12,9 +12,9 @@ from omni.models import (
     weight_bytes,
 )
 from stages.qwen import sizes
-from stages.qwen.omni.graph import TO_CODEC
-from stages.qwen.sampling import Code2WavSettings, CodecSampling
-from stages.qwen.tts.checkpoint import KEPT_VOICES, MODEL_TYPE, Checkpoint
+from stages.qwen.omni.spec import TO_CODEC
+from stages.qwen.spec import Code2WavSampling, Code2WavSettings
+from stages.qwen.tts.checkpoint import KEPT_VOICES, MODEL_TYPE, TTSCheckpoint
 from stages.qwen.tts.sampling import sampling_of
 
 _TO_CODEC = TO_CODEC | {"reference_codes": Port("int64", (-1, -1), optional=True)}
@@ -30,7 +30,7 @@ def build(config: Config) -> Graph:
 def specs(config: Config, streams: bool = False) -> list[StageSpec]:
     """A chain. With `streams`, text goes into speech that is under way unless a request says otherwise."""
     settings = config.settings("talker", ThinkerSettings)
-    source = Checkpoint(settings.model or config.model, settings.revision)
+    source = TTSCheckpoint(settings.model or config.model, settings.revision)
     if source.raw.get("model_type") != MODEL_TYPE or source.raw.get("tokenizer_type") != "qwen3_tts_tokenizer_12hz":
         raise ConfigError(f"{source.model} is not a 12Hz Qwen3-TTS checkpoint; name one that is")
     if source.kind not in ("base", "custom_voice", "voice_design"):
@@ -75,7 +75,7 @@ def specs(config: Config, streams: bool = False) -> list[StageSpec]:
         fetch=source.fetch_codec,
         inputs=_TO_CODEC,
         outputs={"audio": Port("audio")},
-        sampling=CodecSampling,
+        sampling=Code2WavSampling,
         settings=Code2WavSettings,
         cores=0.5,
         size=weight_bytes(_CODEC_PARAMETERS, config.stage("codec").dtype),
@@ -84,7 +84,7 @@ def specs(config: Config, streams: bool = False) -> list[StageSpec]:
     return [encoder] * clones + [talker, codec]
 
 
-def _load(source: Checkpoint, streams: bool, context: StageContext) -> Stage:
+def _load(source: TTSCheckpoint, streams: bool, context: StageContext) -> Stage:
     if context.name == "encoder":
         from stages.qwen.tts.encoder import VoiceEncoder
 

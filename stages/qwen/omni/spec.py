@@ -28,8 +28,8 @@ from omni.models import (
     weight_bytes,
 )
 from stages.qwen import sizes
-from stages.qwen.checkpoint import Checkpoint
-from stages.qwen.sampling import Code2WavSettings
+from stages.qwen.omni.checkpoint import OmniCheckpoint
+from stages.qwen.spec import Code2WavSettings
 
 # Talker and codec are both busy for all of a reply. Were each to use every core, its threads would keep
 # waiting for one that has been put aside, and the first audio would take nearly three times as long.
@@ -59,44 +59,48 @@ class _CodecSettings(CheckpointSettings, Code2WavSettings):
 
 
 @dataclass(frozen=True)
-class Sources:
-    thinker: Checkpoint
-    talker: Checkpoint
-    codec: Checkpoint
+class Checkpoints:
+    thinker: OmniCheckpoint
+    talker: OmniCheckpoint
+    codec: OmniCheckpoint
 
 
 @dataclass(frozen=True)
-class Family:
+class OmniFamily:
     model_type: str
     codec_part: str
     codec_sampling: type[Sampling]
     codec_dtype: str | None  # if it has only one
-    load: Callable[[Sources, StageContext], Stage]  # by `context.name`
-    voices: Callable[[Sources], Sequence[str]]
+    load: Callable[[Checkpoints, StageContext], Stage]  # by `context.name`
+    voices: Callable[[Checkpoints], Sequence[str]]
 
-    def graph(self, config: Config, checkpoint: Callable[[str, str | None, str], Checkpoint] = Checkpoint) -> Graph:
-        def source(stage: str, part: str) -> Checkpoint:
+    def graph(
+        self, config: Config, checkpoint: Callable[[str, str | None, str], OmniCheckpoint] = OmniCheckpoint
+    ) -> Graph:
+        def source(stage: str, part: str) -> OmniCheckpoint:
             return checkpoint(config.stage(stage).model or config.model, config.stage(stage).revision, part)
 
-        def spec(name: str, own: Checkpoint, dtype: str | None = None, **declared: Any) -> StageSpec:
+        def spec(name: str, own: OmniCheckpoint, dtype: str | None = None, **declared: Any) -> StageSpec:
             own.check(self.model_type)
             settings = config.settings(name, ThinkerSettings)
-            size = weight_bytes(sizes.parameters(own.part, own.own), dtype or settings.dtype)
-            working = sizes.code2wav_working(own.own, config) if own.part == "code2wav" else _WORKING[name]
+            size = weight_bytes(sizes.parameters(own.part, own.section), dtype or settings.dtype)
+            working = sizes.code2wav_working(own.section, config) if own.part == "code2wav" else _WORKING[name]
             if name != "codec":
                 declared["sizing"] = sizing = own.sizing()
                 declared["cache"] = cache_bytes(own.decoder, settings.max_batch * _REPLY_ROWS[name], settings.dtype)
                 declared["max_cache"] = max_cache_bytes(own.decoder, settings)
                 size = sizing(name, config.stage(name)).total
-            load = partial(self.load, sources)
+            load = partial(self.load, checkpoints)
             cores = _CORES if speaks else 1
             return StageSpec(name=name, load=load, fetch=own.fetch, size=size, working=working, cores=cores, **declared)
 
-        sources = Sources(source("thinker", "thinker"), source("talker", "talker"), source("codec", self.codec_part))
-        speaks = sources.talker.speaks or config.stage("talker").model
+        checkpoints = Checkpoints(
+            source("thinker", "thinker"), source("talker", "talker"), source("codec", self.codec_part)
+        )
+        speaks = checkpoints.talker.speaks or config.stage("talker").model
         thinker = spec(
             "thinker",
-            sources.thinker,
+            checkpoints.thinker,
             inputs=_TO_THINKER,
             outputs=THINKER_OUTPUTS | _TO_TALKER,
             sampling=ThinkerSampling,
@@ -106,7 +110,7 @@ class Family:
             return Graph([thinker], outputs=["text"])
         talker = spec(
             "talker",
-            sources.talker,
+            checkpoints.talker,
             inputs=_TO_TALKER,
             outputs=TO_CODEC,
             sampling=TokenSampling,
@@ -115,18 +119,18 @@ class Family:
         )
         codec = spec(
             "codec",
-            sources.codec,
+            checkpoints.codec,
             self.codec_dtype,
             inputs=TO_CODEC,
             outputs={"audio": Port("audio")},
             sampling=self.codec_sampling,
             settings=_Float32CodecSettings if self.codec_dtype else _CodecSettings,
         )
-        made = sources.thinker.own["text_config"]["hidden_size"]
-        taken = sources.talker.own.get("thinker_hidden_size") or sources.talker.own["embedding_size"]
+        made = checkpoints.thinker.section["text_config"]["hidden_size"]
+        taken = checkpoints.talker.section.get("thinker_hidden_size") or checkpoints.talker.section["embedding_size"]
         if made != taken:
             raise ConfigError(f"the thinker is {made} wide and the talker takes {taken}; use models of one size")
-        voices = tuple(self.voices(sources))
+        voices = tuple(self.voices(checkpoints))
         return Graph(
             [thinker, replace(talker, voices=voices), replace(codec, voices=voices)], outputs=["text", "audio"]
         )

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class OmniCheckpoint:
     model: str
     revision: str | None
     part: str  # thinker, talker, code2wav or token2wav
@@ -36,13 +36,13 @@ class Checkpoint:
         return not self.thinker_only and self.raw.get("enable_audio_output", True) and "talker_config" in self.raw
 
     @property
-    def own(self) -> dict[str, Any]:
+    def section(self) -> dict[str, Any]:
         """This part's section of config.json."""
         return dict(self.raw if self.thinker_only else self.raw[f"{self.part}_config"])
 
     @property
     def decoder(self) -> dict[str, Any]:
-        return self.own.get("text_config", self.own)
+        return self.section.get("text_config", self.section)
 
     def check(self, model_type: str) -> None:
         if self.raw.get("model_type") not in (model_type, f"{model_type}_thinker"):
@@ -52,7 +52,7 @@ class Checkpoint:
 
     def sizing(self) -> Sizing:
         inside = ("model.", "thinker.model.") if self.thinker_only else (f"{self.part}.model.",)
-        return Sizing.read(self.model, self.revision, self.decoder, sizes.parameters(self.part, self.own), *inside)
+        return Sizing.read(self.model, self.revision, self.decoder, sizes.parameters(self.part, self.section), *inside)
 
     def fetch(self) -> Path:
         needed = ["preprocessor_config.json"] if self.part == "thinker" else []

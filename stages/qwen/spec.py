@@ -8,7 +8,7 @@ from omni import Sampling
 from omni.models import BatchSettings, KernelSettings
 
 
-class CodecSampling(Sampling):
+class Code2WavSampling(Sampling):
     # The frames of each chunk, 80 ms each; the last repeats. These grow slowly enough that a talker
     # at 0.7 of real time leaves no gap.
     chunk_frames: list[Annotated[int, Field(ge=1, le=512)]] = Field(

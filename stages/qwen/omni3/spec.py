@@ -1,0 +1,30 @@
+"""The Qwen3-Omni pipeline."""
+
+from omni import Config, Graph, Stage, StageContext
+from stages.qwen.omni.spec import Checkpoints, OmniFamily
+from stages.qwen.spec import Code2WavSampling
+
+
+def _load(checkpoints: Checkpoints, context: StageContext) -> Stage:
+    if context.name == "thinker":
+        from stages.qwen.omni3.thinker import Qwen3Thinker
+
+        return Qwen3Thinker(context, checkpoints)
+    if context.name == "talker":
+        from stages.qwen.omni3.talker import Qwen3Talker
+
+        return Qwen3Talker(context, checkpoints.talker)
+    from stages.qwen.omni3.codec import Qwen3Codec
+
+    return Qwen3Codec(context, checkpoints.codec)
+
+
+def _voices(checkpoints: Checkpoints) -> list[str]:
+    return sorted(checkpoints.talker.section["speaker_id"], key=lambda name: name != "ethan")  # the reference's default
+
+
+FAMILY = OmniFamily("qwen3_omni_moe", "code2wav", Code2WavSampling, None, _load, _voices)
+
+
+def build(config: Config) -> Graph:
+    return FAMILY.graph(config)
