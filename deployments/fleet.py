@@ -3,15 +3,15 @@
 from typing import Any
 
 import omni
-from deployments.openai.memory import Transcripts
+from deployments.openai.store import TextStore
 
 
 class Fleet:
     """A fleet of one. Under Serve, `_ask_all` reaches the other replicas too."""
 
     def __init__(self, pipeline: omni.Pipeline) -> None:
-        self.transcripts = Transcripts()
-        self.histories = Transcripts()  # apart, so that long conversations push out no spoken reply
+        self.transcripts = TextStore()
+        self.histories = TextStore()  # apart, so that long conversations push out no spoken reply
         self._pipeline = pipeline
 
     @property

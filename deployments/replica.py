@@ -15,7 +15,7 @@ from ray.serve.exceptions import RayServeException
 
 import omni
 from deployments.fleet import Fleet
-from deployments.http.orphans import CancelOrphans
+from deployments.http.disconnect import CancelOnProxyDisconnect
 from deployments.kserve.grpc import Service
 from deployments.kserve.model import Model
 from deployments.web import create_app
@@ -159,7 +159,7 @@ class Replica(Service):
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         app = create_app(self._pipeline, self._fleet)
-        app.add_middleware(CancelOrphans)
+        app.add_middleware(CancelOnProxyDisconnect)
         return app
 
     async def generate(self, request: RequestLike = None, **fields: Any) -> omni.Reply:

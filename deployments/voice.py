@@ -100,7 +100,7 @@ def transcription_request(
     return omni.Request(messages=messages, modalities=["text"], **plain)
 
 
-def words(reply: omni.Reply) -> str:
+def transcript_of(reply: omni.Reply) -> str:
     return (reply.text if reply.transcript is None else reply.transcript).strip()
 
 

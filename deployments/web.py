@@ -12,7 +12,7 @@ import omni
 from deployments import playground, voice
 from deployments.fleet import Fleet
 from deployments.http import errors
-from deployments.http.bodies import parse_json, present, read_body
+from deployments.http.bodies import parse_json, read_body, without_nulls
 from deployments.http.fetch import fetch_clip, fetch_media
 from deployments.http.guard import Guard
 from deployments.http.ids import RequestIds
@@ -90,7 +90,9 @@ def _version_one(pipeline: omni.Pipeline, dialect: str, fleet: Fleet, sockets: S
 
     @router.post("/chat/completions")
     async def chat_completions(http: Request) -> Response:
-        data = present(await asyncio.to_thread(parse_json, await read_body(http, pipeline.config.limits.max_input_mb)))
+        data = without_nulls(
+            await asyncio.to_thread(parse_json, await read_body(http, pipeline.config.limits.max_input_mb))
+        )
         await fetch_media(data.get("messages"), pipeline.config)
         await fetch_clip(data, pipeline.config)
         earlier = await fleet.recall(audio_ids(data.get("messages")))

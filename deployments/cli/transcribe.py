@@ -64,7 +64,7 @@ def transcribe_all(client: omni.Client, files: Sequence[Path], outputs: dict[Pat
             failed += 1
             continue
         cut = ["a token limit cut the text short"] * (reply.finish_reason == "length")
-        for warning in [*reply.warnings, *cut, *["no speech was heard"] * (not voice.words(reply))]:
+        for warning in [*reply.warnings, *cut, *["no speech was heard"] * (not voice.transcript_of(reply))]:
             note(f"warning: {file}: {warning}")
         if file in outputs:
             note(f"Wrote {outputs[file]}.")
@@ -114,9 +114,9 @@ def _hear(client: omni.Client, file: Path, options: Options) -> omni.Reply:
 
 def _written(reply: omni.Reply, file: Path, options: Options) -> str:
     if options.format == "text":
-        return voice.words(reply) + "\n"
+        return voice.transcript_of(reply) + "\n"
     if options.format == "json":
-        body = {"file": str(file), "text": voice.words(reply)}
+        body = {"file": str(file), "text": voice.transcript_of(reply)}
         times = transcripts.verbose(reply.transcripts[0], options.translate, True) if reply.transcripts else {}
         return json.dumps(body | times) + "\n"
     return (transcripts.srt if options.format == "srt" else transcripts.vtt)(reply.transcripts[0].segments)

@@ -31,7 +31,7 @@ def validated(shape: type[Shape], data: Any, prefix: str = "") -> Shape:
         raise omni.InvalidRequest(*explain(error, prefix)) from None
 
 
-def present(data: Any, what: str = "the request body") -> dict[str, Any]:
+def without_nulls(data: Any, what: str = "the request body") -> dict[str, Any]:
     """A JSON object without its nulls, which clients send for what they leave unset."""
     if not isinstance(data, dict):
         raise omni.InvalidRequest(f"{what} must be a JSON object")

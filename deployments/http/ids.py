@@ -35,5 +35,5 @@ def id_of(http: HTTPConnection) -> str | None:
     return http.scope.get("omni.id")
 
 
-def named(request: omni.Request, http: HTTPConnection) -> omni.Request:
+def with_request_id(request: omni.Request, http: HTTPConnection) -> omni.Request:
     return request.model_copy(update={"id": id_of(http)})

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 import omni
 from deployments.http.bodies import Strict, parse_json, read_body, validated
-from deployments.http.ids import named
+from deployments.http.ids import with_request_id
 from deployments.kserve import tensors
 from deployments.kserve.model import SERVER, VERSION, Model
 from deployments.kserve.tensors import Tensor, refusal
@@ -84,7 +84,7 @@ def routes(model: Model) -> APIRouter:
             raise HTTPException(415, "compressed bodies are not supported; turn compression off")
         data = await read_body(http, model.pipeline.config.limits.max_input_mb)
         body, request = await asyncio.to_thread(_parse, model, data, http.headers.get(HEADER))
-        return await asyncio.to_thread(_answer, model, body, *await model.infer(named(request, http)))
+        return await asyncio.to_thread(_answer, model, body, *await model.infer(with_request_id(request, http)))
 
     return router
 

@@ -11,11 +11,11 @@ from pydantic import AliasChoices, Field
 import omni
 from deployments import voice
 from deployments.http import errors
-from deployments.http.bodies import parse_json, present, read_body, validated
+from deployments.http.bodies import parse_json, read_body, validated, without_nulls
 from deployments.http.fetch import fetch_clip
-from deployments.http.ids import named
+from deployments.http.ids import with_request_id
 from deployments.http.responses import EventResponse, ending_fields, sse, to_base64
-from deployments.openai.hints import unfollowed, warnings_header
+from deployments.openai.parameters import warn_ignored, warnings_header
 from deployments.openai.schema import VoiceId
 from omni.media.incremental import Encoder
 from omni.types.sampling import Seed, TokenCount
@@ -43,7 +43,7 @@ class SpeechSettings(voice.Cloning):
 
     @classmethod
     async def read(cls, data: Any, pipeline: omni.Pipeline) -> Self:
-        await fetch_clip(fields := present(data), pipeline.config)
+        await fetch_clip(fields := without_nulls(data), pipeline.config)
         return validated(cls, fields)
 
     def request(self, pipeline: omni.Pipeline, text: str, whole: bool = False) -> tuple[omni.Request, float]:
@@ -67,7 +67,7 @@ class SpeechSettings(voice.Cloning):
 
     def warnings(self, pipeline: omni.Pipeline) -> list[str]:
         told = voice.takes(pipeline, "talker", "instructions")
-        return [] if told else unfollowed(pipeline, {"instructions": self.instructions})
+        return [] if told else warn_ignored(pipeline, {"instructions": self.instructions})
 
 
 class _Speech(SpeechSettings):
@@ -87,7 +87,7 @@ def routes(pipeline: omni.Pipeline, default_format: Format) -> APIRouter:
         format = body.response_format or default_format
         mode = body.stream_format or ("sse" if body.stream else None)
         media_type = _MEDIA_TYPES.get(format, f"audio/{format}")
-        request = named(request, http)
+        request = with_request_id(request, http)
         warnings = body.warnings(pipeline)
         if mode is None and format in ("wav", "flac"):  # their headers hold the length, which some readers need
             reply = await pipeline.agenerate(request)

@@ -11,11 +11,11 @@ from fastapi.responses import JSONResponse, Response
 
 import omni
 from deployments.http import errors
-from deployments.http.ids import named
+from deployments.http.ids import with_request_id
 from deployments.http.responses import EventResponse, sse, to_base64
-from deployments.openai.hints import warnings_field
-from deployments.openai.memory import Transcripts
+from deployments.openai.parameters import warnings_field
 from deployments.openai.schema import ChatCall, parse_chat
+from deployments.openai.store import TextStore
 from deployments.voice import whole_file
 from omni.media.incremental import Encoder
 from omni.types.events import Ending
@@ -26,9 +26,7 @@ Chunk = dict[str, Any]
 class Completion:
     """One call of the route. A dialect overrides how its body is read, and how text and speech are sent."""
 
-    def __init__(
-        self, data: Any, pipeline: omni.Pipeline, transcripts: Transcripts, earlier: Mapping[str, str]
-    ) -> None:
+    def __init__(self, data: Any, pipeline: omni.Pipeline, transcripts: TextStore, earlier: Mapping[str, str]) -> None:
         self.pipeline = pipeline
         self.call = self.parse(data, earlier)
         self.encoder = Encoder()
@@ -41,7 +39,7 @@ class Completion:
         return parse_chat(data, self.pipeline, earlier)
 
     async def respond(self, http: Request) -> Response:
-        request = named(self.call.request, http)
+        request = with_request_id(self.call.request, http)
         self._id = str(request.id)
         if self.call.stream:
             events = await self.pipeline.astream(request).__aenter__()  # a refusal comes before the status line

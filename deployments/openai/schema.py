@@ -8,8 +8,8 @@ from pydantic import Field
 
 import omni
 from deployments import voice
-from deployments.http.bodies import Strict, present, validated
-from deployments.openai.hints import Effort, Verbosity, thinking, unfollowed
+from deployments.http.bodies import Strict, validated, without_nulls
+from deployments.openai.parameters import Effort, Verbosity, thinking, warn_ignored
 from omni.errors import quote
 from omni.types.request import MAX_MESSAGES, MEDIA_INPUTS, PLAIN_FIELDS
 
@@ -80,7 +80,7 @@ class ChatCall:
 def parse_chat(data: Any, pipeline: omni.Pipeline, earlier: Mapping[str, str], any_format: bool = False) -> ChatCall:
     """`earlier` has the words of the replies that the messages name by `audio.id`."""
     served = pipeline.config.served_name
-    data = {key: value for key, value in present(data).items() if key not in _INERT}
+    data = {key: value for key, value in without_nulls(data).items() if key not in _INERT}
     fields = {key: data.pop(key) for key in _PASSED_ON & data.keys()}
     thinker = {key: data.pop(key) for key in _THINKER_ONLY if key in data}
     body = validated(_Body, data)
@@ -103,7 +103,7 @@ def parse_chat(data: Any, pipeline: omni.Pipeline, earlier: Mapping[str, str], a
     if isinstance(thinks, str) and fields.get("reasoning") is (thinks != "minimal"):  # the level says as much
         del fields["reasoning"]
     _alias(fields, "reasoning", "reasoning_effort", thinks)
-    warnings += unfollowed(pipeline, {"verbosity": body.verbosity})
+    warnings += warn_ignored(pipeline, {"verbosity": body.verbosity})
     _alias(fields, "sampling", "sampling_params_list", by_stage(body.sampling_params_list, pipeline.graph) or None)
     request = omni.Request(
         messages=[_message(message, i, earlier) for i, message in enumerate(body.messages)],

@@ -13,15 +13,15 @@ import omni
 from deployments import transcripts, voice
 from deployments.http import errors
 from deployments.http.bodies import read_body, read_form, validated
-from deployments.http.ids import named
+from deployments.http.ids import with_request_id
 from deployments.http.responses import EventResponse, ending_fields, sse
-from deployments.openai.hints import Listening, unfollowed, warnings_field, warnings_header
+from deployments.openai.parameters import TranscriptionParams, warn_ignored, warnings_field, warnings_header
 from omni.types.events import collect
 
 _LISTS = ("timestamp_granularities", "languages", "keywords", "include")
 
 
-class _Form(Listening):
+class _Form(TranscriptionParams):
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
     temperature: float = Field(0, ge=0, le=1)
     chunking_strategy: Literal["auto", "server_vad"] | None = None
@@ -60,8 +60,8 @@ async def _respond(pipeline: omni.Pipeline, http: Request, translate: bool) -> R
     form = validated(_Form, fields)
     form.check()
     voice.check_model(pipeline, form.model)
-    request = named(form.request(pipeline, file, translate), http)
-    warnings = unfollowed(pipeline, form.model_dump(include={"temperature", "chunking_strategy", "include"}))
+    request = with_request_id(form.request(pipeline, file, translate), http)
+    warnings = warn_ignored(pipeline, form.model_dump(include={"temperature", "chunking_strategy", "include"}))
     if form.stream:
         events = await transcripts.follow(pipeline, request).__aenter__()
         return EventResponse(events, _text_events(events, warnings))
@@ -81,13 +81,15 @@ async def _respond(pipeline: omni.Pipeline, http: Request, translate: bool) -> R
 def _whole(reply: omni.Reply, form: _Form, translate: bool, warnings: list[str]) -> Response:
     headers = {"X-Finish-Reason": reply.finish_reason}
     if form.response_format == "json":
-        return JSONResponse({"text": voice.words(reply)} | _usage(reply) | warnings_field(warnings), headers=headers)
+        return JSONResponse(
+            {"text": voice.transcript_of(reply)} | _usage(reply) | warnings_field(warnings), headers=headers
+        )
     if form.response_format == "verbose_json":
         body = transcripts.verbose(reply.transcripts[0], translate, "word" in form.timestamp_granularities)
         return JSONResponse(body | _usage(reply) | warnings_field(warnings), headers=headers)
     headers |= warnings_header(warnings)
     if form.response_format == "text":
-        return PlainTextResponse(voice.words(reply) + "\n", headers=headers)
+        return PlainTextResponse(voice.transcript_of(reply) + "\n", headers=headers)
     if form.response_format == "srt":
         return PlainTextResponse(transcripts.srt(reply.transcripts[0].segments), headers=headers)
     return Response(transcripts.vtt(reply.transcripts[0].segments), headers=headers, media_type="text/vtt")

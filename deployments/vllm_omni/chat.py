@@ -8,7 +8,7 @@ import numpy as np
 
 import omni
 from deployments import voice
-from deployments.http.bodies import present
+from deployments.http.bodies import without_nulls
 from deployments.http.responses import to_base64
 from deployments.openai.chat import Chunk, Completion, logprobs_of
 from deployments.openai.schema import ChatCall, parse_chat
@@ -42,12 +42,12 @@ def with_defaults(request: omni.Request, pipeline: omni.Pipeline) -> omni.Reques
 
 class VllmCompletion(Completion):
     def parse(self, data: Any, earlier: Mapping[str, str]) -> ChatCall:
-        data = present(data)
+        data = without_nulls(data)
         graph = self.pipeline.graph
         modalities = data.setdefault("modalities", [name for name in ("text", "audio") if name in graph.outputs])
         self._shows_text = not isinstance(modalities, list) or "text" in modalities
         if isinstance(modalities, list) and "audio" in modalities and isinstance(data.setdefault("audio", {}), dict):
-            data["audio"] = {"format": "wav"} | present(data["audio"])
+            data["audio"] = {"format": "wav"} | without_nulls(data["audio"])
         else:
             data.pop("audio", None)  # vLLM-Omni's clients send it with text alone too
 
@@ -60,7 +60,7 @@ class VllmCompletion(Completion):
         self._said: dict[int, str] = {}
         self._sound = bytearray()
 
-        extra = present(data.pop("additional_information", {}), "additional_information")
+        extra = without_nulls(data.pop("additional_information", {}), "additional_information")
         for speaker in (data.pop("speaker", None), extra.pop("speaker", None)):
             if speaker:
                 data.setdefault("voice", speaker[0] if isinstance(speaker, list) else speaker)

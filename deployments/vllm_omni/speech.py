@@ -12,7 +12,7 @@ from deployments import voice
 from deployments.http.responses import ending_fields
 from deployments.http.sockets import Socket
 from deployments.openai.audio import SpeechSettings
-from deployments.openai.hints import warnings_field
+from deployments.openai.parameters import warnings_field
 from deployments.vllm_omni.video import CONFIG_SECONDS
 from omni.media.incremental import Encoder
 from omni.media.sentences import first_part

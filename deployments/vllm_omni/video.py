@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field
 
 import omni
 from deployments import voice
-from deployments.http.bodies import Strict, present, validated
+from deployments.http.bodies import Strict, validated, without_nulls
 from deployments.http.responses import ending_fields, to_base64
 from deployments.http.sockets import Socket, stop
 from deployments.openai.schema import by_stage
@@ -65,7 +65,7 @@ class VideoChat(Socket):
         if message["type"] != "session.config":
             raise omni.InvalidRequest("the first message must be session.config")
         defaults = pipeline.config.server.model_dump(include={"video_audio", "trim_first_chunk"})
-        config = self._config = validated(_Config, defaults | present(message))
+        config = self._config = validated(_Config, defaults | without_nulls(message))
         voice.check_model(pipeline, config.model)
         if "images" not in graph.inputs:
             raise omni.InvalidRequest(f"{pipeline.config.served_name} does not take pictures{graph.hint('images')}")

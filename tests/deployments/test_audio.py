@@ -10,7 +10,7 @@ import openai
 import pytest
 import soxr
 
-from deployments.openai import memory
+from deployments.openai import store
 from omni.media.decode import decode_audio, open_container
 from omni.media.encode import encode, pcm16
 from omni.media.incremental import Encoder
@@ -131,21 +131,21 @@ def test_a_turn_may_name_an_earlier_reply_by_its_audio_id(lite_url, stream):
 
 
 def test_the_store_forgets_the_oldest(monkeypatch):
-    monkeypatch.setattr(memory, "MAX_CHARACTERS", 5)
-    store = memory.Transcripts()
+    monkeypatch.setattr(store, "MAX_CHARACTERS", 5)
+    texts = store.TextStore()
     for name in "abc":
-        store.put(name, name * 2)
-    assert [store.get(name) for name in "abc"] == [None, "bb", "cc"]
+        texts.put(name, name * 2)
+    assert [texts.get(name) for name in "abc"] == [None, "bb", "cc"]
 
 
 def test_an_idle_store_lets_go_of_each_text_when_its_time_is_up(monkeypatch):
-    monkeypatch.setattr(memory, "SECONDS", 0.1)
-    store = memory.Transcripts()
+    monkeypatch.setattr(store, "SECONDS", 0.1)
+    texts = store.TextStore()
     text = "secret" * 3
     alone = sys.getrefcount(text)
     for _ in range(2):
-        store.put("a", text)
-        store.put("b", text)
+        texts.put("a", text)
+        texts.put("b", text)
         assert sys.getrefcount(text) > alone
         eventually(lambda: sys.getrefcount(text) == alone, 2)
 

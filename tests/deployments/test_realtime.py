@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import omni
 from deployments.openai.realtime.response import timeline
-from deployments.openai.realtime.settings import Settings
-from deployments.openai.realtime.turns import Turns
+from deployments.openai.realtime.settings import SessionSettings
+from deployments.openai.realtime.turn_detection import TurnDetector
 from omni.media.encode import pcm16
 from omni.media.incremental import Encoder, decode_raw
 from omni.types.trace import Span, Trace
@@ -151,7 +151,7 @@ def turns(pieces):
     found = []
 
     class Session:
-        settings = Settings(early_start=False)
+        settings = SessionSettings(early_start=False)
 
         async def speech_started(self, ms, interrupts):
             found.append((ms, None))
@@ -160,7 +160,7 @@ def turns(pieces):
             found.append((ms, len(turn.samples)))
 
     async def hear():
-        detector = Turns(Session())
+        detector = TurnDetector(Session())
         for piece in pieces:
             await detector.hear(b64(piece))
 

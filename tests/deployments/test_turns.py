@@ -10,8 +10,8 @@ from websockets.exceptions import ConnectionClosed
 
 import omni
 from deployments.http import sockets
-from deployments.openai.realtime import drafts, pause, wording
-from deployments.openai.realtime.wording import Ending
+from deployments.openai.realtime import early_start, pause, semantic_vad
+from deployments.openai.realtime.semantic_vad import TurnEnding
 from tests.deployments.servers import picked, realtime, served
 from tests.deployments.sounds import cough, pcm, silence
 from tests.support import eventually, is_idle
@@ -123,13 +123,16 @@ def but_deltas(events):
 @pytest.mark.parametrize(
     ("ending", "texts"),
     [
-        (Ending.UNFINISHED, ["I would like to order, um,", "Tell me the.", "So I was...", "It broke because", "Uh."]),
-        (Ending.UNSURE, ["Send it to.", "If I leave at noon.", "Take plan A.", "Hello. My name is"]),
+        (
+            TurnEnding.UNFINISHED,
+            ["I would like to order, um,", "Tell me the.", "So I was...", "It broke because", "Uh."],
+        ),
+        (TurnEnding.UNSURE, ["Send it to.", "If I leave at noon.", "Take plan A.", "Hello. My name is"]),
         (None, ["What is it for?", "Play some music.", "If it rains, stay in.", "", "[Music]", "今天天气怎么样？"]),
     ],
 )
 def test_how_a_sentence_ends(ending, texts):
-    assert {text: wording.ending(text) for text in texts} == dict.fromkeys(texts, ending)
+    assert {text: semantic_vad.ending(text) for text in texts} == dict.fromkeys(texts, ending)
 
 
 def test_what_asks_for_the_floor():
@@ -148,7 +151,7 @@ def test_what_asks_for_the_floor():
         "等等",
         "Стоп",
     ]
-    assert [text for text in listening + speaking if wording.takes_floor(text)] == speaking
+    assert [text for text in listening + speaking if semantic_vad.takes_floor(text)] == speaking
 
 
 def test_settings_switch_between_the_kinds_and_mistakes_are_named(toy):
@@ -249,7 +252,7 @@ def test_an_early_reply_is_not_used_once_the_call_has_changed(toy, speech):
 @pytest.mark.parametrize("how", ["clear", "hang up", "send no more"])
 def test_an_early_reply_that_nobody_will_read_is_stopped(toy, speech, monkeypatch, how):
     SCRIPT.heard = "Count forever"
-    monkeypatch.setattr(drafts, "HOLD_SECONDS", 0.3 if how == "send no more" else 600)
+    monkeypatch.setattr(early_start, "HOLD_SECONDS", 0.3 if how == "send no more" else 600)
     with detecting(toy.url) as call:
         hear(call, speech + silence(350))
         eventually(lambda: SCRIPT.asked)

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 import omni
-from deployments.http.bodies import Strict, present, validated
-from deployments.openai.realtime.hearing import RATE, Hearing
-from deployments.openai.realtime.settings import Format
+from deployments.http.bodies import Strict, validated, without_nulls
+from deployments.openai.realtime.input_audio_buffer import RATE, InputAudioBuffer
+from deployments.openai.realtime.settings import AudioFormat
 from deployments.openai.responses.body import add_call, is_cut
 from omni.config import Limits
 from omni.errors import quote
@@ -131,9 +131,9 @@ class Item:
         return parts
 
 
-def read_item(data: Any, format: Format, pipeline: omni.Pipeline) -> Item:
+def read_item(data: Any, format: AudioFormat, pipeline: omni.Pipeline) -> Item:
     """Media is checked here, since one bad item would fail every later turn."""
-    sent = validated(_Sent, present(data, "item"), "item.")
+    sent = validated(_Sent, without_nulls(data, "item"), "item.")
     needed = {"message": ("role", "content"), "function_call": ("name", "arguments")}.get(
         sent.type, ("call_id", "output")
     )
@@ -153,7 +153,7 @@ def read_item(data: Any, format: Format, pipeline: omni.Pipeline) -> Item:
     return item
 
 
-def _read_part(item: Item, at: int, part: _Part, format: Format, pipeline: omni.Pipeline) -> dict[str, Any]:
+def _read_part(item: Item, at: int, part: _Part, format: AudioFormat, pipeline: omni.Pipeline) -> dict[str, Any]:
     role = item.body["role"]
     if part.type not in _PART_TYPES.get(role, {"output_text", "output_audio", "text", "audio"}):
         raise omni.InvalidRequest(f"a part of type {part.type} does not belong in the {role}'s message", "item.content")
@@ -166,7 +166,7 @@ def _read_part(item: Item, at: int, part: _Part, format: Format, pipeline: omni.
         decode_image(picture, pipeline.config.limits, "the picture")
     elif part.type == "input_audio" and (part.audio or part.transcript is None):
         require(pipeline, "clips", "audio")
-        hearing = Hearing()
+        hearing = InputAudioBuffer()
         hearing.append(file_bytes({"base64": part.audio or ""}, "the audio"), format, False)
         item.media[at] = checked_turn(hearing.take())
     elif part.text is None and part.transcript is None:

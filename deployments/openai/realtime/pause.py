@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 import omni
 from deployments import voice
-from deployments.openai.realtime import wording
-from deployments.openai.realtime.drafts import Draft
-from deployments.openai.realtime.settings import Settings, Transcription
-from deployments.openai.realtime.transcripts import Words, listen
-from deployments.openai.realtime.wording import Ending
+from deployments.openai.realtime import semantic_vad
+from deployments.openai.realtime.early_start import Draft
+from deployments.openai.realtime.semantic_vad import TurnEnding
+from deployments.openai.realtime.settings import SessionSettings, Transcription
+from deployments.openai.realtime.transcription import Words, listen
 
 JUDGE_SECONDS = 10  # the longest that the socket waits for words or for a score; then it goes by the sound alone
 # The thinker's log-probability that a message ends, with no closing mark. SmolLM2 gives whole sentences -7 to -20,
@@ -28,7 +28,7 @@ class Host(Protocol):
     """What a pause uses of its session."""
 
     pipeline: omni.Pipeline
-    settings: Settings
+    settings: SessionSettings
 
     def spawn(self, work: Coroutine[Any, Any, Any], /) -> asyncio.Task[Any]: ...
     def draft(self, samples: NDArray[np.int16], words: str | None) -> Draft | None: ...
@@ -43,7 +43,7 @@ class Pause:
         self.whole = whole
         self._host = host
         self._words: Words | None = None
-        self._ending: asyncio.Task[Ending | None] | None = None
+        self._ending: asyncio.Task[TurnEnding | None] | None = None
         self._drafting: asyncio.Task[None] | None = None
         self._draft: Draft | None = None
         self._given_up = False
@@ -54,7 +54,7 @@ class Pause:
             self._words = Words(hints, self._host.spawn(self._listen(hints)))
         return self._words
 
-    def judge(self) -> asyncio.Task[Ending | None]:
+    def judge(self) -> asyncio.Task[TurnEnding | None]:
         self._ending = self._ending or self._host.spawn(self._judge())
         return self._ending
 
@@ -67,9 +67,9 @@ class Pause:
         """None if there is no telling."""
         words = self.listen()
         reply = await self._in_time(words.reply) if words else None
-        return voice.words(reply) if reply else None
+        return voice.transcript_of(reply) if reply else None
 
-    async def ending(self) -> Ending | None:
+    async def ending(self) -> TurnEnding | None:
         return await self._in_time(self.judge())
 
     def hand_over(self) -> tuple[Words | None, Draft | None]:
@@ -95,7 +95,7 @@ class Pause:
     async def _heard(self) -> str | None:
         words = self.listen()
         reply = await asyncio.shield(words.reply) if words else None  # the turn may go on to use them
-        return voice.words(reply) if reply else None
+        return voice.transcript_of(reply) if reply else None
 
     async def _listen(self, hints: Transcription | None) -> omni.Reply | None:
         try:
@@ -103,20 +103,21 @@ class Pause:
         except omni.OmniError:  # the turn's own transcript tries again, and reports it
             return None
 
-    async def _judge(self) -> Ending | None:
+    async def _judge(self) -> TurnEnding | None:
         if (text := await self._heard()) is None:
             return None
         pipeline = self._host.pipeline
-        sentence = wording.last_sentence(text)[-_SCORED:]
-        if (plain := wording.ending(text)) or not (sentence and voice.takes(pipeline, "thinker", "score_turn_end")):
-            return plain or Ending.FINISHED
+        sentence = semantic_vad.last_sentence(text)[-_SCORED:]
+        plain = semantic_vad.ending(text)
+        if plain or not (sentence and voice.takes(pipeline, "thinker", "score_turn_end")):
+            return plain or TurnEnding.FINISHED
         try:
             reply = await pipeline.agenerate(
                 sentence, modalities=["text"], sampling={"thinker": {"score_turn_end": True}}, live=True
             )
         except omni.OmniError:
-            return Ending.FINISHED
-        return Ending.UNSURE if (reply.cumulative_logprob or 0) < _UNLIKELY else Ending.FINISHED
+            return TurnEnding.FINISHED
+        return TurnEnding.UNSURE if (reply.cumulative_logprob or 0) < _UNLIKELY else TurnEnding.FINISHED
 
     async def _prepare(self, wanted: Callable[[str | None], bool]) -> None:
         text = await self._heard()

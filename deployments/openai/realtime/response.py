@@ -10,8 +10,8 @@ from deployments import voice
 from deployments.http import errors
 from deployments.http.responses import to_base64
 from deployments.http.sockets import stop
-from deployments.openai.hints import warnings_field
-from deployments.openai.realtime.drafts import Draft, request_for
+from deployments.openai.parameters import warnings_field
+from deployments.openai.realtime.early_start import Draft, request_for
 from deployments.openai.realtime.items import (
     Conversation,
     Item,
@@ -21,7 +21,7 @@ from deployments.openai.realtime.items import (
     oldest_turns,
     under_way,
 )
-from deployments.openai.realtime.settings import Settings
+from deployments.openai.realtime.settings import SessionSettings
 from deployments.openai.responses.output import CUT_SHORT
 from omni.media.incremental import Encoder
 from omni.media.playback import Player
@@ -41,7 +41,7 @@ class Owner(Protocol):
     @property
     def playing_until(self) -> float: ...
     def spawn(self, work: Coroutine[Any, Any, None], /) -> asyncio.Task[None]: ...
-    def shown(self, settings: Settings) -> dict[str, Any]: ...
+    def shown(self, settings: SessionSettings) -> dict[str, Any]: ...
     def spoke(self) -> None: ...
     def responded(self, response: "Response") -> None: ...
     async def send(self, kind: str, /, **fields: Any) -> None: ...
@@ -55,7 +55,7 @@ class Response:
     def __init__(
         self,
         session: Owner,
-        settings: Settings,
+        settings: SessionSettings,
         items: list[Item] | None = None,
         kept: bool = True,
         metadata: Any = None,

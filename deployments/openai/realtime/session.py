@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 import omni
 from deployments import voice
 from deployments.http import errors
-from deployments.http.bodies import present
+from deployments.http.bodies import without_nulls
 from deployments.http.responses import to_base64
 from deployments.http.sockets import Socket
-from deployments.openai.hints import warnings_field
-from deployments.openai.realtime.drafts import Draft
-from deployments.openai.realtime.hearing import RATE
+from deployments.openai.parameters import warnings_field
+from deployments.openai.realtime.early_start import Draft
+from deployments.openai.realtime.input_audio_buffer import RATE
 from deployments.openai.realtime.items import (
     MAX_ITEMS,
     Conversation,
@@ -29,9 +29,9 @@ from deployments.openai.realtime.items import (
     under_way,
 )
 from deployments.openai.realtime.response import Response
-from deployments.openai.realtime.settings import Settings
-from deployments.openai.realtime.transcripts import Transcripts, Words
-from deployments.openai.realtime.turns import Turn, Turns
+from deployments.openai.realtime.settings import SessionSettings
+from deployments.openai.realtime.transcription import Transcripts, Words
+from deployments.openai.realtime.turn_detection import Turn, TurnDetector
 from omni.graph.voices import resolve_voice
 from omni.media.incremental import Encoder, decode_raw
 
@@ -47,10 +47,10 @@ class Session(Socket):
         self.conversation = Conversation(pipeline.config.limits)
         self.wants_timelines = websocket.query_params.get("timeline") == "true"
         self._id = new_id("sess")
-        self.settings = Settings(output_modalities=["audio" if "audio" in pipeline.graph.outputs else "text"])
+        self.settings = SessionSettings(output_modalities=["audio" if "audio" in pipeline.graph.outputs else "text"])
         if websocket.query_params.get("intent") == "transcription":
             self.settings.type = "transcription"
-        self._turns = Turns(self)
+        self._turns = TurnDetector(self)
         self._transcripts = Transcripts(self)
         self._turn = new_id("item")  # that the buffer will become
         self._response: Response | None = None  # the one that writes to the conversation
@@ -97,7 +97,7 @@ class Session(Socket):
         cause = (message or {}).get("event_id")
         await self.send("error", error=errors.describe(error)[1]["error"] | {"event_id": cause and str(cause)[:512]})
 
-    def shown(self, settings: Settings) -> dict[str, Any]:
+    def shown(self, settings: SessionSettings) -> dict[str, Any]:
         shown: dict[str, Any] = settings.model_dump() | {
             "id": self._id,
             "object": "realtime.session",
@@ -265,7 +265,7 @@ class Session(Socket):
     # Responses
 
     async def _create_response(self, event: dict[str, Any]) -> None:
-        options = present(event.get("response") or {}, "response")
+        options = without_nulls(event.get("response") or {}, "response")
         metadata = options.pop("metadata", None)
         given = options.pop("input", None)
         place = options.pop("conversation", "auto")

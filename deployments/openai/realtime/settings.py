@@ -6,8 +6,8 @@ from pydantic import Field, field_validator
 
 import omni
 from deployments import voice
-from deployments.http.bodies import Strict, present, validated
-from deployments.openai.hints import IF_SET, Effort, Listening, thinking, unfollowed
+from deployments.http.bodies import Strict, validated, without_nulls
+from deployments.openai.parameters import IF_SET, Effort, TranscriptionParams, thinking, warn_ignored
 from deployments.openai.responses.body import nested_choice, nested_tool
 from deployments.openai.schema import VoiceId
 from omni.graph.settings import merge_sampling
@@ -18,7 +18,7 @@ from omni.types.sampling import Seed, TokenCount
 _INERT = ("id", "object", "expires_at", "tracing")  # clients send back what they were given
 
 
-class Format(Strict):
+class AudioFormat(Strict):
     type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
     rate: int = Field(RATE, ge=8_000, le=192_000)  # OpenAI has only 24,000; a browser's microphone has its own
 
@@ -31,11 +31,11 @@ class Format(Strict):
         return self.rate if self.name == "pcm" else PHONE_RATE
 
 
-class Transcription(Listening):
+class Transcription(TranscriptionParams):
     delay: Annotated[Effort | None, IF_SET] = None
 
 
-class TurnDetection(Strict):
+class ServerVad(Strict):
     type: Literal["server_vad"] = "server_vad"
     threshold: float = Field(0.5, ge=0, le=1)
     prefix_padding_ms: int = Field(300, ge=0, le=10_000)
@@ -45,14 +45,14 @@ class TurnDetection(Strict):
     idle_timeout_ms: int | None = Field(None, ge=100, le=600_000)
 
 
-class SemanticDetection(Strict):
+class SemanticVad(Strict):
     type: Literal["semantic_vad"]
     eagerness: Literal["low", "medium", "high", "auto"] = "auto"
     create_response: bool = True
     interrupt_response: bool = True
 
 
-Detection = TurnDetection | SemanticDetection
+TurnDetection = ServerVad | SemanticVad
 
 
 class _NoiseReduction(Strict):
@@ -61,9 +61,9 @@ class _NoiseReduction(Strict):
 
 
 class _Input(Strict):
-    format: Format = Format()
+    format: AudioFormat = AudioFormat()
     transcription: Transcription | None = None
-    turn_detection: Detection | None = TurnDetection()
+    turn_detection: TurnDetection | None = ServerVad()
     noise_reduction: _NoiseReduction | None = None
 
     @field_validator("turn_detection", mode="before")
@@ -73,12 +73,12 @@ class _Input(Strict):
         kind = value.get("type", "server_vad") if isinstance(value, dict) else "server_vad"
         if kind not in ("server_vad", "semantic_vad"):
             raise ValueError("its type is server_vad or semantic_vad")
-        shape = SemanticDetection if kind == "semantic_vad" else TurnDetection
+        shape = SemanticVad if kind == "semantic_vad" else ServerVad
         return None if value is None else shape.model_validate(value)
 
 
 class _Output(Strict):
-    format: Format = Format()
+    format: AudioFormat = AudioFormat()
     voice: str | VoiceId | None = None
     speed: float = Field(1.0, ge=0.25, le=4)
 
@@ -115,7 +115,7 @@ class _Retention(Strict):
     token_limits: Annotated[_TokenLimits | None, IF_SET] = None
 
 
-class Settings(Strict):
+class SessionSettings(Strict):
     type: Literal["realtime", "transcription"] = "realtime"
     model: str | None = None
     instructions: str = ""
@@ -163,7 +163,7 @@ class Settings(Strict):
 
     def updated(self, changes: Any, pipeline: omni.Pipeline, what: str) -> Self:
         """Checked against the pipeline now, so that a mistake is answered where it is made."""
-        changes = {key: value for key, value in present(changes, what).items() if key not in _INERT}
+        changes = {key: value for key, value in without_nulls(changes, what).items() if key not in _INERT}
         audio = _merged(self.audio.model_dump(), changes.get("audio", {}))
         new = validated(type(self), self.model_dump() | changes | {"audio": audio}, f"{what}.")
         voice.check_model(pipeline, new.model)
@@ -200,7 +200,7 @@ class Settings(Strict):
             "include": self.include,
         }
         hints |= {"instructions": self.instructions, "tools": self.tools} if self.transcribes else {}
-        return unfollowed(pipeline, hints) + self._thinking(pipeline)[1]
+        return warn_ignored(pipeline, hints) + self._thinking(pipeline)[1]
 
     def _thinking(self, pipeline: omni.Pipeline) -> tuple[bool | Effort | None, list[str]]:
         return thinking(pipeline, self.reasoning.effort if self.reasoning else None, "reasoning.effort")

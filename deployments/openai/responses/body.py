@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 import omni
-from deployments.http.bodies import Strict, present, validated
-from deployments.openai.hints import IF_SET, Effort, Verbosity, thinking, unfollowed
+from deployments.http.bodies import Strict, validated, without_nulls
+from deployments.openai.parameters import IF_SET, Effort, Verbosity, thinking, warn_ignored
 from omni.errors import quote
 from omni.types.request import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
 from omni.types.sampling import TokenCount
@@ -95,7 +95,7 @@ _NEEDED = {
 
 def read(data: Any, pipeline: omni.Pipeline) -> tuple[Body, dict[str, Any], list[str]]:
     """The body, a chat body with all but its messages, and warnings."""
-    data = present(data)
+    data = without_nulls(data)
     for key in _STATEFUL:
         if data.pop(key, None):
             raise _unsupported(key, f"{key} is not supported; send the conversation as input")
@@ -118,13 +118,15 @@ def read(data: Any, pipeline: omni.Pipeline) -> tuple[Body, dict[str, Any], list
         "logprobs": _LOGPROBS in body.include or bool(chat.get("top_logprobs")),
         "reasoning": thinks,
     }
-    return body, chat, warnings + unfollowed(pipeline, hints | {"truncation": body.truncation == "auto"})
+    return body, chat, warnings + warn_ignored(pipeline, hints | {"truncation": body.truncation == "auto"})
 
 
 def nested_tool(tool: dict[str, Any], param: str) -> dict[str, Any]:
     if (kind := tool.get("type")) != "function":
         raise _unsupported(param, f"tools of type {quote(kind)} are not supported; offer it as a function")
-    function = {key: value for key, value in present(tool).items() if key != "type" and value != _PLAIN_TOOL.get(key)}
+    function = {
+        key: value for key, value in without_nulls(tool).items() if key != "type" and value != _PLAIN_TOOL.get(key)
+    }
     return {"type": "function", "function": function}
 
 
@@ -149,7 +151,7 @@ def extend(messages: list[dict[str, Any]], items: list[dict[str, Any]]) -> None:
         if not (isinstance(kind, str) and kind in _NEEDED):
             problem = f"items of type {quote(kind)} are not supported; send messages, function calls and their outputs"
             raise _unsupported(f"input.{at}", problem)
-        item = validated(_Item, present(data), f"input.{at}.")
+        item = validated(_Item, without_nulls(data), f"input.{at}.")
         for key in _NEEDED[kind]:
             if getattr(item, key) is None:
                 raise omni.InvalidRequest(f"an item of type {kind} needs {key}", f"input.{at}.{key}")
@@ -186,7 +188,7 @@ def _content(content: Any, param: str) -> Any:
         return content
     if not isinstance(content, list) or len(content) > MAX_PARTS:
         raise omni.InvalidRequest(f"{param} must be a string or a list of at most {MAX_PARTS} parts", param)
-    return [_part(present(part, param), f"{param}.{at}") for at, part in enumerate(content)]
+    return [_part(without_nulls(part, param), f"{param}.{at}") for at, part in enumerate(content)]
 
 
 def _part(data: dict[str, Any], param: str) -> dict[str, Any]:

@@ -10,12 +10,12 @@ from fastapi.responses import JSONResponse, Response
 
 import omni
 from deployments.http.fetch import fetch_media
-from deployments.http.ids import named
+from deployments.http.ids import with_request_id
 from deployments.http.responses import EventResponse, sse
-from deployments.openai.memory import MAX_CHARACTERS, Transcripts
 from deployments.openai.responses.body import Body, extend, read
 from deployments.openai.responses.output import CUT_SHORT, Json, Output
 from deployments.openai.schema import parse_chat
+from deployments.openai.store import MAX_CHARACTERS, TextStore
 from omni.errors import quote
 from omni.graph.settings import merge_sampling
 
@@ -25,7 +25,7 @@ _OUR_NAMES = {"messages": "input", "response_format": "text.format", "max_tokens
 Recall = Callable[[str], Awaitable[str | None]]
 
 
-async def respond(data: Any, http: Request, pipeline: omni.Pipeline, kept: Transcripts, recall: Recall) -> Response:
+async def respond(data: Any, http: Request, pipeline: omni.Pipeline, kept: TextStore, recall: Recall) -> Response:
     try:
         body, chat, warnings = await asyncio.to_thread(read, data, pipeline)
         messages = await _earlier(body, recall)
@@ -40,7 +40,7 @@ async def respond(data: Any, http: Request, pipeline: omni.Pipeline, kept: Trans
         thinker = merge_sampling(call.request, pipeline.graph, pipeline.config).get(pipeline.graph.roles["thinker"], {})
         if thinker.get("n", 1) > 1:
             raise omni.InvalidRequest("a response has one reply; leave out n, or use chat", "sampling")
-        events = await pipeline.astream(named(call.request, http), live=call.stream).__aenter__()
+        events = await pipeline.astream(with_request_id(call.request, http), live=call.stream).__aenter__()
     except omni.InvalidRequest as error:
         param = _OUR_NAMES.get((error.param or "").partition(".")[0], error.param)
         message = str(error).replace(error.param, param, 1) if param and error.param else str(error)
@@ -73,7 +73,7 @@ async def _earlier(body: Body, recall: Recall) -> list[Json]:
     return list(messages)
 
 
-def _store(output: Output, history: str, kept: Transcripts, cut: bool) -> None:
+def _store(output: Output, history: str, kept: TextStore, cut: bool) -> None:
     items = [item | {"status": "incomplete"} for item in output.items] if cut else output.items
     whole = f"[{history}, {json.dumps(items, ensure_ascii=False)}]"
     if len(whole) <= MAX_HISTORY:

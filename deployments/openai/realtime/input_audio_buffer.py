@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import omni
-from deployments.openai.realtime.settings import Format
+from deployments.openai.realtime.settings import AudioFormat
 from omni.media.encode import Resampler, pcm16
 from omni.media.incremental import decode_raw
 from omni.media.vad import SpeechDetector
@@ -20,14 +20,14 @@ _ONSET = 3  # frames of speech in a row that start a turn; a click makes fewer
 _HYSTERESIS = 0.15  # as in Silero's own code
 
 
-class Hearing:
+class InputAudioBuffer:
     """What it finds depends on the audio alone, not on how that was cut into messages. Positions are in samples."""
 
     def __init__(self) -> None:
         self.speaking = False  # a sound that may be speech has begun, and has not been closed
         self._buffer = bytearray()  # PCM16 from `_first` on
         self._first = 0
-        self._format: Format | None = None
+        self._format: AudioFormat | None = None
         self._odd = b""  # half a sample
         self._resampler = Resampler(RATE)
         self._judged = 0
@@ -62,7 +62,7 @@ class Hearing:
         """Unlike `silent_ms`, it starts again at a frame that is in doubt."""
         return self._quiet * FRAME_MS
 
-    def append(self, data: bytes, format: Format, detects: bool) -> list[float]:
+    def append(self, data: bytes, format: AudioFormat, detects: bool) -> list[float]:
         """The chance of speech in each new frame. Every one must go to `step` before the next call."""
         width = 2 if format.name == "pcm" else 1
         if not detects and len(self._buffer) / 2 / RATE + len(data) / width / format.sample_rate > MAX_SECONDS:

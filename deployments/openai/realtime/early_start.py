@@ -6,14 +6,14 @@ from typing import Any, Self
 import omni
 from deployments import voice
 from deployments.openai.realtime.items import Item, as_messages, oldest_turns
-from deployments.openai.realtime.settings import Settings
+from deployments.openai.realtime.settings import SessionSettings
 
 HOLD_SECONDS = 15  # a client that stops sending audio never ends its turn
 _OPENING = "Begin."  # the user's turn, for a conversation that the assistant is to open
 
 
 def request_for(
-    pipeline: omni.Pipeline, settings: Settings, items: list[Item], keep_room: bool, traced: bool
+    pipeline: omni.Pipeline, settings: SessionSettings, items: list[Item], keep_room: bool, traced: bool
 ) -> dict[str, Any]:
     fields = settings.fields(pipeline)
     for stage in ("thinker", "talker") if keep_room else ():
@@ -36,7 +36,7 @@ class Draft:
         self._expiry = asyncio.get_running_loop().call_later(HOLD_SECONDS, self.drop)
 
     @classmethod
-    def begin(cls, pipeline: omni.Pipeline, settings: Settings, items: list[Item], traced: bool) -> Self | None:
+    def begin(cls, pipeline: omni.Pipeline, settings: SessionSettings, items: list[Item], traced: bool) -> Self | None:
         keep_room = settings.retention is not None and bool(oldest_turns(items, settings.retention))
         request = request_for(pipeline, settings, items, keep_room, traced)
         try:

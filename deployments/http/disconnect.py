@@ -5,7 +5,7 @@ import asyncio
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 
-class CancelOrphans:
+class CancelOnProxyDisconnect:
     """Once a body has been read it goes on listening, since Serve's `receive` raises when the proxy is gone."""
 
     def __init__(self, app: ASGIApp) -> None:

@@ -12,14 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deployments import voice
-from deployments.openai.realtime import wording
-from deployments.openai.realtime.drafts import Draft
-from deployments.openai.realtime.hearing import FRAME_MS, RATE, Hearing
+from deployments.openai.realtime import semantic_vad
+from deployments.openai.realtime.early_start import Draft
+from deployments.openai.realtime.input_audio_buffer import FRAME_MS, RATE, InputAudioBuffer
 from deployments.openai.realtime.items import Conversation, ends_in_question
 from deployments.openai.realtime.pause import Host, Pause
-from deployments.openai.realtime.settings import Detection, SemanticDetection, TurnDetection
-from deployments.openai.realtime.transcripts import Words
-from deployments.openai.realtime.wording import Ending
+from deployments.openai.realtime.semantic_vad import TurnEnding
+from deployments.openai.realtime.settings import SemanticVad, ServerVad, TurnDetection
+from deployments.openai.realtime.transcription import Words
 from omni.media.decode import file_bytes
 
 MAX_TURN_SECONDS = 280  # a detected turn is ended here, within the 300 s that Qwen2.5 hears
@@ -31,7 +31,7 @@ LEAD_MS = 800  # before a long wait runs out, a reply is begun
 SURE_MS = 640  # of voice; "mhm" and a cough have less
 LOOK_MS = 2560  # the most voice between two hearings of a sound over a reply
 QUICK_LOOKS = 3  # pauses of one sound over a reply that are heard at once; music has no end of them
-_PLAIN = TurnDetection()
+_PLAIN = ServerVad()
 
 
 class Waits(NamedTuple):
@@ -42,7 +42,7 @@ class Waits(NamedTuple):
     unfinished: int
     unknown: int  # there are no words to go by
 
-    def after(self, ending: Ending | None) -> int:
+    def after(self, ending: TurnEnding | None) -> int:
         return int(getattr(self, ending.name.lower() if ending else "unknown"))
 
 
@@ -71,10 +71,10 @@ class Owner(Host, Protocol):
     async def timed_out(self, start_ms: int, end_ms: int, turn: Turn, responds: bool) -> None: ...
 
 
-class Turns:
+class TurnDetector:
     def __init__(self, session: Owner) -> None:
         self._session = session
-        self._hearing = Hearing()
+        self._hearing = InputAudioBuffer()
         self._pause: Pause | None = None
         self._announced = False  # the client has been told of the present sound
         self._over_reply = False  # the present sound has overlapped a reply
@@ -91,7 +91,7 @@ class Turns:
         hearing = self._hearing
         settings = self._session.settings.audio.input
         detection = settings.turn_detection
-        levels = detection if isinstance(detection, TurnDetection) else _PLAIN
+        levels = detection if isinstance(detection, ServerVad) else _PLAIN
 
         def listen() -> list[float]:
             return hearing.append(file_bytes({"base64": audio}, "audio"), settings.format, bool(detection))
@@ -101,7 +101,7 @@ class Turns:
             hearing.step(chance, levels.threshold, levels.prefix_padding_ms)
             if not hearing.speaking:
                 await self._while_idle(levels)
-            elif isinstance(detection, TurnDetection):
+            elif isinstance(detection, ServerVad):
                 await self._by_silence(detection)
             else:
                 await self._by_meaning(detection)
@@ -135,18 +135,18 @@ class Turns:
             self._pause = Pause(self._session, self._hearing.so_far(EARLY_SECONDS if whole else TAIL_SECONDS), whole)
         return self._pause
 
-    async def _announce(self, detection: Detection) -> None:
+    async def _announce(self, detection: TurnDetection) -> None:
         if not self._announced:
             self._announced = True
             await self._session.speech_started(self._hearing.start_ms, detection.interrupt_response)
 
-    async def _end(self, detection: Detection, is_turn: bool = True) -> None:
+    async def _end(self, detection: TurnDetection, is_turn: bool = True) -> None:
         samples = self._hearing.close()
         pause = self._pause
         announced = self._announced
         turn = None
         if is_turn:
-            if pause and pause.whole and isinstance(detection, SemanticDetection):
+            if pause and pause.whole and isinstance(detection, SemanticVad):
                 samples = pause.samples  # the wait may have been long, and a model that hears would pay for it
             turn = Turn(samples, *(pause.hand_over() if pause else ()))
             self._pause = None
@@ -154,7 +154,7 @@ class Turns:
         if announced:
             await self._session.speech_stopped(self._hearing.now_ms, turn, detection.create_response)
 
-    async def _while_idle(self, detection: TurnDetection) -> None:
+    async def _while_idle(self, detection: ServerVad) -> None:
         hearing = self._hearing
         timeout = detection.idle_timeout_ms
         self._idle_ms = self._idle_ms + FRAME_MS if timeout and not self._session.replying else 0
@@ -164,7 +164,7 @@ class Turns:
             turn = Turn(hearing.close()[-RATE:])  # a model that hears learns no more from a longer silence
             await self._session.timed_out(start, hearing.now_ms, turn, detection.create_response)
 
-    async def _by_silence(self, detection: TurnDetection) -> None:
+    async def _by_silence(self, detection: ServerVad) -> None:
         hearing = self._hearing
         session = self._session
         if not self._announced:
@@ -181,7 +181,7 @@ class Turns:
                 self._paused().prepare(lambda _: True)
         return None
 
-    async def _by_meaning(self, detection: SemanticDetection) -> None:
+    async def _by_meaning(self, detection: SemanticVad) -> None:
         hearing = self._hearing
         waits = WAITS[detection.eagerness]
         if not self._announced and not self._over_reply:
@@ -194,7 +194,7 @@ class Turns:
         if hearing.speaking and self._length_ms >= 1000 * MAX_TURN_SECONDS:
             await self._end(detection, self._announced)
 
-    async def _while_voiced(self, detection: SemanticDetection) -> None:
+    async def _while_voiced(self, detection: SemanticVad) -> None:
         if self._announced or self._hearing.voiced_ms < self._next_look:
             return
         if self._over_reply:
@@ -202,11 +202,11 @@ class Turns:
             look = Pause(self._session, self._hearing.so_far(TAIL_SECONDS), False)
             text = await look.text()
             look.drop()
-            if text is not None and not wording.takes_floor(text, cut=True):
+            if text is not None and not semantic_vad.takes_floor(text, cut=True):
                 return
         await self._announce(detection)
 
-    async def _while_silent(self, detection: SemanticDetection, waits: Waits) -> None:
+    async def _while_silent(self, detection: SemanticVad, waits: Waits) -> None:
         pause = self._paused()
         silent = self._hearing.silent_ms
         early = self._session.settings.early_start
@@ -219,7 +219,7 @@ class Turns:
             pause.judge()
             if drafts and silent >= waits.finished - LEAD_MS:
                 # Not waiting for the score saves its time, and costs a few tokens when it says to wait.
-                pause.prepare(lambda text: self._is_turn(text) and not wording.ending(text or ""))
+                pause.prepare(lambda text: self._is_turn(text) and not semantic_vad.ending(text or ""))
         if silent < waits.finished and voice.has_listener(self._session.pipeline):
             return
         if not self._is_turn(text := await pause.text()):
@@ -244,5 +244,5 @@ class Turns:
         asked = ends_in_question(session.conversation.items)
         # A "yes" that overlaps only the end of a question is its answer.
         if self._over_reply and not self._announced and (session.replying or not asked):
-            return wording.takes_floor(text)
-        return wording.is_speech(text, asked)
+            return semantic_vad.takes_floor(text)
+        return semantic_vad.is_speech(text, asked)

@@ -11,7 +11,7 @@ from deployments import voice
 from deployments.http import errors
 from deployments.http.responses import ending_fields
 from deployments.http.sockets import Socket
-from deployments.openai.realtime.hearing import RATE
+from deployments.openai.realtime.input_audio_buffer import RATE
 from deployments.openai.realtime.items import Item
 from deployments.openai.realtime.settings import Transcription
 from omni.types.events import collect
@@ -74,7 +74,7 @@ class Transcripts:
             if asked:
                 await send(f"{_EVENT}.failed", **place, **errors.describe(error)[1])
             return
-        item.body["content"][at]["transcript"] = text = voice.words(reply)
+        item.body["content"][at]["transcript"] = text = voice.transcript_of(reply)
         if asked:
             await send(f"{_EVENT}.delta", **place, delta=text)
             usage = {"type": "duration", "seconds": seconds}

@@ -17,7 +17,7 @@ _Language = Annotated[str, Field(pattern=r"^[A-Za-z-]{0,16}$")]
 _Keyword = Annotated[str, Field(max_length=256)]
 
 
-class Listening(Strict):
+class TranscriptionParams(Strict):
     """What helps to transcribe a recording."""
 
     model: str | None = None
@@ -43,7 +43,7 @@ class Listening(Strict):
         )
 
 
-def unfollowed(pipeline: omni.Pipeline, hints: dict[str, Any]) -> list[str]:
+def warn_ignored(pipeline: omni.Pipeline, hints: dict[str, Any]) -> list[str]:
     """A warning for each of these that is set."""
     served = pipeline.config.served_name
     return [f"{name} was not followed: {served} has no such setting" for name, value in hints.items() if value]
@@ -52,7 +52,7 @@ def unfollowed(pipeline: omni.Pipeline, hints: dict[str, Any]) -> list[str]:
 def thinking(pipeline: omni.Pipeline, effort: Effort | None, name: str) -> tuple[bool | Effort | None, list[str]]:
     """A request's `reasoning`, and warnings. Most thinkers can only be told whether to think."""
     if effort in (None, "none") or not voice.takes(pipeline, "thinker", "reasoning"):
-        return False if effort else None, unfollowed(pipeline, {name: effort not in (None, "none")})
+        return False if effort else None, warn_ignored(pipeline, {name: effort not in (None, "none")})
     setting = pipeline.graph[pipeline.graph.roles["thinker"]].sampling.model_fields["reasoning"]
     if Effort in get_args(setting.annotation):
         return effort, []

@@ -9,7 +9,7 @@ MAX_REPLIES = 4096
 MAX_CHARACTERS = 1 << 24
 
 
-class Transcripts:
+class TextStore:
     """The oldest go first."""
 
     def __init__(self) -> None:

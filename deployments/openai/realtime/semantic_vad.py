@@ -32,7 +32,7 @@ _CLAUSE = re.compile(r"(if|when|because|although|while|since|after|before|unless
 _STOPS = ".!?。！？…,;:-–— "
 
 
-class Ending(enum.Enum):
+class TurnEnding(enum.Enum):
     FINISHED = enum.auto()
     UNSURE = enum.auto()
     UNFINISHED = enum.auto()
@@ -65,7 +65,7 @@ def takes_floor(text: str, cut: bool = False) -> bool:
     return len("".join(rest).encode()) > 2
 
 
-def ending(text: str) -> Ending | None:
+def ending(text: str) -> TurnEnding | None:
     """None if the wording does not tell."""
     words = _words(text)
     text = _SOUND.sub(" ", text).strip()
@@ -74,14 +74,14 @@ def ending(text: str) -> Ending | None:
     last = words[-1]
     question = text.endswith("?")
     if text.endswith(("...", "…", ",", "-", "–", "—", ":", "，")) or _HESITATION.fullmatch(last):
-        return Ending.UNFINISHED
+        return TurnEnding.UNFINISHED
     if _OPEN.fullmatch(last):
         capital = len(last) == 1 and text.rstrip(_STOPS)[-1:].isupper()  # "Plan A" and "Who am I?" are whole
-        return Ending.UNSURE if capital else Ending.UNFINISHED
+        return TurnEnding.UNSURE if capital else TurnEnding.UNFINISHED
     sentence = last_sentence(text)
     if not question and _CLAUSE.match(sentence.lower()) and "," not in sentence:
-        return Ending.UNSURE
-    return Ending.UNSURE if not question and _LOOSE.fullmatch(last) else None
+        return TurnEnding.UNSURE
+    return TurnEnding.UNSURE if not question and _LOOSE.fullmatch(last) else None
 
 
 def last_sentence(text: str) -> str:
