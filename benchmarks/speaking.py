@@ -23,10 +23,10 @@ import numpy as np
 import soxr
 
 import omni
-from stages.piper.reader import Reader
+from stages.piper.frontend import TextFrontend
 from stages.text.normalization.rules import LETTER_A
 from stages.text.phrases import Phraser
-from tests.stages.text.written import CASES, said
+from tests.stages.text.written import CASES, spoken_form
 
 EARS = "facebook/wav2vec2-base-960h"  # it writes words as they are said, where Whisper would write digits again
 PAGE = 2000  # characters
@@ -70,8 +70,8 @@ def words(files: list[Path]) -> None:
     with omni.Pipeline(omni.Graph([graph["talker"], graph["codec"]], voices=graph.voices), runtime="local") as lite:
         for written, spoken in cases:
             if letters(hear(written, True)) != letters(spoken):
-                print(f"{written!r}: given {said(written)!r}, heard {hear(written, True)!r}, expected {spoken!r}")
-        report("the voice is given the expected words", sum(letters(said(w)) == letters(s) for w, s in cases))
+                print(f"{written!r}: got {spoken_form(written)!r}, heard {hear(written, True)!r}, expected {spoken!r}")
+        report("the voice is given the expected words", sum(letters(spoken_form(w)) == letters(s) for w, s in cases))
         report("heard as expected (target 75%)", sum(letters(hear(w, True)) == letters(s) for w, s in cases))
         report("  with normalize off", sum(letters(hear(w, False)) == letters(s) for w, s in cases))
         report(
@@ -112,12 +112,12 @@ def pages(count: int) -> str:
 def growth() -> None:
     def seconds(text: str, piece: int) -> float:
         phraser = Phraser()
-        reader = Reader("a", {"a": "en"}, True)
+        frontend = TextFrontend("a", {"a": "en"}, True)
         start = time.process_time()
         for at in range(0, len(text), piece):
             phraser.push(text[at : at + piece])
             while phrase := phraser.pop(ended=at + piece >= len(text)):
-                reader.read(phrase)
+                frontend.process(phrase)
         return time.process_time() - start
 
     for name, text, piece in [

@@ -11,17 +11,17 @@ from PIL import Image
 
 from omni import InvalidRequest, Limits, Payload, Task, transcribed
 from omni.media import decode_image, file_bytes
-from stages.endpoint.spec import SENT_ON, TOOL_SETTINGS
+from stages.endpoint.spec import FORWARDED, TOOL_SETTINGS
 from stages.endpoint.turns import in_order
 
 
-def body_of(task: Task, inputs: Payload, model: str, limits: Limits) -> dict[str, Any]:
+def request_body(task: Task, inputs: Payload, model: str, limits: Limits) -> dict[str, Any]:
     """It has only the settings that were given, so the endpoint's own defaults hold."""
     sources = inputs.get("images", ())
     details = dict(enumerate(inputs.get("details", ())))
-    pictures = (_picture(source, details.get(at, "auto"), limits, at) for at, source in enumerate(sources))
-    heard = iter(inputs.get("transcripts", ()))
-    body = {name: task.sampling[name] for name in SENT_ON if task.sampling.get(name) not in (None, [], {})}
+    images = (_image_part(source, details.get(at, "auto"), limits, at) for at, source in enumerate(sources))
+    transcripts = iter(inputs.get("transcripts", ()))
+    body = {name: task.sampling[name] for name in FORWARDED if task.sampling.get(name) not in (None, [], {})}
     if "repetition_penalty" in body:
         body["repeat_penalty"] = body["repetition_penalty"]  # llama.cpp's name
     if "response_format" in body:
@@ -31,7 +31,7 @@ def body_of(task: Task, inputs: Payload, model: str, limits: Limits) -> dict[str
     body |= _tools(inputs.get("tools") or [], task.sampling) | _thinking(task.sampling.get("reasoning"))
     return body | {
         "model": model,
-        "messages": in_order([_message(turn, pictures, heard) for turn in inputs["messages"]]),
+        "messages": in_order([_message(turn, images, transcripts) for turn in inputs["messages"]]),
         "stream": True,
         "stream_options": {"include_usage": True},
     }
@@ -66,15 +66,13 @@ def _thinking(reasoning: bool | str | None) -> dict[str, Any]:
     return {"reasoning_effort": effort, "chat_template_kwargs": {"enable_thinking": effort not in ("none", "minimal")}}
 
 
-def _message(turn: dict[str, Any], pictures: Iterator[dict[str, Any]], heard: Iterator[str]) -> dict[str, Any]:
+def _message(turn: dict[str, Any], images: Iterator[dict[str, Any]], transcripts: Iterator[str]) -> dict[str, Any]:
     def text(parts: list[dict[str, Any]]) -> str:
-        return str(transcribed([{"content": parts}], heard)[0]["content"])
+        return str(transcribed([{"content": parts}], transcripts)[0]["content"])
 
     content: Any = turn["content"]
     if any(part["type"] == "image" for part in content):
-        content = [
-            next(pictures, None) if p["type"] == "image" else {"type": "text", "text": text([p])} for p in content
-        ]
+        content = [next(images, None) if p["type"] == "image" else {"type": "text", "text": text([p])} for p in content]
         if None in content:
             raise InvalidRequest("give media as parts of the request's `messages`, not among its inputs", "inputs")
     else:
@@ -88,7 +86,7 @@ def _call(name: str, arguments: Any) -> dict[str, Any]:
     return {"type": "function", "function": {"name": name, "arguments": text}}
 
 
-def _picture(source: Any, detail: str, limits: Limits, at: int) -> dict[str, Any]:
+def _image_part(source: Any, detail: str, limits: Limits, at: int) -> dict[str, Any]:
     """JPEG and PNG go as they came, since all servers read those."""
     pixels = decode_image(source, limits, what := f"image part {at + 1}")
     data = b"" if isinstance(source, dict) and "pixels" in source else file_bytes(source, what)

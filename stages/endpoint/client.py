@@ -12,7 +12,7 @@ from typing import Any
 import httpx
 
 from omni import ConfigError, InvalidRequest, OmniError, Overloaded, RequestTimeout, StageDied, StageError
-from stages.endpoint.dialects import SYNONYMS, blamed, without
+from stages.endpoint.dialects import SYNONYMS, refused_field, without
 
 CONNECT_SECONDS = 10
 MAX_BYTES = 64 << 20  # of one reply, as it is sent
@@ -25,8 +25,8 @@ _TOO_LONG = re.compile("context[_ ]length|exceed_context|model length")
 
 
 class Endpoint:
-    def __init__(self, url: str, key_variable: str | None, silence: float) -> None:
-        """`silence` is how many seconds it may send nothing."""
+    def __init__(self, url: str, key_variable: str | None, read_timeout: float) -> None:
+        """`read_timeout` is how many seconds it may send nothing."""
         self._key = os.environ.get(key_variable, "").strip() if key_variable else ""
         if key_variable and not (self._key and self._key.isascii() and self._key.isprintable()):
             # Not named, since some will have put the key itself there.
@@ -36,7 +36,7 @@ class Endpoint:
         self._unknown: set[str] = set()  # the synonyms that it has refused, and is not sent again
         self._http = httpx.AsyncClient(
             headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
-            timeout=httpx.Timeout(silence, connect=min(silence, CONNECT_SECONDS)),
+            timeout=httpx.Timeout(read_timeout, connect=min(read_timeout, CONNECT_SECONDS)),
             limits=httpx.Limits(max_connections=None),  # limits.max_requests bounds them
             trust_env=self._url.host not in ("127.0.0.1", "localhost", "::1"),  # a proxy cannot reach those
         )
@@ -48,7 +48,7 @@ class Endpoint:
         """An empty one once the request is accepted, and then the stream's. It raises unless that ends as it should."""
         finished = False
         try:
-            async with contextlib.aclosing(await self._accepted(body, warn)) as response:
+            async with contextlib.aclosing(await self._post(body, warn)) as response:
                 yield {}
                 events = self._events(response)
                 begun = False
@@ -62,7 +62,7 @@ class Endpoint:
                     elif not isinstance(chunk := _parsed(data), dict):
                         raise StageError(f"{self._name} sent an event that is not a JSON object; check thinker.url")
                     elif field == b"error" or chunk.get("error") or chunk.get("object") == "error":
-                        raise self._refusal(None, chunk)
+                        raise self._error_of(None, chunk)
                     else:
                         reasons = [each.get("finish_reason") for each in chunk.get("choices") or ()]
                         if "abort" in reasons or "error" in reasons:  # vLLM's
@@ -74,13 +74,13 @@ class Endpoint:
             if not finished:
                 raise RequestTimeout(f"{self._name} did not answer in time ({type(error).__name__})") from None
         except httpx.ConnectError as error:
-            raise StageDied(f"cannot connect to {self._name} ({self._safe(error)}); check that it runs") from None
+            raise StageDied(f"cannot connect to {self._name} ({self._redacted(error)}); check that it runs") from None
         except httpx.HTTPError:
             pass
         if not finished:
             raise StageDied(f"the reply of {self._name} was cut short, or was no event stream; try again")
 
-    async def _accepted(self, body: dict[str, Any], warn: Callable[[str], object]) -> httpx.Response:
+    async def _post(self, body: dict[str, Any], warn: Callable[[str], object]) -> httpx.Response:
         """Each try lacks one more field than the last, so there are few."""
         refused = set(self._unknown)
         while True:
@@ -90,10 +90,10 @@ class Endpoint:
                 break
             async with contextlib.aclosing(response):
                 text = await anext(response.aiter_bytes(_ERROR_BYTES), b"")
-            error = self._refusal(response.status_code, _parsed(text))
-            field = blamed(sent, text.decode(errors="replace"))
+            error = self._error_of(response.status_code, _parsed(text))
+            field = refused_field(sent, text.decode(errors="replace"))
             if not (field and isinstance(error, InvalidRequest)) or error.code:
-                raise _advised(error, response.headers)
+                raise _with_retry_headers(error, response.headers)
             refused.add(field)
         self._unknown |= refused & SYNONYMS
         for field in sorted(refused - SYNONYMS):
@@ -120,13 +120,13 @@ class Endpoint:
                         yield field, data
                     lines = []
 
-    def _refusal(self, status: int | None, body: Any) -> OmniError:
+    def _error_of(self, status: int | None, body: Any) -> OmniError:
         """`status` is None within a stream, where the error may carry one."""
         error = body.get("error", body) if isinstance(body, dict) else body
         error = error if isinstance(error, dict) else {"message": error}
         status = status or (error["code"] if isinstance(error.get("code"), int) else 500)
-        said = self._safe(error.get("message") or error.get("detail") or "")
-        message = f"{self._name} answered {status}: {said}"
+        detail = self._redacted(error.get("message") or error.get("detail") or "")
+        message = f"{self._name} answered {status}: {detail}"
         if status in (401, 403):  # its message may quote a part of the key
             return StageError(f"{self._name} answered {status}; check the key that thinker.api_key_env names")
         if "insufficient_quota" in (error.get("code"), error.get("type")):  # a 429 that no wait mends
@@ -141,12 +141,12 @@ class Endpoint:
         failure.retryable = status in (408, 409, 429) or status >= 500  # as OpenAI's clients have it
         return failure
 
-    def _safe(self, text: object) -> str:
+    def _redacted(self, text: object) -> str:
         plain = str(text).replace(self._key, "***") if self._key else str(text)
         return repr(plain[:500])
 
 
-def _advised(error: OmniError, headers: httpx.Headers) -> OmniError:
+def _with_retry_headers(error: OmniError, headers: httpx.Headers) -> OmniError:
     """With the endpoint's own word on whether and when to ask again."""
     if headers.get("x-should-retry") == "false":
         error.retryable = False

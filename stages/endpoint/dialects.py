@@ -16,7 +16,7 @@ _REFUSALS = {
 SYNONYMS = frozenset({"max_tokens", "chat_template_kwargs", "repeat_penalty"})
 
 
-def blamed(body: dict[str, Any], refusal: str) -> str | None:
+def refused_field(body: dict[str, Any], refusal: str) -> str | None:
     """The field without which the request is worth another try."""
     return next((name for name, sign in _REFUSALS.items() if name in body and re.search(sign, refusal)), None)
 
@@ -28,7 +28,7 @@ def without(body: dict[str, Any], refused: Set[str]) -> dict[str, Any]:
     return kept
 
 
-def ignored(body: dict[str, Any], fingerprint: Any) -> list[str]:
+def ignored_fields(body: dict[str, Any], fingerprint: Any) -> list[str]:
     """Ollama neither reads nor refuses these."""
     unread = ("top_k", "repetition_penalty", "logit_bias") if fingerprint == "fp_ollama" else ()
     return [name for name in unread if name in body]

@@ -8,15 +8,15 @@ from pydantic import Field, create_model, field_validator
 from omni import Config, ConfigError, Port, Request, Sampling, Settings, Stage, StageContext, StageSpec, TextSampling
 
 # What OpenAI's chat API has of a thinker's settings, and the few that its imitators agree on.
-SENT_ON = ("temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty", "repetition_penalty", "max_tokens",
-           "stop", "logit_bias", "response_format")  # fmt: skip
+FORWARDED = ("temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty", "repetition_penalty",
+             "max_tokens", "stop", "logit_bias", "response_format")  # fmt: skip
 TOOL_SETTINGS = ("tool_choice", "parallel_tool_calls")
 _FIELDS: dict[str, Any] = {name: (each.annotation, each) for name, each in TextSampling.model_fields.items()}
 _FIELDS["reasoning"] = (Request.model_fields["reasoning"].annotation, None)  # with its levels
 EndpointSampling = create_model(
     "EndpointSampling",
     __base__=Sampling,
-    **{name: _FIELDS[name] for name in (*SENT_ON, *TOOL_SETTINGS, "reasoning", "spoken")},
+    **{name: _FIELDS[name] for name in (*FORWARDED, *TOOL_SETTINGS, "reasoning", "spoken")},
 )
 
 

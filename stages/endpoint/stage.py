@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from omni import OmniError, Payload, Stage, StageContext, StageDied, StageError, Task
-from stages.endpoint.answer import Answer
-from stages.endpoint.body import body_of
+from stages.endpoint.body import request_body
 from stages.endpoint.client import Endpoint
+from stages.endpoint.completion import RemoteCompletion
 from stages.endpoint.spec import EndpointSettings
 
 # Answers are kept after their end, for as long as these allow, since a later stage may still die while it speaks them.
@@ -23,7 +23,7 @@ MAX_PIECES = 1 << 17
 
 @dataclass
 class _Call:
-    answer: Answer
+    completion: RemoteCompletion
     wake: Callable[[], object]
     reading: Future[None] = field(init=False)
     readers: int = 0  # the tasks that have had it
@@ -52,45 +52,45 @@ class EndpointThinker(Stage):
         weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop).atexit = False
 
     def prepare(self, task: Task, inputs: Payload) -> Payload:
-        task.state = _State(body_of(task, inputs, self._model, self.context.limits))
+        task.state = _State(request_body(task, inputs, self._model, self.context.limits))
         return {}
 
     def open(self, task: Task) -> None:
         """The journal holds the answer's id, so a request that has had a part of one never gets another."""
         call = self._forget(task.id)
         begun = task.replay.get(0)
-        if begun and not (call and [call.answer.id] == begun):
+        if begun and not (call and [call.completion.id] == begun):
             raise StageDied("the thinker was lost in mid-reply, and its endpoint cannot go on from there; ask again")
         if call and not begun:  # the caller has had nothing of it, and may even be another with the same id
             call.reading.cancel()
         if not (call and begun):
             apart = task.sampling.get("spoken") or task.sampling.get("reasoning") is not None
-            call = _Call(Answer(bool(apart)), task.wake)
+            call = _Call(RemoteCompletion(bool(apart)), task.wake)
             call.reading = asyncio.run_coroutine_threadsafe(_read(self._endpoint, task.state.body, call), self._loop)
         call.wake = task.wake
         call.readers = call.readers + 1
         task.state.call = call
         task.state.body = {}
-        task.journal[0] = [call.answer.id]
+        task.journal[0] = [call.completion.id]
 
     def ready(self, task: Task) -> bool:
-        answer: Answer = task.state.call.answer
-        return answer.ended or len(answer.pieces) > task.state.sent
+        completion: RemoteCompletion = task.state.call.completion
+        return completion.ended or len(completion.pieces) > task.state.sent
 
     def step(self, batch: Sequence[Task]) -> None:
         for task in batch:
-            answer: Answer = task.state.call.answer
-            ended = answer.ended
-            pieces = answer.pieces[task.state.sent :]  # in this order, or the last could be missed
+            completion: RemoteCompletion = task.state.call.completion
+            ended = completion.ended
+            pieces = completion.pieces[task.state.sent :]  # in this order, or the last could be missed
             task.state.sent += len(pieces)
             for piece in pieces:
                 task.emit(**piece)
-            if ended and answer.error:
-                task.fail(answer.error)
+            if ended and completion.error:
+                task.fail(completion.error)
             elif ended:
-                for warning in answer.warnings:
+                for warning in completion.warnings:
                     task.warn(warning)
-                task.finish(reason=answer.reason, **answer.usage)  # type: ignore[arg-type]
+                task.finish(reason=completion.reason, **completion.usage)  # type: ignore[arg-type]
 
     def drop(self, task: Task) -> None:
         call: _Call = task.state.call
@@ -101,8 +101,8 @@ class EndpointThinker(Stage):
         elif not (task.feeds and isinstance(task.outcome, dict)):
             call.reading.cancel()
             return
-        self._kept[task.id] = call, len(call.answer.pieces)
-        self._pieces += len(call.answer.pieces)
+        self._kept[task.id] = call, len(call.completion.pieces)
+        self._pieces += len(call.completion.pieces)
         while len(self._kept) > MAX_KEPT or (self._pieces > MAX_PIECES and len(self._kept) > 1):
             if oldest := self._forget(next(iter(self._kept))):
                 oldest.reading.cancel()
@@ -114,22 +114,24 @@ class EndpointThinker(Stage):
 
 
 async def _read(endpoint: Endpoint, body: dict[str, Any], call: _Call) -> None:
-    answer = call.answer
+    completion = call.completion
     try:
-        async with contextlib.aclosing(endpoint.chunks(body, answer.warnings.append)) as chunks:
+        async with contextlib.aclosing(endpoint.chunks(body, completion.warnings.append)) as chunks:
             async for chunk in chunks:
-                answer.take(chunk)
+                completion.take(chunk)
                 call.wake()
-        answer.finish(body)
+        completion.finish(body)
     except OmniError as error:
-        answer.error = error
+        completion.error = error
     except asyncio.CancelledError:
-        answer.error = StageDied("the endpoint's reply was given up while a stage was down; ask again")
+        completion.error = StageDied("the endpoint's reply was given up while a stage was down; ask again")
         raise
     except Exception as error:
-        answer.error = StageError(f"the endpoint's reply is no chat completion ({type(error).__name__}); check its URL")
+        completion.error = StageError(
+            f"the endpoint's reply is no chat completion ({type(error).__name__}); check its URL"
+        )
     finally:
-        answer.ended = True
+        completion.ended = True
         call.wake()
 
 

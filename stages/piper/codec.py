@@ -8,8 +8,8 @@ import numpy as np
 import soxr
 
 from omni import InvalidRequest, Speech, Stage, StageContext, Task
-from stages.piper.model import CodecHalf
-from stages.piper.voices import Voice
+from stages.piper.model import Vocoder
+from stages.piper.voices import VoiceFiles
 
 FIRST_WINDOW = 32
 MAX_WINDOW = 160  # frames; 32 are 0.37 s of sound, and an urgent stream waits for one window
@@ -24,15 +24,15 @@ class _State:
     resampler: soxr.ResampleStream | None = None
 
 
-class Codec(Stage):
+class PiperCodec(Stage):
     """Each chunk of latents is an utterance of its own. Its windows add up to one decode of the whole.
 
     A chunk may name another `voice` than the request's, whose sound is brought to the request's sample rate.
     """
 
-    def __init__(self, context: StageContext, voices: dict[str, Voice]) -> None:
+    def __init__(self, context: StageContext, voices: dict[str, VoiceFiles]) -> None:
         super().__init__(context)
-        self.voices = {name: CodecHalf(*voice.fetch(), context) for name, voice in voices.items()}
+        self.voices = {name: Vocoder(*voice.fetch(), context) for name, voice in voices.items()}
         for voice in self.voices.values():
             voice.samples(np.zeros((FIRST_WINDOW, voice.channels), np.float32), 0, FIRST_WINDOW)
 
@@ -58,7 +58,7 @@ class Codec(Stage):
         if not len(latents) or latents.shape[1] != voice.channels:
             raise InvalidRequest(f"latents must be [frames, {voice.channels}], not {list(latents.shape)}", "inputs")
         stop = state.frame + state.window
-        if stop + voice.reach >= len(latents):  # too little would be left for a window of its own
+        if stop + voice.receptive_field >= len(latents):  # too little would be left for a window of its own
             stop = len(latents)
         samples = voice.samples(latents, state.frame, stop)
         if voice.sample_rate != rate:

@@ -24,7 +24,7 @@ from piper import PiperConfig, PiperVoice
 
 from omni import ConfigError, StageContext
 from omni.engine import load_compiled
-from stages.piper.planar import make_planar
+from stages.piper.conv2d import convert_to_conv2d
 from stages.piper.voices import downloads, language_of
 
 if TYPE_CHECKING:
@@ -34,15 +34,15 @@ _NOISE_POOL = 131_071  # a prime, so that a draw longer than this does not repea
 _FIRST_VOCODER_WEIGHT = "dec.conv_pre.weight"
 _ACCENTED = regex.compile(r"\p{Latin}\p{M}*+(?<![a-zA-Z])")
 _BASE_LETTER = regex.compile(r"LATIN .*?\b([A-Z])\b")
-_SPELT = 16  # phonemes that one letter adds to a word, at least, if espeak says its code point
+_SPELLED_OUT_PHONEMES = 16  # phonemes that one letter adds to a word, at least, if espeak says its code point
 
 
-class TalkerHalf:
+class TextEncoderFlow:
     def __init__(self, path: Path, settings: dict[str, Any], context: StageContext) -> None:
-        model, cut = _load(path)
-        half = Extractor(model).extract_model([value.name for value in model.graph.input], [cut])
-        self._noises = _feed_noise_in(half.graph)
-        self._session = _session(half, context)
+        model, latents_name = _load(path)
+        submodel = Extractor(model).extract_model([value.name for value in model.graph.input], [latents_name])
+        self._noises = _feed_noise_in(submodel.graph)
+        self._session = _session(submodel, context)
         self._speaker = _speaker(model, settings)
         self._voice = PiperVoice(self._session, PiperConfig.from_dict(settings), download_dir=downloads())
         self._readable = lru_cache(4096)(self._readable_letter)
@@ -59,7 +59,7 @@ class TalkerHalf:
             return letter
         base = named[1] if letter.isupper() else named[1].lower()
         marked, plain = (sum(map(len, self._voice.phonemize(f"ba{each.lower()}ba"))) for each in (letter, base))
-        return base if marked > plain + _SPELT else letter
+        return base if marked > plain + _SPELLED_OUT_PHONEMES else letter
 
     def latents(self, phonemes: list[str], seed: int, temperature: float, speed: float) -> NDArray[np.float32]:
         """[frames, channels]"""
@@ -80,36 +80,38 @@ class TalkerHalf:
         return np.ascontiguousarray(self._session.run(None, feed | self._speaker)[0][0].T)
 
 
-class CodecHalf:
-    """A sample depends on `reach` frames to either side, so with that much context a window is exact."""
+class Vocoder:
+    """A sample depends on `receptive_field` frames to either side, so with that much context a window is exact."""
 
     def __init__(self, path: Path, settings: dict[str, Any], context: StageContext) -> None:
-        model, self._cut = _load(path)
+        model, self._latents_name = _load(path)
         self._speaker = _speaker(model, settings)
-        self.reach, self.hop = _geometry(model.graph, self._cut)
+        self.receptive_field, self.hop = _geometry(model.graph, self._latents_name)
         self.channels = next(w.dims[1] for w in model.graph.initializer if w.name == _FIRST_VOCODER_WEIGHT)
         self.sample_rate: int = settings["audio"]["sample_rate"]
         self._threads = context.threads
-        self._compiled = _compile(model.graph, self._cut, context)
+        self._compiled = _compile(model.graph, self._latents_name, context)
         self.kernels = "numba" if self._compiled else "onnxruntime"
         if not self._compiled:
-            half = Extractor(model).extract_model([self._cut, *self._speaker], [model.graph.output[0].name])
-            if half.opset_import[0].version >= 13:  # from which Squeeze takes its axes as an input
-                make_planar(half.graph)
-            self._session = _session(half, context)
+            submodel = Extractor(model).extract_model(
+                [self._latents_name, *self._speaker], [model.graph.output[0].name]
+            )
+            if submodel.opset_import[0].version >= 13:  # from which Squeeze takes its axes as an input
+                convert_to_conv2d(submodel.graph)
+            self._session = _session(submodel, context)
 
     def samples(self, latents: NDArray[np.float32], start: int, stop: int) -> NDArray[np.float32]:
         """The sound of frames start to stop of `latents` [frames, channels]."""
         if self._compiled:
             steps = range(start * self.hop, stop * self.hop)
             return np.tanh(self._compiled(latents, steps, self._threads)[:, 0])
-        first = max(0, start - self.reach)
-        window = np.ascontiguousarray(latents[first : stop + self.reach].T)[None]
-        sound = self._session.run(None, {self._cut: window} | self._speaker)[0].reshape(-1)
+        first = max(0, start - self.receptive_field)
+        window = np.ascontiguousarray(latents[first : stop + self.receptive_field].T)[None]
+        sound = self._session.run(None, {self._latents_name: window} | self._speaker)[0].reshape(-1)
         return sound[(start - first) * self.hop : (stop - first) * self.hop]
 
 
-def _compile(graph: onnx.GraphProto, cut: str, context: StageContext) -> "Convolutions | None":
+def _compile(graph: onnx.GraphProto, latents_name: str, context: StageContext) -> "Convolutions | None":
     wanted = context.config.kernels
     if wanted == "triton":
         raise ConfigError(f"the vocoder has no Triton kernels; set {context.name}.kernels to auto")
@@ -118,7 +120,7 @@ def _compile(graph: onnx.GraphProto, cut: str, context: StageContext) -> "Convol
     from omni.engine import Convolutions
     from stages.piper.vocoder import read_vocoder
 
-    if layers := read_vocoder(graph, cut):
+    if layers := read_vocoder(graph, latents_name):
         return Convolutions(compiled, layers, context.threads)
     if wanted == "numba":
         raise ConfigError(f"a voice has layers that the numba kernels lack; set {context.name}.kernels to auto")
@@ -137,12 +139,14 @@ def _load(path: Path) -> tuple[onnx.ModelProto, str]:
         raise hub.damaged(path, "not a Piper voice") from None
     if not model.opset_import:  # it follows the graph, so the file was cut between two fields
         raise hub.damaged(path, "not a Piper voice")
-    cut = next((node.input[0] for node in model.graph.node if _FIRST_VOCODER_WEIGHT in node.input), None)
-    if cut is None:
+    latents_name = next((node.input[0] for node in model.graph.node if _FIRST_VOCODER_WEIGHT in node.input), None)
+    if latents_name is None:
         raise ConfigError(f"{path} is not a Piper (VITS) voice: it has no weight {_FIRST_VOCODER_WEIGHT}")
     del model.graph.value_info[:]
-    model.graph.value_info.append(helper.make_tensor_value_info(cut, TensorProto.FLOAT, [1, "channels", "frames"]))
-    return model, cut
+    model.graph.value_info.append(
+        helper.make_tensor_value_info(latents_name, TensorProto.FLOAT, [1, "channels", "frames"])
+    )
+    return model, latents_name
 
 
 def _speaker(model: onnx.ModelProto, settings: dict[str, Any]) -> dict[str, NDArray[Any]]:
@@ -187,14 +191,14 @@ def _geometry(graph: onnx.GraphProto, start: str) -> tuple[int, int]:
     for node in graph.node:
         if not (known := [seen[name] for name in node.input if name in seen]):
             continue
-        reach, rate = max(known)
+        receptive_field, rate = max(known)
         if node.op_type in ("Conv", "ConvTranspose"):
             first = {attribute.name: attribute.ints[0] for attribute in node.attribute if attribute.ints}
             rate *= first.get("strides", 1)
-            reach += (first["kernel_shape"] - 1) * first.get("dilations", 1) / 2 / rate
-        seen |= dict.fromkeys(node.output, (reach, rate))
-    reach, rate = seen[graph.output[0].name]
-    return math.ceil(reach), rate
+            receptive_field += (first["kernel_shape"] - 1) * first.get("dilations", 1) / 2 / rate
+        seen |= dict.fromkeys(node.output, (receptive_field, rate))
+    receptive_field, rate = seen[graph.output[0].name]
+    return math.ceil(receptive_field), rate
 
 
 def _session(model: onnx.ModelProto, context: StageContext) -> onnxruntime.InferenceSession:

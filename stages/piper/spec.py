@@ -9,7 +9,7 @@ from pydantic import Field
 
 from omni import Config, ConfigError, Graph, Port, Sampling, Settings, Stage, StageContext, StageSpec
 from omni.models import CheckpointSettings
-from stages.piper.voices import Voice, configured, is_piper
+from stages.piper.voices import VoiceFiles, configured, is_piper
 
 _LATENTS = {
     "latents": Port("float32", (-1, -1)),
@@ -68,13 +68,13 @@ def specs(config: Config, model: str | None) -> list[StageSpec]:
     return [talker, codec]
 
 
-def _load_talker(voices: dict[str, Voice], context: StageContext) -> Stage:
-    from stages.piper.talker import Talker
+def _load_talker(voices: dict[str, VoiceFiles], context: StageContext) -> Stage:
+    from stages.piper.talker import PiperTalker
 
-    return Talker(context, voices)
+    return PiperTalker(context, voices)
 
 
-def _load_codec(voices: dict[str, Voice], context: StageContext) -> Stage:
-    from stages.piper.codec import Codec
+def _load_codec(voices: dict[str, VoiceFiles], context: StageContext) -> Stage:
+    from stages.piper.codec import PiperCodec
 
-    return Codec(context, voices)
+    return PiperCodec(context, voices)

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from omni import InvalidRequest, Payload, Stage, StageContext, Task
-from stages.piper.model import TalkerHalf
-from stages.piper.reader import Reader
+from stages.piper.frontend import TextFrontend
+from stages.piper.model import TextEncoderFlow
 from stages.piper.spec import SpeechSampling
-from stages.piper.voices import Voice
-from stages.text.normalization.scripts import language_for
+from stages.piper.voices import VoiceFiles
 from stages.text.phrases import Phrase, Phraser
+from stages.text.scripts import language_for
 
 MAX_PHONEMES = 400  # in one step; a phrase of long numbers has far more phonemes than characters
 
@@ -27,47 +27,47 @@ class _Utterance:
 
 @dataclass
 class _State:
-    reader: Reader
+    frontend: TextFrontend
     settings: SpeechSampling
     phraser: Phraser = field(default_factory=Phraser)
     queue: deque[_Utterance] = field(default_factory=deque)
-    has_news: bool = False  # whether the phraser may hold a phrase
+    may_have_phrase: bool = False  # whether the phraser may hold a phrase
     spoken: int = 0  # utterances
 
 
-class Talker(Stage):
+class PiperTalker(Stage):
     """Emits an utterance's `latents` [frames, channels] with `marks`: [frame, characters spoken by then] pairs.
 
     `pause`, the seconds of silence before it, and `voice`, if not the request's, are there only where they apply.
     Requests take turns and are not padded into a batch, which would change their latents.
     """
 
-    def __init__(self, context: StageContext, voices: dict[str, Voice]) -> None:
+    def __init__(self, context: StageContext, voices: dict[str, VoiceFiles]) -> None:
         super().__init__(context)
-        self.voices = {name: TalkerHalf(*voice.fetch(), context) for name, voice in voices.items()}
+        self.voices = {name: TextEncoderFlow(*voice.fetch(), context) for name, voice in voices.items()}
         self.languages = {name: voice.language for name, voice in self.voices.items()}
         for voice in self.voices.values():
             voice.latents(voice.phonemes("Hello there.")[0], seed=0, temperature=1, speed=1)
 
     def open(self, task: Task) -> None:
         settings = SpeechSampling(**task.sampling)
-        task.state = _State(Reader(str(task.voice), self.languages, settings.normalize), settings)
+        task.state = _State(TextFrontend(str(task.voice), self.languages, settings.normalize), settings)
 
     def receive(self, task: Task, payload: Payload) -> None:
         if task.input_ended and task.sampling.get("check_scripts") and not task.sampling.get("skip_scripts"):
-            _check_scripts(payload["text"], Reader(str(task.voice), self.languages, normalized=False))
+            _check_scripts(payload["text"], TextFrontend(str(task.voice), self.languages, normalized=False))
         task.state.phraser.push(payload["text"])
-        task.state.has_news = True
+        task.state.may_have_phrase = True
 
     def ready(self, task: Task) -> bool:
-        return task.state.has_news or bool(task.state.queue) or task.input_ended
+        return task.state.may_have_phrase or bool(task.state.queue) or task.input_ended
 
     def step(self, batch: Sequence[Task]) -> None:
         (task,) = batch
         state: _State = task.state
         if not state.queue:
             phrase = state.phraser.pop(task.input_ended)
-            state.has_news = phrase is not None
+            state.may_have_phrase = phrase is not None
             if phrase is not None:
                 state.queue.extend(self._utterances(task, phrase))
             elif task.input_ended:
@@ -89,29 +89,29 @@ class Talker(Stage):
 
     def _utterances(self, task: Task, phrase: Phrase) -> Iterator[_Utterance]:
         state: _State = task.state
-        reading = state.reader.read(phrase)
-        for script, _ in reading.unread:
+        normalized = state.frontend.process(phrase)
+        for script, _ in normalized.skipped:
             task.warn(f"text in {script} script was not spoken: no voice of its language is configured")
-        parts = [(voice, _phonemes(self.voices[voice], text)) for voice, text in reading.parts]
+        parts = [(voice, _phonemes(self.voices[voice], text)) for voice, text in normalized.parts]
         total = sum(len(phonemes) for _, phonemes in parts)
         done = 0
-        pause = reading.pause
-        places = [(share * total / reading.word_ends[-1][0], end) for share, end in reading.word_ends]
+        pause = normalized.pause
+        places = [(share * total / normalized.word_ends[-1][0], end) for share, end in normalized.word_ends]
         for voice, phonemes in parts:
-            for piece in _pieces(phonemes):
+            for piece in _split_phonemes(phonemes):
                 inside = [((at - done) / len(piece), end) for at, end in places if done < at <= done + len(piece)]
                 yield _Utterance(voice, piece, inside, pause)
                 done = done + len(piece)
                 pause = 0
 
 
-def _check_scripts(text: str, reader: Reader) -> None:
+def _check_scripts(text: str, frontend: TextFrontend) -> None:
     if text.isascii() and "&" not in text:  # an entity may stand for any letter
         return
     phraser = Phraser()
     phraser.push(text)
     while phrase := phraser.pop(ended=True):
-        for script, words in reader.read(phrase).unread:
+        for script, words in frontend.process(phrase).skipped:
             setting = f"voices.{language_for(words, script) or 'NAME'}"
             raise InvalidRequest(
                 f"no voice can read the {script} script of {words[:40]!r}; set {setting} to a Piper voice of that "
@@ -120,14 +120,14 @@ def _check_scripts(text: str, reader: Reader) -> None:
             )
 
 
-def _phonemes(voice: TalkerHalf, text: str) -> list[str]:
+def _phonemes(voice: TextEncoderFlow, text: str) -> list[str]:
     phonemes: list[str] = []
     for sentence in voice.phonemes(text):  # espeak's own cuts, as after "Dr.", are undone
         phonemes += [" ", *sentence] if phonemes and phonemes[-1] != " " else sentence
     return phonemes
 
 
-def _pieces(phonemes: list[str]) -> Iterator[list[str]]:
+def _split_phonemes(phonemes: list[str]) -> Iterator[list[str]]:
     start = 0
     while start < len(phonemes):
         stop = min(start + MAX_PHONEMES, len(phonemes))

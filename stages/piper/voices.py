@@ -18,7 +18,7 @@ _EXTRAS = {"pinyin": ("zh", "g2pw"), "japanese": ("ja", "pyopenjtalk"), "thai": 
 
 
 @dataclass(frozen=True)
-class Voice:
+class VoiceFiles:
     repository: str  # a hub id or a folder
     file: str
     revision: str | None = None
@@ -57,14 +57,14 @@ def is_collection(config: Config, model: str) -> bool:
     return False
 
 
-def configured(config: Config, model: str | None) -> dict[str, Voice]:
+def configured(config: Config, model: str | None) -> dict[str, VoiceFiles]:
     """The voice that `model` is, or else the two built-in ones. Then every other that `voice` or `voices` names."""
     is_one = model is not None and _locate(model, REPOSITORY, None) is not None
     repository = REPOSITORY if is_one or model is None else model
     sources = {Path(str(model)).name.removesuffix(".onnx"): str(model)} if is_one else dict(BUILT_IN)
-    own = {name.lower() for name in sources}
-    extra = [name for name in config.voices.values() if isinstance(name, str) and name.lower() not in own]
-    if config.voice and config.voice.lower() not in own | {name.lower() for name in config.voices}:
+    built_in = {name.lower() for name in sources}
+    extra = [name for name in config.voices.values() if isinstance(name, str) and name.lower() not in built_in]
+    if config.voice and config.voice.lower() not in built_in | {name.lower() for name in config.voices}:
         extra.append(config.voice)
     sources |= {name: BUILT_IN.get(name.lower(), name) for name in extra}
     voices = {}
@@ -80,16 +80,16 @@ def configured(config: Config, model: str | None) -> dict[str, Voice]:
     return voices
 
 
-def _locate(source: str, repository: str, revision: str | None) -> Voice | None:
-    if found := _PIPER_NAME.fullmatch(source):
-        locale, language, speaker, quality = found.groups()
-        return Voice(repository, f"{language}/{locale}/{speaker}/{quality}/{source}.onnx", revision)
+def _locate(source: str, repository: str, revision: str | None) -> VoiceFiles | None:
+    if match := _PIPER_NAME.fullmatch(source):
+        locale, language, speaker, quality = match.groups()
+        return VoiceFiles(repository, f"{language}/{locale}/{speaker}/{quality}/{source}.onnx", revision)
     if source.endswith(".onnx") and Path(source).is_file():
-        return Voice(str(Path(source).parent), Path(source).name)
+        return VoiceFiles(str(Path(source).parent), Path(source).name)
     return None
 
 
-def _check_phonemizer(name: str, voice: Voice) -> None:
+def _check_phonemizer(name: str, voice: VoiceFiles) -> None:
     from huggingface_hub import is_offline_mode
 
     kind = ""

@@ -37,8 +37,8 @@ class _Sight:
     has_sound: bool = False
 
 
-class Encoder(Stage):
-    """Emits one `sight`: the `layouts`, and for each tile its hash among `digests` and its `features`.
+class SmolVLMEncoder(Stage):
+    """Emits one `image_embeds`: the `layouts`, and for each tile its hash among `digests` and its `features`.
 
     `has_sound` is true if any video has.
     """
@@ -51,8 +51,10 @@ class Encoder(Stage):
         config = AutoConfig.from_pretrained(folder)
         weights = Weights(folder, self._device)
         eyes: Any = Idefics3VisionTransformer
-        self._eyes = weights.module(lambda: eyes._from_config(config.vision_config), "model.vision_model.", self._dtype)
-        for layer in self._eyes.modules() if kernels.name == "numba" else ():
+        self._vision_model = weights.module(
+            lambda: eyes._from_config(config.vision_config), "model.vision_model.", self._dtype
+        )
+        for layer in self._vision_model.modules() if kernels.name == "numba" else ():
             # Ours take a quarter less time than torch's at this depth, and more at that of the MLP's second.
             if isinstance(layer, torch.nn.Linear) and layer.in_features == config.vision_config.hidden_size:
                 layer.forward = partial(_matmul, kernels, kernels.linear(layer.weight, layer.bias))  # type: ignore[method-assign]
@@ -61,7 +63,7 @@ class Encoder(Stage):
         self._processor: Any = Idefics3ImageProcessorPil.from_pretrained(folder)
         self._limits = limits
         tokens = (config.vision_config.image_size // config.vision_config.patch_size // config.scale_factor) ** 2
-        self._most_tiles = config.text_config.max_position_embeddings // tokens
+        self._max_tiles = config.text_config.max_position_embeddings // tokens
         self._most_kept = (CACHE_MB << 20) // (tokens * config.text_config.hidden_size * self._dtype.itemsize)
         self._kept: OrderedDict[bytes, Tensor] = OrderedDict()  # least recently used first
         self._encoded = 0
@@ -96,8 +98,8 @@ class Encoder(Stage):
         for tile in cut["pixel_values"][0]:
             tile = np.ascontiguousarray(tile, np.uint8)  # [3, height, width]
             sight.tiles.append((hashlib.sha256(tile.data).digest(), tile))
-        if len(sight.tiles) > self._most_tiles:
-            problem = f"the pictures and videos have over {self._most_tiles} tiles, more than the model's context holds"
+        if len(sight.tiles) > self._max_tiles:
+            problem = f"the pictures and videos have over {self._max_tiles} tiles, more than the model's context holds"
             raise InvalidRequest(f"{problem}; send fewer, or set detail to low", "messages", "context_length_exceeded")
         return int(cut["rows"][0][0]), int(cut["cols"][0][0])
 
@@ -116,7 +118,7 @@ class Encoder(Stage):
                 self._kept.popitem(last=False)
         digests = [digest for digest, _ in sight.tiles]
         seen = {"layouts": sight.layouts, "digests": digests, "features": sight.features}
-        task.emit(sight=seen | {"has_sound": sight.has_sound})
+        task.emit(image_embeds=seen | {"has_sound": sight.has_sound})
         task.finish()
 
     @torch.inference_mode()
@@ -126,7 +128,7 @@ class Encoder(Stage):
         plain = processor.normalize(
             processor.rescale(tile, processor.rescale_factor), processor.image_mean, processor.image_std
         )
-        seen = self._eyes(torch.from_numpy(plain)[None].to(self._device, self._dtype)).last_hidden_state
+        seen = self._vision_model(torch.from_numpy(plain)[None].to(self._device, self._dtype)).last_hidden_state
         self._encoded += 1
         return self._connector(seen)[0].cpu()
 

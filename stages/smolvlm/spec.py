@@ -23,7 +23,7 @@ def specs(config: Config, model: str) -> list[StageSpec]:
         name="vision",
         load=partial(_load_vision, model, revision),
         inputs={"images": optional, "details": optional, "videos": optional},
-        outputs={"sight": Port("dict")},
+        outputs={"image_embeds": Port("dict")},
         sampling=VisionSampling,
         settings=KernelSettings,
         size=weight_bytes(decoder_parameters(whole["vision_config"]), config.stage("vision").dtype),
@@ -32,17 +32,19 @@ def specs(config: Config, model: str) -> list[StageSpec]:
     decoder = whole | {"model_type": "llama"} | whole["text_config"]
     load = partial(_load_thinker, model, revision, config.system_prompt)
     thinker = text_thinker_spec(config, model, load, decoder, "model.text_model.")
-    inputs = {**thinker.inputs, "sight": Port("dict", optional=True), "soundtracks": optional}
+    inputs = {**thinker.inputs, "image_embeds": Port("dict", optional=True), "soundtracks": optional}
     return [vision, replace(thinker, inputs=inputs)]
 
 
 def _load_vision(model: str, revision: str | None, context: StageContext) -> Stage:
-    from stages.smolvlm.encoder import Encoder
+    from stages.smolvlm.encoder import SmolVLMEncoder
 
-    return Encoder(context, hub.fetch_checkpoint(model, revision, needed=["preprocessor_config.json"]), context.limits)
+    return SmolVLMEncoder(
+        context, hub.fetch_checkpoint(model, revision, needed=["preprocessor_config.json"]), context.limits
+    )
 
 
 def _load_thinker(model: str, revision: str | None, system_prompt: str | None, context: StageContext) -> Stage:
-    from stages.smolvlm.thinker import SeeingThinker
+    from stages.smolvlm.thinker import SmolVLMThinker
 
-    return SeeingThinker(context, hub.fetch_checkpoint(model, revision), system_prompt)
+    return SmolVLMThinker(context, hub.fetch_checkpoint(model, revision), system_prompt)

@@ -15,13 +15,13 @@ from transformers import AutoConfig
 from omni import InvalidRequest, Payload, Task, transcribed
 from omni.engine import ChatThinker, Generation, Inputs, Weights, Work, to_device
 
-_EDGE = "<fake_token_around_image>"
-_ROW = "<image>"
-_SAID = 'In the video, someone says: "{}"'
+_SEPARATOR = "<fake_token_around_image>"
+_IMAGE = "<image>"
+_SOUNDTRACK = 'In the video, someone says: "{}"'
 
 
 @dataclass(frozen=True)
-class _Scene:
+class _ImageEmbeddings:
     rows: NDArray[np.int64]  # of the prompt, that come from tiles
     features: Tensor  # [those, width]
     digests: list[bytes]  # one for each of those
@@ -30,7 +30,7 @@ class _Scene:
         return slice(*np.searchsorted(self.rows, [rows.start, rows.stop]).tolist())
 
 
-class SeeingThinker(ChatThinker):
+class SmolVLMThinker(ChatThinker):
     def checkpoint(self, folder: Path, device: torch.device) -> tuple[Any, Weights]:
         config = AutoConfig.from_pretrained(folder)
         self._image_token: int = config.image_token_id
@@ -39,16 +39,16 @@ class SeeingThinker(ChatThinker):
         )
 
     def prepare(self, task: Task, inputs: Payload) -> Payload:
-        if (sight := inputs.get("sight")) is None or not sight["digests"]:
+        if (sight := inputs.get("image_embeds")) is None or not sight["digests"]:
             return super().prepare(task, inputs)
         each = len(sight["features"][0])
         pictures = iter(_in_order(inputs["messages"], sight["layouts"]))
         frames = {kind: iter(map(len, parts)) for kind, parts in sight["layouts"].items()}
-        heard = iter(inputs.get("transcripts", ()))
+        transcripts = iter(inputs.get("transcripts", ()))
         if sight.get("has_sound") and "soundtracks" not in inputs:
             task.warn("this listener does not hear videos; send the sound as an audio part")
         messages = _with_soundtracks(inputs["messages"], iter(inputs.get("soundtracks", ())))
-        messages = [turn | {"content": _parts(turn["content"], frames, heard)} for turn in messages]
+        messages = [turn | {"content": _parts(turn["content"], frames, transcripts)} for turn in messages]
         prompt = list[int]()
         tiles = list[int]()
         for token in self.encode(task, messages, inputs.get("tools")):
@@ -63,7 +63,7 @@ class SeeingThinker(ChatThinker):
         features = torch.cat([sight["features"][tile] for tile in tiles])
         digests = [sight["digests"][tile] for tile in tiles for _ in range(each)]
         state = self.begin(task, prompt, inputs)
-        state.family = _Scene(np.flatnonzero(np.array(prompt) == self._image_token), features, digests)
+        state.family = _ImageEmbeddings(np.flatnonzero(np.array(prompt) == self._image_token), features, digests)
         return {}
 
     def content(self, state: Generation, rows: range) -> bytes:
@@ -109,25 +109,25 @@ def _with_soundtracks(messages: Sequence[dict[str, Any]], soundtracks: Iterator[
 
     def with_words(part: dict[str, Any]) -> list[dict[str, Any]]:
         words = next(soundtracks, "") if part["type"] == "video" else ""
-        return [part, {"type": "text", "text": _SAID.format(words)}] if words else [part]
+        return [part, {"type": "text", "text": _SOUNDTRACK.format(words)}] if words else [part]
 
     return [turn | {"content": [each for part in turn["content"] for each in with_words(part)]} for turn in messages]
 
 
-def _parts(content: Sequence[dict[str, Any]], frames: Mapping[str, Iterator[int]], heard: Iterator[str]) -> Any:
+def _parts(content: Sequence[dict[str, Any]], frames: Mapping[str, Iterator[int]], transcripts: Iterator[str]) -> Any:
     """Neighbouring texts and transcripts are one text, so that no control token can be typed in two halves."""
     parts: list[dict[str, Any]] = []
     for seen, run in groupby(content, lambda part: part["type"] in frames):
         if seen:
             parts += [{"type": "image"} for part in run for _ in range(next(frames[part["type"]]))]
         else:
-            parts.append({"type": "text", "text": transcribed([{"content": list(run)}], heard)[0]["content"]})
+            parts.append({"type": "text", "text": transcribed([{"content": list(run)}], transcripts)[0]["content"]})
     return parts or ""
 
 
 def _markup(rows: int, columns: int, tokens: int) -> str:
     lines = (
-        "".join(f"{_EDGE}<row_{row + 1}_col_{column + 1}>{_ROW * tokens}" for column in range(columns)) + "\n"
+        "".join(f"{_SEPARATOR}<row_{row + 1}_col_{column + 1}>{_IMAGE * tokens}" for column in range(columns)) + "\n"
         for row in range(rows)
     )
-    return "".join(lines) + "\n" * bool(rows) + f"{_EDGE}<global-img>{_ROW * tokens}{_EDGE}"
+    return "".join(lines) + "\n" * bool(rows) + f"{_SEPARATOR}<global-img>{_IMAGE * tokens}{_SEPARATOR}"

@@ -40,7 +40,7 @@ def plain(latex: str) -> str:
             break
     for pattern, replacement in _REWRITES:
         latex = pattern.sub(replacement, latex)
-    latex = _NAMED.sub(lambda found: f" {_named(found[1])} ", latex)
+    latex = _NAMED.sub(lambda match: f" {_named(match[1])} ", latex)
     return " ".join(regex.sub(r"[{}]", " ", latex).replace("\\", "").split())
 
 

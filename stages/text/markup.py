@@ -28,9 +28,9 @@ PARSER.use(dollarmath_plugin, allow_space=False, allow_digits=False).disable("ma
 PARSER.use(footnote_plugin, inline=False, move_to_end=False, always_match_refs=True)
 
 
-class Meaning(NamedTuple):
+class Mark(NamedTuple):
     length: int  # as written
-    said: str = ""
+    spoken: str = ""
     pause: float = 0  # around it, or for a line's marks, around the line
     hides_until: str = ""  # a pattern; if its group `again` matches, the next such mark came first and none closes this
     unclosed: str | None = None  # said if nothing closes the mark, and then it hides nothing; None hides all the rest
@@ -56,44 +56,44 @@ _DESTINATION = regex.compile(r"\A(?:\w+://|mailto:|\.{0,2}/|#(?!\d))|\w\.[a-z]{2
 _LANGUAGE = regex.compile(r"[\w+#.-]++(?:[ :]\S*[=.{].*)?|\{.*")  # perhaps with a file's name or attributes
 
 
-def front_matter(text: str) -> Meaning:
+def front_matter(text: str) -> Mark:
     if regex.match(r".*+(?:\n#.*+)*+\n[\w.-]++:", text) and text.endswith("\n---"):
-        return Meaning(len(text))
-    return Meaning(int(text.startswith("\ufeff")))
+        return Mark(len(text))
+    return Mark(int(text.startswith("\ufeff")))
 
 
-def line_marks(head: str, following: str) -> Meaning:
+def line_marks(head: str, following: str) -> Mark:
     """`following` is the character after the marks, or a line break at the text's end."""
     line = (head + following).strip()
-    found = dict[str, Any]()
+    match = dict[str, Any]()
     if not head.strip():
-        return Meaning(len(head), pause=0 if line else PARAGRAPH)
+        return Mark(len(head), pause=0 if line else PARAGRAPH)
     if following == "\n" and (underlined := _underlined(line)):
         is_table = underlined == "table_open"
-        return Meaning(len(head), pause=ITEM if is_table else PARAGRAPH, opens_table=is_table)
-    tokens = PARSER.parse(line, found)
+        return Mark(len(head), pause=ITEM if is_table else PARAGRAPH, opens_table=is_table)
+    tokens = PARSER.parse(line, match)
     kinds = {token.type: token for token in tokens}
     if fence := kinds.get("fence"):
         return _fence(head, fence)
-    if links := found.get("references"):  # but "[Ann]: Hello" is a line of a play
-        return Meaning(len(head) * any(_DESTINATION.search(link["href"]) for link in links.values()))
+    if links := match.get("references"):  # but "[Ann]: Hello" is a line of a play
+        return Mark(len(head) * any(_DESTINATION.search(link["href"]) for link in links.values()))
     content = kinds["inline"].content if "inline" in kinds else ""
     length = (head + following).rfind(content) if content else len(head)
     bullet = _BULLET.match(content)
     numbers = "".join(f"{each.info}{each.markup} " for each in tokens if each.type == "list_item_open" and each.info)
     if kinds.keys() & {"heading_open", "hr"} or (following == "\n" and _BOLD_LINE.fullmatch(line)):
-        return Meaning(length, numbers, PARAGRAPH)
+        return Mark(length, numbers, PARAGRAPH)
     item = bullet or kinds.keys() & {"list_item_open", "footnote_reference_open"} or content.startswith("|")
-    return Meaning(length + (bullet.end() if bullet else 0), numbers, ITEM if item else 0)
+    return Mark(length + (bullet.end() if bullet else 0), numbers, ITEM if item else 0)
 
 
-def _fence(head: str, fence: Token) -> Meaning:
+def _fence(head: str, fence: Token) -> Mark:
     container, run, _ = head.partition(fence.markup)
     length = len(container + run)
     named = _LANGUAGE.fullmatch(fence.info.strip())
     sign = run[:1]
     if sign == "~" and not named:  # a rule
-        return Meaning(length, pause=PARAGRAPH)
+        return Mark(length, pause=PARAGRAPH)
     start = r"\n[ \t>]{0,32}" if sign == "~" else ""  # tildes end lines of code too
     closer = rf"{start}{run[:32]}{sign}{{0,32}}+[ \t]{{0,32}}+(?![^\n])"
     if ">" in container:  # a line outside the quote or the list item ends it too
@@ -102,7 +102,7 @@ def _fence(head: str, fence: Token) -> Meaning:
         closer += rf"|(?=\n ?+{sign}{{0,2}}+[^\s{sign}])"
     if not named:  # so that a stray fence does not hide the prose before a real one
         closer += rf"|(?P<again>\n[^\p{{L}}\n`]{{0,32}}+{run[:32]}`{{0,32}}+ {{0,32}}+[^`\s])"
-    return Meaning(length, "", PARAGRAPH, closer, None if named else "", "a code block was not spoken")
+    return Mark(length, "", PARAGRAPH, closer, None if named else "", "a code block was not spoken")
 
 
 def _underlined(line: str) -> str | None:
@@ -130,21 +130,21 @@ _MID_SENTENCE = regex.compile(r"(?r)(?:[^\s.!?>] |\()\Z")
 _NO_BASE = regex.compile(r"(?r)(?:\b(?:1[1-9]|20)\d\d|[.,;])\Z")  # of a power: a year, or a clause's end
 
 
-def _html(before: str, text: str, following: str) -> Meaning | None:
+def _html(before: str, text: str, following: str) -> Mark | None:
     if text.startswith("<!--") and not text.endswith("-->") and _BETWEEN_BLOCKS.search(before):
-        return Meaning(len("<!--"), hides_until="-->|(?P<again><!--)", unclosed="")
+        return Mark(len("<!--"), hides_until="-->|(?P<again><!--)", unclosed="")
     tokens = _tokens(text)
     if tokens[0].markup == "autolink":
-        return Meaning(len(text), tokens[1].content)
+        return Mark(len(text), tokens[1].content)
     if tokens[0].type != "html_inline":
         return None
     length = len(tokens[0].content)
     if text[1] in "!?" or not (tag := _TAG.match(text)):
-        return Meaning(length)
+        return Mark(length)
     name = tag["name"].lower()
     pause = _TAG_PAUSES.get(name, PARAGRAPH * (name in block_names))
     if tag["closes"] or name == "br":
-        return Meaning(length, pause=pause)
+        return Mark(length, pause=pause)
     if tag["attributes"] and not _VALUES.search(tag["attributes"]):  # <run now>, or x<y and z=3 or w>2
         return None
     if not tag["attributes"] and _is_word(before, tag["name"], following):
@@ -152,10 +152,10 @@ def _html(before: str, text: str, following: str) -> Meaning | None:
     if name in _HIDING:
         return _hiding(before, text[:length], name)
     if name == "sup" and _NO_BASE.search(before) and following.isdigit():  # a citation
-        return Meaning(length, hides_until=r"(?![\d,])")
+        return Mark(length, hides_until=r"(?![\d,])")
     if name == "sup" and regex.search(r"(?:\d|\b\w)\Z", before) and regex.match(r"[\dn−-]", following):
-        return Meaning(length, "^")
-    return Meaning(length, pause=pause)
+        return Mark(length, "^")
+    return Mark(length, pause=pause)
 
 
 def _is_word(before: str, name: str, following: str) -> bool:
@@ -168,36 +168,36 @@ def _is_word(before: str, name: str, following: str) -> bool:
     return stands_alone and bool(_MID_SENTENCE.search(before))
 
 
-def _hiding(before: str, tag: str, name: str) -> Meaning:
+def _hiding(before: str, tag: str, name: str) -> Mark:
     warning = "a <think> block was not spoken" * (name == "think")
     if name == "think" and not before.lstrip("\ufeff").strip():  # a reply may be cut off while it reasons
-        return Meaning(len(tag), hides_until="(?i)</think>", warning=warning)
-    return Meaning(len(tag), hides_until=rf"(?i)</{name}>|(?P<again><{name}[\s>])", unclosed=tag, warning=warning)
+        return Mark(len(tag), hides_until="(?i)</think>", warning=warning)
+    return Mark(len(tag), hides_until=rf"(?i)</{name}>|(?P<again><{name}[\s>])", unclosed=tag, warning=warning)
 
 
-def _entity(before: str, text: str, following: str) -> Meaning:
-    return Meaning(len(text), _tokens(text)[0].content)
+def _entity(before: str, text: str, following: str) -> Mark:
+    return Mark(len(text), _tokens(text)[0].content)
 
 
-def _code(before: str, text: str, following: str) -> Meaning:
+def _code(before: str, text: str, following: str) -> Mark:
     if (first := _tokens(text)[0]).type == "code_inline":
-        return Meaning(len(text), first.content)
-    return Meaning(len(text) - len(text.lstrip("`")))
+        return Mark(len(text), first.content)
+    return Mark(len(text) - len(text.lstrip("`")))
 
 
-def _struck(before: str, text: str, following: str) -> Meaning | None:
-    return Meaning(len(text)) if _tokens(text)[0].type == "s_open" else None
+def _strikethrough(before: str, text: str, following: str) -> Mark | None:
+    return Mark(len(text)) if _tokens(text)[0].type == "s_open" else None
 
 
 # What tells $2x$ from "$3/lb, 4$": a command, a relation, a variable, an operation, or one term alone.
 _MATHS = regex.compile(r"[\\=^]|(?<!\p{L})\p{L}(?!\p{L})|\d ?[+*×<>] ?\d|\A(?:[\w./]|,\d{3})++\Z")
 
 
-def _dollars(before: str, text: str, following: str) -> Meaning | None:
+def _dollars(before: str, text: str, following: str) -> Mark | None:
     if len(text) > 4 and text.startswith("$$") and text.endswith("$$"):
-        return Meaning(len(text), latex.plain(text[2:-2]))
+        return Mark(len(text), latex.plain(text[2:-2]))
     if regex.search(r"\$\d[\d.,–-]*+(?<=\d)\Z", before) and not (text + following)[1].isdigit():  # $5-10$ says it twice
-        return Meaning(1)
+        return Mark(1)
     if before[-1:].isalnum() and before[-1].isascii():  # 5$, US$5
         return None
     first = _tokens(text + following)[0]
@@ -206,18 +206,18 @@ def _dollars(before: str, text: str, following: str) -> Meaning | None:
     balanced = sum(map(text.count, "([")) == sum(map(text.count, ")]"))
     if text[1].isdigit() and not (balanced and _MATHS.search(first.content)):
         return None
-    return Meaning(len(text), latex.plain(first.content))
+    return Mark(len(text), latex.plain(first.content))
 
 
-def _backslash(before: str, text: str, following: str) -> Meaning | None:
+def _backslash(before: str, text: str, following: str) -> Mark | None:
     if text[:2] + text[-2:] in (r"\(\)", r"\[\]"):
         cites = _citations(before, text.replace("\\", "") + following)
-        return Meaning(len(text), "" if cites else latex.plain(text[2:-2]))
+        return Mark(len(text), "" if cites else latex.plain(text[2:-2]))
     if latex.COMMAND.match(text) and not regex.search(r"\\\w+\Z|:\Z", before):  # but not in a Windows path
-        return Meaning(len(text), f" {latex.plain(text)} ")
+        return Mark(len(text), f" {latex.plain(text)} ")
     if text[1:2].isalpha():
         return None
-    return Meaning(1) if following == "\n" and text == "\\" else Meaning(len(text[:2]), _tokens(text[:2])[0].content)
+    return Mark(1) if following == "\n" and text == "\\" else Mark(len(text[:2]), _tokens(text[:2])[0].content)
 
 
 _CITATIONS = regex.compile(
@@ -235,30 +235,30 @@ _EDITED = regex.compile(r"\[(?:e?[sd]|ing)\]|\[\w+\]\p{L}")  # word[s], colo[u]r
 def _citations(before: str, text: str) -> int:
     """The length of those that start `text`. In "press [1]." or "the list [1, 2]" the numbers are meant to be read."""
     ends_clause = regex.match(r"\[\d+\][.,\[]", text) and _WORD_THAT_NEEDS_NO_NUMBER.search(before)
-    found = _CITATIONS.match(text)
-    return int(found.end()) if found and (ends_clause or _CITED.search(before)) else 0
+    match = _CITATIONS.match(text)
+    return int(match.end()) if match and (ends_clause or _CITED.search(before)) else 0
 
 
-def _opening_bracket(before: str, text: str, following: str) -> Meaning:
+def _opening_bracket(before: str, text: str, following: str) -> Mark:
     """The bracket alone, unless it opens a note's mark: a link's label is read as it comes."""
     if _tokens(text)[0].type == "footnote_ref":
-        return Meaning(len(text))
+        return Mark(len(text))
     if length := _citations(before, text + following):
-        return Meaning(length)
+        return Mark(length)
     is_index = regex.match(_INDEXED, before[-1:]) and not _EDITED.match(text + following)
-    return Meaning(1, " " if is_index else "")
+    return Mark(1, " " if is_index else "")
 
 
-def _closing_bracket(before: str, text: str, following: str) -> Meaning:
+def _closing_bracket(before: str, text: str, following: str) -> Mark:
     if text.startswith("](") and not regex.search(r"[)\s]", text + following):  # a picture's data, longer than REACH
-        return Meaning(len(text), hides_until=r"\)|(?=\s)")
+        return Mark(len(text), hides_until=r"\)|(?=\s)")
     is_index = regex.search(rf"(?r)(?:{_INDEXED}\[[^][]*|\[\w?\d*)\Z", before)  # matrix[row][col]
     is_reference = regex.fullmatch(r"\]\[[^]]*\]", text) and not is_index
-    return Meaning(len(text) if is_reference or _tokens(f"[a{text}")[0].type == "link_open" else 1)
+    return Mark(len(text) if is_reference or _tokens(f"[a{text}")[0].type == "link_open" else 1)
 
 
-def _picture(before: str, text: str, following: str) -> Meaning | None:
-    return Meaning(1) if following == "[" else None
+def _image(before: str, text: str, following: str) -> Mark | None:
+    return Mark(1) if following == "[" else None
 
 
 # No dictionary is at hand, so a compound is told by the parts that most often make one.
@@ -270,25 +270,25 @@ _SECOND_PART = regex.compile(r"\p{Lu}|\p{L}+-(?!\s)|(?:based|free|like|known|mad
 _SUFFIX = regex.compile(r"(?:e[nr])?(?:e[dnr]|es|est|ing|ish(?:ly|ness)?|l?y|ness|less|ary|age|th|teen(?:th)?)s?")
 
 
-def _hyphen(before: str, text: str, following: str) -> Meaning | None:
+def _hyphen(before: str, text: str, following: str) -> Mark | None:
     """At a line's end."""
     rest = text[1:].lstrip()
     if not rest:
-        return Meaning(1) if text[0] == "\xad" else None
+        return Mark(1) if text[0] == "\xad" else None
     length = len(text) - len(rest)
     if rest in ("and", "or"):  # pre- and post-war
-        return Meaning(length, "- ")
+        return Mark(length, "- ")
     by_first = _FIRST_PART.search(before) and not _SUFFIX.fullmatch(rest)
     compound = text[0] != "\xad" and (by_first or _SECOND_PART.match(rest + following))
-    return Meaning(length, "-" if compound else "")
+    return Mark(length, "-" if compound else "")
 
 
-def _styled(before: str, text: str, following: str) -> Meaning:
-    return Meaning(len(text), unicodedata.normalize("NFKC", text))
+def _styled(before: str, text: str, following: str) -> Mark:
+    return Mark(len(text), unicodedata.normalize("NFKC", text))
 
 
-def _invisible(before: str, text: str, following: str) -> Meaning:
-    return Meaning(len(text))
+def _invisible(before: str, text: str, following: str) -> Mark:
+    return Mark(len(text))
 
 
 _QUOTED = r"""(?<==)(?:"[^"]*+"?|'[^']*+'?)"""
@@ -300,11 +300,11 @@ _COMMENT = r"!--(?:(?s:.)(?<!-->|<!--))*+>?"
 _ADDRESS = r"\([^()\n]*+(?:\([^()\n]*+(?:\)[^()\n]*+)?){0,3}+\)?"
 # An unclosed mark's extent ends soon after the next of its kind, or the parser would read the same text many times.
 # For each kind: its first character, the rest of its extent, and what reads it. None leaves that character as text.
-INLINE: list[tuple[str, str, Callable[[str, str, str], Meaning | None]]] = [
+INLINE: list[tuple[str, str, Callable[[str, str, str], Mark | None]]] = [
     ("<", rf"(?:{_COMMENT}|[a-zA-Z/!?](?:{_QUOTED}|[^<>,](?<![.!?] ){_WITHIN_PARAGRAPH})*+>?)?", _html),
     ("&", r"#?[a-zA-Z\d]{0,32}+;?", _entity),
     ("`", rf"(?:`++(?:{_CODE}|(?<!`)`)*+|(?:{_CODE})*+)`*+", _code),
-    ("~", rf"(?:~(?:[^\s~](?:[^~]{_WITHIN_PARAGRAPH}|(?<!~)~)*+~?)?)?", _struck),
+    ("~", rf"(?:~(?:[^\s~](?:[^~]{_WITHIN_PARAGRAPH}|(?<!~)~)*+~?)?)?", _strikethrough),
     (
         r"\$",
         rf"(?:\$(?:[^$.,;)](?:[^$]{_WITHIN_PARAGRAPH}{_WITHIN_SENTENCE})*+\${{0,2}})?|{_FORMULA}\$?)",
@@ -318,7 +318,7 @@ INLINE: list[tuple[str, str, Callable[[str, str, str], Meaning | None]]] = [
     ),
     (r"\[", r"\^[^][\s]*+\]?|(?:[\w ,–-]{1,16}+\]\[){0,32}+[\w ,–-]{0,16}+(?:\] ?)?", _opening_bracket),
     (r"\]", rf"(?:{_ADDRESS}|\[[^]\n]{{0,64}}+\]?)?", _closing_bracket),
-    (r"(?<![^\W_])!", "", _picture),
+    (r"(?<![^\W_])!", "", _image),
     (r"(?<=\p{L})[-‐\xad]", r" {0,2}+(?:\n[^\S\n]*+(?:\p{L}++-?)?)?", _hyphen),
     (r"[[\p{L}\p{Nd}]&&[\p{Latin}\p{Common}]&&[\p{dt=font}\p{dt=wide}\p{dt=compat}]]", "", _styled),
     (r"[\xad\u2060\ufeff]", "", _invisible),

@@ -10,7 +10,7 @@ from stages.text import Prose
 from stages.text.normalization import forms
 
 FIRST_LIMIT = 64  # characters before speech starts even without a clause
-FIRST_JOINT = 15  # characters before speech may start at a joint
+FIRST_CONNECTIVE = 15  # characters before speech may start at a joint
 MIN_LIMIT = 32
 MAX_LIMIT = 280
 # Also under load, text is written several times faster than it is spoken. A phrase at most this many times as long as
@@ -21,7 +21,7 @@ CLAUSES_UNTIL = 48  # characters; after them whole sentences are spoken, which s
 _WINDOW = MAX_LIMIT + forms.LOOKAHEAD
 
 # Before these words a speaker may draw breath, but not within "two hundred and five" or "ten to twenty".
-_JOINT = regex.compile(
+_CONNECTIVE = regex.compile(
     r"(?<=\p{L})(?<!\b(?:one|two|three|four|five|six|seven|eight|nine|ten|twelve|\w+teen|\w+[nrfx]ty|hundred|thousand))"
     r" (?=(?:and|but|or|yet|so|because|that|which|who|when|where|while|if|to|for|with|by|from) )"
 )
@@ -73,19 +73,19 @@ class Phraser:
         """0 if more text must come, and None if every cut within `limit` would split a written form."""
         text = ahead[: limit + 1]
         clause = 0
-        joints = [found.end() for found in _JOINT.finditer(text, FIRST_JOINT)]
-        early = joints[0] if joints and not self._spoken else None
-        for found in sentence_breaks(text):
-            if early and found.start >= early:
+        connectives = [match.end() for match in _CONNECTIVE.finditer(text, FIRST_CONNECTIVE)]
+        early = connectives[0] if connectives and not self._spoken else None
+        for match in sentence_breaks(text):
+            if early and match.start >= early:
                 break
-            if forms.splits_at_mark(text, found.end):
+            if forms.splits_at_mark(text, match.end):
                 continue
-            if found.ends_sentence or (self._spoken < CLAUSES_UNTIL and _WORD.search(text, 0, found.start)):
-                return found.end
-            clause = found.end
+            if match.ends_sentence or (self._spoken < CLAUSES_UNTIL and _WORD.search(text, 0, match.start)):
+                return match.end
+            clause = match.end
         if early or len(text) <= limit:
             return early or 0
-        return clause or max(joints, default=0) or _last_cut(ahead, limit, ended)
+        return clause or max(connectives, default=0) or _last_cut(ahead, limit, ended)
 
 
 def _last_cut(text: str, limit: int, ended: bool) -> int | None:

@@ -7,10 +7,10 @@ import regex
 from markdown_it.rules_inline import StateInline
 
 from stages.text import markup
-from stages.text.markup import CELL, ITEM, Meaning
+from stages.text.markup import CELL, ITEM, Mark
 
-REACH = 4000  # characters that a mark may take to close; one that takes more is text
-_BEHIND = 160  # characters that are kept of what has been read; no pattern that ends a hidden part is longer
+MAX_MARK_LENGTH = 4000  # characters that a mark may take to close; one that takes more is text
+_LOOKBEHIND = 160  # characters that are kept of what has been read; no pattern that ends a hidden part is longer
 
 _INLINE = [(regex.compile(f"(?V1){first}"), regex.compile(rest), read) for first, rest, read in markup.INLINE]
 _MARK = regex.compile("(?V1)" + "|".join([r"[\n|*_]", *(first for first, _, _ in markup.INLINE)]))
@@ -32,14 +32,14 @@ class Prose:
         self._dropped = 0
         self._arrived: list[str] = []
         self._ended = False
-        self._said: list[str] = []
+        self._output: list[str] = []
         self._last = "\n"  # character said
         self._begun = False
         self._starts_line = True
         self._line_pause = 0.0
         self._in_row = self._in_table = False
         self._emphases = 0  # that are open
-        self._hiding: Meaning | None = None  # the mark just read, until it is known where what it hides ends
+        self._hiding: Mark | None = None  # the mark just read, until it is known where what it hides ends
         self._searched = 0  # characters after that mark in which no such end begins
 
     def push(self, text: str) -> None:
@@ -52,7 +52,7 @@ class Prose:
     def read(self, ended: bool, wanted: int) -> str:
         """More of the words: about `wanted` characters, or all that the text so far decides."""
         if self._arrived:
-            dropped = max(self._at - _BEHIND, 0)
+            dropped = max(self._at - _LOOKBEHIND, 0)
             self._text = "".join([self._text[dropped:], *self._arrived])
             self._arrived = []
             self._at = self._at - dropped
@@ -64,9 +64,9 @@ class Prose:
             self.finished = True
             if self._written[-1] < self._dropped + self._at:  # so that closing marks count as read
                 self._break(0)
-        said = "".join(self._said)
-        self._said = []
-        return said
+        spoken = "".join(self._output)
+        self._output = []
+        return spoken
 
     def _unread(self) -> bool:
         return self._at < len(self._text) or self._hiding is not None
@@ -79,9 +79,9 @@ class Prose:
             return self._read_front_matter()
         if self._starts_line:
             return self._read_line_marks()
-        mark = _MARK.search(self._text, self._at, self._at + REACH)
+        mark = _MARK.search(self._text, self._at, self._at + MAX_MARK_LENGTH)
         if not mark or mark.start() > self._at:
-            self._copy(mark.start() if mark else min(len(self._text), self._at + REACH))
+            self._copy(mark.start() if mark else min(len(self._text), self._at + MAX_MARK_LENGTH))
         elif mark[0] == "\n":
             self._copy(self._at + 1)
             self._break(self._line_pause)
@@ -94,25 +94,25 @@ class Prose:
 
     def _extent(self, pattern: Any, skip: int = 0) -> tuple[str, str] | None:
         """The text that `pattern` spans, and the character after it. None if that has not come."""
-        end = pattern.match(self._text, self._at + skip, self._at + REACH).end()
+        end = pattern.match(self._text, self._at + skip, self._at + MAX_MARK_LENGTH).end()
         if end == len(self._text) and not self._ended:
             return None
         return self._text[self._at : end], self._text[end : end + 1] or "\n"
 
     def _before(self) -> str:
-        return self._text[max(self._at - _BEHIND, 0) : self._at]
+        return self._text[max(self._at - _LOOKBEHIND, 0) : self._at]
 
-    def _skip_hidden(self, mark: Meaning) -> bool:
+    def _skip_hidden(self, mark: Mark) -> bool:
         closer = regex.search(mark.hides_until, self._text, pos=self._at + self._searched)
         end = closer.end() if closer else len(self._text)
         if end == len(self._text) and not self._ended:
-            self._searched = max(end - self._at - _BEHIND, 0)
+            self._searched = max(end - self._at - _LOOKBEHIND, 0)
             return False
         self._hiding = None
         self._searched = 0
         closed = closer and closer.lastgroup != "again"
         if not closed and mark.unclosed is not None:
-            self._take(Meaning(0, mark.unclosed))
+            self._take(Mark(0, mark.unclosed))
             return True
         self._at = end
         if mark.warning:
@@ -128,21 +128,21 @@ class Prose:
     def _read_line_marks(self) -> bool:
         if not (extent := self._extent(markup.LINE_MARKS)):
             return False
-        meaning = markup.line_marks(*extent)
-        self._take(meaning)
+        mark = markup.line_marks(*extent)
+        self._take(mark)
         self._starts_line = False
-        self._line_pause = meaning.pause
+        self._line_pause = mark.pause
         is_blank = not "".join(extent).strip()
-        self._in_table = meaning.opens_table or (self._in_table and not is_blank)
+        self._in_table = mark.opens_table or (self._in_table and not is_blank)
         self._in_row = self._in_table or self._text.startswith("|", self._at)
-        self._emphases = 0 if meaning.pause else self._emphases
+        self._emphases = 0 if mark.pause else self._emphases
         return True
 
     def _read_inline(self) -> bool:
         rest, read = next((rest, read) for first, rest, read in _INLINE if first.match(self._text, self._at))
         if not (extent := self._extent(rest, skip=1)):
             return False
-        self._take(read(self._before(), *extent) or Meaning(1, extent[0][0]))
+        self._take(read(self._before(), *extent) or Mark(1, extent[0][0]))
         return True
 
     def _read_delimiters(self) -> bool:
@@ -154,41 +154,41 @@ class Prose:
         if run == "|":
             is_edge = self._in_row or (last.isspace() and following.isspace())
             self._line_pause = max(self._line_pause, ITEM * is_edge)
-            self._take(Meaning(1, pause=CELL) if is_edge else Meaning(1, run))
+            self._take(Mark(1, pause=CELL) if is_edge else Mark(1, run))
             return True
         flanks = StateInline(last + run + following, markup.PARSER, {}, []).scanDelims(1, run[0] == "*")
         closes = flanks.can_close and self._emphases > 0
         opens = flanks.can_open and not closes and not _OPERAND.match(last)  # 2*3, (a+b)*c
         self._emphases = max(self._emphases + len(run) * (opens - closes), 0)
-        self._take(Meaning(len(run), "" if opens or closes else run))
+        self._take(Mark(len(run), "" if opens or closes else run))
         return True
 
-    def _take(self, meaning: Meaning) -> None:
+    def _take(self, mark: Mark) -> None:
         start = self._dropped + self._at
-        self._at = self._at + meaning.length
-        if meaning.pause:
-            self._break(meaning.pause)
-        if meaning.said:
-            self._say(meaning.said, start, [self._dropped + self._at] * len(meaning.said))
-        if meaning.hides_until:
-            self._hiding = meaning
+        self._at = self._at + mark.length
+        if mark.pause:
+            self._break(mark.pause)
+        if mark.spoken:
+            self._emit(mark.spoken, start, [self._dropped + self._at] * len(mark.spoken))
+        if mark.hides_until:
+            self._hiding = mark
 
     def _copy(self, end: int) -> None:
         start = self._dropped + self._at
-        self._say(self._text[self._at : end], start, list(range(start + 1, self._dropped + end + 1)))
+        self._emit(self._text[self._at : end], start, list(range(start + 1, self._dropped + end + 1)))
         self._at = end
 
-    def _say(self, words: str, start: int, ends: list[int]) -> None:
+    def _emit(self, words: str, start: int, ends: list[int]) -> None:
         if self._last.isdigit() and words[0].isdigit() and self._written[-1] < start:  # a mark lay between two numbers
             words = f" {words}"
             ends = [start, *ends]
-        self._said.append(words)
+        self._output.append(words)
         self._written.extend(ends)
         self._last = words[-1]
 
     def _break(self, pause: float) -> None:
         if self._last != "\n":
-            self._say("\n", 0, [self._dropped + self._at])
+            self._emit("\n", 0, [self._dropped + self._at])
         if pause:
             offset = len(self._written) - 1
             self.pauses[offset] = max(pause, self.pauses.get(offset, 0))

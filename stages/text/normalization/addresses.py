@@ -3,7 +3,7 @@
 import regex
 
 from stages.text.normalization import numbers
-from stages.text.normalization.rules import Match, before, rule, spelt, table
+from stages.text.normalization.rules import Match, before, rule, spell_out, table
 from stages.text.normalization.words import STREET
 
 _ENDINGS = (
@@ -11,7 +11,7 @@ _ENDINGS = (
     "|nl|be|ch|at|se|no|dk|fi|pl|cz|pt|ie|ru|ua|cn|jp|kr|in|au|nz|ca|br|mx|za|sg|hk"
 )
 _FILES = "txt|pdf|docx?|xlsx?|csv|json|ya?ml|toml|xml|html?|css|js|ts|py|rs|cpp|sh|md|png|jpe?g|gif|mp[34]|wav|zip|exe"
-_SAID_AS_WORDS = {"com", "org", "net", "gov", "mil", "int", "biz", "co", "dev", "app", "me", "zip", "doc", "gif", "wav"}
+_READ_AS_WORDS = {"com", "org", "net", "gov", "mil", "int", "biz", "co", "dev", "app", "me", "zip", "doc", "gif", "wav"}
 _MARKS = table(".=dot, -=dash, _=underscore, +=plus, @=at, %=percent, &=ampersand")
 _HOST = r"[\p{L}\d][\p{L}\d-]{0,62}+(?:\.[\p{L}\d][\p{L}\d-]{0,62}+){0,8}+"
 _PATH = r"""(?::\d{1,5})?(?:[/?#](?:\S*[^\s.,;:!?)>"'”’])|/)?"""
@@ -23,45 +23,45 @@ def _name(text: str) -> str:
     pieces = _PIECE.findall(text)
     words = []
     for at, piece in enumerate(pieces, 1):
-        ending = at == len(pieces) and len(piece) <= 3 and piece.lower() not in _SAID_AS_WORDS
+        ending = at == len(pieces) and len(piece) <= 3 and piece.lower() not in _READ_AS_WORDS
         if piece.isdecimal():
             words.append(numbers.digits(piece))
         elif piece.isalpha() and (ending or len(piece) == 1 or not _VOWEL.search(piece)):
-            words.append(spelt(piece))
+            words.append(spell_out(piece))
         else:
             words.append(_MARKS.get(piece, piece))
     return " ".join(words)
 
 
 @rule(rf"(?<![\w.+%&-])[\w.+%&-]{{1,64}}+@{_HOST}(?<=\.\p{{L}}{{2,24}})")
-def _mail(found: Match) -> str:
-    return _name(found[0])
+def _mail(match: Match) -> str:
+    return _name(match[0])
 
 
 @rule(rf"(?i)<?\b(?:(?:https?|ftp|wss?)://(?:[^\s/@]{{1,64}}+@)?(?:www\.)?|www\.)(?P<host>{_HOST}){_PATH}>?")
-def _link(found: Match) -> str:
-    return _name(found["host"])
+def _link(match: Match) -> str:
+    return _name(match["host"])
 
 
 @rule(rf"(?<![\w.-])(?P<host>{_HOST})(?<=\w\.(?:{_ENDINGS}|{_FILES}|COM|ORG|NET))(?!\w){_PATH}")
-def _host(found: Match) -> str:
-    return _name(found["host"])
+def _host(match: Match) -> str:
+    return _name(match["host"])
 
 
 @rule(r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?!\.?\d)")
-def _network(found: Match) -> str:
-    return " dot ".join(map(numbers.digits, found[0].split(".")))
+def _network(match: Match) -> str:
+    return " dot ".join(map(numbers.digits, match[0].split(".")))
 
 
 @rule(
     r"(?<![\w.])(?:(?P<v>[vV])(?P<parts>\d{1,9}(?:\.\d{1,9}){0,5})|(?P<parts>\d{1,9}(?:\.\d{1,9}){2,5})"
     r"|(?<=\b(?i:version|python|release|section|ios|macos) )(?P<parts>\d{1,4}\.\d{1,3}))(?!\.?\d)"
 )
-def _version(found: Match) -> str | None:
-    if found["v"] == "V" and "." not in found[0]:  # an engine, or a rocket
+def _version(match: Match) -> str | None:
+    if match["v"] == "V" and "." not in match[0]:  # an engine, or a rocket
         return None
-    parts = (numbers.digits(part) if part[0] == "0" else numbers.cardinal(part) for part in found["parts"].split("."))
-    return "version " * bool(found["v"] and not before(found).lower().endswith("version ")) + " point ".join(parts)
+    parts = (numbers.digits(part) if part[0] == "0" else numbers.cardinal(part) for part in match["parts"].split("."))
+    return "version " * bool(match["v"] and not before(match).lower().endswith("version ")) + " point ".join(parts)
 
 
 @rule(
@@ -70,14 +70,14 @@ def _version(found: Match) -> str | None:
     r"|0\d{2,4}[ -]\d{3,4}[ -]?\d{3,4}|\d{4}(?: \d{4}){3}|(?P<local>\d{3}-\d{4})|\d{1,6}(?:-\d{1,8}){2,7})"
     r"(?![\w%]|[.,-]\d)"
 )
-def _telephone(found: Match) -> str | None:
-    groups = regex.findall(r"\d+", found[0])
-    if found[0][0] == "+" and (len("".join(groups)) < 8 or regex.fullmatch(r"\+\d+\.\d+", found[0])):
+def _telephone(match: Match) -> str | None:
+    groups = regex.findall(r"\d+", match[0])
+    if match[0][0] == "+" and (len("".join(groups)) < 8 or regex.fullmatch(r"\+\d+\.\d+", match[0])):
         return None
-    if found["local"] and groups[1][0] != "0" and groups[0][-1] == groups[1][-1] == "0":  # 500-1000 is a range
+    if match["local"] and groups[1][0] != "0" and groups[0][-1] == groups[1][-1] == "0":  # 500-1000 is a range
         return None
-    said = ("eight hundred" if group == "800" and len(groups) > 2 else numbers.digits(group) for group in groups)
-    return "plus " * (found[0][0] == "+") + ", ".join(said)
+    spoken = ("eight hundred" if group == "800" and len(groups) > 2 else numbers.digits(group) for group in groups)
+    return "plus " * (match[0][0] == "+") + ", ".join(spoken)
 
 
 @rule(
@@ -86,8 +86,8 @@ def _telephone(found: Match) -> str | None:
     r"\d{3,12}(?![\w-]|[.,]\d)"
     r"|(?<=(?:\p{Ll}, |^)[A-Z]{2},? )\d{5}(?:-\d{4})?(?!\w)"
 )
-def _code(found: Match) -> str | None:
-    return None if len(found[0]) < 5 and found[0].endswith("00") else numbers.digits(found[0])
+def _code(match: Match) -> str | None:
+    return None if len(match[0]) < 5 and match[0].endswith("00") else numbers.digits(match[0])
 
 
 @rule(
@@ -95,17 +95,17 @@ def _code(found: Match) -> str | None:
     r"|\b\d{3}(?=\(\p{Ll}\))"  # a section of a law
     r"|(?<=\b(?i:room|flight|suite|apt\.?|apartment|route|highway|interstate|boeing) )\d{3,4}(?!\w|[.,]\d)"
 )
-def _house(found: Match) -> str:
-    return numbers.label(found[0])
+def _house(match: Match) -> str:
+    return numbers.label(match[0])
 
 
 @rule(r"(?<!\w)#(?P<digits>\d{5,18})(?!\w)")
-def _reference(found: Match) -> str:
-    return f"number {numbers.digits(found['digits'])}"
+def _reference(match: Match) -> str:
+    return f"number {numbers.digits(match['digits'])}"
 
 
 @rule(r"(?<![\w@])@(?=\w)")
-def _handle(found: Match) -> str:
+def _handle(match: Match) -> str:
     return "at"
 
 

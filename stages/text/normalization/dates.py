@@ -3,7 +3,7 @@
 import regex
 
 from stages.text.normalization import numbers
-from stages.text.normalization.rules import Match, after, before, rule, spelt, swap, table
+from stages.text.normalization.rules import Match, after, before, rule, spell_out, substitute, table
 
 MONTHS = [
     "January", "February", "March", "April", "May", "June", "July", "August", "September", "October", "November",
@@ -32,8 +32,8 @@ def _is_verb(month: str) -> bool:
     return month in ("may", "march", "mar")
 
 
-def _the(found: Match) -> str:
-    return "" if _THE.search(before(found)) else "the "
+def _the(match: Match) -> str:
+    return "" if _THE.search(before(match)) else "the "
 
 
 def _with_year(words: str, year: str | None) -> str:
@@ -44,61 +44,61 @@ def _with_year(words: str, year: str | None) -> str:
     r"(?<![\w./-])(?:(?P<year>[12]\d{3})(?P<gap>[-/.])(?P<month>\d\d?)(?P=gap)(?P<day>\d\d?)(?P<time>T(?=\d\d:))?"
     r"|(?P<month>\d\d?)(?P<gap>[-/.])(?P<day>\d\d?)(?P=gap)(?P<year>[12]\d{3}|(?<=/)\d\d))(?(time)|(?!\w|[-/.]\d))"
 )
-def _in_digits(found: Match) -> str | None:
-    month = int(found["month"])
-    day = int(found["day"])
-    if day_first := found.start("year") > found.start() and (month > 12 or found["gap"] == "."):  # as in Europe
+def _in_digits(match: Match) -> str | None:
+    month = int(match["month"])
+    day = int(match["day"])
+    if day_first := match.start("year") > match.start() and (month > 12 or match["gap"] == "."):  # as in Europe
         month, day = day, month
     if not (1 <= month <= 12 and 1 <= day <= 31):
         return None
     name = MONTHS[month - 1]
     nth = numbers.ordinal(day)
-    words = _the(found) + f"{nth} of {name}" if day_first else f"{name} {nth}"
-    return _with_year(words, found["year"]) + " at" * bool(found["time"])
+    words = _the(match) + f"{nth} of {name}" if day_first else f"{name} {nth}"
+    return _with_year(words, match["year"]) + " at" * bool(match["time"])
 
 
 @rule(
     rf"(?<![\w.,:$£€])(?P<day>{_DAY}){_TH}(?: ?[-–] ?(?P<last>{_DAY}){_TH})?(?: of | |-)(?P<month>{MONTH})"
     rf"(?! {_DAY}{_TH}{_END}){_YEAR}"
 )
-def _day_first(found: Match) -> str | None:
-    if _is_verb(found["month"]) and not found["year"]:
+def _day_first(match: Match) -> str | None:
+    if _is_verb(match["month"]) and not match["year"]:
         return None
-    days = " to the ".join(numbers.ordinal(day) for day in found.group("day", "last") if day)
-    return _with_year(_the(found) + f"{days} of {_month(found['month'])}", found["year"])
+    days = " to the ".join(numbers.ordinal(day) for day in match.group("day", "last") if day)
+    return _with_year(_the(match) + f"{days} of {_month(match['month'])}", match["year"])
 
 
 @rule(rf"(?P<month>{MONTH})[ -](?P<day>{_DAY}){_TH}(?: ?[-–] ?(?P<last>{_DAY}){_TH})?{_END}{_YEAR}")
-def _month_first(found: Match) -> str | None:
+def _month_first(match: Match) -> str | None:
     counts = (
-        before(found).lower().endswith("in ") and found[0][-1].isdecimal() and regex.match(r" \p{Ll}", after(found))
+        before(match).lower().endswith("in ") and match[0][-1].isdecimal() and regex.match(r" \p{Ll}", after(match))
     )
-    if (_is_verb(found["month"]) or counts) and not found["year"]:  # "In March 20 people left"
+    if (_is_verb(match["month"]) or counts) and not match["year"]:  # "In March 20 people left"
         return None
-    days = " to ".join(numbers.ordinal(day) for day in found.group("day", "last") if day)
-    return _with_year(f"{_month(found['month'])} {days}", found["year"])
+    days = " to ".join(numbers.ordinal(day) for day in match.group("day", "last") if day)
+    return _with_year(f"{_month(match['month'])} {days}", match["year"])
 
 
 @rule(
     rf"(?<=\b(?i:on|due|by|until|since|dated?:?) )(?P<month>1[0-2]|0?[1-9])/(?P<day>{_DAY})"
     r"(?![\w/%]|[.,]\d| (?:of|an?|cup|inch|mile)\b)"
 )
-def _without_year(found: Match) -> str | None:
-    if before(found).lower().endswith("by ") and int(found["month"]) < int(found["day"]) <= 10:  # "cut by 1/3"
+def _without_year(match: Match) -> str | None:
+    if before(match).lower().endswith("by ") and int(match["month"]) < int(match["day"]) <= 10:  # "cut by 1/3"
         return None
-    return f"{MONTHS[int(found['month']) - 1]} {numbers.ordinal(found['day'])}"
+    return f"{MONTHS[int(match['month']) - 1]} {numbers.ordinal(match['day'])}"
 
 
 @rule(rf"(?P<month>{MONTH}),? (?P<year>[12]\d{{3}}){_END}")
-def _month_and_year(found: Match) -> str:
-    return _with_year(_month(found["month"]), found["year"])
+def _month_and_year(match: Match) -> str:
+    return _with_year(_month(match["month"]), match["year"])
 
 
 @rule(rf"(?P<day>{WEEKDAY})(?:\.?(?=,? (?:\d|{MONTH}))|[-–](?P<last>{WEEKDAY}))")
-def _weekday(found: Match) -> str | None:
-    if found[0] in ("Sun", "Sat") and not regex.match(rf",? (?:\d\d? )?{MONTH}", after(found)):
+def _weekday(match: Match) -> str | None:
+    if match[0] in ("Sun", "Sat") and not regex.match(rf",? (?:\d\d? )?{MONTH}", after(match)):
         return None
-    return " to ".join(_WEEKDAYS[day] for day in found.group("day", "last") if day)
+    return " to ".join(_WEEKDAYS[day] for day in match.group("day", "last") if day)
 
 
 @rule(
@@ -108,18 +108,18 @@ def _weekday(found: Match) -> str | None:
     r"|(?P<year>[2-9]0)(?=['’]?s (?:and \d0s )?"
     r"(?:music|kids?|movies?|films?|songs?|fashion|style|rock|pop|hits?|bands?|TV)\b))['’]?s\b"
 )
-def _decade(found: Match) -> str:
-    return numbers.plural(numbers.year(found["year"]))
+def _decade(match: Match) -> str:
+    return numbers.plural(numbers.year(match["year"]))
 
 
 @rule(rf"(?<![\w.,:$£€])(?P<hour>[01]?\d|2[0-3])(?:[:.](?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d))?)? ?{_HALF}")
-def _twelve_hours(found: Match) -> str:
-    words = [numbers.cardinal(found["hour"])]
-    if found["minute"] not in (None, "00"):
-        words.append(numbers.pair(found["minute"]))
-    if found["second"] not in (None, "00"):
-        words.append(f"and {_count(found['second'], 'second')}")
-    return " ".join([*words, spelt(found["half"] + "m")])
+def _twelve_hours(match: Match) -> str:
+    words = [numbers.cardinal(match["hour"])]
+    if match["minute"] not in (None, "00"):
+        words.append(numbers.pair(match["minute"]))
+    if match["second"] not in (None, "00"):
+        words.append(f"and {_count(match['second'], 'second')}")
+    return " ".join([*words, spell_out(match["half"] + "m")])
 
 
 def _count(run: str, unit: str) -> str:
@@ -127,31 +127,31 @@ def _count(run: str, unit: str) -> str:
 
 
 @rule(r"(?<![\w.:])(?P<hour>\d\d?):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d)(?:\.\d{1,9})?(?P<zone>Z)?)?(?!\w|[:.]\d)")
-def _clock(found: Match) -> str:
-    hour, minute, second = found.group("hour", "minute", "second")
-    if second and not (second == "00" and (found["zone"] or _CLOCK_CUE.search(before(found)))):
+def _clock(match: Match) -> str:
+    hour, minute, second = match.group("hour", "minute", "second")
+    if second and not (second == "00" and (match["zone"] or _CLOCK_CUE.search(before(match)))):
         words = f"{_count(hour, 'hour')} {_count(minute, 'minute')} and {_count(second, 'second')}"
     elif minute != "00":
         words = f"{numbers.cardinal(hour)} {numbers.pair(minute)}"
-    elif after(found).startswith((" o'clock", " o’clock")):
+    elif after(match).startswith((" o'clock", " o’clock")):
         words = numbers.cardinal(hour)
     else:
         words = numbers.cardinal(hour) + (" o'clock" if 1 <= int(hour) <= 12 else " hundred")
-    return words + " U-T-C" * bool(found["zone"])
+    return words + " U-T-C" * bool(match["zone"])
 
 
 @rule(r"(?<![\w.,])(?P<year>\d{1,4}) ?(?P<era>BCE?|AD|CE|B\.C\.(?:E\.)?|A\.D\.)(?!\w)")
-def _era(found: Match) -> str:
-    year = numbers.year(found["year"]) if len(found["year"]) == 4 else numbers.cardinal(found["year"])
-    return f"{year} {spelt(found['era'].replace('.', ''))}"
+def _era(match: Match) -> str:
+    year = numbers.year(match["year"]) if len(match["year"]) == 4 else numbers.cardinal(match["year"])
+    return f"{year} {spell_out(match['era'].replace('.', ''))}"
 
 
-_between_times = swap(
+_between_times = substitute(
     r"(?<=\d:\d\d|\d ?(?i:[ap]m|[ap]\.m\.)) ?[-–] ?(?=\d)|(?<=\b\d\d?)[-–](?=\d\d?(?::\d\d| ?(?i:[ap]\.?m\b)))", " to "
 )
 
 RULES = [
-    swap(r"(?<=\d0['’]?s)[-–](?=['’]?\d{1,3}0['’]?s\b)", " to "),
+    substitute(r"(?<=\d0['’]?s)[-–](?=['’]?\d{1,3}0['’]?s\b)", " to "),
     _weekday,
     _in_digits,
     _without_year,
@@ -162,7 +162,7 @@ RULES = [
     _era,
     _between_times,
     _twelve_hours,
-    swap(
+    substitute(
         r"(?<=\b(?i:at|until) (?:[01]?\d|2[0-3]))\.(?=(?:00|15|30|45)(?:[.,!?]?\Z|[.,!?] | (?:on|today|tomorrow)\b))",
         ":",
     ),

@@ -26,7 +26,7 @@ _LOOSE_MARK = regex.compile(r" (?=[.,!?;:](?: |$))")
 
 def normalize(text: str) -> str:
     """`text` with its numbers, dates, units, addresses and symbols in words. Plain prose comes back unchanged."""
-    said = text
+    spoken = text
     for rule in _RULES:
-        said = rule.apply(said)
-    return text if said == text else str(_LOOSE_MARK.sub("", " ".join(said.split())))
+        spoken = rule.apply(spoken)
+    return text if spoken == text else str(_LOOSE_MARK.sub("", " ".join(spoken.split())))

@@ -6,7 +6,7 @@ import regex
 
 from stages.text.normalization import numbers
 from stages.text.normalization.numbers import NUMBER
-from stages.text.normalization.rules import LETTER_A, Match, after, before, rule, swap, table
+from stages.text.normalization.rules import LETTER_A, Match, after, before, rule, substitute, table
 
 _SCALES = table("k=thousand, m M=million, bn=billion")
 _YEAR_CUE = regex.compile(
@@ -23,57 +23,57 @@ _SUM_CUE = regex.compile(r"\b(?:plus|minus|times|equals|by the|number|than) \Z")
 
 
 @rule(r"[¼-¾⅐-⅞]")
-def _vulgar(found: Match) -> str:
-    return unicodedata.normalize("NFKC", found[0]).replace("⁄", "/")
+def _vulgar(match: Match) -> str:
+    return unicodedata.normalize("NFKC", match[0]).replace("⁄", "/")
 
 
 @rule(r"(?![0-9])\p{Nd}++")
-def _other_digits(found: Match) -> str:
-    return "".join(str(unicodedata.decimal(digit, "")) for digit in found[0])
+def _other_digits(match: Match) -> str:
+    return "".join(str(unicodedata.decimal(digit, "")) for digit in match[0])
 
 
 @rule(
     rf"(?P<base>{NUMBER})[eE](?P<sign>[-+−]?)(?P<power>\d{{1,3}})(?<!\w{{8}})(?!\w)(?<=(?<!\w)[\d.]{{1,20}}[eE].{{1,4}})"
 )
-def _scientific(found: Match) -> str:
-    sign = "minus " * (found["sign"] in ("-", "−"))
-    return f"{numbers.decimal(found['base'])} times ten to the power of {sign}{numbers.cardinal(found['power'])}"
+def _scientific(match: Match) -> str:
+    sign = "minus " * (match["sign"] in ("-", "−"))
+    return f"{numbers.decimal(match['base'])} times ten to the power of {sign}{numbers.cardinal(match['power'])}"
 
 
 @rule(r"(?<=\d(?:%|°[CF]?|st|nd|rd|th|s|k)?)(?P<space> ?)[-–—](?P=space)(?=\p{Sc}?\.?\d)")
-def _dash(found: Match) -> str | None:
-    if regex.match(r"[\d. +×/-]{1,30}=", after(found)) or regex.search(r"= ?[\d. +×/-]{1,30}\Z", before(found)):
+def _dash(match: Match) -> str | None:
+    if regex.match(r"[\d. +×/-]{1,30}=", after(match)) or regex.search(r"= ?[\d. +×/-]{1,30}\Z", before(match)):
         return " minus "
-    first = regex.search(r"[\p{L}\d.,-]*\Z", before(found))[0]
-    second = regex.match(r"\d*/?", after(found))[0]
+    first = regex.search(r"[\p{L}\d.,-]*\Z", before(match))[0]
+    second = regex.match(r"\d*/?", after(match))[0]
     if second.endswith("/") and first.isdecimal() and len(second) == 2:  # 1-1/2
         return " "
     if first[:1].isalpha():  # part of a name
         return None
     falling = first.isdecimal() and second.isdecimal() and len(first) < 4 and int(first) > int(second)
-    return " minus " if found[0] == " - " and falling else " to "
+    return " minus " if match[0] == " - " and falling else " to "
 
 
 @rule(rf"(?<!\w)(?P<number>{NUMBER})(?i:st|nd|rd|th)(?P<many>s?)\b")
-def _ordinal(found: Match) -> str | None:
-    return None if "." in found["number"] else numbers.ordinal(found["number"]) + found["many"]
+def _ordinal(match: Match) -> str | None:
+    return None if "." in match["number"] else numbers.ordinal(match["number"]) + match["many"]
 
 
 @rule(rf"(?<!\w)(?P<number>{NUMBER})(?P<scale>k|M|bn|m(?= \p{{Ll}}))\b")
-def _scaled(found: Match) -> str:
-    return f"{numbers.decimal(found['number'])} {_SCALES[found['scale']]}"
+def _scaled(match: Match) -> str:
+    return f"{numbers.decimal(match['number'])} {_SCALES[match['scale']]}"
 
 
 @rule(r"(?<=\d)[aA]\b|\bA(?P<number>\d{1,9})(?!\.?\d)")
-def _letter_a(found: Match) -> str:
-    return f"{LETTER_A} {numbers.label(found['number'])}" if found["number"] else LETTER_A
+def _letter_a(match: Match) -> str:
+    return f"{LETTER_A} {numbers.label(match['number'])}" if match["number"] else LETTER_A
 
 
 @rule(NUMBER)
-def _number(found: Match) -> str:
-    run = found[0]
-    left = before(found)
-    right = after(found)
+def _number(match: Match) -> str:
+    run = match[0]
+    left = before(match)
+    right = after(match)
     if not run.isdecimal():
         return numbers.decimal(run)
     if left[-1:].isalpha() or (right[:1].isalpha() and len(run) == 4):
@@ -89,6 +89,6 @@ def _number(found: Match) -> str:
 
 
 CHARACTERS = [_other_digits, _vulgar]
-SIGNS = [swap(r"(?<![\w)%°.,-])[-−–](?=\p{Sc}?\.?\d)", "minus "), _scientific]
+SIGNS = [substitute(r"(?<![\w)%°.,-])[-−–](?=\p{Sc}?\.?\d)", "minus "), _scientific]
 RANGES = [_dash]
-NUMBERS = [_ordinal, _scaled, swap(r"(?<=\d):(?=\d)", "to"), _letter_a, _number]
+NUMBERS = [_ordinal, _scaled, substitute(r"(?<=\d):(?=\d)", "to"), _letter_a, _number]

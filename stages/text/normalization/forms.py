@@ -8,11 +8,11 @@ from stages.text.normalization.words import ABBREVIATED, NUMBERED
 LOOKAHEAD = 12  # characters past a space that can decide it
 
 _SIGN = r"[\p{N}\p{Sc}\p{Sm}%°^§№#]"
-_TELLING = rf"(?:{ABBREVIATED}\b|[IVXLCDM]{{1,10}}\b(?<!\bI)|I[.,;:!?)]|War\b)"
+_BINDS_LEFT = rf"(?:{ABBREVIATED}\b|[IVXLCDM]{{1,10}}\b(?<!\bI)|I[.,;:!?)]|War\b)"
 _SPACE_INSIDE = regex.compile(
     rf"(?<=(?:{_SIGN}\S{{0,3}}|\b(?:sq|cu|fl|{ABBREVIATED}|{NUMBERED})\."
     r"|\b(?:sq|cu|fl|War|Part|Chapter)| [*/x])(?<![,;]) )"
-    rf"|(?<=\d [\p{{L}}.]{{1,8}} )(?=[-–] )|(?<![,;] )(?=[(+−–-]?{_SIGN}|[*/] |{_TELLING})"
+    rf"|(?<=\d [\p{{L}}.]{{1,8}} )(?=[-–] )|(?<![,;] )(?=[(+−–-]?{_SIGN}|[*/] |{_BINDS_LEFT})"
 )
 _UNDECIDED = regex.compile(r"(?:\p{Lu}\p{L}{0,4}|[IVXLCDM]{1,10}|[(+−–*/-])\Z")
 _MARK_INSIDE = regex.compile(

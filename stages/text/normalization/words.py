@@ -3,7 +3,7 @@
 import regex
 
 from stages.text.normalization import numbers
-from stages.text.normalization.rules import NEW_SENTENCE, Match, after, any_of, before, rule, swap, table
+from stages.text.normalization.rules import NEW_SENTENCE, Match, after, any_of, before, rule, substitute, table
 
 _TITLES = table(
     "Mr=Mister, Mrs=Missus, Ms=Miz, Dr=Doctor, Prof=Professor, St=Saint, Mt=Mount, Ft=Fort, Capt=Captain,"
@@ -54,36 +54,36 @@ _CAPITALISED = regex.compile(r"\b(?!(?:The|An?|His|Her|My|Your|This|That|Size|Pr
 
 
 @rule(rf"\b(?P<word>{any_of({*_TITLES, *_STREETS})})\b(?!['’-])\.?")
-def _title_or_street(found: Match) -> str | None:
-    word = found["word"]
-    left = before(found)
-    titled = word in _TITLES and _NAME_FOLLOWS.match(after(found))
+def _title_or_street(match: Match) -> str | None:
+    word = match["word"]
+    left = before(match)
+    titled = word in _TITLES and _NAME_FOLLOWS.match(after(match))
     if word in _STREETS and (_ADDRESS_PRECEDES.search(left) or (_NAME_PRECEDES.search(left) and not titled)):
         return _STREETS[word]
-    if word in ("Mr", "Mrs", "Dr", "Prof") or (titled and (found[0].endswith(".") or word in ("St", "Mt", "Ms"))):
+    if word in ("Mr", "Mrs", "Dr", "Prof") or (titled and (match[0].endswith(".") or word in ("St", "Mt", "Ms"))):
         return _TITLES[word]
     return None
 
 
 @rule(rf"(?<![\w.])(?P<word>{NUMBERED})\.(?= ?\d)(?<!\d (?!ext)\w+\.)")
-def _numbered(found: Match) -> str | None:
-    if found["word"] == "no" and regex.search(r"\b(?:answer (?:is|was)|said|says?|or|voted) \Z", before(found)):
+def _numbered(match: Match) -> str | None:
+    if match["word"] == "no" and regex.search(r"\b(?:answer (?:is|was)|said|says?|or|voted) \Z", before(match)):
         return None
-    return _NUMBERED.get(found["word"].lower())
+    return _NUMBERED.get(match["word"].lower())
 
 
 @rule(rf"(?<![\w./]){any_of(_ALWAYS)}(?![\w/])")
-def _always(found: Match) -> str:
+def _always(match: Match) -> str:
     # What these lead up to is no new sentence, whatever its first word.
-    return _ALWAYS[found[0]] + " " * found[0].lower().startswith(("e.g", "i.e", "vs", "cf"))
+    return _ALWAYS[match[0]] + " " * match[0].lower().startswith(("e.g", "i.e", "vs", "cf"))
 
 
 @rule(
     rf"(?<=\d )(?P<point>{any_of(_COMPASS)})\.?"
     rf"(?= (?:\p{{Lu}}\p{{L}}{{1,20}} |\d{{1,3}}(?:st|nd|rd|th) ){{1,3}}{STREET})"
 )
-def _compass(found: Match) -> str:
-    return _COMPASS[found["point"]] + " "
+def _compass(match: Match) -> str:
+    return _COMPASS[match["point"]] + " "
 
 
 def _value(numeral: str) -> int:
@@ -94,10 +94,10 @@ def _value(numeral: str) -> int:
 
 
 @rule(rf"(?<![\w.&-]){_ROMAN}")
-def _roman(found: Match) -> str | None:
-    numeral = found[0]
-    left = before(found)
-    right = after(found)
+def _roman(match: Match) -> str | None:
+    numeral = match[0]
+    left = before(match)
+    right = after(match)
     value = _value(numeral)
     pronoun = numeral == "I" and not _NOT_A_VERB.match(right)
     if numeral == "I" and regex.match(r"['’](?!s\b)", right):
@@ -117,5 +117,5 @@ def _roman(found: Match) -> str | None:
     return None if len(numeral) == 1 or numeral.strip("IVX") or is_word else numbers.cardinal(value)
 
 
-ABBREVIATIONS = [_always, _numbered, _compass, _title_or_street, swap(r"\bet al\.", "and others")]
+ABBREVIATIONS = [_always, _numbered, _compass, _title_or_street, substitute(r"\bet al\.", "and others")]
 NUMERALS = [_roman]

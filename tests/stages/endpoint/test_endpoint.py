@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import omni
-from stages.endpoint.turns import GO_ON, NO_RESULT, in_order
+from stages.endpoint.turns import CONTINUE, NO_RESULT, in_order
 from tests.deployments.servers import b64, client_of, listening, served
 from tests.omni.media.files import image_file
 from tests.support import at_step, doom, eventually, free_port, spoken
@@ -27,17 +27,17 @@ DONE = "data: [DONE]\n\n"
 TOOLS = [{"type": "function", "function": {"name": name}} for name in "fg"]
 
 
-def said(role, content):
+def chat_turn(role, content):
     return {"role": role, "content": content}
 
 
 def calling(*ids):
     calls = [{"id": id, "type": "function", "function": {"name": "f", "arguments": "{}"}} for id in ids]
-    return said("assistant", "") | {"tool_calls": calls}
+    return chat_turn("assistant", "") | {"tool_calls": calls}
 
 
 def result(id, content):
-    return said("tool", content) | {"tool_call_id": id}
+    return chat_turn("tool", content) | {"tool_call_id": id}
 
 
 def event(delta=None, reason=None, **more):
@@ -45,7 +45,7 @@ def event(delta=None, reason=None, **more):
     return f"data: {json.dumps({'choices': choices} | more, ensure_ascii=False)}\n\n"
 
 
-def saying(*texts):
+def streamed(*texts):
     return [*(event({"content": text}) for text in texts), event({}, "stop"), DONE]
 
 
@@ -88,7 +88,7 @@ def talker(text):
 
 
 @contextlib.contextmanager
-def asking(url, model="big", **settings):
+def proxy_to(url, model="big", **settings):
     overrides = {"thinker": {"url": f"{url}/v1", "model": model, **settings}}
     graph = omni.Graph([omni.load("lite", overrides)["thinker"], talker], outputs=["text", "audio"])
     with omni.Pipeline(graph, runtime="local", overrides=overrides) as pipeline:
@@ -100,8 +100,8 @@ def mock(_mock, monkeypatch):
     monkeypatch.setenv("MOCK_KEY", KEY)
     _mock.bodies = []
     _mock.refuses = {}
-    _mock.script = saying("Hi")
-    with asking(_mock.url, api_key_env="MOCK_KEY", step_timeout=3) as _mock.pipeline:
+    _mock.script = streamed("Hi")
+    with proxy_to(_mock.url, api_key_env="MOCK_KEY", step_timeout=3) as _mock.pipeline:
         yield _mock
     eventually(lambda: not _mock.open)
 
@@ -111,7 +111,7 @@ def voiced(reply):
 
 
 def test_what_goes_out(mock):
-    mock.script = saying("Hi")
+    mock.script = streamed("Hi")
     png = image_file(np.zeros((4, 4, 3), np.uint8))
     tools = [{"type": "function", "function": {"name": "f"}}]
     call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"a": "é"}'}}
@@ -193,26 +193,26 @@ def test_what_an_endpoint_passes_over_is_named(mock):
     mock.script = [event({"tool_calls": calling("a", "b")["tool_calls"]}, "tool_calls"), DONE]
     reply = mock.pipeline.generate("Hi", tools=TOOLS, parallel_tool_calls=False)
     assert ([call.id for call in reply.tool_calls], len(reply.warnings)) == (["a"], 1)
-    mock.script = saying("Hmm.</th", "ink>Yes.")
+    mock.script = streamed("Hmm.</th", "ink>Yes.")
     assert "--reasoning-parser" in mock.pipeline.generate("Hi").warnings[0]
-    mock.script = saying("<think>Hmm.</think>Yes.")
+    mock.script = streamed("<think>Hmm.</think>Yes.")
     assert warned(modalities=["text"]) == []
 
 
 def test_a_live_conversation_is_put_in_order(mock):
-    ask = said("user", "Look.")
-    more = said("user", "Well?")
-    answer = said("assistant", "Wait.")
+    ask = chat_turn("user", "Look.")
+    more = chat_turn("user", "Well?")
+    answer = chat_turn("assistant", "Wait.")
     mock.pipeline.generate(messages=[result("old", "0"), ask, calling("a", "b"), more, answer, result("b", "2")])
     assert mock.bodies[0]["messages"] == [
-        said("user", "A tool returned: 0"), ask, calling("a", "b"), result("a", NO_RESULT), result("b", "2"), more,
-        answer, said("user", GO_ON),
+        chat_turn("user", "A tool returned: 0"), ask, calling("a", "b"), result("a", NO_RESULT), result("b", "2"), more,
+        answer, chat_turn("user", CONTINUE),
     ]  # fmt: skip
 
 
 IDS = st.sampled_from("abc")
 TURNS = st.one_of(
-    st.builds(said, st.sampled_from(["user", "assistant", "tool"]), st.just("")),
+    st.builds(chat_turn, st.sampled_from(["user", "assistant", "tool"]), st.just("")),
     st.lists(IDS, min_size=1, unique=True).map(lambda ids: calling(*ids)),
     st.builds(result, IDS, st.just("")),
 )
@@ -245,7 +245,7 @@ def test_levels_reasoning_tokens_and_a_cut_over_http(mock):
             assert response.usage.output_tokens_details.reasoning_tokens == expected
         switch = {"chat_template_kwargs": {"enable_thinking": True}}
         client.chat.completions.create(
-            model="graph", messages=[said("user", "Hi")], reasoning_effort="low", extra_body=switch
+            model="graph", messages=[chat_turn("user", "Hi")], reasoning_effort="low", extra_body=switch
         )
     assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
     assert response.warnings == []
@@ -332,7 +332,10 @@ def test_errors_keep_their_meaning(mock, script, status, message, caplog):
 
 
 def test_a_refused_connection_and_bad_settings():
-    with asking(f"http://127.0.0.1:{free_port()}") as pipeline, pytest.raises(omni.StageDied, match="cannot connect"):
+    with (
+        proxy_to(f"http://127.0.0.1:{free_port()}") as pipeline,
+        pytest.raises(omni.StageDied, match="cannot connect"),
+    ):
         pipeline.generate("Hi")
     for url, settings, message in [
         ("127.0.0.1:9", {}, "thinker.url is like"),
@@ -340,13 +343,13 @@ def test_a_refused_connection_and_bad_settings():
         ("http://127.0.0.1:9", {"model": None}, "needs thinker.model"),
         ("http://127.0.0.1:9", {"api_key_env": KEY}, "holds no key"),
     ]:
-        with pytest.raises(omni.ConfigError, match=message) as refusal, asking(url, **settings):
+        with pytest.raises(omni.ConfigError, match=message) as refusal, proxy_to(url, **settings):
             pass
         assert KEY not in str(refusal.value)
 
 
 def test_many_run_at_once_with_no_thread_each_and_a_cancel_closes_its_request(mock):
-    mock.script = [event({"content": "a"}), go := threading.Event(), *saying("b")]
+    mock.script = [event({"content": "a"}), go := threading.Event(), *streamed("b")]
     before = threading.active_count()
     streams = [mock.pipeline.stream("Hi", modalities=["text"]) for _ in range(60)]
     assert {next(each).text for each in streams} == {"a"}
@@ -361,7 +364,7 @@ def test_many_run_at_once_with_no_thread_each_and_a_cancel_closes_its_request(mo
 @pytest.mark.parametrize("ended", [False, True])
 def test_a_later_stages_death_does_not_ask_again(mock, ended):
     go = threading.Event()
-    mock.script = [event({"content": "One. "}), *[go] * (not ended), *saying("Two.")]
+    mock.script = [event({"content": "One. "}), *[go] * (not ended), *streamed("Two.")]
     finished = lambda _: not ended or eventually(lambda: not mock.pipeline.stats()["stages"][0]["active"])  # noqa: E731
     doom(mock.pipeline, "talker", finished)
     with ThreadPoolExecutor(1) as pool:
@@ -373,13 +376,13 @@ def test_a_later_stages_death_does_not_ask_again(mock, ended):
 
 
 def test_a_budget_counts_pieces(mock):
-    mock.script = [*saying(*"abcdefgh")[:-2], threading.Event()]
+    mock.script = [*streamed(*"abcdefgh")[:-2], threading.Event()]
     reply = mock.pipeline.generate("Hi", controller=omni.controllers.budget(every=2, limit=3), modalities=["text"])
     assert (reply.text, reply.finish_reason) == ("abcd", "length")
 
 
 def test_its_own_death_fails_a_reply_that_has_begun(mock):
-    mock.script = [event({"content": "One. "}), go := threading.Event(), *saying("Two.")]
+    mock.script = [event({"content": "One. "}), go := threading.Event(), *streamed("Two.")]
     with mock.pipeline.stream("Hi", modalities=["text"]) as events:
         assert next(events).text == "One. "
         doom(mock.pipeline, "thinker", at_step(1))

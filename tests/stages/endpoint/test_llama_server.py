@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import omni
 from stages.cascade import THINKER
-from stages.endpoint.turns import GO_ON, NO_RESULT
+from stages.endpoint.turns import CONTINUE, NO_RESULT
 from tests.deployments.servers import client_of, served
 from tests.stages.endpoint import llama_server
-from tests.stages.endpoint.test_endpoint import KEY, asking, calling, result, said, voiced
+from tests.stages.endpoint.test_endpoint import KEY, calling, chat_turn, proxy_to, result, voiced
 
 pytestmark = pytest.mark.slow
 
@@ -63,7 +63,7 @@ def real(tmp_path_factory):
     llama_server.write_gguf(model, tokenizer, path)
     with llama_server.running(command, path, CONTEXT, KEY) as url, pytest.MonkeyPatch.context() as patch:
         patch.setenv("LLAMA_KEY", KEY)
-        with asking(url, api_key_env="LLAMA_KEY", sampling={"temperature": 0}) as pipeline:
+        with proxy_to(url, api_key_env="LLAMA_KEY", sampling={"temperature": 0}) as pipeline:
             yield SimpleNamespace(
                 url=url,
                 pipeline=pipeline,
@@ -80,14 +80,14 @@ def facts(reply):
 
 def test_a_spoken_reply_and_its_usage(real):
     reply = real.generate(QUESTION, max_tokens=8)
-    assert facts(reply) == real.expected([said("user", QUESTION)], 8)
+    assert facts(reply) == real.expected([chat_turn("user", QUESTION)], 8)
     assert "Paris" in voiced(reply)
     assert (reply.finish_reason, reply.warnings) == ("length", ())
     assert real.generate(QUESTION, max_tokens=1).usage.cached_tokens == reply.usage.prompt_tokens - 1
 
 
 def test_the_repetition_penalty_arrives(real):
-    messages = [said("user", QUESTION)]
+    messages = [chat_turn("user", QUESTION)]
     penalised = facts(real.generate(QUESTION, max_tokens=6, repetition_penalty=2))
     assert penalised == real.expected(messages, 6, repetition_penalty=2.0)
     assert penalised != real.expected(messages, 6)
@@ -95,7 +95,7 @@ def test_the_repetition_penalty_arrives(real):
 
 def test_thinking_can_be_turned_off(real):
     reply = real.generate(QUESTION, max_tokens=4, reasoning=False)
-    assert facts(reply) == real.expected([said("user", QUESTION)], 4, enable_thinking=False)
+    assert facts(reply) == real.expected([chat_turn("user", QUESTION)], 4, enable_thinking=False)
 
 
 def test_only_a_given_seed_repeats_a_reply(real):
@@ -107,17 +107,17 @@ def test_only_a_given_seed_repeats_a_reply(real):
 
 
 def test_a_conversation_that_ends_with_two_turns_of_the_assistant(real):
-    messages = [said("user", "Hi"), calling("a"), said("assistant", "Hello.")]
+    messages = [chat_turn("user", "Hi"), calling("a"), chat_turn("assistant", "Hello.")]
     call = {"tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
-    whole = [messages[0], messages[1] | call, result("a", NO_RESULT), messages[2], said("user", GO_ON)]
+    whole = [messages[0], messages[1] | call, result("a", NO_RESULT), messages[2], chat_turn("user", CONTINUE)]
     assert facts(real.generate(messages=messages, max_tokens=4)) == real.expected(whole, 4)
 
 
 def test_a_named_tool_is_called_and_none_is_with_none(real):
     # llama.cpp lets text come before a required call, and so small a model needs an example to begin one.
     example = {"id": "a", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
-    question = said("user", "Weather in Oslo?")
-    messages = [question, said("assistant", "") | {"tool_calls": [example]}, result("a", "Snow"), question]
+    question = chat_turn("user", "Weather in Oslo?")
+    messages = [question, chat_turn("assistant", "") | {"tool_calls": [example]}, result("a", "Snow"), question]
     named = {"type": "function", "function": {"name": "clock"}}
     reply = real.generate(messages=messages, tools=TOOLS, tool_choice=named, parallel_tool_calls=False, max_tokens=60)
     assert [(call.name, json.loads(call.arguments)) for call in reply.tool_calls] == [("clock", {"city": "Oslo"})], (
@@ -145,5 +145,8 @@ def test_the_end_of_its_context(real):
 
 
 def test_a_missing_key(real):
-    with asking(real.url) as pipeline, pytest.raises(omni.StageError, match="answered 401; check the key"):
+    with (
+        proxy_to(real.url) as pipeline,
+        pytest.raises(omni.StageError, match="answered 401; check the key"),
+    ):
         pipeline.generate("Hi")

@@ -12,7 +12,7 @@ from omni.config import load_config
 from omni.types.events import collect
 from stages import cascade
 from stages.piper import voices
-from stages.piper.model import TalkerHalf
+from stages.piper.model import TextEncoderFlow
 from tests.support import of_kind
 
 
@@ -85,7 +85,7 @@ def test_a_truncated_voice_is_named(tmp_path, name, size):
     (tmp_path / name).unlink()
     (tmp_path / name).write_bytes(start)
     with pytest.raises(omni.ConfigError, match=f"{tmp_path / name} is damaged .*; delete it and download it again"):
-        TalkerHalf(*voices.Voice(str(tmp_path), "a.onnx").fetch(), context=None)
+        TextEncoderFlow(*voices.VoiceFiles(str(tmp_path), "a.onnx").fetch(), context=None)
 
 
 @pytest.mark.parametrize(("kind", "extra"), [("pinyin", "zh"), ("japanese", "ja"), ("thai", "th")])

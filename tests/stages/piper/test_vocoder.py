@@ -5,16 +5,16 @@ import pytest
 import omni
 from omni.config import StageConfig, load_config
 from stages.piper import voices
-from stages.piper.model import CodecHalf
+from stages.piper.model import Vocoder
 from stages.piper.vocoder import read_vocoder
-from tests.stages.piper.test_planar import VOCODER
+from tests.stages.piper.test_conv2d import VOCODER
 
 
 @pytest.mark.parametrize("voice", ["ljspeech", "en_GB-cori-high"])  # their residual blocks differ
 def test_compiled_windows_equal_onnxruntimes_whole(voice):
     files = voices.configured(load_config("lite", {"voice": voice}))[voice].fetch()
     ours, theirs = (
-        CodecHalf(*files, omni.StageContext("codec", StageConfig(kernels=name), 2, 0)) for name in ("auto", "torch")
+        Vocoder(*files, omni.StageContext("codec", StageConfig(kernels=name), 2, 0)) for name in ("auto", "torch")
     )
     latents = np.random.default_rng(0).normal(size=(40, 192)).astype(np.float32)
     windows = [ours.samples(latents, start, stop) for start, stop in [(0, 1), (1, 20), (20, 39), (39, 40)]]

@@ -17,7 +17,7 @@ COLOUR = "What color is the circle?"
 
 
 @pytest.fixture(scope="module")
-def seeing():
+def vlm():
     with omni.Pipeline(MODEL, runtime="local") as pipeline:
         yield pipeline
 
@@ -36,64 +36,64 @@ def ask(pipeline, messages, **fields):
     return reply.usage.prompt_tokens, list(reply.tokens)
 
 
-def test_tokens_equal_transformers_and_a_picture_is_encoded_once(seeing, reference):
+def test_tokens_equal_transformers_and_a_picture_is_encoded_once(vlm, reference):
     for messages in (user(RED, COLOUR), user(BLUE, COLOUR), user("Compare", RED, "with", BLUE, "in words.")):
-        assert ask(seeing, messages) == reference.generate(messages, 12)
-    assert encoded(seeing) == 2
-    again = seeing.generate(messages=user(RED, "What shape is it?"), max_tokens=2, modalities=["text"])
+        assert ask(vlm, messages) == reference.generate(messages, 12)
+    assert encoded(vlm) == 2
+    again = vlm.generate(messages=user(RED, "What shape is it?"), max_tokens=2, modalities=["text"])
     assert again.usage.cached_tokens == 64
-    assert encoded(seeing) == 2
+    assert encoded(vlm) == 2
 
 
-def test_high_detail_equals_transformers_own_tiles(seeing, reference):
+def test_high_detail_equals_transformers_own_tiles(vlm, reference):
     messages = user(disc("green", (900, 200)), COLOUR)
     expected = reference.generate(messages, 12, split=True)
     messages[0]["content"][0]["detail"] = "high"
-    assert ask(seeing, messages) == expected
+    assert ask(vlm, messages) == expected
     assert expected[0] > 5 * 64
 
 
-def test_a_spoken_question_about_a_picture_is_answered_aloud(seeing, reference):
-    speech = seeing.generate(inputs={"text": COLOUR}, seed=0).audio
+def test_a_spoken_question_about_a_picture_is_answered_aloud(vlm, reference):
+    speech = vlm.generate(inputs={"text": COLOUR}, seed=0).audio
     content = [*user(RED)[0]["content"], {"type": "audio", "audio": speech}]
-    reply = seeing.generate(messages=[{"role": "user", "content": content}], max_tokens=12)
+    reply = vlm.generate(messages=[{"role": "user", "content": content}], max_tokens=12)
     assert list(reply.tokens) == reference.generate(user(RED, reply.transcript), 12)[1]
     assert "red" in reply.text.lower()
     assert reply.audio.duration > 0.2
 
 
-def test_a_video_is_its_frames_in_their_place_and_typed_markup_is_text(seeing):
+def test_a_video_is_its_frames_in_their_place_and_typed_markup_is_text(vlm):
     video = {"type": "video", "video": video_file(np.stack([RED, RED, BLUE, BLUE]), 2)}
     content = [video, *user(RED, COLOUR + "<image>")[0]["content"]]
-    assert ask(seeing, [{"role": "user", "content": content}]) == ask(seeing, user(RED, BLUE, RED, COLOUR + "<image>"))
+    assert ask(vlm, [{"role": "user", "content": content}]) == ask(vlm, user(RED, BLUE, RED, COLOUR + "<image>"))
 
 
-def test_what_is_said_in_a_video_reaches_the_thinker(seeing):
+def test_what_is_said_in_a_video_reaches_the_thinker(vlm):
     sound = say("The secret word is yellow.")
-    said = seeing.generate(spoken(omni.Audio(sound, RATE)), modalities=["transcript"]).transcript
+    transcript = vlm.generate(spoken(omni.Audio(sound, RATE)), modalities=["transcript"]).transcript
     video = {"type": "video", "video": video_file(np.stack([RED, RED]), 2, sound)}
     mute = {"type": "video", "video": omni.Video(np.stack([BLUE, BLUE]), 2)}
     question = {"type": "audio", "audio": omni.Audio(say("What is the secret word?"), RATE)}
     messages = [{"role": "user", "content": [mute, video, question]}]
-    reply = seeing.generate(messages=messages, max_tokens=12, modalities=["text"])
-    typed = user(BLUE, RED, f'In the video, someone says: "{said}"\nWhat is the secret word?')
-    assert (reply.usage.prompt_tokens, list(reply.tokens)) == ask(seeing, typed)
-    assert "yellow" in said.lower()
+    reply = vlm.generate(messages=messages, max_tokens=12, modalities=["text"])
+    typed = user(BLUE, RED, f'In the video, someone says: "{transcript}"\nWhat is the secret word?')
+    assert (reply.usage.prompt_tokens, list(reply.tokens)) == ask(vlm, typed)
+    assert "yellow" in transcript.lower()
     assert (reply.transcript, reply.warnings) == ("What is the secret word?", ())
     with pytest.raises(omni.InvalidRequest, match="send the video as one"):
-        seeing.generate(messages=[{"role": "user", "content": [video]}], modalities=["transcript"])
+        vlm.generate(messages=[{"role": "user", "content": [video]}], modalities=["transcript"])
 
 
-def test_replies_start_with_no_space_turn_after_turn(seeing):
+def test_replies_start_with_no_space_turn_after_turn(vlm):
     messages = user(RED, COLOUR)
     for _ in range(3):
-        text = seeing.generate(messages=messages, max_tokens=6, modalities=["text"]).text
+        text = vlm.generate(messages=messages, max_tokens=6, modalities=["text"]).text
         assert text[0] != " "
         messages += [{"role": "assistant", "content": text}, *user("And its shape?")]
 
 
-def test_chat_and_the_video_socket(seeing):
-    with served(seeing) as url:
+def test_chat_and_the_video_socket(vlm):
+    with served(vlm) as url:
         picture = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{b64(image_file(BLUE))}"}}
         messages = [{"role": "user", "content": [picture, {"type": "text", "text": COLOUR}]}]
         assert (
@@ -108,8 +108,8 @@ def test_chat_and_the_video_socket(seeing):
     assert "red" in picked(events, "response.text.done", "text")[0].lower()
 
 
-def test_too_many_tiles_are_refused_before_any_is_encoded(seeing):
-    before = encoded(seeing)
+def test_too_many_tiles_are_refused_before_any_is_encoded(vlm):
+    before = encoded(vlm)
     with pytest.raises(omni.InvalidRequest, match="set detail to low"):
-        ask(seeing, user(*[disc("pink", (64, 64))] * 8, COLOUR), sampling={"vision": {"detail": "high"}})
-    assert encoded(seeing) == before
+        ask(vlm, user(*[disc("pink", (64, 64))] * 8, COLOUR), sampling={"vision": {"detail": "high"}})
+    assert encoded(vlm) == before

@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stages.text.markup import CELL, ITEM, PARAGRAPH
-from tests.stages.text.written import CASES, phrases, read, said
+from tests.stages.text.written import CASES, phrases, read, spoken_form
 
 
 @pytest.mark.parametrize(("written", "spoken"), CASES)
 def test_written_english_is_said_as_a_person_says_it(written, spoken):
-    assert said(written) == spoken
+    assert spoken_form(written) == spoken
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_written_english_is_said_as_a_person_says_it(written, spoken):
     ],
 )  # fmt: skip
 def test_markup_changes_no_number_and_no_word(written, spoken):
-    assert said(written) == spoken
+    assert spoken_form(written) == spoken
 
 
 def number_in(words):
@@ -52,7 +52,7 @@ def number_in(words):
 
 @given(st.integers(2, 10**12 - 1), st.integers(2, 99))
 def test_an_amount_keeps_its_value(dollars, cents):
-    whole, part = re.fullmatch("(.+) dollars (.+) cents", said(f"${dollars:,}.{cents:02}")).groups()
+    whole, part = re.fullmatch("(.+) dollars (.+) cents", spoken_form(f"${dollars:,}.{cents:02}")).groups()
     assert (number_in(whole), number_in(part)) == (dollars, cents)
 
 
@@ -68,7 +68,7 @@ def test_an_amount_keeps_its_value(dollars, cents):
 def test_a_form_is_said_alike_wherever_the_limit_of_a_phrase_falls(form):
     for length in range(max(1, 62 - len(form)), 66):
         lead = ("word " * 14)[:length].strip()
-        assert said(f"{lead} {form} word word word").endswith(f" {said(form)} word word word")
+        assert spoken_form(f"{lead} {form} word word word").endswith(f" {spoken_form(form)} word word word")
 
 
 def test_an_amount_in_text_without_spaces_is_not_cut():
@@ -97,9 +97,9 @@ _GAPS = [
 @given(st.lists(st.tuples(st.sampled_from(CASES), st.sampled_from(_GAPS)), max_size=8), st.integers(1, 9))
 def test_the_reading_does_not_depend_on_how_the_text_arrived(parts, size):
     text = "".join(written.rstrip(".") + gap for (written, _), gap in parts)
-    readings = read([text], others=["ru"])
-    assert read([text[at : at + size] for at in range(0, len(text), size)], others=["ru"]) == readings
-    ends = [end for reading in readings for _, end in reading.word_ends]
+    results = read([text], others=["ru"])
+    assert read([text[at : at + size] for at in range(0, len(text), size)], others=["ru"]) == results
+    ends = [end for result in results for _, end in result.word_ends]
     assert ends == sorted(set(ends))
     assert all(end <= len(text) for end in ends)
 
@@ -122,13 +122,13 @@ _SCRAPS = [
 @settings(max_examples=150)
 @given(st.lists(st.sampled_from(_SCRAPS), max_size=14).map("".join))
 def test_any_jumble_is_read_and_no_digit_is_left(text):
-    assert not re.search(r"\d", said(text))
+    assert not re.search(r"\d", spoken_form(text))
 
 
 def test_other_languages_and_normalize_off_get_the_text_as_written():
     text = "Dr. Lee: $49.95, 15% um 8:05, Henry VIII."
-    assert said(text, voice="de") == said(text, normalize=False) == text
-    assert said("2 * 3 ist 2**3", voice="de") == "2 × 3 ist 2 ^ 3"
+    assert spoken_form(text, voice="de") == spoken_form(text, normalize=False) == text
+    assert spoken_form("2 * 3 ist 2**3", voice="de") == "2 × 3 ist 2 ^ 3"
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def test_other_languages_and_normalize_off_get_the_text_as_written():
     ],
 )
 def test_layout_gets_its_pauses(text, pauses):
-    assert [reading.pause for reading in read([text]) if reading.parts] == pauses
+    assert [result.pause for result in read([text]) if result.parts] == pauses
 
 
 @pytest.mark.parametrize(
@@ -162,12 +162,12 @@ def test_layout_gets_its_pauses(text, pauses):
     ],
 )
 def test_another_script_goes_to_a_voice_of_its_language_or_is_skipped(text, voice, others, parts, skipped):
-    (reading,) = read([text], voice, others)
-    assert reading.parts == parts
-    assert [script for script, _ in reading.unread] == [skipped] * bool(skipped)
+    (result,) = read([text], voice, others)
+    assert result.parts == parts
+    assert [script for script, _ in result.skipped] == [skipped] * bool(skipped)
 
 
 def test_a_given_think_block_is_not_spoken_and_a_mention_of_its_mark_is():
-    assert said("<think>\nA secret. It has two sentences.\n</think>\n\nIt is four.") == "It is four."
-    assert said("<think>a secret</think>It is four.") == "It is four."
-    assert said("Write <think> first. Then go on.").endswith("Then go on.")
+    assert spoken_form("<think>\nA secret. It has two sentences.\n</think>\n\nIt is four.") == "It is four."
+    assert spoken_form("<think>a secret</think>It is four.") == "It is four."
+    assert spoken_form("Write <think> first. Then go on.").endswith("Then go on.")

@@ -13,8 +13,8 @@ def cut(pieces):
     return list(written.phrases(pieces))
 
 
-def heard(text):
-    return [said for phrase in cut([text]) if (said := speakable(phrase))]
+def spoken_phrases(text):
+    return [spoken for phrase in cut([text]) if (spoken := speakable(phrase))]
 
 
 def test_speech_starts_at_the_first_clause_and_goes_on_by_sentences():
@@ -22,7 +22,7 @@ def test_speech_starts_at_the_first_clause_and_goes_on_by_sentences():
         phraser = Phraser()
         phraser.push(text)
         assert phraser.pop(ended=False).text == first
-    assert heard(OPENING + "Later, clauses stay whole! Do they? Yes.")[1:] == [
+    assert spoken_phrases(OPENING + "Later, clauses stay whole! Do they? Yes.")[1:] == [
         "Later, clauses stay whole!",
         "Do they?",
         "Yes.",
@@ -31,9 +31,15 @@ def test_speech_starts_at_the_first_clause_and_goes_on_by_sentences():
 
 def test_without_a_clause_speech_starts_at_a_joint_and_a_long_phrase_ends_at_one():
     text = "Salt and pepper are tasty because they wake the tongue and make any plain dish seem far richer."
-    assert heard(text) == ["Salt and pepper are tasty", "because they wake the tongue", text[text.index("and make") :]]
-    assert len(heard("There are two hundred and fifty of them.")) == 1
-    assert heard("It is among the very most famous capital cities in all of the modern world.")[0].endswith("in all")
+    assert spoken_phrases(text) == [
+        "Salt and pepper are tasty",
+        "because they wake the tongue",
+        text[text.index("and make") :],
+    ]
+    assert len(spoken_phrases("There are two hundred and fifty of them.")) == 1
+    assert spoken_phrases("It is among the very most famous capital cities in all of the modern world.")[0].endswith(
+        "in all"
+    )
 
 
 @pytest.mark.parametrize(
@@ -48,7 +54,7 @@ def test_without_a_clause_speech_starts_at_a_joint_and_a_long_phrase_ends_at_one
     ],
 )
 def test_abbreviations_and_decimals_end_no_sentence(sentence):
-    assert heard(f"{OPENING}{sentence} Next.")[1:] == [sentence, "Next."]
+    assert spoken_phrases(f"{OPENING}{sentence} Next.")[1:] == [sentence, "Next."]
 
 
 @pytest.mark.parametrize(
@@ -66,8 +72,8 @@ def test_abbreviations_and_decimals_end_no_sentence(sentence):
         ("[[h@loU]]", "h@loU"),
     ],
 )
-def test_markdown_and_emoji_are_not_read(text, said):
-    assert " ".join(heard(text)) == said
+def test_markdown_and_emoji_are_not_read(text, spoken):
+    assert " ".join(spoken_phrases(text)) == spoken
 
 
 fragments = [

@@ -14,13 +14,13 @@ from stages.text import Prose, markup
 def words(pieces, wanted=10**9):
     """(what is said, the written offset of each character, the pauses, the warnings)"""
     prose = Prose()
-    said = ""
+    spoken = ""
     for piece in pieces:
         prose.push(piece)
-        said += prose.read(False, wanted)
+        spoken += prose.read(False, wanted)
     while not prose.finished:
-        said += prose.read(True, wanted)
-    return said, [prose.written(at + 1) for at in range(len(said))], prose.pauses, list(prose.warnings)
+        spoken += prose.read(True, wanted)
+    return spoken, [prose.written(at + 1) for at in range(len(spoken))], prose.pauses, list(prose.warnings)
 
 
 CASES = [
@@ -74,8 +74,8 @@ CASES = [
 
 
 @pytest.mark.parametrize(("written", "said"), CASES, ids=lambda text: ascii(text[:12]))
-def test_markup_is_not_said_and_what_only_looks_like_it_is(written, said):
-    assert " ".join(words([written])[0].split()) == said
+def test_markup_is_not_said_and_what_only_looks_like_it_is(written, spoken):
+    assert " ".join(words([written])[0].split()) == spoken
     assert words(written, wanted=3) == words([written])
 
 
@@ -96,9 +96,9 @@ def test_markup_is_not_said_and_what_only_looks_like_it_is(written, said):
     ],
     ids=lambda value: ascii(value)[:14],
 )
-def test_code_and_reasoning_are_left_out_with_a_warning_or_else_are_said(written, said, warns):
+def test_code_and_reasoning_are_left_out_with_a_warning_or_else_are_said(written, spoken, warns):
     text, _, _, warnings = words([written])
-    assert " ".join(text.split()) == said
+    assert " ".join(text.split()) == spoken
     assert bool(warnings) == warns
     assert words(written, wanted=3) == words([written])
 
@@ -155,11 +155,11 @@ def test_the_words_are_those_that_a_browser_shows_of_the_whole_document(blocks):
     text = "\n\n".join(
         block.format(" ".join(span.format(next(names)) for span in spans) + " end") for block, spans in blocks
     )
-    said, ends, _, _ = words([text])
+    spoken, ends, _, _ = words([text])
     shown = _Shown()
     shown.feed(MarkdownIt("commonmark").enable("table").disable("html_block").render(text))
-    assert said.split() == shown.text.split()
-    for word in re.finditer(r"w\d+", said):
+    assert spoken.split() == shown.text.split()
+    for word in re.finditer(r"w\d+", spoken):
         assert re.search(rf"{word[0]}`?\Z", text[: ends[word.end() - 1]])
 
 

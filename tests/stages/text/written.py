@@ -1,6 +1,6 @@
 """Written English with its reading. The cases are model-labelled, and the rules were tuned on them."""
 
-from stages.piper.reader import Reader
+from stages.piper.frontend import TextFrontend
 from stages.text.phrases import Phraser
 
 _LINES = """
@@ -110,9 +110,9 @@ def phrases(pieces):
 
 def read(pieces, voice="en", others=(), normalize=True):
     """Each voice is named after its language."""
-    reader = Reader(voice, {name: name for name in (voice, *others)}, normalize)
-    return [reader.read(phrase) for phrase in phrases(pieces)]
+    frontend = TextFrontend(voice, {name: name for name in (voice, *others)}, normalize)
+    return [frontend.process(phrase) for phrase in phrases(pieces)]
 
 
-def said(text, **settings):
-    return " ".join(words for reading in read([text], **settings) for _, words in reading.parts)
+def spoken_form(text, **settings):
+    return " ".join(words for result in read([text], **settings) for _, words in result.parts)

@@ -6,15 +6,15 @@ from typing import Any
 
 from omni import Completion, FunctionCall, Payload
 from omni.engine import Reasoning, ReasoningSplitter, Release
-from stages.endpoint.dialects import ignored
+from stages.endpoint.dialects import ignored_fields
 
 _REASONS = ("stop", "length", "tool_calls", "content_filter")
 
 
-class Answer:
+class RemoteCompletion:
     """One thread writes it. Another may read `pieces`, which only grows, and once `ended` all the rest."""
 
-    def __init__(self, parts_thinking: bool) -> None:
+    def __init__(self, split_reasoning: bool) -> None:
         self.id = secrets.randbits(52)
         self.pieces: list[Payload] = []  # each is one `emit`
         self.ended = False
@@ -23,7 +23,7 @@ class Answer:
         self.usage = {"prompt_tokens": 0, "completion_tokens": 0, "cached_tokens": 0, "reasoning_tokens": 0}
         self.warnings: list[str] = []
         self._fingerprint = None
-        self._splitter = ReasoningSplitter(False, {}) if parts_thinking else None
+        self._splitter = ReasoningSplitter(False, {}) if split_reasoning else None
         self._calls: list[dict[str, Any]] = []
 
     def take(self, chunk: dict[str, Any]) -> None:
@@ -47,7 +47,7 @@ class Answer:
     def finish(self, body: dict[str, Any]) -> None:
         """Calls come last, since their pieces may alternate."""
         self._add(self._splitter.flush() if self._splitter else [])
-        self._hold_to(body)
+        self._check_against(body)
         if not self.usage["reasoning_tokens"]:  # servers that do not count them send a piece for each
             thoughts = sum(piece["text"].reasoning is not None for piece in self.pieces if piece)
             self.usage["reasoning_tokens"] = min(thoughts, self.usage["completion_tokens"])
@@ -61,9 +61,9 @@ class Answer:
         if self._calls and self.reason == "stop":
             self.reason = "tool_calls"
 
-    def _hold_to(self, body: dict[str, Any]) -> None:
+    def _check_against(self, body: dict[str, Any]) -> None:
         """A server may pass over a part of the request without a word."""
-        unread = ignored(body, self._fingerprint)
+        unread = ignored_fields(body, self._fingerprint)
         if body.get("tool_choice") == "required" and not self._calls and self.reason == "stop":
             unread.append("tool_choice")
         self.warnings += [f"{name} was not followed by the endpoint" for name in unread]

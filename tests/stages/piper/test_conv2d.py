@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from stages.piper.planar import make_planar
+from stages.piper.conv2d import convert_to_conv2d
 
 # What the cached voices lack: a speaker's embedding, output padding, a shared weight and an unknown operator.
 VOCODER = """
@@ -28,7 +28,7 @@ def test_the_rewrite_changes_no_result():
         )
     feed = {"z": random.standard_normal((1, 8, 9), "f"), "speaker": random.standard_normal((1, 8, 1), "f")}
     before = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
-    make_planar(model.graph)
+    convert_to_conv2d(model.graph)
     assert [len(weight.dims) for weight in model.graph.initializer[:2]] == [4, 4]
     np.testing.assert_allclose(
         onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed), before, atol=1e-5

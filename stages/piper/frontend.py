@@ -5,21 +5,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from stages.text.normalization.english import normalize
-from stages.text.normalization.scripts import by_voice
 from stages.text.phrases import Phrase, speakable
+from stages.text.scripts import by_voice
 
 _WORD = re.compile(r"\s*+\S++(?:\s++\Z)?")
 
 
 @dataclass(frozen=True)
-class Reading:
+class NormalizedPhrase:
     parts: list[tuple[str, str]]  # (voice, words)
     pause: float  # seconds
     word_ends: list[tuple[int, int]]  # for each written word: (characters said by its end, offset in the whole text)
-    unread: list[tuple[str, str]]  # (script, words) for which there is no voice
+    skipped: list[tuple[str, str]]  # (script, words) for which there is no voice
 
 
-class Reader:
+class TextFrontend:
     """Reads the phrases of one text, in order. `languages` has that of each voice."""
 
     def __init__(self, voice: str, languages: Mapping[str, str], normalized: bool) -> None:
@@ -30,32 +30,32 @@ class Reader:
         self._pause = 0.0  # owed to the next words
         self._begun = False
 
-    def read(self, phrase: Phrase) -> Reading:
+    def process(self, phrase: Phrase) -> NormalizedPhrase:
         text = speakable(phrase, self._english, self._normalized)
         parts = []
-        unread = []
+        skipped = []
         rewritten = False
         for words, voice, script in by_voice(text, self._voice, self._languages) if text else ():
             if voice is None:
-                unread.append((script, words))
+                skipped.append((script, words))
                 continue
-            said = normalize(words) if self._normalized and voice == self._voice else words
-            rewritten = rewritten or said != words
-            parts.append((voice, said))
+            spoken = normalize(words) if self._normalized and voice == self._voice else words
+            rewritten = rewritten or spoken != words
+            parts.append((voice, spoken))
         self._pause = max(self._pause, phrase.pause)
         if not parts:
-            return Reading([], 0, [], unread)
+            return NormalizedPhrase([], 0, [], skipped)
         pause = self._pause if self._begun else 0
         self._pause = 0
         self._begun = True
-        return Reading(parts, pause, _word_ends(phrase, rewritten), unread)
+        return NormalizedPhrase(parts, pause, _word_ends(phrase, rewritten), skipped)
 
 
 def _word_ends(phrase: Phrase, rewritten: bool) -> list[tuple[int, int]]:
     """Words are placed in time by their share of the characters said, of which "$49.95" has many more than six."""
     ends = []
-    said = 0
+    spoken = 0
     for word in _WORD.finditer(phrase.text):
-        said += len(normalize(word[0]) if rewritten and not word[0].strip().isalpha() else word[0])
-        ends.append((said, phrase.ends[word.end() - 1]))
+        spoken += len(normalize(word[0]) if rewritten and not word[0].strip().isalpha() else word[0])
+        ends.append((spoken, phrase.ends[word.end() - 1]))
     return ends

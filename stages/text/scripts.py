@@ -18,7 +18,7 @@ _LANGUAGES = {
     }.items()
 }  # fmt: skip
 # Letters that give away a language among those of one script, each with the languages that use it.
-_TELLTALES = [
+_DISTINCTIVE_LETTERS = [
     (regex.compile(f"(?i)[{letters}]"), languages.split())
     for letters, languages in [
         (r"\p{Hiragana}\p{Katakana}", "ja"),
@@ -40,33 +40,33 @@ _CLOSING = regex.compile(r"[\p{Po}\p{Pe}\p{Pf}]*+")
 _WORD = regex.compile(r"[\p{L}\p{N}]")
 
 
-class Part(NamedTuple):
+class ScriptRun(NamedTuple):
     text: str
     voice: str | None  # None if no voice can read it
     script: str
 
 
-def by_voice(text: str, voice: str, languages: Mapping[str, str]) -> list[Part]:
+def by_voice(text: str, voice: str, languages: Mapping[str, str]) -> list[ScriptRun]:
     """`text` in order. `languages` has that of each voice, and `voice` reads all that it can."""
     if text.isascii() or not languages[voice]:
-        return [Part(text, voice, "")]
+        return [ScriptRun(text, voice, "")]
     runs = [run for run in _runs(text) if not _is_symbol(text, *run)]
     if len(runs) == 1 and runs[0][2] != "Latin":  # its numbers are in that language too
         runs = [(0, len(text), runs[0][2])]
     parts = []
     done = 0
     for start, stop, script in runs:
-        if script != "Latin" and (reader := _reader(text[start:stop], script, voice, languages)) != voice:
+        if script != "Latin" and (reader := _voice_for(text[start:stop], script, voice, languages)) != voice:
             stop = _CLOSING.match(text, stop).end()
-            parts += [Part(text[done:start], voice, ""), Part(text[start:stop], reader, script)]
+            parts += [ScriptRun(text[done:start], voice, ""), ScriptRun(text[start:stop], reader, script)]
             done = stop
-    parts.append(Part(text[done:], voice, ""))
+    parts.append(ScriptRun(text[done:], voice, ""))
     return [part._replace(text=part.text.strip()) for part in parts if _WORD.search(part.text)]
 
 
 def language_for(text: str, script: str) -> str | None:
     """The likeliest language of a run of one script."""
-    return next(iter(_told(text, script)), None)
+    return next(iter(_likely_languages(text, script)), None)
 
 
 def _runs(text: str) -> Iterator[tuple[int, int, str]]:
@@ -75,8 +75,8 @@ def _runs(text: str) -> Iterator[tuple[int, int, str]]:
     stop = 0
     current = ""
     for letter in _LETTERS.finditer(text):
-        found = _SCRIPT.match(letter[0])
-        script = found.lastgroup if found else "Latin" if _LATIN.match(letter[0]) else "unknown"
+        match = _SCRIPT.match(letter[0])
+        script = match.lastgroup if match else "Latin" if _LATIN.match(letter[0]) else "unknown"
         if script != current and not {script, current} <= _EAST_ASIAN:
             if current:
                 yield start, stop, current
@@ -92,13 +92,13 @@ def _is_symbol(text: str, start: int, stop: int, script: str) -> bool:
     return script == "Greek" and not regex.search(r"\p{L}{3}|[άέήίόύώ]", text[start:stop])
 
 
-def _told(run: str, script: str) -> list[str]:
-    return next((each for letters, each in _TELLTALES if letters.search(run)), _LANGUAGES.get(script, []))
+def _likely_languages(run: str, script: str) -> list[str]:
+    return next((each for letters, each in _DISTINCTIVE_LETTERS if letters.search(run)), _LANGUAGES.get(script, []))
 
 
-def _reader(run: str, script: str, voice: str, languages: Mapping[str, str]) -> str | None:
+def _voice_for(run: str, script: str, voice: str, languages: Mapping[str, str]) -> str | None:
     possible = _LANGUAGES.get(script, [])
-    told = _told(run, script)
-    if languages[voice] in (*possible, *told) and (script not in _EAST_ASIAN or languages[voice] in told):
+    likely = _likely_languages(run, script)
+    if languages[voice] in (*possible, *likely) and (script not in _EAST_ASIAN or languages[voice] in likely):
         return voice
-    return next((name for wanted in told for name, language in languages.items() if language == wanted), None)
+    return next((name for wanted in likely for name, language in languages.items() if language == wanted), None)
