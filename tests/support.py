@@ -9,6 +9,9 @@ import psutil
 import regex
 
 import omni
+from omni.media.encode import encode
+
+SILENT_WAV = encode(np.zeros(1600, np.float32), 16_000, "wav")
 
 
 def free_port():

@@ -71,7 +71,7 @@ def observer(messages, images=(), clips=(), gain=(0,)):
     for size in map(int, re.findall(r"-?\d+", messages[-1]["content"][-1]["text"])):
         time.sleep(max(0, -size / 1000))
         yield {"sizes": [max(0, size)]}
-    yield {"text": f"samples {[len(clip['samples']) for clip in clips]}, gain {gain[0]:g}"}
+    yield {"text": f"samples {[len(clip.samples) for clip in clips]}, gain {gain[0]:g}"}
 
 
 @omni.stage(name="codec", inputs={"sizes": "list"}, outputs={"audio": "audio"})

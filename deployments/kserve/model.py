@@ -142,7 +142,7 @@ class Model:
             if name in reply.outputs:
                 tensors.append(self._tensor(name, reply.outputs[name]))
             elif name == "audio" and reply.audio:
-                tensors.append(self._tensor(name, vars(reply.audio)))
+                tensors.append(self._tensor(name, reply.audio))
             elif declared.port.type == "text":
                 tensors.append(self._tensor(name, {"text": reply.text, "transcript": reply.transcript}.get(name) or ""))
             elif declared.port.type == "audio":

@@ -57,7 +57,7 @@ def is_collection(config: Config, model: str) -> bool:
     return False
 
 
-def configured(config: Config, model: str | None) -> dict[str, VoiceFiles]:
+def configured(config: Config, model: str | None = None) -> dict[str, VoiceFiles]:
     """The voice that `model` is, or else the two built-in ones. Then every other that `voice` or `voices` names."""
     is_one = model is not None and _locate(model, REPOSITORY, None) is not None
     repository = REPOSITORY if is_one or model is None else model

@@ -19,6 +19,7 @@ from tests import toys
 from tests.deployments.servers import b64, client_of, picked, realtime, served, wire
 from tests.deployments.sounds import silence
 from tests.omni.media.files import image_file
+from tests.support import SILENT_WAV
 
 WARNING = "It is only a toy."
 PICTURE = b64(image_file(np.zeros((8, 8, 3), np.uint8)))
@@ -143,7 +144,7 @@ def test_grpc_says_that_a_reply_was_cut():
 
 
 def test_transcripts_say_that_they_were_cut(url):
-    *_, done = client_of(url).audio.transcriptions.create(model="whisper-1", file=b"sound", stream=True)
+    *_, done = client_of(url).audio.transcriptions.create(model="whisper-1", file=SILENT_WAV, stream=True)
     assert ending(done.to_dict()) == CUT
     with realtime(url, audio={"input": {"transcription": {}}}) as call:
         part = {"type": "input_audio", "audio": b64(silence(200))}

@@ -144,7 +144,7 @@ BAD = [
     (
         said([{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]),
         400,
-        "not take image input; send only text and audio. A small model that sees is HuggingFaceTB/SmolVLM",
+        "not take image input; send only text and audio; a small model that sees is HuggingFaceTB/SmolVLM",
     ),
     (said([{"type": "image_url", "image_url": {"url": "http://127.0.0.1:9/a.png"}}]), 400, "server.media_hosts"),
     (said(audio_part(b"not audio")), 400, "cannot be decoded"),

@@ -22,6 +22,7 @@ from omni.media.encode import encode
 from stages.whisper.spec import ListenerSampling
 from tests.deployments.servers import client_of, served
 from tests.stages.whisper.sounds import RATE, joined, say, silence, trimmed
+from tests.support import SILENT_WAV
 
 SAID = "What is the capital of France?"
 
@@ -63,7 +64,7 @@ def test_the_translation_route_asks_for_english_and_a_listener_with_no_times_is_
     graph = omni.Graph([replace(listener, sampling=ListenerSampling)])
     with omni.Pipeline(graph, runtime="local") as pipeline, served(pipeline) as url:
         audio = client_of(url).audio
-        given = {"model": "whisper-1", "file": b"sound"}
+        given = {"model": "whisper-1", "file": SILENT_WAV}
         assert audio.translations.create(**given).text == '{"translate": true}'
         assert [each.to_dict().get("delta") for each in audio.transcriptions.create(**given, stream=True)] == [
             "{}",

@@ -60,7 +60,7 @@ def test_a_pipeline_file_with_flags_on_top(tmp_path, encoding):
     [
         ("version: 2", "upgrade"),
         ("voice: a\nvoice: b", "'voice' is set twice"),
-        ("stages: {thinker: {modle: x}}", "stages.thinker.modle is not supported"),
+        ("stages: {thinker: {threads: x}}", "stages.thinker.threads: Input should be a valid integer"),
         ("stages:\n\tthinker: 1", "line 2"),
         ("- lite", "must hold a mapping"),
         ("applications: []", "serve deploy"),
@@ -82,6 +82,8 @@ def test_bad_files(tmp_path, text, message):
         ("tests.toys:RUN", {}, "must be an omni.Graph"),
         ("lite", {"singer.replicas": 2}, "no stage 'singer'"),
         ("lite", {"codec.max_batch": 2}, "codec has no setting max_batch"),
+        ("lite", {"thinker.modle": "x"}, "thinker has no setting modle"),
+        ("lite", {"thinker.max_batch": 0}, "stages.thinker.max_batch: .* greater than or equal to 1"),
         ("lite", {"talker.replicas": 0}, "greater than or equal to 1"),
         ("lite", {"talker.sampling.top_k": 2}, "talker.top_k is not supported"),
         ("lite", {"talker.sampling.seed": 2}, "belongs to a request"),
@@ -91,7 +93,7 @@ def test_bad_files(tmp_path, text, message):
         (
             "lite",
             {"thinker.model": "openai/whisper-base"},
-            "'whisper'; those supported are: llama, qwen2, qwen3",
+            "'whisper', so it cannot be the thinker; those supported are: idefics3, llama, qwen2, qwen3",
         ),
     ],
 )

@@ -9,7 +9,7 @@ from pydantic import Field
 import omni
 from deployments.openai.realtime.items import Playback
 from omni.controllers import best_of, guard
-from stages import lite
+from stages import cascade
 from tests import toys
 
 
@@ -84,7 +84,7 @@ def test_a_loaded_graph_keeps_its_settings_under_the_pipelines_own():
 
 
 def test_lite_can_be_built_on_and_its_stages_bring_their_voices():
-    assert list(lite.build(omni.Config(model="mine:graph")).stages) == ["listener", "thinker", "talker", "codec"]
+    assert list(cascade.lite(omni.Config(model="mine:graph")).stages) == ["listener", "thinker", "talker", "codec"]
     graph = omni.load("lite")
     assert omni.Graph([graph["talker"], graph["codec"]]).voices == ("ljspeech", "john")
     with pytest.raises(omni.ConfigError, match=r"thinker\.model is read when the graph is made"):

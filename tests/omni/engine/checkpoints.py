@@ -8,7 +8,7 @@ import omni
 from omni.config import StageConfig
 from omni.engine.kernels.choice import choose_kernels
 from omni.engine.text.chat import ChatThinker
-from omni.models.architectures import THINKER_OUTPUTS, THINKER_SETTINGS
+from omni.models import THINKER_OUTPUTS, THINKER_SETTINGS
 from omni.types.sampling import TextSampling
 
 CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]

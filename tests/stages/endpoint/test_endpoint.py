@@ -338,7 +338,7 @@ def test_a_refused_connection_and_bad_settings():
     ):
         pipeline.generate("Hi")
     for url, settings, message in [
-        ("127.0.0.1:9", {}, "thinker.url is like"),
+        ("127.0.0.1:9", {}, "thinker.url: it is like"),
         (f"http://me:{KEY}@127.0.0.1:9", {}, "api_key_env"),
         ("http://127.0.0.1:9", {"model": None}, "needs thinker.model"),
         ("http://127.0.0.1:9", {"api_key_env": KEY}, "holds no key"),
