@@ -26,7 +26,7 @@ from omni.models import hub
 from omni.runtime.front.router import Runtime
 from omni.runtime.ray import internals
 from omni.runtime.ray.distributed import RayRuntime
-from omni.runtime.ray.reservation import Owner
+from omni.runtime.ray.reservation import OwningReplica
 from omni.types.request import RequestLike
 
 WAITING = "waiting for the previous pipeline to finish its replies and free its GPUs and resources"
@@ -63,7 +63,7 @@ class _StartingPipeline(omni.Pipeline):
     def _make_runtime(self, kind: str, ray_address: str | None) -> Runtime:
         self._context = serve.get_replica_context()
         actor = ray.get_runtime_context().current_actor
-        owner = Owner(self._context.replica_id.unique_id, actor, self._outgoing, self._on_waiting)
+        owner = OwningReplica(self._context.replica_id.unique_id, actor, self._outgoing, self._on_waiting)
         return RayRuntime(self.graph, self.config, ray_address, owner)
 
     def _start(self) -> None:

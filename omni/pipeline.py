@@ -25,9 +25,9 @@ from omni.models.settings import MAX_ADAPTERS, EngineSettings, ThinkerSettings
 from omni.registry import choose, registered
 from omni.runtime.front.admission import admit
 from omni.runtime.front.router import Router, Runtime
-from omni.runtime.front.watch import watching
 from omni.runtime.local import LocalRuntime, prefetch
 from omni.runtime.messages import Reconfigured
+from omni.runtime.watch import watching
 from omni.types.events import StepStats
 from omni.types.request import Request
 
@@ -81,7 +81,7 @@ class Pipeline(Client):
             undo.callback(self._runner.close)
             undo.callback(self._router.close)
             if runtime == "ray":
-                from omni.runtime.front.metrics import Metrics
+                from omni.runtime.ray.metrics import Metrics
 
                 metrics = Metrics(self.config.served_name, self._id, self.stats)
                 undo.callback(metrics.close)
@@ -175,7 +175,7 @@ class Pipeline(Client):
         """In the config, which admission reads for each request, and the runtime for each stage that it starts."""
         thinker = self.graph.roles["thinker"]
         self.config.stages[thinker] = self.config.stage(thinker).model_copy(update={"adapters": adapters})
-        self._router.tell(thinker, Reconfigured("", 0, self.config.stages[thinker]))
+        self._router.broadcast(thinker, Reconfigured("", 0, self.config.stages[thinker]))
 
     def watch(self, callback: Callable[[StepStats], object]) -> contextlib.AbstractContextManager[None]:
         """Within the block, `callback` hears of every step that works on a request submitted in it."""
@@ -183,8 +183,8 @@ class Pipeline(Client):
 
     def stats(self) -> dict[str, Any]:
         stages = []
-        for address, health in self._router.supervisor.health.items():
-            state = {"state": self._router.state(address), "restarts": health.restarts, "error": health.error}
+        for address, status in self._router.supervisor.replicas.items():
+            state = {"state": self._router.state(address), "restarts": status.restarts, "error": status.error}
             place = {"name": address.stage, "pipeline": self._id, "replica": address.replica}
             stages.append(place | self._runtime.stats(address) | state)
         return {

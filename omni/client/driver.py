@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 from omni.client.stream import Stream
 from omni.config import Config
 from omni.errors import InvalidRequest, OmniError, quote
-from omni.runtime.front.watch import BACKLOG
+from omni.runtime.watch import BACKLOG
 from omni.types.events import Done, Event, StepStats
 from omni.types.request import RequestLike
 

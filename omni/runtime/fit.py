@@ -20,7 +20,7 @@ _MAX_GPUS = 8
 class Placed(NamedTuple):
     """One process. Sizes are in bytes."""
 
-    who: placement.Rank
+    worker: placement.WorkerId
     gpu: int | None
     share: float
     weights: int
@@ -30,22 +30,22 @@ class Placed(NamedTuple):
 
 def lay_out(graph: Graph, config: Config, gpus: int, memory: int) -> list[Placed]:
     """On that many GPUs of `memory` bytes each. Raises DoesNotFit, with no advice."""
-    slots = placement.plan(graph, config, gpus)
+    allocations = placement.plan(graph, config, gpus)
     placed = []
-    if (needed := placement.gpus_needed(slots)) > gpus:
+    if (needed := placement.gpus_needed(allocations)) > gpus:
         raise DoesNotFit(f"the stages' num_gpus and tensor_parallel settings need {needed} GPU(s), not {gpus}")
-    for who, spec in placement.parts(graph, config).items():
-        slot = slots[who]
-        settings = config.settings(who.stage, EngineSettings)
+    for worker, spec in placement.parts(graph, config).items():
+        allocation = allocations[worker]
+        settings = config.settings(worker.stage, EngineSettings)
         cache = 0.0
         replies = None
-        if slot.gpu is not None:
-            check_fit(spec, slot.share_of(memory), memory)
-        if slot.gpu is not None and spec.cache:
-            spare = max(0, slot.share_of(memory) * memory - fixed_bytes(spec))
+        if allocation.gpu is not None:
+            check_fit(spec, allocation.share_of(memory), memory)
+        if allocation.gpu is not None and spec.cache:
+            spare = max(0, allocation.share_of(memory) * memory - fixed_bytes(spec))
             cache = (settings.kv_cache_mb or 0) * 2**20 or min(spare, spec.max_cache or spare)
             replies = min(settings.max_batch, math.floor(settings.max_batch * cache / spec.cache))
-        placed.append(Placed(who, slot.gpu, slot.share_of(memory), spec.size, cache, replies))
+        placed.append(Placed(worker, allocation.gpu, allocation.share_of(memory), spec.size, cache, replies))
     for gpu in {each.gpu for each in placed} - {None}:
         if (held := sum(each.weights + each.cache for each in placed if each.gpu == gpu)) > memory:
             problem = f"the weights and kv_cache_mb on GPU {gpu} come to {held / 1e9:.1f} GB"

@@ -44,10 +44,10 @@ class LocalRuntime:
         self._router = router
         wait_passively()
         gpus = len(gpu_memory())
-        slots = placement.plan(self._graph, self._config, gpus)
-        if (needed := placement.gpus_needed(slots)) > gpus:
+        allocations = placement.plan(self._graph, self._config, gpus)
+        if (needed := placement.gpus_needed(allocations)) > gpus:
             raise ConfigError(f"the stages' num_gpus settings need {needed} GPU(s), and this machine has {gpus}")
-        self._slots = placement.measured(slots, _measure)
+        self._allocations = placement.measured(allocations, _measure)
         for address in self.addresses:
             self.restart(address)
         threading.Thread(target=self._watch, name="omni-watchdog", daemon=True).start()
@@ -55,11 +55,13 @@ class LocalRuntime:
     def restart(self, address: Address) -> None:
         spec = self._graph.stages[address.stage]
         settings = self._config.stage(address.stage)
-        slot = self._slots[placement.Rank(*address)]
+        allocation = self._allocations[placement.WorkerId(*address)]
         threads = thread_count(settings, spec.cores)
-        context = StageContext(address.stage, settings, threads, slot.share, slot.gpu or 0, limits=self._config.limits)
+        context = StageContext(
+            address.stage, settings, threads, allocation.share, allocation.gpu or 0, limits=self._config.limits
+        )
         try:
-            host = Host(spec, placement.fitted(spec, context, slot), self.send, partial(self._lose, address))
+            host = Host(spec, placement.fitted(spec, context, allocation), self.send, partial(self._lose, address))
         except Exception as error:
             raise start_error(address.stage, error) from error
         with self._lock:
@@ -111,7 +113,7 @@ class LocalRuntime:
             host.stop(STOP_SECONDS)
 
 
-def _measure(groups: dict[int, list[placement.Rank]]) -> list[Memory]:
+def _measure(groups: dict[int, list[placement.WorkerId]]) -> list[Memory]:
     return [measure(group[0].stage, gpu) for gpu, group in groups.items()]
 
 
@@ -130,19 +132,19 @@ def prefetch(graph: Graph, config: Config) -> None:
     memory = gpu_memory()
     parts = placement.parts(graph, config)
     compiles = False
-    slots = placement.plan(graph, config, len(memory))
+    allocations = placement.plan(graph, config, len(memory))
     # With too few GPUs Ray may yet get more, and each runtime reports that in its own way.
-    gpus = max(len(memory), placement.gpus_needed(slots))
+    gpus = max(len(memory), placement.gpus_needed(allocations))
     try:
         if memory:
             fit.lay_out(graph, config, gpus, max(memory))
     except DoesNotFit as error:
         raise fit.advised(error, graph, config, gpus, max(memory)) from None
-    for who, spec in parts.items():
-        if issubclass(spec.settings, KernelSettings) and not (memory and slots[who].gpu is not None):
-            settings = config.stage(who.stage)
+    for worker, spec in parts.items():
+        if issubclass(spec.settings, KernelSettings) and not (memory and allocations[worker].gpu is not None):
+            settings = config.stage(worker.stage)
             compiles |= settings.kernels in ("auto", "numba") and settings.dtype in (None, "float32")
-    weights = sum(spec.size for who, spec in parts.items() if not who.replica)
+    weights = sum(spec.size for worker, spec in parts.items() if not worker.replica)
     room = psutil.virtual_memory().total
     if not memory and weights > room:
         raise ConfigError(

@@ -16,7 +16,7 @@ _MIN_SHARE = 0.01
 _LATER_RANK_WORKING = 500_000_000  # bytes; it has no encoder and no head
 
 
-class Rank(NamedTuple):
+class WorkerId(NamedTuple):
     """One process of a replica. There are several only with `tensor_parallel`."""
 
     stage: str
@@ -32,7 +32,7 @@ class Need(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Slot:
+class Allocation:
     gpu: int | None = None  # stages with the same number share a device
     share: float = 0.0  # what Ray is asked for, before anybody knows how large the GPU is
     # If placement chose the share: what this stage needs, and what all need that split `pool` of this GPU.
@@ -41,7 +41,7 @@ class Slot:
     pool: float = 0.0
     # Once the GPU has been measured:
     memory: Memory | None = None
-    claimed: float = 0.0  # the shares of all this pipeline's stages there
+    reserved: float = 0.0  # the shares of all this pipeline's stages there
     neighbours: frozenset[Address] = frozenset()
 
     def share_of(self, memory: int) -> float:
@@ -68,30 +68,32 @@ def part_of(spec: StageSpec, settings: StageConfig, rank: int = 0) -> StageSpec:
     return replace(spec, size=size.total - size.divided + size.divided // ranks)
 
 
-def measured(slots: dict[Rank, Slot], measure: Callable[[dict[int, list[Rank]]], list[Memory]]) -> dict[Rank, Slot]:
-    """With what each GPU has free before any stage loads. `measure` is told who is on each."""
-    groups: dict[int, list[Rank]] = {}
-    for who, slot in slots.items():
-        if slot.gpu is not None:
-            groups.setdefault(slot.gpu, []).append(who)
-    result = dict(slots)
+def measured(
+    allocations: dict[WorkerId, Allocation], measure: Callable[[dict[int, list[WorkerId]]], list[Memory]]
+) -> dict[WorkerId, Allocation]:
+    """With what each GPU has free before any stage loads. `measure` is told which workers are on each."""
+    groups: dict[int, list[WorkerId]] = {}
+    for worker, allocation in allocations.items():
+        if allocation.gpu is not None:
+            groups.setdefault(allocation.gpu, []).append(worker)
+    result = dict(allocations)
     for group, memory in zip(groups.values(), measure(groups), strict=True):
-        claimed = sum(slots[who].share for who in group)
-        for who in group:
-            neighbours = frozenset(Address(other.stage, other.replica) for other in group if other != who)
-            result[who] = replace(slots[who], memory=memory, claimed=claimed, neighbours=neighbours)
+        reserved = sum(allocations[worker].share for worker in group)
+        for worker in group:
+            neighbours = frozenset(Address(other.stage, other.replica) for other in group if other != worker)
+            result[worker] = replace(allocations[worker], memory=memory, reserved=reserved, neighbours=neighbours)
     return result
 
 
-def fitted(spec: StageSpec, context: StageContext, slot: Slot, rank: int = 0) -> StageContext:
+def fitted(spec: StageSpec, context: StageContext, allocation: Allocation, rank: int = 0) -> StageContext:
     """Before anything is downloaded: a stage's true share, which it must fit."""
-    context = replace(context, neighbours=slot.neighbours)
-    if slot.memory is None or not spec.size:
+    context = replace(context, neighbours=allocation.neighbours)
+    if allocation.memory is None or not spec.size:
         return context
-    # What others hold within the part that this pipeline did not claim costs it nothing.
-    total, free = slot.memory
-    memory = int(min(total, free / slot.claimed))
-    share = slot.share_of(memory)
+    # What others hold within the part that this pipeline did not reserve costs it nothing.
+    total, free = allocation.memory
+    memory = int(min(total, free / allocation.reserved))
+    share = allocation.share_of(memory)
     check_fit(part_of(spec, context.config, rank), share, memory, total - free if memory < total else 0)
     return replace(context, gpu_share=share * memory / total)
 
@@ -100,26 +102,26 @@ def addresses(graph: Graph, config: Config) -> list[Address]:
     return [Address(name, i) for name in graph.stages for i in range(config.stage(name).replicas)]
 
 
-def parts(graph: Graph, config: Config) -> dict[Rank, StageSpec]:
+def parts(graph: Graph, config: Config) -> dict[WorkerId, StageSpec]:
     return {
-        Rank(*address, rank): part_of(graph.stages[address.stage], config.stage(address.stage), rank)
+        WorkerId(*address, rank): part_of(graph.stages[address.stage], config.stage(address.stage), rank)
         for address in addresses(graph, config)
         for rank in range(config.stage(address.stage).tensor_parallel)
     }
 
 
-def plan(graph: Graph, config: Config, gpus: int) -> dict[Rank, Slot]:
+def plan(graph: Graph, config: Config, gpus: int) -> dict[WorkerId, Allocation]:
     """Stages with `num_gpus` get just that. The other model stages spread over the GPUs that are left,
     largest first onto the emptiest, and split each by size. No two ranks of a replica share a GPU.
     Only that rule and `num_gpus` can ask for more than `gpus`.
     """
     specs = parts(graph, config)
-    slots = dict.fromkeys(specs, Slot())
+    allocations = dict.fromkeys(specs, Allocation())
     asked = {each: config.stage(each.stage).num_gpus for each in specs}
-    room: list[float] = []  # the unclaimed part of each GPU
+    room: list[float] = []  # the unreserved part of each GPU
 
-    def without_siblings(each: Rank, among: Iterable[int]) -> list[int]:
-        taken = {slot.gpu for other, slot in slots.items() if other[:2] == each[:2]}
+    def without_siblings(each: WorkerId, among: Iterable[int]) -> list[int]:
+        taken = {allocation.gpu for other, allocation in allocations.items() if other[:2] == each[:2]}
         return [gpu for gpu in among if gpu not in taken]
 
     def another() -> int:
@@ -129,12 +131,12 @@ def plan(graph: Graph, config: Config, gpus: int) -> dict[Rank, Slot]:
     for each, share in sorted(((a, s) for a, s in asked.items() if s), key=lambda item: -item[1]):
         fitting = [gpu for gpu in without_siblings(each, range(len(room))) if room[gpu] >= share - 1e-9]
         room[gpu := fitting[0] if fitting else another()] -= share
-        slots[each] = Slot(gpu, share)
+        allocations[each] = Allocation(gpu, share)
 
     sizes = {each: spec.size for each, spec in specs.items() if asked[each] is None and spec.size}
     if not (gpus and sizes):
-        return slots
-    groups: dict[int, list[Rank]] = {another(): [] for _ in range(len(room), gpus)}
+        return allocations
+    groups: dict[int, list[WorkerId]] = {another(): [] for _ in range(len(room), gpus)}
     used = [gpu for gpu, free in enumerate(room) if free >= _MIN_SHARE * len(sizes) and gpu not in groups]
     groups = groups or {gpu: [] for gpu in used}
     for each in sorted(sizes, key=lambda each: -sizes[each]):
@@ -142,7 +144,7 @@ def plan(graph: Graph, config: Config, gpus: int) -> dict[Rank, Slot]:
         usable = without_siblings(each, groups) or without_siblings(each, used) or [another()]
         gpu = min(usable, key=lambda gpu: sum(sizes[a] for a in groups.get(gpu, ())) / room[gpu])
         groups.setdefault(gpu, []).append(each)
-        slots[each] = Slot(gpu)
+        allocations[each] = Allocation(gpu)
     for gpu, group in groups.items():
         total = sum(sizes[each] for each in group)
         floor = min(_MIN_SHARE, room[gpu] / len(group)) if group else 0
@@ -151,8 +153,8 @@ def plan(graph: Graph, config: Config, gpus: int) -> dict[Rank, Slot]:
         for each in group:
             share = floor + (room[gpu] - floor * len(group)) * sizes[each] / total
             share = math.floor(share * 1000 + 1e-6) / 1000  # rounded down, so all fit
-            slots[each] = Slot(gpu, share, needs[each], together, room[gpu])
-    return slots
+            allocations[each] = Allocation(gpu, share, needs[each], together, room[gpu])
+    return allocations
 
 
 def _need(spec: StageSpec, settings: StageConfig) -> Need:
@@ -160,5 +162,5 @@ def _need(spec: StageSpec, settings: StageConfig) -> Need:
     return Need(fixed_bytes(spec) + stated * 2**20, 0) if stated else Need(fixed_bytes(spec), spec.cache)
 
 
-def gpus_needed(slots: dict[Rank, Slot]) -> int:
-    return len({slot.gpu for slot in slots.values()} - {None})
+def gpus_needed(allocations: dict[WorkerId, Allocation]) -> int:
+    return len({allocation.gpu for allocation in allocations.values()} - {None})

@@ -121,7 +121,7 @@ class RoutedRequest(ActiveRequest):
         return uses and bool(waiting & {address.stage, *incomplete})
 
     def take(self, message: Message) -> None:
-        """Raises Differs rather than join two different replies."""
+        """Raises ReplayMismatch rather than join two different replies."""
         self.heard_at = time.monotonic()
         if isinstance(message, Chunk):
             extend_journal(self._journal, message.journal)

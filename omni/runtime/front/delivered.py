@@ -18,7 +18,7 @@ _RELATIVE = 0.2
 _ABSOLUTE = 0.01  # of a piece's level, and of full scale
 
 
-class Differs(Exception):
+class ReplayMismatch(Exception):
     """A replay does not repeat this output."""
 
 
@@ -41,7 +41,7 @@ class Delivered:
 
     def check_caught_up(self) -> None:
         for output in filter(self.lacking, [*self._checksums, "audio"]):
-            raise Differs(output)
+            raise ReplayMismatch(output)
 
     def skip(self, output: Hashable, length: int) -> int:
         """Count a piece without comparing it. Returns how much of it, from its start, the caller has had."""
@@ -56,7 +56,7 @@ class Delivered:
         checksum = _checksum(piece[:repeated], self._made_checksums.get(output, 0))
         if not self.lacking(output):
             if checksum != self._checksums.get(output, 0):
-                raise Differs(output)
+                raise ReplayMismatch(output)
             checksum = self._checksums[output] = _checksum(piece[repeated:], checksum)
         self._made_checksums[output] = checksum
         return repeated
@@ -69,7 +69,7 @@ class Delivered:
         earlier = np.array(self._probes[first : first + len(probes)], np.float32)
         allowed = _RELATIVE * np.linalg.norm(earlier) + _ABSOLUTE * len(earlier) ** 0.5
         if np.linalg.norm(probes[: len(earlier)] - earlier) > allowed:
-            raise Differs("audio")
+            raise ReplayMismatch("audio")
         self._probes.frombytes(probes[len(earlier) :].tobytes())
         return repeated
 

@@ -25,7 +25,7 @@ from omni.errors import (
 )
 from omni.runtime.front.active import ActiveRequest, RoutedRequest
 from omni.runtime.front.balance import Balancer, prefixes
-from omni.runtime.front.delivered import Differs
+from omni.runtime.front.delivered import ReplayMismatch
 from omni.runtime.front.outbox import OutboxLock
 from omni.runtime.front.pacing import Pacer
 from omni.runtime.front.supervisor import Supervisor
@@ -93,7 +93,7 @@ class Router:
         return sum(isinstance(active, RoutedRequest) and active.attempt < 0 for active in list(self._active.values()))
 
     def state(self, address: Address) -> str:
-        return "dead" if self._closed.is_set() else self.supervisor.health[address].state
+        return "dead" if self._closed.is_set() else self.supervisor.replicas[address].state
 
     # Coming in
 
@@ -234,7 +234,7 @@ class Router:
                     continue
                 try:
                     active.take(message)
-                except Differs:
+                except ReplayMismatch:
                     problem = f"a stage died during request {active.id}, and a second attempt gave another reply"
                     self.fail(active, StageDied(f"{problem}; send it again"))
                     continue
@@ -315,7 +315,7 @@ class Router:
                     late = f"request {active.id} took over {active.timeout:g} s; ask for less or raise {knob}"
                     self.fail(active, RequestTimeout(late))
 
-    def tell(self, stage: str, message: Message) -> None:
+    def broadcast(self, stage: str, message: Message) -> None:
         """Send to each of a stage's replicas."""
         with self._lock:
             self._post((address, message) for address in self._runtime.addresses if address.stage == stage)

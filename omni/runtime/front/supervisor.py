@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Health:
+class ReplicaStatus:
     state: str = "starting"  # or ready, or dead
     error: str | None = None  # why it last died or could not start
     restarts: int = 0
@@ -35,7 +35,7 @@ class Supervisor:
         self, addresses: Sequence[Address], budget: int, restart: Callable[[Address], None], changed: Callable[[], None]
     ) -> None:
         """`restart` returns once the new replica is warm, or raises."""
-        self.health = {address: Health() for address in addresses}
+        self.replicas = {address: ReplicaStatus() for address in addresses}
         self._budget = budget
         self._restart = restart
         self._changed = changed
@@ -44,32 +44,32 @@ class Supervisor:
         self._closed = threading.Event()
 
     def started(self) -> None:
-        for health in self.health.values():
-            if not health.deaths:
-                health.state = "ready"
-                health.error = None
-                health.ready_at = time.monotonic()
+        for status in self.replicas.values():
+            if not status.deaths:
+                status.state = "ready"
+                status.error = None
+                status.ready_at = time.monotonic()
 
     def mark(self, addresses: Sequence[Address], **fields: object) -> None:
         with self._lock:
             for address in addresses:
-                vars(self.health[address]).update(fields)
+                vars(self.replicas[address]).update(fields)
 
     def ready(self, stage: str) -> list[Address]:
-        return [at for at, health in self.health.items() if at.stage == stage and health.state == "ready"]
+        return [at for at, status in self.replicas.items() if at.stage == stage and status.state == "ready"]
 
     def reviving(self, stage: str) -> bool:
-        return any(h.state != "ready" and not h.given_up for at, h in self.health.items() if at.stage == stage)
+        return any(h.state != "ready" and not h.given_up for at, h in self.replicas.items() if at.stage == stage)
 
     def error(self, stage: str) -> str | None:
-        return next((health.error for at, health in self.health.items() if at.stage == stage and health.error), None)
+        return next((status.error for at, status in self.replicas.items() if at.stage == stage and status.error), None)
 
     def lost(self, stage: str) -> bool:
-        return all(health.given_up for at, health in self.health.items() if at.stage == stage)
+        return all(status.given_up for at, status in self.replicas.items() if at.stage == stage)
 
     def finished(self, address: Address) -> None:
         with self._lock:
-            self.health[address].proved = True
+            self.replicas[address].proved = True
             self._culprits[address.stage] = 0
 
     def replace(self, address: Address, reason: str, *, busy: bool, failed: bool) -> None:
@@ -77,52 +77,52 @@ class Supervisor:
 
         Such deaths cost no restarts, since the search for a culprit bounds them.
         """
-        health = self.health[address]
+        status = self.replicas[address]
         with self._lock:
             self._culprits[address.stage] += failed
             if self._culprits[address.stage] >= MAX_CULPRITS:
-                health.attempts = self._budget
-            elif busy or health.proved or time.monotonic() - health.ready_at > STEADY_SECONDS:
-                health.attempts = 0
-            health.proved = False
-            health.state = "dead"
-            health.error = reason
-            health.given_up = health.attempts >= self._budget
-            health.deaths += 1
+                status.attempts = self._budget
+            elif busy or status.proved or time.monotonic() - status.ready_at > STEADY_SECONDS:
+                status.attempts = 0
+            status.proved = False
+            status.state = "dead"
+            status.error = reason
+            status.given_up = status.attempts >= self._budget
+            status.deaths += 1
         log.warning("stage %s (replica %d) died: %s", *address, reason)
         threading.Thread(
-            target=self._revive, args=(address, health, health.deaths), name="omni-restart", daemon=True
+            target=self._revive, args=(address, status, status.deaths), name="omni-restart", daemon=True
         ).start()
 
-    def _revive(self, address: Address, health: Health, deaths: int) -> None:
-        while health.attempts < self._budget:
-            if self._closed.wait(min(2**health.attempts / 4, MAX_BACKOFF_SECONDS) if health.attempts else 0):
+    def _revive(self, address: Address, status: ReplicaStatus, deaths: int) -> None:
+        while status.attempts < self._budget:
+            if self._closed.wait(min(2**status.attempts / 4, MAX_BACKOFF_SECONDS) if status.attempts else 0):
                 return
-            health.attempts += 1
-            health.state = "starting"
-            health.ready_at = float("inf")
+            status.attempts += 1
+            status.state = "starting"
+            status.ready_at = float("inf")
             try:
                 self._restart(address)
             except Exception as error:
-                health.state = "dead"
-                health.error = str(error)
+                status.state = "dead"
+                status.error = str(error)
                 if not self._closed.is_set():
                     log.warning("stage %s (replica %d) could not be replaced: %s", *address, error)
                 continue
             with self._lock:
-                health.restarts += 1
-                if health.deaths == deaths:  # else the new one has died already, and another thread has taken over
-                    health.state = "ready"
-                    health.ready_at = time.monotonic()
+                status.restarts += 1
+                if status.deaths == deaths:  # else the new one has died already, and another thread has taken over
+                    status.state = "ready"
+                    status.ready_at = time.monotonic()
             break
         else:
-            health.given_up = True
+            status.given_up = True
         self._changed()
 
     @contextlib.contextmanager
     def reloading(self, stage: str) -> Iterator[list[Address]]:
         """The stage's replicas count as starting within the block, and as lost if it raises."""
-        addresses = [address for address in self.health if address.stage == stage]
+        addresses = [address for address in self.replicas if address.stage == stage]
 
         if self.reviving(stage):
             raise ConfigError(f"stage {stage} is restarting; try again when it is ready")

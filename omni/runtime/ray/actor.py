@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Start:
+class LoadArgs:
     """What an actor needs to load a stage, or one rank of it."""
 
     spec: bytes  # pickled, since unpickling it may import torch, which reads the thread settings once
@@ -45,7 +45,7 @@ class Start:
     commits: hub.Commits
     config: StageConfig
     cores: float
-    slot: placement.Slot
+    allocation: placement.Allocation
     rendezvous_id: str
     environment: dict[str, str]
     limits: Limits
@@ -60,9 +60,9 @@ class Start:
         sys.path += [folder for folder in self.path if folder not in sys.path]
         hub.commits.update(self.commits)
         spec = cloudpickle.loads(self.spec)
-        context = StageContext(name, self.config, threads, self.slot.share)
+        context = StageContext(name, self.config, threads, self.allocation.share)
         return spec, placement.fitted(
-            spec, replace(context, rendezvous_id=self.rendezvous_id, limits=self.limits), self.slot, rank
+            spec, replace(context, rendezvous_id=self.rendezvous_id, limits=self.limits), self.allocation, rank
         )
 
 
@@ -83,7 +83,7 @@ class StageActor:
     def __repr__(self) -> str:
         return cluster.STAGE_PREFIX + self._name
 
-    def load(self, start: Start) -> ConfigError | None:
+    def load(self, start: LoadArgs) -> ConfigError | None:
         try:
             with starting_up():
                 self._host = Host(*start.enter(self._name), self._send, self._crashed)

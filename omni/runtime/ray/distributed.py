@@ -26,9 +26,9 @@ from omni.runtime.front.router import Router
 from omni.runtime.local import IDLE, start_error
 from omni.runtime.messages import Address, Message
 from omni.runtime.ray import cluster
-from omni.runtime.ray.actor import SILENT_SECONDS, StageActor, Start
+from omni.runtime.ray.actor import SILENT_SECONDS, LoadArgs, StageActor
 from omni.runtime.ray.followers import Follower
-from omni.runtime.ray.reservation import Owner, Reservation
+from omni.runtime.ray.reservation import OwningReplica, Reservation
 
 _NOT_STARTED = IDLE | {"pid": None, "node": None, "steps": 0}
 # Each rank sees only its own GPU. On cards without peer access NCCL then fails, unless it keeps to its sockets.
@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 
 
 class RayRuntime:
-    def __init__(self, graph: Graph, config: Config, address: str | None, owner: Owner | None = None) -> None:
+    def __init__(self, graph: Graph, config: Config, address: str | None, owner: OwningReplica | None = None) -> None:
         self._graph = graph
         self._config = config
         self._actors: dict[Address, Any] = {}
@@ -94,18 +94,18 @@ class RayRuntime:
         except Exception as error:
             raise start_error(name, error) from error
         settings = self._config.stage(name)
-        slots = self._reservation.slots
+        allocations = self._reservation.allocations
         options = self._reservation.options
-        first, *others = (placement.Rank(*address, rank) for rank in range(settings.tensor_parallel))
+        first, *others = (placement.WorkerId(*address, rank) for rank in range(settings.tensor_parallel))
         cores = self._graph.stages[name].cores
         environment = self._environments.get(address, {})
-        start = Start(
+        start = LoadArgs(
             spec,
             path,
             dict(hub.commits),
             settings,
             cores,
-            slots[first],
+            allocations[first],
             uuid.uuid4().hex,
             environment,
             self._config.limits,
@@ -117,7 +117,13 @@ class RayRuntime:
             actor = self._loading[address] = placed.remote(name, self._owner)
             # With the first rank gone, whoever waits for it or polls it ends the others.
             self._followers[actor] = [
-                Follower(name, each.rank, options[each], replace(start, slot=slots[each]), partial(ray.kill, actor))
+                Follower(
+                    name,
+                    each.rank,
+                    options[each],
+                    replace(start, allocation=allocations[each]),
+                    partial(ray.kill, actor),
+                )
                 for each in others
             ]
         return actor.load.remote(start)

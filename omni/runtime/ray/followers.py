@@ -10,7 +10,7 @@ from ray.exceptions import RayError
 
 from omni.errors import ConfigError, DoesNotFit
 from omni.runtime.ray import cluster
-from omni.runtime.ray.actor import SILENT_SECONDS, Start
+from omni.runtime.ray.actor import SILENT_SECONDS, LoadArgs
 from omni.runtime.worker.faults import describe
 
 
@@ -23,7 +23,7 @@ class RankActor:
     def __repr__(self) -> str:
         return f"{cluster.STAGE_PREFIX}{self._name}, rank {self._rank}"
 
-    def follow(self, start: Start) -> ConfigError | None:
+    def follow(self, start: LoadArgs) -> ConfigError | None:
         """Returns only with what went wrong."""
         try:
             _, context = start.enter(self._name, self._rank)
@@ -46,7 +46,7 @@ class Follower:
     """Watches one, and calls `on_loss` once it has failed, died or fallen silent."""
 
     def __init__(
-        self, name: str, rank: int, options: dict[str, Any], start: Start, on_loss: Callable[[], object]
+        self, name: str, rank: int, options: dict[str, Any], start: LoadArgs, on_loss: Callable[[], object]
     ) -> None:
         self.actor = RankActor.options(num_cpus=0, **options).remote(name, rank)  # type: ignore[attr-defined]
         self.loss: Exception | None = None

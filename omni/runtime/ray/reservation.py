@@ -19,7 +19,7 @@ from omni.graph.graph import Graph
 from omni.models import gpu
 from omni.models.settings import EngineSettings
 from omni.runtime import placement
-from omni.runtime.placement import Rank
+from omni.runtime.placement import WorkerId
 from omni.runtime.ray import internals
 
 PROCESS_BYTES = 400e6  # of a stage with a model, beside its weights and cache
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Owner:
+class OwningReplica:
     """The Serve replica that a pipeline runs in."""
 
     name: str  # its placement groups take it
@@ -40,7 +40,7 @@ class Owner:
 
 
 class Reservation:
-    def __init__(self, graph: Graph, config: Config, owner: Owner | None) -> None:
+    def __init__(self, graph: Graph, config: Config, owner: OwningReplica | None) -> None:
         self._graph = graph
         self._config = config
         self._owner = owner
@@ -49,21 +49,21 @@ class Reservation:
         self._closed = False
 
     def make(self) -> None:
-        """Sets `slots`, and each actor's `options`. One bundle per GPU keeps the stages that share it together."""
+        """Sets `allocations`, and each actor's `options`. One bundle per GPU keeps its stages together."""
         self.gpus = self._usable_gpus()
-        self.slots = placement.plan(self._graph, self._config, self.gpus)
-        self.options: dict[Rank, dict[str, Any]] = {}
-        groups: dict[object, list[Rank]] = {}
-        needs: dict[Rank, Resources] = {}
-        for address, slot in self.slots.items():
+        self.allocations = placement.plan(self._graph, self._config, self.gpus)
+        self.options: dict[WorkerId, dict[str, Any]] = {}
+        groups: dict[object, list[WorkerId]] = {}
+        needs: dict[WorkerId, Resources] = {}
+        for address, allocation in self.allocations.items():
             settings = self._config.stage(address.stage)
             need = dict(settings.resources)
             if settings.accelerator_type:
                 need[f"accelerator_type:{settings.accelerator_type}"] = 0.001
-            self.options[address] = {"resources": need, "num_gpus": slot.share}
-            needs[address] = need | ({"GPU": slot.share} if slot.share else {})
+            self.options[address] = {"resources": need, "num_gpus": allocation.share}
+            needs[address] = need | ({"GPU": allocation.share} if allocation.share else {})
             if needs[address]:
-                groups.setdefault(address if slot.gpu is None else slot.gpu, []).append(address)
+                groups.setdefault(address if allocation.gpu is None else allocation.gpu, []).append(address)
         if groups:
             bundles = [_total(needs[address] for address in group) for group in groups.values()]
             for bundle, group in zip(bundles, groups.values(), strict=True):
@@ -81,9 +81,9 @@ class Reservation:
                 self._place(group, PlacementGroupSchedulingStrategy(self._groups[-1], index))
         others = [address for address, need in needs.items() if not need]
         self._place(others, self._node_for(others))
-        self.slots = placement.measured(self.slots, self._measure)
+        self.allocations = placement.measured(self.allocations, self._measure)
 
-    def _measure(self, groups: dict[int, list[Rank]]) -> list[gpu.Memory]:
+    def _measure(self, groups: dict[int, list[WorkerId]]) -> list[gpu.Memory]:
         """On each GPU's own node, in a process that then ends and so keeps none of it."""
         task = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_measured)
         calls = [task.options(**self.options[first]).remote(first.stage) for first, *_ in groups.values()]
@@ -96,7 +96,7 @@ class Reservation:
                 raise each
         return found
 
-    def _place(self, addresses: Iterable[Rank], strategy: object) -> None:
+    def _place(self, addresses: Iterable[WorkerId], strategy: object) -> None:
         for address in addresses:
             self.options[address]["scheduling_strategy"] = strategy
 
@@ -138,7 +138,7 @@ class Reservation:
                 return False
         return True
 
-    def _node_for(self, addresses: list[Rank]) -> object:
+    def _node_for(self, addresses: list[WorkerId]) -> object:
         """This node, or another if only that has the memory. With none, they start here all the same."""
         node = ray.get_runtime_context().get_node_id()
         parts = placement.parts(self._graph, self._config)
@@ -177,7 +177,7 @@ def _total(needs: Iterable[Resources]) -> dict[str, float]:
     return {name: round(amount, 4) for name, amount in total.items()}
 
 
-def _shortage(needs: dict[Rank, Resources], waited: float, knob: str) -> str:
+def _shortage(needs: dict[WorkerId, Resources], waited: float, knob: str) -> str:
     free = ray.available_resources()
     present = ray.cluster_resources()
     wanted = _total(needs.values())

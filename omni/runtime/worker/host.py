@@ -38,10 +38,10 @@ from omni.runtime.messages import (
     Tapped,
     extend_journal,
 )
-from omni.runtime.worker.entry import Entry
 from omni.runtime.worker.faults import FAULTS, describe, explain
 from omni.runtime.worker.inputs import checked, takes_whole_input, with_decoded_clips
 from omni.runtime.worker.preparer import Preparer
+from omni.runtime.worker.request import HostedRequest
 from omni.types.events import StepStats
 from omni.types.payload import Payload, size, unpack
 
@@ -62,7 +62,7 @@ class Host:
         self._device = context.device
         self._neighbours = context.neighbours
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._entries: dict[str, Entry] = {}
+        self._requests: dict[str, HostedRequest] = {}
         self._tasks: TaskQueue[Task] = TaskQueue()  # the open ones
         self._turns = itertools.count()
         self._touched: deque[Task] = deque()  # may have something to send; `prepare`'s threads add to it too
@@ -82,7 +82,7 @@ class Host:
         self._preparer = Preparer(
             spec.name,
             self._prepare,
-            lambda entry, result: self._inbox.put(partial(self._prepared, entry, result)),
+            lambda request, result: self._inbox.put(partial(self._prepared, request, result)),
         )
         loaded: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(context, loaded, on_crash), name=spec.name, daemon=True)
@@ -95,8 +95,8 @@ class Host:
 
     def deliver(self, messages: Sequence[Message]) -> None:
         for message in messages:  # here, since the step thread may be waiting for it
-            if isinstance(message, FirstAudio) and (entry := self._entries.get(message.request_id)):
-                entry.note_first_audio()
+            if isinstance(message, FirstAudio) and (request := self._requests.get(message.request_id)):
+                request.note_first_audio()
         if chunks := [message for message in messages if isinstance(message, Chunk) and message.source != FRONT]:
             self._handoffs["handoff_bytes"] += sum(size(chunk.payload) for chunk in chunks)
             self._handoffs["handoff_seconds"] += max(0, time.time() - chunks[0].sent_at)
@@ -139,14 +139,14 @@ class Host:
                 self._flush()  # an acceptance must not wait for the step
                 idle = not self._advance()
                 self._flush()
-            for entry in list(self._entries.values()):
-                self._end(entry)
+            for request in list(self._requests.values()):
+                self._end(request)
         except BaseException as error:  # no one request is to blame
             log.exception("stage %s crashed", self._spec.name)
             on_crash(self, describe(error))
         finally:
-            for entry in self._entries.values():
-                entry.task.ended = True
+            for request in self._requests.values():
+                request.task.ended = True
             self._preparer.close()
 
     def _take_messages(self, wait: bool) -> None:
@@ -156,14 +156,14 @@ class Host:
         self._busy_since = time.monotonic()
         for call in calls + [self._inbox.get() for _ in range(self._inbox.qsize())]:
             call()
-        for entry, since in list(self._preparer.running.items()):
+        for request, since in list(self._preparer.running.items()):
             if self._busy_since - since > self._step_timeout:
-                entry.task.fail(TimeoutError(self._too_slow("preparing its input")))
-                self._forward(entry)
+                request.task.fail(TimeoutError(self._too_slow("preparing its input")))
+                self._forward(request)
 
     def _advance(self) -> bool:
         """Run a step if there is one. False if nothing has happened that could make way for another."""
-        before = len(self._entries)
+        before = len(self._requests)
         stepped = False
         for batch in self._batches():
             if batch := [task for task in dict.fromkeys(batch) if task in self._tasks]:
@@ -173,7 +173,7 @@ class Host:
                 self._record(batch, time.perf_counter() - started)
                 self._touched += batch
             self._forward_touched()
-        return stepped or len(self._entries) < before
+        return stepped or len(self._requests) < before
 
     def _batches(self) -> Iterator[Sequence[Task]]:
         """One, unless `schedule` or `ready` raises. Then each task is offered alone, to see whose fault that is."""
@@ -194,18 +194,18 @@ class Host:
     def _forward_touched(self) -> None:
         while self._touched:
             task = self._touched.popleft()
-            if (entry := self._entries.get(task.id)) and entry.task is task:
-                self._forward(entry)
+            if (request := self._requests.get(task.id)) and request.task is task:
+                self._forward(request)
 
-    def _enqueue(self, entry: Entry) -> None:
+    def _enqueue(self, request: HostedRequest) -> None:
         """Put an open task in its place, and have the stage look at it again."""
-        if entry.opened:
-            entry.task.priority = self._priorities.get(entry.attempt, ORDINARY)
-            self._tasks.put(entry.task, (-entry.task.priority, entry.turn))
+        if request.opened:
+            request.task.priority = self._priorities.get(request.attempt, ORDINARY)
+            self._tasks.put(request.task, (-request.task.priority, request.turn))
 
     def _woken(self, request_id: str) -> None:
-        if entry := self._entries.get(request_id):
-            self._enqueue(entry)
+        if request := self._requests.get(request_id):
+            self._enqueue(request)
 
     def _receive_all(self, messages: Sequence[Message], arrived: float) -> None:
         for message in messages:
@@ -216,101 +216,103 @@ class Host:
                 continue
             if isinstance(message, Priorities):
                 self._priorities = message.by_attempt
-                for each in self._entries.values():
+                for each in self._requests.values():
                     if each.task.priority != self._priorities.get(each.attempt, ORDINARY):
                         self._enqueue(each)
                 continue
             if isinstance(message, AbortEarlier):
                 self._aborted_up_to = message.attempt
-                for old in [each for each in self._entries.values() if each.attempt <= self._aborted_up_to]:
+                for old in [each for each in self._requests.values() if each.attempt <= self._aborted_up_to]:
                     self._end(old)
-            entry = self._entries.get(message.request_id)
+            request = self._requests.get(message.request_id)
             if message.attempt <= max(self._aborted_up_to, self._ended.get(message.request_id, -1)):
                 continue  # late
-            if entry and message.attempt < entry.attempt:
+            if request and message.attempt < request.attempt:
                 continue  # stale
             if isinstance(message, Priority):
                 self._priorities[message.attempt] = message.value
-                if entry:
-                    self._enqueue(entry)
+                if request:
+                    self._enqueue(request)
                 continue
-            if entry and (message.attempt > entry.attempt or isinstance(message, Abort)):
-                entry.task.resumes = not isinstance(message, Abort) or message.resumes
-                self._end(entry)
+            if request and (message.attempt > request.attempt or isinstance(message, Abort)):
+                request.task.resumes = not isinstance(message, Abort) or message.resumes
+                self._end(request)
             if isinstance(message, Chunk):
                 self._receive(message, arrived)
             else:
                 self._remember_end(message.request_id, message.attempt)
 
     def _receive(self, chunk: Chunk, arrived: float) -> None:
-        entry = self._entries.get(chunk.request_id)
-        if entry is None:
+        request = self._requests.get(chunk.request_id)
+        if request is None:
             if chunk.job is None:
                 return
-            entry = self._entries[chunk.request_id] = Entry.of(self._spec, chunk, chunk.job, self._neighbours)
-            entry.arrived = arrived
-            entry.turn = next(self._turns)
-            entry.task.crowded = self._crowded
-            entry.task._notify = self._touched.append
-            entry.task._wake = partial(self._inbox.put, partial(self._woken, chunk.request_id))
-        expected = entry.expected.get(chunk.source)
+            request = self._requests[chunk.request_id] = HostedRequest.of(
+                self._spec, chunk, chunk.job, self._neighbours
+            )
+            request.arrived = arrived
+            request.turn = next(self._turns)
+            request.task.crowded = self._crowded
+            request.task._notify = self._touched.append
+            request.task._wake = partial(self._inbox.put, partial(self._woken, chunk.request_id))
+        expected = request.expected.get(chunk.source)
         if expected is None or chunk.offset < expected:
             return  # a repeat
         self._counts["chunks_received"] += 1
-        if entry.job.traced:
-            entry.note("handoff", chunk.sent_at, arrived, size(chunk.payload))
-        with self._isolated(entry):
+        if request.job.traced:
+            request.note("handoff", chunk.sent_at, arrived, size(chunk.payload))
+        with self._isolated(request):
             if chunk.offset > expected:
                 raise RuntimeError(f"chunk {expected} of its input was lost")
-            entry.expected[chunk.source] += 1
+            request.expected[chunk.source] += 1
             if chunk.end:
-                del entry.expected[chunk.source]
+                del request.expected[chunk.source]
                 if chunk.source != FRONT:
                     self._tell(EdgeComplete(chunk.request_id, chunk.attempt, chunk.source, self._spec.name))
-            extend_journal(entry.journal, chunk.journal)
+            extend_journal(request.journal, chunk.journal)
             payload = checked(self._spec, unpack(chunk.payload))
             if not self._prepares:
-                self._feed(entry, payload)
+                self._feed(request, payload)
                 return
-            entry.gathered.append(payload)
-            if not entry.expected:
-                self._preparer.add(entry)
+            request.gathered.append(payload)
+            if not request.expected:
+                self._preparer.add(request)
 
     def _prepare(self, task: Task, inputs: Payload) -> Payload:
         return self._stage.prepare(task, with_decoded_clips(task, inputs, self._limits.max_audio_seconds))
 
-    def _prepared(self, entry: Entry, result: Future[Payload]) -> None:
-        if self._preparer.take(entry):
-            with self._isolated(entry):
+    def _prepared(self, request: HostedRequest, result: Future[Payload]) -> None:
+        if self._preparer.take(request):
+            with self._isolated(request):
                 # Not raised here, since its traceback would then hold `result`, and the cycle the request's media.
                 if error := result.exception():
-                    entry.task.fail(error)
+                    request.task.fail(error)
                 else:
-                    self._feed(entry, result.result())
+                    self._feed(request, result.result())
 
-    def _feed(self, entry: Entry, payload: Payload) -> None:
-        if not entry.opened:
-            self._stage.open(entry.task)
-            entry.opened = True
-        self._enqueue(entry)
-        entry.task.input_ended = not entry.expected
+    def _feed(self, request: HostedRequest, payload: Payload) -> None:
+        if not request.opened:
+            self._stage.open(request.task)
+            request.opened = True
+        self._enqueue(request)
+        request.task.input_ended = not request.expected
         if payload:
-            self._stage.receive(entry.task, payload)
+            self._stage.receive(request.task, payload)
         if not self._stage.accepts_on_emit:
-            self._accept(entry)
+            self._accept(request)
 
-    def _accept(self, entry: Entry) -> None:
-        if not entry.accepted and self._spec.name in entry.job.route.gates:
-            self._tell(Accepted(entry.task.id, entry.attempt, self._spec.name))
-        entry.accepted = True
+    def _accept(self, request: HostedRequest) -> None:
+        if not request.accepted and self._spec.name in request.job.route.gates:
+            self._tell(Accepted(request.task.id, request.attempt, self._spec.name))
+        request.accepted = True
 
     @contextmanager
-    def _isolated(self, entry: Entry) -> Iterator[None]:
+    def _isolated(self, request: HostedRequest) -> Iterator[None]:
         try:
             yield
         except FAULTS as error:
-            entry.task.fail(error)
-        self._forward(entry)
+            request.task.fail(error)
+        self._forward(request)
 
     def _step(self, batch: Sequence[Task]) -> None:
         self._counts["steps"] += 1
@@ -327,44 +329,44 @@ class Host:
         for task in batch if failed and len(batch) > 1 else ():
             self._step([task])
         for task in batch:
-            entry = self._entries[task.id]
-            entry.turn = next(self._turns)
-            self._enqueue(entry)
+            request = self._requests[task.id]
+            request.turn = next(self._turns)
+            self._enqueue(request)
 
     def _record(self, batch: Sequence[Task], seconds: float) -> None:
         self._counts |= {"step_seconds": seconds, "batch": len(batch)}
         self._counts["busy_seconds"] += seconds
-        entries = [self._entries[task.id] for task in batch]
+        requests = [self._requests[task.id] for task in batch]
         ended = time.time()
-        for traced in (each for each in entries if each.job.traced):
+        for traced in (each for each in requests if each.job.traced):
             if traced.arrived:
                 traced.note("queue", traced.arrived, ended - seconds)
             traced.arrived = 0
             traced.note("step", ended - seconds, ended, len(batch))
-        if entry := next((each for each in entries if each.job.watched), None):
+        if request := next((each for each in requests if each.job.watched), None):
             name = self._spec.name
             now = self._measure()
             counts = {
                 key: now.get(key, 0) for key in ("active", "queued", "paused", "kv_blocks_used", "kv_blocks_total")
             }
-            replica = entry.job.replicas[name]
+            replica = request.job.replicas[name]
             tokens = now.get("step_tokens", 0)
             stats = StepStats(name, replica, now["steps"], len(batch), tokens=tokens, seconds=seconds, **counts)
-            self._tell(Stepped(entry.task.id, entry.attempt, stats))
+            self._tell(Stepped(request.task.id, request.attempt, stats))
 
-    def _forward(self, entry: Entry) -> None:
+    def _forward(self, request: HostedRequest) -> None:
         """Queue what the task has emitted, and end it if it has an outcome."""
-        task = entry.task
+        task = request.task
         name = self._spec.name
-        outcome = entry.task.outcome
+        outcome = request.task.outcome
         if not task.emitted and outcome is None:
             return
         if isinstance(outcome, BaseException) and not isinstance(outcome, InvalidRequest):
             check_alive(self._device)  # if that raises, the stage has died, and the request resumes in the next
         if self._stage.accepts_on_emit and (task.emitted or isinstance(outcome, dict)):
-            self._accept(entry)
+            self._accept(request)
         try:
-            chunks = list(entry.take_chunks())
+            chunks = list(request.take_chunks())
         except FAULTS as error:  # its journal holds something else than integers
             chunks = []
             outcome = error
@@ -372,31 +374,33 @@ class Host:
             self._tell(chunk, address)
             self._counts["chunks_sent"] += address.stage != FRONT
             if address.stage == FRONT and "audio" in chunk.payload:
-                while entry.awaiting_audio:
-                    self._tell(FirstAudio(task.id, entry.attempt), entry.awaiting_audio.pop())
-            if chunk.payload and (name, address.stage) in entry.job.taps:
-                self._tell(Tapped(task.id, entry.attempt, f"{name}->{address.stage}", chunk.payload))
+                while request.awaiting_audio:
+                    self._tell(FirstAudio(task.id, request.attempt), request.awaiting_audio.pop())
+            if chunk.payload and (name, address.stage) in request.job.taps:
+                self._tell(Tapped(task.id, request.attempt, f"{name}->{address.stage}", chunk.payload))
         if outcome is not None:
-            self._end(entry)
+            self._end(request)
             if isinstance(outcome, dict):
                 self._tell(
-                    Finished(task.id, entry.attempt, name, outcome | {"spans": entry.spans, "warnings": task.warnings})
+                    Finished(
+                        task.id, request.attempt, name, outcome | {"spans": request.spans, "warnings": task.warnings}
+                    )
                 )
             else:
-                self._tell(Failed(task.id, entry.attempt, explain(task, outcome)))
+                self._tell(Failed(task.id, request.attempt, explain(task, outcome)))
                 task.outcome = StageError()  # lets go of the traceback, whose frames hold the task and its inputs
 
-    def _end(self, entry: Entry) -> None:
-        del self._entries[entry.task.id]
-        self._tasks.discard(entry.task)
-        self._remember_end(entry.task.id, entry.attempt)
-        entry.task.ended = True
-        self._preparer.discard(entry)
-        if entry.opened:
+    def _end(self, request: HostedRequest) -> None:
+        del self._requests[request.task.id]
+        self._tasks.discard(request.task)
+        self._remember_end(request.task.id, request.attempt)
+        request.task.ended = True
+        self._preparer.discard(request)
+        if request.opened:
             try:
-                self._stage.drop(entry.task)
+                self._stage.drop(request.task)
             except FAULTS:
-                log.exception("stage %s failed to drop request %s", self._spec.name, entry.task.id)
+                log.exception("stage %s failed to drop request %s", self._spec.name, request.task.id)
 
     def _remember_end(self, request_id: str, attempt: int) -> None:
         self._priorities.pop(attempt, None)
@@ -424,6 +428,6 @@ class Host:
             own = dict(self._stage.stats())
         except FAULTS as error:  # it may have met a broken task's state
             own = {"stats_error": describe(error)}
-        queued = own.get("queued", 0) + len(self._entries) - len(self._tasks)
-        active = len(self._entries) - queued - own.get("paused", 0)
+        queued = own.get("queued", 0) + len(self._requests) - len(self._tasks)
+        active = len(self._requests) - queued - own.get("paused", 0)
         return self._fixed | self._counts | self._handoffs | own | {"active": active, "queued": queued}

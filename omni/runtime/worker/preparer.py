@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 from omni.media.interrupt import interruptible
-from omni.runtime.worker.entry import Entry
+from omni.runtime.worker.request import HostedRequest
 from omni.types.payload import Payload, join
 
 AT_ONCE = 8  # enough that a few long files do not hold up a short one
@@ -18,11 +18,11 @@ class Preparer:
     """For the step thread alone. `on_done` is called on another, and must bring its arguments back to `take`."""
 
     def __init__(
-        self, name: str, prepare: Callable[..., Payload], on_done: Callable[[Entry, Future[Payload]], object]
+        self, name: str, prepare: Callable[..., Payload], on_done: Callable[[HostedRequest, Future[Payload]], object]
     ) -> None:
-        self.running: dict[Entry, float] = {}  # -> since when
-        self._waiting: dict[Entry, None] = {}
-        self._abandoned: dict[Entry, float] = {}
+        self.running: dict[HostedRequest, float] = {}  # -> since when
+        self._waiting: dict[HostedRequest, None] = {}
+        self._abandoned: dict[HostedRequest, float] = {}
         self._prepare = prepare
         self._on_done = on_done
         self._pool = ThreadPoolExecutor(THREADS, f"{name}-prepare")
@@ -33,36 +33,36 @@ class Preparer:
         starts = self._abandoned.copy().values()
         return max(starts) if len(starts) == THREADS else None
 
-    def add(self, entry: Entry) -> None:
-        self._waiting[entry] = None
+    def add(self, request: HostedRequest) -> None:
+        self._waiting[request] = None
 
     def start_some(self) -> None:
         room = min(AT_ONCE, THREADS - len(self._abandoned)) - len(self.running)
-        for entry in list(itertools.islice(self._waiting, room)):
-            del self._waiting[entry]
-            self.running[entry] = time.monotonic()
-            self._pool.submit(self._run, entry).add_done_callback(partial(self._on_done, entry))
+        for request in list(itertools.islice(self._waiting, room)):
+            del self._waiting[request]
+            self.running[request] = time.monotonic()
+            self._pool.submit(self._run, request).add_done_callback(partial(self._on_done, request))
 
-    def take(self, entry: Entry) -> bool:
+    def take(self, request: HostedRequest) -> bool:
         """False if nobody wants the result any more."""
-        self._abandoned.pop(entry, None)
-        return self.running.pop(entry, None) is not None
+        self._abandoned.pop(request, None)
+        return self.running.pop(request, None) is not None
 
-    def discard(self, entry: Entry) -> None:
-        self._waiting.pop(entry, None)
-        if entry in self.running:
-            self._abandoned[entry] = self.running.pop(entry)
+    def discard(self, request: HostedRequest) -> None:
+        self._waiting.pop(request, None)
+        if request in self.running:
+            self._abandoned[request] = self.running.pop(request)
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
-    def _run(self, entry: Entry) -> Payload:
+    def _run(self, request: HostedRequest) -> Payload:
         started = time.time()
-        gathered = entry.gathered
-        entry.gathered = []
-        with interruptible(lambda: entry.task.ended):
-            prepared = self._prepare(entry.task, join(gathered))
-        entry.note("queue", entry.arrived, started)
-        entry.arrived = time.time()
-        entry.note("prepare", started, entry.arrived)
+        gathered = request.gathered
+        request.gathered = []
+        with interruptible(lambda: request.task.ended):
+            prepared = self._prepare(request.task, join(gathered))
+        request.note("queue", request.arrived, started)
+        request.arrived = time.time()
+        request.note("prepare", started, request.arrived)
         return prepared

@@ -20,8 +20,8 @@ def sized(*sizes):
 
 
 def plan(sizes, gpus, **overrides):
-    slots = placement.plan(sized(*sizes), load_config("graph", overrides), gpus)
-    return [(slot.gpu, round(slot.share, 1)) for slot in slots.values()]
+    allocations = placement.plan(sized(*sizes), load_config("graph", overrides), gpus)
+    return [(allocation.gpu, round(allocation.share, 1)) for allocation in allocations.values()]
 
 
 def test_plans():
@@ -34,16 +34,16 @@ def test_plans():
 
 @given(st.lists(st.integers(1, 10**11), min_size=1, max_size=8), st.integers(1, 8), st.integers(1, 4))
 def test_every_model_stage_gets_a_share_and_no_gpu_is_overbooked(sizes, gpus, replicas):
-    slots = placement.plan(sized(*sizes), load_config("graph", {"s0.replicas": replicas}), gpus)
+    allocations = placement.plan(sized(*sizes), load_config("graph", {"s0.replicas": replicas}), gpus)
     load = Counter()
     true = Counter()
-    for slot in slots.values():
-        assert slot.share > 0
-        load[slot.gpu] += slot.share
-        true[slot.gpu] += slot.share_of(80 * 10**9)
+    for allocation in allocations.values():
+        assert allocation.share > 0
+        load[allocation.gpu] += allocation.share
+        true[allocation.gpu] += allocation.share_of(80 * 10**9)
     assert max(load.values()) <= 1 + 1e-9
     assert list(true.values()) == pytest.approx([0.95] * len(true))
-    assert len(load) == min(gpus, len(slots))
+    assert len(load) == min(gpus, len(allocations))
 
 
 @pytest.fixture

@@ -291,7 +291,7 @@ def test_a_submit_and_a_finish_cost_the_same_among_many(front, stage_is_up, monk
         made = front()
         submits = Lines()
         ends = Lines()
-        made.router.supervisor.health[THINKER].state = "ready" if stage_is_up else "starting"
+        made.router.supervisor.replicas[THINKER].state = "ready" if stage_is_up else "starting"
         submits.start()
         streams = [made.submit(number, live=number % 2 == 0) for number in range(count)]
         ends.start()

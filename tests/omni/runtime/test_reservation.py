@@ -55,7 +55,7 @@ def test_gpus_that_the_autoscaler_has_yet_to_start_are_asked_for(ray_cluster, mo
         room = reservation.Reservation(HEAVY, load_config("graph"), None)
         room.make()
         room.close()
-        assert [slot.share for slot in room.slots.values()] == [share]
+        assert [allocation.share for allocation in room.allocations.values()] == [share]
     assert not [group for group in placement_group_table().values() if group["state"] == "PENDING"]
 
 

@@ -39,8 +39,8 @@ def case(lite, question):
 )
 def test_injected_deaths(lite, case, stage, step):
     before = by_name(lite.stats())[stage]["restarts"]
-    for health in lite._router.supervisor.health.values():
-        health.attempts = 0  # no back-off
+    for status in lite._router.supervisor.replicas.values():
+        status.attempts = 0  # no back-off
     # How many steps the talker takes depends on how fast the text comes, so its count is of phrases.
     doom(lite, stage, (lambda batch: batch[0].state.spoken >= step) if stage == "talker" else at_step(step))
     reply = lite.generate(case[0])
@@ -69,8 +69,8 @@ def test_pauses_and_warnings_come_once_after_a_death(lite, stage, step):
     request = omni.Request(inputs={"text": "# Cost\n\n- $49.95\n- 你好\n- 8:05 pm\n\nDone."}, seed=4)
     expected = lite.generate(request)
     before = by_name(lite.stats())[stage]["restarts"]
-    for health in lite._router.supervisor.health.values():
-        health.attempts = 0
+    for status in lite._router.supervisor.replicas.values():
+        status.attempts = 0
     doom(lite, stage, at_step(step))
     reply = lite.generate(request)
     assert_same_reply(reply, expected)

@@ -109,7 +109,7 @@ def test_on_one_gpu_the_talker_has_room_for_as_many_replies_as_the_thinker(tmp_p
     config = load_config(hollow.full_size(tmp_path))
     graph = build_graph(config)
     row_bytes = {"thinker": 48 * 2 * 4 * 128 * 2, "talker": 20 * 2 * 2 * 128 * 2}
-    shares = {at.stage: slot.share_of(85 * 10**9) for at, slot in placement.plan(graph, config, 1).items()}
+    shares = {at.stage: allocation.share_of(85 * 10**9) for at, allocation in placement.plan(graph, config, 1).items()}
     rows = {name: (shares[name] * 85e9 - fixed_bytes(graph[name])) / size for name, size in row_bytes.items()}
     assert sum(shares.values()) == pytest.approx(0.95)
     assert rows["talker"] / 4096 == pytest.approx(rows["thinker"] / 2048)

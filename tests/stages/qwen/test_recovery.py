@@ -27,8 +27,8 @@ def mortal(folders, family):
 def test_a_reply_goes_on_as_if_nothing_had_happened(mortal, stage, step):
     pipeline, one, expected = mortal
     before = by_name(pipeline.stats())[stage]["restarts"]
-    for health in pipeline._router.supervisor.health.values():
-        health.attempts = 0  # no back-off
+    for status in pipeline._router.supervisor.replicas.values():
+        status.attempts = 0  # no back-off
     doom(pipeline, stage, at_step(step))
     reply = pipeline.generate(one)
     assert_same_reply(reply, expected)

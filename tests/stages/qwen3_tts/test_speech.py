@@ -60,8 +60,8 @@ def test_a_reply_of_several_pieces_resumes_exactly(base, stage, step, monkeypatc
     prompts_of(base, one := request(LONG * 2, None, **VOICES[0]), monkeypatch)
     expected = base.generate(one)
     before = by_name(base.stats())[stage]["restarts"]
-    for health in base._router.supervisor.health.values():
-        health.attempts = 0  # no back-off
+    for status in base._router.supervisor.replicas.values():
+        status.attempts = 0  # no back-off
     doom(base, stage, at_step(step))
     assert len(codes_of(expected)) == 4 * 3
     assert_same_speech(base.generate(one), expected)

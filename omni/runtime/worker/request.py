@@ -14,7 +14,7 @@ from omni.types.values import Completion, Transcription
 
 
 @dataclass(eq=False)
-class Entry:
+class HostedRequest:
     task: Task
     attempt: int
     job: Job
@@ -32,7 +32,7 @@ class Entry:
     spans: list[Span] = field(default_factory=list)  # by the wall clock
 
     @classmethod
-    def of(cls, spec: StageSpec, chunk: Chunk, job: Job, neighbours: frozenset[tuple[str, int]]) -> "Entry":
+    def of(cls, spec: StageSpec, chunk: Chunk, job: Job, neighbours: frozenset[tuple[str, int]]) -> "HostedRequest":
         """`neighbours` share this stage's GPU."""
         name = spec.name
         outputs = spec.outputs
@@ -43,13 +43,13 @@ class Entry:
         task.seed_given = job.seed_given or seed is not None
         task.feeds = bool(job.route.targets(name).keys() - {FRONT})
         task.replay = {branch: values for (stage, branch), values in job.replay.items() if stage == name}
-        entry = cls(task, chunk.attempt, job, dict.fromkeys(job.route.sources(name), 0))
+        request = cls(task, chunk.attempt, job, dict.fromkeys(job.route.sources(name), 0))
         near = {stage: Address(stage, replica) for stage, replica in job.replicas.items() & neighbours}
         if job.route.outputs.get((name, "audio")) == "audio":
-            entry.awaiting_audio = list(near.values())
+            request.awaiting_audio = list(near.values())
         elif any(job.route.outputs.get((stage, "audio")) == "audio" for stage in near):
             task.first_audio = threading.Event()
-        return entry
+        return request
 
     def note_first_audio(self) -> None:
         if self.task.first_audio:
