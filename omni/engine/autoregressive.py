@@ -12,7 +12,7 @@ from typing_extensions import TypeVar
 from omni.engine.model.rank_runner import States
 from omni.engine.runner import ModelRunner, Prediction
 from omni.engine.scheduling import scheduler
-from omni.engine.scheduling.plan import BLOCK_SIZE, Draw, Draws, Inputs, Paging, StepPlan
+from omni.engine.scheduling.plan import BLOCK_SIZE, Draw, Inputs, Paging, StepPlan
 from omni.graph import queues
 from omni.graph.protocol import Stage, StageContext, Task
 from omni.models.settings import EngineSettings
@@ -143,7 +143,7 @@ class AutoregressiveStage(Stage[S]):
             self.embed(work),
             Paging.of([(rows, tables[task][branch]) for task, rows, branch in work]),
             np.cumsum([len(each.span) for each in work])[due] - 1,
-            Draws.of([self.draw(work[index]) for index in due]),
+            [self.draw(work[index]) for index in due],
         )
 
     def drop(self, task: Task[S]) -> None:

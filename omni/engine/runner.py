@@ -1,7 +1,6 @@
 """Runs a `StepPlan`: the weights, the cache and the device are here, and no request is."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,12 +8,12 @@ import torch
 from torch import Tensor
 
 from omni.config import MAX_WIDTH
-from omni.engine import device_sampler, memory
+from omni.engine import memory
 from omni.engine.model.decoder import Decoder
 from omni.engine.model.linear import Linear
 from omni.engine.model.rank_runner import RankRunner, States
-from omni.engine.sampler import sample
-from omni.engine.scheduling.plan import BLOCK_SIZE, GRAPHED_TOKENS, Draw, Draws, Inputs, Paging, StepPlan, buckets
+from omni.engine.sampler import Sampler, SamplingBatch
+from omni.engine.scheduling.plan import BLOCK_SIZE, GRAPHED_TOKENS, Draw, Inputs, Paging, StepPlan, buckets
 from omni.engine.transfer import Transfer
 from omni.graph.protocol import StageContext
 from omni.models.settings import ThinkerSettings
@@ -32,8 +31,7 @@ class Prediction(NamedTuple):
     logits: Tensor
     tokens: Tensor
     rows: Tensor  # which of the step's they are
-    # On a GPU: shape -> [rows, *shape] of further Gumbel noise from the same seeds, or zero where they are greedy.
-    noise: Callable[[Sequence[int]], Tensor] | None = None
+    noise: Callable[[Sequence[int]], Tensor]  # see `SamplingBatch.noise`
 
 
 def batch_slots_for(settings: ThinkerSettings) -> int:
@@ -63,7 +61,7 @@ class ModelRunner(RankRunner):
         self._state_width = decoder.width * keeps_states
         stated = on_cpu or "prefill_chunk" in config.model_fields_set or not self.kernels.reads_tables
         self.prefill_chunk = config.prefill_chunk if stated else GPU_PREFILL_CHUNK
-        self._sampler = None if on_cpu else device_sampler.DeviceSampler(self._batch_slots, head.outputs, self.kernels)
+        self.sampler = Sampler(self._batch_slots, head.outputs, self.kernels)
         blocks = decoder.blocks_in(config.kv_cache_mb or CPU_CACHE_MB, self._state_width)
         if memory.is_measured(decoder.device):
             blocks = self._measured_blocks(context, trial)
@@ -89,7 +87,7 @@ class ModelRunner(RankRunner):
         self.use_cache(blocks := -(-rows // BLOCK_SIZE), self._state_width, graphs=False)
         paging = Paging.of([(range(1), [0])] * (self._batch_slots - 1) + [(range(rows), list(range(blocks)))])
         costly = TokenSampling(temperature=1, top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.1)
-        draws = Draws.of([Draw(costly, 0, prompt=[0])] * self._batch_slots)
+        draws = [Draw(costly, 0, prompt=[0])] * self._batch_slots
         self.run(StepPlan(self._blank(len(paging.slots)), paging, np.arange(self._batch_slots), draws))
         self.drop_cache()
 
@@ -114,16 +112,19 @@ class ModelRunner(RankRunner):
         with Transfer(self.decoder.device) as transfer:
             compute = self._upload(plan.inputs, plan.paging, transfer)
             last = transfer.add(plan.last)
-            uploaded = self._sampler.upload(plan.draws, transfer) if self._sampler and len(last) else None
+            batch = SamplingBatch(self.sampler, plan.draws, transfer)
         states = compute()
         if not len(last):
             return states, None
         hidden = states.hidden.index_select(0, last)
         logits = self.logits(hidden)
-        if not (self._sampler and uploaded):
-            return states, Prediction(hidden, logits, sample(logits, plan.draws), last)
-        tokens = self._sampler.sample(logits, plan.draws, uploaded)
-        return states, Prediction(hidden, logits, tokens, last, partial(self._sampler.noise, uploaded, stream=1))
+        return states, Prediction(hidden, logits, batch.sample(logits), last, batch.noise)
+
+    def adjust(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        """`SamplingBatch.adjust` outside a step, as beam search needs it."""
+        with Transfer(self.decoder.device) as transfer:
+            batch = SamplingBatch(self.sampler, draws, transfer)
+        return batch.adjust(logits)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.kernels.matmul(hidden, self.head)

@@ -19,7 +19,6 @@ from omni.engine import (
     bucket,
     buckets,
     fused,
-    gumbel,
     to_device,
 )
 
@@ -65,15 +64,12 @@ class CodePredictor:
             noise = torch.zeros(rows, groups, codes, device=self.tables.device)
             self.graphed(blank, blank, noise, *[noise.new_ones(rows, 2)] * self._tunable)
 
-    def complete(
-        self, prediction: Prediction, table: Tensor, seeds: Sequence[int | None], limits: Sequence[Sequence[float]] = ()
-    ) -> Tensor:
-        """Whole frames [rows, groups]. `table` embeds a first code, and a greedy row has no seed."""
-        count = len(seeds)
+    def complete(self, prediction: Prediction, table: Tensor, limits: Sequence[Sequence[float]] = ()) -> Tensor:
+        """Whole frames [rows, groups]. `table` embeds a first code."""
         first = prediction.tokens
-        shape = tuple(self.tables.shape[:2])
+        count = len(first)
         spare = bucket(count) - count if self.decoder.kernels.bucketed else 0
-        noise = prediction.noise(shape) if prediction.noise else gumbel(seeds, shape, first.device)
+        noise = prediction.noise(self.tables.shape[:2])
         hidden = prediction.hidden
         embedded = table[first]
         if spare:

@@ -19,6 +19,18 @@ _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 _MIX = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 
 
+def gumbel_noise(seeds: Tensor, count: int, stream: int) -> Tensor:
+    """seeds [draws, 1] -> [draws, count] of float32 noise. Each 64 bits of SplitMix64 make two values."""
+    first = (stream << 32) + 1
+    z = seeds.add(torch.arange(first, first + (count + 1) // 2, device=seeds.device), alpha=_GOLDEN)
+    for shift, factor in zip((30, 27), _MIX, strict=True):
+        z ^= (z >> shift).bitwise_and_((1 << 64 - shift) - 1)  # the mask makes the shift a logical one
+        z *= factor
+    signed = z.view(torch.int32)[:, :count].bitwise_right_shift_(9)  # 23 bits, which a float32 holds exactly
+    uniform = signed.float().add_((1 << 22) + 0.5).mul_(2**-23)
+    return uniform.log_().neg_().log_().neg_()
+
+
 class Layout(NamedTuple):
     """A step's `Paging`, in the form that one set of kernels reads."""
 
@@ -105,14 +117,8 @@ class Kernels(ABC):
                 narrow = (x @ part.down.T).masked_fill_(others, 0)
                 out.narrow(1, part.offset, part.up.shape[1]).addmm_(narrow, part.up)
 
-    def gumbel(self, seeds: Tensor, hot: Tensor, count: int, stream: int) -> Tensor:
-        """[draws, count] of float32 noise, by SplitMix64 from `seeds` [draws, 1]; zero for a draw that is not `hot`."""
-        first = (stream << 32) + 1
-        z = seeds + torch.arange(first, first + count, device=seeds.device) * _GOLDEN
-        for shift, factor in zip((30, 27), _MIX, strict=True):
-            z = (z ^ (z >> shift) & (1 << 64 - shift) - 1) * factor  # the mask makes the shift a logical one
-        uniform = ((z >> 41 & (1 << 23) - 1).float() + 0.5) / (1 << 23)
-        return -(-uniform.log()).log() * hot
+    def gumbel(self, seeds: Tensor, count: int, stream: int) -> Tensor:
+        return gumbel_noise(seeds, count, stream)
 
     @abstractmethod
     def route(self, x: Tensor, logits: Tensor, chosen: int, normalised: bool) -> Routes:

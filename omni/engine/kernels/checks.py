@@ -62,8 +62,7 @@ def _silu_mul(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
 
 def _gumbel(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
     seeds = torch.tensor([[0], [2**63 - 1], [7]])
-    hot = torch.tensor([[True], [True], [False]])
-    yield from (k.gumbel(seeds.to(k.device), hot.to(k.device), 3000, stream) for stream in (0, 1))
+    yield from (k.gumbel(seeds.to(k.device), 3000, stream) for stream in (0, 1))
 
 
 def _cache(k: Kernels, d: Dimensions) -> KVCache:

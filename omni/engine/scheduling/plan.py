@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -88,64 +87,9 @@ class Draw(NamedTuple):
     prompt: Sequence[int] = ()
     reply: Sequence[int] = ()
     banned: Sequence[int] = ()
-    key: Hashable | None = None  # the same in all draws whose `reply` only grows, so that a GPU can keep its counts
+    key: Hashable | None = None  # the same in all draws whose `reply` only grows, so that its counts can be kept
     allowed: bytes | None = None  # a bit for each token, lowest first
     bias: Mapping[str, float] = {}  # by token id
-
-
-@dataclass(frozen=True)
-class Draws:
-    """A batch of them. `banned`, `seen` and `said` are [2, pairs] of (draw, token), of those that have an effect."""
-
-    seeds: Indices
-    temperature: NDArray[np.float32]  # 0 is greedy
-    top_k: Indices
-    top_p: NDArray[np.float64]
-    penalties: NDArray[np.float32]  # [3, draws]: repetition, frequency and presence
-    banned: Indices
-    each: Sequence[Draw]
-
-    @cached_property
-    def seen(self) -> Indices:
-        """In the prompt or the reply."""
-        return _pairs([*d.prompt, *d.reply] if d.settings.repetition_penalty != 1 else () for d in self.each)
-
-    @cached_property
-    def said(self) -> Indices:
-        """In the reply, as often as they are."""
-        return _pairs(d.reply if d.settings.frequency_penalty or d.settings.presence_penalty else () for d in self.each)
-
-    @cached_property
-    def masks(self) -> tuple[Indices, NDArray[np.uint8]] | None:
-        """The draws that a grammar holds, and [those, bytes] of their `allowed`."""
-        held = {index: draw.allowed for index, draw in enumerate(self.each) if draw.allowed}
-        bits = np.frombuffer(bytearray().join(held.values()), np.uint8)
-        return (np.array(list(held), np.int64), bits.reshape(len(held), -1)) if held else None
-
-    @cached_property
-    def biases(self) -> tuple[Indices, NDArray[np.float32]] | None:
-        """[2, pairs] of (draw, token), and what is added to each."""
-        amounts = [amount for draw in self.each for amount in draw.bias.values()]
-        return (_pairs([*map(int, d.bias)] for d in self.each), np.array(amounts, np.float32)) if amounts else None
-
-    @classmethod
-    def of(cls, draws: Sequence[Draw]) -> Draws:
-        settings = [draw.settings for draw in draws]
-        penalties = [(each.repetition_penalty, each.frequency_penalty, each.presence_penalty) for each in settings]
-        return cls(
-            np.array([draw.seed for draw in draws], np.int64),
-            np.array([0 if each.greedy else each.temperature for each in settings], np.float32),
-            np.array([each.top_k for each in settings], np.int64),
-            np.array([each.top_p for each in settings]),
-            np.array(penalties, np.float32).reshape(-1, 3).T,
-            _pairs(draw.banned for draw in draws),
-            draws,
-        )
-
-
-def _pairs(lists: Iterable[Sequence[int]]) -> Indices:
-    parts = [np.array([[index] * len(tokens), tokens], np.int64) for index, tokens in enumerate(lists) if tokens]
-    return np.concatenate(parts, 1) if parts else np.empty((2, 0), np.int64)
 
 
 @dataclass(frozen=True)
@@ -153,4 +97,4 @@ class StepPlan:
     inputs: Inputs
     paging: Paging
     last: Indices  # the rows that predict a token
-    draws: Draws  # one for each of those
+    draws: Sequence[Draw]  # one for each of those

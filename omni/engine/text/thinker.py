@@ -19,8 +19,8 @@ from omni.engine.model.follower import lead
 from omni.engine.model.weights import Weights
 from omni.engine.quantization.quantized import quantize
 from omni.engine.runner import ModelRunner, Prediction
-from omni.engine.sampler import Score, adjust, score
-from omni.engine.scheduling.plan import BLOCK_SIZE, Draw, Draws, Inputs
+from omni.engine.sampler import Score, score
+from omni.engine.scheduling.plan import BLOCK_SIZE, Draw, Inputs
 from omni.engine.structured_output.constraints import Constraint, Grammars
 from omni.engine.structured_output.grammar import check_settings, shape_of
 from omni.engine.text.adapters import Adapters
@@ -273,7 +273,7 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
         banned = state.outputs[0].end_tokens if len(reply) < state.settings.min_tokens else []
         if state.settings.tool_choice == "none":
             banned = banned + self.tokenizer.call_tokens
-        seed = task.seed_at(len(reply), branch) if branch else task.seed_at(len(reply))
+        seed = task.seed_at(len(reply), branch)
         key, constraint = (None, None) if state.search else ((state.serial, branch), state.outputs[branch].constraint)
         allowed = constraint.allowed(reply) if constraint else None
         return Draw(state.settings, seed, state.prompt, reply, banned, key, allowed, state.settings.logit_bias)
@@ -286,8 +286,10 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
             state = piece.task.state
             own = slice(start, start := start + len(piece.branches))
             if state.search:
-                draws = Draws.of([self.draw(Work(piece.task, piece.span, branch)) for branch in piece.branches])
-                picks = state.search.candidates(adjust(prediction.logits[own].float().log_softmax(1), draws))
+                draws = [self.draw(Work(piece.task, piece.span, branch)) for branch in piece.branches]
+                picks = state.search.candidates(
+                    self.runner.adjust(prediction.logits[own].float().log_softmax(1), draws)
+                )
             else:
                 picks = [self._pick(piece.task, *each) for each in zip(piece.branches, tokens[own], strict=True)]
             if state.settings.logprobs:

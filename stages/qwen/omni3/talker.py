@@ -74,9 +74,4 @@ class Qwen3Talker(OmniTalker):
         return self.table[frames[:, 0]] + self.predictor.embed(frames[:, 1:]) + self.from_text(text)
 
     def complete(self, pieces: Sequence[Piece], prediction: Prediction) -> Tensor:
-        return self.predictor.complete(prediction, self.table, list(map(_seed, pieces)))
-
-
-def _seed(piece: Piece) -> int | None:
-    state = piece.task.state
-    return None if state.settings.greedy else piece.task.seed_at(state.position(piece.span), 1)
+        return self.predictor.complete(prediction, self.table)

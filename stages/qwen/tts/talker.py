@@ -236,15 +236,9 @@ class TTSTalker(QwenTalker):
         return Draw(settings, work.task.seed_at(state.number, step), (), state.firsts[:step], banned, state.serial)
 
     def complete(self, pieces: Sequence[Piece], prediction: Prediction) -> Tensor:
-        seeds = []
-        limits = []
-        for piece in pieces:
-            state = piece.task.state
-            settings = piece.task.state.reply.settings
-            step = piece.span.stop - len(state.prompt)
-            seeds.append(None if settings.greedy else piece.task.seed_at(state.number, step, 1))
-            limits.append((settings.subtalker_temperature, settings.subtalker_top_p))
-        return self.predictor.complete(prediction, self.table, seeds, limits)
+        settings = [piece.task.state.reply.settings for piece in pieces]
+        limits = [(each.subtalker_temperature, each.subtalker_top_p) for each in settings]
+        return self.predictor.complete(prediction, self.table, limits)
 
     def commit(self, piece: Piece, prediction: list[int] | None) -> None:
         if prediction is None:

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.gpu_parts import FORMATS
-from omni.engine import autoregressive, device_sampler, memory, runner, transfer
+from omni.engine import autoregressive, memory, runner, transfer
 from omni.engine.cuda_graphs import Graphed
 from omni.engine.kernels import checks
 from omni.engine.kernels.base import Dimensions
@@ -110,7 +110,6 @@ def test_all_of_a_gpus_step_gives_torchs_tokens_and_captures_nothing_after_the_s
         return [trial() for trial in trials] and 8
 
     def started(self, context, made, plain=autoregressive.AutoregressiveStage.__init__):
-        made._sampler = device_sampler.DeviceSampler(4, made.head.outputs, made.kernels)
         eager.clear()
         plain(self, context, made)
 

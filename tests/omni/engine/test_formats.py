@@ -15,14 +15,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import omni
-from omni.engine.device_sampler import DeviceSampler
-from omni.engine.sampler import adjust
-from omni.engine.scheduling.plan import Draw, Draws
+from omni.engine.scheduling.plan import Draw
 from omni.engine.structured_output.grammar import shape_of
 from omni.engine.text.turns import called_since_user
 from omni.types.sampling import TextSampling, TokenSampling
 from tests.omni.engine import checkpoints
-from tests.omni.engine.test_gpu import uploaded
+from tests.omni.engine.test_sampler import batch_of
 from tests.support import at_step, doom
 
 
@@ -148,13 +146,11 @@ def test_logit_bias_equals_transformers(plain, tiny):
     assert list(plain.generate("Hi", max_tokens=12, logit_bias=bias).tokens) == expected != free
 
 
-def test_the_host_and_the_device_mask_and_bias_alike():
+def test_a_mask_and_a_bias_hold_for_their_own_row():
     allowed = np.packbits([1, 0, 1, 0, 0, 0, 0, 0, 0, 1, *[1] * 22], bitorder="little").tobytes()
     draws = [Draw(TokenSampling(), 0, bias={"1": 2.0}), Draw(TokenSampling(), 0, allowed=allowed, bias={"9": -1.0})]
     expected = [[0, 2, *[0] * 8], [0, -np.inf, 0, *[-np.inf] * 6, -1]]
-    sampler = DeviceSampler(2, 10, checkpoints.kernels_named("torch"))
-    assert adjust(torch.zeros(2, 10), Draws.of(draws)).tolist() == expected
-    assert sampler.adjust(torch.zeros(2, 10), *uploaded(sampler, draws)).tolist() == expected
+    assert batch_of(draws, 10).adjust(torch.zeros(2, 10)).tolist() == expected
 
 
 @pytest.mark.parametrize(

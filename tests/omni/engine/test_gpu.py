@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -16,64 +15,15 @@ from hypothesis import strategies as st
 import omni
 from omni.config import StageConfig
 from omni.engine import memory
-from omni.engine.device_sampler import DeviceSampler
 from omni.engine.kernels.choice import choose_kernels
-from omni.engine.kernels.reference import TorchKernels
 from omni.engine.model.cache import BlockTables
-from omni.engine.scheduling.plan import BLOCK_SIZE, Draw, Draws, Paging
+from omni.engine.scheduling.plan import BLOCK_SIZE, Paging
 from omni.engine.transfer import Transfer
 from omni.models import gpu
-from omni.types.sampling import TokenSampling
 from tests import toys
-from tests.omni.engine.test_sampler import SETTINGS, theirs
 
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parents[3]
-KERNELS = TorchKernels(CPU, torch.float32, 1)
-
-
-def uploaded(sampler, draws):
-    with Transfer(CPU) as transfer:
-        return (draws := Draws.of(draws)), sampler.upload(draws, transfer)
-
-
-@given(st.integers(0, 99), st.lists(SETTINGS, min_size=1, max_size=4), st.data())
-def test_the_devices_scores_equal_transformers_while_sequences_come_and_go(seed, settings, data):
-    """There are fewer slots than sequences, and one sequence has no key, as a beam has none."""
-    sampler = DeviceSampler(2, 3000, KERNELS)
-    replies = [[] for _ in settings]
-    for step in range(4):
-        batch = data.draw(st.lists(st.sampled_from(range(len(settings))), min_size=1, max_size=2, unique=True))
-        logits = 3 * torch.randn(len(batch), 3000, generator=torch.Generator().manual_seed(seed + step))
-        draws = [Draw(settings[n], 0, [n, 9, 9], list(replies[n]), key=n or None) for n in batch]
-        for n, row, scores in zip(batch, logits, sampler.adjust(logits, *uploaded(sampler, draws)), strict=True):
-            expected = theirs(row, settings[n], [n, 9, *replies[n]])
-            both = scores.isfinite() & expected.isfinite()  # rounding may move a cut by top-p past a tiny share
-            assert (scores.softmax(0) - expected.softmax(0)).abs().max() < 1e-4
-            torch.testing.assert_close(scores[both], expected[both])
-            replies[n].append(int(scores.argmax()))
-
-
-def test_a_step_uploads_only_its_new_tokens_and_openais_penalties_count_the_reply():
-    sampler = DeviceSampler(2, 4, KERNELS)
-    settings = TokenSampling(frequency_penalty=0.5, presence_penalty=0.25)
-    uploaded(sampler, [Draw(settings, 0, [0], [1, 2], key=1)])
-    draws = [Draw(TokenSampling(), 0, [0], [1], banned=[3]), Draw(settings, 0, [0], [None, None, 2], key=1)]
-    scores = sampler.adjust(torch.zeros(2, 4), *uploaded(sampler, draws))
-    assert scores.tolist() == [[0, 0, 0, -torch.inf], [0, -0.75, -1.25, 0]]
-
-
-def test_the_devices_draws_follow_the_distribution_and_its_noise_is_splitmix64():
-    probabilities = torch.tensor([0.6, 0.3, 0.1, 0.0])
-    sampler = DeviceSampler(1, 4, KERNELS)
-    draws = [Draw(TokenSampling(temperature=1), seed) for seed in range(4000)]
-    tokens = sampler.sample(probabilities.log().expand(4000, -1), *uploaded(sampler, draws))
-    torch.testing.assert_close(tokens.bincount(minlength=4) / 4000, probabilities, atol=0.025, rtol=0)
-    published = np.array([6457827717110365317, 3203168211198807973, 9817491932198370423], float)  # for this seed
-    made = sampler.noise(
-        uploaded(sampler, [Draw(TokenSampling(temperature=1), 1234567), Draw(TokenSampling(), 1)])[1], [3]
-    )
-    np.testing.assert_allclose(made, [-np.log(-np.log(published / 2**64)), [0, 0, 0]], atol=1e-5)
 
 
 @given(st.lists(st.lists(st.lists(st.integers(0, 5), min_size=1, max_size=4), min_size=1, max_size=3), min_size=1))

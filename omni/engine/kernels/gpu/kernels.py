@@ -93,12 +93,12 @@ class TritonKernels(TorchKernels):
         self.launch(pointwise.silu_mul, grid, gate_up.contiguous(), out, WIDTH=width, TILE=_COLUMNS)
         return out
 
-    def gumbel(self, seeds: Tensor, hot: Tensor, count: int, stream: int) -> Tensor:
+    def gumbel(self, seeds: Tensor, count: int, stream: int) -> Tensor:
         if "gumbel" in self.fallbacks:
-            return super().gumbel(seeds, hot, count, stream)
+            return super().gumbel(seeds, count, stream)
         out = seeds.new_empty(len(seeds), count, dtype=torch.float32)
         grid = (len(seeds), triton.cdiv(count, _COLUMNS))
-        self.launch(sampling.gumbel, grid, seeds, hot, out, count, STREAM=stream, TILE=_COLUMNS)
+        self.launch(sampling.gumbel, grid, seeds, out, count, STREAM=stream, TILE=_COLUMNS)
         return out
 
     def rotate(
