@@ -34,14 +34,14 @@ class SpeechDetector:
     def __init__(self) -> None:
         self._state = [np.zeros((1, 1, 128), np.float32)] * 2
 
-    def chances(self, samples: NDArray[np.float32]) -> list[float]:
+    def probabilities(self, samples: NDArray[np.float32]) -> list[float]:
         """For each whole frame after the first CONTEXT samples. The next call goes on from the last of them."""
         if len(samples) < self.CONTEXT + self.FRAME:
             return []
         frames = np.lib.stride_tricks.sliding_window_view(samples, self.CONTEXT + self.FRAME)[:: self.FRAME]
-        chances: list[float] = []
+        probabilities: list[float] = []
         for start in while_wanted(range(0, len(frames), _BATCH)):
             inputs = {"input": frames[start : start + _BATCH].copy(), "h": self._state[0], "c": self._state[1]}
             values, *self._state = _model().run(["speech_probs", "hn", "cn"], inputs)
-            chances += values.ravel().tolist()
-        return chances
+            probabilities += values.ravel().tolist()
+        return probabilities

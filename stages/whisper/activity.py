@@ -58,7 +58,7 @@ class Activity:
         even = (samples - samples.mean()) * (0.1 / max(float(np.quantile(levels, 0.95)), _QUIET))
         opening = even[: min(len(even) // step, 16) * step]
         padded = np.concatenate([np.zeros(SpeechDetector.CONTEXT), opening, even.clip(-1, 1), np.zeros(step)])
-        chances = np.array(SpeechDetector().chances(padded.astype(np.float32))[len(opening) // step :])
+        chances = np.array(SpeechDetector().probabilities(padded.astype(np.float32))[len(opening) // step :])
         return cls(levels, chances[(np.arange(len(levels)) * FRAME + FRAME // 2) // step])
 
     def __len__(self) -> int:

@@ -135,7 +135,7 @@ class InputAudioBuffer:
             return []
         samples = self._slice(max(self._first, self._judged - _CONTEXT), self._judged + count * _FRAME)
         samples = np.pad(samples, (_CONTEXT + count * _FRAME - len(samples), 0))
-        return self._detector.chances(samples.astype(np.float32) / np.float32(32768))
+        return self._detector.probabilities(samples.astype(np.float32) / np.float32(32768))
 
     def _slice(self, start: int, stop: int) -> NDArray[np.int16]:
         return np.frombuffer(self._buffer[2 * (start - self._first) : 2 * (stop - self._first)], np.int16)
