@@ -1,6 +1,7 @@
 from .autoregressive import AutoregressiveStage, Piece, Work
 from .cuda_graphs import Graphed
-from .kernels.base import Kernels, Layout
+from .kernels.attention import Layout
+from .kernels.base import Kernels
 from .kernels.choice import choose_kernels, set_up_torch
 from .kernels.cpu.compiler import load_compiled
 from .kernels.cpu.convolutions import Convolution, Convolutions

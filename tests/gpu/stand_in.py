@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from omni.engine.kernels.base import Kernels
 from omni.engine.kernels.gpu import kernels
-from omni.engine.kernels.reference import TorchKernels
 from omni.engine.scheduling.plan import BLOCK_SIZE
 from omni.models import gpu
 from tests.gpu import device
@@ -18,12 +18,12 @@ TOTAL = 80 * 10**9
 ONE_LAUNCH = ("matmul", "norm", "add_norm", "silu_mul", "rotate", "route", "routed_matmul", "combine", "gumbel")
 
 
-class Kernels(kernels.TritonKernels):
+class StandInKernels(kernels.TritonKernels):
     """Triton's layouts and graphs with torch's arithmetic, since Triton's interpreter takes a minute for a reply."""
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        reference = TorchKernels(device.CPU, self.dtype, 1)
+        reference = Kernels(device.CPU, self.dtype, 1)
         for name in ONE_LAUNCH:
             setattr(self, name, partial(device.launch, getattr(reference, name)))
 
@@ -75,6 +75,6 @@ def installed(taken=0):
         for name, function in cuda.items():
             patch.setattr(torch.cuda, name, function)
         patch.setattr(gpu, "_has_driver", lambda: True)
-        patch.setattr(kernels, "TritonKernels", Kernels)
+        patch.setattr(kernels, "TritonKernels", StandInKernels)
         patch.setattr(threading.Thread, "run", run)
         yield

@@ -96,8 +96,8 @@ def test_a_kernel_that_takes_cuda_down_gets_no_fallback():
 
 def test_without_a_c_compiler_one_message_names_the_packages_and_torchs_kernels_answer(tiny, caplog):
     with stand_in.installed(), pytest.MonkeyPatch.context() as patch, caplog.at_level(logging.WARNING):
-        patch.setattr(stand_in.kernels, "TritonKernels", stand_in.Kernels.__base__)
-        patch.setattr(stand_in.Kernels.__base__, "launch", raising(RuntimeError("Failed to find C compiler.")))
+        patch.setattr(stand_in.kernels, "TritonKernels", stand_in.StandInKernels.__base__)
+        patch.setattr(stand_in.StandInKernels.__base__, "launch", raising(RuntimeError("Failed to find C compiler.")))
         with checkpoints.thinker(tiny, dtype="float32", prefill_chunk=32) as pipeline:
             assert list(pipeline.generate("Hi", max_tokens=12).tokens) == checkpoints.reference(tiny, "Hi", 12)
             assert by_name(pipeline.stats())["thinker"]["cuda_graphs"]

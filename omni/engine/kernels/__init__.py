@@ -1,1 +1,1 @@
-"""The sets of kernels: `reference` in plain torch, and `cpu` in numba."""
+"""The backends: `base` in plain torch, `cpu` in numba and `gpu` in Triton."""

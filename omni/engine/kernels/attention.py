@@ -1,19 +1,29 @@
 """Attention over the paged cache, in plain torch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omni.engine.kernels.base import Layout
 from omni.engine.model.cache import KVCache
 from omni.engine.scheduling.plan import BLOCK_SIZE, NewRows, Paging, bucket, slots_of
 
 
-@dataclass(frozen=True)
-class Context:
+class Layout(NamedTuple):
+    """A step's `Paging`, in the form that one backend reads."""
+
+    tensors: tuple[Tensor, ...]
+    contexts: tuple[Any, ...] = ()  # what is not a tensor; a step that has any cannot be replayed
+
+    @property
+    def slots(self) -> Tensor:
+        """[tokens], with any padding that the backend wants at the step's end."""
+        return self.tensors[0]
+
+
+class _Context(NamedTuple):
     """What one sequence's rows attend to."""
 
     rows: slice  # within the step
@@ -44,7 +54,7 @@ def lay_out(cache: KVCache, paging: Paging, bucketed: bool) -> Layout:
         mask = None
         if len(rows) > 1:
             mask = torch.ones(len(rows), rows.stop, dtype=torch.bool, device=cache.data.device).tril_(rows.start)
-        contexts.append(Context(slice(start, start := start + len(rows)), cache.indices(blocks), rows.stop, mask))
+        contexts.append(_Context(slice(start, start := start + len(rows)), cache.indices(blocks), rows.stop, mask))
     return Layout((cache.indices(slots), *(_pages(cache, singles) if singles else ())), tuple(contexts))
 
 
@@ -73,7 +83,7 @@ def _gather(cache: Tensor, blocks: Tensor) -> Tensor:
     return cache.unflatten(1, (-1, BLOCK_SIZE)).index_select(1, blocks)  # [2 * kv_heads, blocks, slots, dim]
 
 
-def _attend_context(query: Tensor, cache: Tensor, context: Context) -> Tensor:
+def _attend_context(query: Tensor, cache: Tensor, context: _Context) -> Tensor:
     """The heads that share a key pass as its rows, since CUDA's fused kernels take a mask or shared keys, not both."""
     rows, heads, dim = query.shape
     keys, values = _gather(cache, context.blocks).flatten(1, 2)[None, :, : context.length].chunk(2, 1)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from omni.engine.kernels.base import Dimensions, Kernels
-from omni.engine.kernels.reference import TorchKernels
 from omni.engine.model.cache import KVCache
 from omni.engine.model.linear import Linear, Norm
 from omni.engine.quantization.quantized import QuantFormat, Quantized
@@ -45,7 +44,7 @@ def error(kernels: Kernels, name: str, dimensions: Dimensions, seed: int = 0) ->
 
         return [result.float().cpu() for result in CHECKS[name](k, dimensions, random)]
 
-    pairs = zip(results(kernels), results(TorchKernels(torch.device("cpu"), torch.float32, 1)), strict=True)
+    pairs = zip(results(kernels), results(Kernels(torch.device("cpu"), torch.float32, 1)), strict=True)
     return float(torch.stack([(ours - theirs).abs().max() / theirs.abs().max() for ours, theirs in pairs]).max())
 
 
@@ -57,7 +56,7 @@ def _norm(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
 
 
 def _silu_mul(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
-    yield k.silu_mul(random(3, 2 * d.inner, size=3))
+    yield k.silu_mul(random(3, 2 * d.intermediate, size=3))
 
 
 def _gumbel(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
@@ -123,7 +122,7 @@ def random_quantized(format: QuantFormat, random: Random, *shape: int) -> Quanti
 
 def _quantized(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
     for format in d.formats:
-        for inputs, bias in ((d.width, random(70)), (d.inner, None)):
+        for inputs, bias in ((d.width, random(70)), (d.intermediate, None)):
             linear = k.linear(random_quantized(format, random, 70, inputs), bias)
             yield from (k.matmul(random(rows, inputs), linear) for rows in (1, 70))
 
@@ -131,7 +130,7 @@ def _quantized(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
 def _experts(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
     """One row, a few, and so many that an expert has several tiles. Only the few experts in use are filled."""
     width = d.width
-    used = np.linspace(0, d.experts - 1, min(d.experts, d.chosen + 2)).round().astype(int).tolist()
+    used = np.linspace(0, d.experts - 1, min(d.experts, d.top_k + 2)).round().astype(int).tolist()
 
     def spread(filled: Tensor) -> Tensor:
         whole = filled.new_empty(d.experts, *filled.shape[1:])
@@ -146,15 +145,15 @@ def _experts(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
         return k.linear(Quantized(made.kind, spread(made.codes), spread(made.scales), zeros))
 
     for format in d.formats or [None]:
-        up = stacked(2 * d.inner, width, format)
-        down = stacked(width, d.inner, format)
-        for rows in (1, 5, 17 * d.experts // d.chosen + 1):
+        up = stacked(2 * d.intermediate, width, format)
+        down = stacked(width, d.intermediate, format)
+        for rows in (1, 5, 17 * d.experts // d.top_k + 1):
             logits = torch.full((rows, d.experts), -4.0)  # among those in use no two are equal: torch may take either
             logits[:, used] = (torch.arange(len(used)) + torch.arange(rows)[:, None]) % len(used) / 4
-            routes = k.route(random(rows, width), logits.to(k.device, k.dtype), d.chosen, rows != 5)
-            inner = k.routed_matmul(routes.rows, up, routes)
-            made = k.routed_matmul(inner[:, : d.inner] + inner[:, d.inner :], down, routes)
-            yield k.combine(made, routes, *((random(rows, width), random(rows, 1)) if rows > 5 else (None, None)))
+            routing = k.route(random(rows, width), logits.to(k.device, k.dtype), d.top_k, rows != 5)
+            inner = k.routed_matmul(routing.rows, up, routing)
+            routed = k.routed_matmul(inner[:, : d.intermediate] + inner[:, d.intermediate :], down, routing)
+            yield k.combine(routed, routing, *((random(rows, width), random(rows, 1)) if rows > 5 else (None, None)))
 
 
 CHECKS = {"norm": _norm, "silu_mul": _silu_mul, "rotate": _rotate, "attention": _attention}

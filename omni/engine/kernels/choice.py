@@ -7,7 +7,6 @@ import torch
 from omni.engine import memory
 from omni.engine.kernels.base import Kernels
 from omni.engine.kernels.cpu import compiler
-from omni.engine.kernels.reference import TorchKernels
 from omni.errors import ConfigError
 from omni.graph.protocol import StageContext
 from omni.models.gpu import check_alive
@@ -45,7 +44,7 @@ def choose_kernels(context: StageContext) -> Kernels:
         from omni.engine.kernels.cpu.kernels import NumbaKernels
 
         return NumbaKernels(compiled, context.threads)
-    return TorchKernels(device, dtype, context.threads)
+    return Kernels(device, dtype, context.threads)
 
 
 def _triton(context: StageContext, device: torch.device, dtype: torch.dtype) -> Kernels:
@@ -74,6 +73,6 @@ def _without_triton(context: StageContext, device: torch.device, dtype: torch.dt
     if context.config.kernels == "triton":
         raise ConfigError(f"{problem}, or leave out {context.name}.kernels")
     log.warning("stage %s uses torch's kernels, which are slower: %s", context.name, problem)
-    kernels = TorchKernels(device, dtype, context.threads)
+    kernels = Kernels(device, dtype, context.threads)
     kernels.fallbacks["all"] = problem
     return kernels

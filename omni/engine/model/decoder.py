@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from omni.engine.cuda_graphs import Step
-from omni.engine.kernels.base import Dimensions, Kernels, Layout
+from omni.engine.kernels.attention import Layout
+from omni.engine.kernels.base import Dimensions, Kernels
 from omni.engine.model.cache import KVCache
 from omni.engine.model.linear import Adapter, Linear, LowRank, Norm
 from omni.engine.model.loader import Loader, fused

@@ -5,7 +5,7 @@ import torch
 
 import omni
 from omni.engine.autoregressive import AutoregressiveStage
-from omni.engine.kernels.reference import TorchKernels
+from omni.engine.kernels.base import Kernels
 from omni.engine.model.cache import KVCache
 from omni.engine.model.decoder import Decoder
 from omni.engine.model.weights import Weights
@@ -141,7 +141,7 @@ def test_pages_in_bfloat16_bear_keys_in_the_hundreds(device):
     key_value[:, :2] += 100 * torch.randn(2, 64, generator=noise)  # as the bias of Qwen2's keys does
     query = query.to(device, torch.bfloat16)
     key_value = key_value.to(device, torch.bfloat16)
-    kernels = TorchKernels(torch.device(device), torch.bfloat16, 1)
+    kernels = Kernels(torch.device(device), torch.bfloat16, 1)
     kernels.bucketed, cache, got = True, KVCache(2, 1, 2, 64, torch.bfloat16, kernels.device), []
     for rows in (range(39), range(39, 40)):
         layout = kernels.lay_out(cache, Paging.of([(rows, [0, 1])]))

@@ -11,13 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from omni.engine.kernels import checks
-from omni.engine.kernels.base import Dimensions
+from omni.engine.kernels.base import Dimensions, Kernels
 from omni.engine.kernels.checks import random_quantized
 from omni.engine.kernels.cpu import compiler
 from omni.engine.kernels.cpu.convolutions import Convolution, Convolutions
 from omni.engine.kernels.cpu.intrinsics import WIDENS_FLOAT16
 from omni.engine.kernels.cpu.kernels import NumbaKernels
-from omni.engine.kernels.reference import TorchKernels
 from omni.engine.model.cache import KVCache
 from omni.engine.model.linear import Norm
 from omni.engine.quantization.quantized import QuantFormat, Quantized
@@ -34,7 +33,7 @@ FORMATS |= st.builds(QuantFormat, st.just("fp8"), _GROUPS, st.just(True))
 
 @cache
 def both():
-    return NumbaKernels(compiler.load_compiled(), 3), TorchKernels(CPU, torch.float32, 1)
+    return NumbaKernels(compiler.load_compiled(), 3), Kernels(CPU, torch.float32, 1)
 
 
 def noise(seed):

@@ -5,14 +5,14 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omni.engine.kernels.reference import TorchKernels
+from omni.engine.kernels.base import Kernels
 from omni.engine.sampler import Sampler, SamplingBatch, gumbel
 from omni.engine.scheduling.plan import Draw
 from omni.engine.transfer import Transfer
 from omni.types.sampling import TokenSampling
 
 CPU = torch.device("cpu")
-KERNELS = TorchKernels(CPU, torch.float32, 1)
+KERNELS = Kernels(CPU, torch.float32, 1)
 SETTINGS = st.builds(
     TokenSampling,
     temperature=st.floats(0.1, 2),

@@ -3,7 +3,7 @@ import psutil
 import pytest
 
 import omni
-from omni.engine.kernels.reference import TorchKernels
+from omni.engine.kernels.base import Kernels
 from omni.types.events import collect
 from stages.qwen.tts.talker import TTSTalker
 from tests.stages.qwen3_tts.support import LONG, TEXT, assert_same_speech, clip, codes_of, request, start
@@ -166,13 +166,13 @@ def test_a_last_piece_with_no_word_is_not_spoken(custom, monkeypatch):
 
 
 def test_a_gpus_padded_buckets_change_nothing(base, models, monkeypatch):
-    def bucketed(self, *arguments, plain=TorchKernels.__init__):
+    def bucketed(self, *arguments, plain=Kernels.__init__):
         plain(self, *arguments)
         self.bucketed = True
 
     asked = [request(steps=12, **own) for own in VOICES[:3]]
     expected = list(map(base.generate, asked))
-    monkeypatch.setattr(TorchKernels, "__init__", bucketed)
+    monkeypatch.setattr(Kernels, "__init__", bucketed)
     with start(models["base"], **{"talker.kernels": "torch", "codec.kernels": "torch"}) as pipeline:
         for stream, reply in zip([pipeline.stream(each) for each in asked], expected, strict=True):
             assert_same_speech(collect(list(stream)), reply)

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omni.engine.cuda_graphs import Step
-from omni.engine.kernels.base import Kernels, Layout, Routes
+from omni.engine.kernels.attention import Layout
+from omni.engine.kernels.base import Kernels, Routing, check_shape
 from omni.engine.kernels.cpu import attention, ops
 from omni.engine.kernels.cpu.compiler import Compiled
 from omni.engine.kernels.cpu.intrinsics import PANEL
@@ -48,7 +49,7 @@ class NumbaKernels(Kernels):
 
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
         outputs, inputs = weight.shape[-2:]
-        _check(bias, outputs)
+        check_shape(bias, outputs)
         padded = None if bias is None else F.pad(bias.float(), (0, -outputs % PANEL))
         if not isinstance(weight, Quantized):
             return Linear(self._store.pack(weight), padded, inputs, outputs)
@@ -87,36 +88,38 @@ class NumbaKernels(Kernels):
     def adapt(self, x: Tensor, out: Tensor, site: int, assigned: Tensor) -> None:
         self._call("adapt", len(x), 2, 1, self._rows(x, x.shape[1]), out, assigned, site, x.shape[1], out.shape[1])
 
-    def route(self, x: Tensor, logits: Tensor, chosen: int, normalised: bool) -> Routes:
+    def route(self, x: Tensor, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
         (rows, experts) = logits.shape
-        pairs = len(x) * chosen
+        pairs = len(x) * top_k
         width = x.shape[1]
         x = self._rows(x, width)
         logits = self._rows(logits, experts)
-        places = self._empty(rows, chosen, dtype=torch.int64)
-        shares = self._empty(rows, chosen)
-        self._call("pick", rows, _FEW_ROWS, 1, logits, places, shares, experts, chosen, normalised)
-        routes = Routes(self._empty(pairs, width), self._empty(pairs, 2, dtype=torch.int64), places, shares)
+        places = self._empty(rows, top_k, dtype=torch.int64)
+        shares = self._empty(rows, top_k)
+        self._call("pick", rows, _FEW_ROWS, 1, logits, places, shares, experts, top_k, renormalize)
+        routing = Routing(self._empty(pairs, width), self._empty(pairs, 2, dtype=torch.int64), places, shares)
         ends = self._empty(experts, dtype=torch.int64)
-        self._call("sort", pairs, _ALL, 1, x, places, routes.rows, routes.runs, ends, experts, chosen, width)
-        return routes
+        self._call("sort", pairs, _ALL, 1, x, places, routing.rows, routing.runs, ends, experts, top_k, width)
+        return routing
 
-    def routed_matmul(self, x: Tensor, linear: Linear, routes: Routes) -> Tensor:
+    def routed_matmul(self, x: Tensor, linear: Linear, routing: Routing) -> Tensor:
         x, out = self._rows(x, linear.inputs), self._empty(len(x), linear.outputs)
         (name, first) = self._matmul_for(linear)
         (parts, shape) = _cut(linear)
         weight = linear.weight
         callees = (self._threads.addresses[name], first)
-        self._call("routed_matmul", len(x), 1, parts, *callees, x, out, weight, weight[0].nbytes, *shape, routes.runs)
+        self._call("routed_matmul", len(x), 1, parts, *callees, x, out, weight, weight[0].nbytes, *shape, routing.runs)
         return out
 
-    def combine(self, made: Tensor, routes: Routes, shared: Tensor | None, gate: Tensor | None) -> Tensor:
-        (rows, chosen) = routes.shares.shape
-        width = made.shape[1]
+    def combine(self, routed: Tensor, routing: Routing, shared: Tensor | None, gate: Tensor | None) -> Tensor:
+        (rows, top_k) = routing.weights.shape
+        width = routed.shape[1]
         out = self._empty(rows, width)
-        _check(shared, rows, width)
-        _check(gate, rows, 1)
-        self._call("combine", rows, _FEW_ROWS, 1, made, routes.places, routes.shares, shared, gate, out, chosen, width)
+        check_shape(shared, rows, width)
+        check_shape(gate, rows, 1)
+        self._call(
+            "combine", rows, _FEW_ROWS, 1, routed, routing.places, routing.weights, shared, gate, out, top_k, width
+        )
         return out
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -127,8 +130,8 @@ class NumbaKernels(Kernels):
     def add(self, x: Tensor, delta: Tensor, scale: Tensor | None = None) -> Tensor:
         width = x.shape[1]
         out = self._empty(*x.shape)
-        _check(delta, *x.shape)
-        _check(scale, width)
+        check_shape(delta, *x.shape)
+        check_shape(scale, width)
         self._call("add", len(x), _FEW_ROWS, 1, self._rows(x, width), self._rows(delta, width), out, scale, width)
         return out
 
@@ -147,8 +150,8 @@ class NumbaKernels(Kernels):
         layout: Layout | None = None,
     ) -> None:  # fmt: skip
         rows, all_heads, dim = qkv.shape
-        _check(norm.weight if norm else None, (all_heads + heads) // 2, dim)
-        _check(None if cache is None else cache[:, 0], all_heads - heads, dim)
+        check_shape(norm.weight if norm else None, (all_heads + heads) // 2, dim)
+        check_shape(None if cache is None else cache[:, 0], all_heads - heads, dim)
         normed: tuple[Tensor | None, int] = (norm.weight, float_bits(norm.eps)) if norm else (None, 0)
         stored: tuple[Tensor | int, ...] = (
             (cache, cache[0].nbytes, layout.slots) if cache is not None and layout else ()
@@ -190,7 +193,7 @@ class NumbaKernels(Kernels):
     def _rows(self, x: Tensor, width: int) -> Tensor:
         if x.dtype != torch.float32:
             raise ValueError(f"the numba kernels take float32, not {x.dtype}")
-        _check(x, len(x), width)
+        check_shape(x, len(x), width)
         return x if self._recording else x.contiguous()
 
     def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -205,12 +208,6 @@ class NumbaKernels(Kernels):
         else:
             instructions = np.array([self._threads.instruction(name, items, each, parts, fields)], np.int64)
             self._threads.run(instructions, 1, 1 if alone or -(-items // each) * parts < 3 else self.threads)
-
-
-def _check(tensor: Tensor | None, *shape: int) -> None:
-    """The kernels trust their addresses, so a checkpoint that does not match its config must be caught here."""
-    if tensor is not None and tensor.shape != shape:
-        raise ValueError(f"expected a tensor of shape {list(shape)}, not {list(tensor.shape)}")
 
 
 def _address(tensor: Tensor) -> int:

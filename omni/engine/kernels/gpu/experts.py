@@ -1,4 +1,4 @@
-"""A mixture of experts. A pair is one row's choice of one expert, and its number is row * chosen + choice."""
+"""A mixture of experts. A pair is one row's choice of one expert, and its number is row * top_k + choice."""
 
 import triton
 import triton.language as tl
@@ -9,7 +9,7 @@ from omni.engine.kernels.gpu.quantized import widened
 @triton.jit
 def pick(
     logits, picks, shares,
-    EXPERTS: tl.constexpr, CHOSEN: tl.constexpr, NORMALISED: tl.constexpr, TILE: tl.constexpr,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """Grid: rows. Of equal experts the first is taken. Even NaN gives valid picks, since they become addresses."""
     row = tl.program_id(0).to(tl.int64)
@@ -18,13 +18,13 @@ def pick(
     weights = tl.exp(scores - tl.max(scores))
     left = tl.where(experts < EXPERTS, tl.where(weights >= 0, weights, 0), -1)
     choice = tl.full([TILE], -1, tl.int32)
-    for turn in tl.static_range(CHOSEN):
+    for turn in tl.static_range(TOP_K):
         best = experts == tl.argmax(left, 0)
         choice = tl.where(best, turn, choice)
         left = tl.where(best, -1, left)
-    total = tl.sum(tl.where(choice >= 0, weights, 0)) if NORMALISED else tl.sum(weights)
-    tl.store(picks + row * CHOSEN + choice, experts, choice >= 0)
-    tl.store(shares + row * CHOSEN + choice, weights / total, choice >= 0)
+    total = tl.sum(tl.where(choice >= 0, weights, 0)) if RENORMALIZE else tl.sum(weights)
+    tl.store(picks + row * TOP_K + choice, experts, choice >= 0)
+    tl.store(shares + row * TOP_K + choice, weights / total, choice >= 0)
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -98,14 +98,14 @@ def routed_matmul(
 
 
 @triton.jit
-def combine(made, shares, shared, gate, out, WIDTH: tl.constexpr, CHOSEN: tl.constexpr, TILE: tl.constexpr):
+def combine(made, shares, shared, gate, out, WIDTH: tl.constexpr, TOP_K: tl.constexpr, TILE: tl.constexpr):
     """Grid: rows x tiles of columns. See `Kernels.combine`."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = columns < WIDTH
     summed = tl.zeros([TILE], tl.float32)
-    for choice in tl.static_range(CHOSEN):
-        pair = row * CHOSEN + choice
+    for choice in tl.static_range(TOP_K):
+        pair = row * TOP_K + choice
         summed += tl.load(made + pair * WIDTH + columns, inside, 0).to(tl.float32) * tl.load(shares + pair).to(
             tl.float32
         )

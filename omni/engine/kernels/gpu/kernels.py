@@ -12,10 +12,9 @@ import triton
 from torch import Tensor
 
 from omni.engine.kernels import checks
-from omni.engine.kernels.base import Dimensions, Layout, Routes
-from omni.engine.kernels.gpu import attention, experts, pointwise, sampling
-from omni.engine.kernels.gpu import quantized as quantized
-from omni.engine.kernels.reference import TorchKernels
+from omni.engine.kernels.attention import Layout
+from omni.engine.kernels.base import Dimensions, Kernels, Routing, check_shape
+from omni.engine.kernels.gpu import attention, experts, pointwise, quantized, sampling
 from omni.engine.model.cache import BlockTables, KVCache
 from omni.engine.model.linear import Linear, Norm
 from omni.engine.quantization.quantized import Quantized
@@ -32,7 +31,7 @@ _COLUMNS = 1024
 log = logging.getLogger(__name__)
 
 
-class TritonKernels(TorchKernels):
+class TritonKernels(Kernels):
     name = "triton"
 
     def __init__(self, device: torch.device, dtype: torch.dtype, threads: int) -> None:
@@ -181,26 +180,26 @@ class TritonKernels(TorchKernels):
             run(runs, len(runs), 1, queries, out, None, None)
         return out
 
-    def route(self, x: Tensor, logits: Tensor, chosen: int, normalised: bool) -> Routes:
+    def route(self, x: Tensor, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
         """The rows stay where they are. `places` holds the pairs by expert, or for one row just its picks."""
         if "experts" in self.fallbacks:
-            return super().route(x, logits, chosen, normalised)
+            return super().route(x, logits, top_k, renormalize)
         count, total = logits.shape
-        picks = x.new_empty(count * chosen, dtype=torch.int32)
-        shares = x.new_empty(count, chosen)
-        shape = {"EXPERTS": total, "CHOSEN": chosen, "NORMALISED": normalised, "TILE": bucket(total)}
+        picks = x.new_empty(count * top_k, dtype=torch.int32)
+        shares = x.new_empty(count, top_k)
+        shape = {"EXPERTS": total, "TOP_K": top_k, "RENORMALIZE": renormalize, "TILE": bucket(total)}
         self.launch(experts.pick, (count,), logits.contiguous(), picks, shares, **shape, num_warps=1)
         if count == 1:
-            return Routes(x, picks[:0], picks, shares)
+            return Routing(x, picks[:0], picks, shares)
         order = picks.new_empty(len(picks))
         ends = picks.new_empty(total)
         self.launch(experts.sort, (total,), picks, order, ends, len(picks), TILE=512)
-        return Routes(x, ends, order, shares)
+        return Routing(x, ends, order, shares)
 
-    def routed_matmul(self, x: Tensor, linear: Linear, routes: Routes) -> Tensor:
+    def routed_matmul(self, x: Tensor, linear: Linear, routing: Routing) -> Tensor:
         if "experts" in self.fallbacks:
-            return super().routed_matmul(x, linear, routes)
-        pairs = len(routes.places)
+            return super().routed_matmul(x, linear, routing)
+        pairs = len(routing.places)
         total = len(linear.weight)
         out = x.new_empty(pairs, linear.outputs)
         # With few pairs for each expert the weights' bytes are the cost, and narrow tiles spread their reading.
@@ -208,22 +207,22 @@ class TritonKernels(TorchKernels):
         tiles = {"PAIR_TILE": height, "OUTPUT_TILE": outputs, "INPUT_TILE": depth // x.itemsize}
         shape = {"EXPERTS": total, "INPUTS": linear.inputs, "OUTPUTS": linear.outputs, "PAIRS_PER_ROW": pairs // len(x)}
         grid = min(pairs, pairs // height + total), triton.cdiv(linear.outputs, outputs)
-        ends = routes.runs if len(routes.runs) else None
+        ends = routing.runs if len(routing.runs) else None
         groups, constants = _quantization(linear.quantized, tiles["INPUT_TILE"])
-        tensors = _checked(x, len(x), linear.inputs), linear.weight, *groups, out, routes.places, ends
+        tensors = _checked(x, len(x), linear.inputs), linear.weight, *groups, out, routing.places, ends
         shape |= constants
         self.launch(experts.routed_matmul, grid, *tensors, **shape, **tiles, EXPERT_TILE=bucket(total), num_stages=4)
         return out
 
-    def combine(self, made: Tensor, routes: Routes, shared: Tensor | None, gate: Tensor | None) -> Tensor:
+    def combine(self, routed: Tensor, routing: Routing, shared: Tensor | None, gate: Tensor | None) -> Tensor:
         if "experts" in self.fallbacks:
-            return super().combine(made, routes, shared, gate)
-        (count, chosen) = routes.shares.shape
-        width = made.shape[1]
-        out = made.new_empty(count, width)
+            return super().combine(routed, routing, shared, gate)
+        (count, top_k) = routing.weights.shape
+        width = routed.shape[1]
+        out = routed.new_empty(count, width)
         grid = (count, triton.cdiv(width, 512))
-        tensors = made, routes.shares, _checked(shared, count, width), _checked(gate, count, 1), out
-        self.launch(experts.combine, grid, *tensors, WIDTH=width, CHOSEN=chosen, TILE=512)
+        tensors = routed, routing.weights, _checked(shared, count, width), _checked(gate, count, 1), out
+        self.launch(experts.combine, grid, *tensors, WIDTH=width, TOP_K=top_k, TILE=512)
         return out
 
 
@@ -257,7 +256,5 @@ def _quantization(matrix: Quantized | None, tile: int) -> tuple[tuple[Tensor | N
 
 
 def _checked(tensor: Tensor | None, *shape: int) -> Tensor | None:
-    """The kernels trust their addresses, so a checkpoint that does not match its config must be caught here."""
-    if tensor is not None and tensor.shape != shape:
-        raise ValueError(f"expected a tensor of shape {list(shape)}, not {list(tensor.shape)}")
+    check_shape(tensor, *shape)
     return None if tensor is None else tensor.contiguous()
