@@ -15,6 +15,7 @@ import soxr
 from numpy.typing import NDArray
 
 from omni.errors import InvalidRequest
+from omni.media.encode import Resampler
 from omni.media.interrupt import while_wanted
 from omni.media.joined import files_in
 
@@ -92,13 +93,13 @@ def decode_audio(
 
 def _from_array(source: dict[str, Any], rate: int, limit: _Limit, what: str) -> NDArray[np.float32]:
     samples = np.asarray(source["samples"])
-    own_rate = source.get("sample_rate")
+    source_rate = source.get("sample_rate")
     if samples.ndim != 1 or not (samples.dtype.kind == "f" or samples.dtype == np.int16):
         raise refusal(f"{what} must be a 1-D array of floats or int16, not {samples.dtype} {list(samples.shape)}")
-    own_rate = _checked_rate(own_rate, what)
-    limit.check(len(samples) / own_rate)
+    source_rate = _checked_rate(source_rate, what)
+    limit.check(len(samples) / source_rate)
     samples = (samples / 32768 if samples.dtype == np.int16 else samples).astype(np.float32, copy=False)
-    return samples if own_rate == rate else soxr.resample(samples, own_rate, rate)
+    return samples if source_rate == rate else soxr.resample(samples, source_rate, rate)
 
 
 def _from_file(data: bytes, rate: int, limit: _Limit, what: str, warn: Callable[[str], object]) -> NDArray[np.float32]:
@@ -122,11 +123,11 @@ def _from_file(data: bytes, rate: int, limit: _Limit, what: str, warn: Callable[
 
 def _resampled(blocks: Iterator[tuple[int, NDArray[np.float32]]], rate: int) -> NDArray[np.float32]:
     """Block by block, so that memory follows the output."""
-    pieces = [nothing := np.zeros(0, np.float32)]
-    for own_rate, run in groupby(blocks, lambda block: block[0]):
-        resampler = soxr.ResampleStream(own_rate, rate, 1)
-        pieces += [resampler.resample_chunk(samples) for _, samples in run]
-        pieces.append(resampler.resample_chunk(nothing, last=True))
+    pieces = [np.zeros(0, np.float32)]
+    for source_rate, run in groupby(blocks, lambda block: block[0]):
+        resampler = Resampler(rate)
+        pieces += [resampler.push(samples, source_rate) for _, samples in run]
+        pieces.append(resampler.flush())
     return np.concatenate(pieces)
 
 
@@ -143,17 +144,19 @@ def _blocks(data: bytes, track: int, limit: _Limit, what: str) -> Iterator[tuple
                 raise ValueError
             stream = container.streams.audio[track]
             if container.duration is None or container.duration / av.time_base > limit.seconds:
-                _measure(file, track, limit)
-            promised = _promised_seconds(container, stream, file)
+                _check_length(file, track, limit)
+            stated = _stated_seconds(container, stream, file)
             for time, frame in _as_floats(_frames(container, stream)):
                 rate = _checked_rate(frame.sample_rate, what)
                 gap = start + time - seconds
                 if gap > _GAP_SECONDS:
-                    limit.check(seconds := seconds + gap)
+                    seconds += gap
+                    limit.check(seconds)
                     yield from _silence(round(gap * rate), rate)
-                limit.check(seconds := seconds + frame.samples / rate)
+                seconds += frame.samples / rate
+                limit.check(seconds)
                 yield rate, mix(np.asarray(frame.to_ndarray(), np.float32).reshape(frame.samples, -1))
-        if seconds - start < promised - SLACK_SECONDS or is_cut_off(file):
+        if seconds - start < stated - SLACK_SECONDS or is_cut_off(file):
             raise refusal(f"{what} is cut off; send the whole file")
 
 
@@ -169,7 +172,7 @@ class _Downmix:
     _CANCELLED = 0.25  # of the power that the sum of unrelated channels has
 
     def __init__(self) -> None:
-        self._products = np.zeros((0, 0))  # [channels, channels], of the recent past
+        self._covariance = np.zeros((0, 0))  # [channels, channels], of the recent past, and not divided by its length
         self._signs = np.ones(0, np.float32)
 
     def __call__(self, block: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -178,18 +181,19 @@ class _Downmix:
         if channels == 1 or not count or not np.isfinite(block).all():
             return block.mean(1)
         if channels != len(self._signs):
-            self._products = np.zeros((channels, channels))
+            self._covariance = np.zeros((channels, channels))
             self._signs = np.ones(channels, np.float32)
-        silent = not self._products.any()
+        silent = not self._covariance.any()
         rows = block.T.astype(np.float64, order="C")
         rows -= rows.mean(1, keepdims=True)
-        products = self._products = self._products * np.exp(-count / self._MEMORY) + rows @ rows.T
+        covariance = self._covariance * np.exp(-count / self._MEMORY) + rows @ rows.T
+        self._covariance = covariance
         before = self._signs
-        apart = products.trace()
-        if products.sum() > apart:
+        unrelated_power = covariance.trace()
+        if covariance.sum() > unrelated_power:
             self._signs = np.ones_like(before)
-        elif before @ products @ before < self._CANCELLED * apart:
-            signs = np.where(products[products.diagonal().argmax()] < 0, -1, 1).astype(np.float32)
+        elif before @ covariance @ before < self._CANCELLED * unrelated_power:
+            signs = np.where(covariance[covariance.diagonal().argmax()] < 0, -1, 1).astype(np.float32)
             self._signs = signs * signs[0]
         if not silent and (before != self._signs).any():  # faded, or it would click
             return (block * np.linspace(before, self._signs, count, dtype=np.float32)).mean(1)
@@ -210,26 +214,28 @@ def _frames(container: av.container.InputContainer, stream: av.AudioStream) -> I
         if may_jump and packet.dts is not None:
             step = packet.dts * float(packet.time_base or 0) - latest
             latest += step
-            origin += step if abs(step) > _JUMP_SECONDS else 0
+            if abs(step) > _JUMP_SECONDS:
+                origin += step
         if packet.stream.index != stream.index:
             continue
         try:
             for frame in stream.decode(packet):
                 yield frame.time - origin if is_timed and frame.time is not None else 0, frame
         except av.InvalidDataError:
-            if (bad := bad + 1) > 4 + count // 20:
+            bad += 1
+            if bad > 4 + count // 20:
                 raise
         count += 1
 
 
 def _as_floats(frames: Iterator[tuple[float, av.AudioFrame]]) -> Iterator[tuple[float, av.AudioFrame]]:
     """Interleaved. A converter takes only frames like its first."""
-    for _, run in groupby(frames, lambda each: (each[1].sample_rate, each[1].layout.name, each[1].format.name)):
+    for _, run in groupby(frames, lambda pair: (pair[1].sample_rate, pair[1].layout.name, pair[1].format.name)):
         converter = av.AudioResampler(format="flt")
         yield from ((time, converted) for time, frame in run for converted in converter.resample(frame))
 
 
-def _measure(data: bytes, track: int, limit: _Limit) -> None:
+def _check_length(data: bytes, track: int, limit: _Limit) -> None:
     """Refuse what is too long by its packets, undecoded. A header may lack the length, or only guess it."""
     seconds = 0.0
     with open_container(data) as container:
@@ -238,18 +244,18 @@ def _measure(data: bytes, track: int, limit: _Limit) -> None:
             limit.check(seconds - SLACK_SECONDS)
 
 
-def _promised_seconds(container: av.container.InputContainer, stream: av.AudioStream, data: bytes) -> float:
+def _stated_seconds(container: av.container.InputContainer, stream: av.AudioStream, data: bytes) -> float:
     """Where the header has the sound end, for the formats where that is a record and not a guess."""
     kind = container.format.name.split(",")[0]
     if kind == "matroska" and len(container.streams) == 1:
         return max(0, (container.duration or 0) - (container.start_time or 0)) / av.time_base
-    if not (stream.duration and (kind in ("flac", "mov") or (kind == "mp3" and _is_counted(data)))):
+    if not (stream.duration and (kind in ("flac", "mov") or (kind == "mp3" and _has_frame_count(data)))):
         return 0
     end = ((stream.start_time or 0) + stream.duration) * float(stream.time_base or 0)
     return end - (container.start_time or 0) / av.time_base
 
 
-def _is_counted(mp3: bytes) -> bool:
+def _has_frame_count(mp3: bytes) -> bool:
     """Whether a header counts its frames. If the file is larger than that says, FFmpeg guesses from the bit rate."""
     start = sum(byte << 7 * at for at, byte in enumerate(mp3[9:5:-1])) + 10 if mp3[:3] == b"ID3" else 0
     header = _XING.search(mp3, start, start + 64)

@@ -1,30 +1,18 @@
 """Speech to the bytes of a file, as it comes."""
 
-import struct
 from fractions import Fraction
+from types import SimpleNamespace
 from typing import Any
 
 import av
 import numpy as np
 from numpy.typing import NDArray
 
-from omni.media.encode import CODECS, Resampler, pcm16
+from omni.media.encode import CODECS, Resampler, pcm16, wav_header
 
 RATE = 24_000  # OpenAI's PCM has no header, and clients assume this
 PHONE_RATE = 8_000
-PHONE_CODECS = {"pcmu": "pcm_mulaw", "pcma": "pcm_alaw"}
-_UNKNOWN = 0xFFFFFFFF
-
-
-class _Sink:
-    """It cannot seek, so a container writes its streaming form."""
-
-    def __init__(self) -> None:
-        self.data = bytearray()
-
-    def write(self, data: bytes) -> int:
-        self.data += data
-        return len(data)
+PHONE_CODECS = {"pcmu": ("mulaw", "pcm_mulaw"), "pcma": ("alaw", "pcm_alaw")}
 
 
 class Encoder:
@@ -34,14 +22,15 @@ class Encoder:
         self.rate = PHONE_RATE if format in PHONE_CODECS else rate
         self._resampler = Resampler(self.rate)
         self._tempo = None if speed == 1 else _tempo_filter(speed, self.rate)
-        self._sink = _Sink()
+        self._output = bytearray()
         self._container: Any = None
         if format == "wav":
-            self._sink.write(_wav_header(self.rate))
+            self._output += wav_header(self.rate)
         elif format != "pcm":
-            kind, codec = CODECS.get(format) or (PHONE_CODECS[format].removeprefix("pcm_"), PHONE_CODECS[format])
+            kind, codec = (CODECS | PHONE_CODECS)[format]
             eager = {"flush_packets": "1"} | ({"page_duration": "40000"} if kind == "ogg" else {})
-            self._container = av.open(self._sink, "w", kind, container_options=eager)
+            sink: Any = SimpleNamespace(write=self._output.extend)  # with no seek, FFmpeg writes a stream
+            self._container = av.open(sink, "w", kind, container_options=eager)
             self._stream = self._container.add_stream(codec, self.rate, layout="mono")
             self._container.start_encoding()
 
@@ -54,26 +43,25 @@ class Encoder:
     def _write(self, samples: NDArray[np.float32], last: bool) -> bytes:
         pcm = pcm16(samples)
         if self._tempo:
-            pcm = self._stretch(pcm, last)
+            pcm = self._stretch(self._tempo, pcm, last)
         if self._container is None:
-            self._sink.write(pcm)
+            self._output += pcm
         else:
             for frame in self._frames(pcm, last):
                 self._container.mux(self._stream.encode(frame))
             if last:
                 self._container.close()
-        data = self._sink.data
-        self._sink.data = bytearray()
-        return bytes(data)
+        data = bytes(self._output)
+        self._output.clear()
+        return data
 
-    def _stretch(self, pcm: bytes, last: bool) -> bytes:
-        assert self._tempo
+    def _stretch(self, tempo: av.filter.Graph, pcm: bytes, last: bool) -> bytes:
         for frame in self._frames(pcm, last):
-            self._tempo.push(frame)
+            tempo.push(frame)
         pieces = []
         try:
             while True:
-                pieces.append(self._tempo.pull().to_ndarray().tobytes())
+                pieces.append(tempo.pull().to_ndarray().tobytes())
         except (BlockingIOError, EOFError):
             return b"".join(pieces)
 
@@ -84,12 +72,7 @@ class Encoder:
             frame = av.AudioFrame.from_ndarray(np.frombuffer(pcm, "<i2")[None], format="s16", layout="mono")
             frame.sample_rate = self.rate
             frames.append(frame)
-        return frames + [None] * last
-
-
-def _wav_header(rate: int) -> bytes:
-    fields = b"RIFF", _UNKNOWN, b"WAVEfmt ", 16, 1, 1, rate, 2 * rate, 2, 16, b"data", _UNKNOWN
-    return struct.pack("<4sI8sIHHIIHH4sI", *fields)
+        return [*frames, None] if last else frames
 
 
 def _tempo_filter(speed: float, rate: int) -> av.filter.Graph:
@@ -104,7 +87,7 @@ def _tempo_filter(speed: float, rate: int) -> av.filter.Graph:
 def decode_raw(data: bytes, format: str) -> NDArray[np.float32]:
     """Whole samples of pcm, pcmu or pcma."""
     if format != "pcm" and data:
-        codec: Any = av.CodecContext.create(PHONE_CODECS[format], "r")
+        codec: Any = av.CodecContext.create(PHONE_CODECS[format][1], "r")
         codec.sample_rate = PHONE_RATE
         codec.layout = "mono"
         data = b"".join(frame.to_ndarray().tobytes() for frame in codec.decode(av.Packet(data)))

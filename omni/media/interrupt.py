@@ -8,22 +8,22 @@ from typing import TypeVar
 from omni.errors import Cancelled
 
 T = TypeVar("T")
-_unwanted: ContextVar[Callable[[], bool]] = ContextVar("unwanted", default=lambda: False)
+_is_cancelled: ContextVar[Callable[[], bool]] = ContextVar("is_cancelled", default=lambda: False)
 
 
 @contextlib.contextmanager
-def interruptible(unwanted: Callable[[], bool]) -> Iterator[None]:
-    token = _unwanted.set(unwanted)
+def interruptible(is_cancelled: Callable[[], bool]) -> Iterator[None]:
+    token = _is_cancelled.set(is_cancelled)
     try:
         yield
     finally:
-        _unwanted.reset(token)
+        _is_cancelled.reset(token)
 
 
 def while_wanted(items: Iterable[T]) -> Iterator[T]:
     """Within a stage's `prepare`, raises Cancelled in place of the next item once the request has ended."""
-    unwanted = _unwanted.get()
+    is_cancelled = _is_cancelled.get()
     for item in items:
-        if unwanted():
+        if is_cancelled():
             raise Cancelled("the request has ended")
         yield item

@@ -13,13 +13,13 @@ _MAX_CHUNKS = 64  # before the samples; past that, the header is taken at its wo
 def files_in(data: bytes) -> Iterator[bytes]:
     """Each WAV or Ogg file among the bytes. Any other format is one file."""
     start = 0
-    for stop in _joints(data):
+    for stop in _boundaries(data):
         yield _with_all_samples(data[start:stop])
         start = stop
     yield _with_all_samples(data[start:])
 
 
-def _joints(data: bytes) -> Iterator[int]:
+def _boundaries(data: bytes) -> Iterator[int]:
     if _WAV.match(data):
         yield from (found.start() for found in _WAV.finditer(data, 1))
     elif _OGG.match(data):

@@ -21,7 +21,7 @@ pi_heif.register_heif_opener()
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF")
 MAX_VIDEO_FRAMES = 300_000
 _ORIENTATION = 0x0112
-_TURNS: dict[Any, Image.Transpose] = {
+_TRANSPOSES: dict[Any, Image.Transpose] = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -36,10 +36,10 @@ def to_pixels(picture: Any) -> NDArray[Any]:
     """A Pillow image as it would be shown, on white where it is clear; an array as it is."""
     if not isinstance(picture, Image.Image):
         return np.asarray(picture)
-    picture.load()  # which turns a TIFF by itself
+    picture.load()  # which rotates a TIFF by itself
     # Not `exif_transpose`, which also writes the EXIF back, and fails on any tag that a camera has mistyped.
-    if (turn := _TURNS.get(picture.getexif().get(_ORIENTATION))) is not None:
-        picture = picture.transpose(turn)
+    if (method := _TRANSPOSES.get(picture.getexif().get(_ORIENTATION))) is not None:
+        picture = picture.transpose(method)
     if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
         picture = Image.fromarray((np.asarray(picture) >> 8).clip(0, 255).astype(np.uint8))
     if picture.has_transparency_data:
@@ -102,7 +102,8 @@ class VideoSource:
                 raise refusal(f"{self._what} is cut off; send the whole file")
             self.times = (np.sort(stamps) - min(stamps)) * float(stream.time_base)
             # The last frame lasts as long as the average one.
-            self.duration = float(self.times[-1]) * len(stamps) / max(1, len(stamps) - 1) or 1.0
+            duration = float(self.times[-1]) * len(stamps) / max(1, len(stamps) - 1)
+            self.duration = duration or 1.0  # a single frame
 
     def frames(self, indexes: Sequence[int]) -> Iterator[NDArray[np.uint8]]:
         """Each [height, width, 3], upright. `indexes` must not decrease."""

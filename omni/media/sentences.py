@@ -40,10 +40,13 @@ def sentence_breaks(text: str) -> Iterator[Break]:
 def first_part(text: str, clauses: bool = False) -> int:
     """The length of the first sentence or clause, or 0 if it has not ended. It never depends on later text."""
     head = text[: MAX_PART + 1]
-    end = next((each.end for each in sentence_breaks(head) if clauses or each.ends_sentence), 0)
+    end = next((found.end for found in sentence_breaks(head) if clauses or found.ends_sentence), 0)
     if clauses and (wide := _WIDE_CLAUSE.search(head, 0, end or len(head))):
         return int(wide.end())
-    return end or (text.rfind(" ", 0, MAX_PART) + 1 or MAX_PART if len(text) > MAX_PART else 0)
+    if end or len(text) <= MAX_PART:
+        return end
+    space = text.rfind(" ", 0, MAX_PART)
+    return space + 1 if space >= 0 else MAX_PART
 
 
 def _ends_sentence(before: str, mark: str, following: str) -> bool:

@@ -28,8 +28,8 @@ def _model() -> Any:
 class SpeechDetector:
     """Follows one recording at 16 kHz."""
 
-    FRAME = 512
-    CONTEXT = 64  # the model's step, and the samples before it that it also sees
+    FRAME = 512  # samples in one step of the model
+    CONTEXT = 64  # samples before a frame that the model also sees
 
     def __init__(self) -> None:
         self._state = [np.zeros((1, 1, 128), np.float32)] * 2

@@ -14,7 +14,7 @@ from omni.media.decode import SLACK_SECONDS, decode_audio, file_bytes, refusal
 MAX_MB = 10
 MIN_SECONDS = 1
 MAX_SECONDS = 30
-_KEPT = 1024  # voices
+_CACHE_SIZE = 1024  # voices
 _SILENT = 1e-3  # -60 dB, in the loudest 20 ms
 
 T = TypeVar("T")
@@ -45,14 +45,14 @@ class VoiceCache(Generic[T]):
     def __init__(self, rate: int, make: Callable[[NDArray[np.float32]], T]) -> None:
         self._rate = rate
         self._make = make
-        self._known: LRUCache[bytes, T] = LRUCache(_KEPT)
+        self._known: LRUCache[bytes, T] = LRUCache(_CACHE_SIZE)
 
     def prepare(self, source: Any) -> dict[str, Any]:
         """For a stage's `prepare`, where decoding holds up no step. The result goes to `get`."""
-        key = _digest(source)
-        return {"key": key, "source": source} | (
-            {} if key in self._known else {"samples": decode_voice(source, self._rate)}
-        )
+        clip = {"key": _digest(source), "source": source}
+        if clip["key"] not in self._known:
+            clip["samples"] = decode_voice(source, self._rate)
+        return clip
 
     def get(self, clip: dict[str, Any]) -> T:
         if clip["key"] not in self._known:  # also if it was known at `prepare`, and has been dropped since

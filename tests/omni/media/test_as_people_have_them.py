@@ -11,7 +11,6 @@ from PIL import Image, ImageOps
 
 import omni
 from omni.config import Limits
-from omni.media import decode
 from omni.media.decode import decode_audio
 from omni.media.pictures import VideoSource, decode_image
 from tests.omni.media.files import audio_file, image_file, video_file
@@ -67,7 +66,7 @@ def test_a_wav_header_written_before_the_length_was_known(question, size):
 @pytest.mark.parametrize("name", ["flac", "mp3 with cover art", "webm from a browser"])
 def test_what_is_too_long_is_refused_undecoded(question, name, monkeypatch):
     data = recording(question, name)
-    monkeypatch.setattr(decode.soxr, "ResampleStream", None)
+    monkeypatch.setattr(soxr, "ResampleStream", None)
     with pytest.raises(omni.InvalidRequest, match="max_audio_seconds"):
         decode_audio(data, 16_000, 0.5)
 
