@@ -1,5 +1,6 @@
 """Compile the numba kernels once, and keep them on disk."""
 
+import contextlib
 import functools
 import hashlib
 import importlib.metadata
@@ -40,26 +41,15 @@ def cache_folder() -> Path:
 
 def precompile() -> None:
     """If they are not on disk yet, compile them here, where the user can be told why the start takes longer."""
-    try:
-        missing = not _is_sound(cache_folder())
-    except (ImportError, OSError):
-        missing = True
-    if missing:
-        with _ONE_THREAD:
-            _load()
+    with contextlib.suppress(ImportError, OSError):  # the stage that needs them meets the same error, and reports it
+        if not (cache_folder() / _CHECKSUM).exists():
+            load_compiled()
 
 
 def load_compiled() -> Compiled | str:
     """The kernels, or why numba cannot run here, which is logged once."""
     with _ONE_THREAD:
-        if isinstance(loaded := _load(), str):
-            _warn(loaded)
-        return loaded
-
-
-@functools.cache
-def _warn(reason: str) -> None:
-    log.warning("numba cannot load (%s), so torch's kernels run, slower and in twice the memory", reason)
+        return _load()
 
 
 @functools.cache
@@ -67,7 +57,9 @@ def _load() -> Compiled | str:
     try:
         return _compile()
     except Exception as error:  # a missing package, a NumPy that is too new for it, no executable memory, ...
-        return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        reason = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        log.warning("numba cannot load (%s), so torch's kernels run, slower and in twice the memory", reason)
+        return reason
 
 
 def _compile() -> Compiled:
@@ -78,38 +70,36 @@ def _compile() -> Compiled:
         raise RuntimeError("the kernels need a POSIX system, and NUMBA_DISABLE_JIT unset")
     from omni.engine.kernels.cpu import maths, ops
 
-    def jit(compile: Any, function: Any, **options: bool) -> Any:
-        return compile(numba.void(*[numba.int64] * function.__code__.co_argcount), **maths.OPTIONS, **options)(function)
+    def jit(decorator: Any, function: Any, **options: bool) -> Any:
+        signature = numba.void(*[numba.int64] * function.__code__.co_argcount)
+        return decorator(signature, **maths.OPTIONS, **options)(function)
 
     def build(cache: bool) -> Compiled:
-        kernels = {each.__name__: jit(numba.cfunc, each, cache=cache) for each in ops.KERNELS}
+        kernels = {kernel.__name__: jit(numba.cfunc, kernel, cache=cache) for kernel in ops.KERNELS}
         return Compiled(jit(numba.njit, ops.run, cache=cache, nogil=True), kernels)
 
     folder = cache_folder()
-    theirs = numba.config.CACHE_DIR
+    checksum = folder / _CHECKSUM
+    users_folder = numba.config.CACHE_DIR
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock", _LOCK_SECONDS):  # of stages that start together, one compiles and the rest read
-            if not _is_sound(folder):
+            if not checksum.is_file() or checksum.read_bytes() != _checksum(folder):  # numba would run damaged code
                 log.warning("compiling the CPU kernels for this machine, which takes about 10 s and is done once")
                 for file in _cached_files(folder):
                     file.unlink()
             numba.config.CACHE_DIR = str(folder)
             compiled = build(cache=True)
-            if not _is_sound(folder):
-                (folder / _CHECKSUM).write_bytes(_checksum(folder))
+            # Even a sound folder gains files, when a machine with another processor shares it.
+            if not all(kernel.cache_hits for kernel in compiled.kernels.values()):
+                checksum.write_bytes(_checksum(folder))
             return compiled
     except OSError as error:
         advice = "delete that folder, or set NUMBA_CACHE_DIR to one that can be written"
         log.warning("compiling the CPU kernels at every start, since %s is unusable (%s); %s", folder, error, advice)
         return build(cache=False)
     finally:
-        numba.config.CACHE_DIR = theirs
-
-
-def _is_sound(folder: Path) -> bool:
-    """Whether it is as the last compilation left it. numba would run damaged machine code."""
-    return (folder / _CHECKSUM).is_file() and (folder / _CHECKSUM).read_bytes() == _checksum(folder)
+        numba.config.CACHE_DIR = users_folder
 
 
 def _checksum(folder: Path) -> bytes:
