@@ -24,46 +24,48 @@ class Layout(NamedTuple):
 
 
 class _Context(NamedTuple):
-    """What one sequence's rows attend to."""
+    """What one sequence's tokens attend to."""
 
-    rows: slice  # within the step
+    tokens: slice  # within the step
     blocks: Tensor
     length: int
-    mask: Tensor | None  # [rows, length] True where a row may look; a single row sees everything
+    mask: Tensor | None  # [tokens, length] True where a token may look; a single token sees everything
 
 
 def lay_out(cache: KVCache, paging: Paging, bucketed: bool) -> Layout:
-    """The tensors are the slots and then, with `bucketed`, the pages of the sequences with one row, which come first.
+    """The tensors are the slots and then, with `bucketed`, the pages of the decoding sequences, which come first.
 
-    Pages are listed flat, so the work follows the sum of the contexts. A step of nothing else is padded to a power of
-    two of rows and of pages, so that a few shapes cover every decode step. A GPU needs that; on the CPU, one fused
+    Pages are listed flat, so the work follows the sum of the contexts. A step that only decodes is padded to a power of
+    two of tokens and of pages, so that a few shapes cover every decode step. A GPU needs that; on the CPU, one fused
     call for each sequence is faster.
     """
     spans = paging.spans()
-    singles = [span for span in spans if bucketed and len(span[0]) == 1]
-    others = spans[len(singles) :]
-    if not others:
-        singles += [(range(1), [cache.spare_block])] * (bucket(len(singles)) - len(singles))
-    slots = [slot for span in [*singles, *others] for slot in slots_of(*span)]
+    decodes = [span for span in spans if bucketed and len(span[0]) == 1]
+    prefills = spans[len(decodes) :]
+    if not prefills:
+        decodes += [(range(1), [cache.spare_block])] * (bucket(len(decodes)) - len(decodes))
+    slots = [slot for span in [*decodes, *prefills] for slot in slots_of(*span)]
     # Pages are read whole, and a masked NaN left by another request would still poison the sum.
     if bucketed and (fresh := [slot // BLOCK_SIZE for slot in slots if slot % BLOCK_SIZE == 0]):
         cache.data.unflatten(2, (-1, BLOCK_SIZE)).index_fill_(2, cache.indices(fresh), 0)
     contexts = []
-    start = len(singles)
-    for rows, blocks in others:
+    start = len(decodes)
+    for tokens, blocks in prefills:
         mask = None
-        if len(rows) > 1:
-            mask = torch.ones(len(rows), rows.stop, dtype=torch.bool, device=cache.data.device).tril_(rows.start)
-        contexts.append(_Context(slice(start, start := start + len(rows)), cache.indices(blocks), rows.stop, mask))
-    return Layout((cache.indices(slots), *(_pages(cache, singles) if singles else ())), tuple(contexts))
+        if len(tokens) > 1:
+            mask = torch.ones(len(tokens), tokens.stop, dtype=torch.bool, device=cache.data.device).tril_(tokens.start)
+        contexts.append(_Context(slice(start, start + len(tokens)), cache.indices(blocks), tokens.stop, mask))
+        start += len(tokens)
+    pages = _pages(cache, decodes) if decodes else ()
+    return Layout((cache.indices(slots), *pages), tuple(contexts))
 
 
-def _pages(cache: KVCache, singles: Sequence[NewRows]) -> tuple[Tensor, Tensor, Tensor]:
-    """Each page's block, the row that reads it, and a bias [pages, 1, BLOCK_SIZE] of -inf for its empty slots."""
+def _pages(cache: KVCache, decodes: Sequence[NewRows]) -> tuple[Tensor, Tensor, Tensor]:
+    """Each page's block, the token that reads it, and a bias [pages, 1, BLOCK_SIZE] of -inf for its empty slots."""
     pages = [  # (block, owner, filled slots)
-        (blocks[start // BLOCK_SIZE], owner, rows.stop - start)
-        for owner, (rows, blocks) in enumerate(singles)
-        for start in range(0, rows.stop, BLOCK_SIZE)
+        (blocks[start // BLOCK_SIZE], owner, tokens.stop - start)
+        for owner, (tokens, blocks) in enumerate(decodes)
+        for start in range(0, tokens.stop, BLOCK_SIZE)
     ]
     pages += [(cache.spare_block, 0, 0)] * (bucket(len(pages)) - len(pages))
     blocks, owner, filled = cache.indices(pages).T.contiguous()
@@ -72,10 +74,10 @@ def _pages(cache: KVCache, singles: Sequence[NewRows]) -> tuple[Tensor, Tensor, 
 
 
 def attend(query: Tensor, cache: Tensor, layout: Layout) -> Tensor:
-    """query [rows, heads, dim]; cache [2 * kv_heads, slots, dim]. Returns [rows, heads * dim]."""
-    singles = layout.contexts[0].rows.start if layout.contexts else query.shape[0]
-    parts = [_attend_pages(query[:singles], cache, *layout.tensors[1:])] if singles else []
-    parts += [_attend_context(query[context.rows], cache, context) for context in layout.contexts]
+    """query [tokens, heads, dim]; cache [2 * kv_heads, slots, dim]. Returns [tokens, heads * dim]."""
+    decodes = layout.contexts[0].tokens.start if layout.contexts else query.shape[0]
+    parts = [_attend_pages(query[:decodes], cache, *layout.tensors[1:])] if decodes else []
+    parts += [_attend_context(query[context.tokens], cache, context) for context in layout.contexts]
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
@@ -84,21 +86,20 @@ def _gather(cache: Tensor, blocks: Tensor) -> Tensor:
 
 
 def _attend_context(query: Tensor, cache: Tensor, context: _Context) -> Tensor:
-    """The heads that share a key pass as its rows, since CUDA's fused kernels take a mask or shared keys, not both."""
-    rows, heads, dim = query.shape
+    """The heads that share a key pass as more queries: CUDA's fused kernels take a mask or shared keys, not both."""
+    tokens, heads, dim = query.shape
     keys, values = _gather(cache, context.blocks).flatten(1, 2)[None, :, : context.length].chunk(2, 1)
     grouped = query.transpose(0, 1).reshape(1, keys.shape[1], -1, dim)
     mask = None if context.mask is None else context.mask.repeat(heads // keys.shape[1], 1)
-    return (
-        F.scaled_dot_product_attention(grouped, keys, values, mask).reshape(heads, rows, dim).transpose(0, 1).flatten(1)
-    )
+    attended = F.scaled_dot_product_attention(grouped, keys, values, mask)
+    return attended.reshape(heads, tokens, dim).transpose(0, 1).flatten(1)
 
 
 def _attend_pages(query: Tensor, cache: Tensor, blocks: Tensor, owner: Tensor, bias: Tensor) -> Tensor:
     """Score each page against its owner's query, then take one softmax over all of an owner's pages."""
-    rows, _, dim = query.shape
+    tokens, _, dim = query.shape
     keys, values = _gather(cache, blocks).chunk(2)
-    grouped = query.reshape(rows, len(keys), -1, dim).transpose(0, 1)  # [kv_heads, rows, group, dim]
+    grouped = query.reshape(tokens, len(keys), -1, dim).transpose(0, 1)  # [kv_heads, tokens, group, dim]
     # In float32: Qwen2's keys reach the hundreds, where a 16-bit score is off by more than the softmax can bear.
     scores = torch.add(bias, grouped.float().index_select(1, owner) @ keys.float().mT, alpha=dim**-0.5)
     page_top = scores.amax(-1, keepdim=True)  # [kv_heads, pages, group, 1]
@@ -108,4 +109,4 @@ def _attend_pages(query: Tensor, cache: Tensor, blocks: Tensor, owner: Tensor, b
     # The last column sums the weights, so one pass gathers both numerator and denominator.
     paged = torch.cat([weights.to(values.dtype) @ values, weights.sum(-1, keepdim=True)], -1)
     sums = paged.new_zeros((*grouped.shape[:3], dim + 1)).index_add_(1, owner, paged)
-    return (sums[..., :dim] / sums[..., dim:]).transpose(0, 1).reshape(rows, -1).to(query.dtype)
+    return (sums[..., :dim] / sums[..., dim:]).transpose(0, 1).reshape(tokens, -1).to(query.dtype)

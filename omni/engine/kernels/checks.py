@@ -1,4 +1,4 @@
-"""Small seeded inputs on which a set of kernels must agree with torch's, which runs them in float32 on the CPU."""
+"""Small seeded inputs on which a backend must agree with torch's, which runs them in float32 on the CPU."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -34,7 +34,7 @@ def problem(kernels: Kernels, name: str, dimensions: Dimensions) -> str | None:
 
 @torch.inference_mode()
 def error(kernels: Kernels, name: str, dimensions: Dimensions, seed: int = 0) -> float:
-    """NaN if a result holds any."""
+    """The largest difference from torch's results, as a share of their largest value; NaN if a result has one."""
 
     def results(k: Kernels) -> list[Tensor]:
         generator = torch.Generator().manual_seed(seed)
@@ -74,15 +74,15 @@ def _rotate(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
     layout = k.lay_out(cache, paging)
     norm = Norm(random(d.heads + d.kv_heads, d.head_dim), 1e-6) if d.qk_norm else None
     cache.data.zero_()
-    for stored in ((cache.layers[0], layout), ()):
+    for layer in (cache.layers[0], None):
         qkv = random(4, d.heads + 2 * d.kv_heads, d.head_dim)
-        k.rotate(qkv, d.heads, random(4, d.head_dim // 2), random(4, d.head_dim // 2), norm, *stored)
+        k.rotate(qkv, d.heads, random(4, d.head_dim // 2), random(4, d.head_dim // 2), norm, layer, layout)
         yield qkv
     yield cache.data
 
 
 def _attention(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
-    """Rows that decode, with padding; beside a short prompt; and beside a long one. Slots never written hold NaN."""
+    """Tokens that decode, with padding; beside a short prompt; and beside a long one. Slots never written hold NaN."""
     long = (range(230, 231), [9, 1, 4, 14, 3, 12, 6, 10])
     short = (range(2, 3), [5])
     prompt = [15, 0, 13, 2, 11]
@@ -95,9 +95,9 @@ def _attention(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
         cache = _cache(k, d)
         paging = Paging.of(spans)
         cache.data[:, :, : cache.spare_slot] = torch.nan if k.reads_tables else 0
-        for rows, blocks in spans:
-            filled = random(2 * d.kv_heads, rows.stop, d.head_dim)
-            cache.layers[0][:, cache.slots(range(rows.stop), blocks)] = filled
+        for tokens, blocks in spans:
+            filled = random(2 * d.kv_heads, tokens.stop, d.head_dim)
+            cache.layers[0][:, cache.slots(range(tokens.stop), blocks)] = filled
         kept = cache.data.clone()
         layout = k.lay_out(cache, paging)
         qkv = random(len(paging.slots), d.heads + 2 * d.kv_heads, d.head_dim, size=2)
@@ -106,7 +106,7 @@ def _attention(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
 
 
 def random_quantized(format: QuantFormat, random: Random, *shape: int) -> Quantized:
-    """Its rows have about the length 1."""
+    """A matrix whose rows have a norm of about 1."""
     *outer, inputs = shape
     groups = inputs // math.gcd(format.group, inputs)
     top = {"int4": 15, "int8": 255, "fp8": 447}[format.kind]
@@ -115,7 +115,8 @@ def random_quantized(format: QuantFormat, random: Random, *shape: int) -> Quanti
         return random(*outer, count, size=90).int().to(torch.uint8)
 
     codes = random_bytes(inputs // 2 if format.kind == "int4" else inputs)
-    codes = codes.masked_fill(codes & 127 == 127, 0) if format.kind == "fp8" else codes  # those are NaN
+    if format.kind == "fp8":
+        codes = codes.masked_fill(codes & 127 == 127, 0)  # those are NaN
     zeros = None if format.symmetric else random_bytes(groups) & top
     return Quantized(format.kind, codes, random(*outer, groups, size=3 / top * inputs**-0.5), zeros)
 
@@ -124,11 +125,11 @@ def _quantized(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
     for format in d.formats:
         for inputs, bias in ((d.width, random(70)), (d.intermediate, None)):
             linear = k.linear(random_quantized(format, random, 70, inputs), bias)
-            yield from (k.matmul(random(rows, inputs), linear) for rows in (1, 70))
+            yield from (k.matmul(random(tokens, inputs), linear) for tokens in (1, 70))
 
 
 def _experts(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
-    """One row, a few, and so many that an expert has several tiles. Only the few experts in use are filled."""
+    """One token, a few, and so many that an expert has several tiles. Only the few experts in use are filled."""
     width = d.width
     used = np.linspace(0, d.experts - 1, min(d.experts, d.top_k + 2)).round().astype(int).tolist()
 
@@ -140,20 +141,21 @@ def _experts(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
     def stacked(outputs: int, inputs: int, format: QuantFormat | None) -> Linear:
         if format is None:
             return k.linear(spread(random(len(used), outputs, inputs, size=inputs**-0.5)))
-        made = random_quantized(format, random, len(used), outputs, inputs)
-        zeros = None if made.zeros is None else spread(made.zeros)
-        return k.linear(Quantized(made.kind, spread(made.codes), spread(made.scales), zeros))
+        matrix = random_quantized(format, random, len(used), outputs, inputs)
+        zeros = None if matrix.zeros is None else spread(matrix.zeros)
+        return k.linear(Quantized(matrix.kind, spread(matrix.codes), spread(matrix.scales), zeros))
 
     for format in d.formats or [None]:
         up = stacked(2 * d.intermediate, width, format)
         down = stacked(width, d.intermediate, format)
-        for rows in (1, 5, 17 * d.experts // d.top_k + 1):
-            logits = torch.full((rows, d.experts), -4.0)  # among those in use no two are equal: torch may take either
-            logits[:, used] = (torch.arange(len(used)) + torch.arange(rows)[:, None]) % len(used) / 4
-            routing = k.route(random(rows, width), logits.to(k.device, k.dtype), d.top_k, rows != 5)
+        for tokens in (1, 5, 17 * d.experts // d.top_k + 1):
+            logits = torch.full((tokens, d.experts), -4.0)  # those in use all differ, as torch breaks ties freely
+            logits[:, used] = (torch.arange(len(used)) + torch.arange(tokens)[:, None]) % len(used) / 4
+            routing = k.route(random(tokens, width), logits.to(k.device, k.dtype), d.top_k, tokens != 5)
             inner = k.routed_matmul(routing.rows, up, routing)
             routed = k.routed_matmul(inner[:, : d.intermediate] + inner[:, d.intermediate :], down, routing)
-            yield k.combine(routed, routing, *((random(rows, width), random(rows, 1)) if rows > 5 else (None, None)))
+            shared, gate = (random(tokens, width), random(tokens, 1)) if tokens > 5 else (None, None)
+            yield k.combine(routed, routing, shared, gate)
 
 
 CHECKS = {"norm": _norm, "silu_mul": _silu_mul, "rotate": _rotate, "attention": _attention}

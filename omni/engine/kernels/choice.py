@@ -1,4 +1,4 @@
-"""Which device, number type and set of kernels a stage runs on."""
+"""Which device, dtype and kernels a stage runs on."""
 
 import logging
 
@@ -20,7 +20,7 @@ def set_up_torch(context: StageContext) -> tuple[torch.device, torch.dtype]:
     torch.set_num_threads(context.threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        # It plans each new shape for half a second, and every prompt is one.
+        # cuDNN's attention plans each new shape for half a second, and every prompt has a new shape.
         torch.backends.cuda.enable_cudnn_sdp(False)
         if torch.cuda.current_stream() == torch.cuda.default_stream():  # or stages in one process wait for each other
             torch.cuda.set_stream(torch.cuda.Stream())
@@ -30,28 +30,36 @@ def set_up_torch(context: StageContext) -> tuple[torch.device, torch.dtype]:
 
 def choose_kernels(context: StageContext) -> Kernels:
     """Sets up torch too. Compiled kernels are ready when it returns."""
-    (device, dtype) = set_up_torch(context)
+    device, dtype = set_up_torch(context)
     wanted = context.config.kernels
-    fits = device.type == "cpu" and dtype == torch.float32
-    if wanted == "numba" and not fits:
+    numba_fits = device.type == "cpu" and dtype == torch.float32
+    if wanted == "numba" and not numba_fits:
         raise ConfigError(
             f"the numba kernels compute in float32 on a CPU, and this stage has {dtype} on {device}; "
             f"set {context.name}.kernels to auto, or leave out its dtype and set its num_gpus to 0"
         )
+    kernels = Kernels(device, dtype, context.threads)
     if wanted == "triton" or (wanted == "auto" and device.type != "cpu"):
-        return _triton(context, device, dtype)
-    if wanted != "torch" and fits and not isinstance(compiled := compiler.load_compiled(), str):
+        triton = _load_triton(context, device, dtype)
+        if isinstance(triton, Kernels):
+            return triton
+        if wanted == "triton":
+            raise ConfigError(f"{triton}, or leave out {context.name}.kernels")
+        log.warning("stage %s uses torch's kernels, which are slower: %s", context.name, triton)
+        kernels.fallbacks["all"] = triton
+    elif wanted != "torch" and numba_fits and not isinstance(compiled := compiler.load_compiled(), str):
         from omni.engine.kernels.cpu.kernels import NumbaKernels
 
         return NumbaKernels(compiled, context.threads)
-    return Kernels(device, dtype, context.threads)
+    return kernels
 
 
-def _triton(context: StageContext, device: torch.device, dtype: torch.dtype) -> Kernels:
+def _load_triton(context: StageContext, device: torch.device, dtype: torch.dtype) -> Kernels | str:
+    """The kernels, or why Triton cannot run here."""
     try:
         from omni.engine.kernels.gpu.kernels import INTERPRETED, TritonKernels
     except ImportError as error:
-        return _without_triton(context, device, dtype, f"Triton cannot be imported ({error}); install it")
+        return f"Triton cannot be imported ({error}); install it"
     if device.type == "cpu" and not INTERPRETED:
         raise ConfigError(
             f"the Triton kernels need a GPU, or TRITON_INTERPRET=1 on a CPU; set {context.name}.kernels to auto"
@@ -61,18 +69,8 @@ def _triton(context: StageContext, device: torch.device, dtype: torch.dtype) -> 
         kernels.silu_mul(torch.zeros(1, 2, dtype=dtype, device=device))  # any first launch builds Triton's C modules
     except Exception as error:
         check_alive(str(device))
-        problem = (
+        return (
             f"Triton cannot build its kernels ({type(error).__name__}: {str(error)[-300:]}). It needs a C compiler "
             "and Python.h at run time; on Debian and Ubuntu, install gcc, libc6-dev and python3-dev"
         )
-        return _without_triton(context, device, dtype, problem)
-    return kernels
-
-
-def _without_triton(context: StageContext, device: torch.device, dtype: torch.dtype, problem: str) -> Kernels:
-    if context.config.kernels == "triton":
-        raise ConfigError(f"{problem}, or leave out {context.name}.kernels")
-    log.warning("stage %s uses torch's kernels, which are slower: %s", context.name, problem)
-    kernels = Kernels(device, dtype, context.threads)
-    kernels.fallbacks["all"] = problem
     return kernels

@@ -53,9 +53,9 @@ def test_matmul_and_that_a_row_is_the_same_to_the_bit_alone(rows, inputs, output
     x = random(rows, inputs)
     weight = (random(outputs, inputs) / inputs**0.5).to(dtype)
     bias = random(outputs)
-    made = assert_agree(lambda k: k.matmul(x, k.linear(weight, bias if biased else None)))
+    result = assert_agree(lambda k: k.matmul(x, k.linear(weight, bias if biased else None)))
     linear = both()[0].linear(weight, bias if biased else None)
-    assert torch.equal(both()[0].matmul(x[-1:], linear), made[-1:])
+    assert torch.equal(both()[0].matmul(x[-1:], linear), result[-1:])
 
 
 @given(ROWS, st.sampled_from([8, 96, 384, 1100]), WIDTHS, FORMATS, st.booleans())
@@ -64,9 +64,9 @@ def test_quantized_matmul_and_that_a_row_is_the_same_to_the_bit_alone(rows, inpu
     x = random(rows, inputs)
     weight = random_quantized(format, random, outputs, inputs)
     bias = random(outputs)
-    made = assert_agree(lambda k: k.matmul(x, k.linear(weight, bias if biased else None)))
-    torch.testing.assert_close(made, F.linear(x, weight.widened(), bias if biased else None), atol=2e-5, rtol=2e-5)
-    assert torch.equal(both()[0].matmul(x[-1:], both()[0].linear(weight, bias if biased else None)), made[-1:])
+    result = assert_agree(lambda k: k.matmul(x, k.linear(weight, bias if biased else None)))
+    torch.testing.assert_close(result, F.linear(x, weight.widened(), bias if biased else None), atol=2e-5, rtol=2e-5)
+    assert torch.equal(both()[0].matmul(x[-1:], both()[0].linear(weight, bias if biased else None)), result[-1:])
 
 
 @settings(max_examples=25)
@@ -102,19 +102,19 @@ def test_norm_add_and_activation(rows, width, scaled):
 
 
 @given(ROWS, st.integers(1, 70), st.integers(1, 40), st.integers(2, 9), DTYPES, st.booleans(), st.booleans())
-def test_experts_of_which_some_get_no_row(rows, width, inner, experts, dtype, normalised, shared):
+def test_experts_of_which_some_get_no_row(rows, width, inner, experts, dtype, renormalize, shared):
     random = noise(rows)
     x = random(rows, width)
     logits = random(rows, experts)
-    chosen = 1 + width % (experts - 1)
+    top_k = 1 + width % (experts - 1)
     logits[:, inner % experts] -= 20
     up, down = ((random(experts, *shape) / shape[1] ** 0.5).to(dtype) for shape in [(inner, width), (width, inner)])
     extra = (random(rows, width), random(rows, 1)) if shared else (None, None)
 
     def compute(k):
-        routes = k.route(x, logits.clone(), chosen, normalised)
-        made = k.routed_matmul(k.routed_matmul(routes.rows, k.linear(up), routes), k.linear(down), routes)
-        return k.combine(made, routes, *extra)
+        routing = k.route(x, logits.clone(), top_k, renormalize)
+        result = k.routed_matmul(k.routed_matmul(routing.rows, k.linear(up), routing), k.linear(down), routing)
+        return k.combine(result, routing, *extra)
 
     assert_agree(compute)
 
@@ -133,22 +133,23 @@ def test_rope_and_attention_over_scattered_blocks_however_the_rows_are_cut(seque
 
     def compute(k, steps):
         stored = KVCache(60, 1, kv_heads, dim, torch.float32, CPU)
-        made = [[] for _ in sequences]
+        result = [[] for _ in sequences]
         stored.data[:] = torch.nan  # as an earlier request may have left it
         for step in steps:
             qkv, angles = (
-                torch.cat([own[part][rows] for own, rows in zip(inputs, step, strict=True)]) for part in (0, 1)
+                torch.cat([sequence[part][rows] for sequence, rows in zip(inputs, step, strict=True)])
+                for part in (0, 1)
             )
             layout = k.lay_out(stored, Paging.of(list(zip(step, blocks, strict=False))))
             k.rotate(qkv, heads, angles.cos(), angles.sin(), norm, stored.layers[0], layout)
             out = k.attend(qkv, heads, stored.layers[0], layout)
-            for own, rows in zip(made, out.split(list(map(len, step))), strict=True):
-                own.append(rows)
-        return torch.cat([rows for own in made for rows in own])
+            for sequence, rows in zip(result, out.split(list(map(len, step))), strict=True):
+                sequence.append(rows)
+        return torch.cat([rows for sequence in result for rows in sequence])
 
     cut = [[range(past) for past, _ in sequences], [range(past, past + new) for past, new in sequences]]
-    made = assert_agree(lambda k: compute(k, cut))
-    assert torch.equal(made, compute(both()[0], [[range(sum(each)) for each in sequences]]))
+    result = assert_agree(lambda k: compute(k, cut))
+    assert torch.equal(result, compute(both()[0], [[range(sum(each)) for each in sequences]]))
 
 
 def test_a_recorded_step_serves_any_number_of_rows_from_threads_of_their_own():

@@ -4,14 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from omni.engine.kernels.cpu.intrinsics import (
-    PANEL,
-    TILE_ROWS,
-    call,
-    floats,
-    integers,
-)
-from omni.engine.kernels.cpu.maths import exp, exponentiate, inner, normalise
+from omni.engine.kernels.cpu.intrinsics import PANEL, TILE_ROWS, call, floats, integers
+from omni.engine.kernels.cpu.maths import exp, exponentiate, inner, rms_norm
 from omni.engine.kernels.cpu.tile import FLOAT32
 from omni.engine.scheduling.plan import BLOCK_SIZE
 
@@ -25,22 +19,23 @@ def rotate(
 ) -> None:  # fmt: skip
     """In the cache a block's keys lie transposed, [dim, BLOCK_SIZE], so that they serve as a panel."""
     half = dim // 2
-    for row in range(first, last):
-        turn_cos = floats(cos + 4 * row * half)
-        turn_sin = floats(sin + 4 * row * half)
+    for token in range(first, last):
+        token_cos = floats(cos + 4 * token * half)
+        token_sin = floats(sin + 4 * token * half)
         for head in range(heads + 2 * kv_heads):
-            address = qkv + 4 * dim * (row * (heads + 2 * kv_heads) + head)
+            address = qkv + 4 * dim * (token * (heads + 2 * kv_heads) + head)
             values = floats(address)
             is_value = head >= heads + kv_heads
-            if norm and not is_value:
-                normalise(values, values, floats(norm + 4 * dim * head), dim, eps)
-            for i in range(0 if is_value else half):
-                low = values[i]
-                high = values[half + i]
-                values[i] = low * turn_cos[i] - high * turn_sin[i]
-                values[half + i] = high * turn_cos[i] + low * turn_sin[i]
+            if not is_value:
+                if norm:
+                    rms_norm(values, values, floats(norm + 4 * dim * head), dim, eps)
+                for i in range(half):
+                    low = values[i]
+                    high = values[half + i]
+                    values[i] = low * token_cos[i] - high * token_sin[i]
+                    values[half + i] = high * token_cos[i] + low * token_sin[i]
             if cache and head >= heads:
-                block, slot = divmod(integers(slots)[row], BLOCK_SIZE)
+                block, slot = divmod(integers(slots)[token], BLOCK_SIZE)
                 stored = floats(cache + (head - heads) * head_bytes + 4 * block * BLOCK_SIZE * dim)
                 origin, stride = (slot * dim, 1) if is_value else (slot, BLOCK_SIZE)
                 for i in range(dim):
@@ -54,12 +49,12 @@ def _attend_together(
     """`count` queries of one sequence and key head, in order of length. Scratch holds them, and then the results."""
     mixed = scratch + 4 * QUERIES * dim
     scores = mixed + 4 * QUERIES * dim
-    tops = floats(scores + 4 * QUERIES * SPAN)
+    maxima = floats(scores + 4 * QUERIES * SPAN)
     totals = floats(scores + 4 * QUERIES * (SPAN + 1))
     for i in range(count * dim):
         floats(mixed)[i] = 0
     for query in range(count):
-        tops[query] = -np.inf
+        maxima[query] = -np.inf
         totals[query] = 0
     for begin in range(0, lengths[count - 1], SPAN):
         reach = min(SPAN, lengths[count - 1] - begin)
@@ -71,16 +66,16 @@ def _attend_together(
                 0, 0, scores + 4 * at, 4 * SPAN, PANEL,
             )  # fmt: skip
         for query in range(count):
-            own = floats(scores + 4 * query * SPAN)
-            seen = max(0, min(reach, lengths[query] - begin))
-            top, total = exponentiate(own, seen, tops[query])
-            for i in range(seen, reach):
-                own[i] = 0
-            fade = exp(tops[query] - top)
-            tops[query] = top
-            totals[query] = totals[query] * fade + total
+            query_scores = floats(scores + 4 * query * SPAN)
+            visible = max(0, min(reach, lengths[query] - begin))
+            maximum, total = exponentiate(query_scores, visible, maxima[query])
+            for i in range(visible, reach):
+                query_scores[i] = 0
+            rescale = exp(maxima[query] - maximum)
+            maxima[query] = maximum
+            totals[query] = totals[query] * rescale + total
             for i in range(query * dim, (query + 1) * dim):
-                floats(mixed)[i] *= fade
+                floats(mixed)[i] *= rescale
         for at in range(0, reach, BLOCK_SIZE):
             block = values + 4 * table[(begin + at) // BLOCK_SIZE] * BLOCK_SIZE * dim
             filled = min(BLOCK_SIZE, reach - at)
@@ -104,29 +99,29 @@ def attend(
     first: int, last: int, kv_head: int, thread: int, tiles: int, qkv: int, out: int, heads: int, kv_heads: int,
     dim: int, cache: int, head_bytes: int, lengths: int, starts: int, blocks: int, scratch: int, scratch_bytes: int,
 ) -> None:  # fmt: skip
-    """The heads that share a key, of neighbouring rows of one sequence, are the rows of one matmul."""
+    """The heads that share a key, of neighbouring tokens of one sequence, are the rows of one matmul."""
     group = heads // kv_heads
     scale = np.float32(1 / np.sqrt(dim))
     scratch = scratch + thread * scratch_bytes
-    own_lengths = integers(scratch)
+    query_lengths = integers(scratch)
     queries = scratch + 8 * QUERIES
     keys = cache + kv_head * head_bytes
     values = cache + (kv_heads + kv_head) * head_bytes
-    pair = first * group  # counts (row, head of the group)
+    pair = first * group  # counts (token, head of the group)
     while pair < last * group:
         start = integers(starts)[pair // group]
         count = 0
         while count < QUERIES and pair + count < last * group and integers(starts)[(pair + count) // group] == start:
-            row, head = divmod(pair + count, group)
-            source = floats(qkv + 4 * dim * (row * (heads + 2 * kv_heads) + kv_head * group + head))
+            token, head = divmod(pair + count, group)
+            source = floats(qkv + 4 * dim * (token * (heads + 2 * kv_heads) + kv_head * group + head))
             for i in range(dim):
                 floats(queries)[count * dim + i] = source[i] * scale
-            own_lengths[count] = integers(lengths)[row]
+            query_lengths[count] = integers(lengths)[token]
             count += 1
-        _attend_together(tiles, count, dim, queries, keys, values, integers(blocks + 8 * start), own_lengths)
+        _attend_together(tiles, count, dim, queries, keys, values, integers(blocks + 8 * start), query_lengths)
         for query in range(count):
-            row, head = divmod(pair + query, group)
-            target = floats(out + 4 * dim * (row * heads + kv_head * group + head))
+            token, head = divmod(pair + query, group)
+            target = floats(out + 4 * dim * (token * heads + kv_head * group + head))
             for i in range(dim):
                 target[i] = floats(queries)[query * dim + i]
         pair += count

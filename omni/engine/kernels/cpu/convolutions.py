@@ -31,7 +31,7 @@ class Convolution:
 
 
 class _Packed:
-    """Any of them as a plain one, whose row r holds `stride` steps of the output from r * stride - shift on."""
+    """Any convolution as one of stride 1, whose row r holds `stride` output steps from r * stride - shift on."""
 
     def __init__(self, layer: Convolution) -> None:
         self.layer = layer
@@ -42,22 +42,24 @@ class _Packed:
         self.offset: int = 1 - self.kernel if stride > 1 else -layer.padding  # of row 0's first input
         self.shift = layer.padding if stride > 1 else 0
         self.halo = (self.kernel - 1) * layer.dilation
-        phases = layer.weight.reshape(self.outputs, self.channels, self.kernel, stride)[
-            :, :, :: -1 if stride > 1 else 1
-        ]
+        phases = layer.weight.reshape(self.outputs, self.channels, self.kernel, stride)
+        if stride > 1:
+            phases = phases[:, :, ::-1]
         matrix: Floats = phases.transpose(2, 1, 3, 0).reshape(-1, self.columns)  # [kernel * inputs, columns]
         if self.columns > 1:
             matrix = np.pad(matrix, [(0, 0), (0, -self.columns % PANEL)]).reshape(len(matrix), -1, PANEL).swapaxes(0, 1)
         self.weight = _aligned(matrix.size).reshape(matrix.shape)
         self.weight[:] = matrix
         self.bias = np.pad(np.tile(layer.bias, stride), (0, PANEL)).astype(np.float32)
-        self.each = min(_MOST_ROWS, max(2, _TASK_MULTIPLIES // matrix.size // TILE_ROWS) * TILE_ROWS)
-        self.gains = tuple(map(float_bits, layer.gains))
+        self.per_task = min(_MOST_ROWS, max(2, _TASK_MULTIPLIES // matrix.size // TILE_ROWS) * TILE_ROWS)
+        gains = map(float_bits, layer.gains)
+        addresses = (self.weight.ctypes.data, self.bias.ctypes.data)
+        # Those of `ops.convolve` that are the same in every call.
+        self.arguments = (self.channels, *gains, *addresses, self.kernel, layer.dilation, self.columns)
 
     def rows(self, steps: range) -> range:
-        return range(
-            (steps.start + self.shift) // self.layer.stride, -(-(steps.stop + self.shift) // self.layer.stride)
-        )
+        stride = self.layer.stride
+        return range((steps.start + self.shift) // stride, -(-(steps.stop + self.shift) // stride))
 
 
 class Convolutions:
@@ -71,7 +73,7 @@ class Convolutions:
         for number, layer in enumerate(layers, 1):
             self._rates.append(self._rates[layer.source] * layer.stride)
             self._last_use |= dict.fromkeys([layer.source, *layer.addends], number)
-        floats = max((packed.each + packed.halo) * packed.channels for packed in self._layers)
+        floats = max((packed.per_task + packed.halo) * packed.channels for packed in self._layers)
         self._scratch = _aligned(threads * (floats + -floats % 16)).reshape(threads, -1)
         self._spare: list[Floats] = []
 
@@ -79,7 +81,8 @@ class Convolutions:
         """x [length, channels] -> the last layer's `steps`, [steps, outputs]"""
         if x.shape[1:] != (self._layers[0].channels,) or not 0 <= steps.start < steps.stop <= len(x) * self._rates[-1]:
             raise ValueError(f"cannot compute {steps} from an input of shape {x.shape}")
-        x, wanted = np.ascontiguousarray(x, np.float32), self._needs(len(x), steps)
+        x = np.ascontiguousarray(x, np.float32)
+        wanted = self._needs(len(x), steps)
         # Buffers are kept from call to call, since fresh memory costs a page fault for every thousand values.
         size = max(len(packed.rows(wanted[number])) * packed.columns for number, packed in enumerate(self._layers, 1))
         self._spare = [buffer for buffer in self._spare if len(buffer) >= size]
@@ -96,17 +99,10 @@ class Convolutions:
             out = buffers[number] = self._spare.pop() if self._spare else _aligned(size)
             origins[number] = out.ctypes.data - (rows.start * layer.stride - packed.shift) * line
             source = (origins[layer.source], len(x) * self._rates[layer.source], rows.start + packed.offset)
-            addends = [origins[each] + rows.start * line for each in layer.addends] + [0] * (2 - len(layer.addends))
-            weights = (
-                packed.weight.ctypes.data,
-                packed.bias.ctypes.data,
-                packed.kernel,
-                layer.dilation,
-                packed.columns,
-            )
-            arguments = [tiles, *source, packed.channels, *packed.gains, *weights, out.ctypes.data, *addends, *scratch]
-            instructions.append(self._threads.instruction("convolve", len(rows), packed.each, 1, arguments))
-            self._spare += [buffers.pop(each) for each in list(buffers) if self._last_use.get(each) == number]
+            addends = [origins[tensor] + rows.start * line for tensor in layer.addends] + [0] * (2 - len(layer.addends))
+            arguments = [tiles, *source, *packed.arguments, out.ctypes.data, *addends, *scratch]
+            instructions.append(self._threads.instruction("convolve", len(rows), packed.per_task, 1, arguments))
+            self._spare += [buffers.pop(tensor) for tensor in list(buffers) if self._last_use.get(tensor) == number]
         self._threads.run(np.array(instructions, np.int64), 1, threads)
         self._spare += buffers.values()
         start = (steps.start - rows.start * layer.stride + packed.shift) * packed.outputs
@@ -117,7 +113,8 @@ class Convolutions:
         for number, packed in reversed(list(enumerate(self._layers, 1))):
             rows = packed.rows(wanted[number])
             read = range(rows.start + packed.offset, rows.stop + packed.offset + packed.halo)
-            for tensor, more in [(packed.layer.source, read), *((each, rows) for each in packed.layer.addends)]:
+            needs = [(packed.layer.source, read)] + [(addend, rows) for addend in packed.layer.addends]
+            for tensor, more in needs:
                 before = wanted.get(tensor, more)
                 end = length * self._rates[tensor]
                 wanted[tensor] = range(max(0, min(before.start, more.start)), min(end, max(before.stop, more.stop)))

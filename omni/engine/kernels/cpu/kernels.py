@@ -28,7 +28,7 @@ _TASK_BYTES = 1 << 16  # of weights: long enough to stream well, and short enoug
 _FEW_ROWS = 8  # in a task that only passes over its rows
 _ALONE_BYTES = 1 << 20  # a single matmul that reads less is done before a helper could wake
 _LEAST_CAPACITY = 64
-_ALL = 1 << 40
+_ALL = 1 << 40  # items in a task, for a kernel that cannot be split
 
 
 class NumbaKernels(Kernels):
@@ -60,20 +60,26 @@ class NumbaKernels(Kernels):
         return Linear(self._store.pack_quantized(weight), padded, inputs, outputs, shapes)
 
     def matmul(self, x: Tensor, linear: Linear) -> Tensor:
-        x, out = self._rows(x, linear.inputs), self._empty(len(x), linear.outputs)
+        x = self._rows(x, linear.inputs)
+        out = self._empty(len(x), linear.outputs)
         if linear.quantized and linear.quantized.order is not None:
             given = x
             x = self._empty(*x.shape)
             self._call("reorder", len(x), _FEW_ROWS, 1, given, x, linear.quantized.order, linear.inputs)
-        (name, first) = self._matmul_for(linear)
-        (parts, shape) = _cut(linear)
+        name, parts, shape = self._plan_matmul(linear)
         alone = len(x) * linear.weight.nbytes < _ALONE_BYTES
-        self._call(name, len(x), ops.RUN, parts, first, x, out, linear.weight, linear.bias, *shape, alone=alone)
+        self._call(name, len(x), ops.RUN, parts, x, out, linear.weight, linear.bias, *shape, alone=alone)
         return out
 
-    def _matmul_for(self, linear: Linear) -> tuple[str, int]:
-        """The kernel, and its first argument."""
-        return ("quantized_matmul", linear.quantized.group) if linear.quantized else ("matmul", self._tiles)
+    def _plan_matmul(self, linear: Linear) -> tuple[str, int, tuple[int, ...]]:
+        """The kernel, the number of parts that its columns are split into, and its last arguments."""
+        panel_bytes = math.prod(linear.weight.shape[-2:]) * linear.weight.itemsize
+        panels = max(1, round(_TASK_BYTES / panel_bytes))
+        parts = -(-linear.outputs // (panels * PANEL))
+        shape = (kind_of(linear), linear.inputs, linear.outputs, panels)
+        if linear.quantized:
+            return "quantized_matmul", parts, (*shape, linear.quantized.group)
+        return "matmul", parts, (*shape, self._tiles)
 
     def in_place(self, x: Tensor, change: Callable[[Tensor], object]) -> None:
         if self._recording:
@@ -82,48 +88,48 @@ class NumbaKernels(Kernels):
             change(x)
 
     def assign(self, adapters: Sequence[Adapter | None], transfer: Transfer) -> Tensor:
-        """[rows]: the address of each one's table, or 0. So a program serves adapters that came after it."""
+        """[tokens]: the address of each adapter's table, or 0. So a program serves adapters that came after it."""
         return torch.tensor([adapter.table.data_ptr() if adapter else 0 for adapter in adapters])
 
     def adapt(self, x: Tensor, out: Tensor, site: int, assigned: Tensor) -> None:
         self._call("adapt", len(x), 2, 1, self._rows(x, x.shape[1]), out, assigned, site, x.shape[1], out.shape[1])
 
     def route(self, x: Tensor, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
-        (rows, experts) = logits.shape
+        tokens, experts = logits.shape
         pairs = len(x) * top_k
         width = x.shape[1]
         x = self._rows(x, width)
         logits = self._rows(logits, experts)
-        places = self._empty(rows, top_k, dtype=torch.int64)
-        shares = self._empty(rows, top_k)
-        self._call("pick", rows, _FEW_ROWS, 1, logits, places, shares, experts, top_k, renormalize)
-        routing = Routing(self._empty(pairs, width), self._empty(pairs, 2, dtype=torch.int64), places, shares)
+        places = self._empty(tokens, top_k, dtype=torch.int64)
+        weights = self._empty(tokens, top_k)
+        self._call("pick", tokens, _FEW_ROWS, 1, logits, places, weights, experts, top_k, renormalize)
+        routing = Routing(self._empty(pairs, width), self._empty(pairs, 2, dtype=torch.int64), places, weights)
         ends = self._empty(experts, dtype=torch.int64)
         self._call("sort", pairs, _ALL, 1, x, places, routing.rows, routing.runs, ends, experts, top_k, width)
         return routing
 
     def routed_matmul(self, x: Tensor, linear: Linear, routing: Routing) -> Tensor:
-        x, out = self._rows(x, linear.inputs), self._empty(len(x), linear.outputs)
-        (name, first) = self._matmul_for(linear)
-        (parts, shape) = _cut(linear)
+        x = self._rows(x, linear.inputs)
+        out = self._empty(len(x), linear.outputs)
+        name, parts, shape = self._plan_matmul(linear)
         weight = linear.weight
-        callees = (self._threads.addresses[name], first)
-        self._call("routed_matmul", len(x), 1, parts, *callees, x, out, weight, weight[0].nbytes, *shape, routing.runs)
+        kernel = self._threads.addresses[name]
+        self._call("routed_matmul", len(x), 1, parts, kernel, x, out, weight, weight[0].nbytes, *shape, routing.runs)
         return out
 
     def combine(self, routed: Tensor, routing: Routing, shared: Tensor | None, gate: Tensor | None) -> Tensor:
-        (rows, top_k) = routing.weights.shape
+        tokens, top_k = routing.weights.shape
         width = routed.shape[1]
-        out = self._empty(rows, width)
-        check_shape(shared, rows, width)
-        check_shape(gate, rows, 1)
-        self._call(
-            "combine", rows, _FEW_ROWS, 1, routed, routing.places, routing.weights, shared, gate, out, top_k, width
-        )
+        out = self._empty(tokens, width)
+        check_shape(shared, tokens, width)
+        check_shape(gate, tokens, 1)
+        tensors = (routed, routing.places, routing.weights, shared, gate, out)
+        self._call("combine", tokens, _FEW_ROWS, 1, *tensors, top_k, width)
         return out
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        x, out = self._rows(x, len(norm.weight)), self._empty(*x.shape)
+        x = self._rows(x, len(norm.weight))
+        out = self._empty(*x.shape)
         self._call("norm", len(x), _FEW_ROWS, 1, x, out, norm.weight, x.shape[1], float_bits(norm.eps))
         return out
 
@@ -149,25 +155,25 @@ class NumbaKernels(Kernels):
         self, qkv: Tensor, heads: int, cos: Tensor, sin: Tensor, norm: Norm | None, cache: Tensor | None = None,
         layout: Layout | None = None,
     ) -> None:  # fmt: skip
-        rows, all_heads, dim = qkv.shape
-        check_shape(norm.weight if norm else None, (all_heads + heads) // 2, dim)
-        check_shape(None if cache is None else cache[:, 0], all_heads - heads, dim)
-        normed: tuple[Tensor | None, int] = (norm.weight, float_bits(norm.eps)) if norm else (None, 0)
-        stored: tuple[Tensor | int, ...] = (
-            (cache, cache[0].nbytes, layout.slots) if cache is not None and layout else ()
-        )
-        shape = (heads, (all_heads - heads) // 2, dim)
-        turns = (self._rows(cos, dim // 2), self._rows(sin, dim // 2))
-        self._call("rotate", rows, _FEW_ROWS // 2, 1, qkv, *turns, *normed, *shape, *stored)
+        tokens, all_heads, dim = qkv.shape
+        kv_heads = (all_heads - heads) // 2
+        weight, eps = (norm.weight, float_bits(norm.eps)) if norm else (None, 0)
+        check_shape(weight, heads + kv_heads, dim)
+        arguments: list[Tensor | int | None] = [qkv, self._rows(cos, dim // 2), self._rows(sin, dim // 2), weight, eps]
+        arguments += [heads, kv_heads, dim]
+        if cache is not None and layout:
+            check_shape(cache[:, 0], 2 * kv_heads, dim)
+            arguments += [cache, cache[0].nbytes, layout.slots]
+        self._call("rotate", tokens, _FEW_ROWS // 2, 1, *arguments)
 
     def attend(self, qkv: Tensor, heads: int, cache: Tensor, layout: Layout) -> Tensor:
-        (rows, _, dim) = qkv.shape
+        tokens, _, dim = qkv.shape
         kv_heads = len(cache) // 2
-        out = self._empty(rows, heads * dim)
+        out = self._empty(tokens, heads * dim)
         scratch = self._empty(self._threads.count, attention.attention_scratch(dim))
-        each = max(1, attention.QUERIES // 2 // (heads // kv_heads))
+        per_task = max(1, attention.QUERIES // 2 // (heads // kv_heads))
         paged: tuple[Tensor | int, ...] = (cache, cache[0].nbytes, *layout.tensors[1:], scratch, scratch[0].nbytes)
-        self._call("attend", rows, each, kv_heads, self._tiles, qkv, out, heads, kv_heads, dim, *paged)
+        self._call("attend", tokens, per_task, kv_heads, self._tiles, qkv, out, heads, kv_heads, dim, *paged)
         return out
 
     def record(self, step: Step) -> Step:
@@ -200,23 +206,19 @@ class NumbaKernels(Kernels):
         return self._recording.empty(shape, dtype) if self._recording else torch.empty(shape, dtype=dtype)
 
     def _call(
-        self, name: str, items: int, each: int, parts: int, *arguments: Tensor | int | None, alone: bool = False
+        self, name: str, items: int, per_task: int, parts: int, *arguments: Tensor | int | None, alone: bool = False
     ) -> None:
+        """`ops` says what items and parts are. With `alone`, no helper thread is woken."""
         fields = [_address(value) if isinstance(value, Tensor) else value or 0 for value in arguments]
         if program := self._recording:
-            program.recorded.append(self._threads.instruction(name, items // program.capacity, each, parts, fields))
+            program.recorded.append(self._threads.instruction(name, items // program.capacity, per_task, parts, fields))
         else:
-            instructions = np.array([self._threads.instruction(name, items, each, parts, fields)], np.int64)
-            self._threads.run(instructions, 1, 1 if alone or -(-items // each) * parts < 3 else self.threads)
+            instructions = np.array([self._threads.instruction(name, items, per_task, parts, fields)], np.int64)
+            tasks = -(-items // per_task) * parts
+            self._threads.run(instructions, 1, 1 if alone or tasks < 3 else self.threads)
 
 
 def _address(tensor: Tensor) -> int:
     if not tensor.is_contiguous():
         raise ValueError("the numba kernels take contiguous tensors")
     return tensor.data_ptr()
-
-
-def _cut(linear: Linear) -> tuple[int, tuple[int, ...]]:
-    """The parts of a matmul, and its last arguments."""
-    panels = max(1, round(_TASK_BYTES / (math.prod(linear.weight.shape[-2:]) * linear.weight.itemsize)))
-    return -(-linear.outputs // (panels * PANEL)), (kind_of(linear), linear.inputs, linear.outputs, panels)

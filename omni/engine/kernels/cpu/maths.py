@@ -5,9 +5,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from omni.engine.kernels.cpu.intrinsics import (
-    from_bits,
-)
+from omni.engine.kernels.cpu.intrinsics import from_bits
 
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract"}, "_nrt": False}
 _INNER = OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
@@ -44,7 +42,7 @@ def exponentiate(scores: Any, count: int, top: Any) -> tuple[Any, Any]:
 
 
 @summing
-def normalise(source: Any, target: Any, gain: Any, width: int, eps: int) -> None:
+def rms_norm(source: Any, target: Any, gain: Any, width: int, eps: int) -> None:
     total = ZERO
     for i in range(width):
         total += source[i] * source[i]

@@ -23,7 +23,7 @@ from omni.engine.kernels.cpu.intrinsics import (
     load_acquire,
     pause,
 )
-from omni.engine.kernels.cpu.maths import ONE, ZERO, exp, exponentiate, inner, normalise, summing
+from omni.engine.kernels.cpu.maths import ONE, ZERO, exp, exponentiate, inner, rms_norm, summing
 from omni.engine.kernels.cpu.tile import FLOAT32, block_bytes, quantized_tile, tile
 
 FIELDS = 4 + ARGUMENTS
@@ -57,8 +57,8 @@ def tiles(
 
 
 def matmul(
-    first: int, last: int, part: int, thread: int, tiles: int, x: int, out: int, weight: int, bias: int, kind: int,
-    inputs: int, outputs: int, panels: int,
+    first: int, last: int, part: int, thread: int, x: int, out: int, weight: int, bias: int, kind: int, inputs: int,
+    outputs: int, panels: int, tiles: int,
 ) -> None:  # fmt: skip
     """A part is `panels` panels of the weight."""
     line = PANEL * (4 if kind == FLOAT32 else 2)
@@ -74,8 +74,8 @@ def matmul(
 
 
 def quantized_matmul(
-    first: int, last: int, part: int, thread: int, group: int, x: int, out: int, weight: int, bias: int, kind: int,
-    inputs: int, outputs: int, panels: int,
+    first: int, last: int, part: int, thread: int, x: int, out: int, weight: int, bias: int, kind: int, inputs: int,
+    outputs: int, panels: int, group: int,
 ) -> None:  # fmt: skip
     """As `matmul`, with the size of a group in the place of `tiles`."""
     panel_bytes = inputs // group * _block_bytes(kind, group)
@@ -100,20 +100,20 @@ def reorder(first: int, last: int, part: int, thread: int, x: int, out: int, ord
 
 
 def routed_matmul(
-    first: int, last: int, part: int, thread: int, matmul: int, tiles: int, x: int, out: int, weight: int,
-    expert_bytes: int, kind: int, inputs: int, outputs: int, panels: int, runs: int,
+    first: int, last: int, part: int, thread: int, matmul: int, x: int, out: int, weight: int, expert_bytes: int,
+    kind: int, inputs: int, outputs: int, panels: int, tiles: int, runs: int,
 ) -> None:  # fmt: skip
-    """One task for each row, which does the whole run that begins there, if one does."""
+    """A task is one row. If a run of one expert's rows begins there (see `sort`), it does all of that run."""
     expert = integers(runs)[2 * first]
     count = integers(runs)[2 * first + 1]
     if count:
-        own = weight + expert * expert_bytes
-        call(matmul, first, first + count, part, thread, tiles, x, out, own, 0, kind, inputs, outputs, panels)
+        matrix = weight + expert * expert_bytes
+        call(matmul, first, first + count, part, thread, x, out, matrix, 0, kind, inputs, outputs, panels, tiles)
 
 
 def norm(first: int, last: int, part: int, thread: int, x: int, out: int, weight: int, width: int, eps: int) -> None:
     for row in range(first, last):
-        normalise(floats(x + 4 * row * width), floats(out + 4 * row * width), floats(weight), width, eps)
+        rms_norm(floats(x + 4 * row * width), floats(out + 4 * row * width), floats(weight), width, eps)
 
 
 def add(first: int, last: int, part: int, thread: int, x: int, delta: int, out: int, scale: int, width: int) -> None:
@@ -135,36 +135,36 @@ def silu_mul(first: int, last: int, part: int, thread: int, gate_up: int, out: i
 
 
 def pick(
-    first: int, last: int, part: int, thread: int, logits: int, picks: int, shares: int, experts: int, chosen: int,
-    whole: int,
+    first: int, last: int, part: int, thread: int, logits: int, ids: int, weights: int, experts: int, top_k: int,
+    renormalize: int,
 ) -> None:  # fmt: skip
-    """Each row's likeliest experts and their shares, which with `whole` add up to one. Overwrites the logits."""
+    """Each row's likeliest experts and their weights, which with `renormalize` add up to one. Overwrites logits."""
     for row in range(first, last):
         scores = floats(logits + 4 * row * experts)
-        own = floats(shares + 4 * row * chosen)
+        top_weights = floats(weights + 4 * row * top_k)
         total = exponentiate(scores, experts, np.float32(-np.inf))[1]
         kept = ZERO
-        for choice in range(chosen):
+        for choice in range(top_k):
             best = 0
             for expert in range(1, experts):
                 best = expert if scores[expert] > scores[best] else best
-            integers(picks)[row * chosen + choice] = best
-            own[choice] = scores[best]
+            integers(ids)[row * top_k + choice] = best
+            top_weights[choice] = scores[best]
             scores[best] = -1
-            kept += own[choice]
-        for choice in range(chosen):
-            own[choice] /= kept if whole else total
+            kept += top_weights[choice]
+        for choice in range(top_k):
+            top_weights[choice] /= kept if renormalize else total
 
 
 def sort(
-    first: int, pairs: int, part: int, thread: int, x: int, picks: int, rows: int, runs: int, ends: int, experts: int,
-    chosen: int, width: int,
+    first: int, pairs: int, part: int, thread: int, x: int, ids: int, rows: int, runs: int, ends: int, experts: int,
+    top_k: int, width: int,
 ) -> None:  # fmt: skip
-    """Copy x's rows to `rows` in order of expert, and put in each pick the place that it went to.
+    """Copy x's rows to `rows` in order of expert, and put in each id the place that it went to.
 
     `runs` [pairs, 2] gets the expert and length of the run of up to RUN rows that begins at each place.
     """
-    places = integers(picks)
+    places = integers(ids)
     cursor = integers(ends)
     run = integers(runs)
     for expert in range(experts):
@@ -184,26 +184,26 @@ def sort(
         expert = places[pair]
         places[pair] = cursor[expert]
         cursor[expert] = cursor[expert] + 1
-        source = floats(x + 4 * (pair // chosen) * width)
+        source = floats(x + 4 * (pair // top_k) * width)
         target = floats(rows + 4 * places[pair] * width)
         for i in range(width):
             target[i] = source[i]
 
 
 def combine(
-    first: int, last: int, part: int, thread: int, made: int, places: int, shares: int, shared: int, gate: int,
-    out: int, chosen: int, width: int,
+    first: int, last: int, part: int, thread: int, routed: int, places: int, weights: int, shared: int, gate: int,
+    out: int, top_k: int, width: int,
 ) -> None:  # fmt: skip
     for row in range(first, last):
         target = floats(out + 4 * row * width)
-        opening = ONE / (ONE + exp(-floats(gate)[row])) if shared else ZERO
+        gain = ONE / (ONE + exp(-floats(gate)[row])) if shared else ZERO
         for i in range(width):
-            target[i] = floats(shared)[row * width + i] * opening if shared else ZERO
-        for pair in range(row * chosen, (row + 1) * chosen):
-            source = floats(made + 4 * integers(places)[pair] * width)
-            share = floats(shares)[pair]
+            target[i] = floats(shared)[row * width + i] * gain if shared else ZERO
+        for pair in range(row * top_k, (row + 1) * top_k):
+            source = floats(routed + 4 * integers(places)[pair] * width)
+            factor = floats(weights)[pair]
             for i in range(width):
-                target[i] += source[i] * share
+                target[i] += source[i] * factor
 
 
 @summing
@@ -220,8 +220,10 @@ def adapt(
     """`tables` has, for each row, the address of an `Adapter.table`, or 0."""
     for row in range(first, last):
         table = integers(tables)[row]
+        if not table:
+            continue
         source = floats(x + 4 * row * inputs)
-        for entry in range(3 * site, 3 * site + 3 if table else 0):
+        for entry in range(3 * site, 3 * site + 3):
             fields = integers(table + 40 * entry)
             down = fields[0]
             up = fields[1]
@@ -229,10 +231,10 @@ def adapt(
             columns = fields[4]
             target = floats(out + 4 * (row * outputs + fields[3]))
             for j in range(rank):
-                share = _dot(source, floats(down + 4 * j * inputs), inputs)
+                factor = _dot(source, floats(down + 4 * j * inputs), inputs)
                 line = floats(up + 4 * j * columns)
                 for i in range(columns):
-                    target[i] += share * line[i]
+                    target[i] += factor * line[i]
 
 
 def convolve(
@@ -267,16 +269,18 @@ def convolve(
             for k in range(kernel):
                 total += _dot(floats(scratch + (row + k * dilation) * line), floats(weight + k * line), channels)
             floats(out + at)[row] = total
-    for column in range(0, outputs if outputs > 1 else 0, PANEL):
-        call(
-            tiles, FLOAT32, rows, scratch, line, kernel, dilation * line, channels, weight + column * kernel * line,
-            PANEL * line, 4 * PANEL, bias + 4 * column, 0, out + at + 4 * column, 4 * outputs, outputs - column,
-        )  # fmt: skip
-    for each in (addend, other_addend):
-        target = floats(out + at)
-        source = floats(each + at)
-        for i in range(rows * outputs if each else 0):
-            target[i] += source[i]
+    else:
+        for column in range(0, outputs, PANEL):
+            call(
+                tiles, FLOAT32, rows, scratch, line, kernel, dilation * line, channels, weight + column * kernel * line,
+                PANEL * line, 4 * PANEL, bias + 4 * column, 0, out + at + 4 * column, 4 * outputs, outputs - column,
+            )  # fmt: skip
+    target = floats(out + at)
+    for residual in (addend, other_addend):
+        if residual:
+            source = floats(residual + at)
+            for i in range(rows * outputs):
+                target[i] += source[i]
 
 
 def run(program: int, length: int, rows: int, counters: int, thread: int) -> None:
@@ -291,15 +295,15 @@ def run(program: int, length: int, rows: int, counters: int, thread: int) -> Non
         done = counters + 16 * at + 8
         fields = integers(address)
         items = fields[1] * rows
-        each = fields[2]
+        per_task = fields[2]
         parts = fields[3]
-        tasks = (items + each - 1) // each * parts
+        tasks = (items + per_task - 1) // per_task * parts
         while load_acquire(taken) < tasks:
             task = fetch_and_increment(taken)
             if task >= tasks:
                 break
-            first = task // parts * each
-            call_with(fields[0], address + 32, first, min(items, first + each), task % parts, thread)
+            first = task // parts * per_task
+            call_with(fields[0], address + 32, first, min(items, first + per_task), task % parts, thread)
             fetch_and_increment(done)
         spins = 0
         while load_acquire(done) < tasks:

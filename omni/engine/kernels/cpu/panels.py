@@ -10,7 +10,17 @@ from torch import Tensor
 
 from omni.engine.kernels.cpu.intrinsics import LANES, PANEL, WIDENS_FLOAT16
 from omni.engine.kernels.cpu.ops import streams_for
-from omni.engine.kernels.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, FP8, INT4, INT8, block_bytes
+from omni.engine.kernels.cpu.tile import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FP8,
+    INT4,
+    INT4_ZEROS,
+    INT8,
+    INT8_ZEROS,
+    block_bytes,
+)
 from omni.engine.model.linear import Linear
 from omni.engine.quantization.quantized import Quantized
 
@@ -23,27 +33,26 @@ class PanelStore:
     """Its weights lie end to end in huge pages, since a step reads them all in turn."""
 
     def __init__(self) -> None:
-        self._room = torch.empty(0, dtype=torch.uint8)
+        self._arena = torch.empty(0, dtype=torch.uint8)
 
     def pack(self, weight: Tensor) -> Tensor:
         """[..., outputs, inputs] -> [..., panels, inputs, PANEL], in the narrowest type that holds its values."""
         *experts, outputs, inputs = weight.shape
         packed = self._empty((*experts, -(-outputs // PANEL), inputs, PANEL), _narrowest(weight))
         at_once = max(1, _PIECE // (inputs * PANEL))
-        for source, target in zip(
-            weight.reshape(-1, outputs, inputs), packed.view(-1, *packed.shape[-3:]), strict=True
-        ):
+        matrices = weight.reshape(-1, outputs, inputs)
+        for source, target in zip(matrices, packed.view(-1, *packed.shape[-3:]), strict=True):
             for piece, panels in zip(source.split(at_once * PANEL), target.split(at_once), strict=True):
                 piece = F.pad(piece, (0, 0, 0, -len(piece) % PANEL)).view(-1, 2, LANES, inputs)
                 if packed.dtype == torch.bfloat16:  # see `tile._widen`
                     piece = piece.transpose(1, 2)
-                dealt = piece.reshape(len(panels), PANEL, -1, streams_for(inputs)).permute(0, 3, 2, 1)
-                panels.view(dealt.shape).copy_(dealt)
+                interleaved = piece.reshape(len(panels), PANEL, -1, streams_for(inputs)).permute(0, 3, 2, 1)
+                panels.view(interleaved.shape).copy_(interleaved)
         return packed
 
     def pack_quantized(self, matrix: Quantized) -> Tensor:
         """-> uint8 [..., panels, groups, bytes]; see `tile.block_bytes`."""
-        (*experts, outputs, inputs) = matrix.shape
+        *experts, outputs, inputs = matrix.shape
         kind = _quantized_kind(matrix)
         group = matrix.group
         packed = self._empty((*experts, -(-outputs // PANEL), inputs // group, block_bytes(kind, group)), torch.uint8)
@@ -57,7 +66,8 @@ class PanelStore:
             for index, panels in enumerate(target.split(at_once)):
                 piece = (matrix[expert] if experts else matrix)[index * at_once * PANEL : (index + 1) * at_once * PANEL]
                 codes = by_panel(piece.unpacked() ^ 128 if kind == INT8 else piece.unpacked())
-                codes = codes[..., :LANES] | codes[..., LANES:] << 4 if matrix.kind == "int4" else codes
+                if matrix.kind == "int4":
+                    codes = codes[..., :LANES] | codes[..., LANES:] << 4
                 zeros = [] if piece.zeros is None else [by_panel(piece.zeros)]
                 scales = by_panel(piece.scales.float()).view(torch.uint8)
                 torch.cat([scales, *zeros, codes.view(*panels.shape[:2], -1)], 2, out=panels)
@@ -65,13 +75,13 @@ class PanelStore:
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
-        if size > len(self._room):  # pages that are never touched cost nothing
+        if size > len(self._arena):  # pages that are never touched cost nothing
             memory = mmap.mmap(-1, max(size, _ARENA_BYTES), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             with contextlib.suppress(AttributeError, OSError):
                 memory.madvise(mmap.MADV_HUGEPAGE)
-            self._room = torch.frombuffer(memory, dtype=torch.uint8)
-        taken = self._room[:size]
-        self._room = self._room[size + -size % 64 :]
+            self._arena = torch.frombuffer(memory, dtype=torch.uint8)
+        taken = self._arena[:size]
+        self._arena = self._arena[size + -size % 64 :]
         return taken.view(dtype).view(shape)
 
 
@@ -81,13 +91,18 @@ def kind_of(linear: Linear) -> int:
 
 
 def _quantized_kind(matrix: Quantized) -> int:
-    return {"int4": INT4, "int8": INT8, "fp8": FP8}[matrix.kind] + (matrix.zeros is not None)
+    if matrix.zeros is not None:
+        return INT4_ZEROS if matrix.kind == "int4" else INT8_ZEROS
+    return {"int4": INT4, "int8": INT8, "fp8": FP8}[matrix.kind]
 
 
 def _narrowest(weight: Tensor) -> torch.dtype:
     """A checkpoint in float32 is often one of 16 bits that was widened."""
-    for dtype, error in [(torch.bfloat16, 0), *[(torch.float16, _HALF_STEP)] * WIDENS_FLOAT16]:
-        pieces = weight.flatten().split(_PIECE)
-        if weight.dtype == dtype or all((each.to(dtype).float() - each).abs_().max() <= error for each in pieces):
-            return dtype
-    return torch.float32
+
+    def fits(dtype: torch.dtype, error: float) -> bool:
+        errors = ((piece.to(dtype).float() - piece).abs_().max() for piece in weight.flatten().split(_PIECE))
+        return weight.dtype == dtype or all(found <= error for found in errors)
+
+    if fits(torch.bfloat16, 0):
+        return torch.bfloat16
+    return torch.float16 if WIDENS_FLOAT16 and fits(torch.float16, _HALF_STEP) else torch.float32

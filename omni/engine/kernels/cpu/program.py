@@ -13,7 +13,7 @@ from omni.engine.kernels.cpu.threads import Threads
 
 
 class Program:
-    """Recorded for `capacity` rows, and run for any number up to that, as a CUDA graph is but with no padding.
+    """Recorded for `capacity` tokens, and run for any number up to that, as a CUDA graph is but with no padding.
 
     The inputs' addresses are written into it at each run. Any other tensor that it names must outlive it.
     """
@@ -32,34 +32,36 @@ class Program:
             self._buffers.append(torch.empty(size, dtype=torch.uint8))
             self._free[size].append(self._buffers[-1])
         buffer = self._free[size].pop()
-        weakref.finalize(array := buffer.numpy(), self._free[size].append, buffer).atexit = False
+        array = buffer.numpy()  # it lives as long as any view of the result
+        weakref.finalize(array, self._free[size].append, buffer).atexit = False
         return torch.from_numpy(array).view(dtype).view(*shape)
 
     def pause(self, x: Tensor, change: Callable[[Tensor], object]) -> None:
-        """Each run stops here to call `change` on x's rows."""
-        buffer = next(each for each in self._buffers if each.data_ptr() == x.data_ptr())  # x itself would keep it taken
+        """Each run stops here to call `change` on x."""
+        # Holding x itself would keep its buffer from being reused.
+        buffer = next(buffer for buffer in self._buffers if buffer.data_ptr() == x.data_ptr())
         self._pauses.append((len(self.recorded), buffer.view(x.dtype).view(x.shape), change))
 
     def finish(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         self._instructions = np.array(self.recorded, np.int64)
         self._kinds = [(tensor.dtype, tensor.shape[1:]) for tensor in inputs]
         self._places = [np.flatnonzero(self._instructions == tensor.data_ptr()) for tensor in inputs]
-        # An output that is one of the inputs is known by its number.
-        self._outputs = [next((i for i, each in enumerate(inputs) if each is output), output) for output in outputs]
+        numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
+        self._outputs = [numbers.get(id(output), output) for output in outputs]  # an input is known by its number
         self._free = defaultdict(list)
 
     def run(self, threads: Threads, count: int, inputs: Sequence[Tensor]) -> list[Tensor]:
-        rows = len(inputs[0])
+        tokens = len(inputs[0])
         fields = self._instructions.reshape(-1)
         kinds = [(tensor.dtype, tensor.shape[1:]) for tensor in inputs]
-        if kinds != self._kinds or any(len(tensor) != rows for tensor in inputs[:-1]):
-            raise ValueError(f"the step was recorded for rows of {self._kinds}, not {[t.shape for t in inputs]}")
+        if kinds != self._kinds or any(len(tensor) != tokens for tensor in inputs[:-1]):
+            raise ValueError(f"the step was recorded for inputs of {self._kinds}, not {[t.shape for t in inputs]}")
         for places, tensor in zip(self._places, inputs, strict=True):
             fields[places] = tensor.data_ptr()
         start = 0
         for stop, x, change in self._pauses:
-            threads.run(self._instructions[start:stop], rows, count)
-            change(x[:rows])
+            threads.run(self._instructions[start:stop], tokens, count)
+            change(x[:tokens])
             start = stop
-        threads.run(self._instructions[start:], rows, count)
-        return [inputs[output] if isinstance(output, int) else output[:rows].clone() for output in self._outputs]
+        threads.run(self._instructions[start:], tokens, count)
+        return [inputs[output] if isinstance(output, int) else output[:tokens].clone() for output in self._outputs]

@@ -25,8 +25,8 @@ class Threads:
         self._run = compiled.run
         self._helpers = ThreadPoolExecutor(max(1, count - 1), "omni-kernels")
 
-    def instruction(self, kernel: str, items: int, each: int, parts: int, arguments: Sequence[int]) -> list[int]:
-        return [self.addresses[kernel], items, each, parts, *arguments, *[0] * (FIELDS - 4 - len(arguments))]
+    def instruction(self, kernel: str, items: int, per_task: int, parts: int, arguments: Sequence[int]) -> list[int]:
+        return [self.addresses[kernel], items, per_task, parts, *arguments, *[0] * (FIELDS - 4 - len(arguments))]
 
     def run(self, instructions: NDArray[np.int64], rows: int, threads: int) -> None:
         # New for each run, since a helper may wake long after its run has ended. It then finds every task taken.

@@ -40,7 +40,8 @@ def block_bytes(kind: int, group: int) -> int:
 @lowered(types.void)
 def tile(b: Any, kind: Any, rows: Any, *operands: Any) -> None:
     """out[:rows, :columns] = start + x @ panel, for up to TILE_ROWS rows and PANEL columns; see `_tile`."""
-    _switch(b, [FLOAT32, BFLOAT16, *[FLOAT16] * WIDENS_FLOAT16], kind, rows, _tile, operands)
+    kinds = (FLOAT32, BFLOAT16, FLOAT16) if WIDENS_FLOAT16 else (FLOAT32, BFLOAT16)
+    _switch(b, kinds, kind, rows, _tile, operands)
 
 
 @lowered(types.void)
@@ -49,13 +50,15 @@ def quantized_tile(b: Any, kind: Any, rows: Any, *operands: Any) -> None:
 
 
 def _switch(b: Any, kinds: Sequence[int], kind: Any, rows: Any, emit: Callable[..., None], operands: Any) -> None:
+    """Emit one specialized body for each kind and number of rows, and jump to the one that is asked for."""
     end = b.append_basic_block()
     switch = b.switch(b.add(b.mul(kind, I64(TILE_ROWS)), rows), end)
-    for each_kind in kinds:
+    for case in kinds:
         for count in range(1, TILE_ROWS + 1):
-            switch.add_case(each_kind * TILE_ROWS + count, block := b.append_basic_block())
+            block = b.append_basic_block()
+            switch.add_case(case * TILE_ROWS + count, block)
             b.position_at_end(block)
-            emit(b, each_kind, count, *operands)
+            emit(b, case, count, *operands)
             b.branch(end)
     b.position_at_end(end)
 
@@ -96,13 +99,13 @@ def _quantized_tile(
     header = block_bytes(kind, 0)
     line = block_bytes(kind, 1) - block_bytes(kind, 0)
     sums = _started(b, rows, start, I64(0))
-    with cgutils.for_range(b, b.udiv(inputs, group)) as each:
-        block = b.gep(panel, [b.mul(each.index, b.add(I64(header), b.mul(group, I64(line))))])
+    with cgutils.for_range(b, b.udiv(inputs, group)) as groups:
+        block = b.gep(panel, [b.mul(groups.index, b.add(I64(header), b.mul(group, I64(line))))])
         for offset in range(0, header, 64):
             _prefetch(b, block, _AHEAD_QUANTIZED + offset)
         zeros = [_bytes(b, block, 4 * PANEL + LANES * half) for half in range(2) if header > 4 * PANEL]
         parts = _zeroed(b, rows)
-        first = b.gep(x, [b.mul(b.mul(each.index, group), I64(4))])
+        first = b.gep(x, [b.mul(b.mul(groups.index, group), I64(4))])
         with cgutils.for_range(b, b.udiv(group, I64(4))) as four:
             lines = b.gep(block, [b.add(I64(header), b.mul(four.index, I64(4 * line)))])
             for offset in range(0, 4 * line, 64):
@@ -133,13 +136,14 @@ def _decode(b: Any, kind: int, line: Any, zeros: list[Any]) -> list[Any]:
     if kind >= INT8:
         codes = [_bytes(b, line, LANES * half, signed=kind == INT8) for half in range(2)]
     else:
-        codes = [pairs := _bytes(b, line, 0), b.lshr(pairs, _all(4))]
+        pairs = _bytes(b, line, 0)
+        codes = [pairs, b.lshr(pairs, _all(4))]
         if HAS_TABLES and not zeros:  # it reads the lowest four bits of each index
             table = VECTOR([float(code - 8) for code in range(16)])
-            return [call_named(b, "llvm.x86.avx512.permvar.sf.512", VECTOR, table, each) for each in codes]
+            return [call_named(b, "llvm.x86.avx512.permvar.sf.512", VECTOR, table, code) for code in codes]
         codes[0] = b.and_(pairs, _all(15))
         zeros = zeros or [_all(8)] * 2
-    return [b.sitofp(b.sub(each, zeros[half]) if zeros else each, VECTOR) for half, each in enumerate(codes)]
+    return [b.sitofp(b.sub(code, zeros[half]) if zeros else code, VECTOR) for half, code in enumerate(codes)]
 
 
 def _float8(b: Any, bits: Any) -> Any:

@@ -15,10 +15,10 @@ def attend(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, DIM_TILE: tl.constexpr,
 ):  # fmt: skip
-    """Grid: runs of rows x KV heads x splits of the context.
+    """Grid: runs of tokens x KV heads x splits of the context.
 
-    `runs` [runs, 2] holds the first and the count of one sequence's rows; with None each row is a run. With `tops`,
-    `out` [rows, heads, splits, dim] gets sums that `merge` has yet to divide. A row of length 0 is padding.
+    `runs` [runs, 2] holds the first and the count of one sequence's tokens; with None each token is a run. With `tops`,
+    `out` [tokens, heads, splits, dim] gets sums that `merge` has yet to divide. A token of length 0 is padding.
     """
     kv_head = tl.program_id(1).to(tl.int64)
     split = tl.program_id(2)
@@ -33,34 +33,34 @@ def attend(
     queries = tl.arange(0, QUERIES)
     columns = tl.arange(0, DIM_TILE)[None, :]
     live = queries < count * GROUP
-    row = first + queries // GROUP
+    token = first + queries // GROUP
     head = kv_head * GROUP + queries % GROUP
     wanted = live[:, None] & (columns < DIM)
-    query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * DIM + columns, wanted, 0)
-    sees = tl.load(lengths + row, live, 0).to(tl.int32)
+    query = tl.load(qkv + (token * (HEADS + 2 * KV_HEADS) + head)[:, None] * DIM + columns, wanted, 0)
+    visible = tl.load(lengths + token, live, 0).to(tl.int32)
     length = tl.load(lengths + first + count - 1).to(tl.int32)
     table = tables + tl.load(batch_slots + first) * table_width
 
     top = tl.full([QUERIES], NOTHING, tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
     summed = tl.zeros([QUERIES, DIM_TILE], tl.float32)
-    each = tl.cdiv(tl.cdiv(length, KEYS), splits) * KEYS
-    for start in range(split * each, tl.minimum(length, (split + 1) * each), KEYS):
+    per_split = tl.cdiv(tl.cdiv(length, KEYS), splits) * KEYS
+    for start in range(split * per_split, tl.minimum(length, (split + 1) * per_split), KEYS):
         places = start + tl.arange(0, KEYS)
         slots = tl.load(table + places // BLOCK, places < length, 0).to(tl.int64) * BLOCK + places % BLOCK
         at = cache + (kv_head * head_slots + slots)[:, None] * DIM + columns
         filled = (places < length)[:, None] & (columns < DIM)  # the other slots may hold NaN
         scores = tl.dot(query, tl.trans(tl.load(at, filled, 0)), input_precision="ieee") * scale
-        scores = tl.where(places[None, :] < sees[:, None], scores, float("-inf"))
+        scores = tl.where(places[None, :] < visible[:, None], scores, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         weights = tl.exp(scores - higher[:, None])
-        fade = tl.exp(top - higher)
+        rescale = tl.exp(top - higher)
         values = tl.load(at + head_slots.to(tl.int64) * KV_HEADS * DIM, filled, 0)
-        summed = tl.dot(weights.to(values.dtype), values, summed * fade[:, None], input_precision="ieee")
+        summed = tl.dot(weights.to(values.dtype), values, summed * rescale[:, None], input_precision="ieee")
         top = higher
-        total = total * fade + tl.sum(weights, 1)
+        total = total * rescale + tl.sum(weights, 1)
 
-    place = (row * HEADS + head) * splits + split
+    place = (token * HEADS + head) * splits + split
     if tops is not None:
         tl.store(tops + place, top, live)
         tl.store(totals + place, total, live)
@@ -74,7 +74,7 @@ def merge(
     parts, tops, totals, out, splits,
     HEADS: tl.constexpr, DIM: tl.constexpr, SPLIT_TILE: tl.constexpr, DIM_TILE: tl.constexpr,
 ):  # fmt: skip
-    """Grid: rows x heads. One softmax over all splits, summed in a fixed order."""
+    """Grid: tokens x heads. One softmax over all splits, summed in a fixed order."""
     place = tl.program_id(0).to(tl.int64) * HEADS + tl.program_id(1)
     split = tl.arange(0, SPLIT_TILE)
     columns = tl.arange(0, DIM_TILE)

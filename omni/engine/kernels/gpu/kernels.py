@@ -25,7 +25,7 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 _ONE_AT_A_TIME = threading.Lock() if INTERPRETED else contextlib.nullcontext()  # the interpreter's state is global
 _MAX_SPLITS = 3 if INTERPRETED else 32  # it runs the programs one after another
 _PROGRAMS = 1024  # that a step's attention is split into, to keep every multiprocessor busy
-_SHORT_PROMPT = 1 << 16  # positions that all its rows read; up to here, a graph is worth reading them row by row
+_SHORT_PROMPT = 1 << 16  # positions that all its tokens read; up to here, a graph is worth reading them token by token
 _COLUMNS = 1024
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,9 @@ class TritonKernels(Kernels):
         self.bucketed = self.reads_tables = True
 
     def check(self, dimensions: Dimensions) -> None:
-        for name in checks.needed(dimensions) if self.device.type != "meta" else ():
+        if self.device.type == "meta":
+            return
+        for name in checks.needed(dimensions):
             if name not in self.fallbacks and (problem := checks.problem(self, name, dimensions)):
                 log.warning("the Triton kernel for %s is replaced by torch's, which is slower: %s", name, problem)
                 self.fallbacks[name] = problem
@@ -57,7 +59,7 @@ class TritonKernels(Kernels):
         height, width = (16, 32) if len(x) <= 16 else (64, 64)
         depth = 256 // x.itemsize
         grid = (triton.cdiv(len(x), height), triton.cdiv(linear.outputs, width))
-        # With few rows the weights' bytes are the cost, and more programs read them faster.
+        # With few tokens the weights' bytes are the cost, and more programs read them faster.
         spans = max(1, min(_PROGRAMS // 2 // grid[1], linear.inputs // (4 * depth))) if height == 16 else 1
         span = triton.cdiv(linear.inputs, spans * depth) * depth
         out = x.new_empty(spans, len(x), linear.outputs, dtype=torch.float32 if spans > 1 else None)
@@ -69,14 +71,18 @@ class TritonKernels(Kernels):
         return out.sum(0).to(x.dtype) if spans > 1 else out[0]
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        ours = x.ndim == 2 and "norm" not in self.fallbacks  # torch's `rotate` norms the heads of each row
-        return self._add_norm(x, None, None, norm)[1] if ours else super().norm(x, norm)
+        if x.ndim != 2 or "norm" in self.fallbacks:  # torch's `rotate` passes [tokens, heads, dim]
+            return super().norm(x, norm)
+        return self._add_norm(x, None, None, norm)[1]
 
     def add_norm(self, x: Tensor, delta: Tensor, scale: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-        return (super().add_norm if "norm" in self.fallbacks else self._add_norm)(x, delta, scale, norm)
+        if "norm" in self.fallbacks:
+            return super().add_norm(x, delta, scale, norm)
+        return self._add_norm(x, delta, scale, norm)
 
     def _add_norm(self, x: Tensor, delta: Tensor | None, scale: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-        x, width = x.contiguous(), x.shape[1]
+        x = x.contiguous()
+        width = x.shape[1]
         delta = _checked(delta, *x.shape)
         summed = x if delta is None else x.new_empty(x.shape)
         out = x.new_empty(x.shape)
@@ -87,7 +93,8 @@ class TritonKernels(Kernels):
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         if "silu_mul" in self.fallbacks:
             return super().silu_mul(gate_up)
-        out = gate_up.new_empty(len(gate_up), width := gate_up.shape[1] // 2)
+        width = gate_up.shape[1] // 2
+        out = gate_up.new_empty(len(gate_up), width)
         grid = len(out), triton.cdiv(width, _COLUMNS)
         self.launch(pointwise.silu_mul, grid, gate_up.contiguous(), out, WIDTH=width, TILE=_COLUMNS)
         return out
@@ -110,70 +117,60 @@ class TritonKernels(Kernels):
         kv_heads = (all_heads - heads) // 2
         stored = (None, None, 0)
         weight, eps = (_checked(norm.weight, heads + kv_heads, dim), norm.eps) if norm else (None, 0.0)
-        turns = (_checked(each, count, dim // 2) for each in (cos, sin))
+        rope = (_checked(cos, count, dim // 2), _checked(sin, count, dim // 2))
         if cache is not None and layout:
             stored = (_checked(cache, 2 * kv_heads, cache.shape[1], dim), layout.slots, cache.shape[1])  # type: ignore[assignment]
         shape = {"HEADS": heads, "KV_HEADS": kv_heads, "HALF": dim // 2, "HEAD_TILE": 8, "TILE": bucket(dim // 2)}
-        return self.launch(
-            pointwise.rotate, (count, triton.cdiv(all_heads, 8)), qkv, *turns, weight, *stored, eps, **shape
-        )
+        grid = (count, triton.cdiv(all_heads, 8))
+        return self.launch(pointwise.rotate, grid, qkv, *rope, weight, *stored, eps, **shape)
 
     def lay_out(self, cache: KVCache, paging: Paging, transfer: Transfer | None = None) -> Layout:
-        """The tensors are each row's slot, length and batch slot, and the tables. Only a long prefill has contexts."""
+        """The tensors: each token's slot, length and batch slot, then the tables. Only a long prefill has contexts."""
         if not self.reads_tables:
             return super().lay_out(cache, paging)
         if transfer is None:
-            with Transfer(self.device, 0) as own:  # its tensors may be kept for good
-                return self._lay_out(cache, paging, BlockTables.fitting(paging, self.device), own)
+            with Transfer(self.device, 0) as transfer:  # its tensors may be kept for good
+                return self._lay_out(cache, paging, BlockTables.fitting(paging, self.device), transfer)
         return self._lay_out(cache, paging, cache.tables or BlockTables.fitting(paging, self.device), transfer)
 
     def _lay_out(self, cache: KVCache, paging: Paging, tables: BlockTables, transfer: Transfer) -> Layout:
         batch_slots = tables.place(paging, transfer)
         count = len(paging.slots)
         sizes = np.bincount(batch_slots)
-        singles = int((sizes == 1).cumprod().sum())
-        per_row = singles == count or (count <= GRAPHED_TOKENS and paging.lengths[singles:].sum() <= _SHORT_PROMPT)
-        packed = np.zeros((3, bucket(count) if per_row else count), np.int64)
+        decodes = int((sizes == 1).cumprod().sum())
+        per_token = decodes == count or (count <= GRAPHED_TOKENS and paging.lengths[decodes:].sum() <= _SHORT_PROMPT)
+        packed = np.zeros((3, bucket(count) if per_token else count), np.int64)
         packed[0] = cache.spare_slot
         packed[:, :count] = paging.slots, paging.lengths, batch_slots
         tensors = (*map(transfer.add, packed), tables.data)
-        return Layout(tensors, () if per_row else (_Prefill(singles, sizes[singles:].tolist()),))
+        return Layout(tensors, () if per_token else (_Prefill(decodes, sizes[decodes:].tolist()),))
 
     def attend(self, qkv: Tensor, heads: int, cache: Tensor, layout: Layout) -> Tensor:
         if not self.reads_tables:
             return super().attend(qkv, heads, cache, layout)
-        (count, _, dim) = qkv.shape
+        count, _, dim = qkv.shape
         kv_heads = len(cache) // 2
-        (_, lengths, batch_slots, tables) = layout.tensors
+        _, lengths, batch_slots, tables = layout.tensors
         out = qkv.new_empty(count, heads * dim)
         group = heads // kv_heads
         shape = {"HEADS": heads, "DIM": dim, "DIM_TILE": max(16, bucket(dim))}
         keys = 64 if shape["DIM_TILE"] * qkv.itemsize <= 256 else 32
 
         def run(runs: Tensor | None, count: int, splits: int, queries: int, *results: Tensor | None) -> None:
-            arguments = (
-                qkv,
-                cache,
-                lengths,
-                batch_slots,
-                tables,
-                runs,
-                *results,
-                cache.shape[1],
-                tables.shape[1],
-                dim**-0.5,
-            )
+            tensors = (qkv, cache, lengths, batch_slots, tables, runs, *results)
+            scalars = (cache.shape[1], tables.shape[1], dim**-0.5)
             tiles = {"KV_HEADS": kv_heads, "QUERIES": queries, "KEYS": keys, "num_stages": 2}
-            self.launch(attention.attend, (count, kv_heads, splits), *arguments, **shape, **tiles)
+            self.launch(attention.attend, (count, kv_heads, splits), *tensors, *scalars, **shape, **tiles)
 
-        if singles := layout.contexts[0].singles if layout.contexts else count:
-            splits = min(max(4, _PROGRAMS // (singles * kv_heads)), _MAX_SPLITS, tables.shape[1])
+        decodes = layout.contexts[0].decodes if layout.contexts else count
+        if decodes:
+            splits = min(max(4, _PROGRAMS // (decodes * kv_heads)), _MAX_SPLITS, tables.shape[1])
             if splits == 1:
-                run(None, singles, 1, max(16, bucket(group)), out, None, None)
+                run(None, decodes, 1, max(16, bucket(group)), out, None, None)
             else:
-                parts = [qkv.new_empty(singles, heads, splits, each, dtype=torch.float32) for each in (dim, 1, 1)]
-                run(None, singles, splits, max(16, bucket(group)), *parts)
-                self.launch(attention.merge, (singles, heads), *parts, out, splits, SPLIT_TILE=32, **shape)
+                parts = [qkv.new_empty(decodes, heads, splits, size, dtype=torch.float32) for size in (dim, 1, 1)]
+                run(None, decodes, splits, max(16, bucket(group)), *parts)
+                self.launch(attention.merge, (decodes, heads), *parts, out, splits, SPLIT_TILE=32, **shape)
         for prefill in layout.contexts:
             queries = max(64, bucket(group))
             runs = prefill.runs(queries // group, self.device)
@@ -181,20 +178,20 @@ class TritonKernels(Kernels):
         return out
 
     def route(self, x: Tensor, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
-        """The rows stay where they are. `places` holds the pairs by expert, or for one row just its picks."""
+        """The tokens stay where they are. `places` holds the pairs by expert, or for one token just its ids."""
         if "experts" in self.fallbacks:
             return super().route(x, logits, top_k, renormalize)
         count, total = logits.shape
-        picks = x.new_empty(count * top_k, dtype=torch.int32)
-        shares = x.new_empty(count, top_k)
+        ids = x.new_empty(count * top_k, dtype=torch.int32)
+        weights = x.new_empty(count, top_k)
         shape = {"EXPERTS": total, "TOP_K": top_k, "RENORMALIZE": renormalize, "TILE": bucket(total)}
-        self.launch(experts.pick, (count,), logits.contiguous(), picks, shares, **shape, num_warps=1)
+        self.launch(experts.pick, (count,), logits.contiguous(), ids, weights, **shape, num_warps=1)
         if count == 1:
-            return Routing(x, picks[:0], picks, shares)
-        order = picks.new_empty(len(picks))
-        ends = picks.new_empty(total)
-        self.launch(experts.sort, (total,), picks, order, ends, len(picks), TILE=512)
-        return Routing(x, ends, order, shares)
+            return Routing(x, ids[:0], ids, weights)
+        order = ids.new_empty(len(ids))
+        ends = ids.new_empty(total)
+        self.launch(experts.sort, (total,), ids, order, ends, len(ids), TILE=512)
+        return Routing(x, ends, order, weights)
 
     def routed_matmul(self, x: Tensor, linear: Linear, routing: Routing) -> Tensor:
         if "experts" in self.fallbacks:
@@ -205,19 +202,19 @@ class TritonKernels(Kernels):
         # With few pairs for each expert the weights' bytes are the cost, and narrow tiles spread their reading.
         height, outputs, depth = (16, 32, 256) if pairs <= 16 * total else (64, 64, 128)
         tiles = {"PAIR_TILE": height, "OUTPUT_TILE": outputs, "INPUT_TILE": depth // x.itemsize}
-        shape = {"EXPERTS": total, "INPUTS": linear.inputs, "OUTPUTS": linear.outputs, "PAIRS_PER_ROW": pairs // len(x)}
+        shape = {"EXPERTS": total, "INPUTS": linear.inputs, "OUTPUTS": linear.outputs}
         grid = min(pairs, pairs // height + total), triton.cdiv(linear.outputs, outputs)
         ends = routing.runs if len(routing.runs) else None
         groups, constants = _quantization(linear.quantized, tiles["INPUT_TILE"])
         tensors = _checked(x, len(x), linear.inputs), linear.weight, *groups, out, routing.places, ends
-        shape |= constants
+        shape |= constants | {"PAIRS_PER_TOKEN": pairs // len(x)}
         self.launch(experts.routed_matmul, grid, *tensors, **shape, **tiles, EXPERT_TILE=bucket(total), num_stages=4)
         return out
 
     def combine(self, routed: Tensor, routing: Routing, shared: Tensor | None, gate: Tensor | None) -> Tensor:
         if "experts" in self.fallbacks:
             return super().combine(routed, routing, shared, gate)
-        (count, top_k) = routing.weights.shape
+        count, top_k = routing.weights.shape
         width = routed.shape[1]
         out = routed.new_empty(count, width)
         grid = (count, triton.cdiv(width, 512))
@@ -227,18 +224,18 @@ class TritonKernels(Kernels):
 
 
 class _Prefill:
-    """The sequences with several rows, which follow the `singles`."""
+    """The sequences with several tokens, which follow the `decodes`."""
 
-    def __init__(self, singles: int, sizes: list[int]) -> None:
-        self.singles = singles
+    def __init__(self, decodes: int, sizes: list[int]) -> None:
+        self.decodes = decodes
         self._sizes = sizes
         self._runs: Tensor | None = None
 
     def runs(self, most: int, device: torch.device) -> Tensor:
-        """[runs, 2]: the first row and the count. Made for the first layer, since the heads decide `most`."""
+        """[runs, 2]: the first token and the count. Made for the first layer, since the heads decide `most`."""
         if self._runs is None:
             runs = []
-            stop = self.singles
+            stop = self.decodes
             for size in self._sizes:
                 start = stop
                 stop = stop + size
@@ -248,7 +245,7 @@ class _Prefill:
 
 
 def _quantization(matrix: Quantized | None, tile: int) -> tuple[tuple[Tensor | None, Tensor | None], dict[str, int]]:
-    """The scales and zero points, and the constants of `quantized.widened`."""
+    """The scales and zero points, and the constants of `quantized.dequant`."""
     if matrix is None:
         return (None, None), {"KIND": 0, "GROUP": 1, "RUN": 1}
     kind = ("int4", "int8", "fp8").index(matrix.kind)

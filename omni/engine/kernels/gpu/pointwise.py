@@ -1,4 +1,4 @@
-"""Kernels that pass once over each row. They compute in float32, and round where transformers does."""
+"""Kernels that pass once over each token. They compute in float32, and round where transformers does."""
 
 import triton
 import triton.language as tl
@@ -11,7 +11,7 @@ def _normed(x, squares, weight, eps, WIDTH: tl.constexpr):
 
 @triton.jit
 def add_norm(x, delta, scale, weight, summed, out, eps, WIDTH: tl.constexpr, TILE: tl.constexpr):
-    """Grid: rows. summed = x + delta * scale and out = its norm. `delta` and `scale` may be None."""
+    """Grid: tokens. summed = x + delta * scale and out = its norm. `delta` and `scale` may be None."""
     columns = tl.arange(0, TILE)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
@@ -28,14 +28,14 @@ def add_norm(x, delta, scale, weight, summed, out, eps, WIDTH: tl.constexpr, TIL
 
 @triton.jit
 def silu_mul(gate_up, out, WIDTH: tl.constexpr, TILE: tl.constexpr):
-    """Grid: rows x tiles of columns."""
-    row = tl.program_id(0).to(tl.int64)
+    """Grid: tokens x tiles of columns."""
+    token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = columns < WIDTH
-    gate = tl.load(gate_up + row * 2 * WIDTH + columns, inside, 0).to(tl.float32)
-    up = tl.load(gate_up + row * 2 * WIDTH + WIDTH + columns, inside, 0).to(tl.float32)
+    gate = tl.load(gate_up + token * 2 * WIDTH + columns, inside, 0).to(tl.float32)
+    up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + columns, inside, 0).to(tl.float32)
     active = (gate * tl.sigmoid(gate)).to(out.dtype.element_ty).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, active * up, inside)
+    tl.store(out + token * WIDTH + columns, active * up, inside)
 
 
 @triton.jit(do_not_specialize=["head_slots"])
@@ -43,30 +43,30 @@ def rotate(
     qkv, cos, sin, weight, cache, slots, head_slots, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, HEAD_TILE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """Grid: rows x tiles of heads. See `Kernels.rotate`; `weight` and `cache` may be None."""
-    row = tl.program_id(0).to(tl.int64)
+    """Grid: tokens x tiles of heads. See `Kernels.rotate`; `weight` and `cache` may be None."""
+    token = tl.program_id(0).to(tl.int64)
     pairs = tl.arange(0, TILE)[None, :]
     head = (tl.program_id(1) * HEAD_TILE + tl.arange(0, HEAD_TILE))[:, None]
     inside = (head < HEADS + 2 * KV_HEADS) & (pairs < HALF)
-    turned = inside & (head < HEADS + KV_HEADS)  # the values stay as they are
-    at = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + pairs
+    roped = inside & (head < HEADS + KV_HEADS)  # the values stay as they are
+    at = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + pairs
     plain_low = tl.load(at, inside, 0)
     plain_high = tl.load(at + HALF, inside, 0)
     low = plain_low.to(tl.float32)
     high = plain_high.to(tl.float32)
     if weight is not None:
         squares = tl.sum(low * low + high * high, 1)[:, None]
-        own = weight + head * 2 * HALF + pairs
-        low = _normed(low, squares, tl.load(own, turned, 0), eps, 2 * HALF).to(plain_low.dtype).to(tl.float32)
-        high = _normed(high, squares, tl.load(own + HALF, turned, 0), eps, 2 * HALF).to(plain_low.dtype).to(tl.float32)
-    c = tl.load(cos + row * HALF + pairs, pairs < HALF, 0).to(tl.float32)
-    s = tl.load(sin + row * HALF + pairs, pairs < HALF, 0).to(tl.float32)
-    new_low = tl.where(turned, (low * c - high * s).to(plain_low.dtype), plain_low)
-    new_high = tl.where(turned, (high * c + low * s).to(plain_low.dtype), plain_high)
-    tl.debug_barrier()  # in a small tile several warps read each value, and none may see it already turned
-    tl.store(at, new_low, turned)
-    tl.store(at + HALF, new_high, turned)
+        gain = weight + head * 2 * HALF + pairs
+        low = _normed(low, squares, tl.load(gain, roped, 0), eps, 2 * HALF).to(plain_low.dtype).to(tl.float32)
+        high = _normed(high, squares, tl.load(gain + HALF, roped, 0), eps, 2 * HALF).to(plain_low.dtype).to(tl.float32)
+    c = tl.load(cos + token * HALF + pairs, pairs < HALF, 0).to(tl.float32)
+    s = tl.load(sin + token * HALF + pairs, pairs < HALF, 0).to(tl.float32)
+    new_low = tl.where(roped, (low * c - high * s).to(plain_low.dtype), plain_low)
+    new_high = tl.where(roped, (high * c + low * s).to(plain_low.dtype), plain_high)
+    tl.debug_barrier()  # in a small tile several warps read each value, and none may see it already rotated
+    tl.store(at, new_low, roped)
+    tl.store(at + HALF, new_high, roped)
     if cache is not None:
-        stored = cache + ((head - HEADS).to(tl.int64) * head_slots + tl.load(slots + row)) * 2 * HALF + pairs
+        stored = cache + ((head - HEADS).to(tl.int64) * head_slots + tl.load(slots + token)) * 2 * HALF + pairs
         tl.store(stored, new_low, inside & (head >= HEADS))
         tl.store(stored + HALF, new_high, inside & (head >= HEADS))

@@ -1,4 +1,4 @@
-"""Matmuls with quantized weights, which are widened tile by tile in registers. See `Quantized` for their layout."""
+"""Matmuls with quantized weights, which are dequantized tile by tile in registers. See `Quantized` for their layout."""
 
 import triton
 import triton.language as tl
@@ -7,7 +7,7 @@ INT4, INT8, FP8 = (tl.constexpr(kind) for kind in range(3))
 
 
 @triton.jit
-def widened(
+def dequant(
     codes, scales, zeros, outputs, live, start,
     KIND: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
     INPUT_TILE: tl.constexpr, OUTPUT_TILE: tl.constexpr,
@@ -54,7 +54,7 @@ def matmul(
         start = span * SPAN + offset
         inputs = start + tl.arange(0, INPUT_TILE)[None, :]
         left = tl.load(x + row[:, None] * INPUTS + inputs, (row < rows)[:, None] & (inputs < INPUTS), 0)
-        right = widened(codes, scales, zeros, outputs, live, start, KIND, INPUTS, GROUP, RUN, INPUT_TILE, OUTPUT_TILE)
+        right = dequant(codes, scales, zeros, outputs, live, start, KIND, INPUTS, GROUP, RUN, INPUT_TILE, OUTPUT_TILE)
         summed = tl.dot(left, right.to(left.dtype), summed, input_precision="ieee")
     if bias is not None:
         summed += tl.load(bias + outputs, live & (span == 0), 0).to(tl.float32)[None, :]
