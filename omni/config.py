@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -28,11 +28,17 @@ Name = Annotated[str, Field(min_length=1, max_length=4096), BeforeValidator(_fro
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+class Strict(BaseModel):
+    """Refuses unknown fields, and never changes."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class Settings(_Strict):
+class _Section(Strict):
+    model_config = ConfigDict(coerce_numbers_to_str=True)  # YAML reads a revision such as 1234567 as a number
+
+
+class Settings(_Section):
     """What the config may set for a stage, beside its placement. A stage declares a subclass in its spec."""
 
 
@@ -50,7 +56,7 @@ class KernelSettings(Settings):
     kernels: Literal["auto", "torch", "numba", "triton"] = "auto"
 
 
-class Placement(_Strict):
+class Placement(_Section):
     """What every stage takes."""
 
     replicas: int = Field(1, ge=1, le=64)
@@ -88,7 +94,7 @@ class ControllerConfig(BaseModel):
     use: Name  # a shipped controller's name, or module:attribute
 
 
-class VoiceClip(_Strict):
+class VoiceClip(_Section):
     """A voice to clone."""
 
     ref_audio: Name
@@ -102,7 +108,7 @@ _Voice = Annotated[
 ]
 
 
-class ServerConfig(_Strict):
+class ServerConfig(_Section):
     api_key: Annotated[SecretStr, Field(min_length=1, max_length=1024)] | None = None
     dialect: Literal["openai", "vllm-omni"] = "openai"
     origins: list[Annotated[str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[^/\s]+)$")]] = []
@@ -117,7 +123,7 @@ class ServerConfig(_Strict):
     api_key_env: Name | None = None  # in place of OMNI_API_KEY
 
 
-class Limits(_Strict):
+class Limits(_Section):
     max_requests: int = Field(128, ge=1, le=4096)
     max_sockets: int = Field(128, ge=1, le=4096)
     max_input_mb: float = Field(128, gt=0, le=2048)
@@ -132,7 +138,7 @@ class Limits(_Strict):
     max_restarts: int = Field(5, ge=0, le=1000)
 
 
-class Config(_Strict):
+class Config(_Section):
     version: Literal[1] = 1
     model: Name = DEFAULT_MODEL
     served_model_name: Name | None = None
@@ -251,29 +257,35 @@ def _merge(target: dict[str, Any], update: Mapping[str, Any]) -> None:
 
 def _anchor_paths(data: dict[str, Any], base: Path) -> None:
     """Make local models and voices absolute, since actors do not share the caller's working folder."""
-    stages = data.get("stages")
-    voices = data.get("voices")
-    server = data.get("server")
-    files = [(server, "media_folder"), (server, "voices_folder")]
-    for name, voice in voices.items() if isinstance(voices, dict) else ():
+
+    def section(parent: Any, key: str) -> dict[str, Any]:
+        """Empty if the data has another shape there, which validation will report."""
+        found = parent.get(key) if isinstance(parent, dict) else None
+        return found if isinstance(found, dict) else {}
+
+    def anchor(holder: dict[str, Any], keys: Iterable[str], may_be_name: bool) -> None:
+        for key in keys:
+            value = holder.get(key)
+            if value and isinstance(value, str | os.PathLike):
+                path = os.path.abspath(base / os.path.expanduser(value))
+                if not may_be_name or _is_local_model(os.fspath(value), path):
+                    holder[key] = path
+
+    anchor(data, ["model", "voice"], may_be_name=True)
+    anchor(section(data, "server"), ["media_folder", "voices_folder"], may_be_name=False)
+    voices = section(data, "voices")
+    for name, voice in voices.items():
         if isinstance(voice, str | os.PathLike) and os.fspath(voice).lower().endswith(_CLIPS):
-            voices[name] = {"ref_audio": voice}  # type: ignore[index]
-        files.append((voices[name], "ref_audio"))  # type: ignore[index]
-    for holder, key in files:
-        if isinstance(holder, dict) and isinstance(value := holder.get(key), str | os.PathLike) and value:
-            holder[key] = os.path.abspath(base / os.path.expanduser(value))
-    slots = [(data, "model"), (data, "voice")]
-    slots += [(stage, "model") for stage in stages.values()] if isinstance(stages, dict) else []
-    for stage in stages.values() if isinstance(stages, dict) else ():
-        adapters = stage.get("adapters") if isinstance(stage, dict) else None
-        slots += [(adapters, name) for name in adapters] if isinstance(adapters, dict) else []
-    slots += [(voices, name) for name in voices] if isinstance(voices, dict) else []
-    for holder, key in slots:
-        value = holder.get(key) if isinstance(holder, dict) else None
-        if isinstance(value, str | os.PathLike):
-            path = os.path.abspath(base / os.path.expanduser(value))
-            # A folder that merely shares a family's or a voice's name is not meant.
-            configs = (os.path.join(path, name) for name in ("config.json", "adapter_config.json"))
-            is_model = any(map(os.path.isfile, configs)) or path.endswith(".onnx")
-            if os.path.exists(path) and (is_model or os.sep in os.fspath(value)):
-                holder[key] = path
+            voices[name] = {"ref_audio": voice}
+        anchor(section(voices, name), ["ref_audio"], may_be_name=False)
+    anchor(voices, list(voices), may_be_name=True)
+    for name in section(data, "stages"):
+        stage = section(data["stages"], name)
+        anchor(stage, ["model"], may_be_name=True)
+        anchor(section(stage, "adapters"), list(section(stage, "adapters")), may_be_name=True)
+
+
+def _is_local_model(given: str, path: str) -> bool:
+    """A folder that merely shares a family's or a voice's name is not meant."""
+    has_config = any(os.path.isfile(os.path.join(path, name)) for name in ("config.json", "adapter_config.json"))
+    return os.path.exists(path) and (has_config or path.endswith(".onnx") or os.sep in given)

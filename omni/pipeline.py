@@ -14,7 +14,7 @@ from omni.client import notebook
 from omni.client.client import Client
 from omni.client.stream import Stream
 from omni.config import DEFAULT_MODEL, Config, load_config
-from omni.control.runner import Runner, check_steerable, writes_reply
+from omni.control.runner import ControllerLoop, check_steerable, writes_reply
 from omni.errors import ConfigError, InvalidRequest, quote
 from omni.graph import functions
 from omni.graph.families import check_config
@@ -77,7 +77,7 @@ class Pipeline(Client):
             caching = [name for name, spec in self.graph.stages.items() if issubclass(spec.settings, EngineSettings)]
             caching = [name for name in caching if self.config.settings(name, EngineSettings).prefix_cache]
             self._router = Router(self._runtime, self.config.limits, caching)
-            self._runner = Runner(self._router, self.graph, self.config)
+            self._runner = ControllerLoop(self._router, self.graph, self.config)
             undo.callback(self._runner.close)
             undo.callback(self._router.close)
             if runtime == "ray":
@@ -126,25 +126,25 @@ class Pipeline(Client):
 
         A plain function or Stage subclass takes over the old one's ports. If it cannot start, the old one returns.
         """
-        before = copy.copy(self.graph)
         old = self.graph[name]
-        after = self.graph.replacing(dataclasses.replace(functions.in_place_of([old], stage, per_chunk), name=name))
+        new = dataclasses.replace(functions.in_place_of([old], stage, per_chunk), name=name)
+        copy.copy(self.graph).put(new)  # if it does not fit, nothing is stopped
         try:
-            self._router.reload(name, lambda: vars(self.graph).update(vars(after)))
+            self._router.reload(name, lambda: self.graph.put(new))
         except BaseException:
-            if self.graph.stages[name] is not old or self._router.supervisor.lost(name):
-                self._router.reload(name, lambda: vars(self.graph).update(vars(before)))
+            if self.graph[name] is not old or self._router.supervisor.lost(name):
+                self._router.reload(name, lambda: self.graph.put(old))
             raise
         return old
 
     @property
     def adapters(self) -> dict[str, str]:
         """The hub id or folder of each LoRA adapter that a request may name."""
-        return self.config.settings(self.graph.roles["thinker"], ThinkerSettings).adapters
+        return self.config.settings(self.graph.thinker, ThinkerSettings).adapters
 
     def add_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
         """Let requests name a LoRA adapter, given as a hub id or a folder. It is tried first, on one token."""
-        thinker = self.graph[self.graph.roles["thinker"]]
+        thinker = self.graph[self.graph.thinker]
         if not issubclass(thinker.settings, ThinkerSettings):
             raise ConfigError(f"stage {thinker.name} takes no adapters; it must run on the engine")
         given = load_config(overrides={f"{thinker.name}.adapters": {name: source}})  # makes a folder's path absolute
@@ -173,7 +173,7 @@ class Pipeline(Client):
 
     def _set_adapters(self, adapters: dict[str, str]) -> None:
         """In the config, which admission reads for each request, and the runtime for each stage that it starts."""
-        thinker = self.graph.roles["thinker"]
+        thinker = self.graph.thinker
         self.config.stages[thinker] = self.config.stage(thinker).model_copy(update={"adapters": adapters})
         self._router.broadcast(thinker, Reconfigured("", 0, self.config.stages[thinker]))
 

@@ -13,7 +13,7 @@ from deployments.http.responses import to_base64
 from deployments.openai.chat import Chunk, Completion, logprobs_of
 from deployments.openai.schema import ChatCall, parse_chat
 from omni.errors import quote
-from omni.graph.settings import own_sampling
+from omni.graph.sampling import own_sampling
 from omni.media.incremental import RATE
 from omni.types.request import as_request
 

@@ -13,7 +13,7 @@ from deployments.http.sockets import Socket, stop
 from deployments.openai.schema import by_stage
 from deployments.vllm_omni.chat import output_kind, with_defaults
 from deployments.vllm_omni.frames import Frame, FrameBuffer, now_ms, read_frame
-from omni.graph.settings import merge_sampling
+from omni.graph.sampling import merge_sampling
 from omni.graph.voices import resolve_voice
 from omni.media.decode import file_bytes
 from omni.media.incremental import Encoder, decode_raw

@@ -12,7 +12,7 @@ class Shaper:
         self._step = step
         self._cumulative = cumulative
         self._held: dict[int, list[TextDelta]] = {}  # by choice
-        self._said: dict[int, TextDelta] = {}
+        self._so_far: dict[int, TextDelta] = {}
         self._sound = np.zeros(0, np.float32)
         self._count = 0
         self._has_tokens = False
@@ -34,9 +34,9 @@ class Shaper:
         return [self._text(choice) for choice in list(self._held)]
 
     def _text(self, choice: int) -> Event:
-        before = [self._said[choice]] if self._cumulative and choice in self._said else []
-        self._said[choice] = merge_text(before + self._held.pop(choice))
-        return self._numbered(self._said[choice])
+        before = [self._so_far[choice]] if self._cumulative and choice in self._so_far else []
+        self._so_far[choice] = merge_text(before + self._held.pop(choice))
+        return self._numbered(self._so_far[choice])
 
     def _all_sound(self, delta: AudioDelta) -> AudioDelta:
         """Events share one buffer, read-only, in which a written sample never changes."""

@@ -15,7 +15,7 @@ from omni.config import Config
 from omni.control.call import Call
 from omni.errors import Overloaded
 from omni.graph.graph import Graph
-from omni.graph.settings import for_speech, own_sampling
+from omni.graph.sampling import for_speech, own_sampling
 from omni.media.sentences import first_part
 from omni.runtime.front.active import EVENT_BYTES, ActiveRequest
 from omni.runtime.front.admission import admit, draw_seed
@@ -85,7 +85,7 @@ class Run:
         request = self._request(
             len(self._calls), {"modalities": self._graph.outputs_of(self._graph.stage_name(stage))} | fields
         )
-        if self._start_inner and self._graph.stage_name(stage) == self._graph.roles["thinker"]:
+        if self._start_inner and self._graph.stage_name(stage) == self._graph.thinker:
             stream = self._start_inner(self._new_id(), request)
         else:
             stream = self._start(request)
@@ -143,7 +143,7 @@ class Run:
 
     def _say(self, delta: TextDelta, more: bool, voiced: bool = False) -> None:
         if (delta.text or delta.tokens) and "text" in self._wanted:
-            if not own_sampling(self.request, self._graph).get(self._graph.roles["thinker"], {}).get("logprobs"):
+            if not own_sampling(self.request, self._graph).get(self._graph.thinker, {}).get("logprobs"):
                 delta = replace(delta, logprobs=())  # the controller's own business
             self._put(delta, len(delta.text))
         self._unspoken += "" if voiced else delta.text
@@ -173,7 +173,7 @@ class Run:
             if isinstance(values.get("seed"), int) and "seed" not in own_sampling(call, self._graph).get(stage, {}):
                 sampling[stage]["seed"] = _later(values["seed"], number)
         if "audio" in self._wanted and (spoken := for_speech(self._graph)):
-            sampling[self._graph.roles["thinker"]] = sampling.get(self._graph.roles["thinker"], {}) | spoken
+            sampling[self._graph.thinker] = sampling.get(self._graph.thinker, {}) | spoken
         base: dict[str, Any] = {"seed": _later(self._seed, number)}
         if fields.keys() & {"messages", "inputs"}:
             base |= {"messages": [], "inputs": {}, "tools": []}
@@ -203,7 +203,7 @@ class Run:
             fields = {"inputs": {"text": text}, "modalities": ["audio"], "n": 1, "beam_width": 1, **context}
             request = self._request(number, fields)
             if not in_context:
-                rest = {name: own for name, own in request.sampling.items() if name != self._graph.roles["thinker"]}
+                rest = {name: own for name, own in request.sampling.items() if name != self._graph.thinker}
                 request = request.model_copy(update={"sampling": rest})
             async with self._start(request) as events:
                 async for event in events:

@@ -39,15 +39,15 @@ def writes_reply(request: Request, job: Job, graph: Graph) -> bool:
 def check_steerable(request: Request, job: Job, graph: Graph) -> None:
     if any(values.get("n", 1) > 1 for values in job.sampling.values()):
         raise InvalidRequest("a controller gives one reply; set n to 1", "n")
-    for name in set(request.modalities or ()) - set(graph.outputs):
-        problem = f"under a controller the outputs are {', '.join(graph.outputs)}; leave out {name}"
+    if others := set(request.modalities or ()) - set(graph.outputs):
+        problem = f"under a controller the outputs are {', '.join(graph.outputs)}; leave out {min(others)}"
         raise InvalidRequest(problem, "modalities")
     if request.taps or request.trace or request.stage:
         problem = "under a controller, taps, trace and stage belong to its calls; give them to submit"
         raise InvalidRequest(problem, "controller")
 
 
-class Runner:
+class ControllerLoop:
     def __init__(self, router: Router, graph: Graph, config: Config) -> None:
         self._router = router
         self._graph = graph

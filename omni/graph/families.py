@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from omni.config import Config, Placement, VoiceClip
-from omni.errors import ConfigError, InvalidRequest, quote
+from omni.errors import ConfigError, InvalidRequest, printable, quote
 from omni.graph.graph import Graph
-from omni.graph.settings import merge_sampling
+from omni.graph.sampling import merge_sampling
 from omni.graph.voices import REFERENCE, read_clip, resolve_voice, uploads
 from omni.types.request import Request
 
@@ -31,7 +31,8 @@ def installed(group: str = GROUP) -> dict[str, EntryPoint]:
 def load_family(entry: EntryPoint) -> Any:
     if entry.module.startswith("stages."):
         loaded = getattr(sys.modules.get("stages"), "__file__", None)
-        if clash := (loaded if loaded and not _is_ours(loaded) else shadowing_file(sys.path, ["stages"])):
+        clash = loaded if loaded and not _is_ours(loaded) else shadowing_file(sys.path, ["stages"])
+        if clash:
             raise ConfigError(f"{clash} hides ray-omni's own `stages` package; rename it, or run from another folder")
     return entry.load()
 
@@ -69,26 +70,29 @@ def import_attribute(model: str) -> Any:
 
 
 def check_config(graph: Graph, config: Config) -> None:
-    if config.controller and graph.roles["thinker"] not in graph.stages:
+    if config.controller and graph.thinker not in graph.stages:
         raise ConfigError("controller runs on a thinker's replies, and this graph has none; name one in its roles")
     for name, stage in config.stages.items():
         if name not in graph.stages:
             raise ConfigError(f"{config.served_name} has no stage {quote(name)}; it has: {', '.join(graph.stages)}")
         allowed = Placement.model_fields.keys() | graph[name].settings.model_fields.keys()
-        for key in stage.model_fields_set - allowed:
-            raise ConfigError(f"stage {name} has no setting {quote(key)[1:-1]}; it has: {', '.join(sorted(allowed))}")
+        if unknown := stage.model_fields_set - allowed:
+            raise ConfigError(
+                f"stage {name} has no setting {printable(min(unknown))}; it has: {', '.join(sorted(allowed))}"
+            )
         stage.read(graph[name].settings, name)
         if "seed" in stage.sampling:
             raise ConfigError(f"a seed belongs to a request, so that its reply can be replayed; remove {name}'s")
     try:
         merge_sampling(Request(), graph, config)
-        for voice in () if uploads(graph, config) else (None, *config.voices):  # a name may be uploaded later
-            resolve_voice(voice, graph, config)
+        if not uploads(graph, config):  # else a name may yet be uploaded
+            for voice in (None, *config.voices):
+                resolve_voice(voice, graph, config)
         for name, clip in config.voices.items():
-            if isinstance(clip, VoiceClip) and REFERENCE not in graph.inputs:
-                problem = f"voices.{name} is a clip, and {config.served_name} does not clone"
-                raise InvalidRequest(problem + graph.hint(REFERENCE))
             if isinstance(clip, VoiceClip):
+                if REFERENCE not in graph.inputs:
+                    problem = f"voices.{name} is a clip, and {config.served_name} does not clone"
+                    raise InvalidRequest(problem + graph.hint(REFERENCE))
                 read_clip(clip)
     except InvalidRequest as error:
         raise ConfigError(f"bad configuration: {error}") from None

@@ -3,14 +3,13 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Generator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from omni.config import Settings
 from omni.errors import ConfigError
 from omni.graph.ports import Port
 from omni.graph.protocol import Stage, StageContext, StageSpec, Task
-from omni.types.payload import join
+from omni.types.payload import Payload, join
 from omni.types.sampling import Sampling
 from omni.types.values import Completion, Usage
 
@@ -37,16 +36,9 @@ def stage(
 
     def declare(target: Callable[..., Any]) -> StageSpec:
         is_stage = inspect.isclass(target) and issubclass(target, Stage)
-        required = [name for name, port in _ports(inputs).items() if not port.optional]
-        needed = set() if is_stage else _needed_parameters(target)
-        takes_task = "task" in needed - inputs.keys()
-        required = [*{*required, *needed & inputs.keys()}]
-        function = partial(
-            _FunctionStage, function=target, per_chunk=per_chunk, required=required, with_task=takes_task
-        )
         return StageSpec(
             name=name or target.__name__.lower(),
-            load=target if is_stage else function,
+            load=target if is_stage else _Function(target, _ports(inputs), per_chunk),
             inputs=_ports(inputs),
             outputs=_ports(outputs),
             size=size,
@@ -60,38 +52,33 @@ def stage(
 def in_place_of(run: Sequence[StageSpec], new: StageSpec | Callable[..., Any], per_chunk: bool = False) -> StageSpec:
     """`new` as a stage. If it is not declared, it gets the first one's name and inputs, and the last one's outputs."""
     if not isinstance(new, StageSpec):
-        if not callable(new):
-            raise ConfigError(f"give a stage, or a function with the parameters {', '.join(run[0].inputs)}")
         inputs = run[0].inputs
         outputs = run[-1].outputs
+        if not callable(new):
+            raise ConfigError(f"give a stage, or a function with the parameters {', '.join(inputs)}")
         if not inspect.isclass(new):  # a function tells of no tokens or times, and may do without an input
             outputs = {name: dataclasses.replace(port, detailed=False) for name, port in outputs.items()}
-            if needed := _needed_parameters(new) & inputs.keys():
-                inputs = {name: port for name, port in inputs.items() if port.optional or _takes(new, name, needed)}
+            if _needed_parameters(new) & inputs.keys():
+                inputs = {name: port for name, port in inputs.items() if port.optional or _takes(new, name)}
         new = stage(name=run[0].name, inputs=inputs, outputs=outputs, per_chunk=per_chunk)(new)
         check_parameters(new)
-    return dataclasses.replace(new, sampling=run[0].sampling) if new.sampling is Sampling and len(run) == 1 else new
+    inherits_sampling = new.sampling is Sampling and len(run) == 1
+    return dataclasses.replace(new, sampling=run[0].sampling) if inherits_sampling else new
 
 
 def check_parameters(spec: StageSpec) -> None:
     """Refuse a function that no request could call."""
-    if not (isinstance(spec.load, partial) and spec.load.func is _FunctionStage):
-        return
-    given = spec.load.keywords
-    try:
-        inspect.signature(given["function"]).bind(**dict.fromkeys(given["required"] + ["task"] * given["with_task"]))
-    except (TypeError, ValueError) as error:
-        raise ConfigError(
-            f"give a stage, or a function with the parameters {', '.join(spec.inputs)}: {error}"
-        ) from None
+    if isinstance(spec.load, _Function):
+        try:
+            inspect.signature(spec.load.function).bind(**spec.load.arguments({}, None))
+        except (TypeError, ValueError) as error:
+            wanted = f"give a stage, or a function with the parameters {', '.join(spec.inputs)}"
+            raise ConfigError(f"{wanted}: {error}") from None
 
 
-def _takes(function: Callable[..., Any], name: str, beside: set[str]) -> bool:
-    try:
-        inspect.signature(function).bind_partial(**dict.fromkeys([name, *beside]))
-    except TypeError:
-        return False
-    return True
+def _takes(function: Callable[..., Any], name: str) -> bool:
+    parameters = inspect.signature(function).parameters
+    return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 
 def _needed_parameters(function: Callable[..., Any]) -> set[str]:
@@ -107,18 +94,32 @@ def _ports(declared: Mapping[str, Port | str]) -> dict[str, Port]:
     return {name: port if isinstance(port, Port) else Port(port) for name, port in declared.items()}
 
 
-class _FunctionStage(Stage):
-    """One step is one call or one yield. `task.state` is the generator in progress, if any."""
+class _Function:
+    """A user's function, as a spec's `load`."""
 
-    def __init__(
-        self, context: StageContext, function: Callable[..., Any], per_chunk: bool, required: list[str], with_task: bool
-    ) -> None:
-        super().__init__(context)
+    def __init__(self, function: Callable[..., Any], inputs: Mapping[str, Port], per_chunk: bool) -> None:
         self.function = function
         self.per_chunk = per_chunk
-        self.with_task = with_task
+        needed = _needed_parameters(function)
+        self._required = [name for name, port in inputs.items() if not port.optional or name in needed]
+        self._takes_task = "task" in needed and "task" not in inputs
+
+    def __call__(self, context: StageContext) -> Stage:
+        return _FunctionStage(context, self)
+
+    def arguments(self, inputs: Payload, task: Task | None) -> dict[str, Any]:
+        given = dict.fromkeys(self._required) | inputs
+        return given | {"task": task} if self._takes_task else given
+
+
+class _FunctionStage(Stage[Generator[Any, None, None] | None]):
+    """One step is one call or one yield. `task.state` is the generator in progress, if any."""
+
+    def __init__(self, context: StageContext, target: _Function) -> None:
+        super().__init__(context)
+        self.target = target
+        self.per_chunk = target.per_chunk
         self.usage: dict[Task, Usage] = {}
-        self.absent = dict.fromkeys(required)
 
     def ready(self, task: Task) -> bool:
         return task.state is not None or task.input_ended or (self.per_chunk and bool(task.inbox))
@@ -128,8 +129,8 @@ class _FunctionStage(Stage):
         result = None
         if task.state is None and task.inbox:
             count = 1 if self.per_chunk else len(task.inbox)
-            given = self.absent | join(task.inbox.popleft() for _ in range(count))
-            result = self.function(**given | ({"task": task} if self.with_task else {}))
+            inputs = join(task.inbox.popleft() for _ in range(count))
+            result = self.target.function(**self.target.arguments(inputs, task))
             if isinstance(result, Generator):
                 task.state = result
         if task.state is not None:

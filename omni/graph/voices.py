@@ -47,7 +47,8 @@ def resolve_voice(asked: str | None, graph: Graph, config: Config) -> str | None
     if asked is None:
         return None
     if (voice := find(asked)) is None:
-        choices = ", ".join([*graph.voices, *config.voices][:_SHOWN] + ["those uploaded"] * bool(folder)) or "none"
+        names = [*graph.voices, *config.voices][:_SHOWN]
+        choices = ", ".join([*names, "those uploaded"] if folder else names) or "none"
         raise InvalidRequest(f"unknown voice {quote(asked)}; the voices are: {choices}", "voice", "unknown_voice")
     return voice
 

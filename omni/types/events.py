@@ -180,7 +180,7 @@ class Reply(Choice):
             ]
         parts += [self.audio._repr_html_()] if self.audio else []
         parts += map(html.aside, self.warnings)
-        facts = [f"{self.usage.completion_tokens} tokens"] * bool(self.usage.completion_tokens)
+        facts = [f"{self.usage.completion_tokens} tokens"] if self.usage.completion_tokens else []
         facts += [f"first audio after {self.timings.first_audio:.2f} s"] if self.timings.first_audio else []
         facts += [f"{self.timings.total:.2f} s in all", *(f"outputs[{name!r}]" for name in self.outputs)]
         return "".join([*parts, html.aside(", ".join(facts))])
@@ -226,8 +226,8 @@ def merge_text(deltas: Sequence[TextDelta]) -> TextDelta:
 
 def _choice(events: Sequence[Event], number: int, ending: Ending) -> Choice:
     own = [event for event in events if isinstance(event, TextDelta | ToolCall) and event.choice == number]
-    said = merge_text([TextDelta("", 0, ""), *(event for event in own if isinstance(event, TextDelta))])
+    joined = merge_text([TextDelta("", 0, ""), *(event for event in own if isinstance(event, TextDelta))])
     calls = tuple(event for event in own if isinstance(event, ToolCall))
     thought = "".join(event.text for event in events if isinstance(event, ReasoningDelta) and event.choice == number)
     end = ending.finish_reason, ending.cumulative_logprob
-    return Choice(said.text, said.tokens, said.logprobs, calls, *end, reasoning=thought)
+    return Choice(joined.text, joined.tokens, joined.logprobs, calls, *end, reasoning=thought)

@@ -4,21 +4,19 @@ import json
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, PydanticUserError
+from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, PydanticUserError
+
+from omni.config import Strict
 
 MAX_FORMAT_BYTES = 1 << 18  # of one format, or of all the schemas of a request's tools
 ToolName = Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-
-class _Kind(_Strict):
+class _Kind(Strict):
     type: Literal["text", "json_object", "json_schema", "regex", "choice"]
 
 
-class _Schema(_Strict):
+class _Schema(Strict):
     name: str | None = None
     description: str | None = None
     strict: bool | None = None  # the reply is held to the schema either way
@@ -37,11 +35,11 @@ class _Choice(_Kind):
     choices: list[str] = Field(min_length=1)
 
 
-class _Name(_Strict):
+class _Name(Strict):
     name: ToolName
 
 
-class _NamedTool(_Strict):
+class _NamedTool(Strict):
     type: Literal["function"]
     function: _Name
 

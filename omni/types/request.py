@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
-from omni.config import MAX_REF_TEXT
+from omni.config import MAX_REF_TEXT, Strict
 from omni.errors import InvalidRequest, explain, quote
 from omni.types import sampling as kinds
 from omni.types.formats import LogitBias, ResponseFormat, ToolChoice, ToolName, json_bytes
@@ -26,11 +26,7 @@ Embedding = Annotated[list[Annotated[float, Field(ge=-1e4, le=1e4)]], Field(min_
 _Granularity = Literal["segment", "word"]
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-class _Function(_Strict):
+class _Function(Strict):
     name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -42,24 +38,24 @@ class _Function(_Strict):
         return self
 
 
-class Tool(_Strict):
+class Tool(Strict):
     type: Literal["function"]
     function: _Function
 
 
-class _Invocation(_Strict):
+class _Invocation(Strict):
     name: str = Field(max_length=1024)
     arguments: str = Field(max_length=1 << 24)
 
 
-class _PastCall(_Strict):
+class _PastCall(Strict):
     id: _Word
     type: Literal["function"] = "function"
     index: int | None = None  # clients that join a stream's deltas leave it in
     function: _Invocation
 
 
-class Turn(_Strict):
+class Turn(Strict):
     """One chat message. Its parts become {"type": "text", "text": ...} or {"type": KIND, KIND: source}."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
@@ -152,7 +148,7 @@ def _source(kind: str, value: Any) -> Any:
     raise ValueError(f"{kind} must be a path, a file's bytes or {other}, not {type(value).__name__}")
 
 
-class Request(_Strict):
+class Request(Strict):
     """Plain sampling fields mean the thinker's; `sampling` sets any stage's. `seed` reaches every stage."""
 
     id: Annotated[str, Field(pattern=ID_PATTERN)] | None = None

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from omni.config import MAX_WIDTH
+from omni.config import MAX_WIDTH, Strict
 from omni.types.formats import LogitBias, ResponseFormat, ToolChoice
 
 MAX_TOKENS = 1 << 20
@@ -32,9 +32,7 @@ Stop = Annotated[
 ]
 
 
-class Sampling(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
+class Sampling(Strict):
     seed: Seed | None = None
 
 

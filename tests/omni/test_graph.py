@@ -3,6 +3,7 @@ import pytest
 
 import omni
 from omni import Graph, Port, stage
+from omni.graph.route import find_route
 
 
 @stage(inputs={"n": "any"}, outputs={"row": Port("float32", (-1, 2))})
@@ -48,7 +49,7 @@ def test_fan_out_and_fan_in(runtime):
     ],
 )
 def test_a_request_takes_only_the_stages_it_needs(given, wanted, stages):
-    assert set(DIAMOND.route(given, wanted).stages) == stages
+    assert set(find_route(DIAMOND, given, wanted).stages) == stages
 
 
 @pytest.mark.parametrize(

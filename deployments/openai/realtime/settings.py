@@ -10,7 +10,7 @@ from deployments.http.bodies import Strict, validated, without_nulls
 from deployments.openai.parameters import IF_SET, Effort, TranscriptionParams, thinking, warn_ignored
 from deployments.openai.responses.body import nested_choice, nested_tool
 from deployments.openai.schema import VoiceId
-from omni.graph.settings import merge_sampling
+from omni.graph.sampling import merge_sampling
 from omni.graph.voices import resolve_voice
 from omni.media.incremental import PHONE_RATE, RATE
 from omni.types.sampling import Seed, TokenCount

@@ -17,7 +17,7 @@ from deployments.openai.responses.output import CUT_SHORT, Json, Output
 from deployments.openai.schema import parse_chat
 from deployments.openai.store import MAX_CHARACTERS, TextStore
 from omni.errors import quote
-from omni.graph.settings import merge_sampling
+from omni.graph.sampling import merge_sampling
 
 MAX_HISTORY = MAX_CHARACTERS // 8  # of one response, so that it cannot push out all the others
 _OUR_NAMES = {"messages": "input", "response_format": "text.format", "max_tokens": "max_output_tokens"}

@@ -12,7 +12,7 @@ import torch
 
 import omni
 from omni.config import Limits, StageConfig
-from omni.graph.route import FRONT
+from omni.graph.route import FRONT, find_route
 from omni.media import VideoSource
 from omni.runtime.messages import Abort, Address, Chunk, Failed, Finished, Job
 from omni.runtime.worker import preparer
@@ -32,7 +32,7 @@ class Inverse(omni.Stage):
             task.inbox.popleft() if task.inbox else task.finish()
 
 
-JOB = Job(0, None, {}, omni.Graph([Inverse]).route(["x"]), {"inverse": 0})
+JOB = Job(0, None, {}, find_route(omni.Graph([Inverse]), ["x"]), {"inverse": 0})
 
 
 def chunk(request_id, x, offset=0, attempt=1, end=False):

@@ -15,7 +15,7 @@ from omni.config import Limits, StageConfig
 from omni.engine.text.chat import ChatThinker
 from omni.graph import queues
 from omni.graph.queues import TaskQueue
-from omni.graph.route import FRONT
+from omni.graph.route import FRONT, find_route
 from omni.runtime.front import router as router_module
 from omni.runtime.front.admission import admit
 from omni.runtime.front.router import Router
@@ -50,7 +50,7 @@ class Lines:
 def hosted(load, **settings):
     """Yields the host, a maker of chunks, and what the host sends."""
     spec = omni.StageSpec(name="s", load=load, inputs={"x": omni.Port("any")}, outputs={"y": omni.Port("any")})
-    job = Job(0, None, {}, omni.Graph([spec]).route(["x"]), {"s": 0})
+    job = Job(0, None, {}, find_route(omni.Graph([spec]), ["x"]), {"s": 0})
     sent = queue.SimpleQueue()
 
     def chunk(number, x=None, offset=0, end=False):

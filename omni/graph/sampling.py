@@ -22,7 +22,8 @@ def effective(values: dict[str, Any], taken: Collection[str] = ()) -> dict[str, 
 
 def own_sampling(request: Request, graph: Graph) -> dict[str, dict[str, Any]]:
     """By stage, what the request itself sets: `sampling` over the plain fields. A role stands for its stage."""
-    own = {graph.roles["thinker"]: plain} if (plain := plain_sampling(request)) else {}
+    plain = plain_sampling(request)
+    own = {graph.thinker: plain} if plain else {}
     for given, values in request.sampling.items():
         name = graph.stage_name(given)
         own[name] = own.get(name, {}) | {key: value for key, value in values.items() if value is not None}
@@ -31,15 +32,15 @@ def own_sampling(request: Request, graph: Graph) -> dict[str, dict[str, Any]]:
 
 def for_speech(graph: Graph) -> dict[str, Any]:
     """What tells the thinker, if it can be told, that its reply will be spoken."""
-    thinker = graph.stages.get(graph.roles["thinker"])
+    thinker = graph.stages.get(graph.thinker)
     return {"spoken": True} if thinker and "spoken" in thinker.sampling.model_fields else {}
 
 
 def merge_sampling(request: Request, graph: Graph, config: Config) -> dict[str, dict[str, Any]]:
     """By stage: the request's over the config's. The stage adds its checkpoint's defaults."""
-    for name in set(map(graph.stage_name, request.sampling)) - graph.stages.keys():
+    if unknown := set(map(graph.stage_name, request.sampling)) - graph.stages.keys():
         stages = ", ".join(graph.stages)
-        raise InvalidRequest(f"sampling names no stage {quote(name)}; the stages are: {stages}", "sampling")
+        raise InvalidRequest(f"sampling names no stage {quote(min(unknown))}; the stages are: {stages}", "sampling")
     merged = {}
     own = own_sampling(request, graph)
     for name, spec in graph.stages.items():
