@@ -17,7 +17,7 @@ from omni.controllers import budget, guard
 from tests.deployments.servers import b64, client_of, served
 from tests.deployments.test_cli import BIN, started
 from tests.omni.engine import checkpoints
-from tests.stages.whisper.sounds import say
+from tests.stages.whisper.sounds import say, transformers_text
 from tests.support import eventually, free_port, spoken
 from tests.test_docs import ROOT, blocks
 
@@ -117,9 +117,12 @@ def test_retrieval_before_the_thinker(start, lite, runtime):
 
 
 def test_a_speech_translator(start, lite):
+    clip = say("Guten Morgen. Danke.", language="de")
+    german = {"listener": {"language": "de", "exact": True}}  # an English voice's accent would pass for English
     with start(TRANSLATOR, "local") as pipeline:
-        reply = pipeline.generate(spoken(omni.Audio(say("Guten Morgen. Danke.", language="de"), 16_000)), seed=1)
-    assert reply.text.startswith("Good morning")
+        reply = pipeline.generate(spoken(omni.Audio(clip, 16_000)), seed=1, sampling=german)
+    assert reply.text == transformers_text(clip, language="de", task="translate")
+    assert reply.text != transformers_text(clip, language="de")
     np.testing.assert_allclose(reply.audio.samples, lite.generate(inputs={"text": reply.text}, seed=1).audio.samples)
 
 
