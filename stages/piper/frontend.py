@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from stages.text.normalization.english import normalize
+from stages.text.normalization import normalize
 from stages.text.phrases import Phrase, speakable
 from stages.text.scripts import by_voice
 

@@ -12,7 +12,7 @@ from stages.piper.model import TextEncoderFlow
 from stages.piper.spec import SpeechSampling
 from stages.piper.voices import VoiceFiles
 from stages.text.phrases import Phrase, Phraser
-from stages.text.scripts import language_for
+from stages.text.scripts import likely_languages
 
 MAX_PHONEMES = 400  # in one step; a phrase of long numbers has far more phonemes than characters
 
@@ -112,7 +112,7 @@ def _check_scripts(text: str, frontend: TextFrontend) -> None:
     phraser.push(text)
     while phrase := phraser.pop(ended=True):
         for script, words in frontend.process(phrase).skipped:
-            setting = f"voices.{language_for(words, script) or 'NAME'}"
+            setting = "voices." + next(iter(likely_languages(words, script)), "NAME")
             raise InvalidRequest(
                 f"no voice can read the {script} script of {words[:40]!r}; set {setting} to a Piper voice of that "
                 "language, or set talker.sampling.skip_scripts=true to leave such text out",

@@ -5,11 +5,9 @@ from html.entities import html5
 
 import regex
 
-_SIGNS = {
-    "cdot": "×", "times": "×", "div": "÷", "pm": "±", "le": "≤", "leq": "≤", "ge": "≥", "geq": "≥", "ne": "≠",
-    "neq": "≠", "lt": "<", "gt": ">", "approx": "≈", "infty": "∞", "sqrt": "√", "to": "→", "rightarrow": "→",
-    "Rightarrow": "⇒", "implies": "⇒", "dots": "…", "ldots": "…", "cdots": "…", "int": "integral", "prod": "product",
-}  # fmt: skip
+from stages.text.tables import table
+
+_SIGNS = table("latex")
 _TYPOGRAPHY = r"boxed|text(?:bf|it|rm)?|math(?:bf|it|rm|bb|cal)|operatorname|displaystyle|left|right|[bB]igg?|q?quad"
 COMMAND = regex.compile(rf"\\(?:[dt]?frac|{_TYPOGRAPHY}|{'|'.join(_SIGNS)}|pi)(?![a-zA-Z])")
 

@@ -17,6 +17,7 @@ from mdit_py_plugins.dollarmath import dollarmath_plugin
 from mdit_py_plugins.footnote import footnote_plugin
 
 from stages.text import latex
+from stages.text.tables import alternatives
 
 CELL = 0.15
 ITEM = 0.3
@@ -117,10 +118,7 @@ def _tokens(text: str) -> list[Token]:
     return PARSER.parseInline(text)[0].children or []
 
 
-_INLINE_ELEMENTS = regex.compile(
-    "a|abbr|audio|b|big|button|cite|code|del|em|font|i|img|input|ins|kbd|label|mark|meta|picture|pre|q|s|samp"
-    "|small|span|strong|sub|sup|svg|time|tt|u|var|video|wbr"
-)
+_INLINE_ELEMENTS = regex.compile(alternatives("inline_elements"))
 _HIDING = ("think", "script", "style")
 _TAG = regex.compile(r"<(?P<closes>/?)(?P<name>[\w:-]*+)(?P<attributes>[^>]*?)\s*+/?>")
 _TAG_PAUSES = {"td": CELL, "th": CELL, "br": CELL} | dict.fromkeys(["li", "tr", "dt", "dd", "div"], ITEM)
@@ -224,10 +222,7 @@ _CITATIONS = regex.compile(
     r"(?:\[(?:[1-9]\d{0,2}(?:[,–-] ?\d{1,3})*|(?:note|nb) \d+|citation needed|edit)\])++(?!\(| ?[=+])"
 )
 _CITED = regex.compile(r"(?r)(?:[^\s(\[\]=]|\\\]|\[\^\w+\]|[\d.\]] )(?<!(?<![\w'’])[a-z])\Z")  # but x[1] is an index
-_WORD_THAT_NEEDS_NO_NUMBER = regex.compile(
-    r"(?ir)[\p{L})\"”] (?<!\b(?:press|hit|dial|type|enter|choose|select|pick|option|choice|key|button|number|step|item"
-    r"|index|returns?|is|are|was|see|in|of|by|to|from|and|or) )\Z"
-)
+_WORD_THAT_NEEDS_NO_NUMBER = regex.compile(rf"(?ir)[\p{{L}})\"”] (?<!\b{alternatives('takes_a_number')} )\Z")
 _INDEXED = r"[a-zA-Z\d_\]]"
 _EDITED = regex.compile(r"\[(?:e?[sd]|ing)\]|\[\w+\]\p{L}")  # word[s], colo[u]r
 
@@ -262,10 +257,7 @@ def _image(before: str, text: str, following: str) -> Mark | None:
 
 
 # No dictionary is at hand, so a compound is told by the parts that most often make one.
-_FIRST_PART = regex.compile(
-    r"(?ir)(?:-\p{L}+|\b(?:[^\W\d_a]|self|well|ill|non|half|high|low|long|short|full|cross|one|two|three|four|five"
-    r"|first|second|third|(?:twen|thir|for|fif|six|seven|eigh|nine)ty))\Z"
-)
+_FIRST_PART = regex.compile(rf"(?ir)(?:-\p{{L}}+|\b(?:[^\W\d_a]|{alternatives('compound_starts')}))\Z")
 _SECOND_PART = regex.compile(r"\p{Lu}|\p{L}+-(?!\s)|(?:based|free|like|known|made|term|time|scale|old|up|off|out)\b")
 _SUFFIX = regex.compile(r"(?:e[nr])?(?:e[dnr]|es|est|ing|ish(?:ly|ness)?|l?y|ness|less|ary|age|th|teen(?:th)?)s?")
 

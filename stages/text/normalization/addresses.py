@@ -3,16 +3,14 @@
 import regex
 
 from stages.text.normalization import numbers
-from stages.text.normalization.rules import Match, before, rule, spell_out, table
+from stages.text.normalization.rules import Match, before, rule, spell_out
 from stages.text.normalization.words import STREET
+from stages.text.tables import alternatives, table
 
-_ENDINGS = (
-    "com|org|net|edu|gov|mil|int|info|biz|io|ai|co|dev|app|xyz|tech|online|site|me|tv|ly|fm|gg|cc|eu|uk|us|de|fr|es|it"
-    "|nl|be|ch|at|se|no|dk|fi|pl|cz|pt|ie|ru|ua|cn|jp|kr|in|au|nz|ca|br|mx|za|sg|hk"
-)
-_FILES = "txt|pdf|docx?|xlsx?|csv|json|ya?ml|toml|xml|html?|css|js|ts|py|rs|cpp|sh|md|png|jpe?g|gif|mp[34]|wav|zip|exe"
+_DOMAINS = alternatives("top_level_domains")
+_FILES = alternatives("file_extensions")
 _READ_AS_WORDS = {"com", "org", "net", "gov", "mil", "int", "biz", "co", "dev", "app", "me", "zip", "doc", "gif", "wav"}
-_MARKS = table(".=dot, -=dash, _=underscore, +=plus, @=at, %=percent, &=ampersand")
+_MARKS = table("address_marks")
 _HOST = r"[\p{L}\d][\p{L}\d-]{0,62}+(?:\.[\p{L}\d][\p{L}\d-]{0,62}+){0,8}+"
 _PATH = r"""(?::\d{1,5})?(?:[/?#](?:\S*[^\s.,;:!?)>"'”’])|/)?"""
 _PIECE = regex.compile(r"\p{L}+|\d+|.")
@@ -43,7 +41,7 @@ def _link(match: Match) -> str:
     return _name(match["host"])
 
 
-@rule(rf"(?<![\w.-])(?P<host>{_HOST})(?<=\w\.(?:{_ENDINGS}|{_FILES}|COM|ORG|NET))(?!\w){_PATH}")
+@rule(rf"(?<![\w.-])(?P<host>{_HOST})(?<=\w\.(?:{_DOMAINS}|{_FILES}|COM|ORG|NET))(?!\w){_PATH}")
 def _host(match: Match) -> str:
     return _name(match["host"])
 

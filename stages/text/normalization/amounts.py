@@ -4,40 +4,14 @@ import regex
 
 from stages.text.normalization import numbers
 from stages.text.normalization.numbers import NUMBER
-from stages.text.normalization.rules import Match, after, any_of, before, rule, substitute, table
+from stages.text.normalization.rules import Match, after, any_of, before, rule, substitute
+from stages.text.tables import table
 
-# A name is "one" or "one/many"; after a semicolon comes that of its hundredth.
-_CURRENCIES = table(
-    "$=dollar;cent, US$ USD=U-S dollar;cent, C$ CA$ CAD=Canadian dollar;cent, A$ AU$ AUD=Australian dollar;cent,"
-    "NZ$ NZD=New Zealand dollar;cent, HK$ HKD=Hong Kong dollar;cent, £ GBP=pound;penny/pence, € EUR=euro;cent,"
-    "¥ JPY=yen/yen, CNY RMB=yuan/yuan, ₹ INR Rs Rs.=rupee;paisa/paise, ₩ KRW=won/won, ₽=ruble;kopek, CHF=Swiss franc,"
-    "R$ BRL=real/reais, ₺=lira/lira, ₪=shekel, ₱ MXN=peso, ₴=hryvnia, ₦=naira/naira, ฿=baht/baht, ₿ BTC=bitcoin/bitcoin"
-)
-_SCALES = table("k K=thousand, m M mn MM=million, b B bn=billion, T tn=trillion")
-_UNITS = table(
-    "%=percent/percent, ‰=per mille/per mille, ¢=cent, °=degree, °C ºC ℃=degree Celsius/degrees Celsius,"
-    "°F ºF ℉=degree Fahrenheit/degrees Fahrenheit, °N=degree north/degrees north, °S=degree south/degrees south,"
-    "°E=degree east/degrees east, °W=degree west/degrees west, km KM=kilometer, m=meter, cm=centimeter, mm=millimeter,"
-    "µm μm=micrometer, nm=nanometer, mi=mile, yd yds=yard, ft=foot/feet, in=inch/inches, ha=hectare,"
-    "kg kgs Kg KG=kilogram, g=gram, mg=milligram, µg μg mcg=microgram, lb lbs=pound, oz=ounce, L l=liter,"
-    "ml mL=milliliter, dl dL=deciliter, cc=C-C/C-C, gal=gallon, qt=quart, tsp=teaspoon, tbsp Tbsp=tablespoon,"
-    "h hr hrs=hour, min mins=minute, s sec secs=second, ms=millisecond, µs μs=microsecond, ns=nanosecond,"
-    "wk wks=week, mo mos=month, yr yrs=year, mph MPH=mile per hour/miles per hour,"
-    "kph kmh=kilometer per hour/kilometers per hour, mpg=mile per gallon/miles per gallon,"
-    "rpm RPM=revolution per minute/revolutions per minute, bpm=beat per minute/beats per minute,"
-    "fps=frame per second/frames per second, ppm=part per million/parts per million, psi=P-S-I/P-S-I,"
-    "Hz hz=hertz/hertz, kHz khz=kilohertz/kilohertz, MHz mhz=megahertz/megahertz, GHz ghz=gigahertz/gigahertz,"
-    "kB KB kb=kilobyte, MB mb=megabyte, GB gb=gigabyte, TB tb=terabyte, PB=petabyte, KiB=kibibyte, MiB=mebibyte,"
-    "GiB=gibibyte, Mb=megabit, Gb=gigabit, kbps Kbps=kilobit per second/kilobits per second,"
-    "Mbps mbps=megabit per second/megabits per second, Gbps gbps=gigabit per second/gigabits per second, px=pixel,"
-    "W=watt, mW=milliwatt, kW kw=kilowatt, MW=megawatt, GW=gigawatt, Wh=watt hour, kWh kwh=kilowatt hour,"
-    "MWh=megawatt hour, V=volt, mV=millivolt, kV=kilovolt, A=amp, mA=milliamp, mAh=milliamp hour, Ω=ohm, kΩ=kilohm,"
-    "J=joule, kJ=kilojoule, cal=calorie, kcal=kilocalorie, N=newton, Nm=newton meter, Pa=pascal, kPa=kilopascal,"
-    "hPa=hectopascal, MPa=megapascal, atm=atmosphere, mmHg=millimeter of mercury/millimeters of mercury, dB=decibel,"
-    "hp=horsepower/horsepower, K=kelvin/kelvin, mol=mole, mmol=millimole"
-)
+_CURRENCIES = table("currencies")
+_SCALES = table("money_scales")
+_UNITS = table("units")
 _PERIODS = "second|minute|hour|day|night|week|month|year|person|share|user|unit"
-_POWERS = table("² 2 ^2 sq=square, ³ 3 ^3 cu=cubic, fl=fluid")
+_POWERS = table("unit_modifiers")
 _UNIT = any_of(_UNITS)
 _CURRENCY = any_of(_CURRENCIES)
 _SCALE = rf"(?: (?P<scale>(?i:thousand|[mb]illion|trillion)|[bm]n?|B)\b|(?P<scale>{any_of(_SCALES)})\b)"

@@ -3,7 +3,8 @@
 import regex
 
 from stages.text.normalization import numbers
-from stages.text.normalization.rules import Match, after, before, rule, spell_out, substitute, table
+from stages.text.normalization.rules import Match, after, before, rule, spell_out, substitute
+from stages.text.tables import table
 
 MONTHS = [
     "January", "February", "March", "April", "May", "June", "July", "August", "September", "October", "November",
@@ -16,9 +17,7 @@ _TH = r"(?i:st|nd|rd|th)?"
 _END = r"(?![\w%]|[.,:]\d)"
 _YEAR = rf"(?:(?:,? |-)(?P<year>[12]\d{{3}}){_END})?"
 _HALF = r"(?P<half>[aApP])(?:\. ?[mM]\b\.?|[mM]\b)"
-_WEEKDAYS = table(
-    "Mon=Monday, Tue Tues=Tuesday, Wed=Wednesday, Thu Thur Thurs=Thursday, Fri=Friday, Sat=Saturday, Sun=Sunday"
-)
+_WEEKDAYS = table("weekdays")
 WEEKDAY = rf"\b(?:{'|'.join(_WEEKDAYS)})\b"
 _CLOCK_CUE = regex.compile(r"(?i)\b(?:at|by|until|from|around|before|after) \Z")
 _THE = regex.compile(r"(?i)\bthe \Z")

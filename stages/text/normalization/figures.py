@@ -6,9 +6,10 @@ import regex
 
 from stages.text.normalization import numbers
 from stages.text.normalization.numbers import NUMBER
-from stages.text.normalization.rules import LETTER_A, Match, after, before, rule, substitute, table
+from stages.text.normalization.rules import LETTER_A, Match, after, before, rule, substitute
+from stages.text.tables import table
 
-_SCALES = table("k=thousand, m M=million, bn=billion")
+_SCALES = table("number_scales")
 _YEAR_CUE = regex.compile(
     r"(?i)\b(?:in|since|until|till|year|circa|during|early|late|mid|spring|summer|fall|winter|the"
     r"|after|before|by|between(?: \d{4} and)?)[ -]\Z"

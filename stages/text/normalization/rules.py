@@ -3,59 +3,47 @@
 Each pattern is bounded, or can begin only once in a run of the characters that it repeats, so its time is linear.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import regex
 
+from stages.text.tables import alternatives
+
 Match = Any  # `regex` has no annotations
-Verbalizer = Callable[[Match], str | None]  # None leaves the text as it is
+Verbalizer = Callable[[Match], str | None]  # the spoken form of a match; None leaves it as it is written
+Rewrite = Callable[[str], str]
 
 LETTER_A = "eigh"  # espeak takes a lone "A" for the article
 # After an abbreviation, only such a word shows that its dot also ends the sentence.
-NEW_SENTENCE = (
-    r"(?:The|Then|There|They|This|That|These|Those|He|She|It|We|You|I|A|An|And|But|So|In|On|At|If|When|What|How|Why"
-    r"|Please|Our|My|Your|His|Her|Their|After|Turn|Call|Go|Take)\b(?!\.)"
-)
+NEW_SENTENCE = rf"{alternatives('sentence_openers')}\b(?!\.)"
 _SENTENCE_OVER = regex.compile(rf"""["'”’)]{{0,3}}\Z| {NEW_SENTENCE}""")
 
 
-@dataclass(frozen=True)
-class Rule:
-    pattern: Any
-    verbalize: Verbalizer
-
-    def apply(self, text: str) -> str:
-        return str(self.pattern.sub(self._replace, text))
-
-    def _replace(self, match: Match) -> str:
-        if (words := self.verbalize(match)) is None:
-            return str(match[0])
-        text = match.string
-        (start, end) = match.span()
-        if match[0].endswith(".") and words[-1:].isalpha() and _SENTENCE_OVER.match(text, end):
-            words += "."
-        touch = (text[max(start - 1, 0) : start] + words[:1], words[-1:] + text[end : end + 1])
-        left, right = (" " * (len(pair) == 2 and pair.isalnum()) for pair in touch)
-        return left + words + right
+def rule(pattern: str) -> Callable[[Verbalizer], Rewrite]:
+    """Makes a verbalizer into a function that rewrites every match of `pattern` in a text."""
+    return lambda verbalize: partial(regex.compile(pattern).sub, partial(_replacement, verbalize))
 
 
-def rule(pattern: str) -> Callable[[Verbalizer], Rule]:
-    return lambda verbalize: Rule(regex.compile(pattern), verbalize)
-
-
-def substitute(pattern: str, words: str) -> Rule:
+def substitute(pattern: str, words: str) -> Rewrite:
     return rule(pattern)(lambda _: words)
 
 
-def table(entries: str) -> dict[str, str]:
-    """From "written=said, written=said", in which forms that are said alike may share an entry, between spaces."""
-    pairs = (entry.strip().rsplit("=", 1) for entry in entries.split(","))
-    return {form: spoken for forms, spoken in pairs for form in forms.split()}
+def _replacement(verbalize: Verbalizer, match: Match) -> str:
+    if (words := verbalize(match)) is None:
+        return match[0]
+    if match[0].endswith(".") and words[-1:].isalpha() and _SENTENCE_OVER.match(match.string, match.end()):
+        words += "."
+    # The words must not run into their neighbours, as they would in "5km".
+    if words[:1].isalnum() and before(match)[-1:].isalnum():
+        words = " " + words
+    if words[-1:].isalnum() and after(match)[:1].isalnum():
+        words += " "
+    return words
 
 
-def any_of(forms: Any) -> str:
+def any_of(forms: Iterable[str]) -> str:
     """A pattern for the longest of `forms` that fits."""
     return "(?:" + "|".join(map(regex.escape, sorted(forms, key=len, reverse=True))) + ")"
 

@@ -2,14 +2,11 @@
 
 import unicodedata
 
-from stages.text.normalization.rules import LETTER_A, Match, any_of, rule, substitute, table
+from stages.text.normalization.rules import LETTER_A, Match, any_of, rule, substitute
+from stages.text.tables import table
 
-_SIGNS = table(
-    "<= ≤ ≦=is less than or equal to, >= ≥ ≧=is greater than or equal to, != ≠=is not equal to, = ===equals,"
-    "≈=is approximately, ± +/-=plus or minus, +=plus, −=minus, × ∗ ⋅ ∙=times, ÷ ∕=divided by, √=the square root of,"
-    "∞=infinity, -> → => ⇒=to, & &&=and, @=at, %=percent, §=section, §§=sections, №=number, °=degrees"
-)
-_POWERS = table("2=squared, 3=cubed")
+_SIGNS = table("signs")
+_POWERS = {"2": "squared", "3": "cubed"}
 _OPERAND = rf"(?:\d|\b\p{{L}}|\b{LETTER_A}|\))"
 
 

@@ -3,29 +3,14 @@
 import regex
 
 from stages.text.normalization import numbers
-from stages.text.normalization.rules import NEW_SENTENCE, Match, after, any_of, before, rule, substitute, table
+from stages.text.normalization.rules import NEW_SENTENCE, Match, after, any_of, before, rule, substitute
+from stages.text.tables import alternatives, table
 
-_TITLES = table(
-    "Mr=Mister, Mrs=Missus, Ms=Miz, Dr=Doctor, Prof=Professor, St=Saint, Mt=Mount, Ft=Fort, Capt=Captain,"
-    "Lt=Lieutenant, Sgt=Sergeant, Gen=General, Col=Colonel, Rev=Reverend, Gov=Governor, Sen=Senator,"
-    "Rep=Representative, Hon=Honorable, Pres=President"
-)
-_STREETS = table(
-    "Dr=Drive, St=Street, Ave=Avenue, Rd=Road, Blvd=Boulevard, Ln=Lane, Ct=Court, Hwy=Highway, Pkwy=Parkway,"
-    "Expy=Expressway, Fwy=Freeway, Pl=Place, Sq=Square"
-)
-_NUMBERED = table(
-    "no=number, nos=numbers, p=page, pp=pages, vol=volume, fig=figure, ch=chapter, sec=section, eq=equation,"
-    "apt=apartment, ext=extension, ste=suite, ca=circa, tel=telephone"
-)
-_ALWAYS = table(
-    "e.g. E.g.=for example, i.e. I.e.=that is, etc. etc=et cetera, vs. vs=versus, approx. Approx.=approximately,"
-    "cf. Cf.=compare, dept. Dept.=department, Jr. Jr=Junior, Sr.=Senior, Inc.=Incorporated, Ltd. Ltd=Limited,"
-    "Corp.=Corporation, Co.=Company, Bros.=Brothers, Ph.D.=P-H-D, w/o=without, w/=with, and/or=and or,"
-    "N/A n/a=not applicable, hwy=highway, blvd=boulevard,"
-    "a.k.a.=also known as, misc.=miscellaneous, WWI WW1=World War One, WWII WW2=World War Two"
-)
-_COMPASS = table("N=North, S=South, E=East, W=West, NE=Northeast, NW=Northwest, SE=Southeast, SW=Southwest")
+_TITLES = table("titles")
+_STREETS = table("streets")
+_NUMBERED = table("numbered")
+_ALWAYS = table("abbreviations")
+_COMPASS = table("compass")
 ABBREVIATED = any_of([*_TITLES, *_STREETS, "Jr", "Sr", "Inc", "Ltd", "Corp", "Co"])
 STREET = rf"(?:{any_of([*_STREETS, *_STREETS.values()])}|Way|st)\b"
 NUMBERED = rf"\b(?i:{any_of(_NUMBERED)})"
@@ -37,16 +22,10 @@ _ROMAN = (
     r"(?=[IVXLCM])M{0,3}(?:CM|CD|D?C{0,3})(?:XC|XL|L?X{0,3})(?:IX|IV|V?I{0,3})(?<=[IVXLCDM])(?!\w|-\p{L}|\.\p{L}|&)"
 )
 _VALUES = {"I": 1, "V": 5, "X": 10, "L": 50, "C": 100, "D": 500, "M": 1000}
-_COUNTED = regex.compile(
-    r"(?i)\b(?:war|chapter|part|volume|vol\.|book|act|scene|section|article|title|type|class|phase|stage|level|grade"
-    r"|episode|bowl|appendix|table|figure|mark|series|division|tier|schedule|canto|apollo|saturn|year) \Z"
-)
+_COUNTED = regex.compile(rf"(?i)\b{alternatives('numbered_by_roman')} \Z")
 _RULER = regex.compile(
-    r"\b(?P<title>(?:King|Queen|Pope|Emperor|Empress|Tsar|Czar|Kaiser|Sultan|Pharaoh|Prince) (?:\p{Lu}\p{L}+ ){1,2})\Z"
-    r"|\b(?:Henry|Edward|George|William|Richard|Charles|James|John|Elizabeth|Mary|Louis|Philip|Felipe|Frederick"
-    r"|Wilhelm|Napoleon|Peter|Catherine|Alexander|Nicholas|Ivan|Paul|Pius|Benedict|Leo|Gregory|Clement|Innocent|Urban"
-    r"|Francis|Ferdinand|Isabella|Alfonso|Carlos|Gustav|Otto|Constantine|Ramesses|Ramses|Ptolemy|Cleopatra|Darius"
-    r"|Robert|David|Joseph|Leopold|Mehmed|Thutmose|Harald|Christian|Margrethe) (?P<surname>\p{Lu}\p{Ll}+ )?\Z"
+    rf"\b(?P<title>{alternatives('ruler_titles')} (?:\p{{Lu}}\p{{L}}+ ){{1,2}})\Z"
+    rf"|\b{alternatives('ruler_names')} (?P<surname>\p{{Lu}}\p{{Ll}}+ )?\Z"
 )
 # What cannot follow the pronoun.
 _NOT_A_VERB = regex.compile(r"""[.,;:!?)"”]|['’]s\b| (?:of|and|in|is|has|reigned|ruled|died|covers|begins|[-–—(])|\Z""")
