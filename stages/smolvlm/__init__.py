@@ -1,4 +1,4 @@
-"""SmolVLM and others in the Idefics3 layout: a vision stage, and a thinker that sees."""
+"""SmolVLM and others in the Idefics3 layout: a vision encoder, and a thinker that takes its embeddings."""
 
 from stages.smolvlm.spec import specs
 

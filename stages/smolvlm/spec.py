@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal, TypedDict
 
 from pydantic import Field
 
@@ -15,9 +15,16 @@ class VisionSampling(Sampling):
     max_frames: int = Field(8, ge=1, le=128)  # of one video
 
 
+class EncodedImage(TypedDict):
+    """An image, or one frame of a video."""
+
+    grid: tuple[int, int]  # rows and columns of tiles; zeros if it is not split
+    tiles: list[tuple[bytes, Any]]  # hashes and embeddings [tokens, width]; the last is of the whole image
+
+
 def specs(config: Config, model: str) -> list[StageSpec]:
     revision = config.stage("thinker").revision
-    whole = hub.read_config(model, revision)
+    checkpoint = hub.read_config(model, revision)
     optional = Port("list", optional=True)
     vision = StageSpec(
         name="vision",
@@ -26,10 +33,10 @@ def specs(config: Config, model: str) -> list[StageSpec]:
         outputs={"image_embeds": Port("dict")},
         sampling=VisionSampling,
         settings=KernelSettings,
-        size=weight_bytes(decoder_parameters(whole["vision_config"]), config.stage("vision").dtype),
+        size=weight_bytes(decoder_parameters(checkpoint["vision_config"]), config.stage("vision").dtype),
         working=200_000_000,
     )
-    decoder = whole | {"model_type": "llama"} | whole["text_config"]
+    decoder = checkpoint | {"model_type": "llama"} | checkpoint["text_config"]
     load = partial(_load_thinker, model, revision, config.system_prompt)
     thinker = text_thinker_spec(config, model, load, decoder, "model.text_model.")
     inputs = {**thinker.inputs, "image_embeds": Port("dict", optional=True), "soundtracks": optional}
@@ -39,9 +46,7 @@ def specs(config: Config, model: str) -> list[StageSpec]:
 def _load_vision(model: str, revision: str | None, context: StageContext) -> Stage:
     from stages.smolvlm.encoder import SmolVLMEncoder
 
-    return SmolVLMEncoder(
-        context, hub.fetch_checkpoint(model, revision, needed=["preprocessor_config.json"]), context.limits
-    )
+    return SmolVLMEncoder(context, hub.fetch_checkpoint(model, revision, needed=["preprocessor_config.json"]))
 
 
 def _load_thinker(model: str, revision: str | None, system_prompt: str | None, context: StageContext) -> Stage:

@@ -1,6 +1,6 @@
-"""A thinker whose prompt has rows from the vision stage in the place of each picture."""
+"""A thinker whose prompt has the vision encoder's embeddings in the place of each image."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -14,6 +14,7 @@ from transformers import AutoConfig
 
 from omni import InvalidRequest, Payload, Task, transcribed
 from omni.engine import ChatThinker, Generation, Inputs, Weights, Work, to_device
+from stages.smolvlm.spec import EncodedImage
 
 _SEPARATOR = "<fake_token_around_image>"
 _IMAGE = "<image>"
@@ -22,112 +23,117 @@ _SOUNDTRACK = 'In the video, someone says: "{}"'
 
 @dataclass(frozen=True)
 class _ImageEmbeddings:
-    rows: NDArray[np.int64]  # of the prompt, that come from tiles
-    features: Tensor  # [those, width]
-    digests: list[bytes]  # one for each of those
+    positions: NDArray[np.int64]  # of the prompt's image tokens
+    embeds: Tensor  # [image tokens, width]
+    digests: list[bytes]  # for each image token, the hash of its tile
 
-    def within(self, rows: range) -> slice:
-        return slice(*np.searchsorted(self.rows, [rows.start, rows.stop]).tolist())
+    def within(self, span: range) -> slice:
+        """The image tokens that lie in a span of the prompt."""
+        return slice(*np.searchsorted(self.positions, [span.start, span.stop]).tolist())
 
 
-class SmolVLMThinker(ChatThinker):
+_State = Generation[_ImageEmbeddings]
+
+
+class SmolVLMThinker(ChatThinker[_ImageEmbeddings]):
     def checkpoint(self, folder: Path, device: torch.device) -> tuple[Any, Weights]:
         config = AutoConfig.from_pretrained(folder)
         self._image_token: int = config.image_token_id
-        return config.text_config, Weights(folder, device).renamed(
-            {"model.text_model.": "model.", "lm_head.": "lm_head."}
-        )
+        weights = Weights(folder, device).renamed({"model.text_model.": "model.", "lm_head.": "lm_head."})
+        return config.text_config, weights
 
-    def prepare(self, task: Task, inputs: Payload) -> Payload:
-        if (sight := inputs.get("image_embeds")) is None or not sight["digests"]:
+    def prepare(self, task: Task[_State], inputs: Payload) -> Payload:
+        vision = inputs.get("image_embeds")
+        if vision is None or not any(vision["parts"].values()):
             return super().prepare(task, inputs)
-        each = len(sight["features"][0])
-        pictures = iter(_in_order(inputs["messages"], sight["layouts"]))
-        frames = {kind: iter(map(len, parts)) for kind, parts in sight["layouts"].items()}
-        transcripts = iter(inputs.get("transcripts", ()))
-        if sight.get("has_sound") and "soundtracks" not in inputs:
+        if vision["has_sound"] and "soundtracks" not in inputs:
             task.warn("this listener does not hear videos; send the sound as an audio part")
-        messages = _with_soundtracks(inputs["messages"], iter(inputs.get("soundtracks", ())))
-        messages = [turn | {"content": _parts(turn["content"], frames, transcripts)} for turn in messages]
-        prompt = list[int]()
-        tiles = list[int]()
-        for token in self.encode(task, messages, inputs.get("tools")):
-            if token != self._image_token:
-                prompt.append(token)
-                continue
-            first, rows, columns = next(pictures)
-            tiles += range(first, first + rows * columns + 1)
-            prompt += self.tokenizer.encode_markup(_markup(rows, columns, each))
-        if len(tiles) != len(sight["digests"]):
+        messages, images = _with_placeholders(inputs, vision["parts"])
+        templated = self.encode(task, messages, inputs.get("tools"))
+        if templated.count(self._image_token) != len(images):
             raise InvalidRequest("the model's chat template leaves out some of the pictures; send fewer", "messages")
-        features = torch.cat([sight["features"][tile] for tile in tiles])
-        digests = [sight["digests"][tile] for tile in tiles for _ in range(each)]
-        state = self.begin(task, prompt, inputs)
-        state.family = _ImageEmbeddings(np.flatnonzero(np.array(prompt) == self._image_token), features, digests)
+        tiles = [tile for image in images for tile in image["tiles"]]
+        tile_tokens = len(tiles[0][1])
+        grids = (image["grid"] for image in images)
+        prompt = []
+        for token in templated:
+            if token == self._image_token:
+                prompt += self.tokenizer.encode_markup(_markup(*next(grids), tile_tokens))
+            else:
+                prompt.append(token)
+        self.begin(task, prompt, inputs).family = _ImageEmbeddings(
+            positions=np.flatnonzero(np.array(prompt) == self._image_token),
+            embeds=torch.cat([embeds for _, embeds in tiles]),
+            digests=[digest for digest, _ in tiles for _ in range(tile_tokens)],
+        )
         return {}
 
-    def content(self, state: Generation, rows: range) -> bytes:
-        """All rows of tiles have one token, so their hashes count too."""
-        scene = state.family
-        return state.token_bytes(rows) + (b"".join(scene.digests[scene.within(rows)]) if scene else b"")
+    def content(self, state: _State, span: range) -> bytes:
+        """All image tokens have one id, so the hashes of their tiles count too."""
+        digests = state.family.digests[state.family.within(span)] if state.family else []
+        return state.token_bytes(span) + b"".join(digests)
 
-    def embed(self, work: Sequence[Work]) -> Inputs:
-        at = []
-        features = []
+    def embed(self, work: Sequence[Work[_State]]) -> Inputs:
+        at = []  # the places of image tokens in the batch
+        embeds = []
         start = 0
-        for task, rows, _ in work:
-            if (scene := task.state.family) and len(own := scene.rows[part := scene.within(rows)]):
-                at.append(own - rows.start + start)
-                features.append(scene.features[part])
-            start += len(rows)
+        for task, span, _ in work:
+            if images := task.state.family:
+                part = images.within(span)
+                if part.start < part.stop:
+                    at.append(images.positions[part] - span.start + start)
+                    embeds.append(images.embeds[part])
+            start += len(span)
         inputs = super().embed(work)
-        device = self.decoder.device
         if not at:
             return inputs
-        x = to_device(torch.cat(features), device).to(self.decoder.dtype)
-        return replace(inputs, x=x, at=to_device(torch.from_numpy(np.concatenate(at)), device))
+        x = to_device(torch.cat(embeds), self.decoder.device).to(self.decoder.dtype)
+        return replace(inputs, x=x, at=to_device(torch.from_numpy(np.concatenate(at)), self.decoder.device))
 
 
-def _in_order(messages: Sequence[dict[str, Any]], layouts: dict[str, Any]) -> list[tuple[int, int, int]]:
-    """Each picture and frame as the messages have them: its first tile, and its rows and columns."""
-    kinds = [part["type"] for turn in messages for part in turn["content"] if part["type"] in layouts]
-    if any(kinds.count(kind) != len(parts) for kind, parts in layouts.items()):
+def _with_placeholders(
+    inputs: Payload, encoded: dict[str, list[list[EncodedImage]]]
+) -> tuple[list[dict[str, Any]], list[EncodedImage]]:
+    """The messages with an image part for each image or frame, and those images in order."""
+    types = [part["type"] for turn in inputs["messages"] for part in turn["content"]]
+    if any(types.count(kind) != len(parts) for kind, parts in encoded.items()):
         raise InvalidRequest("give media as parts of the request's `messages`, not among its inputs", "inputs")
-    placed = {kind: list[list[tuple[int, int, int]]]() for kind in layouts}
-    first = 0
-    for kind, parts in layouts.items():
-        for part in parts:
-            placed[kind].append([])
-            for rows, columns in part:
-                placed[kind][-1].append((first, rows, columns))
-                first += rows * columns + 1
-    return [picture for kind in kinds for picture in placed[kind].pop(0)]
+    remaining = {kind: iter(parts) for kind, parts in encoded.items()}
+    transcripts = iter(inputs.get("transcripts", ()))
+    soundtracks = iter(inputs.get("soundtracks", ()))
+    messages = []
+    images = []
+    for turn in inputs["messages"]:
+        content = []
+        for part in turn["content"]:
+            if part["type"] not in remaining:
+                content.append(part)
+                continue
+            frames = next(remaining[part["type"]])
+            images += frames
+            content += [{"type": "image"} for _ in frames]
+            if part["type"] == "video" and (words := next(soundtracks, "")):
+                content.append({"type": "text", "text": _SOUNDTRACK.format(words)})
+        messages.append(turn | {"content": _join_texts(content, transcripts) or ""})
+    return messages, images
 
 
-def _with_soundtracks(messages: Sequence[dict[str, Any]], soundtracks: Iterator[str]) -> list[dict[str, Any]]:
-    """What is said in a video follows its frames."""
-
-    def with_words(part: dict[str, Any]) -> list[dict[str, Any]]:
-        words = next(soundtracks, "") if part["type"] == "video" else ""
-        return [part, {"type": "text", "text": _SOUNDTRACK.format(words)}] if words else [part]
-
-    return [turn | {"content": [each for part in turn["content"] for each in with_words(part)]} for turn in messages]
-
-
-def _parts(content: Sequence[dict[str, Any]], frames: Mapping[str, Iterator[int]], transcripts: Iterator[str]) -> Any:
+def _join_texts(content: list[dict[str, Any]], transcripts: Iterator[str]) -> list[dict[str, Any]]:
     """Neighbouring texts and transcripts are one text, so that no control token can be typed in two halves."""
     parts: list[dict[str, Any]] = []
-    for seen, run in groupby(content, lambda part: part["type"] in frames):
-        if seen:
-            parts += [{"type": "image"} for part in run for _ in range(next(frames[part["type"]]))]
+    for is_image, run in groupby(content, lambda part: part["type"] == "image"):
+        if is_image:
+            parts += run
         else:
             parts.append({"type": "text", "text": transcribed([{"content": list(run)}], transcripts)[0]["content"]})
-    return parts or ""
+    return parts
 
 
-def _markup(rows: int, columns: int, tokens: int) -> str:
-    lines = (
-        "".join(f"{_SEPARATOR}<row_{row + 1}_col_{column + 1}>{_IMAGE * tokens}" for column in range(columns)) + "\n"
-        for row in range(rows)
-    )
-    return "".join(lines) + "\n" * bool(rows) + f"{_SEPARATOR}<global-img>{_IMAGE * tokens}{_SEPARATOR}"
+def _markup(rows: int, columns: int, tile_tokens: int) -> str:
+    """What Idefics3's processor writes for one image: the grid of tiles, and then the whole."""
+    tile = _IMAGE * tile_tokens
+    grid = ""
+    for row in range(rows):
+        grid += "".join(f"{_SEPARATOR}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns)) + "\n"
+    whole = f"{_SEPARATOR}<global-img>{tile}{_SEPARATOR}"
+    return f"{grid}\n{whole}" if grid else whole
