@@ -14,6 +14,8 @@ from omni.media import decode_image, file_bytes
 from stages.endpoint.spec import FORWARDED, TOOL_SETTINGS
 from stages.endpoint.turns import in_order
 
+_EFFORTS: dict[bool | str, str] = {False: "none", True: "medium"}
+
 
 def request_body(task: Task, inputs: Payload, model: str, limits: Limits) -> dict[str, Any]:
     """It has only the settings that were given, so the endpoint's own defaults hold."""
@@ -62,36 +64,45 @@ def _thinking(reasoning: bool | str | None) -> dict[str, Any]:
     """OpenAI and Ollama read the level, and a chat template the switch."""
     if reasoning is None:
         return {}
-    effort = {False: "none", True: "medium"}[reasoning] if isinstance(reasoning, bool) else reasoning
+    effort = _EFFORTS.get(reasoning, reasoning)
     return {"reasoning_effort": effort, "chat_template_kwargs": {"enable_thinking": effort not in ("none", "minimal")}}
 
 
 def _message(turn: dict[str, Any], images: Iterator[dict[str, Any]], transcripts: Iterator[str]) -> dict[str, Any]:
     def text(parts: list[dict[str, Any]]) -> str:
-        return str(transcribed([{"content": parts}], transcripts)[0]["content"])
+        return transcribed([{"content": parts}], transcripts)[0]["content"]
 
-    content: Any = turn["content"]
-    if any(part["type"] == "image" for part in content):
-        content = [next(images, None) if p["type"] == "image" else {"type": "text", "text": text([p])} for p in content]
-        if None in content:
+    def converted(part: dict[str, Any]) -> dict[str, Any]:
+        if part["type"] != "image":
+            return {"type": "text", "text": text([part])}
+        if (image := next(images, None)) is None:
             raise InvalidRequest("give media as parts of the request's `messages`, not among its inputs", "inputs")
-    else:
-        content = text(content)  # a string is what every server takes
-    calls = [_call(**call["function"]) | {"id": call["id"]} for call in turn.get("tool_calls", ())]
-    return turn | {"content": content} | ({"tool_calls": calls} if calls else {})
+        return image
+
+    parts = turn["content"]
+    has_image = any(part["type"] == "image" for part in parts)
+    message = turn | {"content": list(map(converted, parts)) if has_image else text(parts)}  # all servers take a string
+    if calls := turn.get("tool_calls"):
+        message["tool_calls"] = [_tool_call(call["id"], **call["function"]) for call in calls]
+    return message
 
 
-def _call(name: str, arguments: Any) -> dict[str, Any]:
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return {"type": "function", "function": {"name": name, "arguments": text}}
+def _tool_call(call_id: str, name: str, arguments: object) -> dict[str, Any]:
+    return {"type": "function", "function": {"name": name, "arguments": arguments_text(arguments)}, "id": call_id}
+
+
+def arguments_text(arguments: object) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 
 def _image_part(source: Any, detail: str, limits: Limits, at: int) -> dict[str, Any]:
     """JPEG and PNG go as they came, since all servers read those."""
-    pixels = decode_image(source, limits, what := f"image part {at + 1}")
+    what = f"image part {at + 1}"
+    pixels = decode_image(source, limits, what)
     data = b"" if isinstance(source, dict) and "pixels" in source else file_bytes(source, what)
     if not data.startswith((b"\xff\xd8", b"\x89PNG")):
-        Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+        file = io.BytesIO()
+        Image.fromarray(pixels).save(file, "PNG")
         data = file.getvalue()
     url = f"data:image/{'jpeg' if data[0] == 0xFF else 'png'};base64,{base64.b64encode(data).decode()}"
     return {"type": "image_url", "image_url": {"url": url} | ({} if detail == "auto" else {"detail": detail})}

@@ -59,17 +59,17 @@ class Endpoint:
                         with contextlib.suppress(TimeoutError):  # to its end, so that the connection can be used again
                             await asyncio.wait_for(anext(events, None), _LINGER_SECONDS)
                         break
-                    elif not isinstance(chunk := _parsed(data), dict):
+                    chunk = _parsed(data)
+                    if not isinstance(chunk, dict):
                         raise StageError(f"{self._name} sent an event that is not a JSON object; check thinker.url")
-                    elif field == b"error" or chunk.get("error") or chunk.get("object") == "error":
+                    if field == b"error" or chunk.get("error") or chunk.get("object") == "error":
                         raise self._error_of(None, chunk)
-                    else:
-                        reasons = [each.get("finish_reason") for each in chunk.get("choices") or ()]
-                        if "abort" in reasons or "error" in reasons:  # vLLM's
-                            raise StageDied(f"{self._name} gave up its reply; try again")
-                        begun = begun or bool(reasons)
-                        finished = finished or any(reasons)
-                        yield chunk
+                    reasons = [choice.get("finish_reason") for choice in chunk.get("choices") or ()]
+                    if "abort" in reasons or "error" in reasons:  # vLLM's
+                        raise StageDied(f"{self._name} gave up its reply; try again")
+                    begun = begun or bool(reasons)
+                    finished = finished or any(reasons)
+                    yield chunk
         except (httpx.TimeoutException, TimeoutError) as error:
             if not finished:
                 raise RequestTimeout(f"{self._name} did not answer in time ({type(error).__name__})") from None
@@ -84,8 +84,8 @@ class Endpoint:
         """Each try lacks one more field than the last, so there are few."""
         refused = set(self._unknown)
         while True:
-            request = self._http.build_request("POST", self._url, json=(sent := without(body, refused)))
-            response = await self._http.send(request, stream=True)
+            sent = without(body, refused)
+            response = await self._http.send(self._http.build_request("POST", self._url, json=sent), stream=True)
             if response.status_code == 200:
                 break
             async with contextlib.aclosing(response):
@@ -101,24 +101,29 @@ class Endpoint:
         return response
 
     async def _events(self, response: httpx.Response) -> AsyncIterator[tuple[bytes, bytes]]:
-        """In bytes, since httpx's lines also end at U+2028, which JSON may hold. llama.cpp has the field `error`."""
-        rest = bytearray()
+        """The field and the data of each server-sent event.
+
+        httpx-sse would drop llama.cpp's field `error`, and neither it nor httpx's `aiter_lines` bounds a line.
+        """
+        partial_line = bytearray()
         field = b"data"
-        lines = list[bytes]()
+        values: list[bytes] = []
         async for piece in response.aiter_bytes():
             if response.num_bytes_downloaded > MAX_BYTES:
                 raise StageError(f"the reply of {self._name} is over {MAX_BYTES >> 20} MB; set max_tokens")
-            rest += piece
-            *whole, rest = rest.split(b"\n") if b"\n" in piece else [rest]
-            for line in whole:
+            partial_line += piece
+            if b"\n" not in piece:
+                continue
+            *lines, partial_line = partial_line.split(b"\n")
+            for line in lines:
                 name, _, value = bytes(line).rstrip(b"\r").partition(b":")
                 if name in (b"data", b"error"):
                     field = name
-                    lines = [*lines, value.strip()]
-                elif not line.strip() and lines:
-                    if data := b"\n".join(lines).strip():
+                    values.append(value.strip())
+                elif not line.strip():
+                    if data := b"\n".join(values).strip():
                         yield field, data
-                    lines = []
+                    values = []
 
     def _error_of(self, status: int | None, body: Any) -> OmniError:
         """`status` is None within a stream, where the error may carry one."""
@@ -131,9 +136,10 @@ class Endpoint:
             return StageError(f"{self._name} answered {status}; check the key that thinker.api_key_env names")
         if "insufficient_quota" in (error.get("code"), error.get("type")):  # a 429 that no wait mends
             return StageError(message)
-        too_long = _TOO_LONG.search(str(error))
-        if status in (400, 413, 422) or too_long:
-            return InvalidRequest(message, *(("messages", "context_length_exceeded") if too_long else ()))
+        if _TOO_LONG.search(str(error)):
+            return InvalidRequest(message, "messages", "context_length_exceeded")
+        if status in (400, 413, 422):
+            return InvalidRequest(message)
         if status == 404:
             return StageError(f"{message}; check thinker.url and thinker.model")
         kinds = {429: Overloaded, 408: RequestTimeout, 504: RequestTimeout, 502: StageDied, 503: StageDied}

@@ -26,9 +26,3 @@ def without(body: dict[str, Any], refused: Set[str]) -> dict[str, Any]:
     if "max_tokens" in refused & body.keys():
         kept["max_completion_tokens"] = body["max_tokens"]
     return kept
-
-
-def ignored_fields(body: dict[str, Any], fingerprint: Any) -> list[str]:
-    """Ollama neither reads nor refuses these."""
-    unread = ("top_k", "repetition_penalty", "logit_bias") if fingerprint == "fp_ollama" else ()
-    return [name for name in unread if name in body]

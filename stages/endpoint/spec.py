@@ -11,7 +11,7 @@ from omni import Config, ConfigError, Port, Request, Sampling, Settings, Stage, 
 FORWARDED = ("temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty", "repetition_penalty",
              "max_tokens", "stop", "logit_bias", "response_format")  # fmt: skip
 TOOL_SETTINGS = ("tool_choice", "parallel_tool_calls")
-_FIELDS: dict[str, Any] = {name: (each.annotation, each) for name, each in TextSampling.model_fields.items()}
+_FIELDS: dict[str, Any] = {name: (info.annotation, info) for name, info in TextSampling.model_fields.items()}
 _FIELDS["reasoning"] = (Request.model_fields["reasoning"].annotation, None)  # with its levels
 EndpointSampling = create_model(
     "EndpointSampling",
