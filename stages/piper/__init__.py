@@ -1,4 +1,4 @@
-"""Piper voices: the ONNX model cut in two, as a talker that makes latents and a codec that streams their sound."""
+"""Piper voices: the ONNX model split in two, with its text encoder and flow as talker and its vocoder as codec."""
 
 from stages.piper.spec import build, specs
 from stages.piper.voices import is_collection, is_piper

@@ -1,7 +1,7 @@
 """Piper latents to sound, in windows that start small and grow."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,10 +21,10 @@ class _State:
     frame: int = 0  # within the utterance at the head of the inbox
     window: int = FIRST_WINDOW
     text_end: int = 0
-    resampler: soxr.ResampleStream | None = None
+    resampler: soxr.ResampleStream = field(init=False)  # for an utterance in a voice of another rate
 
 
-class PiperCodec(Stage):
+class PiperCodec(Stage[_State]):
     """Each chunk of latents is an utterance of its own. Its windows add up to one decode of the whole.
 
     A chunk may name another `voice` than the request's, whose sound is brought to the request's sample rate.
@@ -39,10 +39,10 @@ class PiperCodec(Stage):
     def stats(self) -> dict[str, Any]:
         return {"kernels": "+".join(sorted({voice.kernels for voice in self.voices.values()}))}
 
-    def open(self, task: Task) -> None:
+    def open(self, task: Task[_State]) -> None:
         task.state = _State()
 
-    def step(self, batch: Sequence[Task]) -> None:
+    def step(self, batch: Sequence[Task[_State]]) -> None:
         (task,) = batch
         if not task.inbox:
             task.finish()
@@ -72,6 +72,7 @@ class PiperCodec(Stage):
             task.emit(audio=Speech(silence, rate, state.text_end))
         state.text_end = max([state.text_end, *(end for frame, end in marks if frame <= stop)])
         task.emit(audio=Speech(samples, rate, state.text_end))
-        state.frame, state.window = stop % len(latents), min(2 * state.window, MAX_WINDOW)
+        state.frame = stop % len(latents)
+        state.window = min(2 * state.window, MAX_WINDOW)
         if not state.frame:
             task.inbox.popleft()

@@ -35,7 +35,7 @@ def convert_to_conv2d(graph: onnx.GraphProto) -> None:
             nodes.append(node)
             continue
         name = node.output[0]
-        node.output[0] = f"{node.output[0]}/2d"
+        node.output[0] = f"{name}/2d"
         converted.add(name)
         nodes += [node, helper.make_node("Squeeze", [f"{name}/2d", "height"], [name])]
     used = {name for node in nodes for name in node.input} | {value.name for value in graph.output}

@@ -1,4 +1,4 @@
-"""All that is decided about a phrase before its phonemes: the words, who says them, and the pause before them."""
+"""The text frontend: a phrase's spoken form, the voices that speak it, and the pause before them."""
 
 import re
 from collections.abc import Mapping
@@ -15,12 +15,12 @@ _WORD = re.compile(r"\s*+\S++(?:\s++\Z)?")
 class NormalizedPhrase:
     parts: list[tuple[str, str]]  # (voice, words)
     pause: float  # seconds
-    word_ends: list[tuple[int, int]]  # for each written word: (characters said by its end, offset in the whole text)
+    word_ends: list[tuple[int, int]]  # for each written word: (characters spoken by its end, offset in the whole text)
     skipped: list[tuple[str, str]]  # (script, words) for which there is no voice
 
 
 class TextFrontend:
-    """Reads the phrases of one text, in order. `languages` has that of each voice."""
+    """Takes the phrases of one text, in order. `languages` has that of each voice."""
 
     def __init__(self, voice: str, languages: Mapping[str, str], normalized: bool) -> None:
         self._voice = voice
@@ -35,7 +35,7 @@ class TextFrontend:
         parts = []
         skipped = []
         rewritten = False
-        for words, voice, script in by_voice(text, self._voice, self._languages) if text else ():
+        for words, voice, script in by_voice(text, self._voice, self._languages):
             if voice is None:
                 skipped.append((script, words))
                 continue
@@ -52,7 +52,7 @@ class TextFrontend:
 
 
 def _word_ends(phrase: Phrase, rewritten: bool) -> list[tuple[int, int]]:
-    """Words are placed in time by their share of the characters said, of which "$49.95" has many more than six."""
+    """Words are placed in time by their share of the characters spoken, of which "$49.95" has many more than six."""
     ends = []
     spoken = 0
     for word in _WORD.finditer(phrase.text):

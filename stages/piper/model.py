@@ -1,4 +1,4 @@
-"""Cut a Piper voice in two where its vocoder begins: phonemes to latents, and latents to samples."""
+"""Split a Piper voice's ONNX model where its vocoder begins: phonemes to latents, and latents to samples."""
 
 import math
 import os
@@ -48,17 +48,21 @@ class TextEncoderFlow:
         self._readable = lru_cache(4096)(self._readable_letter)
         self.language = language_of(settings)
 
-    def phonemes(self, text: str) -> list[list[str]]:
-        """One list for each sentence."""
+    def phonemes(self, text: str) -> list[str]:
         text = _ACCENTED.sub(lambda letter: self._readable(letter[0]), text)
-        return [sentence for sentence in self._voice.phonemize(text) if sentence]
+        phonemes: list[str] = []
+        for sentence in self._voice.phonemize(text):  # espeak's own sentence breaks, as after "Dr.", are undone
+            if sentence and phonemes and phonemes[-1] != " ":
+                phonemes.append(" ")
+            phonemes += sentence
+        return phonemes
 
     def _readable_letter(self, letter: str) -> str:
         """Without its marks if espeak lacks it, since it would then spell the whole word. That differs by language."""
         if not (named := _BASE_LETTER.match(unicodedata.name(letter[0], ""))):
             return letter
         base = named[1] if letter.isupper() else named[1].lower()
-        marked, plain = (sum(map(len, self._voice.phonemize(f"ba{each.lower()}ba"))) for each in (letter, base))
+        marked, plain = (sum(map(len, self._voice.phonemize(f"ba{form.lower()}ba"))) for form in (letter, base))
         return base if marked > plain + _SPELLED_OUT_PHONEMES else letter
 
     def latents(self, phonemes: list[str], seed: int, temperature: float, speed: float) -> NDArray[np.float32]:
@@ -66,11 +70,7 @@ class TextEncoderFlow:
         voice = self._voice.config
         random = np.random.default_rng(seed)
         ids = self._voice.phonemes_to_ids(phonemes)
-        scales = [
-            voice.noise_scale * temperature,
-            voice.length_scale / speed,
-            voice.noise_w_scale * temperature,
-        ]
+        scales = [voice.noise_scale * temperature, voice.length_scale / speed, voice.noise_w_scale * temperature]
         feed = {
             "input": np.array([ids], np.int64),
             "input_lengths": np.array([len(ids)], np.int64),
@@ -93,9 +93,8 @@ class Vocoder:
         self._compiled = _compile(model.graph, self._latents_name, context)
         self.kernels = "numba" if self._compiled else "onnxruntime"
         if not self._compiled:
-            submodel = Extractor(model).extract_model(
-                [self._latents_name, *self._speaker], [model.graph.output[0].name]
-            )
+            inputs = [self._latents_name, *self._speaker]
+            submodel = Extractor(model).extract_model(inputs, [model.graph.output[0].name])
             if submodel.opset_import[0].version >= 13:  # from which Squeeze takes its axes as an input
                 convert_to_conv2d(submodel.graph)
             self._session = _session(submodel, context)
@@ -118,7 +117,7 @@ def _compile(graph: onnx.GraphProto, latents_name: str, context: StageContext) -
     if wanted == "torch" or (wanted == "auto" and _has_cuda(context)) or isinstance(compiled := load_compiled(), str):
         return None
     from omni.engine import Convolutions
-    from stages.piper.vocoder import read_vocoder
+    from stages.piper.convolutions import read_vocoder
 
     if layers := read_vocoder(graph, latents_name):
         return Convolutions(compiled, layers, context.threads)
@@ -143,9 +142,8 @@ def _load(path: Path) -> tuple[onnx.ModelProto, str]:
     if latents_name is None:
         raise ConfigError(f"{path} is not a Piper (VITS) voice: it has no weight {_FIRST_VOCODER_WEIGHT}")
     del model.graph.value_info[:]
-    model.graph.value_info.append(
-        helper.make_tensor_value_info(latents_name, TensorProto.FLOAT, [1, "channels", "frames"])
-    )
+    shape: list[int | str] = [1, "channels", "frames"]
+    model.graph.value_info.append(helper.make_tensor_value_info(latents_name, TensorProto.FLOAT, shape))
     return model, latents_name
 
 
@@ -159,19 +157,15 @@ def _feed_noise_in(graph: onnx.GraphProto) -> list[str]:
 
     The noise's shape is known only inside the graph, so the input is a flat pool that is read round and round.
     """
-    nodes = []
     pools: list[str] = []
-    for node in graph.node:
-        if node.op_type != "RandomNormalLike":
-            nodes.append(node)
-            continue
+    for node in [node for node in graph.node if node.op_type == "RandomNormalLike"]:
         pool = f"noise{len(pools)}"
         like = node.input[0]
         pools.append(pool)
         graph.input.append(helper.make_tensor_value_info(pool, TensorProto.FLOAT, [_NOISE_POOL]))
         for name, value in {"zero": 0, "one": 1, "length": _NOISE_POOL}.items():
             graph.initializer.append(helper.make_tensor(f"{pool}/{name}", TensorProto.INT64, [], [value]))
-        nodes += [
+        lookup = [
             helper.make_node("Size", [like], [f"{pool}/size"]),
             helper.make_node("Shape", [like], [f"{pool}/shape"]),
             helper.make_node("Range", [f"{pool}/zero", f"{pool}/size", f"{pool}/one"], [f"{pool}/count"]),
@@ -179,25 +173,24 @@ def _feed_noise_in(graph: onnx.GraphProto) -> list[str]:
             helper.make_node("Gather", [pool, f"{pool}/index"], [f"{pool}/flat"]),
             helper.make_node("Reshape", [f"{pool}/flat", f"{pool}/shape"], node.output),
         ]
-    rebuilt = onnx.GraphProto(node=nodes)
-    del graph.node[:]
-    graph.node.extend(rebuilt.node)
+        graph.node.remove(node)
+        graph.node.extend(lookup)  # onnxruntime sorts the nodes itself
     return pools
 
 
 def _geometry(graph: onnx.GraphProto, start: str) -> tuple[int, int]:
     """(frames of context, samples per frame), from the convolutions on the longest path."""
-    seen = {start: (0.0, 1)}  # tensor -> (reach in frames, its steps per frame)
+    tensors = {start: (0.0, 1)}  # tensor -> (receptive field in frames, its steps per frame)
     for node in graph.node:
-        if not (known := [seen[name] for name in node.input if name in seen]):
+        if not (known := [tensors[name] for name in node.input if name in tensors]):
             continue
         receptive_field, rate = max(known)
         if node.op_type in ("Conv", "ConvTranspose"):
             first = {attribute.name: attribute.ints[0] for attribute in node.attribute if attribute.ints}
             rate *= first.get("strides", 1)
             receptive_field += (first["kernel_shape"] - 1) * first.get("dilations", 1) / 2 / rate
-        seen |= dict.fromkeys(node.output, (receptive_field, rate))
-    receptive_field, rate = seen[graph.output[0].name]
+        tensors |= dict.fromkeys(node.output, (receptive_field, rate))
+    receptive_field, rate = tensors[graph.output[0].name]
     return math.ceil(receptive_field), rate
 
 

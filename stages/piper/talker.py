@@ -31,11 +31,11 @@ class _State:
     settings: SpeechSampling
     phraser: Phraser = field(default_factory=Phraser)
     queue: deque[_Utterance] = field(default_factory=deque)
-    may_have_phrase: bool = False  # whether the phraser may hold a phrase
-    spoken: int = 0  # utterances
+    may_have_phrase: bool = False  # whether the phraser is worth asking
+    num_utterances: int = 0
 
 
-class PiperTalker(Stage):
+class PiperTalker(Stage[_State]):
     """Emits an utterance's `latents` [frames, channels] with `marks`: [frame, characters spoken by then] pairs.
 
     `pause`, the seconds of silence before it, and `voice`, if not the request's, are there only where they apply.
@@ -47,24 +47,24 @@ class PiperTalker(Stage):
         self.voices = {name: TextEncoderFlow(*voice.fetch(), context) for name, voice in voices.items()}
         self.languages = {name: voice.language for name, voice in self.voices.items()}
         for voice in self.voices.values():
-            voice.latents(voice.phonemes("Hello there.")[0], seed=0, temperature=1, speed=1)
+            voice.latents(voice.phonemes("Hello there."), seed=0, temperature=1, speed=1)
 
-    def open(self, task: Task) -> None:
+    def open(self, task: Task[_State]) -> None:
         settings = SpeechSampling(**task.sampling)
         task.state = _State(TextFrontend(str(task.voice), self.languages, settings.normalize), settings)
 
-    def receive(self, task: Task, payload: Payload) -> None:
+    def receive(self, task: Task[_State], payload: Payload) -> None:
         if task.input_ended and task.sampling.get("check_scripts") and not task.sampling.get("skip_scripts"):
             _check_scripts(payload["text"], TextFrontend(str(task.voice), self.languages, normalized=False))
         task.state.phraser.push(payload["text"])
         task.state.may_have_phrase = True
 
-    def ready(self, task: Task) -> bool:
+    def ready(self, task: Task[_State]) -> bool:
         return task.state.may_have_phrase or bool(task.state.queue) or task.input_ended
 
-    def step(self, batch: Sequence[Task]) -> None:
+    def step(self, batch: Sequence[Task[_State]]) -> None:
         (task,) = batch
-        state: _State = task.state
+        state = task.state
         if not state.queue:
             phrase = state.phraser.pop(task.input_ended)
             state.may_have_phrase = phrase is not None
@@ -77,7 +77,7 @@ class PiperTalker(Stage):
         if state.queue:
             utterance = state.queue.popleft()
             settings = state.settings
-            seed = task.seed_at(state.spoken)
+            seed = task.seed_at(state.num_utterances)
             voice = self.voices[utterance.voice]
             latents = voice.latents(utterance.phonemes, seed, settings.temperature, settings.speed)
             marks = [[round(part * len(latents)), end] for part, end in utterance.word_ends]
@@ -85,14 +85,13 @@ class PiperTalker(Stage):
             if utterance.pause:
                 extras["pause"] = np.array([utterance.pause / settings.speed], np.float32)
             task.emit(latents=latents, marks=marks, **extras)
-            state.spoken += 1
+            state.num_utterances += 1
 
-    def _utterances(self, task: Task, phrase: Phrase) -> Iterator[_Utterance]:
-        state: _State = task.state
-        normalized = state.frontend.process(phrase)
+    def _utterances(self, task: Task[_State], phrase: Phrase) -> Iterator[_Utterance]:
+        normalized = task.state.frontend.process(phrase)
         for script, _ in normalized.skipped:
             task.warn(f"text in {script} script was not spoken: no voice of its language is configured")
-        parts = [(voice, _phonemes(self.voices[voice], text)) for voice, text in normalized.parts]
+        parts = [(voice, self.voices[voice].phonemes(text)) for voice, text in normalized.parts]
         total = sum(len(phonemes) for _, phonemes in parts)
         done = 0
         pause = normalized.pause
@@ -101,7 +100,7 @@ class PiperTalker(Stage):
             for piece in _split_phonemes(phonemes):
                 inside = [((at - done) / len(piece), end) for at, end in places if done < at <= done + len(piece)]
                 yield _Utterance(voice, piece, inside, pause)
-                done = done + len(piece)
+                done += len(piece)
                 pause = 0
 
 
@@ -118,13 +117,6 @@ def _check_scripts(text: str, frontend: TextFrontend) -> None:
                 "language, or set talker.sampling.skip_scripts=true to leave such text out",
                 "input",
             )
-
-
-def _phonemes(voice: TextEncoderFlow, text: str) -> list[str]:
-    phonemes: list[str] = []
-    for sentence in voice.phonemes(text):  # espeak's own cuts, as after "Dr.", are undone
-        phonemes += [" ", *sentence] if phonemes and phonemes[-1] != " " else sentence
-    return phonemes
 
 
 def _split_phonemes(phonemes: list[str]) -> Iterator[list[str]]:

@@ -19,9 +19,10 @@ from mdit_py_plugins.footnote import footnote_plugin
 from stages.text import latex
 from stages.text.tables import alternatives
 
+# Seconds of silence around a table's cell, a list's item and a paragraph.
 CELL = 0.15
 ITEM = 0.3
-PARAGRAPH = 0.6  # seconds of silence
+PARAGRAPH = 0.6
 
 # A line is parsed without those above it, so its indent tells nothing, and HTML is read tag by tag.
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"]).disable(["code", "html_block"])
@@ -34,7 +35,7 @@ class Mark(NamedTuple):
     spoken: str = ""
     pause: float = 0  # around it, or for a line's marks, around the line
     hides_until: str = ""  # a pattern; if its group `again` matches, the next such mark came first and none closes this
-    unclosed: str | None = None  # said if nothing closes the mark, and then it hides nothing; None hides all the rest
+    unclosed: str | None = None  # spoken if nothing closes the mark, and then it hides nothing; None hides all the rest
     warning: str = ""  # if it hid something
     opens_table: bool = False
 
@@ -60,32 +61,33 @@ _LANGUAGE = regex.compile(r"[\w+#.-]++(?:[ :]\S*[=.{].*)?|\{.*")  # perhaps with
 def front_matter(text: str) -> Mark:
     if regex.match(r".*+(?:\n#.*+)*+\n[\w.-]++:", text) and text.endswith("\n---"):
         return Mark(len(text))
-    return Mark(int(text.startswith("\ufeff")))
+    return Mark(1 if text.startswith("\ufeff") else 0)
 
 
 def line_marks(head: str, following: str) -> Mark:
     """`following` is the character after the marks, or a line break at the text's end."""
     line = (head + following).strip()
-    match = dict[str, Any]()
+    env = dict[str, Any]()
     if not head.strip():
         return Mark(len(head), pause=0 if line else PARAGRAPH)
     if following == "\n" and (underlined := _underlined(line)):
         is_table = underlined == "table_open"
         return Mark(len(head), pause=ITEM if is_table else PARAGRAPH, opens_table=is_table)
-    tokens = PARSER.parse(line, match)
+    tokens = PARSER.parse(line, env)
     kinds = {token.type: token for token in tokens}
     if fence := kinds.get("fence"):
         return _fence(head, fence)
-    if links := match.get("references"):  # but "[Ann]: Hello" is a line of a play
-        return Mark(len(head) * any(_DESTINATION.search(link["href"]) for link in links.values()))
+    if links := env.get("references"):  # but "[Ann]: Hello" is a line of a play
+        is_definition = any(_DESTINATION.search(link["href"]) for link in links.values())
+        return Mark(len(head) if is_definition else 0)
     content = kinds["inline"].content if "inline" in kinds else ""
     length = (head + following).rfind(content) if content else len(head)
     bullet = _BULLET.match(content)
-    numbers = "".join(f"{each.info}{each.markup} " for each in tokens if each.type == "list_item_open" and each.info)
+    numbers = "".join(f"{item.info}{item.markup} " for item in tokens if item.type == "list_item_open" and item.info)
     if kinds.keys() & {"heading_open", "hr"} or (following == "\n" and _BOLD_LINE.fullmatch(line)):
         return Mark(length, numbers, PARAGRAPH)
-    item = bullet or kinds.keys() & {"list_item_open", "footnote_reference_open"} or content.startswith("|")
-    return Mark(length + (bullet.end() if bullet else 0), numbers, ITEM if item else 0)
+    is_item = bullet or kinds.keys() & {"list_item_open", "footnote_reference_open"} or content.startswith("|")
+    return Mark(length + (bullet.end() if bullet else 0), numbers, ITEM if is_item else 0)
 
 
 def _fence(head: str, fence: Token) -> Mark:
@@ -114,10 +116,25 @@ def _underlined(line: str) -> str | None:
     return kind if kind in ("table_open", "heading_open") else None
 
 
+# Given the text before a mark, its extent, and the character after that. None leaves its first character as text.
+InlineReader = Callable[[str, str, str], Mark | None]
+INLINE: list[tuple[Any, Any, InlineReader]] = []
+
+
+def _inline(first: str, rest: str = "") -> Callable[[InlineReader], None]:
+    """Registers the reader of one kind of mark, with patterns for its first character and the rest of its extent.
+
+    An unclosed mark's extent ends soon after the next of its kind, or the parser would read the same text many times.
+    """
+    return lambda read: INLINE.append((regex.compile(first, regex.V1), regex.compile(rest), read))
+
+
 def _tokens(text: str) -> list[Token]:
     return PARSER.parseInline(text)[0].children or []
 
 
+_QUOTED = r"""(?<==)(?:"[^"]*+"?|'[^']*+'?)"""
+_COMMENT = r"!--(?:(?s:.)(?<!-->|<!--))*+>?"
 _INLINE_ELEMENTS = regex.compile(alternatives("inline_elements"))
 _HIDING = ("think", "script", "style")
 _TAG = regex.compile(r"<(?P<closes>/?)(?P<name>[\w:-]*+)(?P<attributes>[^>]*?)\s*+/?>")
@@ -128,6 +145,7 @@ _MID_SENTENCE = regex.compile(r"(?r)(?:[^\s.!?>] |\()\Z")
 _NO_BASE = regex.compile(r"(?r)(?:\b(?:1[1-9]|20)\d\d|[.,;])\Z")  # of a power: a year, or a clause's end
 
 
+@_inline("<", rf"(?:{_COMMENT}|[a-zA-Z/!?](?:{_QUOTED}|[^<>,](?<![.!?] ){_WITHIN_PARAGRAPH})*+>?)?")
 def _html(before: str, text: str, following: str) -> Mark | None:
     if text.startswith("<!--") and not text.endswith("-->") and _BETWEEN_BLOCKS.search(before):
         return Mark(len("<!--"), hides_until="-->|(?P<again><!--)", unclosed="")
@@ -140,7 +158,7 @@ def _html(before: str, text: str, following: str) -> Mark | None:
     if text[1] in "!?" or not (tag := _TAG.match(text)):
         return Mark(length)
     name = tag["name"].lower()
-    pause = _TAG_PAUSES.get(name, PARAGRAPH * (name in block_names))
+    pause = _TAG_PAUSES.get(name, PARAGRAPH if name in block_names else 0)
     if tag["closes"] or name == "br":
         return Mark(length, pause=pause)
     if tag["attributes"] and not _VALUES.search(tag["attributes"]):  # <run now>, or x<y and z=3 or w>2
@@ -167,30 +185,37 @@ def _is_word(before: str, name: str, following: str) -> bool:
 
 
 def _hiding(before: str, tag: str, name: str) -> Mark:
-    warning = "a <think> block was not spoken" * (name == "think")
+    warning = "a <think> block was not spoken" if name == "think" else ""
     if name == "think" and not before.lstrip("\ufeff").strip():  # a reply may be cut off while it reasons
         return Mark(len(tag), hides_until="(?i)</think>", warning=warning)
     return Mark(len(tag), hides_until=rf"(?i)</{name}>|(?P<again><{name}[\s>])", unclosed=tag, warning=warning)
 
 
+@_inline("&", r"#?[a-zA-Z\d]{0,32}+;?")
 def _entity(before: str, text: str, following: str) -> Mark:
     return Mark(len(text), _tokens(text)[0].content)
 
 
+@_inline("`", rf"(?:`++(?:[^`\n]{_WITHIN_SENTENCE}|(?<!`)`)*+|(?:[^`\n]{_WITHIN_SENTENCE})*+)`*+")
 def _code(before: str, text: str, following: str) -> Mark:
     if (first := _tokens(text)[0]).type == "code_inline":
         return Mark(len(text), first.content)
     return Mark(len(text) - len(text.lstrip("`")))
 
 
+@_inline("~", rf"(?:~(?:[^\s~](?:[^~]{_WITHIN_PARAGRAPH}|(?<!~)~)*+~?)?)?")
 def _strikethrough(before: str, text: str, following: str) -> Mark | None:
     return Mark(len(text)) if _tokens(text)[0].type == "s_open" else None
 
 
+# After a price, the next clause or word shows that no formula has begun, so speech need not wait for the line's end.
+_NOT_PROSE = r"(?<!\$[^\\$]{0,200}(?: \p{L}{2,20} \p{L}{2}|\p{Lo}))(?<!\$\d[^\\$]{0,200}(?: \p{L}{3}|[.,;:!?] \p{L}))"
+_FORMULA = rf"(?:(?<=\\)\$|[^$\n]{_NOT_PROSE}){{0,200}}+"
 # What tells $2x$ from "$3/lb, 4$": a command, a relation, a variable, an operation, or one term alone.
 _MATHS = regex.compile(r"[\\=^]|(?<!\p{L})\p{L}(?!\p{L})|\d ?[+*×<>] ?\d|\A(?:[\w./]|,\d{3})++\Z")
 
 
+@_inline(r"\$", rf"(?:\$(?:[^$.,;)](?:[^$]{_WITHIN_PARAGRAPH}{_WITHIN_SENTENCE})*+\${{0,2}})?|{_FORMULA}\$?)")
 def _dollars(before: str, text: str, following: str) -> Mark | None:
     if len(text) > 4 and text.startswith("$$") and text.endswith("$$"):
         return Mark(len(text), latex.plain(text[2:-2]))
@@ -207,6 +232,11 @@ def _dollars(before: str, text: str, following: str) -> Mark | None:
     return Mark(len(text), latex.plain(first.content))
 
 
+@_inline(
+    r"\\",
+    rf"(?:[(\[](?:(?s:.)(?<![^\\]\\[()\[\]]){_WITHIN_PARAGRAPH})*+[)\]]?"
+    r"|[a-zA-Z]++(?P<braces>\{(?:[^{}\n]|(?&braces))*+\}?)*+|.)?",
+)
 def _backslash(before: str, text: str, following: str) -> Mark | None:
     if text[:2] + text[-2:] in (r"\(\)", r"\[\]"):
         cites = _citations(before, text.replace("\\", "") + following)
@@ -215,7 +245,9 @@ def _backslash(before: str, text: str, following: str) -> Mark | None:
         return Mark(len(text), f" {latex.plain(text)} ")
     if text[1:2].isalpha():
         return None
-    return Mark(1) if following == "\n" and text == "\\" else Mark(len(text[:2]), _tokens(text[:2])[0].content)
+    if text == "\\" and following == "\n":  # a hard line break
+        return Mark(1)
+    return Mark(len(text[:2]), _tokens(text[:2])[0].content)
 
 
 _CITATIONS = regex.compile(
@@ -224,6 +256,7 @@ _CITATIONS = regex.compile(
 _CITED = regex.compile(r"(?r)(?:[^\s(\[\]=]|\\\]|\[\^\w+\]|[\d.\]] )(?<!(?<![\w'’])[a-z])\Z")  # but x[1] is an index
 _WORD_THAT_NEEDS_NO_NUMBER = regex.compile(rf"(?ir)[\p{{L}})\"”] (?<!\b{alternatives('takes_a_number')} )\Z")
 _INDEXED = r"[a-zA-Z\d_\]]"
+_ADDRESS = r"\([^()\n]*+(?:\([^()\n]*+(?:\)[^()\n]*+)?){0,3}+\)?"
 _EDITED = regex.compile(r"\[(?:e?[sd]|ing)\]|\[\w+\]\p{L}")  # word[s], colo[u]r
 
 
@@ -234,6 +267,7 @@ def _citations(before: str, text: str) -> int:
     return int(match.end()) if match and (ends_clause or _CITED.search(before)) else 0
 
 
+@_inline(r"\[", r"\^[^][\s]*+\]?|(?:[\w ,–-]{1,16}+\]\[){0,32}+[\w ,–-]{0,16}+(?:\] ?)?")
 def _opening_bracket(before: str, text: str, following: str) -> Mark:
     """The bracket alone, unless it opens a note's mark: a link's label is read as it comes."""
     if _tokens(text)[0].type == "footnote_ref":
@@ -244,24 +278,26 @@ def _opening_bracket(before: str, text: str, following: str) -> Mark:
     return Mark(1, " " if is_index else "")
 
 
+@_inline(r"\]", rf"(?:{_ADDRESS}|\[[^]\n]{{0,64}}+\]?)?")
 def _closing_bracket(before: str, text: str, following: str) -> Mark:
-    if text.startswith("](") and not regex.search(r"[)\s]", text + following):  # a picture's data, longer than REACH
+    if text.startswith("](") and not regex.search(r"[)\s]", text + following):  # an image's data, too long for a mark
         return Mark(len(text), hides_until=r"\)|(?=\s)")
     is_index = regex.search(rf"(?r)(?:{_INDEXED}\[[^][]*|\[\w?\d*)\Z", before)  # matrix[row][col]
     is_reference = regex.fullmatch(r"\]\[[^]]*\]", text) and not is_index
     return Mark(len(text) if is_reference or _tokens(f"[a{text}")[0].type == "link_open" else 1)
 
 
+@_inline(r"(?<![^\W_])!")
 def _image(before: str, text: str, following: str) -> Mark | None:
     return Mark(1) if following == "[" else None
 
 
-# No dictionary is at hand, so a compound is told by the parts that most often make one.
 _FIRST_PART = regex.compile(rf"(?ir)(?:-\p{{L}}+|\b(?:[^\W\d_a]|{alternatives('compound_starts')}))\Z")
 _SECOND_PART = regex.compile(r"\p{Lu}|\p{L}+-(?!\s)|(?:based|free|like|known|made|term|time|scale|old|up|off|out)\b")
 _SUFFIX = regex.compile(r"(?:e[nr])?(?:e[dnr]|es|est|ing|ish(?:ly|ness)?|l?y|ness|less|ary|age|th|teen(?:th)?)s?")
 
 
+@_inline(r"(?<=\p{L})[-‐\xad]", r" {0,2}+(?:\n[^\S\n]*+(?:\p{L}++-?)?)?")
 def _hyphen(before: str, text: str, following: str) -> Mark | None:
     """At a line's end."""
     rest = text[1:].lstrip()
@@ -275,43 +311,11 @@ def _hyphen(before: str, text: str, following: str) -> Mark | None:
     return Mark(length, "-" if compound else "")
 
 
+@_inline(r"[[\p{L}\p{Nd}]&&[\p{Latin}\p{Common}]&&[\p{dt=font}\p{dt=wide}\p{dt=compat}]]")
 def _styled(before: str, text: str, following: str) -> Mark:
     return Mark(len(text), unicodedata.normalize("NFKC", text))
 
 
+@_inline(r"[\xad\u2060\ufeff]")
 def _invisible(before: str, text: str, following: str) -> Mark:
     return Mark(len(text))
-
-
-_QUOTED = r"""(?<==)(?:"[^"]*+"?|'[^']*+'?)"""
-# After a price, the next clause or word shows that no formula has begun, so speech need not wait for the line's end.
-_NOT_PROSE = r"(?<!\$[^\\$]{0,200}(?: \p{L}{2,20} \p{L}{2}|\p{Lo}))(?<!\$\d[^\\$]{0,200}(?: \p{L}{3}|[.,;:!?] \p{L}))"
-_FORMULA = rf"(?:(?<=\\)\$|[^$\n]{_NOT_PROSE}){{0,200}}+"
-_CODE = rf"[^`\n]{_WITHIN_SENTENCE}"
-_COMMENT = r"!--(?:(?s:.)(?<!-->|<!--))*+>?"
-_ADDRESS = r"\([^()\n]*+(?:\([^()\n]*+(?:\)[^()\n]*+)?){0,3}+\)?"
-# An unclosed mark's extent ends soon after the next of its kind, or the parser would read the same text many times.
-# For each kind: its first character, the rest of its extent, and what reads it. None leaves that character as text.
-INLINE: list[tuple[str, str, Callable[[str, str, str], Mark | None]]] = [
-    ("<", rf"(?:{_COMMENT}|[a-zA-Z/!?](?:{_QUOTED}|[^<>,](?<![.!?] ){_WITHIN_PARAGRAPH})*+>?)?", _html),
-    ("&", r"#?[a-zA-Z\d]{0,32}+;?", _entity),
-    ("`", rf"(?:`++(?:{_CODE}|(?<!`)`)*+|(?:{_CODE})*+)`*+", _code),
-    ("~", rf"(?:~(?:[^\s~](?:[^~]{_WITHIN_PARAGRAPH}|(?<!~)~)*+~?)?)?", _strikethrough),
-    (
-        r"\$",
-        rf"(?:\$(?:[^$.,;)](?:[^$]{_WITHIN_PARAGRAPH}{_WITHIN_SENTENCE})*+\${{0,2}})?|{_FORMULA}\$?)",
-        _dollars,
-    ),
-    (
-        r"\\",
-        rf"(?:[(\[](?:(?s:.)(?<![^\\]\\[()\[\]]){_WITHIN_PARAGRAPH})*+[)\]]?"
-        r"|[a-zA-Z]++(?P<braces>\{(?:[^{}\n]|(?&braces))*+\}?)*+|.)?",
-        _backslash,
-    ),
-    (r"\[", r"\^[^][\s]*+\]?|(?:[\w ,–-]{1,16}+\]\[){0,32}+[\w ,–-]{0,16}+(?:\] ?)?", _opening_bracket),
-    (r"\]", rf"(?:{_ADDRESS}|\[[^]\n]{{0,64}}+\]?)?", _closing_bracket),
-    (r"(?<![^\W_])!", "", _image),
-    (r"(?<=\p{L})[-‐\xad]", r" {0,2}+(?:\n[^\S\n]*+(?:\p{L}++-?)?)?", _hyphen),
-    (r"[[\p{L}\p{Nd}]&&[\p{Latin}\p{Common}]&&[\p{dt=font}\p{dt=wide}\p{dt=compat}]]", "", _styled),
-    (r"[\xad\u2060\ufeff]", "", _invisible),
-]

@@ -10,7 +10,7 @@ from stages.text import Prose
 from stages.text.normalization import forms
 
 FIRST_LIMIT = 64  # characters before speech starts even without a clause
-FIRST_CONNECTIVE = 15  # characters before speech may start at a joint
+FIRST_CONNECTIVE = 15  # characters before speech may start at a connective, such as "and"
 MIN_LIMIT = 32
 MAX_LIMIT = 280
 # Also under load, text is written several times faster than it is spoken. A phrase at most this many times as long as
@@ -59,13 +59,15 @@ class Phraser:
         ended = self.prose.finished
         while (cut := self._find_cut(text, limit, ended)) is None:
             limit = min(limit + STRETCH, MAX_LIMIT)
-        if not (cut := cut or (len(text) if ended else 0)):
+        if not cut and ended:
+            cut = len(text)
+        if not cut:
             return None
         ends = tuple(self.prose.written(self._start + at + 1) for at in range(cut))
         phrase = Phrase(text[:cut], ends, self.prose.pauses.get(self._start, 0), self._in_link)
         self._text = self._text[cut:]
-        self._start = self._start + cut
-        self._in_link = bool(_OPEN_LINK.search("://" * self._in_link + phrase.text))
+        self._start += cut
+        self._in_link = bool(_OPEN_LINK.search(f"://{phrase.text}" if self._in_link else phrase.text))
         self._spoken += len(speakable(phrase))
         return phrase
 
@@ -133,9 +135,9 @@ def speakable(phrase: Phrase, english: bool = True, for_rules: bool = False) -> 
     `for_rules` keeps what `normalize` has rules for: operators, and links and mail addresses in one piece.
     """
     text = unicodedata.normalize("NFC", phrase.text)
-    if for_rules and phrase.in_link:
-        text = regex.sub(r"^\S+", "", text)
     if for_rules:
+        if phrase.in_link:
+            text = regex.sub(r"^\S+", "", text)
         text = _LINK.sub(lambda link: regex.sub(r"[*|#_]|[-=]{3,}", "/", link[0].rstrip("*_|")), text)
         text = _PRODUCT_OF_NAMES.sub(" × ", _POWER_OF_NAMES.sub("^", _POWER.sub("^", text)))
         text = _EDGE_UNDERSCORE.sub(" ", text)

@@ -12,8 +12,7 @@ from stages.text.markup import CELL, ITEM, Mark
 MAX_MARK_LENGTH = 4000  # characters that a mark may take to close; one that takes more is text
 _LOOKBEHIND = 160  # characters that are kept of what has been read; no pattern that ends a hidden part is longer
 
-_INLINE = [(regex.compile(f"(?V1){first}"), regex.compile(rest), read) for first, rest, read in markup.INLINE]
-_MARK = regex.compile("(?V1)" + "|".join([r"[\n|*_]", *(first for first, _, _ in markup.INLINE)]))
+_MARK = regex.compile("|".join([r"[\n|*_]", *(first.pattern for first, _, _ in markup.INLINE)]), regex.V1)
 _BLANKS = str.maketrans("\r\0", "  ")  # the parser would rewrite these, and so shift the offsets
 _DELIMITERS = regex.compile(r"\*++|_++|\|")
 _OPERAND = regex.compile(r"[\p{Latin}\p{Greek}\d)]")
@@ -26,14 +25,14 @@ class Prose:
         self.warnings: dict[str, None] = {}
         self.pauses: dict[int, float] = {}  # the seconds of silence that the layout asks for before an offset
         self.finished = False
-        self._written = array("q", [0])  # for each offset
-        self._text = ""
-        self._at = 0
-        self._dropped = 0
-        self._arrived: list[str] = []
+        self._written = array("q", [0])  # the written offset of each offset
+        self._text = ""  # as written, from a little before `_at`
+        self._at = 0  # the next character of `_text` to read
+        self._dropped = 0  # written characters before `_text`
+        self._arrived: list[str] = []  # pushed, and not yet joined to `_text`
         self._ended = False
         self._output: list[str] = []
-        self._last = "\n"  # character said
+        self._last = "\n"  # the last character of the output
         self._begun = False
         self._starts_line = True
         self._line_pause = 0.0
@@ -55,9 +54,10 @@ class Prose:
             dropped = max(self._at - _LOOKBEHIND, 0)
             self._text = "".join([self._text[dropped:], *self._arrived])
             self._arrived = []
-            self._at = self._at - dropped
-            self._dropped = self._dropped + dropped
-        self._ended, enough = ended, len(self._written) + wanted
+            self._at -= dropped
+            self._dropped += dropped
+        self._ended = ended
+        enough = len(self._written) + wanted
         while len(self._written) < enough and self._unread() and self._advance():
             pass
         if ended and not self._unread() and not self.finished:
@@ -135,11 +135,12 @@ class Prose:
         is_blank = not "".join(extent).strip()
         self._in_table = mark.opens_table or (self._in_table and not is_blank)
         self._in_row = self._in_table or self._text.startswith("|", self._at)
-        self._emphases = 0 if mark.pause else self._emphases
+        if mark.pause:
+            self._emphases = 0
         return True
 
     def _read_inline(self) -> bool:
-        rest, read = next((rest, read) for first, rest, read in _INLINE if first.match(self._text, self._at))
+        rest, read = next((rest, read) for first, rest, read in markup.INLINE if first.match(self._text, self._at))
         if not (extent := self._extent(rest, skip=1)):
             return False
         self._take(read(self._before(), *extent) or Mark(1, extent[0][0]))
@@ -149,23 +150,27 @@ class Prose:
         """Emphasis is told by its opening marks alone, since its words cannot wait for the closing ones."""
         if not (extent := self._extent(_DELIMITERS)):
             return False
-        (run, following) = extent
+        run, following = extent
         last = self._before()[-1:] or "\n"
         if run == "|":
             is_edge = self._in_row or (last.isspace() and following.isspace())
-            self._line_pause = max(self._line_pause, ITEM * is_edge)
+            if is_edge:
+                self._line_pause = max(self._line_pause, ITEM)
             self._take(Mark(1, pause=CELL) if is_edge else Mark(1, run))
             return True
         flanks = StateInline(last + run + following, markup.PARSER, {}, []).scanDelims(1, run[0] == "*")
         closes = flanks.can_close and self._emphases > 0
         opens = flanks.can_open and not closes and not _OPERAND.match(last)  # 2*3, (a+b)*c
-        self._emphases = max(self._emphases + len(run) * (opens - closes), 0)
+        if opens:
+            self._emphases += len(run)
+        elif closes:
+            self._emphases = max(self._emphases - len(run), 0)
         self._take(Mark(len(run), "" if opens or closes else run))
         return True
 
     def _take(self, mark: Mark) -> None:
         start = self._dropped + self._at
-        self._at = self._at + mark.length
+        self._at += mark.length
         if mark.pause:
             self._break(mark.pause)
         if mark.spoken:

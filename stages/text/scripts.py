@@ -25,7 +25,7 @@ class ScriptRun(NamedTuple):
 def by_voice(text: str, voice: str, languages: Mapping[str, str]) -> list[ScriptRun]:
     """`text` in order. `languages` has that of each voice, and `voice` reads all that it can."""
     if text.isascii() or not languages[voice]:
-        return [ScriptRun(text, voice, "")]
+        return [ScriptRun(text, voice, "")] if text else []
     runs = [run for run in _runs(text) if not _is_symbol(text, *run)]
     if len(runs) == 1 and runs[0][2] != "Latin":  # its numbers are in that language too
         runs = [(0, len(text), runs[0][2])]

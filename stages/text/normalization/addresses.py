@@ -3,7 +3,7 @@
 import regex
 
 from stages.text.normalization import numbers
-from stages.text.normalization.rules import Match, before, rule, spell_out
+from stages.text.normalization.rules import Match, before, rule, spell_out, substitute
 from stages.text.normalization.words import STREET
 from stages.text.tables import alternatives, table
 
@@ -17,8 +17,9 @@ _PIECE = regex.compile(r"\p{L}+|\d+|.")
 _VOWEL = regex.compile(r"(?i)[aeiouy]|[^a-z]")
 
 
-def _name(text: str) -> str:
-    pieces = _PIECE.findall(text)
+def _name(match: Match) -> str:
+    """A host, a mail address or a file name. A link's scheme and path are not spoken."""
+    pieces = _PIECE.findall(match["name"])
     words = []
     for at, piece in enumerate(pieces, 1):
         ending = at == len(pieces) and len(piece) <= 3 and piece.lower() not in _READ_AS_WORDS
@@ -29,21 +30,6 @@ def _name(text: str) -> str:
         else:
             words.append(_MARKS.get(piece, piece))
     return " ".join(words)
-
-
-@rule(rf"(?<![\w.+%&-])[\w.+%&-]{{1,64}}+@{_HOST}(?<=\.\p{{L}}{{2,24}})")
-def _mail(match: Match) -> str:
-    return _name(match[0])
-
-
-@rule(rf"(?i)<?\b(?:(?:https?|ftp|wss?)://(?:[^\s/@]{{1,64}}+@)?(?:www\.)?|www\.)(?P<host>{_HOST}){_PATH}>?")
-def _link(match: Match) -> str:
-    return _name(match["host"])
-
-
-@rule(rf"(?<![\w.-])(?P<host>{_HOST})(?<=\w\.(?:{_DOMAINS}|{_FILES}|COM|ORG|NET))(?!\w){_PATH}")
-def _host(match: Match) -> str:
-    return _name(match["host"])
 
 
 @rule(r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?!\.?\d)")
@@ -59,7 +45,8 @@ def _version(match: Match) -> str | None:
     if match["v"] == "V" and "." not in match[0]:  # an engine, or a rocket
         return None
     parts = (numbers.digits(part) if part[0] == "0" else numbers.cardinal(part) for part in match["parts"].split("."))
-    return "version " * bool(match["v"] and not before(match).lower().endswith("version ")) + " point ".join(parts)
+    prefix = "version " if match["v"] and not before(match).lower().endswith("version ") else ""
+    return prefix + " point ".join(parts)
 
 
 @rule(
@@ -75,7 +62,7 @@ def _telephone(match: Match) -> str | None:
     if match["local"] and groups[1][0] != "0" and groups[0][-1] == groups[1][-1] == "0":  # 500-1000 is a range
         return None
     spoken = ("eight hundred" if group == "800" and len(groups) > 2 else numbers.digits(group) for group in groups)
-    return "plus " * (match[0][0] == "+") + ", ".join(spoken)
+    return ("plus " if match[0][0] == "+" else "") + ", ".join(spoken)
 
 
 @rule(
@@ -102,10 +89,10 @@ def _reference(match: Match) -> str:
     return f"number {numbers.digits(match['digits'])}"
 
 
-@rule(r"(?<![\w@])@(?=\w)")
-def _handle(match: Match) -> str:
-    return "at"
-
-
-LINKS = [_link, _mail, _host, _handle]
+LINKS = [
+    rule(rf"(?i)<?\b(?:(?:https?|ftp|wss?)://(?:[^\s/@]{{1,64}}+@)?(?:www\.)?|www\.)(?P<name>{_HOST}){_PATH}>?")(_name),
+    rule(rf"(?<![\w.+%&-])(?P<name>[\w.+%&-]{{1,64}}+@{_HOST})(?<=\.\p{{L}}{{2,24}})")(_name),  # a mail address
+    rule(rf"(?<![\w.-])(?P<name>{_HOST})(?<=\w\.(?:{_DOMAINS}|{_FILES}|COM|ORG|NET))(?!\w){_PATH}")(_name),
+    substitute(r"(?<![\w@])@(?=\w)", "at"),
+]
 CODES = [_network, _telephone, _version, _code, _reference, _house]

@@ -45,7 +45,7 @@ def _per(match: Match) -> str:
 def _money(match: Match) -> str:
     main, _, small = _CURRENCIES[match["currency"]].partition(";")
     amounts = match.captures("amount")
-    scales = [_SCALES.get(each, each) for each in match.captures("scale")]
+    scales = [_SCALES.get(scale, scale) for scale in match.captures("scale")]
     amounts = [amount.rstrip("0").rstrip(".") or "0" if "." in amount else amount for amount in amounts]
     whole, _, part = amounts[0].partition(".")
     if len(amounts) > 1 or scales or len(part) > 2 or (part and not small):
@@ -95,18 +95,17 @@ def _measure(match: Match) -> str | None:
     else:
         amount = _fraction(match)
         if not match["whole"] and unit[0].isalpha():
-            amount = amount + (" of an" if _UNITS[unit].startswith(("inch", "o", "a", "hour")) else " of a")
+            amount += " of an" if _UNITS[unit].startswith(("inch", "o", "a", "hour")) else " of a"
             one = True
     name = " ".join(filter(None, [_POWERS.get(match["power"]), _named(_UNITS[unit], one)]))
     return f"{amount}{match['scale'] or ''} {name}{_per(match)}"
 
 
 def _is_no_unit(unit: str, gap: str, written: str, rest: str) -> bool:
-    """Many a unit is also a word, or the letter of a seat, a flat or a screen."""
+    """Many a unit is also a word, or the letter in a label such as 12A or 4K."""
     if unit == "in":
-        return bool(gap) and not (
-            written.endswith(".") or rest[:1] in (")", ",") or rest == "." or rest.startswith((" x ", " by "))
-        )
+        ends_measure = written.endswith(".") or rest == "." or rest.startswith((")", ",", " x ", " by "))
+        return bool(gap) and not ends_measure
     if unit == "m" and not gap and _PLURAL.match(rest):  # "5m users"
         return True
     if unit in ("A", "J", "N", "K"):
@@ -158,9 +157,8 @@ def _marked_length(match: Match) -> str | None:
         return None  # it closes a quotation
     unit = _UNITS["in" if match["mark"] in '"″' else "ft"]
     rest = after(match)
-    one = match["amount"] == "1" or bool(
-        _NOUN.match(rest) and not regex.match(r" (?:long|wide|tall|high|deep)\b", rest)
-    )
+    describes = _NOUN.match(rest) and not regex.match(r" (?:long|wide|tall|high|deep)\b", rest)
+    one = match["amount"] == "1" or bool(describes)
     return f"{match['amount']} {_named(unit, one)}"
 
 

@@ -20,19 +20,15 @@ _HALF = r"(?P<half>[aApP])(?:\. ?[mM]\b\.?|[mM]\b)"
 _WEEKDAYS = table("weekdays")
 WEEKDAY = rf"\b(?:{'|'.join(_WEEKDAYS)})\b"
 _CLOCK_CUE = regex.compile(r"(?i)\b(?:at|by|until|from|around|before|after) \Z")
-_THE = regex.compile(r"(?i)\bthe \Z")
+_VERBS = ("may", "march", "mar")  # in lower case these are seldom months
 
 
 def _month(written: str) -> str:
     return next(month for month in MONTHS if month.casefold().startswith(written.casefold()[:3]))
 
 
-def _is_verb(month: str) -> bool:
-    return month in ("may", "march", "mar")
-
-
 def _the(match: Match) -> str:
-    return "" if _THE.search(before(match)) else "the "
+    return "" if regex.search(r"(?i)\bthe \Z", before(match)) else "the "
 
 
 def _with_year(words: str, year: str | None) -> str:
@@ -46,14 +42,15 @@ def _with_year(words: str, year: str | None) -> str:
 def _in_digits(match: Match) -> str | None:
     month = int(match["month"])
     day = int(match["day"])
-    if day_first := match.start("year") > match.start() and (month > 12 or match["gap"] == "."):  # as in Europe
+    day_first = match.start("year") > match.start() and (month > 12 or match["gap"] == ".")  # as in Europe
+    if day_first:
         month, day = day, month
     if not (1 <= month <= 12 and 1 <= day <= 31):
         return None
     name = MONTHS[month - 1]
     nth = numbers.ordinal(day)
     words = _the(match) + f"{nth} of {name}" if day_first else f"{name} {nth}"
-    return _with_year(words, match["year"]) + " at" * bool(match["time"])
+    return _with_year(words, match["year"]) + (" at" if match["time"] else "")
 
 
 @rule(
@@ -61,7 +58,7 @@ def _in_digits(match: Match) -> str | None:
     rf"(?! {_DAY}{_TH}{_END}){_YEAR}"
 )
 def _day_first(match: Match) -> str | None:
-    if _is_verb(match["month"]) and not match["year"]:
+    if match["month"] in _VERBS and not match["year"]:
         return None
     days = " to the ".join(numbers.ordinal(day) for day in match.group("day", "last") if day)
     return _with_year(_the(match) + f"{days} of {_month(match['month'])}", match["year"])
@@ -69,10 +66,9 @@ def _day_first(match: Match) -> str | None:
 
 @rule(rf"(?P<month>{MONTH})[ -](?P<day>{_DAY}){_TH}(?: ?[-–] ?(?P<last>{_DAY}){_TH})?{_END}{_YEAR}")
 def _month_first(match: Match) -> str | None:
-    counts = (
-        before(match).lower().endswith("in ") and match[0][-1].isdecimal() and regex.match(r" \p{Ll}", after(match))
-    )
-    if (_is_verb(match["month"]) or counts) and not match["year"]:  # "In March 20 people left"
+    after_in = before(match).lower().endswith("in ")
+    counts = after_in and match[0][-1].isdecimal() and regex.match(r" \p{Ll}", after(match))
+    if (match["month"] in _VERBS or counts) and not match["year"]:  # "In March 20 people left"
         return None
     days = " to ".join(numbers.ordinal(day) for day in match.group("day", "last") if day)
     return _with_year(f"{_month(match['month'])} {days}", match["year"])
@@ -108,7 +104,8 @@ def _weekday(match: Match) -> str | None:
     r"(?:music|kids?|movies?|films?|songs?|fashion|style|rock|pop|hits?|bands?|TV)\b))['’]?s\b"
 )
 def _decade(match: Match) -> str:
-    return numbers.plural(numbers.year(match["year"]))
+    words = numbers.year(match["year"])
+    return words[:-1] + "ies" if words.endswith("y") else words + "s"
 
 
 @rule(rf"(?<![\w.,:$£€])(?P<hour>[01]?\d|2[0-3])(?:[:.](?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d))?)? ?{_HALF}")
@@ -122,7 +119,7 @@ def _twelve_hours(match: Match) -> str:
 
 
 def _count(run: str, unit: str) -> str:
-    return f"{numbers.cardinal(run)} {unit}{'s' * (int(run) != 1)}"
+    return f"{numbers.cardinal(run)} {unit}{'' if int(run) == 1 else 's'}"
 
 
 @rule(r"(?<![\w.:])(?P<hour>\d\d?):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d)(?:\.\d{1,9})?(?P<zone>Z)?)?(?!\w|[:.]\d)")
@@ -136,7 +133,7 @@ def _clock(match: Match) -> str:
         words = numbers.cardinal(hour)
     else:
         words = numbers.cardinal(hour) + (" o'clock" if 1 <= int(hour) <= 12 else " hundred")
-    return words + " U-T-C" * bool(match["zone"])
+    return words + (" U-T-C" if match["zone"] else "")
 
 
 @rule(r"(?<![\w.,])(?P<year>\d{1,4}) ?(?P<era>BCE?|AD|CE|B\.C\.(?:E\.)?|A\.D\.)(?!\w)")

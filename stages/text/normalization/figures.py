@@ -37,7 +37,7 @@ def _other_digits(match: Match) -> str:
     rf"(?P<base>{NUMBER})[eE](?P<sign>[-+−]?)(?P<power>\d{{1,3}})(?<!\w{{8}})(?!\w)(?<=(?<!\w)[\d.]{{1,20}}[eE].{{1,4}})"
 )
 def _scientific(match: Match) -> str:
-    sign = "minus " * (match["sign"] in ("-", "−"))
+    sign = "minus " if match["sign"] in ("-", "−") else ""
     return f"{numbers.decimal(match['base'])} times ten to the power of {sign}{numbers.cardinal(match['power'])}"
 
 

@@ -23,14 +23,13 @@ def digits(run: str) -> str:
     return " ".join(_words(int(digit)) for digit in run if digit.isdecimal())
 
 
-def cardinal(written: str | int) -> str:
+def cardinal(written: str | int, rules: str = "cardinal-verbose") -> str:
     run = str(written).replace(",", "")
-    return digits(run) if len(run) > MAX_DIGITS else _words(int(run))
+    return digits(run) if len(run) > MAX_DIGITS else _words(int(run), rules)
 
 
 def ordinal(written: str | int) -> str:
-    run = str(written).replace(",", "")
-    return digits(run) if len(run) > MAX_DIGITS else _words(int(run), "ordinal")
+    return cardinal(written, "ordinal")
 
 
 def year(written: str) -> str:
@@ -39,7 +38,7 @@ def year(written: str) -> str:
 
 def pair(run: str) -> str:
     """Two digits, as in a year or on a clock."""
-    return f"oh {digits(run[1]) if run[1] != '0' else 'oh'}" if run[0] == "0" else cardinal(run)
+    return digits(run).replace("zero", "oh") if run[0] == "0" else cardinal(run)
 
 
 def decimal(written: str) -> str:
@@ -56,12 +55,10 @@ def label(run: str) -> str:
     return year(run) if len(run) == 4 else cardinal(run)
 
 
-def plural(words: str) -> str:
-    return words[:-1] + "ies" if words.endswith("y") else words + ("es" if words.endswith("x") else "s")
-
-
 def fraction(top: str, bottom: str) -> str:
     if bottom.lstrip("0") in ("", "1") or len(bottom) > 4:
         return f"{cardinal(top)} over {cardinal(bottom)}"
     name = {"2": "half", "4": "quarter"}.get(bottom) or ordinal(bottom).removeprefix("one ")
-    return f"{cardinal(top)} {name if top == '1' else 'halves' if name == 'half' else name + 's'}"
+    if top != "1":
+        name = "halves" if name == "half" else name + "s"
+    return f"{cardinal(top)} {name}"

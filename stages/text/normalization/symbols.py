@@ -23,8 +23,9 @@ def _power(match: Match) -> str | None:
     r"|(?<!\S)(?P<sign>[<>]) ?(?=\p{Sc}?\d)"
 )
 def _comparison(match: Match) -> str:
-    verb = match["space"] is not None and not match.string.endswith((" is", " are", " be"), 0, match.start())
-    return " is " * verb + (" less than " if match["sign"] == "<" else " greater than ")
+    needs_verb = match["space"] is not None and not match.string.endswith((" is", " are", " be"), 0, match.start())
+    relation = " less than " if match["sign"] == "<" else " greater than "
+    return f" is {relation}" if needs_verb else relation
 
 
 @rule(any_of(_SIGNS))

@@ -1,5 +1,7 @@
 """Abbreviations and Roman numerals, whose reading depends on the words around them."""
 
+from itertools import pairwise
+
 import regex
 
 from stages.text.normalization import numbers
@@ -54,7 +56,8 @@ def _numbered(match: Match) -> str | None:
 @rule(rf"(?<![\w./]){any_of(_ALWAYS)}(?![\w/])")
 def _always(match: Match) -> str:
     # What these lead up to is no new sentence, whatever its first word.
-    return _ALWAYS[match[0]] + " " * match[0].lower().startswith(("e.g", "i.e", "vs", "cf"))
+    leads_on = match[0].lower().startswith(("e.g", "i.e", "vs", "cf"))
+    return _ALWAYS[match[0]] + (" " if leads_on else "")
 
 
 @rule(
@@ -67,9 +70,7 @@ def _compass(match: Match) -> str:
 
 def _value(numeral: str) -> int:
     values = [_VALUES[letter] for letter in numeral]
-    return sum(
-        -value if value < following else value for value, following in zip(values, [*values[1:], 0], strict=True)
-    )
+    return sum(-value if value < following else value for value, following in pairwise([*values, 0]))
 
 
 @rule(rf"(?<![\w.&-]){_ROMAN}")

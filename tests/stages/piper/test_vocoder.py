@@ -5,8 +5,8 @@ import pytest
 import omni
 from omni.config import StageConfig, load_config
 from stages.piper import voices
+from stages.piper.convolutions import read_vocoder
 from stages.piper.model import Vocoder
-from stages.piper.vocoder import read_vocoder
 from tests.stages.piper.test_conv2d import VOCODER
 
 

@@ -19,7 +19,7 @@ class _Value(NamedTuple):
 
 def read_vocoder(graph: onnx.GraphProto, start: str) -> list[Convolution] | None:
     """The layers from the tensor `start` up to the final tanh. None if it has any other kind, as for many speakers."""
-    constants = {each.name: each for each in graph.initializer}
+    constants = {weight.name: weight for weight in graph.initializer}
     constants |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
     uses = Counter(name for node in graph.node for name in node.input)
     values = {start: _Value(0)}
@@ -32,7 +32,7 @@ def read_vocoder(graph: onnx.GraphProto, start: str) -> list[Convolution] | None
         value = values[node.input[0]]
         kind = node.op_type
         given = [numpy_helper.to_array(constants[name]) for name in node.input if name in constants]
-        attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+        attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
         if kind in ("Conv", "ConvTranspose") and (layer := _convolution(kind, value, attributes, *given)):
             layers.append(layer)
             value = _Value(len(layers))
