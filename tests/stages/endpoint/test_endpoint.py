@@ -5,7 +5,7 @@ import contextlib
 import json
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from types import SimpleNamespace
 
 import httpx
@@ -17,6 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import omni
+from stages.endpoint.stage import MAX_KEPT, MAX_PIECES, _KeptCalls
 from stages.endpoint.turns import CONTINUE, NO_RESULT, in_order
 from tests.deployments.servers import b64, client_of, listening, served
 from tests.omni.media.files import image_file
@@ -373,6 +374,20 @@ def test_a_later_stages_death_does_not_ask_again(mock, ended):
         go.set()
         reply = running.result()
     assert (reply.text, voiced(reply), len(mock.bodies)) == ("One. Two.", "One. Two.", 1)
+
+
+def test_kept_replies_are_bounded_in_number_and_size_and_an_evicted_one_is_read_no_further():
+    def call(pieces):
+        return SimpleNamespace(completion=SimpleNamespace(pieces=range(pieces)), reading=Future())
+
+    kept = _KeptCalls(MAX_PIECES)
+    calls = [call(1) for _ in range(MAX_KEPT + 1)]
+    kept.update(enumerate(calls))
+    assert len(kept) == MAX_KEPT
+    assert [call.reading.cancelled() for call in calls[:2]] == [True, False]
+    assert not kept.pop(1).reading.cancelled()
+    kept["long"] = call(2 * MAX_PIECES)
+    assert list(kept) == ["long"]
 
 
 def test_a_budget_counts_pieces(mock):
