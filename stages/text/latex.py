@@ -43,6 +43,6 @@ def plain(latex: str) -> str:
 
 
 def _named(command: str) -> str:
-    """HTML has the same names for Greek letters. Any other command, such as \\log, is said by its name."""
+    """HTML has the same names for Greek letters. Any other command, such as \\log, is read by its name."""
     letter = html5.get(f"{command};", " ")[0]
     return letter if unicodedata.name(letter, "").startswith("GREEK") else _SIGNS.get(command, command)

@@ -1,4 +1,4 @@
-"""Links, mail addresses, file names, versions, telephone numbers and other codes: said in groups."""
+"""Links, mail addresses, file names, versions, telephone numbers and other codes: spoken in groups."""
 
 import regex
 

@@ -1,4 +1,4 @@
-"""Symbols that are said, and marks that are a pause."""
+"""Symbols that are spoken, and marks that are a pause."""
 
 import unicodedata
 

@@ -58,7 +58,7 @@ def test_abbreviations_and_decimals_end_no_sentence(sentence):
 
 
 @pytest.mark.parametrize(
-    ("text", "said"),
+    ("text", "spoken"),
     [
         ("## A **bold** and _quiet_ `plan`", "A bold and quiet plan"),
         ("- one\n* two\n> three\n\n---\n| a | b |\n|---|:-:|", "one two three a b"),

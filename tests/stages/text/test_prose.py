@@ -73,14 +73,14 @@ CASES = [
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize(("written", "said"), CASES, ids=lambda text: ascii(text[:12]))
+@pytest.mark.parametrize(("written", "spoken"), CASES, ids=lambda text: ascii(text[:12]))
 def test_markup_is_not_said_and_what_only_looks_like_it_is(written, spoken):
     assert " ".join(words([written])[0].split()) == spoken
     assert words(written, wanted=3) == words([written])
 
 
 @pytest.mark.parametrize(
-    ("written", "said", "warns"),
+    ("written", "spoken", "warns"),
     [
         ("\n<think>Cut off. While", "", True),
         ("A\n```python\ncut = off", "A", True),
