@@ -1,37 +1,25 @@
 """A conversation in the terminal."""
 
 import contextlib
-import shutil
-import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any, cast
+from typing import Any
 
 from omni.client.stream import Stream
 from omni.errors import InvalidRequest, OmniError, printable
-from omni.media.encode import pcm16
 from omni.types.events import AudioDelta, Done, ReasoningDelta, TextDelta
 from omni.types.request import MAX_MESSAGES
 
-# Each reads mono PCM16 from its standard input.
-PLAYERS = [
-    "pacat --format=s16le --channels=1 --rate={}",
-    "aplay -q -t raw -f S16_LE -c 1 -r {}",
-    "play -q -t raw -e signed -b 16 -c 1 -r {} -",
-    "ffplay -nodisp -autoexit -loglevel quiet -f s16le -ar {} -i -",
-]
-_SLACK_SECONDS = 5  # that a player may take beyond the length of its sound
+_BLOCK_SAMPLES = 2048  # written to the sound device at a time, so that Ctrl-C waits for no more
 
 Message = dict[str, Any]
 
 
 def chat(stream: Callable[..., Stream], speaks: bool, fields: Mapping[str, Any]) -> list[Message]:
-    player = next((command for command in PLAYERS if shutil.which(command.split()[0])), None) if speaks else None
-    if speaks and not player:
-        _note("Replies are not spoken, since none of pacat, aplay, play and ffplay is installed.")
+    speaks = speaks and _can_play()
     _note("Ctrl-C stops a reply. /new forgets the conversation, and /exit or Ctrl-D ends it.")
-    fields = {"modalities": ["text", "audio"] if player else ["text"], **fields}
+    fields = {"modalities": ["text", "audio"] if speaks else ["text"], **fields}
     history = list[Message]()
     opening = list(fields.pop("messages", ()))
     while True:
@@ -41,7 +29,7 @@ def chat(stream: Callable[..., Stream], speaks: bool, fields: Mapping[str, Any])
             if line == "/new":
                 history.clear()
             elif line:
-                _answer(lambda turns: stream(messages=opening + turns, **fields), history, line, player)
+                _answer(lambda turns: stream(messages=opening + turns, **fields), history, line)
         except EOFError:
             return opening + history
         except KeyboardInterrupt:
@@ -50,12 +38,12 @@ def chat(stream: Callable[..., Stream], speaks: bool, fields: Mapping[str, Any])
             _note(f"error: {error}")
 
 
-def _answer(ask: Callable[[list[Message]], Stream], history: list[Message], line: str, player: str | None) -> None:
+def _answer(ask: Callable[[list[Message]], Stream], history: list[Message], line: str) -> None:
     """A reply that is stopped stays in the history as far as it was shown. A message that gets none does not."""
     kept = history[-MAX_MESSAGES // 2 :]
     question = {"role": "user", "content": line}
     said = list[str]()
-    with contextlib.closing(_Speaker(player)) as speaker:
+    with contextlib.closing(_Speaker()) as speaker:
         try:
             while True:
                 try:
@@ -87,44 +75,59 @@ def _show(stream: Stream, said: list[str], speaker: "_Speaker") -> None:
                     _note(f"warning: {warning}")
 
 
-class _Speaker:
-    """One reply's player. A thread feeds it, since a full pipe must not hold up the text."""
+def _can_play() -> bool:
+    """If not, it tells the user what is missing."""
+    try:
+        import sounddevice
+    except ImportError:
+        advice = "install ray-omni with the extra [audio]"
+    except OSError:
+        advice = "install the PortAudio library, such as Debian's libportaudio2"
+    else:
+        if any(device["max_output_channels"] for device in sounddevice.query_devices()):
+            return True
+        advice = "connect a sound device, or save a reply with `omni run`"
+    _note(f"Replies are not spoken; to hear them, {advice}.")
+    return False
 
-    def __init__(self, command: str | None) -> None:
-        self._command = command
-        self._process: subprocess.Popen[bytes] | None = None
-        self._feeder = ThreadPoolExecutor(1)
-        self._seconds = 0.0
+
+class _Speaker:
+    """Plays one reply. A thread writes to the device, since its full buffer must not hold up the text."""
+
+    def __init__(self) -> None:
+        self._output: Any = None
+        self._error: Exception | None = None
+        self._writer = ThreadPoolExecutor(1)
 
     def play(self, delta: AudioDelta) -> None:
-        if self._command and not self._process:
-            command = self._command.format(delta.sample_rate).split()
-            quiet = subprocess.DEVNULL
-            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
-        if self._process:
-            self._seconds += len(delta.samples) / delta.sample_rate
-            self._feeder.submit(self._write, cast(IO[bytes], self._process.stdin), pcm16(delta.samples))
+        for start in range(0, len(delta.samples), _BLOCK_SAMPLES):
+            self._writer.submit(self._write, delta.samples[start : start + _BLOCK_SAMPLES].tobytes(), delta.sample_rate)
 
-    @staticmethod
-    def _write(pipe: IO[bytes], pcm: bytes) -> None:
-        pipe.write(pcm)
-        pipe.flush()
+    def _write(self, block: bytes, rate: int) -> None:
+        import sounddevice
+
+        if self._error:
+            return
+        try:
+            if self._output is None:
+                self._output = sounddevice.RawOutputStream(rate, channels=1, dtype="float32")
+                self._output.start()
+            self._output.write(block)
+        except sounddevice.PortAudioError as error:
+            self._error = error
 
     def finish(self) -> None:
-        if self._process:
-            self._feeder.submit(cast(IO[bytes], self._process.stdin).close)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                if self._process.wait(self._seconds + _SLACK_SECONDS):
-                    _note(f"warning: {str(self._command).split()[0]} could not play the reply")
+        """Waits until all has been played."""
+        self._writer.submit(lambda: None).result()  # Ctrl-C interrupts this safely, unlike a thread's join
+        if self._error:
+            _note(f"warning: the reply could not be played ({self._error}); check the default sound device")
+        elif self._output:
+            self._output.stop()
 
     def close(self) -> None:
-        if self._process:
-            self._process.kill()
-            self._process.wait()
-        self._feeder.shutdown(cancel_futures=True)
-        if self._process:
-            with contextlib.suppress(OSError):
-                cast(IO[bytes], self._process.stdin).close()
+        self._writer.shutdown(cancel_futures=True)
+        if self._output:
+            self._output.close()
 
 
 def _note(message: str) -> None:

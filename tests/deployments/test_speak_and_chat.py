@@ -2,6 +2,7 @@
 
 import io
 import sys
+from unittest import mock
 
 import av
 import numpy as np
@@ -169,7 +170,31 @@ def test_ctrl_c_stops_the_reply_and_not_the_chat(monkeypatch):
     assert converse(monkeypatch, "stop", "on", "/exit", "never", speak=False) == ["stop", "re stop", "on", "re on"]
 
 
-def test_a_player_gets_the_speech(monkeypatch, tmp_path):
-    monkeypatch.setattr(chat, "PLAYERS", ["no-such-player", f"tee {tmp_path}/{{}}.pcm"])
+@pytest.fixture
+def sounddevice(monkeypatch):
+    module = mock.Mock(PortAudioError=LookupError)
+    module.query_devices.return_value = [{"max_output_channels": 2}]
+    monkeypatch.setitem(sys.modules, "sounddevice", module)
+    return module
+
+
+def test_the_sound_device_gets_the_speech(monkeypatch, sounddevice):
     converse(monkeypatch, "hi")
-    assert (tmp_path / "24000.pcm").read_bytes().decode("utf-16-le") == "re hi\x1b"
+    sounddevice.RawOutputStream.assert_called_once_with(24_000, channels=1, dtype="float32")
+    calls = sounddevice.RawOutputStream.return_value.method_calls
+    assert [name for name, _, _ in calls if name != "write"] == ["start", "stop", "close"]
+    samples = np.frombuffer(b"".join(args[0] for name, args, _ in calls if name == "write"), np.float32)
+    assert "".join(chr(round(sample * 32768)) for sample in samples) == "re hi\x1b"
+
+
+def test_a_chat_goes_on_without_sound_and_says_what_to_do(monkeypatch, capsys, sounddevice):
+    def advice():
+        assert converse(monkeypatch, "hi") == ["hi", "re hi"]
+        return capsys.readouterr().err
+
+    sounddevice.RawOutputStream.side_effect = sounddevice.PortAudioError("it is busy")
+    assert "could not be played (it is busy)" in advice()
+    sounddevice.query_devices.return_value = []
+    assert "connect a sound device" in advice()
+    monkeypatch.setitem(sys.modules, "sounddevice", None)
+    assert "the extra [audio]" in advice()
