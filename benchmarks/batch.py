@@ -38,7 +38,7 @@ def batch(client: omni.Client, count: int, report=lambda result: None) -> float:
         start = time.perf_counter()
         source.write_text("\n".join(map(json.dumps, rows(count))))
         with Parts(Path(folder, "out"), survey(source), {}) as parts:
-            asyncio.run(feed(client, source, parts, None, report))
+            asyncio.run(feed(client, parts, None, report))
         assert not parts.failed
         return count / (time.perf_counter() - start)
 

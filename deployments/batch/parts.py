@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import omni
-from deployments.batch.survey import Survey, survey
+from deployments.batch.survey import Survey
 
 FORMAT_VERSION = 2
 MANIFEST = "_omni.json"  # readers of Parquet folders skip names that start with _ or .
@@ -57,10 +57,9 @@ class Parts:
         self.source = source
         self._folder = folder
         self._retry = retry
-        self._schema = pa.schema(
-            [*SCHEMA, *((kept_name(name), kind) for name, kind in source.kept.items())], SCHEMA.metadata
-        )
-        self._retried: dict[int, tuple[Path, str]] = {}  # by line: its part and its error
+        kept = [(kept_name(name), kind) for name, kind in source.kept.items()]
+        self._schema = pa.schema([*SCHEMA, *kept], SCHEMA.metadata)
+        self._retried: dict[int, str] = {}  # by line, the part that holds its failure
         self._rows: list[dict[str, Any]] = []
         self._bytes = 0
         self._flushed = time.monotonic()
@@ -71,12 +70,13 @@ class Parts:
             raise omni.ConfigError(f"cannot use {folder} as the output folder: {error.strerror}") from None
         try:
             hashes = {"input": source.whole, "rows": source.rows, "files": source.files}
-            self._claim({"version": FORMAT_VERSION, "settings": settings, "keep": list(source.kept)} | hashes)
+            self._resume({"version": FORMAT_VERSION, "settings": settings, "keep": list(source.kept)} | hashes)
         except BaseException:
             os.close(self._handle)
             raise
 
-    def _claim(self, manifest: dict[str, Any]) -> None:
+    def _resume(self, manifest: dict[str, Any]) -> None:
+        """Lock the folder, read which rows are done, and check that they came from this input and these settings."""
         folder = self._folder
         path = self._folder / MANIFEST
         try:
@@ -86,21 +86,22 @@ class Parts:
         parts = sorted(folder.glob("part-*.parquet"))
         try:
             found = json.loads(path.read_bytes()) if path.exists() else {}
-            if not found and any(not each.name.startswith(".") for each in folder.iterdir()):
+            if not found and any(not entry.name.startswith(".") for entry in folder.iterdir()):
                 raise omni.ConfigError(f"{folder} holds other files; name a new or empty folder")
             if found and found["version"] > FORMAT_VERSION:
                 raise omni.ConfigError(f"{folder} is in a later batch format than {FORMAT_VERSION}; upgrade ray-omni")
             for part in parts:
                 for row in pq.read_table(part, columns=["line", "error"]).to_pylist():
                     if self._retry and row["error"] is not None:
-                        self._retried[row["line"]] = part, row["error"]
+                        self._retried[row["line"]] = part.name
                     else:
                         self.done.add(row["line"])
                         self.failed += row["error"] is not None
             if found and parts:
                 self._check(found, manifest)
-            for part in parts if found.get("version") == 1 else ():
-                self._upgrade(part)
+            if found.get("version") == 1:
+                for part in parts:
+                    self._upgrade(part)
         except (ValueError, KeyError, TypeError, OSError) as error:
             raise omni.ConfigError(f"{folder} is damaged ({error}); remove that file, or name a new folder") from None
         if not parts or (found["version"], found["input"]) != (FORMAT_VERSION, manifest["input"]):
@@ -124,59 +125,44 @@ class Parts:
             return
         added = SCHEMA.names[SCHEMA.names.index("error") + 1 :]
         table = table.rename_columns([kept_name(name) if name in added else name for name in table.column_names])
-        columns = [table[each.name] if each.name not in added else pa.nulls(len(table)) for each in self._schema]
+        columns = [pa.nulls(len(table)) if name in added else table[name] for name in self._schema.names]
         self._write_table(part.name, pa.table(columns, schema=self._schema))
 
     def _differs_only_in_undone_files(self, found: dict[str, Any]) -> bool:
-        source = self.source
-        if "rows" in found:
-            same = (found["files"].get(str(line)) == source.files.get(str(line)) for line in self.done)
-            return bool(found["rows"] == source.rows and all(same))
-        # The first release kept one hash of all, and a row's error names only the first file that was missing.
-        missing = {line: error for line, (_, error) in self._retried.items() if "is not a file" in error}
-        reached: set[int] = set()
-
-        def from_the_named_on(line: int, file: Path) -> bool:
-            reached.update([line] if file.name in missing.get(line, "") else [])
-            return line in reached
-
-        guesses: list[Callable[[int, Path], bool]] = [
-            from_the_named_on,
-            lambda line, file: file.name in missing.get(line, ""),
-            lambda line, file: line in missing,
-        ]
-        return any(survey(source.path, skips=skips).whole == found["input"] for skips in guesses)
+        if found.get("rows") != self.source.rows:  # an early manifest has only the hash of all
+            return False
+        return all(found["files"].get(str(line)) == self.source.files.get(str(line)) for line in self.done)
 
     def add(self, row: dict[str, Any]) -> None:
         self._rows.append(row)
         self._bytes += len(row.get("audio") or b"") + len(row.get("text") or "") + len(row.get("reasoning") or "") + 200
         self.done.add(row["line"])
-        self.failed += row.get("error") is not None
+        self.failed += "error" in row
 
-    def flush(self, if_due: bool = False) -> None:
-        due = self._bytes > PART_BYTES or time.monotonic() - self._flushed > PART_SECONDS
-        if self._rows and (due or not if_due):
-            # Taken first: an interrupt may then lose these rows, which the next run does again, but never double them.
-            rows = sorted(self._rows, key=lambda row: row["line"])
-            self._rows = []
-            self._bytes = 0
-            groups: defaultdict[Path | int, list[dict[str, Any]]] = defaultdict(list)
-            failures = 0
-            for row in rows:
-                failures += row.get("error") is not None
-                groups[self._retried.get(row["line"], [failures // PART_FAILURES])[0]].append(row)
-            for part, own in groups.items():
-                self._save(own, part if isinstance(part, Path) else None)
-            self._flushed = time.monotonic()
+    def flush_if_due(self) -> None:
+        if self._rows and (self._bytes > PART_BYTES or time.monotonic() - self._flushed > PART_SECONDS):
+            self.flush()
 
-    def _save(self, rows: list[dict[str, Any]], part: Path | None) -> None:
-        """As a new part, or in the place of the same rows of an old one. So a row is never missing or there twice."""
-        table = pa.Table.from_pylist(rows, self._schema)
-        if part:
-            old = pq.read_table(part, schema=self._schema)
-            table = pa.concat_tables([old.filter(~pc.field("line").isin(table["line"])), table])
-        name = part.name if part else f"part-{rows[0]['line']:09}-{uuid.uuid4().hex[:8]}.parquet"
-        self._write_table(name, table)
+    def flush(self) -> None:
+        """A retried row takes the place of its failure in the same part, so it is never missing or there twice."""
+        # Taken first: an interrupt may then lose these rows, which the next run does again, but never double them.
+        rows = sorted(self._rows, key=lambda row: row["line"])
+        self._rows = []
+        self._bytes = 0
+        by_part = defaultdict(list)
+        unique = uuid.uuid4().hex[:8]
+        failures = 0
+        for row in rows:
+            failures += "error" in row
+            new_part = f"part-{rows[0]['line']:09}-{unique}-{failures // PART_FAILURES}.parquet"
+            by_part[self._retried.get(row["line"], new_part)].append(row)
+        for name, part_rows in by_part.items():
+            table = pa.Table.from_pylist(part_rows, self._schema)
+            if (self._folder / name).exists():
+                old = pq.read_table(self._folder / name, schema=self._schema)
+                table = pa.concat_tables([old.filter(~pc.field("line").isin(table["line"])), table])
+            self._write_table(name, table)
+        self._flushed = time.monotonic()
 
     def _write_table(self, name: str, table: pa.Table) -> None:
         self._write(name, lambda file: pq.write_table(table, file, use_dictionary=False))

@@ -2,10 +2,12 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,25 +16,18 @@ import pyarrow.parquet as pq
 
 import omni
 from deployments.batch import tables
+from deployments.batch.tables import BadRow, Records
 from omni.errors import quote
 from omni.types.request import MEDIA_INPUTS, PLAIN_FIELDS
 
 OUTPUTS = ("text", "audio", "transcript")
 MAX_LINE = 256 << 20  # characters
-_PASSED_ON = (PLAIN_FIELDS - {"n", "logprobs", "top_logprobs"}) | {
-    "messages",
-    "inputs",
-    "tools",
-    "voice",
-    "seed",
-    "sampling",
-    "modalities",
-    "controller",
-    "timeout",
-    "ref_audio",
-    "ref_text",
-}
-_COLUMNS = _PASSED_ON | {"id", "prompt", "metadata", *MEDIA_INPUTS}
+_NO_COLUMN = {"n", "logprobs", "top_logprobs"}  # the output has none for what these ask for
+_CONTENT = {"messages", "inputs", "tools", "ref_audio", "ref_text"}
+_OPTIONS = {"voice", "seed", "sampling", "modalities", "controller", "timeout"}
+_REQUEST_FIELDS = _CONTENT | _OPTIONS | (PLAIN_FIELDS - _NO_COLUMN)
+_COLUMNS = _REQUEST_FIELDS | {"id", "prompt", "metadata", *MEDIA_INPUTS}
+_UNREAD = re.compile("metadata|__index_level_.*")  # in Parquet; the second is pandas' index
 
 
 @dataclass(frozen=True)
@@ -40,44 +35,41 @@ class Row:
     line: int  # from 1; in Parquet, the row's number
     id: str
     data: dict[str, Any]
-    problem: str | None = None
-    kept: Mapping[str, Any] = field(default_factory=dict, repr=False)  # by the name given to --keep; the repr is hashed
+    problem: str | None  # why it could not be read
+    kept: Mapping[str, Any]  # by the name given to --keep
 
     @property
     def fault(self) -> str | None:
         """What is wrong with it whatever the model."""
-        for key in () if self.problem else self.data:
-            if key not in _COLUMNS and key not in self.kept and key not in map(tables.column_name, self.kept):
-                return tables.unknown_column(key)
-        return self.problem
+        known = {*_COLUMNS, *self.kept, *map(tables.column_name, self.kept)}
+        unknown = (tables.unknown_column(key) for key in self.data if key not in known)
+        return self.problem or next(unknown, None)
 
-    def files(self, folder: Path) -> Iterator[tuple[Path, bytes]]:
-        """Those that it names and that can be read, with their hashes."""
+    def file_digests(self, folder: Path) -> Iterator[bytes]:
+        """Of the files that it names and that can be read."""
         with contextlib.suppress(omni.InvalidRequest):
             parts = [part for turn in self.messages(folder) for part in turn["content"] if isinstance(part, dict)]
-            parts.append(self._clip(folder))
-            for named in (value for part in parts for value in part.values() if isinstance(value, Path)):
-                with contextlib.suppress(OSError, ValueError):
-                    if named.is_file():
-                        with named.open("rb") as file:
-                            yield named, hashlib.file_digest(file, "sha256").digest()
+            values = [value for part in parts for value in part.values()]
+            for value in [*values, _resolved(self.data.get("ref_audio"), folder)]:
+                if isinstance(value, Path) and os.path.isfile(value):
+                    with contextlib.suppress(OSError), value.open("rb") as file:
+                        yield hashlib.file_digest(file, "sha256").digest()
 
     def request(self, folder: Path) -> omni.Request:
         """It reads the row's files."""
         if self.fault:
             raise omni.InvalidRequest(self.fault)
-        fields = {key: value for key, value in self.data.items() if key in _PASSED_ON}
-        if not isinstance(wanted := fields.get("modalities", []), list) or any(name not in OUTPUTS for name in wanted):
+        fields = {key: value for key, value in self.data.items() if key in _REQUEST_FIELDS}
+        wanted = fields.get("modalities", [])
+        if not isinstance(wanted, list) or any(name not in OUTPUTS for name in wanted):
             raise omni.InvalidRequest(f"modalities is a list of what the table holds: {', '.join(OUTPUTS)}")
         if "inputs" not in fields or self.data.keys() & {"prompt", "messages", *MEDIA_INPUTS}:
             fields["messages"] = self.messages(folder)
-        return omni.Request(**fields | {"ref_audio": self._clip(folder)["audio"]})
-
-    def _clip(self, folder: Path) -> dict[str, Any]:
-        return dict(_anchored({"type": "audio", "audio": self.data.get("ref_audio")}, folder))
+        fields["ref_audio"] = _resolved(fields.get("ref_audio"), folder)
+        return omni.Request(**fields)
 
     def messages(self, folder: Path) -> list[Any]:
-        """With the row's media before the last message's own content, and all paths anchored."""
+        """With the row's media before the last message's own content, and all paths resolved."""
         if "prompt" in self.data and "messages" in self.data:
             raise omni.InvalidRequest("give prompt or messages, not both")
         if not isinstance(prompt := self.data.get("prompt", ""), str):
@@ -85,11 +77,11 @@ class Row:
         turns = self.data.get("messages") or [{"role": "user", "content": [prompt] if prompt else []}]
         if not (isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)):
             raise omni.InvalidRequest("messages must be a list of objects with role and content")
-        media = [{"type": kind, kind: each} for kind in MEDIA_INPUTS for each in _as_list(self.data.get(kind) or [])]
+        media = [{"type": kind, kind: file} for kind in MEDIA_INPUTS for file in _as_list(self.data.get(kind) or [])]
         contents = [_as_list(turn.get("content", "")) for turn in turns]
         contents[-1] = media + contents[-1]
         return [
-            turn | {"content": [_anchored(part, folder) for part in parts]}
+            turn | {"content": [_resolved_part(part, folder) for part in parts]}
             for turn, parts in zip(turns, contents, strict=True)
         ]
 
@@ -98,83 +90,81 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _anchored(part: Any, folder: Path) -> Any:
-    if not (isinstance(part, dict) and (kind := part.get("type")) in list(MEDIA_INPUTS)):
-        return part
-    source = part.get(kind)
+def _resolved_part(part: Any, folder: Path) -> Any:
+    for kind in MEDIA_INPUTS:
+        if isinstance(part, dict) and part.get("type") == kind:
+            return part | {kind: _resolved(part.get(kind), folder)}
+    return part
+
+
+def _resolved(source: Any, folder: Path) -> Any:
+    """A cell that gives a file, as its bytes or its path."""
     if isinstance(source, dict) and source.keys() <= {"bytes", "path"}:  # as Hugging Face's data sets store files
         source = source.get("bytes") or source.get("path")
     if not isinstance(source, str):
-        return part | {kind: source}
+        return source
     path = folder / os.path.expanduser(source)
-    with contextlib.suppress(OSError, ValueError):
-        path = path if path.exists() else folder / source.replace("\\", "/")  # a list made on Windows
-    return part | {kind: path}
+    return path if os.path.exists(path) else folder / source.replace("\\", "/")  # a list made on Windows
 
 
 def read_rows(path: Path, keep: Sequence[str] = ()) -> Iterator[Row]:
-    seen: dict[str, int] = {}
+    first_lines: dict[str, int] = {}  # by id
     try:
-        with path.open("rb") as file:
-            start = file.read(256)
-        encoding = json.detect_encoding(start)
-        if start.startswith(b"PK\3\4"):
-            raise omni.ConfigError(f'{path} is a workbook or an archive; save its sheet as "CSV UTF-8"')
-        is_json = start.decode(encoding, "replace").lstrip().startswith("{")
-        if is_table := path.suffix.lower() in tables.SUFFIXES and not (is_json or start.startswith(b"PAR1")):
-            rows = tables.read_table(path, encoding, _COLUMNS, keep)
-        else:
-            rows = _parquet(path, keep) if start.startswith(b"PAR1") else _json_lines(path, encoding)
-        for number, (line, data) in enumerate(rows, 1):
-            problem = None
-            if isinstance(data, tables.BadRow):
-                problem = str(data)
-                data = {"id": data.id}
-            elif not isinstance(data, dict):
-                problem = str(data) if isinstance(data, Exception) else "a row is a JSON object on one line"
-                data = {}
-            data = {key: value for key, value in data.items() if value not in ("", [])}  # blank cells
+        records, key_of = _open(path, keep)
+        for number, (line, record) in enumerate(records, 1):
+            problem = record.problem if isinstance(record, BadRow) else None
+            values = {"id": record.id} if isinstance(record, BadRow) else record
+            data = {key: value for key, value in values.items() if value not in ("", [])}  # blank cells
             given = data.get("id", number)
-            given = int(given) if isinstance(given, float) and given.is_integer() else given  # a column with gaps
-            name = str(given).encode(errors="replace").decode()
-            if (first := seen.setdefault(name, line)) != line:
-                problem = problem or f"the id {quote(name)} is already on line {first}"
-            kept = {column: data.get(tables.column_name(column) if is_table else column) for column in keep}
-            yield Row(line, name, data, problem, kept)
+            if isinstance(given, float) and given.is_integer():  # from a column of integers with gaps
+                given = int(given)
+            row_id = str(given).encode(errors="replace").decode()
+            if (first := first_lines.setdefault(row_id, line)) != line:
+                problem = problem or f"the id {quote(row_id)} is already on line {first}"
+            yield Row(line, row_id, data, problem, {column: data.get(key_of(column)) for column in keep})
     except (OSError, pa.ArrowException) as error:
         raise omni.ConfigError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _json_lines(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
+def _open(path: Path, keep: Sequence[str]) -> tuple[Records, Callable[[str], str]]:
+    """The file's records, and a function from a column's name to its key in them."""
+    with path.open("rb") as file:
+        start = file.read(256)
+    if start.startswith(b"PK\3\4"):
+        raise omni.ConfigError(f'{path} is a workbook or an archive; save its sheet as "CSV UTF-8"')
+    if start.startswith(b"PAR1"):
+        return _parquet(path, keep), str
+    encoding = json.detect_encoding(start)
+    if path.suffix.lower() in tables.SUFFIXES and not start.decode(encoding, "replace").lstrip().startswith("{"):
+        return tables.read_table(path, encoding, _COLUMNS, keep), tables.column_name
+    return _json_lines(path, encoding), str
+
+
+def _json_lines(path: Path, encoding: str) -> Records:
     with path.open(encoding=encoding, errors="surrogateescape" if "8" in encoding else "replace") as file:
         for line, text in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
             if len(text) == MAX_LINE:
                 raise omni.ConfigError(f"line {line} of {path} is over {MAX_LINE} characters; give media as paths")
             if text := text.strip().removeprefix("\ufeff"):  # files joined by `cat` have a mark at each seam
-                try:
-                    text.encode()
-                    yield line, _without_nulls(json.loads(text))
-                except UnicodeError:
-                    yield line, ValueError("it is not UTF-8; save the file as UTF-8")
-                except (ValueError, RecursionError) as error:
-                    yield (
-                        line,
-                        ValueError(
-                            f"it is not valid JSON ({getattr(error, 'msg', 'too deep')}); give one object on each line"
-                        ),
-                    )
+                yield line, _json_record(text)
 
 
-def _parquet(path: Path, keep: Sequence[str]) -> Iterator[tuple[int, Any]]:
+def _json_record(text: str) -> dict[str, Any] | BadRow:
+    try:
+        text.encode()  # fails on the escapes of bytes that were not UTF-8
+        record = _without_nulls(json.loads(text))
+    except UnicodeError:
+        return BadRow("it is not UTF-8; save the file as UTF-8")
+    except (ValueError, RecursionError) as error:
+        return BadRow(f"it is not valid JSON ({getattr(error, 'msg', 'too deep')}); give one object on each line")
+    return record if isinstance(record, dict) else BadRow("a row is a JSON object on one line")
+
+
+def _parquet(path: Path, keep: Sequence[str]) -> Records:
     with pq.ParquetFile(path) as file:
-        names = file.schema_arrow.names
-        columns = [
-            name for name in names if name in keep or not (name == "metadata" or name.startswith("__index_level_"))
-        ]
-        rows = (
-            row for batch in file.iter_batches(16, columns=columns) for row in batch.to_pylist(maps_as_pydicts="lossy")
-        )
-        yield from enumerate(map(_without_nulls, rows), 1)
+        columns = [name for name in file.schema_arrow.names if name in keep or not _UNREAD.fullmatch(name)]
+        batches = (batch.to_pylist(maps_as_pydicts="lossy") for batch in file.iter_batches(16, columns=columns))
+        yield from enumerate(map(_without_nulls, itertools.chain.from_iterable(batches)), 1)
 
 
 def _without_nulls(value: Any) -> Any:

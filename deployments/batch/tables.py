@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +27,15 @@ def column_name(header: str) -> str:
     return header.strip().casefold()
 
 
-class BadRow(ValueError):
-    def __init__(self, message: str, id: str) -> None:
-        super().__init__(message)
-        self.id = id.strip()
+@dataclass(frozen=True)
+class BadRow:
+    """What a reader gives in place of a row's values."""
+
+    problem: str
+    id: str = ""
+
+
+Records = Iterator[tuple[int, dict[str, Any] | BadRow]]  # with their line numbers
 
 
 def unknown_column(name: str) -> str:
@@ -37,8 +43,12 @@ def unknown_column(name: str) -> str:
     return f"the column {quote(name)} is unknown; {advice}"
 
 
-def read_table(path: Path, encoding: str, known: Collection[str], keep: Collection[str]) -> Iterator[tuple[int, Any]]:
-    """Each with the number that a spreadsheet shows beside it. A bad row is an exception."""
+def no_value(path: Path, column: str) -> omni.ConfigError:
+    return omni.ConfigError(f"no row of {path} has a value for --keep {quote(column)}; check its spelling")
+
+
+def read_table(path: Path, encoding: str, known: Collection[str], keep: Collection[str]) -> Records:
+    """Each with the number that a spreadsheet shows beside it."""
     csv.field_size_limit(_MAX_CELL)
     number = 0
     names = None
@@ -47,13 +57,14 @@ def read_table(path: Path, encoding: str, known: Collection[str], keep: Collecti
             opening = list(itertools.islice(file, 100))
             stated = re.fullmatch(r'"?sep=(.)"?\s*', opening[0]) if opening else None  # Excel's own hint
             delimiter = stated[1] if stated else _delimiter(opening, known)
-            lines = itertools.chain(opening[bool(stated) :], file)
+            lines = itertools.chain(opening[1:] if stated else opening, file)
             for number, cells in enumerate(csv.reader(lines, delimiter=delimiter, strict=True), 1):
-                if any(map(str.strip, cells)):
-                    if names is None:
-                        names = _names(path, cells, known, set(map(column_name, keep)))
-                    else:
-                        yield number, _row(names, cells, delimiter)
+                if not any(map(str.strip, cells)):
+                    continue
+                if names is None:
+                    names = _names(path, cells, known, set(map(column_name, keep)))
+                else:
+                    yield number, _row(names, cells, delimiter)
     except UnicodeError:
         raise omni.ConfigError(f'{path} is not UTF-8 or UTF-16; save it as "CSV UTF-8"') from None
     except csv.Error as error:
@@ -83,27 +94,26 @@ def _names(path: Path, cells: list[str], known: Collection[str], keep: set[str])
             raise omni.ConfigError(f"{path} has the column {quote(name)} twice; rename or remove one")
         if name and name not in known and name not in keep:
             raise omni.ConfigError(f"in {path}, {unknown_column(name)}")
-    for name in keep - set(names):
-        raise omni.ConfigError(f"no row of {path} has a value for --keep {quote(name)}; check its spelling")
+    if missing := keep - set(names):
+        raise no_value(path, min(missing))
     return names
 
 
-def _row(names: list[str], cells: list[str], delimiter: str) -> dict[str, Any] | Exception:
+def _row(names: list[str], cells: list[str], delimiter: str) -> dict[str, Any] | BadRow:
     row: dict[str, Any] = {}
-    own = dict(zip(names, cells, strict=False)).get("id", "")
+    row_id = dict(zip(names, cells, strict=False)).get("id", "").strip()
     for at, (name, cell) in enumerate(itertools.zip_longest(names, cells, fillvalue=""), 1):
         if not cell.strip() or (at == 1 and not name and cell.isdecimal()):  # the second is pandas' index
             continue
         if not name:
-            return BadRow(
-                f"cell {at} has no header; name its column, or put text that has {delimiter!r} in quotes", own
-            )
+            advice = f"name its column, or put text that has {delimiter!r} in quotes"
+            return BadRow(f"cell {at} has no header; {advice}", row_id)
         if name in _LARGE and re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", cell.strip()):
-            return BadRow(f"{name} is {quote(cell)}, which may be thousands or a fraction; write it plainly", own)
+            return BadRow(f"{name} is {quote(cell)}, which may be thousands or a fraction; write it plainly", row_id)
         try:
             row[name] = _value(name, cell)
         except (ValueError, RecursionError):
-            return BadRow(f"{name} is not valid JSON; check its quotes and brackets", own)
+            return BadRow(f"{name} is not valid JSON; check its quotes and brackets", row_id)
     return row
 
 

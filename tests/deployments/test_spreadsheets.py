@@ -84,8 +84,7 @@ def test_kept_columns(tmp_path):
         batch(tmp_path / "in.jsonl", tmp_path / "b", [*TOY, "--keep", "text"])
 
 
-@pytest.mark.parametrize("released", [False, True])
-def test_a_retry_replaces_each_failed_row_in_one_step(tmp_path, monkeypatch, released):
+def test_a_retry_replaces_each_failed_row_in_one_step(tmp_path, monkeypatch):
     def draw(name, shade):
         (tmp_path / name).write_bytes(image_file(np.full((8, 8, 3), shade, np.uint8)))
 
@@ -95,9 +94,6 @@ def test_a_retry_replaces_each_failed_row_in_one_step(tmp_path, monkeypatch, rel
     source.write_text("prompt,image\n1,a.png\n2,b.png\n3,c.png\n")
     draw("a.png", 1)
     assert batch(source, folder).exit_code == 3
-    if released:
-        manifest = json.loads((folder / MANIFEST).read_text())
-        (folder / MANIFEST).write_text(json.dumps({key: manifest[key] for key in ("version", "input", "settings")}))
     before = table(folder)
     write = Parts._write
     states = []
