@@ -5,6 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -12,6 +13,7 @@ import omni
 from deployments.batch.parts import Parts
 from deployments.batch.survey import survey
 from omni.config import load_config
+from omni.graph.voice_folder import VoiceFolder
 from omni.models import ThinkerSettings
 from tests import toys
 from tests.deployments.test_batch import batch
@@ -64,3 +66,29 @@ def test_a_kept_column_that_is_now_an_outputs_name_keeps_its_values(tmp_path):
         table = pq.read_table(folder)
     assert table["input_warnings"].to_pylist() == ["mine", "mine"]
     assert table["warnings"].to_pylist() == [None, None]
+
+
+def test_bad_rows_and_files_hash_as_in_commit_1c43989(tmp_path):
+    (tmp_path / "a.wav").write_text("sound")
+    first = '{"id": "é", "prompt": "1", "audio": "a.wav", "ref_audio": "a.wav"}'.encode()
+    rows = [first, b"{oops", b"[1]", b'{"prompt": "\xe9"}', '{"id": "é", "image": "gone.png"}'.encode()]
+    (tmp_path / "in.jsonl").write_bytes(b"\n".join(rows))
+    found = survey(tmp_path / "in.jsonl")
+    assert found.whole.startswith("c275bae417296bf7")
+    assert found.rows.startswith("6a0d0c43ee38bd33")
+    assert found.files == {"1": "f5a85db860ac4246"}
+
+
+def test_a_voices_folder_opens_whole():
+    folder = VoiceFolder(str(FILES.with_name("1c43989") / "voices"))
+    clip = {"name": "Größe 1", "consent": "form 7", "ref_text": "A square wave.", "speaker_description": "synthetic"}
+    clip |= {"file_size": 48044, "mime_type": "audio/wav", "embedding_source": "audio", "embedding_dim": None}
+    vector = {"name": "vector", "consent": "form 8"}
+    vector |= {"file_size": 16, "mime_type": "application/json", "embedding_source": "direct", "embedding_dim": 3}
+    assert folder.details() == [voice | {"created_at": 1798706406} for voice in (clip, vector)]
+
+    reference = folder.read("größe 1")
+    assert reference["text"] == "A square wave."
+    assert reference["audio"]["sample_rate"] == 24_000
+    np.testing.assert_array_equal(reference["audio"]["samples"], np.tile(np.repeat([0.25, -0.25], 50), 240))
+    assert folder.read("vector")["embedding"].tolist() == [0.5, -1, 2]
