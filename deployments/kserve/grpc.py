@@ -4,8 +4,7 @@ The proxy passes requests on unparsed, so nothing is read of a call that lacks t
 """
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
 import grpc
@@ -14,9 +13,8 @@ import omni
 from deployments.http import errors
 from deployments.http.guard import has_key
 from deployments.kserve import tensors
-from deployments.kserve.model import SERVER, VERSION, Model, ending
-from deployments.kserve.tensors import Tensor, refusal
-from omni.errors import quote
+from deployments.kserve.model import SERVER, VERSION, Model
+from deployments.kserve.tensors import Tensor
 
 SERVICER = "deployments.kserve.grpc.add_to_server"  # for Serve's `grpc_servicer_functions`
 MAX_AT_ONCE = 32  # requests on one stream; it is not read further until one has ended
@@ -46,13 +44,16 @@ def messages() -> Any:
     return service_pb2
 
 
-def _unary(answer: Callable[[Model, Any], Awaitable[dict[str, Any]]], name: str) -> Callable[..., Awaitable[Any]]:
+def _unary(answer: Callable[["Service", Any], Awaitable[dict[str, Any]]]) -> Callable[..., Awaitable[Any]]:
+    """For a method from a parsed request to its response's fields. Both messages are named after it."""
+    name = answer.__name__
+
     async def method(self: "Service", data: bytes, grpc_context: Any) -> Any:
         if name not in _HEALTH:
             _authenticate(self._model, grpc_context)
         response = getattr(messages(), f"{name}Response")
         try:
-            return response(**await answer(self._model, _parse(self._model, f"{name}Request", data)))
+            return response(**await answer(self, _parse(self._model, f"{name}Request", data)))
         except omni.OmniError as error:
             grpc_context.set_code(grpc.StatusCode[_code(error)])
             grpc_context.set_details(str(error)[:2000])
@@ -61,51 +62,43 @@ def _unary(answer: Callable[[Model, Any], Awaitable[dict[str, Any]]], name: str)
     return method
 
 
-async def _live(model: Model, _: Any) -> dict[str, Any]:
-    return {"live": True}
-
-
-async def _ready(model: Model, _: Any) -> dict[str, Any]:
-    return {"ready": model.pipeline.healthy}
-
-
-async def _model_ready(model: Model, request: Any) -> dict[str, Any]:
-    return {"ready": model.pipeline.healthy and request.name == model.name and request.version in ("", VERSION)}
-
-
-async def _server(model: Model, _: Any) -> dict[str, Any]:
-    return SERVER
-
-
-async def _metadata(model: Model, request: Any) -> dict[str, Any]:
-    model.check(request.name, request.version)
-    metadata = model.metadata()
-    for entry in metadata["inputs"]:
-        del entry["optional"]  # the message has no such field
-    return metadata
-
-
-async def _configuration(model: Model, request: Any) -> dict[str, Any]:
-    model.check(request.name, request.version)
-    return {"config": model.configuration()}
-
-
-async def _infer(model: Model, call: Any) -> dict[str, Any]:
-    return _response(model, call, *await model.infer(await asyncio.to_thread(_request, model, call)))
-
-
 class Service:
     """Serve calls the replica's method of each call's name."""
 
     _model: Model
 
-    ServerLive = _unary(_live, "ServerLive")
-    ServerReady = _unary(_ready, "ServerReady")
-    ModelReady = _unary(_model_ready, "ModelReady")
-    ServerMetadata = _unary(_server, "ServerMetadata")
-    ModelMetadata = _unary(_metadata, "ModelMetadata")
-    ModelConfig = _unary(_configuration, "ModelConfig")
-    ModelInfer = _unary(_infer, "ModelInfer")
+    @_unary
+    async def ServerLive(self, call: Any) -> dict[str, Any]:
+        return {"live": True}
+
+    @_unary
+    async def ServerReady(self, call: Any) -> dict[str, Any]:
+        return {"ready": self._model.pipeline.healthy}
+
+    @_unary
+    async def ModelReady(self, call: Any) -> dict[str, Any]:
+        known = call.name == self._model.name and call.version in ("", VERSION)
+        return {"ready": known and self._model.pipeline.healthy}
+
+    @_unary
+    async def ServerMetadata(self, call: Any) -> dict[str, Any]:
+        return SERVER
+
+    @_unary
+    async def ModelMetadata(self, call: Any) -> dict[str, Any]:
+        self._model.check(call.name, call.version)
+        # The message has no field for what is optional.
+        return self._model.metadata() | {"inputs": [spec.metadata() for spec in self._model.inputs.values()]}
+
+    @_unary
+    async def ModelConfig(self, call: Any) -> dict[str, Any]:
+        self._model.check(call.name, call.version)
+        return {"config": self._model.configuration()}
+
+    @_unary
+    async def ModelInfer(self, call: Any) -> dict[str, Any]:
+        request = await asyncio.to_thread(_request, self._model, call)
+        return _response(self._model, call, *await self._model.infer(request))
 
     async def ModelStreamInfer(self, calls: AsyncIterator[bytes], grpc_context: Any) -> AsyncIterator[Any]:
         """Requests run together. One that fails gets an `error_message`, and the stream goes on."""
@@ -113,22 +106,18 @@ class Service:
         answers: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue(MAX_AT_ONCE)
 
         async def listen() -> None:
-            room = asyncio.Semaphore(MAX_AT_ONCE)
-            async with asyncio.TaskGroup() as running:
-                async for data in calls:
-                    await room.acquire()
-                    running.create_task(_stream(self._model, data, answers.put)).add_done_callback(
-                        lambda _: room.release()
-                    )
-
-        async def listen_then_end() -> None:
+            slots = asyncio.Semaphore(MAX_AT_ONCE)
             try:
-                await listen()
+                async with asyncio.TaskGroup() as running:
+                    async for data in calls:
+                        await slots.acquire()
+                        task = running.create_task(_stream(self._model, data, answers.put))
+                        task.add_done_callback(lambda _: slots.release())
             finally:
                 if not listening.cancelling():
                     await answers.put(None)
 
-        listening = asyncio.create_task(listen_then_end())
+        listening = asyncio.create_task(listen())
         try:
             while answer := await answers.get():
                 yield messages().ModelStreamInferResponse(**answer)
@@ -140,23 +129,23 @@ class Service:
 async def _stream(model: Model, data: bytes, send: Callable[[dict[str, Any]], Awaitable[None]]) -> None:
     call = messages().ModelInferRequest()
 
-    def message(made: Sequence[Tensor], final: bool, **told: str) -> dict[str, Any]:
-        response = _response(model, call, made, told)
-        response["parameters"]["triton_final_response"] = {"bool_param": final}
+    def message(outputs: Sequence[Tensor], end: omni.Done | None = None) -> dict[str, Any]:
+        response = _response(model, call, outputs, end)
+        response["parameters"]["triton_final_response"] = {"bool_param": not outputs}
         return {"infer_response": response}
 
     try:
         call = _parse(model, "ModelInferRequest", data)
         request = await asyncio.to_thread(_request, model, call)
         wants_final = _EMPTY_FINAL in call.parameters and call.parameters[_EMPTY_FINAL].bool_param
-        async with model.pipeline.astream(request) as events, contextlib.aclosing(model.stream(events)) as made:
-            async for piece in made:
-                if isinstance(piece, Tensor):
-                    await send(message([piece], final=False))
-                elif wants_final or piece.warnings or piece.finish_reason != "stop":
-                    await send(message([], final=True, **ending(piece)))
+        async with model.pipeline.astream(request) as events:
+            async for event in events:
+                if tensor := model.tensor_of(event):
+                    await send(message([tensor]))
+                elif isinstance(event, omni.Done) and (wants_final or event.warnings or event.finish_reason != "stop"):
+                    await send(message([], event))
     except omni.OmniError as error:
-        await send(message([], final=True) | {"error_message": f"{_code(error)}: {error}"})
+        await send(message([]) | {"error_message": f"{_code(error)}: {error}"})
 
 
 def _authenticate(model: Model, context: Any) -> None:
@@ -188,29 +177,19 @@ def _request(model: Model, call: Any) -> omni.Request:
     given = []
     if raw and len(raw) != len(call.inputs):
         raise omni.InvalidRequest(f"raw_input_contents has {len(raw)} entries for {len(call.inputs)} inputs")
-    for each in [*call.inputs, *call.outputs]:
-        for key in each.parameters:
-            raise refusal(each.name, f"has the parameter {quote(key)}, which is not supported; remove it")
-    for at, each in enumerate(call.inputs):
-        values = raw[at] if raw else [value for _, field in each.contents.ListFields() for value in field]
-        given.append(tensors.read(each.name, each.datatype, list(each.shape), values))
-    parameters = {key: value for key, each in call.parameters.items() for _, value in each.ListFields()}
+    for entry in [*call.inputs, *call.outputs]:
+        tensors.refuse_parameters(entry.name, entry.parameters)
+    for at, entry in enumerate(call.inputs):
+        values = raw[at] if raw else [value for _, field in entry.contents.ListFields() for value in field]
+        given.append(tensors.read(entry.name, entry.datatype, list(entry.shape), values))
+    parameters = {key: value for key, choice in call.parameters.items() for _, value in choice.ListFields()}
     parameters.pop(_EMPTY_FINAL, None)
     return model.request(given, [output.name for output in call.outputs], parameters)
 
 
-def _response(model: Model, call: Any, made: Sequence[Tensor], parameters: Mapping[str, str]) -> dict[str, Any]:
-    outputs = [
-        {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.values.shape}
-        | ({"parameters": {"sample_rate": {"int64_param": tensor.sample_rate}}} if tensor.sample_rate else {})
-        for tensor in made
-    ]
-    raw = [tensor.raw() for tensor in made]
-    return {
-        "model_name": model.name,
-        "model_version": VERSION,
-        "id": call.id,
-        "parameters": {name: {"string_param": value} for name, value in parameters.items()},
-        "outputs": outputs,
-        "raw_output_contents": raw,
-    }
+def _response(model: Model, call: Any, outputs: Sequence[Tensor], end: omni.Done | omni.Reply | None) -> dict[str, Any]:
+    response = model.response(outputs, end)
+    response["parameters"] = {name: {"string_param": value} for name, value in response["parameters"].items()}
+    for entry in response["outputs"]:
+        entry["parameters"] = {name: {"int64_param": value} for name, value in entry.get("parameters", {}).items()}
+    return response | {"id": call.id, "raw_output_contents": [tensor.raw() for tensor in outputs]}

@@ -13,7 +13,7 @@ import omni
 from deployments.http.bodies import Strict, parse_json, read_body, validated
 from deployments.http.ids import with_request_id
 from deployments.kserve import tensors
-from deployments.kserve.model import SERVER, VERSION, Model
+from deployments.kserve.model import SERVER, Model
 from deployments.kserve.tensors import Tensor, refusal
 from omni.errors import explain, quote
 
@@ -96,42 +96,39 @@ def _parse(model: Model, data: bytearray, header: str | None) -> tuple[_Body, om
     body = validated(_Body, parse_json(data[:at], MAX_VALUES))
     model.check(body.model_name or model.name)
     given = []
-    for each in body.inputs:
+    for entry in body.inputs:
         try:
-            form = _Form.model_validate(each.parameters | {"datatype": each.datatype, "shape": each.shape})
+            form = _Form.model_validate(entry.parameters | {"datatype": entry.datatype, "shape": entry.shape})
         except ValidationError as error:
-            raise refusal(each.name, f"is malformed: {explain(error)[0]}") from None
-        values = each.data
+            raise refusal(entry.name, f"is malformed: {explain(error)[0]}") from None
+        values = entry.data
         if form.binary_data_size is not None:
             values = bytes(data[at : at + form.binary_data_size])
-            at = at + form.binary_data_size
+            at += form.binary_data_size
         if not isinstance(values, list | bytes) or at > len(data):
-            raise refusal(each.name, "lacks its values; give a list as data, or as many bytes as binary_data_size")
-        given.append(tensors.read(each.name, form.datatype, form.shape, values))
+            raise refusal(entry.name, "lacks its values; give a list as data, or as many bytes as binary_data_size")
+        given.append(tensors.read(entry.name, form.datatype, form.shape, values))
     if at < len(data):
         raise omni.InvalidRequest(f"{len(data) - at} bytes of the body belong to no tensor; check binary_data_size")
     for output in body.outputs:
-        for key in output.parameters.keys() - {"binary_data"}:
-            raise refusal(output.name, f"has the parameter {quote(key)}, which is not supported; remove it")
+        tensors.refuse_parameters(output.name, output.parameters.keys() - {"binary_data"})
     parameters = {key: value for key, value in body.parameters.items() if key != "binary_data_output"}
     return body, model.request(given, [output.name for output in body.outputs], parameters)
 
 
-def _answer(model: Model, body: _Body, made: list[Tensor], ending: dict[str, str]) -> Response:
+def _answer(model: Model, body: _Body, outputs: list[Tensor], reply: omni.Reply) -> Response:
     asked = {output.name: output.parameters for output in body.outputs}
-    outputs = []
+    response = model.response(outputs, reply)
+    if body.id:
+        response["id"] = body.id
     raw = []
-    for tensor in made:
-        parameters = {"sample_rate": tensor.sample_rate} if tensor.sample_rate else {}
-        entry: dict[str, Any] = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.values.shape}
+    for tensor, entry in zip(outputs, response["outputs"], strict=True):
         if asked.get(tensor.name, {}).get("binary_data", body.parameters.get("binary_data_output")):
             raw.append(tensor.raw())
-            parameters["binary_data_size"] = len(raw[-1])
+            entry.setdefault("parameters", {})["binary_data_size"] = len(raw[-1])
         else:
             entry["data"] = tensor.listed()
-        outputs.append(entry | ({"parameters": parameters} if parameters else {}))
-    head = {"model_name": model.name, "model_version": VERSION, "parameters": ending, "outputs": outputs}
-    text = json.dumps(head | ({"id": body.id} if body.id else {})).encode()
+    text = json.dumps(response).encode()
     if not raw:
         return Response(text, media_type="application/json")
     return Response(b"".join([text, *raw]), headers={HEADER: str(len(text))}, media_type="application/octet-stream")

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +40,10 @@ class Tensor:
             value = (value.float() if datatype == "BF16" else value).detach().numpy()
         return cls(name, datatype, np.asarray(value), sample_rate)
 
+    def header(self) -> dict[str, Any]:
+        header = {"name": self.name, "datatype": self.datatype, "shape": self.values.shape}
+        return header | {"parameters": {"sample_rate": self.sample_rate}} if self.sample_rate else header
+
     def raw(self) -> bytes:
         if self.datatype == "BYTES":
             return b"".join(struct.pack("<I", len(item)) + item for item in self.values.flat)
@@ -58,6 +62,11 @@ class Tensor:
 
 def refusal(name: str, problem: str) -> omni.InvalidRequest:
     return omni.InvalidRequest(f"tensor {quote(name)} {problem}", name)
+
+
+def refuse_parameters(name: str, unsupported: Collection[str]) -> None:
+    if unsupported:
+        raise refusal(name, f"has the parameter {quote(min(unsupported))}, which is not supported; remove it")
 
 
 def read(name: str, datatype: str, shape: Sequence[int], data: bytes | list[Any]) -> Tensor:
@@ -87,7 +96,7 @@ def _from_raw(data: bytes, datatype: str, dtype: np.dtype[Any]) -> NDArray[Any]:
     at = 0
     while at < len(data) and len(items) <= MAX_STRINGS:
         start = at + 4
-        at = at + 4 + struct.unpack_from("<I", data, at)[0]
+        at = start + struct.unpack_from("<I", data, at)[0]
         items.append(data[start:at])
     if at > len(data):
         raise ValueError("the last string is cut off")

@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import httpx
 import numpy as np
@@ -130,7 +131,11 @@ def test_grpc_says_that_a_reply_was_cut():
     async def ask(model):
         await grpc._stream(model, call.SerializeToString(), sent.put)
         *_, last = (sent.get_nowait() for _ in range(sent.qsize()))
-        return await grpc._infer(model, call), last["infer_response"]
+        service = grpc.Service()
+        service._model = model
+        with mock.patch.object(grpc, "_authenticate"):
+            whole = await service.ModelInfer(call.SerializeToString(), None)
+        return whole, grpc.messages().ModelInferResponse(**last["infer_response"])
 
     with (
         omni.Pipeline(omni.Graph([Thinker], outputs=["text"]), runtime="local") as pipeline,
@@ -138,7 +143,7 @@ def test_grpc_says_that_a_reply_was_cut():
     ):
         answers = thread.submit(asyncio.run, ask(Model(pipeline))).result()
     for answer in answers:
-        parameters = grpc.messages().ModelInferResponse(**answer).parameters
+        parameters = answer.parameters
         assert parameters["finish_reason"].string_param == "length"
         assert json.loads(parameters["warnings"].string_param) == [WARNING]
 
