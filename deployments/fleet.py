@@ -7,7 +7,7 @@ from deployments.openai.store import TextStore
 
 
 class Fleet:
-    """A fleet of one. Under Serve, `_ask_all` reaches the other replicas too."""
+    """A fleet of one. Under Serve, `_ask_all` rby_pipelinees the other replicas too."""
 
     def __init__(self, pipeline: omni.Pipeline) -> None:
         self.transcripts = TextStore()
@@ -39,9 +39,9 @@ class Fleet:
 
     async def stats(self) -> dict[str, Any]:
         answers = [*await self._ask_all("stats"), self.answer("stats")]
-        each = {answer["stages"][0]["pipeline"]: answer for answer in answers}.values()
-        totals = {key: sum(answer[key] for answer in each) for key in ("requests", "waiting", "resumes")}
-        return totals | {"stages": [stage for answer in each for stage in answer["stages"]]}
+        by_pipeline = {answer["stages"][0]["pipeline"]: answer for answer in answers}.values()
+        totals = {key: sum(answer[key] for answer in by_pipeline) for key in ("requests", "waiting", "resumes")}
+        return totals | {"stages": [stage for answer in by_pipeline for stage in answer["stages"]]}
 
     async def cancel(self, request_id: str) -> bool:
         return self.answer("cancel", request_id) or any(await self._ask_all("cancel", request_id))

@@ -85,9 +85,10 @@ class _StartingPipeline(omni.Pipeline):
         application = internals.running_serve().get_serve_details()["applications"].get(self._context.app_name, {})
         deployment = application.get("deployments", {}).get(self._context.deployment, {})
         return [
-            each["replica_id"]
-            for each in deployment.get("replicas", ())
-            if each["state"] == "STOPPING" or (surges(self.config) and each["version"] != deployment["target_version"])
+            replica["replica_id"]
+            for replica in deployment.get("replicas", ())
+            if replica["state"] == "STOPPING"
+            or (surges(self.config) and replica["version"] != deployment["target_version"])
         ]
 
     def _on_waiting(self) -> None:
@@ -120,9 +121,8 @@ class _ServeFleet(Fleet):
     async def _ask_all(self, question: str, subject: Any = None) -> list[Any]:
         try:
             async with asyncio.timeout(_ASK_SECONDS):
-                answers = await self._handle.broadcast("answer", question, subject).results_async(
-                    return_exceptions=True
-                )
+                calls = self._handle.broadcast("answer", question, subject)
+                answers = await calls.results_async(return_exceptions=True)
         except (TimeoutError, RayServeException):
             return []
         return [answer for answer in answers if not isinstance(answer, BaseException)]
@@ -130,15 +130,10 @@ class _ServeFleet(Fleet):
 
 class Replica(Service):
     def __init__(
-        self,
-        config: omni.Config,
-        wait: bool,
-        graph: omni.Graph | None,
-        folders: list[str],
-        commits: hub.Commits | None = None,
+        self, config: omni.Config, wait: bool, graph: omni.Graph | None, folders: list[str], commits: hub.Commits
     ) -> None:
         families.search_in(folders)
-        hub.commits.update(commits or {})
+        hub.commits.update(commits)
         running = internals.running_serve()
         check_guarded(running.http_config.host, running.http_config.port, config)
         if (grpc := running.get_serve_details().get("grpc_options", {})).get("grpc_servicer_functions"):
@@ -177,7 +172,8 @@ class Replica(Service):
             usage = omni.Usage()
             async for event in events:
                 if events.usage != usage:
-                    yield (usage := events.usage)
+                    usage = events.usage
+                    yield usage
                 yield event
 
     async def events(self, request: RequestLike) -> list[omni.Event]:

@@ -21,14 +21,12 @@ def follow(client: omni.Client, request: omni.Request, **fields: Any) -> omni.St
 
 def srt(segments: Sequence[omni.Segment]) -> str:
     """SubRip has no escapes, so an invisible word joiner breaks up what a player would take for markup."""
-    return "".join(
-        f"{number}\n{_span(each, ',')}\n" + _SRT_MARKUP.sub("\\g<0>\u2060", _wrapped(each)) + "\n\n"
-        for number, each in enumerate(segments, 1)
-    )
+    cues = (_cue(segment, ",", _SRT_MARKUP.sub("\\g<0>\u2060", _wrapped(segment))) for segment in segments)
+    return "".join(f"{number}\n{cue}" for number, cue in enumerate(cues, 1))
 
 
 def vtt(segments: Sequence[omni.Segment]) -> str:
-    cues = (f"{_span(each, '.')}\n{html.escape(_wrapped(each), quote=False)}\n\n" for each in segments)
+    cues = (_cue(segment, ".", html.escape(_wrapped(segment), quote=False)) for segment in segments)
     return "WEBVTT\n\n" + "".join(cues)
 
 
@@ -39,13 +37,13 @@ def verbose(transcript: omni.Transcript, translated: bool, with_words: bool) -> 
     language = "en" if translated else transcript.language or ""
     plain = ("start", "end", "tokens", "avg_logprob", "compression_ratio", "no_speech_prob", "language")
     segments = [
-        {"id": number, "seek": 0, "text": f" {each.text}", "temperature": 0.0}
-        | {name: getattr(each, name) for name in plain}
-        for number, each in enumerate(transcript.segments)
+        {"id": number, "seek": 0, "text": f" {segment.text}", "temperature": 0.0}
+        | {name: getattr(segment, name) for name in plain}
+        for number, segment in enumerate(transcript.segments)
     ]
     words = [
-        {"word": each.text, "start": each.start, "end": each.end, "probability": each.probability}
-        for each in transcript.words
+        {"word": word.text, "start": word.start, "end": word.end, "probability": word.probability}
+        for word in transcript.words
     ]
     return {
         "task": "translate" if translated else "transcribe",
@@ -66,9 +64,9 @@ def _wrapped(segment: omni.Segment) -> str:
     return "\n".join(next(lines for lines in ways if len(lines) <= fewest))
 
 
-def _span(segment: omni.Segment, point: str) -> str:
+def _cue(segment: omni.Segment, point: str, text: str) -> str:
     def clock(seconds: float) -> str:
         ms = round(seconds * 1000)
         return f"{ms // 3_600_000:02}:{ms // 60_000 % 60:02}:{ms // 1000 % 60:02}{point}{ms % 1000:03}"
 
-    return f"{clock(segment.start)} --> {clock(segment.end)}"
+    return f"{clock(segment.start)} --> {clock(segment.end)}\n{text}\n\n"

@@ -39,13 +39,17 @@ def create_app(pipeline: omni.Pipeline, fleet: Fleet | None = None) -> FastAPI:
     app.add_exception_handler(HTTPException, errors.handle)
     app.add_middleware(Guard, config=server)
     if server.origins:  # outside the guard, since a browser's preflight carries no key
-        told = ["x-should-retry", "retry-after", "x-omni-warnings", "x-finish-reason"]
+        exposed = ["x-should-retry", "retry-after", "x-omni-warnings", "x-finish-reason"]
         app.add_middleware(
-            CORSMiddleware, allow_origins=server.origins, allow_methods=["*"], allow_headers=["*"], expose_headers=told
+            CORSMiddleware,
+            allow_origins=server.origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=exposed,
         )
     app.add_middleware(RequestIds)
     for prefix, dialect in [("/v1", server.dialect), ("/vllm-omni/v1", "vllm-omni")]:
-        app.include_router(_version_one(pipeline, dialect, fleet, sockets), prefix=prefix)
+        app.include_router(_v1_routes(pipeline, dialect, fleet, sockets), prefix=prefix)
     app.include_router(kserve.routes(Model(pipeline)))
     app.add_api_route("/", playground.page)
 
@@ -71,7 +75,7 @@ def create_app(pipeline: omni.Pipeline, fleet: Fleet | None = None) -> FastAPI:
     return app
 
 
-def _version_one(pipeline: omni.Pipeline, dialect: str, fleet: Fleet, sockets: Sockets) -> APIRouter:
+def _v1_routes(pipeline: omni.Pipeline, dialect: str, fleet: Fleet, sockets: Sockets) -> APIRouter:
     router = APIRouter()
     name = pipeline.config.served_name
     graph = pipeline.graph
@@ -106,7 +110,7 @@ def _version_one(pipeline: omni.Pipeline, dialect: str, fleet: Fleet, sockets: S
     @router.get("/models")
     async def models() -> Response:
         return JSONResponse(
-            {"object": "list", "data": [card, *(card | {"id": each} for each in adapters_of(pipeline))]}
+            {"object": "list", "data": [card, *(card | {"id": adapter} for adapter in adapters_of(pipeline))]}
         )
 
     @router.get("/models/{model:path}")

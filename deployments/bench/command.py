@@ -11,7 +11,7 @@ import httpx
 
 import omni
 from deployments.bench.load import load
-from deployments.bench.report import summarise
+from deployments.bench.report import summarize
 
 QUESTIONS = (
     "Why is the sky blue?",
@@ -54,7 +54,7 @@ async def run_bench(
             bodies = [shared | {"messages": [{"role": "user", "content": content}]} for content in cycle]
             start = time.perf_counter()
             results = await load(http, bodies, *pace)
-            return summarise(results, time.perf_counter() - start)
+            return summarize(results, time.perf_counter() - start)
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
         reason = (str(error) or type(error).__name__).splitlines()[0]
         raise omni.ConfigError(f"{base}models names no model ({reason}); check --url and --api-key") from None

@@ -35,7 +35,7 @@ async def ask(http: httpx.AsyncClient, body: dict[str, Any], timeout: float) -> 
             finished = False
             async for line in response.aiter_lines():
                 if line.startswith("data:") and line[5:].strip() != "[DONE]":
-                    finished |= _take(json.loads(line[5:]), result, time.perf_counter() - start)
+                    finished |= _record(json.loads(line[5:]), result, time.perf_counter() - start)
         if not (finished and result.arrivals):
             raise ValueError("the reply has no audio" if finished else "the stream ended before the reply did")
     except TimeoutError:
@@ -46,15 +46,16 @@ async def ask(http: httpx.AsyncClient, body: dict[str, Any], timeout: float) -> 
     return result
 
 
-def _take(chunk: dict[str, Any], result: Result, now: float) -> bool:
+def _record(chunk: dict[str, Any], result: Result, now: float) -> bool:
     """Whether the chunk ends the reply."""
     if "error" in chunk:
         raise ValueError(f"an error event: {json.dumps(chunk['error'])}")
     choices = chunk.get("choices") or []
     for delta in (choice.get("delta") or {} for choice in choices):
         audio = delta.get("audio") or {}
-        in_content = chunk.get("modality") == "audio"  # the second is vLLM-Omni's way
-        if data := delta.get("content") if in_content else audio.get("data"):
+        in_content = chunk.get("modality") == "audio"  # vLLM-Omni's way
+        data = delta.get("content") if in_content else audio.get("data")
+        if data:
             result.arrivals.append((now, _seconds(base64.b64decode(data))))
         if result.first_text is None and not in_content and (delta.get("content") or audio.get("transcript")):
             result.first_text = now
@@ -72,11 +73,11 @@ async def load(
     http: httpx.AsyncClient, bodies: Sequence[dict[str, Any]], concurrency: int, rate: float | None, timeout: float
 ) -> list[Result]:
     """With `rate`, requests start evenly spaced whatever the server does. Without, `concurrency` run at a time."""
-    room = asyncio.Semaphore(len(bodies) if rate else concurrency)
+    slots = asyncio.Semaphore(len(bodies) if rate else concurrency)
 
-    async def one(number: int) -> Result:
+    async def send(number: int) -> Result:
         await asyncio.sleep(number / rate if rate else 0)
-        async with room:
+        async with slots:
             return await ask(http, bodies[number], timeout)
 
-    return await asyncio.gather(*map(one, range(len(bodies))))
+    return await asyncio.gather(*map(send, range(len(bodies))))

@@ -24,7 +24,7 @@ def gaps(arrivals: Sequence[tuple[float, float]]) -> list[float]:
     return [gap for when, seconds in arrivals if (gap := player.add(when, seconds))]
 
 
-def summarise(results: Sequence[Result], seconds: float) -> dict[str, Any]:
+def summarize(results: Sequence[Result], seconds: float) -> dict[str, Any]:
     """Percentiles are of the requests that succeeded. The others are counted, and their time is in the throughput."""
     rows: list[dict[str, Any]] = []
     for result in results:
@@ -54,7 +54,8 @@ def summarise(results: Sequence[Result], seconds: float) -> dict[str, Any]:
 def table(summary: dict[str, Any]) -> str:
     lines = [f"{'':20}{'p50':>8}{'p95':>8}"]
     for name, label in _MEASURES.items():
-        lines += [f"{label:20}{summary[name]['p50']:8.2f}{summary[name]['p95']:8.2f}"] if summary[name] else []
+        if summary[name]:
+            lines.append(f"{label:20}{summary[name]['p50']:8.2f}{summary[name]['p95']:8.2f}")
     lines.append(
         f"{summary['requests']} requests in {summary['seconds']:.1f} s: {summary['failed']} failed, "
         f"{summary['replies_with_gaps']} had gaps; {summary['audio_per_second']:.2f} s of audio per second"
