@@ -23,7 +23,7 @@ _WATCH_SECONDS = 5
 
 
 @dataclass(frozen=True)
-class Place:
+class ServeOptions:
     host: str = "127.0.0.1"
     port: int = 8000
     grpc_port: int | None = None
@@ -33,14 +33,16 @@ class Place:
 
 
 @contextlib.contextmanager
-def serving(config: omni.Config, place: Place, ray_address: str | None, warn: Callable[[str], None]) -> Iterator[str]:
+def serving(
+    config: omni.Config, options: ServeOptions, ray_address: str | None, warn: Callable[[str], None]
+) -> Iterator[str]:
     """Yields the server's URL once every stage is ready."""
     config = with_key(config)
-    host = place.host
-    port = place.port
-    if not re.fullmatch(r"/|(/[\w.-]+)+", place.route_prefix):
-        raise omni.ConfigError(f"--route-prefix is a path such as /echo, not {quote(place.route_prefix)}")
-    grpc_options = _grpc_options(config, place.grpc_port)
+    host = options.host
+    port = options.port
+    if not re.fullmatch(r"/|(/[\w.-]+)+", options.route_prefix):
+        raise omni.ConfigError(f"--route-prefix is a path such as /echo, not {quote(options.route_prefix)}")
+    grpc_options = _grpc_options(config, options.grpc_port)
     own_cluster = (ray_address or os.environ.get("RAY_ADDRESS") or "local") == "local"
     if own_cluster:
         check_guarded(host, port, config)
@@ -48,22 +50,21 @@ def serving(config: omni.Config, place: Place, ray_address: str | None, warn: Ca
         most = min(int((config.limits.max_input_mb + 1) * 2**20), 2**31 - 1)
         os.environ.setdefault("RAY_SERVE_GRPC_MAX_MESSAGE_SIZE", str(most))
         _check_free(host, port)
-        if place.grpc_port:
-            _check_free("127.0.0.1", place.grpc_port, "--grpc-port")
-        if place.metrics_port:
-            _check_free("127.0.0.1", place.metrics_port, "--metrics-port")
-    elif place.metrics_port:
+        if options.grpc_port:
+            _check_free("127.0.0.1", options.grpc_port, "--grpc-port")
+        if options.metrics_port:
+            _check_free("127.0.0.1", options.metrics_port, "--metrics-port")
+    elif options.metrics_port:
         raise omni.ConfigError("a running cluster has its own metrics port; drop --metrics-port")
-    metrics = {internals.METRICS_PORT_OPTION: place.metrics_port}
+    metrics = {internals.METRICS_PORT_OPTION: options.metrics_port}
     with cluster.connection(ray_address, **metrics), contextlib.ExitStack() as undo:
         if running := internals.running_serve():
-            _check_vacant(place, running.get_serve_details()["applications"])
-            if running.get_serve_details().get("grpc_options", {}).get("grpc_servicer_functions"):
+            details = running.get_serve_details()
+            _check_vacant(options, details["applications"])
+            if details.get("grpc_options", {}).get("grpc_servicer_functions"):
                 warn("With several applications, gRPC clients must name theirs in the metadata `application`.")
             if grpc_options:
-                raise omni.ConfigError(
-                    "Serve already runs on this cluster, with its own gRPC port or none; drop --grpc-port"
-                )
+                raise omni.ConfigError("this cluster's Serve has its own gRPC port or none; drop --grpc-port")
             if (running.http_config.host, running.http_config.port) != (host, port):
                 host = str(running.http_config.host)
                 port = running.http_config.port
@@ -72,19 +73,19 @@ def serving(config: omni.Config, place: Place, ray_address: str | None, warn: Ca
             check_guarded(host, port, config)
             serve.start(http_options={"host": host, "port": port}, grpc_options=grpc_options)
         if not own_cluster or running:
-            undo.callback(_delete, place.name)
+            undo.callback(_delete, options.name)
         try:
-            handle = serve.run(bind(config, wait=False), name=place.name, route_prefix=place.route_prefix)
+            handle = serve.run(bind(config, wait=False), name=options.name, route_prefix=options.route_prefix)
             handle.started.remote().result()
         except (RuntimeError, RayError) as error:
-            raise omni.ConfigError(_why_it_failed(place.name) or str(getattr(error, "cause", error))) from None
+            raise omni.ConfigError(_why_it_failed(options.name) or str(getattr(error, "cause", error))) from None
         origin = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         try:
-            yield origin + place.route_prefix.rstrip("/")
+            yield origin + options.route_prefix.rstrip("/")
         except SystemExit:  # SIGTERM. Ctrl-C, or a second signal, does not wait.
-            serve.delete(place.name, **{internals.NO_WAIT_OPTION: False})
+            serve.delete(options.name, **{internals.NO_WAIT_OPTION: False})
             deadline = time.monotonic() + config.limits.request_timeout
-            while place.name in serve.status().applications and time.monotonic() < deadline:
+            while options.name in serve.status().applications and time.monotonic() < deadline:
                 time.sleep(0.2)
             raise
 
@@ -112,7 +113,7 @@ def _delete(name: str) -> None:
 def _why_it_failed(name: str) -> str:
     """The last line of a replica's traceback, which Serve keeps out of its own error."""
     application = serve.status().applications.get(name)
-    messages = [each.message.strip() for each in application.deployments.values()] if application else []
+    messages = [status.message.strip() for status in application.deployments.values()] if application else []
     return next((message.splitlines()[-1] for message in messages if message), "")
 
 
@@ -133,11 +134,13 @@ def _check_free(host: str, port: int, flags: str = "--host or --port") -> None:
         raise omni.ConfigError(f"cannot listen on {host}:{port} ({reason}); choose another {flags}") from None
 
 
-def _check_vacant(place: Place, details: dict[str, Any]) -> None:
-    if place.name in details:
-        raise omni.ConfigError(f"this cluster already serves an application named {place.name}; choose another --name")
+def _check_vacant(options: ServeOptions, details: dict[str, Any]) -> None:
+    if options.name in details:
+        raise omni.ConfigError(
+            f"this cluster already serves an application named {options.name}; choose another --name"
+        )
     for name, application in details.items():
-        if application.get("route_prefix") == place.route_prefix:
+        if application.get("route_prefix") == options.route_prefix:
             raise omni.ConfigError(
-                f"the application {name} has the path {place.route_prefix}; choose another --route-prefix"
+                f"the application {name} has the path {options.route_prefix}; choose another --route-prefix"
             )

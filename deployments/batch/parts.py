@@ -1,5 +1,6 @@
 """The output folder. A part appears whole or not at all, so the parts say exactly which rows are done."""
 
+import contextlib
 import fcntl
 import json
 import os
@@ -8,7 +9,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -22,6 +23,7 @@ MANIFEST = "_omni.json"  # readers of Parquet folders skip names that start with
 PART_BYTES = 16 << 20
 PART_SECONDS = 10
 PART_FAILURES = 64  # since a retry writes their part again, and their results may be large
+SHOWN_ERRORS = 5
 SCHEMA = pa.schema(
     {
         "id": pa.string(),
@@ -49,11 +51,12 @@ def kept_name(column: str) -> str:
     return f"input_{column}" if column in SCHEMA.names else column
 
 
-class Parts:
+class Parts(contextlib.AbstractContextManager["Parts"]):
     def __init__(self, folder: Path, source: Survey, settings: dict[str, Any], retry: bool = False) -> None:
         """With `retry`, a row that failed counts as not done, and stays in its part until it is replaced there."""
         self.done: set[int] = set()  # lines
         self.failed = 0
+        self.first_errors: list[str] = []  # of this run
         self.source = source
         self._folder = folder
         self._retry = retry
@@ -138,6 +141,8 @@ class Parts:
         self._bytes += len(row.get("audio") or b"") + len(row.get("text") or "") + len(row.get("reasoning") or "") + 200
         self.done.add(row["line"])
         self.failed += "error" in row
+        if "error" in row and len(self.first_errors) < SHOWN_ERRORS:
+            self.first_errors.append(row["error"])
 
     def flush_if_due(self) -> None:
         if self._rows and (self._bytes > PART_BYTES or time.monotonic() - self._flushed > PART_SECONDS):
@@ -178,9 +183,6 @@ class Parts:
             os.fsync(self._handle)
         except OSError as error:
             raise omni.OmniError(f"cannot write to {self._folder}: {error.strerror}; mend that and run again") from None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         try:

@@ -14,7 +14,12 @@ import omni
 from deployments.batch.rows import Row, read_rows
 from deployments.batch.tables import SUFFIXES, no_value
 
-_COLUMN_TYPES = [({bool}, pa.bool_()), ({int}, pa.int64()), ({int, float}, pa.float64()), ({bytes}, pa.large_binary())]
+_COLUMN_TYPES: list[tuple[set[type], pa.DataType]] = [
+    ({bool}, pa.bool_()),
+    ({int}, pa.int64()),
+    ({int, float}, pa.float64()),
+    ({bytes}, pa.large_binary()),
+]
 
 
 @dataclass(frozen=True)

@@ -1,37 +1,33 @@
-"""The `omni` command. Ray and torch are imported only by the commands that need them."""
+"""The `omni` command. Ray, torch and the media libraries are imported only by the commands that need them."""
 
 import asyncio
 import contextlib
-import enum
 import importlib.util
 import json
+import os
 import signal
 import sys
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 import omni
-from deployments.cli import plan, speech
 from deployments.cli.options import (
     MODEL_HELP,
-    App,
-    Model,
+    Overrides,
+    PipelineOptions,
     RayAddress,
-    Runtime,
-    Settings,
     Voice,
-    Where,
-    check_one_source,
     check_writable,
+    given,
     note,
+    with_pipeline_options,
 )
-from omni.config import load_config, parse_override
 from omni.errors import printable
+from omni.graph.voices import REFERENCE, REFERENCE_CLIP
 from omni.media.encode import format_of
-from omni.models.loading import build_graph, settle
 from omni.registry import registered
 from omni.runtime.collector import starting_up
 from omni.runtime.front.admission import admit
@@ -45,50 +41,50 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-
-class Dialect(enum.StrEnum):
-    openai = "openai"
-    vllm_omni = "vllm-omni"
+Model = Annotated[str, typer.Argument(help=MODEL_HELP)]
+Format = Literal["text", "srt", "vtt", "json"]
+Dialect = Literal["openai", "vllm-omni"]
+SoundFile = Annotated[Path, typer.Option("--output", "-o", help="For the speech: a .wav, .flac, .mp3, .opus or .aac.")]
 
 
 @app.command()
+@with_pipeline_options
 def run(
+    options: PipelineOptions,
     text: Annotated[str | None, typer.Argument(help="What to ask.")] = None,
     audio: Annotated[list[Path] | None, typer.Option(help="A recording to send.")] = None,
     image: Annotated[list[Path] | None, typer.Option(help="A picture, for models that see.")] = None,
     video: Annotated[list[Path] | None, typer.Option(help="A video, for models that see.")] = None,
-    model: Annotated[str, typer.Option(help=MODEL_HELP)] = "lite",
     voice: Voice = None,
-    output: Annotated[Path, typer.Option("--output", "-o", help="Where the speech goes.")] = Path("reply.wav"),
-    settings: Settings = None,
-    ray_address: RayAddress = None,
-    runtime: Where = Runtime.ray,
+    output: SoundFile = Path("reply.wav"),
 ) -> None:
     """Ask one question: print the answer as it comes, and save its speech."""
     media = {"audio": audio, "image": image, "video": video}
     parts: list[Any] = [{"type": kind, kind: path} for kind, paths in media.items() for path in paths or ()]
     if not (text or parts):
         raise omni.InvalidRequest('there is nothing to ask; try: omni run "Why is the sky blue?"')
-    request = omni.Request(messages=[{"role": "user", "content": parts + ([text] if text else [])}], voice=voice)
+    if text:
+        parts.append(text)
+    request = omni.Request(messages=[{"role": "user", "content": parts}], voice=voice)
     format_of(output)
     check_writable(output)
-    config = load_config(model, dict(map(parse_override, settings or ())))
-    config = settle(config, graph := build_graph(config))
-    admit(request, graph, config)  # refuse what can be refused before the wait
-    if not ray_address:
-        prefetch(graph, config)
+    if not options.app:
+        graph, config = options.load()
+        admit(request, graph, config)  # refuse what can be refused before the wait
+        if not options.ray_address:
+            prefetch(graph, config)
 
-    note(f"Starting {config.served_name} ...")
     started = time.monotonic()
     events = []
-    with omni.Pipeline(config, runtime=runtime.value, ray_address=ray_address) as pipeline:
+    with options.open() as client:
         ready = time.monotonic() - started
-        with pipeline.stream(request) as stream:
+        writes_text = "text" in client.signature().outputs
+        with client.stream(request) as stream:
             for event in stream:
                 events.append(event)
-                if isinstance(event, omni.Transcript):
+                if isinstance(event, omni.Transcript) and writes_text:
                     note(f"Heard: {event.text or '(no speech)'}")
-                elif isinstance(event, omni.TextDelta):
+                elif isinstance(event, omni.TextDelta | omni.Transcript):  # a listener's answer is its transcript
                     print(printable(event.text), end="", flush=True)
         print(flush=True)
         _report(collect(events), output, ready)
@@ -111,15 +107,109 @@ def _report(reply: omni.Reply, output: Path, ready: float) -> None:
     note(f"Wrote {output} ({reply.audio.duration:.1f} s of speech).")
 
 
-app.command()(speech.transcribe)
-app.command()(speech.speak)
-app.command()(speech.chat)
-app.command()(plan.plan)
+@app.command()
+@with_pipeline_options
+def transcribe(
+    options: PipelineOptions,
+    files: Annotated[list[Path], typer.Argument(help="Recordings, or videos with sound.", readable=False)],
+    format: Annotated[Format, typer.Option(help="json has the times of segments and words.")] = "text",
+    output_dir: Annotated[
+        Path | None, typer.Option("--output-dir", "-o", help="Write a file for each here, rather than print it.")
+    ] = None,
+    language: Annotated[str | None, typer.Option(help="A code such as de.", show_default="recognised")] = None,
+    prompt: Annotated[str | None, typer.Option(help="Names to spell right.")] = None,
+    translate: Annotated[bool, typer.Option("--translate", help="Write English, whatever is spoken.")] = False,
+) -> None:
+    """Write down what is said. A bad file is reported, the others are done, and the exit status is then 1."""
+    from deployments.cli.transcribe import LIMITS, Transcription, targets, transcribe_all
+
+    missing = [file for file in files if not os.path.isfile(file)]
+    for file in missing:
+        note(f"error: {file}: there is no such file")
+    failed = len(missing)
+    if files := [file for file in dict.fromkeys(files) if file not in missing]:
+        outputs = targets(files, output_dir, format) if output_dir else {}
+        with options.open(["messages", "clips"], ["transcript", "text"], **LIMITS) as client:
+            failed += transcribe_all(client, files, outputs, Transcription(format, language, prompt, translate))
+    raise typer.Exit(1 if failed else 0)
+
+
+@app.command()
+@with_pipeline_options
+def speak(
+    options: PipelineOptions,
+    text: Annotated[str | None, typer.Argument(help="What to say.", show_default="standard input")] = None,
+    file: Annotated[Path | None, typer.Option(help="A text file to say, such as a book.")] = None,
+    output: SoundFile = Path("speech.wav"),
+    voice: Voice = None,
+    seed: Annotated[int | None, typer.Option(help="The same seed gives the same speech.")] = None,
+    ref_audio: Annotated[Path | None, typer.Option(help="A clip of a voice to clone, 1 to 30 s long.")] = None,
+    ref_text: Annotated[str | None, typer.Option(help="What the clip says.")] = None,
+    instructions: Annotated[str | None, typer.Option(help="How to speak, for a model that can be told.")] = None,
+    language: Annotated[str | None, typer.Option(help="Such as German, for a model that can be told.")] = None,
+) -> None:
+    """Say a text of any length into a file."""
+    from deployments.cli.speak import read_text, speak_to_file
+
+    format_of(output)
+    check_writable(output)
+    if text is not None and file:
+        raise omni.InvalidRequest("give a text or --file, not both")
+    if file:
+        try:
+            with file.open("rb") as source:
+                text = read_text(source, str(file))
+        except OSError as error:
+            raise omni.InvalidRequest(f"cannot read {file}: {error.strerror}") from None
+    elif text == "-" or (text is None and not sys.stdin.isatty()):
+        text = read_text(sys.stdin.buffer, "the standard input")
+    if not (text and text.strip()):
+        raise omni.InvalidRequest('there is nothing to say; try: omni speak "Good morning." -o morning.mp3')
+    clip = omni.Request(ref_audio=ref_audio).ref_audio  # read once, and before the wait
+    fields = given(voice=voice, seed=seed, ref_audio=clip, ref_text=ref_text)
+    if instructions or language:
+        fields["sampling"] = {"talker": given(instructions=instructions, language=language)}
+    # A voice's clip that comes without its words needs the listener.
+    inputs = ["text", REFERENCE] if ref_text else ["text", REFERENCE, REFERENCE_CLIP]
+    with options.open(inputs, ["audio"]) as client:
+        seconds = speak_to_file(client, text, output, fields)
+    note(f"Wrote {output} ({seconds:.1f} s of speech).")
+
+
+@app.command()
+@with_pipeline_options
+def chat(
+    options: PipelineOptions,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    voice: Voice = None,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Do not speak the replies.")] = False,
+) -> None:
+    """Take turns in the terminal. Replies are spoken where there is a sound device."""
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (it gives `input` editing and a history)
+
+    with options.open() as client:
+        client.chat(speak=not quiet, voice=voice, messages=[{"role": "system", "content": system}] if system else [])
+
+
+@app.command()
+def plan(
+    model: Model = "lite",
+    gpus: Annotated[
+        str | None,
+        typer.Option(metavar="GB,GB", help="Each card's memory, such as 24,24.", show_default="this machine's"),
+    ] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Say where each stage would go and how many can speak at once, or what would fit. No weights are downloaded."""
+    from deployments.cli.plan import print_plan
+
+    print_plan(PipelineOptions(model, overrides=overrides), gpus)
 
 
 @app.command()
 def serve(
-    model: Annotated[str, typer.Argument(help=MODEL_HELP)] = "lite",
+    model: Model = "lite",
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
     api_key: Annotated[str | None, typer.Option(help="Ask clients for this key; OMNI_API_KEY sets it too.")] = None,
@@ -131,26 +221,21 @@ def serve(
     name: Annotated[str, typer.Option(help="The Serve application's name.")] = "omni",
     route_prefix: Annotated[str, typer.Option(help="The path that the routes lie under.")] = "/",
     served_model_name: Annotated[str | None, typer.Option(help="The model's name in requests.")] = None,
-    settings: Settings = None,
+    overrides: Overrides = None,
     ray_address: RayAddress = None,
 ) -> None:
     """Serve the OpenAI API, the Open Inference Protocol and Serve handles, until Ctrl-C."""
-    flags = {
-        "served_model_name": served_model_name,
-        "server.api_key": api_key,
-        "server.dialect": dialect and dialect.value,
-    }
-    overrides = dict(map(parse_override, settings or ()))
-    config = load_config(model, overrides | {key: value for key, value in flags.items() if value is not None})
+    flags = {"served_model_name": served_model_name, "server.api_key": api_key, "server.dialect": dialect}
+    graph, config = PipelineOptions(model, overrides=overrides).load(given(**flags))
     registered(config)
-    config = settle(config, graph := build_graph(config))
     if not ray_address:
         prefetch(graph, config)  # the replica would do it out of sight
     note(f"Starting {config.served_name} ...")
     with starting_up():
-        from deployments.server import Place, serving, watch_proxy
+        from deployments.server import ServeOptions, serving, watch_proxy
 
-    with serving(config, Place(host, port, grpc_port, name, route_prefix, metrics_port), ray_address, note) as url:
+    options = ServeOptions(host, port, grpc_port, name, route_prefix, metrics_port)
+    with serving(config, options, ray_address, note) as url:
         note(f"Serving {config.served_name} at {where_to_call(graph, url)} (Ctrl-C stops it)")
         watch_proxy(note)
 
@@ -158,35 +243,25 @@ def serve(
 def where_to_call(graph: omni.Graph, url: str) -> str:
     if "messages" in graph.inputs:
         return f"{url}/v1, with a page to talk to at {url}/"
-    return f"{url}/v1/audio/speech" if "text" in graph.inputs and "audio" in graph.outputs else f"{url}/v2"
+    if "text" in graph.inputs and "audio" in graph.outputs:
+        return f"{url}/v1/audio/speech"
+    return f"{url}/v1/audio/transcriptions" if "clips" in graph.inputs else f"{url}/v2"
 
 
 @app.command()
+@with_pipeline_options
 def batch(
+    options: PipelineOptions,
     source: Annotated[Path, typer.Argument(metavar="IN", help="CSV, TSV, JSON Lines or Parquet; a request a row.")],
     folder: Annotated[Path, typer.Argument(metavar="OUT_DIR", help="Where the Parquet parts go.")],
-    model: Model = None,
-    app: App = None,
     concurrency: Annotated[int | None, typer.Option(min=1, max=4096, show_default="32 for each pipeline")] = None,
-    settings: Settings = None,
-    ray_address: RayAddress = None,
-    runtime: Where = Runtime.ray,
-    keep: Annotated[
-        list[str] | None, typer.Option(metavar="COLUMN", help="Copy it to the output; may be repeated.")
-    ] = None,
+    keep: Annotated[list[str] | None, typer.Option(help="A column to copy to the output; may be repeated.")] = None,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Do the failed rows again.")] = False,
 ) -> None:
     """Answer every row of a file. Run it again to do what is left. The exit status is 3 if some rows failed."""
-    from deployments.batch.command import run_batch
+    from deployments.cli.batch import run_batch
 
-    check_one_source(model, app, settings)
-    with omni.connect(app, ray_address=ray_address) if app else contextlib.nullcontext() as remote:
-        config = remote.config if remote else load_config(model or "lite", dict(map(parse_override, settings or ())))
-
-        def start() -> omni.Client:
-            return remote or omni.Pipeline(config, runtime=runtime.value, ray_address=ray_address)
-
-        failed = run_batch(source, folder, config, start, concurrency, note, keep or (), retry_failed)
+    failed = run_batch(options, source, folder, concurrency, keep or [], retry_failed)
     raise typer.Exit(3 if failed else 0)
 
 
@@ -217,7 +292,7 @@ def bench(
     for path in filter(None, [json_file, plot]):
         check_writable(path)
     prompts = command.contents(prompt or (), audio or ())
-    fields = {key: value for key, value in [("model", model), ("max_tokens", max_tokens)] if value}
+    fields = given(model=model, max_tokens=max_tokens)
     summary = asyncio.run(command.run_bench(url, api_key, prompts, fields, requests, concurrency or 1, rate, timeout))
     print(printable(report.table(summary)))
     if json_file:

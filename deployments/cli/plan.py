@@ -1,38 +1,24 @@
 """`omni plan`."""
 
-from typing import Annotated
-
-import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 import omni
-from deployments.cli.options import MODEL_HELP, Settings
-from omni.config import load_config, parse_override
+from deployments.cli.options import PipelineOptions
 from omni.errors import DoesNotFit, printable, quote
 from omni.models.gpu import gpu_memory
-from omni.models.loading import build_graph, settle
 from omni.runtime import fit
 
 MAX_GPUS = 64
 MAX_GB = 4096
 
 
-def plan(
-    model: Annotated[str, typer.Argument(help=MODEL_HELP)] = "lite",
-    gpus: Annotated[
-        str | None,
-        typer.Option(metavar="GB,GB", help="Each card's memory, such as 24,24.", show_default="this machine's"),
-    ] = None,
-    settings: Settings = None,
-) -> None:
-    """Say where each stage would go and how many can speak at once, or what would fit. No weights are downloaded."""
+def print_plan(options: PipelineOptions, gpus: str | None) -> None:
     memory = gpu_memory() if gpus is None else _memory(gpus)
     if not memory:
         raise omni.ConfigError("this machine has no GPU; name some to plan for, such as --gpus 24,24")
-    config = load_config(model, dict(map(parse_override, settings or ())))
-    config = settle(config, graph := build_graph(config))
+    graph, config = options.load()
     if min(memory) < max(memory):
         print("Ray gives a stage any free GPU, so each counts as the smallest.")
     try:
@@ -43,11 +29,14 @@ def plan(
         raise fit.advised(error, graph, config, len(memory), min(memory)) from None
     table = Table("Stage", "GPU", "Share", "Weights", "KV cache", "Replies", box=None, pad_edge=False)
     for (name, replica, rank), gpu, share, weights, cache, replies in placed:
-        own = config.stage(name)
-        who = name + f", replica {replica}" * (own.replicas > 1) + f", rank {rank}" * (own.tensor_parallel > 1)
+        label = name
+        if config.stage(name).replicas > 1:
+            label += f", replica {replica}"
+        if config.stage(name).tensor_parallel > 1:
+            label += f", rank {rank}"
         where = ["CPU", ""] if gpu is None else [str(gpu), f"{share:.2f}"]
         held = [] if replies is None else [f"{cache / 1e9:.1f} GB", str(replies)]
-        table.add_row(Text(printable(who)), *where, f"{weights / 1e9:.1f} GB", *held)
+        table.add_row(Text(printable(label)), *where, f"{weights / 1e9:.1f} GB", *held)
     Console().print(table)
     if count is not None:
         verb = "speak" if "audio" in graph.outputs else "be answered"

@@ -3,8 +3,7 @@
 import bisect
 import contextlib
 import itertools
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,8 +13,7 @@ import numpy as np
 import regex
 
 import omni
-from deployments.cli.options import note
-from deployments.cli.progress import progress_bar
+from deployments.cli.options import note, progress_bar
 from omni.media.encode import CODECS, Resampler, format_of, pcm16
 from omni.media.incremental import RATE
 from omni.media.sentences import sentence_breaks
@@ -24,18 +22,17 @@ MAX_BYTES = 64 << 20
 PART = 1500
 DICTATED_PART = 500  # characters in a request; fewer where a thinker reads them to its talker
 LONGEST_PART = 32_000  # characters, where markup makes a part grow
-AHEAD = 1  # requests that run while an earlier one is written
 
 # What may be markup from end to end. The talker decides that, and for it must get all of it in one request.
 _UNCUT = regex.compile(
-    r"(?s)\A---\n.*?\n---"
-    r"|(?m:^)(?:(?P<container>(?:[ \t>]|[-*+] |\d++[.)] ){2,}+|[-*+] |>)|[ \t]?)"
+    r"(?s)\A---\n.*?\n---"  # front matter
+    r"|(?m:^)(?:(?P<container>(?:[ \t>]|[-*+] |\d++[.)] ){2,}+|[-*+] |>)|[ \t]?)"  # a fenced block, in three lines
     r"(?P<fence>`{3,}+(?![^\n`]*+`)|~{3,}+(?= ?[\w{]))"
     r".*?(?:(?P=fence)[`~ \t]*+(?m:$)|(?=\n[^\s>`~])(?(container)|(?!))|\Z)"
-    r"|<!--(?:(?!<!--).)*?-->|\A\s*+<think>.*?(?:</think>|\Z)"
-    r"|<(?P<tag>think|script|style)\b(?:(?!<(?P=tag)\b).)*?</(?P=tag)>"
-    r"|(?P<pair>(?<!~)~~(?!~)|\$\$).{1,1000}?(?P=pair)|\\\[.{1,1000}?\\\]"
-    r"|<[a-z][^<>]{0,1000}+>|\[[^][]{0,1000}+\]\([^()]*+\)|(?m:^)\|[^\n]{0,1000}+"
+    r"|<!--(?:(?!<!--).)*?-->|\A\s*+<think>.*?(?:</think>|\Z)"  # a comment, or reasoning at the start
+    r"|<(?P<tag>think|script|style)\b(?:(?!<(?P=tag)\b).)*?</(?P=tag)>"  # an element that hides its content
+    r"|(?P<pair>(?<!~)~~(?!~)|\$\$).{1,1000}?(?P=pair)|\\\[.{1,1000}?\\\]"  # struck text, or a formula
+    r"|<[a-z][^<>]{0,1000}+>|\[[^][]{0,1000}+\]\([^()]*+\)|(?m:^)\|[^\n]{0,1000}+"  # a tag, a link, a table's row
 )
 _PICTURE_DATA = regex.compile(r"(?<=;base64,)[\w+/=]++")  # never spoken, and often too long for a part
 _NOT_LATIN = regex.compile(r"(?V1)[\p{L}--\p{Latin}--\p{Common}]|&\#")
@@ -59,21 +56,22 @@ def parts(text: str, most: int, markup: bool = False) -> Iterator[str]:
     edges = [edge for found in _UNCUT.finditer(text) for edge in found.span()] if markup else []
     while len(text) - start > most:
         window = text[start : start + most]
-        ends = [each.end for each in sentence_breaks(window) if each.ends_sentence and each.end > most // 4]
+        ends = [cut.end for cut in sentence_breaks(window) if cut.ends_sentence and cut.end > most // 4]
         inside = [end for end in ends if window[end - 1] != "\n"]
         stop = start + (inside or ends or [window.rfind(" ") + 1 or most])[-1]
-        if (passed := bisect.bisect_left(edges, stop)) % 2 and edges[passed] - start <= LONGEST_PART:
+        passed = bisect.bisect_left(edges, stop)  # starts and ends alternate, so an odd number is within markup
+        if passed % 2 and edges[passed] - start <= LONGEST_PART:
             stop = edges[passed]
         yield text[start:stop]
         start = stop
     yield text[start:]
 
 
-def _check_scripts(client: omni.Client, pieces: list[str], fields: dict[str, Any]) -> None:
+def _check_scripts(client: omni.Client, texts: list[str], fields: dict[str, Any]) -> None:
     """Have the talker refuse a script that it has no voice for, before the first part is spoken."""
     checked = fields | {"sampling": {"talker": {"check_scripts": True}}}
     try:
-        for part in filter(_NOT_LATIN.search, pieces):
+        for part in filter(_NOT_LATIN.search, texts):
             with client.stream(inputs={"text": part}, modalities=["audio"], live=False, **checked):
                 pass
     except omni.InvalidRequest as error:
@@ -86,43 +84,35 @@ def speak_to_file(client: omni.Client, text: str, output: Path, fields: dict[str
     unfinished = output.with_suffix(f".unfinished{output.suffix}")
     dictated = client.signature().inputs.keys() >= {"text", "messages"}
     text = _PICTURE_DATA.sub("", text)
-    pieces = list(parts(text, DICTATED_PART) if dictated else parts(text, PART, markup=True))
-    _check_scripts(client, pieces, fields)
-    streams = (
-        (client.stream(inputs={"text": part}, modalities=["audio"], live=False, **fields), len(part))
-        for part in pieces
-        if part.strip()
+    split = parts(text, DICTATED_PART) if dictated else parts(text, PART, markup=True)
+    texts = [part for part in split if part.strip()]
+    _check_scripts(client, texts, fields)
+    streams: Iterator[Iterable[omni.Event]] = (
+        client.stream(inputs={"text": part}, modalities=["audio"], live=False, **fields) for part in texts
     )
-    running = deque[tuple[omni.Stream, int]]()
     warnings = dict[str, None]()
     samples = 0.0
     try:
         with (
             contextlib.closing(_SoundFile(unfinished, format_of(output))) as file,
-            progress_bar() as progress,
+            progress_bar(output, total=len(texts), unit="part") as bar,
         ):
-            bar = progress.add_task("", total=len(text))
-            running += itertools.islice(streams, 1 + AHEAD)
-            while running:
-                for event in running[0][0]:
+            # Taken in pairs, so that the next part's request runs while this one is written.
+            for stream, _ in itertools.pairwise(itertools.chain(streams, [()])):
+                for event in stream:
                     if isinstance(event, omni.AudioDelta):
                         samples += file.write(event)
                     elif isinstance(event, omni.Done):
-                        cut = ["some speech was cut off by a limit"] * (event.finish_reason == "length")
-                        warnings |= dict.fromkeys([*event.warnings, *cut])
-                tenths = int(progress.tasks[0].percentage // 10)
-                progress.advance(bar, running.popleft()[1])
-                if progress.disable and running and progress.tasks[0].percentage // 10 > tenths:
-                    note(f"{progress.tasks[0].percentage:.0f}%")
-                running += itertools.islice(streams, 1)
+                        warnings |= dict.fromkeys(event.warnings)
+                        if event.finish_reason == "length":
+                            warnings["some speech was cut off by a limit"] = None
+                bar.update()
         if not samples:
             raise omni.InvalidRequest("; ".join(["the text has nothing that this voice can say", *warnings]))
         unfinished.replace(output)
     except (OSError, av.FFmpegError) as error:
         raise omni.OmniError(f"cannot write {output}: {error.strerror}") from None
     finally:
-        for stream, _ in running:
-            stream.close()
         if not samples:
             unfinished.unlink(missing_ok=True)
         elif unfinished.exists():

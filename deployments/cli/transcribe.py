@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 import tempfile
 import uuid
 from collections.abc import Sequence
@@ -11,8 +10,7 @@ from pathlib import Path
 
 import omni
 from deployments import transcripts, voice
-from deployments.cli.options import check_writable, note
-from deployments.cli.progress import progress_bar
+from deployments.cli.options import check_writable, note, progress_bar
 from omni.errors import printable
 from omni.types.events import collect
 
@@ -22,7 +20,7 @@ _OF_THE_COMMAND = ("timestamps", "language", "translate")  # what would be wrong
 
 
 @dataclass(frozen=True)
-class Options:
+class Transcription:
     format: str
     language: str | None
     prompt: str | None
@@ -48,13 +46,15 @@ def targets(files: Sequence[Path], folder: Path, format: str) -> dict[Path, Path
     return found
 
 
-def transcribe_all(client: omni.Client, files: Sequence[Path], outputs: dict[Path, Path], options: Options) -> int:
+def transcribe_all(
+    client: omni.Client, files: Sequence[Path], outputs: dict[Path, Path], options: Transcription
+) -> int:
     """Returns how many failed. What has no place in `outputs` is printed."""
     failed = 0
     for file in files:
         try:
-            reply = _hear(client, file, options)
-            result = _written(reply, file, options)
+            reply = _transcribe(client, file, options)
+            result = _formatted(reply, file, options)
             if file in outputs:
                 _save(result, outputs[file])
         except (omni.OmniError, OSError) as error:
@@ -63,14 +63,17 @@ def transcribe_all(client: omni.Client, files: Sequence[Path], outputs: dict[Pat
             note(f"error: {file}: {error}")
             failed += 1
             continue
-        cut = ["a token limit cut the text short"] * (reply.finish_reason == "length")
-        for warning in [*reply.warnings, *cut, *["no speech was heard"] * (not voice.transcript_of(reply))]:
+        for warning in reply.warnings:
             note(f"warning: {file}: {warning}")
+        if reply.finish_reason == "length":
+            note(f"warning: {file}: a token limit cut the text short")
+        if not voice.transcript_of(reply):
+            note(f"warning: {file}: no speech was heard")
         if file in outputs:
             note(f"Wrote {outputs[file]}.")
         else:
             heading = f"==> {file} <==\n" if len(files) > 1 and options.format != "json" else ""
-            print(printable(heading + result), end="", file=sys.stdout, flush=True)
+            print(printable(heading + result), end="", flush=True)
     return failed
 
 
@@ -89,30 +92,21 @@ def _save(result: str, target: Path) -> None:
         unfinished.unlink(missing_ok=True)
 
 
-def _hear(client: omni.Client, file: Path, options: Options) -> omni.Reply:
+def _transcribe(client: omni.Client, file: Path, options: Transcription) -> omni.Reply:
     request = voice.transcription_request(client, file, options.language, options.prompt, options.translate)
     timed = options.format in ("srt", "vtt") or (options.format == "json" and voice.has_listener(client))
     events = []
-    with (
-        progress_bar() as progress,
-        transcripts.follow(client, request, timestamps=timed) as stream,
-    ):
-        bar = progress.add_task("", total=None)
-        told = 0
+    with progress_bar(file, unit="s") as bar, transcripts.follow(client, request, timestamps=timed) as stream:
         for event in stream:
-            if not isinstance(event, omni.TensorDelta):
+            if isinstance(event, omni.TensorDelta):
+                bar.total = round(event.value[-1]["duration"])
+                bar.update(round(event.value[-1]["heard"]) - bar.n)
+            else:
                 events.append(event)
-                continue
-            heard = event.value[-1]["heard"]
-            duration = event.value[-1]["duration"]
-            progress.update(bar, completed=heard, total=duration)
-            if progress.disable and heard // 60 > told:  # a log gets a line for each minute of sound
-                told = heard // 60
-                note(f"{file}: {heard / duration:.0%}")
     return collect(events)
 
 
-def _written(reply: omni.Reply, file: Path, options: Options) -> str:
+def _formatted(reply: omni.Reply, file: Path, options: Transcription) -> str:
     if options.format == "text":
         return voice.transcript_of(reply) + "\n"
     if options.format == "json":

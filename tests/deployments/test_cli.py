@@ -228,7 +228,7 @@ def test_a_clean_install_on_the_newest_python_answers_a_spoken_question_aloud(qu
         assert install.returncode == 0, install.stderr
         result = run(f"{folder}/bin/omni", "run", "--audio", "question.wav", cwd=tmp_path, env=environment)
         assert "Paris" in result.stdout, result.stderr
-        imports = "import deployments.app, deployments.batch.command"
+        imports = "import deployments.app, deployments.cli.batch"
         subprocess.run([f"{folder}/bin/python", "-c", imports], cwd=tmp_path, env=environment, check=True)
     heard = lite.generate(**spoken(tmp_path / "reply.wav"), modalities=["transcript"]).transcript
     assert "Paris" in heard

@@ -17,7 +17,7 @@ from websockets.exceptions import ConnectionClosed
 import omni
 from deployments.app import build
 from deployments.replica import WAITING, check_guarded
-from deployments.server import Place, serving
+from deployments.server import ServeOptions, serving
 from omni.config import load_config
 from omni.runtime.ray import internals
 from tests import toys
@@ -165,4 +165,4 @@ def test_a_server_beyond_loopback_needs_a_key_unless_its_config_says_otherwise()
         with pytest.raises(omni.ConfigError, match="anyone who can reach"):
             check_guarded(host, 80, load_config())
     with pytest.raises(omni.ConfigError, match="anyone who can reach"):  # before anything listens
-        serving(load_config(), Place("0.0.0.0"), None, print).__enter__()
+        serving(load_config(), ServeOptions("0.0.0.0"), None, print).__enter__()

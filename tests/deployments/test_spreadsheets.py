@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -11,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import omni
-from deployments.batch.parts import MANIFEST, Parts
+from deployments.batch.parts import Parts
 from deployments.batch.rows import read_rows
 from tests.deployments.test_batch import TOY, batch, lines
 from tests.omni.media.files import image_file

@@ -16,8 +16,9 @@ from typer.testing import CliRunner
 
 import omni
 from deployments import transcripts
-from deployments.cli import speech, transcribe
+from deployments.cli import transcribe
 from deployments.cli.commands import app
+from deployments.cli.options import PipelineOptions
 from omni.media.encode import encode
 from stages.whisper.spec import ListenerSampling
 from tests.deployments.servers import client_of, served
@@ -120,7 +121,7 @@ def test_the_command_reports_bad_files_and_does_the_others(lite, wav, tmp_path, 
     def run(*arguments):
         return CliRunner().invoke(app, ["transcribe", *arguments])
 
-    monkeypatch.setattr(speech, "open_client", lambda *_: nullcontext(lite))
+    monkeypatch.setattr(PipelineOptions, "open", lambda *_, **limits: nullcontext(lite))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "good.wav").write_bytes(wav)
     (tmp_path / "bad.wav").write_text("no sound")
