@@ -1,1 +1,1 @@
-"""What Qwen2.5-Omni and Qwen3-Omni have in common."""
+"""The Qwen models, a folder for each. The modules here are what Qwen3-TTS shares with the Omni models."""

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omni import StageContext
 from omni.engine import (
     BLOCK_SIZE,
     Decoder,
@@ -21,9 +22,11 @@ from omni.engine import (
     fused,
     to_device,
 )
+from omni.models import BatchSettings
 
+# Fixed in Qwen3-Omni's reference, at temperature 1.
 _TOP_K = 50
-_TOP_P = 0.8  # fixed in Qwen3-Omni's reference, at temperature 1
+_TOP_P = 0.8
 _NARROWING = "code_predictor.small_to_mtp_projection"  # where the talker is the wider
 
 
@@ -36,10 +39,12 @@ class CodePredictor:
     """All of a frame's later codes in one call with fixed shapes, so that one CUDA graph holds the whole loop."""
 
     def __init__(
-        self, config: Any, weights: Weights, kernels: Kernels, max_batch: int, top_k: int | None = None
+        self, context: StageContext, config: Any, weights: Weights, kernels: Kernels, top_k: int | None = None
     ) -> None:
-        """With a `top_k`, each call brings its rows' own temperature and top-p."""
+        """With a `top_k`, each call brings each request's temperature and top-p."""
         groups = range(config.num_code_groups - 1)
+        self._max_batch = context.settings(BatchSettings).max_batch
+        self.first_table = weights.take("model.codec_embedding.weight", kernels.dtype)
         self.decoder = Decoder(config, weights, kernels, "code_predictor.model.", qk_norm=True)
         self.heads = [fused(weights, kernels, f"code_predictor.lm_head.{i}") for i in groups]
         self.tables = torch.stack(
@@ -51,43 +56,42 @@ class CodePredictor:
         self._tunable = bool(top_k)
         self._groups = torch.arange(len(groups), device=weights.device)
         self._blocks = -(-config.num_code_groups // BLOCK_SIZE)  # that a frame takes
-        self._cache = self.decoder.new_cache(bucket(max_batch) * self._blocks)
+        self._cache = self.decoder.new_cache(bucket(self._max_batch) * self._blocks)
         self._replay = self.decoder.recorded(self._cache)
         self._steps: dict[int, list[tuple[Tensor, Tensor, Layout]]] = {}
         self.graphed = Graphed(self, weights.device)
 
     @torch.inference_mode()
-    def warm_up(self, max_batch: int) -> None:
+    def warm_up(self) -> None:
         groups, codes, width = self.tables.shape
-        for rows in buckets(max_batch if self.graphed.enabled else 1):
-            blank = self.tables.new_zeros(rows, width)
-            noise = torch.zeros(rows, groups, codes, device=self.tables.device)
-            self.graphed(blank, blank, noise, *[noise.new_ones(rows, 2)] * self._tunable)
+        for batch in buckets(self._max_batch if self.graphed.enabled else 1):
+            blank = self.tables.new_zeros(batch, width)
+            noise = torch.zeros(batch, groups, codes, device=self.tables.device)
+            sampling = [noise.new_ones(batch, 2)] if self._tunable else []
+            self.graphed(blank, blank, noise, *sampling)
 
-    def complete(self, prediction: Prediction, table: Tensor, limits: Sequence[Sequence[float]] = ()) -> Tensor:
-        """Whole frames [rows, groups]. `table` embeds a first code."""
+    def complete(self, prediction: Prediction, sampling: Sequence[tuple[float, float]] = ()) -> Tensor:
+        """Whole frames [batch, groups], from the talker's first codes."""
         first = prediction.tokens
         count = len(first)
-        spare = bucket(count) - count if self.decoder.kernels.bucketed else 0
-        noise = prediction.noise(self.tables.shape[:2])
-        hidden = prediction.hidden
-        embedded = table[first]
-        if spare:
-            hidden, embedded = (F.pad(each, (0, 0, 0, spare)) for each in (hidden, embedded))
-            noise = F.pad(noise, (0, 0, 0, 0, 0, spare))
-        own = [to_device(torch.tensor([*limits, *[(1.0, 1.0)] * spare]), first.device)] if self._tunable else []
-        (rest,) = self.graphed(hidden, embedded, noise, *own)
+        padding = bucket(count) - count if self.decoder.kernels.bucketed else 0
+        inputs = [prediction.hidden, self.first_table[first], prediction.noise(self.tables.shape[:2])]
+        if padding:
+            inputs = [F.pad(x, (0, 0) * (x.ndim - 1) + (0, padding)) for x in inputs]
+        if self._tunable:
+            inputs.append(to_device(torch.tensor([*sampling, *[(1.0, 1.0)] * padding]), first.device))
+        (rest,) = self.graphed(*inputs)
         return torch.cat([first[:, None], rest[:count]], 1)
 
-    def embed(self, codes: Tensor) -> Tensor:
-        """[rows, groups - 1] -> the sum of their embeddings, [rows, width]"""
-        return self.tables[self._groups, codes].sum(1)
+    def embed(self, frames: Tensor) -> tuple[Tensor, Tensor]:
+        """[batch, groups] -> the first code's embedding, and the sum of the others', each [batch, width]"""
+        return self.first_table[frames[:, 0]], self.tables[self._groups, frames[:, 1:]].sum(1)
 
-    def __call__(self, hidden: Tensor, first: Tensor, noise: Tensor, limits: Tensor | None = None) -> list[Tensor]:
+    def __call__(self, hidden: Tensor, first: Tensor, noise: Tensor, sampling: Tensor | None = None) -> list[Tensor]:
         """The talker's state and the first code's embedding, each [batch, width] -> [[batch, groups - 1]].
 
         noise [batch, groups - 1, codes] is Gumbel noise, or zero for a greedy request.
-        limits [batch, 2] is the temperature and the top-p.
+        sampling [batch, 2] is the temperature and the top-p.
         """
         kernels = self.decoder.kernels
         batch = hidden.shape[0]
@@ -98,27 +102,25 @@ class CodePredictor:
         x = torch.cat([hidden, first])
         codes = []
         x = kernels.matmul(x, self._narrow) if self._narrow else x
-        temperature, top_p = (None, _TOP_P) if limits is None else limits.split(1, 1)
-        for (cos, sin, layout), head, table, own in zip(
-            self._steps[batch], self.heads, self._inputs, noise.unbind(1), strict=True
-        ):
+        temperature, top_p = (None, _TOP_P) if sampling is None else sampling.split(1, 1)
+        steps = zip(self._steps[batch], self.heads, self._inputs, noise.unbind(1), strict=True)
+        for (cos, sin, layout), head, table, gumbel in steps:
             if layout.contexts:
                 (states,) = self.decoder(x, cos, sin, (self._cache, layout))
             else:
                 (states,) = self._replay(x, cos, sin, *layout.tensors)
-            scores, ids = kernels.matmul(states[-batch:], head).float().topk(self._top_k)
-            scores = scores if temperature is None else scores.div_(temperature)
-            shares = scores.softmax(1)
-            scores = scores.masked_fill_(shares.cumsum(1).sub_(shares) >= top_p, -torch.inf)
-            codes.append(ids.gather(1, scores.add_(own.gather(1, ids)).argmax(1, keepdim=True)))
+            logits, ids = kernels.matmul(states[-batch:], head).float().topk(self._top_k)
+            logits = logits if temperature is None else logits.div_(temperature)
+            probabilities = logits.softmax(1)
+            logits = logits.masked_fill_(probabilities.cumsum(1).sub_(probabilities) >= top_p, -torch.inf)
+            codes.append(ids.gather(1, logits.add_(gumbel.gather(1, ids)).argmax(1, keepdim=True)))
             x = table.index_select(0, codes[-1].view(-1))
         return [torch.cat(codes, 1)]
 
     def _lay_out(self, batch: int, group: int) -> tuple[Tensor, Tensor, Layout]:
-        """The first step's two rows pass as two sequences that share their blocks, so all steps are decode steps."""
+        """The first step's two tokens pass as two sequences that share their blocks, so all steps are decode steps."""
         tables = [list(range(row * self._blocks, (row + 1) * self._blocks)) for row in range(batch)]
-        paging = Paging.of(
-            [(range(at, at + 1), table) for at in ([group + 1] if group else [0, 1]) for table in tables]
-        )
+        positions = [group + 1] if group else [0, 1]
+        paging = Paging.of([(range(at, at + 1), table) for at in positions for table in tables])
         cos, sin = self.decoder.rotary(to_device(torch.from_numpy(paging.lengths - 1), self.decoder.device))
         return cos, sin, self.decoder.kernels.lay_out(self._cache, paging)

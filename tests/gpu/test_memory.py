@@ -108,7 +108,7 @@ def decoding(requests, frames, **sampling):
             task.input_ended = True
         while batch := stage.schedule([task for task in tasks if task.outcome is None]):
             stage.step(batch)
-        assert all(task.state.done == frames for task in tasks)
+        assert all(task.state.decoded == frames for task in tasks)
 
     return work
 

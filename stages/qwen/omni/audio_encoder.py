@@ -19,6 +19,7 @@ _BATCH_FRAMES = 32 * FRAMES_PER_SECOND  # in one call on a GPU
 class AudioEncoder:
     """Attention never crosses a window's border, so windows of any clips can be encoded together or apart."""
 
+    tower_type: Any  # transformers' class
     window_frames: int
 
     def __init__(self, tower: Any) -> None:
@@ -35,15 +36,15 @@ class AudioEncoder:
         raise NotImplementedError
 
     def lengths(self, window: AudioWindow) -> tuple[int, int]:
-        """The frames that the convolutions are to see, and the rows that they make of real ones."""
+        """The frames that the convolutions are to see, and the steps that they make of real ones."""
         raise NotImplementedError
 
     def convolve(self, mel: Tensor, frames: Tensor) -> Tensor:
-        """mel [windows, bins, frames] and the first of their `lengths` [windows] -> [windows, rows, width]"""
+        """mel [windows, bins, frames] and the first of their `lengths` [windows] -> [windows, steps, width]"""
         raise NotImplementedError
 
     def project(self, x: Tensor) -> Tensor:
-        """The last layer's [windows, rows, width] -> [windows, tokens, the thinker's width]"""
+        """The last layer's [windows, steps, width] -> [windows, tokens, the thinker's width]"""
         raise NotImplementedError
 
     def __call__(self, windows: Sequence[AudioWindow]) -> list[Tensor]:
@@ -81,9 +82,9 @@ class AudioEncoder:
         self.graphed.capturing = False
 
     def _forward(self, mel: Tensor, lengths: Tensor) -> list[Tensor]:
-        frames, rows = lengths.unbind(1)
+        frames, steps = lengths.unbind(1)
         x = self.convolve(mel.to(self._weight.dtype), frames)
-        padding = ~within(rows, x.shape[1])[:, None, None]  # [windows, 1, 1, rows]
+        padding = ~within(steps, x.shape[1])[:, None, None]  # [windows, 1, 1, steps]
         bias = x.new_zeros(padding.shape).masked_fill_(padding, -torch.inf)
         for layer in self.tower.layers:
             x = x + _attend(layer.self_attn, layer.self_attn_layer_norm(x), bias)
@@ -94,7 +95,7 @@ class AudioEncoder:
         return [self.project(x)]
 
     def with_positions(self, x: Tensor) -> Tensor:
-        """x [chunks, rows, width]"""
+        """x [chunks, steps, width]"""
         return x + self.tower.positional_embedding.positional_embedding[: x.shape[1]].to(x.dtype)
 
 
@@ -105,5 +106,5 @@ def within(lengths: Tensor, padded: int) -> Tensor:
 
 def _attend(attention: Any, x: Tensor, bias: Tensor) -> Tensor:
     projections = attention.q_proj, attention.k_proj, attention.v_proj
-    query, key, value = (each(x).unflatten(2, (attention.num_heads, -1)).transpose(1, 2) for each in projections)
+    query, key, value = (linear(x).unflatten(2, (attention.num_heads, -1)).transpose(1, 2) for linear in projections)
     return attention.out_proj(F.scaled_dot_product_attention(query, key, value, bias).transpose(1, 2).flatten(2))

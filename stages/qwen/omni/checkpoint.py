@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from omni import ConfigError
 from omni.models import Sizing, hub
-from stages.qwen import sizes
+from stages.qwen.omni import sizes
 
 if TYPE_CHECKING:
     import torch

@@ -1,7 +1,8 @@
 """A request's clips, pictures and videos as the encoders take them, within the released models' budgets."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -32,23 +33,22 @@ _FFT_FRAMES = 3000  # at a time
 
 @dataclass(eq=False)
 class AudioInput:
-    values: NDArray[np.float32]  # its samples, until `MediaReader.transform` makes them [mel bins, frames]
+    values: NDArray[np.float32]  # its samples, until `MediaReader.to_spectrogram` makes them [mel bins, frames]
     frames: int = 0  # of the spectrogram
     padded: int = 0  # samples, with the zeros that the reference would add
     longest: int = 0  # frames of the request's longest clip
-    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(eq=False)
 class AudioWindow:
-    """The frames of a sound that attend to each other in the encoder."""
+    """The frames of a clip that attend to each other in the encoder."""
 
-    sound: AudioInput
+    audio: AudioInput
     frames: range
 
     @property
     def mel(self) -> NDArray[np.float32]:
-        return self.sound.values[:, self.frames.start : self.frames.stop]
+        return self.audio.values[:, self.frames.start : self.frames.stop]
 
 
 @dataclass(eq=False)
@@ -58,7 +58,7 @@ class VisualInput:
     slices: list[NDArray[np.uint8]]  # each [1 or 2, height, width, 3]
     cells: tuple[int, int]  # down, across
     seconds_per_slice: float | None = None  # None for a picture
-    sound: AudioInput | None = None
+    audio: AudioInput | None = None
 
 
 class MediaReader:
@@ -69,37 +69,31 @@ class MediaReader:
         self._mel = WhisperFeatureExtractor.from_pretrained(folder)
         self._hann = np.hanning(self._mel.n_fft + 1)[:-1].astype(np.float32)
         self._filters = self._mel.mel_filters.astype(np.float32)  # [frequencies, mel bins]
-        self._images = images = Qwen2VLImageProcessorPil.from_pretrained(folder)
-        self._cell: int = images.patch_size * images.merge_size
-        self._span: int = images.temporal_patch_size
+        self._images = Qwen2VLImageProcessorPil.from_pretrained(folder)
+        self._cell: int = self._images.patch_size * self._images.merge_size
+        self._span: int = self._images.temporal_patch_size
 
-    def read_audio(self, source: Any, heard: list[AudioInput], what: str) -> AudioInput:
-        """Adds it to `heard`, the request's sounds so far."""
-        rate = self._mel.sampling_rate
-        allowed = self._limits.max_audio_seconds - sum(len(sound.values) for sound in heard) / rate
-        warnings: list[str] = []
-        samples = decode_audio(source, rate, allowed, what, warn=warnings.append)
+    def read_audio(self, samples: NDArray[np.float32], what: str) -> AudioInput:
         if len(samples) < _MIN_SAMPLES:
-            raise refusal(f"{what} is too short to hear; send at least {_MIN_SAMPLES / rate:g} s")
+            raise refusal(f"{what} is too short to hear; send at least {_MIN_SAMPLES / self._mel.sampling_rate:g} s")
         if not self._pads_to_longest and len(samples) > self._mel.n_samples:
             raise refusal(f"{what} is over the {self._mel.chunk_length} s that this model hears; cut it into parts")
-        heard.append(AudioInput(samples, warnings=warnings))
-        return heard[-1]
+        return AudioInput(samples)
 
-    def measure(self, heard: list[AudioInput]) -> None:
+    def count_frames(self, clips: list[AudioInput]) -> None:
         """Count each clip's frames, once all are known."""
         hop = self._mel.hop_length
-        for sound in heard:
-            ceiling = max(len(other.values) for other in heard) if self._pads_to_longest else self._mel.n_samples
-            sound.padded = min(ceiling, len(sound.values) + _TAIL)
-            sound.frames = min(-(-len(sound.values) // hop), sound.padded // hop)
-            sound.longest = ceiling // hop
+        for clip in clips:
+            ceiling = max(len(other.values) for other in clips) if self._pads_to_longest else self._mel.n_samples
+            clip.padded = min(ceiling, len(clip.values) + _TAIL)
+            clip.frames = min(-(-len(clip.values) // hop), clip.padded // hop)
+            clip.longest = ceiling // hop
 
-    def transform(self, sound: AudioInput) -> None:
+    def to_spectrogram(self, clip: AudioInput) -> None:
         """Whisper's log-mel spectrogram. In NumPy, since torch would start a pool of threads beside the step's."""
         size = self._mel.n_fft
         hop = self._mel.hop_length
-        samples = np.pad(sound.values, (0, sound.padded - len(sound.values)))
+        samples = np.pad(clip.values, (0, clip.padded - len(clip.values)))
         frames = sliding_window_view(np.pad(samples, size // 2, "reflect"), size)[::hop][:-1]
         power = np.empty((len(frames), self._filters.shape[1]), np.float32)
         for start in while_wanted(range(0, len(frames), _FFT_FRAMES)):
@@ -107,7 +101,7 @@ class MediaReader:
             power[block] = np.abs(np.fft.rfft(frames[block] * self._hann)) ** 2 @ self._filters
         levels = np.log10(np.maximum(power, 1e-10))
         levels = np.maximum(levels, levels.max() - 8)
-        sound.values = (levels[: sound.frames].T + 4) / 4
+        clip.values = (levels[: clip.frames].T + 4) / 4
 
     def largest_picture(self, tokens: int) -> NDArray[np.uint8]:
         """A blank one, as large as the limits and a context of `tokens` allow."""
@@ -124,8 +118,10 @@ class MediaReader:
         height, width = self._fit(pixels, budget.shortest_edge, budget.longest_edge, what)
         return VisualInput([_resize(pixels, height, width)[None]], (height // self._cell, width // self._cell))
 
-    def read_video(self, source: Any, tokens: int, heard: list[AudioInput] | None, what: str) -> VisualInput:
-        """Frames shrink to fit about `tokens`. With `heard`, the sound track is taken too."""
+    def read_video(
+        self, source: Any, tokens: int, clips: list[AudioInput] | None, what: str, warn: Callable[[str], object]
+    ) -> VisualInput:
+        """Frames shrink to fit about `tokens`. With `clips`, the request's audio so far, its sound track joins them."""
         video = VideoSource(source, self._limits, what)
         count = int(min(max(video.duration * FPS + 1e-6, MIN_FRAMES), MAX_FRAMES, len(video.times)))
         count = max(self._span, count - count % self._span)
@@ -144,20 +140,24 @@ class MediaReader:
         for pixels in video.frames(nearest.tolist()):
             height, width = frames[0].shape[:2] if frames else self._fit(pixels, low, high, what)
             frames.append(_resize(pixels, height, width))
-        track = f"the sound of {what} (which use_audio_in_video=false leaves out)"
-        sound = None if heard is None or video.sound is None else self.read_audio(video.sound, heard, track)
         pairs = np.split(np.stack(frames), slices)
-        return VisualInput(pairs, (height // self._cell, width // self._cell), video.duration / slices, sound)
+        visual = VisualInput(pairs, (height // self._cell, width // self._cell), video.duration / slices)
+        if clips is not None and video.sound is not None:
+            track = f"the sound of {what} (which use_audio_in_video=false leaves out)"
+            rate = self._mel.sampling_rate
+            seconds_left = self._limits.max_audio_seconds - sum(len(clip.values) for clip in clips) / rate
+            visual.audio = self.read_audio(decode_audio(video.sound, rate, seconds_left, track, warn=warn), track)
+            clips.append(visual.audio)
+        return visual
 
     def _fit(self, pixels: NDArray[np.uint8], low: float, high: float, what: str) -> tuple[int, int]:
         height, width = pixels.shape[:2]
         if max(height, width) > MAX_ASPECT * min(height, width):
             raise refusal(f"one side of {what} is over {MAX_ASPECT} times the other; crop it")
-        height, width = smart_resize(height, width, self._cell, low, high)
-        return height, width
+        return smart_resize(height, width, self._cell, low, high)
 
     def patches(self, pixels: Tensor) -> tuple[Tensor, tuple[int, int]]:
-        """One slice as the encoder's rows [patches, 3 * 2 * patch * patch], and the patches down and across."""
+        """One slice as the encoder's input [patches, 3 * 2 * patch * patch], and the patches down and across."""
         images = self._images
         patch = self._images.patch_size
         merge = self._images.merge_size

@@ -15,6 +15,8 @@ Grid = tuple[int, int]  # patches down and across
 class VisionEncoder:
     """Shapes stay on the host, so the device is never waited for."""
 
+    tower_type: Any  # transformers' class
+
     def __init__(self, tower: Any) -> None:
         self.tower = tower
 

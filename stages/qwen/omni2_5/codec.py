@@ -5,36 +5,41 @@ Windows with a little context come close, since the noise is tied to the positio
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as modeling
 
-from omni import InvalidRequest, Payload, StageContext, Task
+from omni import InvalidRequest, Payload, StageContext
 from omni.engine import buckets, set_up_torch, to_device
-from stages.qwen.codec import CodecState, QwenCodec
+from stages.qwen.codec import CodecState, CodecTask, DecodedChunk, QwenCodec
 from stages.qwen.omni.checkpoint import OmniCheckpoint
 from stages.qwen.omni2_5.flow import Flow
-from stages.qwen.omni2_5.voices import Token2WavSampling, speakers
+from stages.qwen.omni2_5.spec import Token2WavSampling, speakers
 
 WINDOWS = (1, 2, 4, 8, 16)  # blocks of the flow's attention, 0.24 s each; the last repeats
+# Blocks of context: what one evaluation sees.
 BEHIND = 2
-AHEAD = 1  # blocks of context: what one evaluation sees
+AHEAD = 1
 FADE = 480  # samples over which one window gives way to the next
 STEP_FRAMES = 2048  # of spectrogram in one batch, to bound a step
 
 
 @dataclass(frozen=True)
-class _Carried:
+class _VocoderCache:
     mel: Tensor  # [bins, frames]: the end of what has been spoken, as the vocoder's context
-    overhang: Tensor  # the last window's sound past its end
+    overhang: Tensor  # the last window's audio past its end
 
 
-class Qwen25Codec(QwenCodec):
+_Task = CodecTask[_VocoderCache]
+
+
+class Qwen25Codec(QwenCodec[_VocoderCache]):
     groups = 1
 
     def __init__(self, context: StageContext, checkpoint: OmniCheckpoint) -> None:
@@ -51,8 +56,9 @@ class Qwen25Codec(QwenCodec):
         self.block: int = config.dit_config.block_size // self.repeats  # in codes
         self.max_codes: int = config.dit_config.max_position_embeddings // self.repeats
         self.reach, self.hop = _geometry(config.bigvgan_config)
+        voices = speakers(checkpoint)
         with torch.inference_mode():
-            self.flow = Flow(model.code2wav_dit_model, voices := speakers(checkpoint), self.device)
+            self.flow = Flow(model.code2wav_dit_model, voices, self.device)
             if self.flow.graphed.enabled:
                 self.flow.capture(self._usual_shapes())
             codes = torch.zeros(1, self.block, dtype=torch.long, device=self.device)
@@ -64,64 +70,54 @@ class Qwen25Codec(QwenCodec):
         lengths = {
             (min(before, BEHIND) + size + AHEAD) * self.block for before, size in zip(done, WINDOWS, strict=False)
         }
-        most = {length: min(self.max_batch, self._most(length)) for length in lengths}
+        most = {length: min(self.max_batch, self._max_windows(length)) for length in lengths}
         return sorted(((batch, n) for n in lengths for batch in buckets(most[n])), key=math.prod, reverse=True)
 
-    def _most(self, length: int) -> int:
+    def _max_windows(self, length: int) -> int:
         """Windows in a batch."""
-        padded = min((each for each in self.flow.lengths if each >= length), default=length)
+        padded = self.flow.graphed_length(length) or length
         return max(1, STEP_FRAMES // (padded * self.repeats))
 
     def stats(self) -> dict[str, Any]:
         return super().stats() | {"cuda_graphs": self.flow.graphed.complete}
 
-    def open(self, task: Task) -> None:
-        task.state = CodecState(Token2WavSampling(**task.sampling))
+    def open(self, task: _Task) -> None:
+        wait_for_all = Token2WavSampling(**task.sampling).wait_for_all
+        sizes = [self.max_codes + 1] if wait_for_all else [self.block * blocks for blocks in WINDOWS]
+        task.state = CodecState(sizes, wait_for_all)
 
-    def receive(self, task: Task, payload: Payload) -> None:
+    def receive(self, task: _Task, payload: Payload) -> None:
         super().receive(task, payload)
-        if task.state.settings.wait_for_all and len(task.state.frames) > self.max_codes:
+        if task.state.wait_for_all and len(task.state.frames) > self.max_codes:
             raise InvalidRequest(f"wait_for_all takes at most {self.max_codes} codes", "sampling.codec.wait_for_all")
 
-    def _window(self, state: CodecState) -> tuple[range, range]:
-        """The codes to speak and the codes to read, were there enough."""
-        size = self.block * WINDOWS[min(state.windows, len(WINDOWS) - 1)]
-        stop = self.max_codes + 1 if state.settings.wait_for_all else state.done + size
-        return range(state.done, stop), range(max(0, state.done - BEHIND * self.block), stop + AHEAD * self.block)
+    def _window(self, state: CodecState[_VocoderCache]) -> range:
+        """The codes that the flow reads for the next chunk, as far as they have come."""
+        stop = state.decoded + state.next_chunk + AHEAD * self.block
+        return range(max(0, state.decoded - BEHIND * self.block), min(stop, len(state.frames)))
 
-    def shape(self, task: Task) -> Hashable | None:
-        if len(task.state.frames) < self._window(task.state)[1].stop and not task.input_ended:
+    def shape(self, task: _Task) -> Hashable | None:
+        state = task.state
+        if len(state.frames) < state.decoded + state.next_chunk + AHEAD * self.block and not task.input_ended:
             return None
-        return self._length(task), task.state.settings.wait_for_all  # a batch has one mask
+        return len(self._window(state)), state.wait_for_all  # a batch has one mask
 
-    def _length(self, task: Task) -> int:
-        read = self._window(task.state)[1]
-        return min(len(task.state.frames), read.stop) - read.start
-
-    def schedule(self, tasks: Sequence[Task]) -> list[Task]:
+    def schedule(self, tasks: Sequence[_Task]) -> list[_Task]:
         batch = super().schedule(tasks)
-        return batch and batch[: self._most(self._length(batch[0]))]
+        return batch[: self._max_windows(len(self._window(batch[0].state)))] if batch else []
 
-    def decode(self, batch: Sequence[Task]) -> list[tuple[int, Tensor, Any]]:
-        spans = [
-            [range(span.start, min(span.stop, len(task.state.frames))) for span in self._window(task.state)]
-            for task in batch
-        ]
-        pairs = list(zip(batch, spans, strict=True))
-        codes = torch.tensor([task.state.frames[read.start : read.stop] for task, (_, read) in pairs])[..., 0]
-        noise = torch.stack([self._noise(task.seed, read) for task, (_, read) in pairs])
+    def decode(self, batch: Sequence[_Task]) -> list[DecodedChunk[_VocoderCache]]:
+        states = [task.state for task in batch]
+        windows = {task: self._window(task.state) for task in batch}
+        codes = torch.tensor([task.state.frames[span.start : span.stop] for task, span in windows.items()])[..., 0]
+        noise = torch.stack([self._noise(task.seed, span) for task, span in windows.items()])
         voices = [str(task.voice) for task in batch]
-        exact = batch[0].state.settings.wait_for_all
-        made = self.flow.solve(to_device(codes, self.device), noise, voices, exact)
+        solved = self.flow.solve(to_device(codes, self.device), noise, voices, states[0].wait_for_all)
         mels = []  # what has been spoken, as context; the new codes'; and those read ahead, which are made anew later
-        for (task, (speak, read)), mel in zip(pairs, made, strict=True):
-            new = mel[:, (speak.start - read.start) * self.repeats :]
-            mels.append(torch.cat([task.state.carried.mel, new], 1) if task.state.carried else new)
-        sounds = self._vocode(mels)
-        return [
-            (speak.stop, *self._join(task.state.carried, mel, sound, len(speak)))
-            for (task, (speak, _)), mel, sound in zip(pairs, mels, sounds, strict=True)
-        ]
+        for state, span, mel in zip(states, windows.values(), solved, strict=True):
+            new = mel[:, (state.decoded - span.start) * self.repeats :]
+            mels.append(torch.cat([state.cache.mel, new], 1) if state.cache else new)
+        return list(map(self._crossfade, states, mels, self._vocode(mels)))
 
     def _noise(self, seed: int, codes: range) -> Tensor:
         """[frames, bins]. Any prefix of a CPU draw is the same, and is what the reference draws after this seed."""
@@ -130,21 +126,25 @@ class Qwen25Codec(QwenCodec):
 
     def _vocode(self, mels: Sequence[Tensor]) -> list[Tensor]:
         """Those of one length go together. Each call ends with a wait for the device."""
-        sounds: dict[int, Tensor] = {}
-        for _, alike in groupby(sorted((mel.shape[1], i) for i, mel in enumerate(mels)), lambda pair: pair[0]):
-            group = [i for _, i in alike]
-            sounds |= zip(group, self.vocoder(torch.stack([mels[i] for i in group])).view(len(group), -1), strict=True)
-        return [sounds[i] for i in range(len(mels))]
+        by_length = defaultdict(list)
+        for index, mel in enumerate(mels):
+            by_length[mel.shape[1]].append(index)
+        audio: dict[int, Tensor] = {}
+        for group in by_length.values():
+            audio |= zip(group, self.vocoder(torch.stack([mels[i] for i in group])).view(len(group), -1), strict=True)
+        return [audio[index] for index in range(len(mels))]
 
-    def _join(self, carried: _Carried | None, mel: Tensor, sound: Tensor, codes: int) -> tuple[Tensor, _Carried]:
-        start = carried.mel.shape[1] if carried else 0
+    def _crossfade(self, state: CodecState[_VocoderCache], mel: Tensor, audio: Tensor) -> DecodedChunk[_VocoderCache]:
+        codes = min(state.next_chunk, len(state.frames) - state.decoded)
+        start = state.cache.mel.shape[1] if state.cache else 0
         stop = start + codes * self.repeats
-        spoken = sound[start * self.hop : stop * self.hop].clone()
-        if carried:
-            fade = len(carried.overhang)
-            spoken[:fade] = carried.overhang.lerp(spoken[:fade], torch.arange(fade) / fade)
-        overhang = sound[stop * self.hop :][:FADE].clone()
-        return spoken, _Carried(mel[:, max(0, stop - self.reach) : stop].clone(), overhang)
+        samples = audio[start * self.hop : stop * self.hop].clone()
+        if state.cache:
+            fade = len(state.cache.overhang)
+            samples[:fade] = state.cache.overhang.lerp(samples[:fade], torch.arange(fade) / fade)
+        overhang = audio[stop * self.hop :][:FADE].clone()
+        context = mel[:, max(0, stop - self.reach) : stop].clone()
+        return DecodedChunk(state.decoded + codes, samples, _VocoderCache(context, overhang))
 
 
 def _geometry(config: Any) -> tuple[int, int]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as modeling
 
 from omni.engine import to_device
 from stages.qwen.omni.audio_encoder import AudioEncoder, within
@@ -13,6 +14,8 @@ from stages.qwen.omni.vision_encoder import Grid, VisionEncoder, attend, rotated
 
 
 class Qwen25AudioEncoder(AudioEncoder):
+    tower_type = modeling.Qwen2_5OmniAudioEncoder
+
     def __init__(self, tower: Any) -> None:
         self.window_frames = 2 * tower.n_window
         super().__init__(tower)
@@ -37,18 +40,20 @@ class _Windows(NamedTuple):
 
     patches: Tensor  # [windows, size]; padding repeats patch 0
     mask: Tensor  # [windows, 1, 1, size], False for padding
-    places: Tensor  # [patches]: where each is among the windows' flattened rows
+    indices: Tensor  # [patches]: where part is among the windows' flattened rows
 
 
 class Qwen25VisionEncoder(VisionEncoder):
+    tower_type = modeling.Qwen2_5OmniVisionEncoder
+
     def __call__(self, patches: Tensor, grid: Grid) -> Tensor:
         tower = self.tower
         x = self.embed(patches)
         cos, sin = self.rotary(x, grid)
         windows = self._windows(grid, x.device)
         for number, block in enumerate(tower.blocks):
-            own = None if number in tower.fullatt_block_indexes else windows
-            x += block.attn.proj(_attention(block.attn, block.norm1(x), cos, sin, own))
+            local = None if number in tower.fullatt_block_indexes else windows
+            x += block.attn.proj(_attention(block.attn, block.norm1(x), cos, sin, local))
             x += block.mlp(block.norm2(x))
         return tower.merger(x)[None]
 
@@ -61,16 +66,16 @@ class Qwen25VisionEncoder(VisionEncoder):
         cells = F.pad(cells, (0, 0, 0, -across % side, 0, -down % side), value=-1)
         patches = cells.unflatten(1, (-1, side)).unflatten(0, (-1, side)).transpose(1, 2).flatten(2).flatten(0, 1)
         real = patches >= 0
-        places = patches.flatten().argsort()[-grid[0] * grid[1] :]  # the padding sorts first
-        return _Windows(*(to_device(each, device) for each in (patches.clamp(min=0), real[:, None, None], places)))
+        indices = patches.flatten().argsort()[-grid[0] * grid[1] :]  # the padding sorts first
+        return _Windows(*(to_device(part, device) for part in (patches.clamp(min=0), real[:, None, None], indices)))
 
 
 def _attention(attention: Any, x: Tensor, cos: Tensor, sin: Tensor, windows: _Windows | None) -> Tensor:
     projections = attention.q, attention.k, attention.v
-    query, key, value = (each(x).unflatten(1, (attention.num_heads, -1)) for each in projections)
+    query, key, value = (linear(x).unflatten(1, (attention.num_heads, -1)) for linear in projections)
     query = rotated(query, cos, sin)
     key = rotated(key, cos, sin)
     if windows is None:
         return attend(query[None], key[None], value[None])
-    query, key, value = (each[windows.patches] for each in (query, key, value))
-    return attend(query, key, value, windows.mask)[windows.places]
+    query, key, value = (part[windows.patches] for part in (query, key, value))
+    return attend(query, key, value, windows.mask)[windows.indices]

@@ -21,10 +21,10 @@ class Flow:
         self._device = device
         self._voices = {name: self._condition(speaker) for name, speaker in speakers.items()}
         self.graphed = Graphed(self._velocity, device)
-        self.lengths: list[int] = []  # in codes, that have graphs
+        self._lengths: list[int] = []  # in codes, that have graphs
 
     def _condition(self, speaker: dict[str, Tensor]) -> Tensor:
-        """[2, features]: the speaker, and nobody, for guidance. The reference works this out 36 times a call."""
+        """[2, features]: the speaker, and none, for guidance. The reference works this out 36 times a call."""
         vector, mel = (speaker[name].to(self._device, torch.float32) for name in ("cond", "ref_mel"))
         encoded = self._model.input_embed.spk_encoder(torch.cat([mel, torch.zeros_like(mel)]))
         return torch.cat([encoded, torch.cat([vector, torch.zeros_like(vector)])], 1)
@@ -38,17 +38,21 @@ class Flow:
                 codes = torch.zeros(batch, length, dtype=torch.long, device=self._device)
                 x = torch.zeros(batch, length * self._model.config.repeats, self._model.mel_dim, device=self._device)
                 self.graphed(x.new_zeros(()), x, *self._conditions(codes, [next(iter(self._voices))] * batch, x, 0))
-                self.lengths.append(length)
+                self._lengths.append(length)
         finally:
             torch.backends.cuda.matmul.allow_tf32 = allowed
             self.graphed.capturing = False
 
+    def graphed_length(self, codes: int) -> int | None:
+        """The shortest that has a graph and holds this many."""
+        return min((length for length in self._lengths if length >= codes), default=None)
+
     def solve(self, codes: Tensor, noise: Tensor, voices: Sequence[str], exact: bool) -> Tensor:
         """codes [batch, codes], noise [batch, frames, bins] -> the spectrogram [batch, bins, frames]."""
-        (batch, length) = codes.shape
+        batch, length = codes.shape
         frames = noise.shape[1]
         x = noise
-        padded = None if exact else min((each for each in self.lengths if each >= length), default=None)
+        padded = None if exact else self.graphed_length(length)
         if padded:
             spare = bucket(batch) - batch
             codes = F.pad(codes, (0, padded - length, 0, spare))
@@ -77,16 +81,17 @@ class Flow:
         voice = torch.stack([self._voices[name] for name in voices], 1).flatten(0, 1)[:, None].expand(-1, frames, -1)
         encoded, vector = voice.split([model.config.enc_dim, model.config.enc_emb_dim], 2)
         fixed = torch.cat([encoded, model.text_embed(torch.cat([codes, torch.zeros_like(codes)])), vector], 2)
-        places = torch.arange(frames, device=self._device)
-        blocks = (places // model.block_size + _FAR * (places >= real)).float()
-        return [fixed, *model.rotary_emb(x, places[None]), (blocks - blocks[:, None])[None, None]]
+        positions = torch.arange(frames, device=self._device)
+        blocks = (positions // model.block_size + _FAR * (positions >= real)).float()
+        return [fixed, *model.rotary_emb(x, positions[None]), (blocks - blocks[:, None])[None, None]]
 
-    def _velocity(self, *inputs: Tensor) -> list[Tensor]:
+    def _velocity(
+        self, time: Tensor, x: Tensor, fixed: Tensor, cos: Tensor, sin: Tensor, distance: Tensor
+    ) -> list[Tensor]:
         model = self._model
-        (time, x, fixed, cos, sin, distance) = inputs
         hidden = model.input_embed.proj(torch.cat([x.repeat(2, 1, 1), fixed], 2))
-        moment = model.time_embed(time[None])
+        time_embeds = model.time_embed(time[None])
         for layer in model.transformer_blocks:
-            hidden = layer(hidden, moment, position_embeddings=(cos, sin), block_diff=distance)
-        guided, free = model.proj_out(model.norm_out(hidden, moment)).chunk(2)
+            hidden = layer(hidden, time_embeds, position_embeddings=(cos, sin), block_diff=distance)
+        guided, free = model.proj_out(model.norm_out(hidden, time_embeds)).chunk(2)
         return [guided + (guided - free) * _GUIDANCE]

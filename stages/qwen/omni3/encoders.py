@@ -17,6 +17,8 @@ from stages.qwen.omni.vision_encoder import Grid, VisionEncoder, attend, rotated
 class Qwen3AudioEncoder(AudioEncoder):
     """The convolutions take chunks of a second, and a window holds eight."""
 
+    tower_type = modeling.Qwen3OmniMoeAudioEncoder
+
     def __init__(self, tower: Any) -> None:
         self._chunk_frames: int = 2 * tower.n_window
         self.window_frames = tower.n_window_infer // self._chunk_frames * self._chunk_frames
@@ -26,8 +28,8 @@ class Qwen3AudioEncoder(AudioEncoder):
         return int(modeling._get_feat_extract_output_lengths(frames, self.tower.n_window))
 
     def lengths(self, window: AudioWindow) -> tuple[int, int]:
-        """The reference pads a chunk to the request's longest, and that changes the chunk's last rows."""
-        return min(window.sound.longest, self._chunk_frames), self.tokens(len(window.frames))
+        """The reference pads a chunk to the request's longest, and that changes the chunk's last steps."""
+        return min(window.audio.longest, self._chunk_frames), self.tokens(len(window.frames))
 
     def convolve(self, mel: Tensor, frames: Tensor) -> Tensor:
         tower = self.tower
@@ -46,6 +48,8 @@ class Qwen3AudioEncoder(AudioEncoder):
 
 
 class Qwen3VisionEncoder(VisionEncoder):
+    tower_type = modeling.Qwen3OmniMoeVisionEncoder
+
     def __call__(self, patches: Tensor, grid: Grid) -> Tensor:
         tower = self.tower
         x = self.embed(patches)
@@ -63,7 +67,7 @@ class Qwen3VisionEncoder(VisionEncoder):
     def _positions(self, grid: Grid, device: torch.device) -> Tensor:
         """The learned square of positions, stretched over this grid: [patches, width]"""
         tower = self.tower
-        corners, shares = get_vision_interpolation_indices_and_weights(
+        corners, weights = get_vision_interpolation_indices_and_weights(
             torch.tensor([[1, *grid]]),
             num_grid_per_side=tower.num_grid_per_side,
             mode=tower.interpolation_mode,
@@ -72,7 +76,7 @@ class Qwen3VisionEncoder(VisionEncoder):
         )
         table = tower.pos_embed.weight.float()
         return F.embedding_bag(
-            to_device(corners, device), table, mode="sum", per_sample_weights=to_device(shares, device)
+            to_device(corners, device), table, mode="sum", per_sample_weights=to_device(weights, device)
         )
 
 

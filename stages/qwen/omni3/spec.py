@@ -1,6 +1,6 @@
 """The Qwen3-Omni pipeline."""
 
-from omni import Config, Graph, Stage, StageContext
+from omni import Stage, StageContext
 from stages.qwen.omni.spec import Checkpoints, OmniFamily
 from stages.qwen.spec import Code2WavSampling
 
@@ -14,17 +14,14 @@ def _load(checkpoints: Checkpoints, context: StageContext) -> Stage:
         from stages.qwen.omni3.talker import Qwen3Talker
 
         return Qwen3Talker(context, checkpoints.talker)
-    from stages.qwen.omni3.codec import Qwen3Codec
+    from stages.qwen.code2wav import Code2Wav, Code2WavCodec
 
-    return Qwen3Codec(context, checkpoints.codec)
+    return Code2WavCodec(context, checkpoints.codec.config(), checkpoints.codec.weights, Code2Wav)
 
 
 def _voices(checkpoints: Checkpoints) -> list[str]:
     return sorted(checkpoints.talker.section["speaker_id"], key=lambda name: name != "ethan")  # the reference's default
 
 
-FAMILY = OmniFamily("qwen3_omni_moe", "code2wav", Code2WavSampling, None, _load, _voices)
-
-
-def build(config: Config) -> Graph:
-    return FAMILY.graph(config)
+FAMILY = OmniFamily("qwen3_omni_moe", "code2wav", Code2WavSampling, _load, _voices)
+build = FAMILY.graph

@@ -1,6 +1,7 @@
-"""Frames of codes to sound. A cloned voice goes on from its clip, whose frames are decoded once and never heard."""
+"""Frames of codes to sound. A cloned voice goes on from its clip, whose frames are decoded once and never sent."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,10 @@ from cachetools import LRUCache
 from torch import Tensor
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
 
-from omni import InvalidRequest, Payload, StageContext, Task
-from omni.engine import Kernels, Weights, choose_kernels, fused
+from omni import InvalidRequest, Payload, StageContext
+from omni.engine import Kernels, Weights, fused
 from stages.qwen.code2wav import Code2Wav, Code2WavCodec, stream
-from stages.qwen.codec import CodecState
+from stages.qwen.codec import CodecState, CodecTask
 from stages.qwen.tts.checkpoint import KEPT_VOICES, TTSCheckpoint, decoder_config
 
 _REFERENCE_STEP = 16  # frames, so that other requests get their turns
@@ -20,64 +21,57 @@ _REFERENCE_STEP = 16  # frames, so that other requests get their turns
 
 class TTSCodec(Code2WavCodec):
     def __init__(self, context: StageContext, checkpoint: TTSCheckpoint) -> None:
-        kernels = choose_kernels(context)
         config = decoder_config(checkpoint.codec["decoder_config"])
-        weights = checkpoint.weights(kernels.device, "decoder")
-        model = _Model(config, weights, kernels)
-        weights.check_all_used()
-        super().__init__(context, config, model)
+        super().__init__(context, config, partial(checkpoint.weights, part="decoder"), _TTSCode2Wav)
         # Its transposed convolutions trim only their right ends. Omni's compute the same after a column of zeros.
         self._silence = torch.zeros_like(self.states[0])
         self._voices: LRUCache[bytes, Tensor] = LRUCache(KEPT_VOICES)
 
-    def open(self, task: Task) -> None:
+    def open(self, task: CodecTask[Tensor]) -> None:
         super().open(task)
-        task.state.carried = self._silence
+        task.state.cache = self._silence
 
-    def receive(self, task: Task, payload: Payload) -> None:
-        state: CodecState = task.state
+    def receive(self, task: CodecTask[Tensor], payload: Payload) -> None:
+        state = task.state
         if "reference_codes" in payload:
             if state.frames:
                 raise InvalidRequest("reference_codes must come once, before any codes", "inputs")
             super().receive(task, {"codes": payload["reference_codes"]})
             state.reference_frames = len(state.frames)
-            self._recall(state)
+            self._reuse_voice(state)
         if "codes" in payload:
             super().receive(task, payload)
 
-    def _recall(self, state: CodecState) -> None:
-        if state.done < state.reference_frames and (carried := self._voices.get(_key(state))) is not None:
-            state.done = state.reference_frames
-            state.carried = carried
+    def _reuse_voice(self, state: CodecState[Tensor]) -> None:
+        if state.decoded < state.reference_frames and (cache := self._voices.get(_key(state))) is not None:
+            state.decoded = state.reference_frames
+            state.cache = cache
 
-    def window(self, state: CodecState) -> int:
-        return (
-            min(_REFERENCE_STEP, state.reference_frames - state.done)
-            if state.done < state.reference_frames
-            else super().window(state)
-        )
+    def chunk_size(self, state: CodecState[Tensor]) -> int:
+        if state.decoded < state.reference_frames:
+            return min(_REFERENCE_STEP, state.reference_frames - state.decoded)
+        return super().chunk_size(state)
 
-    def step(self, batch: Sequence[Task]) -> None:
-        priming = [task.state for task in batch if task.state.done < task.state.reference_frames]
+    def step(self, batch: Sequence[CodecTask[Tensor]]) -> None:
+        priming = [task.state for task in batch if task.state.decoded < task.state.reference_frames]
         super().step(batch)
         for state in priming:
-            if state.done == state.reference_frames:
-                self._voices[_key(state)] = state.carried
-            self._recall(state)  # another request may have got there first
+            if state.decoded == state.reference_frames and state.cache is not None:
+                self._voices[_key(state)] = state.cache
+            self._reuse_voice(state)  # another request may have got there first
 
 
-def _key(state: CodecState) -> bytes:
+def _key(state: CodecState[Tensor]) -> bytes:
     return np.array(state.frames[: state.reference_frames], np.int16).tobytes()
 
 
-class _Model(Code2Wav):
+class _TTSCode2Wav(Code2Wav):
     """Omni's, with summed codebooks and a convolution before the transformer, and a projection on each side of it."""
 
     def __init__(self, config: Any, weights: Weights, kernels: Kernels) -> None:
         super().__init__(config, weights, kernels)
-        self._into, self._out_of = (
-            fused(weights, kernels, f"pre_transformer.{side}_proj") for side in ("input", "output")
-        )
+        self._input_proj = fused(weights, kernels, "pre_transformer.input_proj")
+        self._output_proj = fused(weights, kernels, "pre_transformer.output_proj")
         tables = []
         for half, count in (("first", 1), ("rest", config.num_quantizers - 1)):
             prefix = f"quantizer.rvq_{half}."
@@ -100,9 +94,9 @@ class _Model(Code2Wav):
         model.pre_conv = modeling.Qwen3OmniMoeCausalConvNet(config.codebook_dim, config.latent_dim, 3)
         return model
 
-    def embed(self, codes: Tensor, tails: Iterator[Tensor], following: list[Tensor]) -> Tensor:
-        x = stream(self.layers.pre_conv, self._tables[self._groups, codes].sum(2), tails, following)
-        return self.decoder.kernels.matmul(x.flatten(0, 1).contiguous(), self._into)
+    def embed(self, codes: Tensor, tails: Iterator[Tensor], next_tails: list[Tensor]) -> Tensor:
+        x = stream(self.layers.pre_conv, self._tables[self._groups, codes].sum(2), tails, next_tails)
+        return self.decoder.kernels.matmul(x.flatten(0, 1).contiguous(), self._input_proj)
 
     def project(self, x: Tensor) -> Tensor:
-        return self.decoder.kernels.matmul(x, self._out_of)
+        return self.decoder.kernels.matmul(x, self._output_proj)

@@ -30,7 +30,7 @@ _MIMI_NAMES = {"encoder.": "encoder.encoder_seanet.", "quantizer.": "quantizer."
 _MIMI_NAMES |= {f"{part}.": f"encoder.{part}." for part in ("encoder_transformer", "downsample")}
 
 
-class VoiceEncoder(Stage):
+class VoiceEncoder(Stage[None]):
     def __init__(self, context: StageContext, checkpoint: TTSCheckpoint) -> None:
         super().__init__(context)
         self.device, _ = set_up_torch(context)
@@ -55,20 +55,21 @@ class VoiceEncoder(Stage):
         self._voices = VoiceCache(SAMPLE_RATE, self._encode)  # up to 56 KB each
         self._encodings = 0
 
-    def prepare(self, task: Task, inputs: Payload) -> Payload:
+    def prepare(self, task: Task[None], inputs: Payload) -> Payload:
         reference = inputs["voice_reference"]
         if "embedding" in reference:
             x_vector = np.asarray(reference["embedding"], np.float32)
             if x_vector.shape != (self.width,) or not np.isfinite(x_vector).all():
                 raise InvalidRequest(f"speaker_embedding must be {self.width} finite numbers", "speaker_embedding")
-            return {"told": {"x_vector": x_vector}}
-        told = {"text": reference.get("text"), "transcribed": bool(reference.get("transcribed"))}
-        return {"told": told, "clip": self._voices.prepare(reference.get("audio"))}
+            return {"given": {"x_vector": x_vector}}
+        given = {"text": reference.get("text"), "transcribed": bool(reference.get("transcribed"))}
+        return {"given": given, "clip": self._voices.prepare(reference.get("audio"))}
 
-    def step(self, batch: Sequence[Task]) -> None:
+    def step(self, batch: Sequence[Task[None]]) -> None:
         (task,) = batch
-        given = task.inbox[0]
-        task.emit(voiceprint=(self._voices.get(given["clip"]) if "clip" in given else {}) | given["told"])
+        prepared = task.inbox[0]
+        encoded = self._voices.get(prepared["clip"]) if "clip" in prepared else {}
+        task.emit(voiceprint=encoded | prepared["given"])
         task.finish()
 
     @torch.inference_mode()

@@ -1,8 +1,11 @@
 """encoder -> talker -> codec. Each stage's module is imported only where that stage runs."""
 
 from functools import partial
+from typing import Literal
 
-from omni import Config, ConfigError, Graph, Port, Stage, StageContext, StageSpec, quote
+from pydantic import Field
+
+from omni import Config, ConfigError, Graph, Port, Stage, StageContext, StageSpec, TokenSampling, quote
 from omni.models import (
     EngineSettings,
     ThinkerSettings,
@@ -11,16 +14,46 @@ from omni.models import (
     max_cache_bytes,
     weight_bytes,
 )
-from stages.qwen import sizes
-from stages.qwen.omni.spec import TO_CODEC
-from stages.qwen.spec import Code2WavSampling, Code2WavSettings
+from stages.qwen.spec import TO_CODEC, Code2WavSampling, Code2WavSettings, code2wav_working
 from stages.qwen.tts.checkpoint import KEPT_VOICES, MODEL_TYPE, TTSCheckpoint
-from stages.qwen.tts.sampling import sampling_of
 
 _TO_CODEC = TO_CODEC | {"reference_codes": Port("int64", (-1, -1), optional=True)}
 _CODEC_PARAMETERS = 114_000_000
 _ENCODER_PARAMETERS = 68_000_000  # alike in all checkpoints
-_REPLY_ROWS = 1024  # that a sentence or two reserve
+_REPLY_TOKENS = 1024  # that a sentence or two reserve
+
+
+class TTSSampling(TokenSampling):
+    language: str = Field("auto", max_length=64)
+    non_streaming_mode: bool | None = None  # whether all of an utterance's text comes before its sound
+    # The code predictor's. It is greedy whenever the talker is.
+    subtalker_temperature: float = Field(0.9, ge=0.01, le=10)
+    subtalker_top_p: float = Field(1.0, gt=0, le=1)
+
+
+class BaseSampling(TTSSampling):
+    task_type: Literal["Base"] = "Base"
+
+
+class SpeakerSampling(TTSSampling):
+    """The 0.6B CustomVoice was not trained to follow instructions."""
+
+    task_type: Literal["CustomVoice"] = "CustomVoice"
+
+
+class InstructedSampling(SpeakerSampling):
+    instructions: str = Field("", max_length=500)
+
+
+class DesignSampling(TTSSampling):
+    task_type: Literal["VoiceDesign"] = "VoiceDesign"
+    instructions: str = Field("", max_length=500)
+
+
+def sampling_of(checkpoint: TTSCheckpoint) -> type[TTSSampling]:
+    if checkpoint.kind == "custom_voice":
+        return SpeakerSampling if checkpoint.raw.get("tts_model_size") == "0b6" else InstructedSampling
+    return BaseSampling if checkpoint.kind == "base" else DesignSampling
 
 
 def build(config: Config) -> Graph:
@@ -30,23 +63,30 @@ def build(config: Config) -> Graph:
 def specs(config: Config, streams: bool = False) -> list[StageSpec]:
     """A chain. With `streams`, text goes into speech that is under way unless a request says otherwise."""
     settings = config.settings("talker", ThinkerSettings)
-    source = TTSCheckpoint(settings.model or config.model, settings.revision)
-    if source.raw.get("model_type") != MODEL_TYPE or source.raw.get("tokenizer_type") != "qwen3_tts_tokenizer_12hz":
-        raise ConfigError(f"{source.model} is not a 12Hz Qwen3-TTS checkpoint; name one that is")
-    if source.kind not in ("base", "custom_voice", "voice_design"):
-        raise ConfigError(f"{source.model} has the tts_model_type {quote(source.kind)}, which is not supported")
-    if problem := source.language_problem(str(config.stage("talker").sampling.get("language", "auto"))):
+    checkpoint = TTSCheckpoint(settings.model or config.model, settings.revision)
+    if (
+        checkpoint.raw.get("model_type") != MODEL_TYPE
+        or checkpoint.raw.get("tokenizer_type") != "qwen3_tts_tokenizer_12hz"
+    ):
+        raise ConfigError(f"{checkpoint.model} is not a 12Hz Qwen3-TTS checkpoint; name one that is")
+    if checkpoint.kind not in ("base", "custom_voice", "voice_design"):
+        raise ConfigError(f"{checkpoint.model} has the tts_model_type {quote(checkpoint.kind)}, which is not supported")
+    if problem := checkpoint.language_problem(str(config.stage("talker").sampling.get("language", "auto"))):
         raise ConfigError(problem)
-    own = source.talker
-    clones = source.kind == "base"
-    predictor = own["code_predictor_config"]
-    tables = own["text_hidden_size"] * (own["text_vocab_size"] + own["text_hidden_size"] + own["hidden_size"])
-    tables += 2 * own["hidden_size"] * (own["vocab_size"] + own["num_code_groups"] * predictor["vocab_size"])
+    section = checkpoint.talker
+    clones = checkpoint.kind == "base"
+    predictor = section["code_predictor_config"]
+    tables = section["text_hidden_size"] * (
+        section["text_vocab_size"] + section["text_hidden_size"] + section["hidden_size"]
+    )
+    tables += (
+        2 * section["hidden_size"] * (section["vocab_size"] + section["num_code_groups"] * predictor["vocab_size"])
+    )
     voice = {"voiceprint": Port("dict"), "reference_text": Port("text", optional=True)} if clones else {}
     encoder = StageSpec(
         name="encoder",
-        load=partial(_load, source, streams),
-        fetch=source.fetch_codec,
+        load=partial(_load, checkpoint, streams),
+        fetch=checkpoint.fetch_codec,
         inputs={"voice_reference": Port("dict")},
         outputs={"voiceprint": Port("dict")},
         size=weight_bytes(_ENCODER_PARAMETERS, "float32"),
@@ -55,44 +95,44 @@ def specs(config: Config, streams: bool = False) -> list[StageSpec]:
     talker = StageSpec(
         name="talker",
         load=encoder.load,
-        fetch=source.fetch,
+        fetch=checkpoint.fetch,
         inputs={"text": Port("text")} | voice,
         outputs=_TO_CODEC,
-        sampling=sampling_of(source.kind, source.raw.get("tts_model_size")),
+        sampling=sampling_of(checkpoint),
         settings=EngineSettings,
         checks_prompt=True,
         hints={"voice_reference": "the Base checkpoints do, such as Qwen/Qwen3-TTS-12Hz-0.6B-Base"},
-        voices=tuple(own.get("spk_id") or ()) if source.kind == "custom_voice" else (),
+        voices=tuple(section.get("spk_id") or ()) if checkpoint.kind == "custom_voice" else (),
         cores=0.5,  # it and the codec are both busy for all of a reply
-        size=weight_bytes(decoder_parameters(own) + decoder_parameters(predictor) + tables, settings.dtype),
+        size=weight_bytes(decoder_parameters(section) + decoder_parameters(predictor) + tables, settings.dtype),
         working=500_000_000,
-        cache=cache_bytes(own, settings.max_batch * _REPLY_ROWS, settings.dtype),
-        max_cache=max_cache_bytes(own, settings),
+        cache=cache_bytes(section, settings.max_batch * _REPLY_TOKENS, settings.dtype),
+        max_cache=max_cache_bytes(section, settings),
     )
     codec = StageSpec(
         name="codec",
         load=encoder.load,
-        fetch=source.fetch_codec,
+        fetch=checkpoint.fetch_codec,
         inputs=_TO_CODEC,
         outputs={"audio": Port("audio")},
         sampling=Code2WavSampling,
         settings=Code2WavSettings,
         cores=0.5,
         size=weight_bytes(_CODEC_PARAMETERS, config.stage("codec").dtype),
-        working=sizes.code2wav_working(source.codec["decoder_config"], config, KEPT_VOICES * clones),
+        working=code2wav_working(checkpoint.codec["decoder_config"], config, KEPT_VOICES if clones else 0),
     )
-    return [encoder] * clones + [talker, codec]
+    return [encoder, talker, codec] if clones else [talker, codec]
 
 
-def _load(source: TTSCheckpoint, streams: bool, context: StageContext) -> Stage:
+def _load(checkpoint: TTSCheckpoint, streams: bool, context: StageContext) -> Stage:
     if context.name == "encoder":
         from stages.qwen.tts.encoder import VoiceEncoder
 
-        return VoiceEncoder(context, source)
+        return VoiceEncoder(context, checkpoint)
     if context.name == "talker":
         from stages.qwen.tts.talker import TTSTalker
 
-        return TTSTalker(context, source, streams)
+        return TTSTalker(context, checkpoint, streams)
     from stages.qwen.tts.codec import TTSCodec
 
-    return TTSCodec(context, source)
+    return TTSCodec(context, checkpoint)

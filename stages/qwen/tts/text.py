@@ -1,4 +1,4 @@
-"""A text that is still coming, as pieces and their tokens. Neither depends on how the text was cut."""
+"""A text that is still coming, as utterances and their tokens. Neither depends on how the text was cut."""
 
 from pathlib import Path
 
@@ -25,10 +25,11 @@ def plain_tokenizer(folder: Path) -> Tokenizer:
 
 
 def next_utterance(text: str, ended: bool) -> tuple[str, int | None]:
-    """The part of the first piece whose tokens are settled, and where the piece ends, if that is known."""
+    """The part of the first utterance whose tokens are settled, and where the utterance ends, if that is known."""
     head = text[: MAX_UTTERANCE + 1]
-    end = next((each.end for each in sentence_breaks(head) if each.ends_sentence and each.start >= MIN_UTTERANCE), None)
-    settled = split.start() if (split := _SPLIT.search(head)) else 0
+    end = next((mark.end for mark in sentence_breaks(head) if mark.ends_sentence and mark.start >= MIN_UTTERANCE), None)
+    split = _SPLIT.search(head)
+    settled = split.start() if split else 0
     if end is None and len(head) > MAX_UTTERANCE:
         end = settled or MAX_UTTERANCE
     elif end is None and ended:

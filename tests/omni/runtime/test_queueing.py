@@ -114,7 +114,7 @@ class Voice(QwenCodec, Endless):
     device = "cpu"
 
     def open(self, task):
-        task.state = CodecState(None)
+        task.state = CodecState([1])
 
     def receive(self, task, payload):
         task.state.frames.append([0])

@@ -144,7 +144,7 @@ def test_an_edited_tap_may_hold_numpy_and_is_otherwise_refused(pipeline):
         return alone.outputs["codes"].tolist()
 
     arrays = edited(chunks, "prompt", lambda prompt: {name: value.numpy() for name, value in prompt.items()})
-    assert codes(edited(arrays, "row", lambda row: row.numpy().astype(float))) == codes(chunks)
+    assert codes(edited(arrays, "token_embeds", lambda embeds: embeds.numpy().astype(float))) == codes(chunks)
     spoiled = [
         edited(chunks, "prompt", lambda prompt: prompt | {"rows": prompt["rows"].tolist()}),
         edited(chunks, "prompt", lambda prompt: prompt | {"rows": prompt["rows"] * np.nan}),
@@ -154,13 +154,13 @@ def test_an_edited_tap_may_hold_numpy_and_is_otherwise_refused(pipeline):
         ),
         *(
             edited(chunks, "prompt", lambda p, k=k: p | {k: p[k][1:]})
-            for k in ("rows", "is_media", "positions", "extras")
+            for k in ("rows", "is_media", "positions", "special_embeds")
         ),
-        *(edited(chunks, "plan", lambda plan, rows=rows: plan | {"rows": rows}) for rows in (0, -1, 3, 2.5, "9", None)),
-        edited(chunks, "plan", lambda plan: {}),
-        edited(chunks, "row", lambda row: row[:, 1:]),
-        edited(chunks, "chars", lambda chars: []),
-        edited(chunks, "chars", lambda chars: ["x"]),
+        *(edited(chunks, "lengths", lambda sent, n=n: sent | {"prompt": n}) for n in (0, -1, 3, 2.5, "9", None)),
+        edited(chunks, "lengths", lambda _: {}),
+        edited(chunks, "token_embeds", lambda embeds: embeds[:, 1:]),
+        edited(chunks, "text_end", lambda _: []),
+        edited(chunks, "text_end", lambda _: ["x"]),
         chunks[::-1],
         chunks * 2,
     ]

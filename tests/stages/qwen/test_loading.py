@@ -13,7 +13,7 @@ from omni.models import hub
 from omni.models.gpu import fixed_bytes
 from omni.models.loading import build_graph
 from omni.runtime import local, placement
-from stages.qwen import sizes
+from stages.qwen.omni import sizes
 from tests.stages.qwen import hollow
 from tests.stages.qwen.oracle import CASES, assert_equal, request, start
 

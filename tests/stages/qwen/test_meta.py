@@ -76,7 +76,7 @@ def test_every_stage_steps_with_no_tensor_on_another_device(stages):
             32,
             2048,
         )
-        rows = talker.frame_rows(empty(3, 16, dtype=torch.long), empty(3, 2048))
+        rows = talker.embed_frames(empty(3, 16, dtype=torch.long), empty(3, 2048))
         hidden = talker.runner.forward(Inputs(x=rows), Paging.of(decode)).hidden
         assert talker.predictor(hidden, hidden, empty(4, 15, 2048, dtype=torch.float32))[0].shape == (4, 15)
         first, *state = codec.model(*codec._blank(2, 1))
@@ -115,11 +115,11 @@ def decoding(stages, name, rows, monkeypatch):
             stage.prepare(task, {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]})
         stage.open(task)
         if name == "talker":
-            prompt = {"rows": torch.zeros(3, 2048), "is_media": torch.zeros(3), "extras": torch.zeros(6, 2048)}
+            prompt = {"rows": torch.zeros(3, 2048), "is_media": torch.zeros(3), "special_embeds": torch.zeros(6, 2048)}
             stage.receive(
-                task, {"plan": {"rows": 12, "max_tokens": 9}, "prompt": prompt | {"positions": torch.zeros(12, 3)}}
+                task, {"lengths": {"prompt": 12, "max_tokens": 9}, "prompt": prompt | {"positions": torch.zeros(12, 3)}}
             )
-            stage.receive(task, {"row": torch.zeros(1, 2048), "chars": [1]})
+            stage.receive(task, {"token_embeds": torch.zeros(1, 2048), "text_end": [1]})
             task.input_ended = True
     with monkeypatch.context() as patch, calls:
         patch.setattr(torch.Tensor, "tolist", lambda tensor, plain=torch.Tensor.tolist: plain(tensor.cpu()))

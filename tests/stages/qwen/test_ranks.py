@@ -47,7 +47,10 @@ def test_four_ranks_equal_transformers_with_media_the_prefix_cache_taps_beams_an
 
         ours, theirs = (each.generate(request(CASES["all"]), taps=["thinker->talker"]) for each in (pipeline, alone))
         assert ours.outputs["codes"].tolist() == theirs.outputs["codes"].tolist()
-        rows = [[chunk["row"] for chunk in each.taps["thinker->talker"] if "row" in chunk] for each in (ours, theirs)]
+        rows = [
+            [chunk["token_embeds"] for chunk in each.taps["thinker->talker"] if "token_embeds" in chunk]
+            for each in (ours, theirs)
+        ]
         torch.testing.assert_close(*(torch.cat(list(map(torch.as_tensor, each))) for each in rows), atol=1e-4, rtol=0)
 
         beams = {"max_tokens": 40, "modalities": ["tokens"], "sampling": {"thinker": {"beam_width": 3}}}

@@ -18,6 +18,7 @@ from omni.media.encode import encode
 from omni.types.events import collect
 from stages.qwen import talker as talker_module
 from stages.qwen.omni.media import MediaReader
+from stages.qwen.omni.talker import OmniTalker
 from stages.qwen.omni2_5.thinker import Qwen25Thinker
 from tests.omni.media.files import image_file, video_file
 from tests.stages.qwen.oracle import CASES, assert_equal, clip, picture, request, start, turn, user, video
@@ -177,7 +178,7 @@ def test_video_follows_the_released_frame_rate_and_pixel_budget(folders, tmp_pat
     released = tiny.preprocessor_config(tiny.Q25) | {"min_pixels": 3136, "max_pixels": 12_845_056}
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(released))
     frames = np.broadcast_to(np.zeros((1, 720, 1280, 3), np.uint8), (seconds * 10, 720, 1280, 3))
-    visual = MediaReader(tmp_path, Limits(), False).read_video({"pixels": frames, "fps": 10}, tokens, None, "it")
+    visual = MediaReader(tmp_path, Limits(), False).read_video({"pixels": frames, "fps": 10}, tokens, None, "it", print)
     assert (len(visual.slices), visual.cells, visual.seconds_per_slice) == (slices, cells, seconds / slices)
 
 
@@ -209,27 +210,25 @@ def test_a_filter_that_the_speech_would_go_round_is_refused(folders, family):
     assert beside.outputs == ("text", "audio", "loud")
 
 
-def test_a_long_reply_goes_on_in_pieces_that_start_at_sentences_and_resume(folders, oracle, monkeypatch):
-    """Each piece is what the talker makes of its rows alone, which the parity tests hold to the reference."""
-    monkeypatch.setattr(talker_module.OmniTalker, "_utterance_tokens", range(6, 12))
+def test_a_long_reply_goes_on_in_utterances_that_start_at_sentences_and_resume(folders, oracle, monkeypatch):
+    """Each utterance is what the talker makes of its tokens alone, which the parity tests hold to the reference."""
+    monkeypatch.setattr(OmniTalker, "_utterance_tokens", range(6, 12))
     monkeypatch.setattr(talker_module, "BASE_SECONDS", 0)
     monkeypatch.setattr(talker_module, "SECONDS_PER_TOKEN", 0.16)
-    draw = talker_module.OmniTalker.draw
-    monkeypatch.setattr(
-        talker_module.OmniTalker, "draw", lambda self, work: draw(self, work)._replace(banned=self.ends)
-    )
-    pieces = ["No. 3.5 ok.", " A very long", " one."]
+    draw = OmniTalker.draw
+    monkeypatch.setattr(OmniTalker, "draw", lambda self, work: draw(self, work)._replace(banned=self.ends))
+    utterances = ["No. 3.5 ok.", " A very long", " one."]
     sampling = {"talker": {"temperature": 0}}
-    fields = {"inputs": {"text": "".join(pieces)}, "modalities": ["codes"], "sampling": sampling}
+    fields = {"inputs": {"text": "".join(utterances)}, "modalities": ["codes"], "sampling": sampling}
     with start(folders[oracle.family]) as pipeline:
         reply = pipeline.generate(**fields, taps=["thinker->talker"])
-        plan, prompt, *rows = reply.taps["thinker->talker"]
+        lengths, prompt, *tokens = reply.taps["thinker->talker"]
         expected = []
-        rows = iter(rows)
-        for piece in pieces:
-            chunks = [plan, prompt, *itertools.islice(rows, len(piece))]
+        tokens = iter(tokens)
+        for utterance in utterances:
+            chunks = [lengths, prompt, *itertools.islice(tokens, len(utterance))]
             expected += pipeline.run_stage("talker", chunks, sampling=sampling).outputs["codes"].tolist()
         assert reply.outputs["codes"].tolist() == expected
-        doom(pipeline, "talker", lambda batch: batch[0].state.number == 1 and batch[0].state.sent == 3)
+        doom(pipeline, "talker", lambda batch: batch[0].state.index == 1 and batch[0].state.sent == 3)
         assert pipeline.generate(**fields).outputs["codes"].tolist() == expected
         assert by_name(pipeline.stats())["talker"]["restarts"] == 1

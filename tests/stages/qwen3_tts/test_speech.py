@@ -36,7 +36,7 @@ def test_a_voice_is_encoded_once_and_its_cache_is_no_other_voices(models):
             work.append([now[name][key] - before[name][key] for name, key in counted.items()])
     first, again, other = np.array(work)
     assert (first - again).tolist() == [1, 32, 2]
-    assert other[0] == 1  # a block of rows; 25 frames in steps of 16
+    assert other[0] == 1  # a block of tokens; 25 frames in steps of 16
 
 
 def test_markup_is_not_spoken_and_text_end_counts_it(custom):
@@ -56,7 +56,7 @@ def test_the_predictors_settings_reach_it(custom):
 
 
 @pytest.mark.parametrize(("stage", "step"), [("encoder", 1), ("talker", 1), ("talker", 7), ("codec", 2), ("codec", 6)])
-def test_a_reply_of_several_pieces_resumes_exactly(base, stage, step, monkeypatch):
+def test_a_reply_of_several_utterances_resumes_exactly(base, stage, step, monkeypatch):
     prompts_of(base, one := request(LONG * 2, None, **VOICES[0]), monkeypatch)
     expected = base.generate(one)
     before = by_name(base.stats())[stage]["restarts"]
@@ -92,31 +92,35 @@ def test_speech_that_never_ends_stops_in_proportion_to_its_text(custom, monkeypa
 
 
 def prompts_of(pipeline, one, monkeypatch):
-    """With each piece ended after three frames."""
-    begin = TTSTalker._begin
+    """With each utterance ended after three frames."""
+    set_prompt = TTSTalker._set_prompt
     predict = TTSTalker.predict
     prompts = []
+
+    def recording(self, task, prompt):
+        prompts.append(prompt)
+        set_prompt(self, task, prompt)
 
     def ending(self, pieces, prediction):
         made = zip(pieces, predict(self, pieces, prediction), strict=True)
         return [self.ends if len(piece.task.state.frames) == 3 else frame for piece, frame in made]
 
-    monkeypatch.setattr(TTSTalker, "_begin", lambda self, task, rows: (prompts.append(rows), begin(self, task, rows)))
+    monkeypatch.setattr(TTSTalker, "_set_prompt", recording)
     monkeypatch.setattr(TTSTalker, "predict", ending)
     return prompts, pipeline.generate(one)
 
 
-def test_each_piece_of_a_long_text_is_spoken_as_it_would_be_alone(base, monkeypatch):
+def test_each_utterance_of_a_long_text_is_spoken_as_it_would_be_alone(base, monkeypatch):
     def greedy(text):
         return request(text, None, {"temperature": 0}, **VOICES[0])
 
     _, reply = prompts_of(base, greedy(LONG), monkeypatch)
-    alone = [codes_of(base.generate(greedy(piece))) for piece in (LONG[:348], LONG[348:])]
+    alone = [codes_of(base.generate(greedy(text))) for text in (LONG[:348], LONG[348:])]
     assert codes_of(reply) == alone[0] + alone[1]
     assert reply.finish_reason == "stop"
 
 
-def test_a_designed_voice_goes_on_from_its_first_piece(models, monkeypatch):
+def test_a_designed_voice_goes_on_from_its_first_utterance(models, monkeypatch):
     with start(models["design"]) as pipeline:
         with pytest.raises(omni.InvalidRequest, match="VoiceDesign needs instructions"):
             pipeline.generate("Hello")
@@ -160,7 +164,7 @@ def test_a_model_that_does_not_clone_says_which_does(custom, models, tmp_path):
         omni.load(models["base"], {"voices.me": "me.wav"})
 
 
-def test_a_last_piece_with_no_word_is_not_spoken(custom, monkeypatch):
+def test_a_last_utterance_with_no_word_is_not_spoken(custom, monkeypatch):
     prompts, reply = prompts_of(custom, request("你好" * 151 + "。”\n---", None), monkeypatch)
     assert (len(prompts), reply.finish_reason) == (1, "stop")
 
