@@ -16,9 +16,9 @@ _TYPES = {".js": "text/javascript", ".css": "text/css"}
 _FOLDER = files(__name__)
 _PAGE = Template(_FOLDER.joinpath("index.html").read_text("utf-8"))
 _FILES = {
-    each.name: each.read_bytes()
-    for each in _FOLDER.joinpath("static").iterdir()
-    if PurePath(each.name).suffix in _TYPES
+    file.name: file.read_bytes()
+    for file in _FOLDER.joinpath("static").iterdir()
+    if PurePath(file.name).suffix in _TYPES
 }
 _IMPORTS = json.dumps({"imports": {f"./{name}": f"./?file={name}" for name in sorted(_FILES) if name.endswith(".js")}})
 _HEADERS = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}

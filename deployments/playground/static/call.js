@@ -3,8 +3,7 @@ import { Connection } from "./connection.js";
 import { dismiss, notify } from "./dom.js";
 import { clearLog, lastQuestion, Turn, turns } from "./log.js";
 import { afterLoading, hasPicture, takePicture } from "./pictures.js";
-import { Player, RATE } from "./player.js";
-import { recordingOf } from "./recordings.js";
+import { Player, RATE, recordingOf } from "./player.js";
 import { Reply } from "./reply.js";
 import { settings } from "./settings.js";
 
@@ -82,13 +81,13 @@ export class Call {
     this.#send("session.update", { session: { instructions, audio: { input, output: { voice } } } });
   }
 
-  startHearing(rate) {
+  startRecording(rate) {
     this.#rate = rate;
     this.configure();
     this.connect();
   }
 
-  hear(audio) {
+  appendAudio(audio) {
     if (hasPicture() !== this.#withPicture) this.configure();
     this.#send("input_audio_buffer.append", { audio });
   }

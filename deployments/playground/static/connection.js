@@ -1,8 +1,10 @@
 // The realtime socket. It opens when it is needed, and again when it is lost.
-import { retryLater, stopRetrying } from "./retry.js";
+import { $ } from "./dom.js";
 import { ANSWER_MS, findRefusal, openSocket } from "./server.js";
 
 const NORMAL = 1000;  // the close code of an idle socket
+const WAITS = [0.5, 1, 2, 4, 8, 15, 15, 15, 15, 15, 15, 15];  // seconds before each retry
+let failures = 0, timer;
 
 export class Connection {
   ready = false;
@@ -68,4 +70,28 @@ export class Connection {
     if (refusal) stopRetrying();
     if (refusal || !retryLater(() => this.open(), this.#farewell)) this.#listener.gaveUp(refusal);
   }
+}
+
+// Tries again after a lost connection, and says so. Returns false once the attempts are spent.
+// The button still works then.
+export function retryLater(action, reason = "") {
+  clearTimeout(timer);
+  const wait = WAITS[failures++], spent = wait === undefined;
+  const next = spent ? "Check the network and the server, then try again." : "Reconnecting…";
+  $("status").textContent = `Connection lost${reason && ` (${reason})`}. ${next}`;
+  $("retry").hidden = false;
+  $("retry").onclick = () => {
+    clearTimeout(timer);
+    failures = 0;
+    action();
+  };
+  if (!spent) timer = setTimeout(action, 1000 * wait);
+  return !spent;
+}
+
+export function stopRetrying() {
+  clearTimeout(timer);
+  failures = 0;
+  $("status").textContent = "";
+  $("retry").hidden = true;
 }

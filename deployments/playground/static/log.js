@@ -1,8 +1,9 @@
 // The conversation as it is shown.
 import { $, element } from "./dom.js";
-import { erase } from "./recordings.js";
+import { erase } from "./player.js";
 
 const MAX_TURNS = 200;
+const log = $("log");
 export const turns = new Map();  // by item id, in order
 const waiting = element("p", { id: "waiting" }, "Waiting for the reply…");
 
@@ -10,16 +11,16 @@ export const lastQuestion = () => [...turns.values()].findLast(turn => turn.role
 
 export function showWaiting(shown) {
   if (!shown) waiting.remove();
-  else if (!waiting.isConnected) $("log").append(waiting);
+  else if (!waiting.isConnected) log.append(waiting);
 }
 
 export function allowReplay(allowed) {
-  for (const button of $("log").querySelectorAll("[name=Replay]")) button.disabled = !allowed;
+  for (const button of log.querySelectorAll("[name=Replay]")) button.disabled = !allowed;
 }
 
 export function clearLog() {
   for (const turn of turns.values()) turn.remove();
-  $("log").classList.remove("shortened");
+  log.classList.remove("shortened");
 }
 
 export class Turn {
@@ -42,11 +43,11 @@ export class Turn {
     this.#node = element("div", { className: `turn ${role}` }, words, this.#note, this.#actions);
     if (picture) this.#node.prepend(element("img", { src: picture, alt: "Picture" }));
     this.write(text);
-    $("log").append(this.#node);
+    log.append(this.#node);
     turns.set(id, this);
     if (turns.size > MAX_TURNS) {
       turns.values().next().value.remove();
-      $("log").classList.add("shortened");
+      log.classList.add("shortened");
     }
   }
 
@@ -101,3 +102,28 @@ export class Turn {
     this.#node.remove();
   }
 }
+
+// Keeps the end of the log in view, unless the reader has scrolled up.
+let following = true, lastTop = 0;
+
+function look() {
+  if (log.scrollHeight - log.scrollTop - log.clientHeight < 2) following = true;
+  else if (log.scrollTop < lastTop) following = false;
+  lastTop = log.scrollTop;
+}
+
+export function showEnd() {
+  following = true;
+  log.scrollTop = log.scrollHeight;
+  lastTop = log.scrollTop;
+}
+
+function follow() {
+  look();  // the scroll event may still be on its way
+  if (following) showEnd();
+}
+
+log.addEventListener("scroll", look);
+log.addEventListener("load", follow, true);  // a picture has no height before that
+new MutationObserver(follow).observe(log, { childList: true, subtree: true });
+new ResizeObserver(follow).observe(log);

@@ -1,11 +1,10 @@
 // Joins the controls to the call.
 import { Call } from "./call.js";
+import { retryLater, stopRetrying } from "./connection.js";
+import { createMicrophone } from "./device.js";
 import { $, notify } from "./dom.js";
-import { allowReplay, showWaiting } from "./log.js";
-import { createMicrophone } from "./microphone.js";
+import { allowReplay, showEnd, showWaiting } from "./log.js";
 import { afterLoading, attach, cameraIsStarting, detach, takePicture } from "./pictures.js";
-import { retryLater, stopRetrying } from "./retry.js";
-import { showEnd } from "./scroll.js";
 import { get, MAX_CHARACTERS, NeedsKey, Refused, TOO_LONG, useKey } from "./server.js";
 import { loadSettings, saveSettings } from "./settings.js";
 
@@ -30,7 +29,7 @@ const call = new Call({
   },
   listening: () => microphone.on,
 });
-const microphone = createMicrophone(rate => call.startHearing(rate), audio => call.hear(audio));
+const microphone = createMicrophone(rate => call.startRecording(rate), audio => call.appendAudio(audio));
 
 // After a tap, this would only raise a phone's keyboard.
 function focusBox() {

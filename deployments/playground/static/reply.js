@@ -1,7 +1,7 @@
 // One response, from its creation to its end.
+import { element } from "./dom.js";
 import { Turn } from "./log.js";
-import { record, recordingOf, saveAudio, saveText } from "./recordings.js";
-import { drawTimeline } from "./timeline.js";
+import { record, recordingOf, saveAudio, saveText } from "./player.js";
 
 export class Reply {
   turn = null;
@@ -56,4 +56,24 @@ export class Reply {
     const now = this.#seconds;
     this.#arrivals.set(kind, [this.#arrivals.get(kind)?.[0] ?? now, now]);
   }
+}
+
+// Draws when each stage worked on a reply. A row is { stage, busy: [[start, end], ...] }, in seconds.
+function drawTimeline(rows) {
+  const total = Math.max(0.001, ...rows.map(({ busy }) => busy.at(-1)[1]));
+  const cells = rows.flatMap(({ stage, busy }) => {
+    const bars = busy.map(([start, end]) => {
+      const bar = element("span");
+      bar.style.left = `min(${100 * start / total}%, 100% - 2px)`;
+      bar.style.width = `${100 * (end - start) / total}%`;
+      return bar;
+    });
+    const range = `${Math.max(0, busy[0][0]).toFixed(2)}–${busy.at(-1)[1].toFixed(2)} s`;
+    return [
+      element("span", { className: "stage" }, stage),
+      element("span", { className: "track" }, ...bars),
+      element("span", {}, range),
+    ];
+  });
+  return element("div", { className: "timeline", role: "group", ariaLabel: "Timeline" }, ...cells);
 }
