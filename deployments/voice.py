@@ -1,24 +1,24 @@
-"""Speaking a text and hearing a recording, as requests to whichever stages a pipeline has for it."""
+"""Speaking a text and transcribing a recording, as requests to whichever stages a pipeline has for it."""
 
-import asyncio
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from pydantic import StrictBytes
 
 import omni
 from deployments.http.bodies import Strict
 from deployments.http.errors import unknown_model
 from omni.media.encode import encode
-from omni.media.incremental import RATE, Encoder, decode_raw
+from omni.media.incremental import RATE, decode_raw
 from omni.media.sentences import first_part
 
 MAX_TEXT = 16_384  # characters
 _PART = 500  # characters that a thinker's talker says in one go, well inside its limit on steps
 _OPENAI_MODELS = re.compile(r"(tts|whisper|gpt|chatgpt)-[\w.-]+|o[134](-[\w.-]+)?")
 _TRANSCRIBER = "You are a speech recognition model."
+_TRANSCRIBE = "Transcribe the speech into text. Write only the words that are said."
+_TRANSLATE = "Translate the speech into English text. Write only the translation."
 
 
 class Cloning(Strict):
@@ -46,11 +46,19 @@ def has_listener(pipeline: omni.Client) -> bool:
     return "transcript" in (pipeline.graph if isinstance(pipeline, omni.Pipeline) else pipeline.signature()).outputs
 
 
-def pace(pipeline: omni.Pipeline, speed: float | None) -> tuple[dict[str, dict[str, Any]], float]:
-    """The sampling for a talker that has a speed of its own, and the tempo that is left to the encoder."""
-    if speed is not None and takes(pipeline, "talker", "speed"):
-        return {"talker": {"speed": speed}}, 1
-    return {}, speed or 1
+def require_input(pipeline: omni.Pipeline, port: str, what: str) -> None:
+    if port not in pipeline.graph.inputs:
+        problem = f"{pipeline.config.served_name} does not take {what}{pipeline.graph.hint(port)}"
+        raise omni.InvalidRequest(problem, code="unsupported_modality")
+
+
+def output_modalities(pipeline: omni.Pipeline) -> list[str]:
+    return [name for name in ("text", "audio") if name in pipeline.graph.outputs]
+
+
+def tempo(pipeline: omni.Pipeline, speed: float | None) -> float:
+    """What is left to the encoder of a speed, which some talkers take themselves."""
+    return 1 if speed is None or takes(pipeline, "talker", "speed") else speed
 
 
 def speech_request(pipeline: omni.Pipeline, text: str, **fields: Any) -> omni.Request:
@@ -83,18 +91,19 @@ def transcription_request(
     """The words are the reply's transcript if the pipeline has a listener, and else its text."""
     clip = {"type": "audio", "audio": audio}
     languages = list(filter(None, [language] if language else languages))
-    language, several = (languages[0], []) if len(languages) == 1 else (None, languages)
     if has_listener(pipeline):
-        given = {"language": language, "languages": several, "prompt": prompt, "translate": translate}
-        hints = {key: value for key, value in given.items() if value}
+        hints: dict[str, Any] = {"language": languages[0]} if len(languages) == 1 else {"languages": languages}
+        hints |= {"prompt": prompt, "translate": translate}
+        hints = {key: value for key, value in hints.items() if value}
         sampling = {"listener": hints} if hints else {}
         return omni.Request(
             messages=[{"role": "user", "content": [clip]}], modalities=["transcript"], sampling=sampling
         )
-    task = "Transcribe the speech into text. Write only the words that are said."
-    task = "Translate the speech into English text. Write only the translation." if translate else task
-    task += f" The language is {' or '.join(languages)}." if languages else ""
-    task += f" This came before it: {prompt}" if prompt else ""
+    task = _TRANSLATE if translate else _TRANSCRIBE
+    if languages:
+        task += f" The language is {' or '.join(languages)}."
+    if prompt:
+        task += f" This came before it: {prompt}"
     messages = [{"role": "system", "content": _TRANSCRIBER}, {"role": "user", "content": [clip, task]}]
     plain = {"temperature": 0, "repetition_penalty": 1, "stop": [], "n": 1}  # whatever the config gives chat
     return omni.Request(messages=messages, modalities=["text"], **plain)
@@ -102,26 +111,6 @@ def transcription_request(
 
 def transcript_of(reply: omni.Reply) -> str:
     return (reply.text if reply.transcript is None else reply.transcript).strip()
-
-
-async def encoded(events: omni.Stream, encoder: Encoder) -> AsyncIterator[bytes | omni.Done]:
-    """The speech as bytes, none of them empty, and then the end."""
-    async for event in events:
-        if isinstance(event, omni.AudioDelta):
-            if data := await asyncio.to_thread(encoder.push, event.samples, event.sample_rate):
-                yield data
-        elif isinstance(event, omni.Done):
-            if data := await asyncio.to_thread(encoder.flush):
-                yield data
-            yield event
-
-
-def whole_file(audio: omni.Audio | None, format: str, speed: float = 1, rate: int = RATE) -> tuple[bytes, int]:
-    """With its length in the header. Also gives the number of samples."""
-    audio = audio or omni.Audio(np.zeros(0, np.float32), RATE)
-    encoder = Encoder("pcm", speed, rate)
-    pcm = encoder.push(audio.samples, audio.sample_rate) + encoder.flush()
-    return pcm_file(pcm, format, rate), len(pcm) // 2
 
 
 def pcm_file(pcm: bytes, format: str, rate: int = RATE) -> bytes:

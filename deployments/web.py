@@ -12,7 +12,7 @@ import omni
 from deployments import playground, voice
 from deployments.fleet import Fleet
 from deployments.http import errors
-from deployments.http.bodies import parse_json, read_body, without_nulls
+from deployments.http.bodies import read_json
 from deployments.http.fetch import fetch_clip, fetch_media
 from deployments.http.guard import Guard
 from deployments.http.ids import RequestIds
@@ -21,9 +21,9 @@ from deployments.kserve import http as kserve
 from deployments.kserve.model import Model
 from deployments.openai import audio, transcriptions, voices
 from deployments.openai.chat import Completion
-from deployments.openai.realtime.session import Session
+from deployments.openai.realtime.websocket import RealtimeSocket
 from deployments.openai.responses.route import respond
-from deployments.openai.schema import adapters_of, audio_ids
+from deployments.openai.schema import audio_ids
 from deployments.vllm_omni.chat import VllmCompletion
 from deployments.vllm_omni.speech import SpeechStream
 from deployments.vllm_omni.video import VideoChat
@@ -79,43 +79,41 @@ def _v1_routes(pipeline: omni.Pipeline, dialect: str, fleet: Fleet, sockets: Soc
     router = APIRouter()
     name = pipeline.config.served_name
     graph = pipeline.graph
-    completion = Completion if dialect == "openai" else VllmCompletion
+    completion_class = Completion if dialect == "openai" else VllmCompletion
     router.include_router(audio.routes(pipeline, "mp3" if dialect == "openai" else "wav"))
     router.include_router(voices.routes(pipeline))
     router.include_router(transcriptions.routes(pipeline))
-    router.add_api_websocket_route("/realtime", sockets.route(Session))
+    router.add_api_websocket_route("/realtime", sockets.route(RealtimeSocket))
     router.add_api_websocket_route("/video/chat/stream", sockets.route(VideoChat))
     router.add_api_websocket_route("/audio/speech/stream", sockets.route(SpeechStream))
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "ray-omni"}
     card["input_modalities"] = [
         kind for kind, port in ({"text": "messages"} | MEDIA_INPUTS).items() if port in graph.inputs
     ]
-    card["output_modalities"] = [kind for kind in ("text", "audio") if kind in graph.outputs]
+    card["output_modalities"] = voice.output_modalities(pipeline)
 
     @router.post("/chat/completions")
     async def chat_completions(http: Request) -> Response:
-        data = without_nulls(
-            await asyncio.to_thread(parse_json, await read_body(http, pipeline.config.limits.max_input_mb))
-        )
+        data = await read_json(http, pipeline.config.limits.max_input_mb)
         await fetch_media(data.get("messages"), pipeline.config)
         await fetch_clip(data, pipeline.config)
-        earlier = await fleet.recall(audio_ids(data.get("messages")))
-        return await (await asyncio.to_thread(completion, data, pipeline, fleet.transcripts, earlier)).respond(http)
+        transcripts = await fleet.recall(audio_ids(data.get("messages")))
+        completion = await asyncio.to_thread(completion_class, data, pipeline, fleet.transcripts, transcripts)
+        return await completion.respond(http)
 
     @router.post("/responses")
     async def responses(http: Request) -> Response:
-        data = await asyncio.to_thread(parse_json, await read_body(http, pipeline.config.limits.max_input_mb))
+        data = await read_json(http, pipeline.config.limits.max_input_mb)
         return await respond(data, http, pipeline, fleet.histories, fleet.history)
 
     @router.get("/models")
     async def models() -> Response:
-        return JSONResponse(
-            {"object": "list", "data": [card, *(card | {"id": adapter} for adapter in adapters_of(pipeline))]}
-        )
+        adapters = [card | {"id": adapter} for adapter in pipeline.adapters]
+        return JSONResponse({"object": "list", "data": [card, *adapters]})
 
     @router.get("/models/{model:path}")
     async def model(model: str) -> Response:
-        if model in adapters_of(pipeline):
+        if model in pipeline.adapters:
             return JSONResponse(card | {"id": model})
         voice.check_model(pipeline, model)
         return JSONResponse(card)

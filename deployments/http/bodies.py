@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncGenerator
+from itertools import chain
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -17,25 +18,35 @@ from omni.errors import explain
 MAX_NESTING = 64
 MAX_VALUES = 1 << 20  # in one JSON text, counted by commas and brackets; parsing holds the interpreter
 
-Shape = TypeVar("Shape", bound=BaseModel)
+Json = dict[str, Any]
+Model = TypeVar("Model", bound=BaseModel)
 
 
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
-def validated(shape: type[Shape], data: Any, prefix: str = "") -> Shape:
+def validated(model: type[Model], data: Any, prefix: str = "") -> Model:
     try:
-        return shape.model_validate(data)
+        return model.model_validate(data)
     except ValidationError as error:
         raise omni.InvalidRequest(*explain(error, prefix)) from None
 
 
-def without_nulls(data: Any, what: str = "the request body") -> dict[str, Any]:
+def without_nulls(data: Any, what: str = "the request body") -> Json:
     """A JSON object without its nulls, which clients send for what they leave unset."""
     if not isinstance(data, dict):
         raise omni.InvalidRequest(f"{what} must be a JSON object")
     return {key: value for key, value in data.items() if value is not None}
+
+
+def objects_in(value: Any) -> list[Json]:
+    """The JSON objects of a list that has not been validated yet. Validation will report anything else."""
+    return [entry for entry in value if isinstance(entry, dict)] if isinstance(value, list) else []
+
+
+async def read_json(http: Request, max_mb: float) -> Json:
+    return without_nulls(await asyncio.to_thread(parse_json, await read_body(http, max_mb)))
 
 
 async def read_body(http: Request, max_mb: float, fix: str = "send less or raise limits.max_input_mb") -> bytearray:
@@ -44,8 +55,8 @@ async def read_body(http: Request, max_mb: float, fix: str = "send less or raise
     if declared.isdecimal() and int(declared) > max_mb * 2**20:
         raise too_large
     body = bytearray()
-    async for piece in http.stream():
-        body += piece
+    async for chunk in http.stream():
+        body += chunk
         if len(body) > max_mb * 2**20:
             raise too_large
     return body
@@ -54,14 +65,14 @@ async def read_body(http: Request, max_mb: float, fix: str = "send less or raise
 async def read_form(http: Request, body: bytearray, field: str = "file") -> FormData:
     """A form with at most one file, which belongs in `field`."""
 
-    async def pieces() -> AsyncGenerator[bytes]:
+    async def chunks() -> AsyncGenerator[bytes]:
         for start in range(0, len(body), 1 << 20):
             yield bytes(body[start : start + (1 << 20)])
             await asyncio.sleep(0)
 
     if not http.headers.get("content-type", "").startswith("multipart/form-data"):
         raise omni.InvalidRequest(f"send the recording as multipart/form-data, in the field `{field}`", field)
-    parser = MultiPartParser(http.headers, pieces(), max_files=1, max_fields=300)
+    parser = MultiPartParser(http.headers, chunks(), max_files=1, max_fields=300)
     parser.spool_max_size = len(body) + 1  # a user's recording is never spooled to disk
     try:
         return await parser.parse()
@@ -79,9 +90,10 @@ def parse_json(body: bytes | bytearray, max_values: int = MAX_VALUES) -> Any:
         raise too_deep from None
     except ValueError as error:
         raise omni.InvalidRequest(f"this is not valid JSON: {error}", code="invalid_json") from None
-    level = [data]
+    level = [data] if isinstance(data, dict | list) else []  # the objects and lists at one depth
     for _ in range(MAX_NESTING + 1):
-        inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
-        if not (level := [value for values in inner for value in values if isinstance(value, dict | list)]):
+        children = chain.from_iterable(parent.values() if isinstance(parent, dict) else parent for parent in level)
+        level = [child for child in children if isinstance(child, dict | list)]
+        if not level:
             return data
     raise too_deep

@@ -1,12 +1,12 @@
 """Errors in OpenAI's shape."""
 
 import json
-from typing import Any
 
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
 import omni
+from deployments.http.bodies import Json
 from deployments.http.ids import id_of
 from omni.errors import quote
 from omni.runtime.ray.internals import route_path
@@ -24,30 +24,33 @@ def unknown_model(asked: str, served: str) -> omni.InvalidRequest:
     return omni.InvalidRequest(f"unknown model {quote(asked)}; this server has {served!r}", "model", "model_not_found")
 
 
-def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The HTTP status and the body."""
-    message = str(error)
-    param = None
-    code = None
-    status = next((status for kind, status in _STATUS.items() if isinstance(error, kind)), 500)
+def status_of(error: Exception) -> int:
+    if isinstance(error, HTTPException):
+        return error.status_code
+    if getattr(error, "code", None) == "model_not_found":
+        return 404
+    return next((status for kind, status in _STATUS.items() if isinstance(error, kind)), 500)
+
+
+def describe(error: Exception) -> Json:
+    """The value of `error` in a body or an event."""
+    status = status_of(error)
+    fields = {"message": str(error), "type": "invalid_request_error", "param": None, "code": None}
     if isinstance(error, omni.InvalidRequest):
-        param = error.param or None
-        code = error.code
-        status = 404 if code == "model_not_found" else status
+        fields |= {"param": error.param or None, "code": error.code}
     elif isinstance(error, HTTPException):
-        message = error.detail
-        status = error.status_code
-    kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
-    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        fields["message"] = error.detail
+    if status == 429 or status >= 500:
+        fields["type"] = "rate_limit_error" if status == 429 else "server_error"
+    return fields
 
 
 async def handle(request: Request, error: Exception) -> Response:
-    status, body = describe(error)
+    described = describe(error)
+    body = {"error": described, "request_id": id_of(request)}
     if route_path(request.scope).startswith("/v2"):  # KServe's shape
-        body = {"error": body["error"]["message"]}
-    else:
-        body["request_id"] = id_of(request)
+        body = {"error": described["message"]}
     headers = getattr(error, "headers", None)
     if isinstance(error, omni.OmniError):  # OpenAI's clients send any request again after a 5xx, unless told not to
         headers = {"Retry-After": str(error.retry_after)} if error.retryable else {"x-should-retry": "false"}
-    return Response(json.dumps(body), status, headers, "application/json")
+    return Response(json.dumps(body), status_of(error), headers, "application/json")

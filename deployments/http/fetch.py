@@ -8,6 +8,7 @@ from urllib.parse import unquote, urlsplit
 import httpx
 
 import omni
+from deployments.http.bodies import Json, objects_in
 from omni.errors import quote
 from omni.media.decode import file_bytes
 
@@ -18,24 +19,28 @@ SECONDS = 30  # for all of a request's URLs
 
 async def fetch_media(messages: Any, config: omni.Config) -> None:
     """Put the file's bytes in place of each part that has a URL other than `data:`."""
-    parts = [
-        (part, kind, url)
-        for message in (messages if isinstance(messages, list) else ())
-        if isinstance(message, dict) and isinstance(message.get("content"), list)
-        for part in message["content"]
-        if isinstance(part, dict) and (kind := part.get("type")) in ("audio_url", "image_url", "video_url")
-        if isinstance(url := part[kind].get("url") if isinstance(part.get(kind), dict) else part.get(kind), str)
-        if not url.startswith("data:")
-    ]
-    if len(parts) > MAX_URLS:
+    parts = [part for message in objects_in(messages) for part in objects_in(message.get("content"))]
+    remote = [(part, url) for part in parts if (url := _remote_url(part)) is not None]
+    if len(remote) > MAX_URLS:
         raise _refusal(f"the request has over {MAX_URLS} URLs; send fewer, or data: URLs")
-    for (part, kind, _), data in zip(parts, await _fetch([url for *_, url in parts], config), strict=True):
-        if isinstance(given := part.pop(kind), dict) and kind == "image_url":
-            part["detail"] = given.get("detail")
-        part.update({"type": kind.removesuffix("_url"), kind.removesuffix("_url"): data})
+    files = await _fetch([url for _, url in remote], config)
+    for (part, _), file in zip(remote, files, strict=True):
+        source = part.pop(part["type"])
+        kind = part["type"].removesuffix("_url")
+        part |= {"type": kind, kind: file}
+        if kind == "image" and isinstance(source, dict):
+            part["detail"] = source.get("detail")
 
 
-async def fetch_clip(fields: dict[str, Any], config: omni.Config) -> None:
+def _remote_url(part: Json) -> str | None:
+    if part.get("type") not in ("audio_url", "image_url", "video_url"):
+        return None
+    source = part.get(part["type"])
+    url = source.get("url") if isinstance(source, dict) else source
+    return url if isinstance(url, str) and not url.startswith("data:") else None
+
+
+async def fetch_clip(fields: Json, config: omni.Config) -> None:
     """Put the file's bytes in place of the URL under `ref_audio`. A path is no URL, and is never read."""
     if (url := fields.get("ref_audio")) is None:
         return
@@ -60,7 +65,8 @@ async def _fetch(urls: list[str], config: omni.Config) -> list[bytes]:
                     files.append(await _download(url, config.server.media_hosts, room))
                 else:
                     files.append(await asyncio.to_thread(_read, url, config.server.media_folder, room))
-                if (room := room - len(files[-1])) < 0:
+                room -= len(files[-1])
+                if room < 0:
                     raise _refusal("the files are over the request's limit; send less or raise limits.max_input_mb")
     except TimeoutError:
         raise _refusal(f"fetching the request's URLs took over {SECONDS} s; send the files as data: URLs") from None
@@ -68,7 +74,7 @@ async def _fetch(urls: list[str], config: omni.Config) -> list[bytes]:
 
 
 async def _download(address: str, hosts: list[str], room: int) -> bytes:
-    """Stops one piece past `room`."""
+    """Stops one chunk past `room`."""
     try:
         url = httpx.URL(address)
         _check_host(url, hosts)
@@ -77,13 +83,14 @@ async def _download(address: str, hosts: list[str], room: int) -> bytes:
             for _ in range(MAX_REDIRECTS + 1):
                 async with client.stream("GET", url, headers={"Accept-Encoding": "identity"}) as response:
                     if response.has_redirect_location:
-                        _check_host(url := url.join(response.headers["location"]), hosts)
+                        url = url.join(response.headers["location"])
+                        _check_host(url, hosts)
                         continue
                     if response.status_code != 200:
                         raise _refusal(f"{quote(address)} answers {response.status_code}; check the URL")
                     data = bytearray()
-                    async for piece in response.aiter_raw():
-                        data += piece
+                    async for chunk in response.aiter_raw():
+                        data += chunk
                         if len(data) > room:
                             break
                     return bytes(data)
@@ -95,9 +102,9 @@ async def _download(address: str, hosts: list[str], room: int) -> bytes:
 def _check_host(url: httpx.URL, hosts: list[str]) -> None:
     """A host with no port stands for the scheme's own."""
     host = f"[{url.host}]" if ":" in url.host else url.host
-    usual = {"http": 80, "https": 443}.get(url.scheme)
-    names = {f"{host}:{url.port or usual}", *([] if url.port else [host])}
-    if not (usual and names & {each.lower() for each in hosts}):
+    default_port = {"http": 80, "https": 443}.get(url.scheme)
+    names = {f"{host}:{url.port or default_port}", *([] if url.port else [host])}
+    if not (default_port and names & set(map(str.lower, hosts))):
         problem = f"media is not fetched from {quote(url.netloc.decode())}"
         raise _refusal(f"{problem}; send a data: URL, or add the host to server.media_hosts")
 

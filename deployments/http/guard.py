@@ -26,6 +26,12 @@ def has_key(key: SecretStr, authorization: str) -> bool:
     return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), key.get_secret_value().encode())
 
 
+def _carries_key(scope: Scope, key: SecretStr) -> bool:
+    protocol = next((name for name in scope.get("subprotocols", ()) if name.startswith(KEY_PROTOCOL)), "")
+    header = Headers(scope=scope).get("authorization", "")
+    return has_key(key, header) or has_key(key, f"Bearer {protocol.removeprefix(KEY_PROTOCOL)}")
+
+
 class Guard:
     def __init__(self, app: ASGIApp, config: ServerConfig) -> None:
         self._app = app
@@ -46,12 +52,7 @@ class Guard:
         origin = headers.get("origin")
         if origin is not None and not self._trusts(origin, headers.get("host", "")):
             return HTTPException(403, f"pages from {quote(origin)} may not use this server; add that to server.origins")
-        protocols = [each for each in scope.get("subprotocols", ()) if each.startswith(KEY_PROTOCOL)]
-        given = [
-            headers.get("authorization", ""),
-            *(f"Bearer {each.removeprefix(KEY_PROTOCOL)}" for each in protocols[:1]),
-        ]
-        if key and not OPEN_PATHS.fullmatch(route_path(scope)) and not any(has_key(key, each) for each in given):
+        if key and not OPEN_PATHS.fullmatch(route_path(scope)) and not _carries_key(scope, key):
             problem = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
             return HTTPException(401, problem, {"WWW-Authenticate": "Bearer"})
         return None

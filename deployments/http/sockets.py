@@ -11,15 +11,17 @@ from typing import Any
 from fastapi import WebSocket, WebSocketDisconnect
 
 import omni
-from deployments.http.bodies import parse_json
+from deployments.http.bodies import Json, parse_json
 from omni.errors import quote
 
 MAX_SECONDS = 8 * 3600  # of one connection
 TURN_SECONDS = 10  # for a client to end its turn, once the server is leaving
-MAX_AHEAD_MB = 512  # of messages that wait to be handled; over two hours of a call's audio
+MAX_BACKLOG_MB = 512  # of messages that wait to be handled; over two hours of a call's audio
 _MESSAGE_BYTES = 256  # that a waiting message costs beside its data
-_LOOK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 _THREAD_ABOVE = 1 << 16  # bytes; a larger message is parsed off the event loop
+
+Handlers = Mapping[str, Callable[[Json], Awaitable[None]]]  # by the type of a message
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +46,7 @@ class Socket:
         self.pipeline = pipeline
         self.leaving: Callable[[], bool] = lambda: False
         self._inbox: asyncio.Queue[bytes] = asyncio.Queue()
-        self._ahead = 0  # bytes in the inbox
-        self._receiving: asyncio.Future[bytes] | None = None
+        self._backlog = 0  # bytes in the inbox
         self._tasks: set[asyncio.Task[None]] = set()
         self._leaving_since: float | None = None
         self._last_tasks: set[asyncio.Task[None]] | None = None  # those that ran when the client's time was up
@@ -58,7 +59,7 @@ class Socket:
         """Whether closing now would cut something off."""
         return bool(self._tasks)
 
-    async def report(self, error: omni.OmniError, message: dict[str, Any] | None = None) -> None:
+    async def report(self, error: omni.OmniError, message: Json | None = None) -> None:
         await self.send("error", message=str(error))
 
     async def send(self, kind: str, /, **fields: Any) -> None:
@@ -68,7 +69,7 @@ class Socket:
         with contextlib.suppress(WebSocketDisconnect, RuntimeError):  # `_read` will tell
             await (self.websocket.send_text(data) if isinstance(data, str) else self.websocket.send_bytes(data))
 
-    async def receive(self, seconds: float | None = None) -> dict[str, Any]:
+    async def receive(self, seconds: float | None = None) -> Json:
         """The next message that has a type. Others are answered with an error. Time with work running is not idle."""
         seconds = seconds or self.idle_seconds
         quiet_since = time.monotonic()
@@ -79,13 +80,14 @@ class Socket:
                 quiet_since = time.monotonic()
             elif time.monotonic() - quiet_since > seconds:
                 raise Closed(1000, f"Idle timeout: no message for {seconds:g} s")
-            self._receiving = self._receiving or asyncio.ensure_future(self._inbox.get())
-            if not (await asyncio.wait([self._receiving], timeout=_LOOK_SECONDS))[0]:
+            try:
+                async with asyncio.timeout(_POLL_SECONDS):
+                    await asyncio.sleep(0)  # a backlog must not keep other tasks from running
+                    data = await self._inbox.get()
+            except TimeoutError:
                 continue
-            data = self._receiving.result()
-            self._receiving = None
             quiet_since = time.monotonic()
-            self._ahead -= len(data) + _MESSAGE_BYTES
+            self._backlog -= len(data) + _MESSAGE_BYTES
             if self._last_tasks is not None:  # more text or turns could keep those tasks going for ever
                 continue
             try:
@@ -97,9 +99,9 @@ class Socket:
         """A disconnect comes behind all that was sent, so reading runs ahead. Serve would buffer as much anyway."""
         while (message := await self.websocket.receive())["type"] != "websocket.disconnect":
             data = message.get("bytes") or (message.get("text") or "").encode()
-            self._ahead += len(data) + _MESSAGE_BYTES
-            if self._ahead > MAX_AHEAD_MB * 2**20:
-                raise omni.Overloaded(f"over {MAX_AHEAD_MB} MB of messages wait to be handled; send them more slowly")
+            self._backlog += len(data) + _MESSAGE_BYTES
+            if self._backlog > MAX_BACKLOG_MB * 2**20:
+                raise omni.Overloaded(f"over {MAX_BACKLOG_MB} MB of messages wait to be handled; send them more slowly")
             self._inbox.put_nowait(data)
 
     def _must_leave(self) -> bool:
@@ -110,7 +112,7 @@ class Socket:
             self._last_tasks = set(self._tasks)
         return not self.in_turn or (self._last_tasks is not None and not self._last_tasks & self._tasks)
 
-    async def _parse(self, data: bytes) -> dict[str, Any]:
+    async def _parse(self, data: bytes) -> Json:
         self._check_size(data, max([self.max_message_bytes, *self.larger_messages.values()]))
         try:
             parsed = await asyncio.to_thread(parse_json, data) if len(data) > _THREAD_ABOVE else parse_json(data)
@@ -121,32 +123,29 @@ class Socket:
         self._check_size(data, self.larger_messages.get(parsed["type"], self.max_message_bytes))
         return parsed
 
-    def _check_size(self, data: bytes, most: int) -> None:
-        if len(data) > most:
-            raise omni.InvalidRequest(f"Message too large: send at most {most} bytes at a time")
+    def _check_size(self, data: bytes, limit: int) -> None:
+        if len(data) > limit:
+            raise omni.InvalidRequest(f"Message too large: send at most {limit} bytes at a time")
 
-    async def handle(
-        self, handlers: Mapping[str, Callable[..., Awaitable[None] | None]], message: dict[str, Any]
-    ) -> None:
+    async def handle(self, handlers: Handlers, message: Json) -> None:
         """Whatever goes wrong with one message, the socket goes on."""
         try:
             if message["type"] not in handlers:
                 raise omni.InvalidRequest(f"Unknown type: {quote(message['type'])[1:-1]}", "type", "invalid_value")
-            if work := handlers[message["type"]](message):
-                await work
+            await handlers[message["type"]](message)
         except omni.OmniError as error:
             await self.report(error, message)
         except Exception as error:
             log.exception("a socket's message failed")
             await self.report(omni.OmniError(f"the server failed on this message: {type(error).__name__}"), message)
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._forget)
         return task
 
-    async def outlast(self, task: asyncio.Task[None] | None) -> None:
+    async def drain(self, task: asyncio.Task[None] | None) -> None:
         """Wait for a task, unless the client goes first. What it sends meanwhile is too late, and is refused."""
 
         async def refuse() -> None:
@@ -183,8 +182,6 @@ class Socket:
         finally:
             for task in self._tasks:
                 task.cancel()
-            if self._receiving:
-                self._receiving.cancel()
         if error:
             await self.report(error)
         with contextlib.suppress(WebSocketDisconnect, RuntimeError):
@@ -216,9 +213,9 @@ class Sockets:
         return endpoint
 
 
-async def _race(*work: Coroutine[Any, Any, Any]) -> None:
+async def _race(*coroutines: Coroutine[Any, Any, Any]) -> None:
     """End as the first of these does, and cancel the others."""
-    tasks = [asyncio.create_task(each) for each in work]
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         await asyncio.gather(*done)

@@ -157,7 +157,7 @@ def _authenticate(model: Model, context: Any) -> None:
 
 
 def _code(error: omni.OmniError) -> str:
-    return _CODES.get(errors.describe(error)[0], "INTERNAL")
+    return _CODES.get(errors.status_of(error), "INTERNAL")
 
 
 def _parse(model: Model, kind: str, data: bytes) -> Any:

@@ -1,10 +1,8 @@
-"""What a client may wish for without changing the meaning of its request. What cannot be followed is named."""
+"""Parameters that several routes share. One that cannot change a request's meaning may be ignored, with a warning."""
 
-import json
-from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 import omni
 from deployments import voice
@@ -15,6 +13,14 @@ Verbosity = Literal["low", "medium", "high"]
 IF_SET = Field(exclude_if=lambda value: value is None)  # for a setting that is shown back only once it is used
 _Language = Annotated[str, Field(pattern=r"^[A-Za-z-]{0,16}$")]
 _Keyword = Annotated[str, Field(max_length=256)]
+
+
+def _voice_name(value: Any) -> Any:
+    """OpenAI's clients send a custom voice as {"id": NAME}."""
+    return value["id"] if isinstance(value, dict) and value.keys() == {"id"} else value
+
+
+Voice = Annotated[str, BeforeValidator(_voice_name)]
 
 
 class TranscriptionParams(Strict):
@@ -38,9 +44,8 @@ class TranscriptionParams(Strict):
         return self
 
     def request(self, pipeline: omni.Pipeline, audio: Any, translate: bool = False) -> omni.Request:
-        return voice.transcription_request(
-            pipeline, audio, self.language, self._context, translate, self.languages or ()
-        )
+        languages = self.languages or ()
+        return voice.transcription_request(pipeline, audio, self.language, self._context, translate, languages)
 
 
 def warn_ignored(pipeline: omni.Pipeline, hints: dict[str, Any]) -> list[str]:
@@ -49,21 +54,14 @@ def warn_ignored(pipeline: omni.Pipeline, hints: dict[str, Any]) -> list[str]:
     return [f"{name} was not followed: {served} has no such setting" for name, value in hints.items() if value]
 
 
-def thinking(pipeline: omni.Pipeline, effort: Effort | None, name: str) -> tuple[bool | Effort | None, list[str]]:
+def reasoning_of(pipeline: omni.Pipeline, effort: Effort | None, name: str) -> tuple[bool | Effort | None, list[str]]:
     """A request's `reasoning`, and warnings. Most thinkers can only be told whether to think."""
-    if effort in (None, "none") or not voice.takes(pipeline, "thinker", "reasoning"):
-        return False if effort else None, warn_ignored(pipeline, {name: effort not in (None, "none")})
+    if effort is None:
+        return None, []
+    if effort == "none" or not voice.takes(pipeline, "thinker", "reasoning"):
+        return False, warn_ignored(pipeline, {name: effort != "none"})
     setting = pipeline.graph[pipeline.graph.roles["thinker"]].sampling.model_fields["reasoning"]
     if Effort in get_args(setting.annotation):
         return effort, []
     thinks = effort != "minimal"
     return thinks, [f"{name} has no levels here, so {effort} was taken as reasoning: {str(thinks).lower()}"]
-
-
-def warnings_field(*groups: Sequence[str]) -> dict[str, Any]:
-    return {"warnings": each} if (each := [warning for group in groups for warning in group]) else {}
-
-
-def warnings_header(*groups: Sequence[str]) -> dict[str, str]:
-    """For a body that is not JSON."""
-    return {"X-Omni-Warnings": json.dumps(each)} if (each := warnings_field(*groups).get("warnings")) else {}

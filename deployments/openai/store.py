@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections import OrderedDict
+
+from cachetools import TTLCache
 
 SECONDS = 3600
 MAX_REPLIES = 4096
@@ -10,39 +11,29 @@ MAX_CHARACTERS = 1 << 24
 
 
 class TextStore:
-    """The oldest go first."""
-
     def __init__(self) -> None:
-        self._kept: OrderedDict[str, tuple[float, str]] = OrderedDict()
-        self._characters = 0
+        self._cache: TTLCache[str, str] = TTLCache(MAX_CHARACTERS, SECONDS, getsizeof=len)
         self._lock = threading.Lock()
-        self._timer: threading.Timer | None = None  # for the oldest, so that an idle server forgets too
+        self._sweeper = threading.Thread(target=self._sweep, daemon=True)
 
     def put(self, name: str, text: str) -> int:
         """Returns when it expires."""
-        expiry = time.time() + SECONDS
         with self._lock:
-            self._kept[name] = (expiry, text)
-            self._characters += len(text)
-            self._trim()
-        return int(expiry)
+            if len(self._cache) >= MAX_REPLIES:
+                self._cache.popitem()
+            if len(text) <= MAX_CHARACTERS:
+                self._cache[name] = text
+            if not self._sweeper.is_alive():
+                self._sweeper.start()
+        return int(time.time() + SECONDS)
 
     def get(self, name: str) -> str | None:
-        expiry, text = self._kept.get(name, (0, ""))
-        return text if time.time() < expiry else None
-
-    def _trim(self) -> None:
-        while self._kept:
-            left = next(iter(self._kept.values()))[0] - time.time()
-            if left > 0 and len(self._kept) <= MAX_REPLIES and self._characters <= MAX_CHARACTERS:
-                break
-            self._characters -= len(self._kept.popitem(last=False)[1][1])
-        if self._kept and not self._timer:
-            self._timer = threading.Timer(left, self._expire)
-            self._timer.daemon = True
-            self._timer.start()
-
-    def _expire(self) -> None:
         with self._lock:
-            self._timer = None
-            self._trim()
+            return self._cache.get(name)
+
+    def _sweep(self) -> None:
+        """The cache lets go of old texts only when it is used, and an idle server must forget too."""
+        while True:
+            time.sleep(min(1, SECONDS))
+            with self._lock:
+                self._cache.expire()

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import Any, Literal
+from typing import Literal
 
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
@@ -12,10 +12,10 @@ from starlette.datastructures import UploadFile
 import omni
 from deployments import transcripts, voice
 from deployments.http import errors
-from deployments.http.bodies import read_body, read_form, validated
+from deployments.http.bodies import Json, read_body, read_form, validated
 from deployments.http.ids import with_request_id
-from deployments.http.responses import EventResponse, ending_fields, sse
-from deployments.openai.parameters import TranscriptionParams, warn_ignored, warnings_field, warnings_header
+from deployments.http.responses import EventResponse, finish_fields, sse, token_usage, warnings_field, warnings_header
+from deployments.openai.parameters import TranscriptionParams, warn_ignored
 from omni.types.events import collect
 
 _LISTS = ("timestamp_granularities", "languages", "keywords", "include")
@@ -72,7 +72,8 @@ async def _respond(pipeline: omni.Pipeline, http: Request, translate: bool) -> R
         if error.param != "timestamps":
             raise
         asked = f"response_format {form.response_format}"
-        asked += " with timestamp_granularities" * bool(form.timestamp_granularities)
+        if form.timestamp_granularities:
+            asked += " with timestamp_granularities"
         problem = f"{asked} needs timestamps, and {pipeline.config.served_name} has none; ask for json or text"
         raise omni.InvalidRequest(problem, "response_format", error.code) from None
     return await asyncio.to_thread(_whole, reply, form, translate, [*warnings, *reply.warnings])
@@ -95,13 +96,11 @@ def _whole(reply: omni.Reply, form: _Form, translate: bool, warnings: list[str])
     return Response(transcripts.vtt(reply.transcripts[0].segments), headers=headers, media_type="text/vtt")
 
 
-def _usage(reply: omni.Reply) -> dict[str, Any]:
+def _usage(reply: omni.Reply) -> Json:
     """A listener counts seconds, and a thinker tokens."""
     if passages := reply.outputs.get("passages"):
         return {"usage": {"type": "duration", "seconds": passages[-1]["duration"]}}
-    used = reply.usage
-    tokens = {"input_tokens": used.prompt_tokens, "output_tokens": used.completion_tokens}
-    return {"usage": {"type": "tokens", **tokens, "total_tokens": used.total_tokens}} if used.total_tokens else {}
+    return {"usage": {"type": "tokens", **token_usage(reply.usage)}} if reply.usage.total_tokens else {}
 
 
 async def _text_events(events: omni.Stream, warnings: list[str]) -> AsyncIterator[str]:
@@ -116,19 +115,20 @@ async def _text_events(events: omni.Stream, warnings: list[str]) -> AsyncIterato
             elif isinstance(event, omni.Transcript) and not sent:  # from a listener with no passages
                 held = event.text
             elif isinstance(event, omni.Done):
-                yield sse({"type": "transcript.text.done", "text": sent} | ending_fields(event, warnings))
-            if delta := held.rstrip() if sent else held.strip():
-                sent = sent + delta
+                yield sse({"type": "transcript.text.done", "text": sent} | finish_fields(event, warnings))
+            delta = held.rstrip() if sent else held.strip()
+            if delta:
+                sent += delta
                 held = held[len(held.rstrip()) :]
                 yield sse({"type": "transcript.text.delta", "delta": delta})
     except omni.OmniError as error:
-        yield sse({"type": "error"} | errors.describe(error)[1])
+        yield sse({"type": "error", "error": errors.describe(error)})
 
 
-async def _read_form(http: Request, body: bytearray) -> tuple[bytes, dict[str, Any]]:
+async def _read_form(http: Request, body: bytearray) -> tuple[bytes, Json]:
     form = await read_form(http, body)
-    fields: dict[str, Any] = dict(form)
-    for name in fields.keys() & {*_LISTS, *(f"{each}[]" for each in _LISTS)}:
+    fields: Json = dict(form)
+    for name in fields.keys() & {*_LISTS, *(f"{key}[]" for key in _LISTS)}:
         del fields[name]
         fields[name.removesuffix("[]")] = form.getlist(name)
     if "chunking_strategy[type]" in fields:  # an object, whose settings are no more followed than it is

@@ -47,10 +47,11 @@ def routes(pipeline: omni.Pipeline) -> APIRouter:
 
     @router.get("")
     async def voices() -> Response:
-        uploaded = await asyncio.to_thread(found.details) if (found := uploads(graph, config)) else []
-        own = [name for name in graph.voices if name not in config.voices.values()]
-        names = {"default", *own, *config.voices, *(each["name"] for each in uploaded)}
-        listed = [{key: each[key] for key in _LISTED if key in each} for each in uploaded]
+        store = uploads(graph, config)
+        uploaded = await asyncio.to_thread(store.details) if store else []
+        built_in = [name for name in graph.voices if name not in config.voices.values()]
+        names = {"default", *built_in, *config.voices, *(details["name"] for details in uploaded)}
+        listed = [{key: details[key] for key in _LISTED if key in details} for details in uploaded]
         return JSONResponse({"voices": sorted(names), "uploaded_voices": listed})
 
     @router.post("")
@@ -66,8 +67,8 @@ def routes(pipeline: omni.Pipeline) -> APIRouter:
         details["created_at"] = int(time.time())
         reference: dict[str, Any]
         if isinstance(sample, UploadFile) and fields.speaker_embedding is None:
-            samples = await asyncio.to_thread(decode_voice, data := await sample.read(), RATE, "audio_sample")
-            tensors = {"samples": samples}
+            data = await sample.read()
+            tensors = {"samples": await asyncio.to_thread(decode_voice, data, RATE, "audio_sample")}
             reference = {"audio": tensors | {"sample_rate": RATE}, "text": fields.ref_text}
             kind = (sample.content_type or "application/octet-stream")[:128]
             details |= {"file_size": len(data), "mime_type": kind, "embedding_source": "audio", "embedding_dim": None}

@@ -25,14 +25,14 @@ def now_ms() -> int:
 class Frame:
     file: bytes
     thumbnail: NDArray[np.float32]
-    facts: dict[str, Any]
+    metadata: dict[str, Any]
 
 
 def read_frame(message: dict[str, Any], limits: Limits) -> Frame:
-    facts = {key: message.get(key) for key in ("frame_id", "pts_ms", "source_pts_ms", "quality_profile")}
-    if len(str(facts)) > 4096:
+    metadata = {key: message.get(key) for key in ("frame_id", "pts_ms", "source_pts_ms", "quality_profile")}
+    if len(str(metadata)) > 4096:
         raise omni.InvalidRequest("a frame's id, times and profile may have 4,096 characters in all")
-    facts["receiver_received_ts_ms"] = now_ms()
+    metadata["receiver_received_ts_ms"] = now_ms()
     if isinstance(message["data"], str) and len(message["data"]) > MAX_BASE64:
         raise omni.InvalidRequest(f"Frame too large: send at most {MAX_BASE64} characters of base64")
     try:
@@ -40,7 +40,7 @@ def read_frame(message: dict[str, Any], limits: Limits) -> Frame:
         thumbnail = Image.fromarray(decode_image(file, limits, "the frame")).resize(_THUMBNAIL, Image.Resampling.BOX)
     except omni.InvalidRequest as error:
         raise omni.InvalidRequest(f"Invalid image data: {error}") from None
-    return Frame(file, np.asarray(thumbnail, np.float32), facts | {"decoded_ready_ts_ms": now_ms()})
+    return Frame(file, np.asarray(thumbnail, np.float32), metadata | {"decoded_ready_ts_ms": now_ms()})
 
 
 class FrameBuffer:
@@ -50,6 +50,10 @@ class FrameBuffer:
         self._max_frames = max_frames
         self._max_bytes = max_bytes
         self._threshold = threshold
+
+    @property
+    def _size(self) -> int:
+        return sum(len(frame.file) for frame in self.frames)
 
     def is_repeat(self, frame: Frame) -> bool:
         """Whether it is too like the last one kept."""
@@ -62,9 +66,7 @@ class FrameBuffer:
         self.frames.append(frame)
         self.newest = frame
         dropped = None
-        while self.frames[1:] and (
-            len(self.frames) > self._max_frames or sum(len(f.file) for f in self.frames) > self._max_bytes
-        ):
+        while len(self.frames) > 1 and (len(self.frames) > self._max_frames or self._size > self._max_bytes):
             dropped = self.frames.pop(0)
         return dropped
 

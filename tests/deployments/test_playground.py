@@ -20,7 +20,7 @@ from playwright.sync_api import expect, sync_playwright
 from starlette.routing import Mount, Router
 
 import omni
-from deployments.openai.realtime.session import Session
+from deployments.openai.realtime.websocket import RealtimeSocket
 from deployments.web import create_app
 from tests import toys
 from tests.deployments import servers
@@ -552,7 +552,7 @@ def pass_time(page, until):
 
 
 def test_an_idle_socket_is_opened_again_when_it_is_needed(page, monkeypatch):
-    monkeypatch.setattr(Session, "idle_seconds", 1)
+    monkeypatch.setattr(RealtimeSocket, "idle_seconds", 1)
     with page.expect_websocket() as opened:
         converse(page, "one", "one after 0.")
     if not opened.value.is_closed():

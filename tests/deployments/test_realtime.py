@@ -151,18 +151,22 @@ def turns(pieces):
     found = []
 
     class Session:
-        settings = SessionSettings(early_start=False)
+        """Stands in for the transport too."""
 
-        async def speech_started(self, ms, interrupts):
-            found.append((ms, None))
+        async def send(self, kind, item_id, **times):
+            (self.ms,) = times.values()
 
-        async def speech_stopped(self, ms, turn, responds):
-            found.append((ms, len(turn.samples)))
+        async def on_speech(self, interrupts):
+            found.append((self.ms, None))
+
+        async def on_turn(self, item, responds, transcript):
+            found.append((self.ms, len(item.clips[0].samples)))
 
     async def hear():
-        detector = TurnDetector(Session())
+        session = Session()
+        detector = TurnDetector(session, None, session)
         for piece in pieces:
-            await detector.hear(b64(piece))
+            await detector.append(b64(piece), SessionSettings(early_start=False))
 
     with ThreadPoolExecutor(1) as thread:  # a browser's tests leave a loop running in this one
         thread.submit(asyncio.run, hear()).result()

@@ -10,7 +10,7 @@ from websockets.exceptions import ConnectionClosed
 
 import omni
 from deployments.http import sockets
-from deployments.openai.realtime import early_start, pause, semantic_vad
+from deployments.openai.realtime import early_start, semantic_vad
 from deployments.openai.realtime.semantic_vad import TurnEnding
 from tests.deployments.servers import picked, realtime, served
 from tests.deployments.sounds import cough, pcm, silence
@@ -135,7 +135,7 @@ def test_how_a_sentence_ends(ending, texts):
     assert {text: semantic_vad.ending(text) for text in texts} == dict.fromkeys(texts, ending)
 
 
-def test_what_asks_for_the_floor():
+def test_what_interrupts_a_reply():
     listening = ["Mm-hmm.", "Mhm", "Uh-huh.", "Yeah, yeah.", "OK!", "Oh, I see.", "(coughs)", "Ahem.", "", "嗯嗯"]
     listening += ["Yay!", "M.M. him.", "Year."]  # as Whisper may mishear them
     speaking = [
@@ -151,7 +151,7 @@ def test_what_asks_for_the_floor():
         "等等",
         "Стоп",
     ]
-    assert [text for text in listening + speaking if semantic_vad.takes_floor(text)] == speaking
+    assert [text for text in listening + speaking if semantic_vad.is_interruption(text)] == speaking
 
 
 def test_settings_switch_between_the_kinds_and_mistakes_are_named(toy):
@@ -266,7 +266,7 @@ def test_an_early_reply_that_nobody_will_read_is_stopped(toy, speech, monkeypatc
 @pytest.mark.parametrize("fault", [{"heard": None}, {"heard": "Um,", "delay": 0.5}], ids=["fails", "is slow"])
 def test_a_turn_ends_though_the_listener(toy, speech, monkeypatch, fault):
     vars(SCRIPT).update(fault)
-    monkeypatch.setattr(pause, "JUDGE_SECONDS", 0.05)
+    monkeypatch.setattr(early_start, "WAIT_SECONDS", 0.05)
     with detecting(toy.url, create_response=False) as call:
         assert len(picked(hear(call, speech + silence(1300)), COMMITTED, "item_id")) == 1
     eventually(lambda: is_idle(toy.pipeline.stats()))
@@ -326,7 +326,7 @@ def test_a_dropped_sockets_backlog_is_not_worked_on(small, speech):
 
 def test_a_client_that_is_too_far_ahead_is_told_and_sent_away(small, speech, monkeypatch):
     vars(SCRIPT).update(heard="Hello.", delay=0.3)
-    monkeypatch.setattr(sockets, "MAX_AHEAD_MB", 1)
+    monkeypatch.setattr(sockets, "MAX_BACKLOG_MB", 1)
     with detecting(small.url, "server_vad", {"type": "transcription"}) as call:
         for _ in range(3):  # what has been handled does not count
             hear(call, silence(8000))

@@ -119,7 +119,7 @@ def test_a_plain_function_as_the_thinker_with_a_filter_under_a_controller():
 def test_speech_that_does_not_say_how_far_it_has_read_is_taken_to_read_evenly():
     playback = Playback(text="one two six ten")
     playback.add(omni.AudioDelta("", 0, np.zeros(4000, np.float32), 1000, 0, text_end=0), tempo=1)
-    assert [playback.heard(ms) for ms in (0, 2000, 4000)] == ["", "one two", "one two six ten"]
+    assert [playback.text_until(ms) for ms in (0, 2000, 4000)] == ["", "one two", "one two six ten"]
 
 
 class Greeting(omni.Settings):

@@ -1,1 +1,17 @@
-"""OpenAI's Realtime protocol over a WebSocket."""
+"""/v1/realtime: a voice call, in OpenAI's events.
+
+A `Session` handles the client's events. It joins a `TurnDetector`, which cuts the input audio into turns, to a
+`Conversation`, which holds the items, and starts each `RealtimeResponse`. They reach the client through a `Transport`.
+"""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any, Protocol
+
+
+class Transport(Protocol):
+    async def send(self, kind: str, /, **fields: Any) -> None:
+        """Send a server event."""
+
+    def spawn(self, work: Coroutine[Any, Any, Any], /) -> asyncio.Task[Any]:
+        """Run a task that is cancelled when the client goes."""

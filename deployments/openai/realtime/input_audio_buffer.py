@@ -1,7 +1,6 @@
 """The input audio buffer, and where speech starts and stops in it, by Silero VAD."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 import omni
 from deployments.openai.realtime.settings import AudioFormat
@@ -9,7 +8,7 @@ from omni.media.encode import Resampler, pcm16
 from omni.media.incremental import decode_raw
 from omni.media.vad import SpeechDetector
 
-RATE = 16_000  # of the detector, and of every model's ears
+RATE = 16_000  # of the detector, and of every model that takes audio
 PER_MS = RATE // 1000
 MAX_SECONDS = 600  # in the buffer
 KEPT_SECONDS = 30  # of what the detector took for silence, in case the client commits it
@@ -24,123 +23,131 @@ class InputAudioBuffer:
     """What it finds depends on the audio alone, not on how that was cut into messages. Positions are in samples."""
 
     def __init__(self) -> None:
-        self.speaking = False  # a sound that may be speech has begun, and has not been closed
-        self._buffer = bytearray()  # PCM16 from `_first` on
-        self._first = 0
+        self.speaking = False  # a sound that may be speech has begun, and has not been ended
+        self._pcm = bytearray()  # 16-bit samples from `_start` on
+        self._start = 0
+        self._position = 0  # that detection has reached
         self._format: AudioFormat | None = None
-        self._odd = b""  # half a sample
+        self._half_sample = b""
         self._resampler = Resampler(RATE)
-        self._judged = 0
-        self._run = 0  # frames in a row that contradict `speaking`
-        self._quiet = 0  # frames in a row that are clearly not speech
-        self._voiced = 0  # frames of speech in this sound
-        self._detector = SpeechDetector()
+        self._contrary_frames = 0  # in a row, that contradict `speaking`
+        self._quiet_frames = 0  # in a row, that are clearly not speech
+        self._voiced_frames = 0  # in the present sound
+        self._vad = SpeechDetector()
 
     @property
     def _end(self) -> int:
-        return self._first + len(self._buffer) // 2
+        return self._start + len(self._pcm) // 2
 
     @property
     def start_ms(self) -> int:
         """Of the present sound with its padding, in all the session's audio."""
-        return self._first // PER_MS
+        return self._start // PER_MS
 
     @property
     def now_ms(self) -> int:
-        return self._judged // PER_MS
+        return self._position // PER_MS
+
+    @property
+    def length_ms(self) -> int:
+        return self.now_ms - self.start_ms
 
     @property
     def voiced_ms(self) -> int:
-        return self._voiced * FRAME_MS
+        return self._voiced_frames * FRAME_MS
 
     @property
     def silent_ms(self) -> int:
-        return self._run * FRAME_MS
+        return self._contrary_frames * FRAME_MS
 
     @property
     def quiet_ms(self) -> int:
         """Unlike `silent_ms`, it starts again at a frame that is in doubt."""
-        return self._quiet * FRAME_MS
+        return self._quiet_frames * FRAME_MS
 
-    def append(self, data: bytes, format: AudioFormat, detects: bool) -> list[float]:
-        """The chance of speech in each new frame. Every one must go to `step` before the next call."""
+    def append(self, data: bytes, format: AudioFormat, detect: bool) -> list[float]:
+        """The probability of speech in each new frame. Every one must go to `step` before the next call."""
         width = 2 if format.name == "pcm" else 1
-        if not detects and len(self._buffer) / 2 / RATE + len(data) / width / format.sample_rate > MAX_SECONDS:
+        if not detect and len(self._pcm) / 2 / RATE + len(data) / width / format.sample_rate > MAX_SECONDS:
             raise omni.InvalidRequest(f"the buffer holds {MAX_SECONDS} s; commit or clear it", "audio")
         if format != self._format:
             self._flush()
             self._format = format
-        data = self._odd + data
+        data = self._half_sample + data
         whole = len(data) - len(data) % width
-        self._odd = data[whole:]
-        self._buffer += pcm16(self._resampler.push(decode_raw(data[:whole], format.name), format.sample_rate))
-        if not detects:
-            self._judged = self._end
-            self.speaking = False
-            self._run = 0
+        self._half_sample = data[whole:]
+        self._pcm += pcm16(self._resampler.push(decode_raw(data[:whole], format.name), format.sample_rate))
+        if not detect:
+            self._position = self._end
+            self._set_speaking(False)
+        frames = (self._end - self._position) // _FRAME
+        if not frames:
             return []
-        return self._chances()
+        samples = self._slice(self._position - _CONTEXT, self._position + frames * _FRAME).samples
+        samples = np.pad(samples, (_CONTEXT + frames * _FRAME - len(samples), 0))
+        return self._vad.probabilities(samples.astype(np.float32) / np.float32(32768))
 
-    def step(self, chance: float, threshold: float, padding_ms: int) -> None:
-        self._judged += _FRAME
-        if not self.speaking:
-            self._run = self._run + 1 if chance >= threshold else 0
-            if self._run >= _ONSET:
-                self._drop(self._judged - _ONSET * _FRAME - padding_ms * PER_MS)
-                self.speaking = True
-                self._run = 0
-                self._quiet = 0
-                self._voiced = _ONSET
-            else:
-                self._drop(self._judged - KEPT_SECONDS * RATE)
+    def step(self, probability: float, threshold: float, padding_ms: int) -> None:
+        self._position += _FRAME
+        is_speech = probability >= threshold
+        if self.speaking:
+            is_quiet = probability < max(threshold - _HYSTERESIS, 0.01)
+            self._quiet_frames = self._quiet_frames + 1 if is_quiet else 0
+            if is_speech:
+                self._contrary_frames = 0
+            elif self._contrary_frames or is_quiet:
+                self._contrary_frames += 1
+            if not self._contrary_frames:
+                self._voiced_frames += 1
             return
-        self._quiet = self._quiet + 1 if chance < max(threshold - _HYSTERESIS, 0.01) else 0
-        if chance >= threshold:
-            self._run = 0
-        elif self._run or self._quiet:
-            self._run += 1
-        self._voiced += not self._run
+        self._contrary_frames = self._contrary_frames + 1 if is_speech else 0
+        if self._contrary_frames >= _ONSET:
+            self._drop_before(self._position - _ONSET * _FRAME - padding_ms * PER_MS)
+            self._set_speaking(True)
+            self._quiet_frames = 0
+            self._voiced_frames = _ONSET
+        else:
+            self._drop_before(self._position - KEPT_SECONDS * RATE)
 
-    def so_far(self, seconds: int = MAX_SECONDS) -> NDArray[np.int16]:
-        """The end of the present sound."""
-        return self._slice(max(self._first, self._judged - seconds * RATE), self._judged)
+    def tail(self, ms: int | None = None) -> omni.Audio:
+        """The present sound, or only its end."""
+        return self._slice(self._position - ms * PER_MS if ms else self._start, self._position)
 
-    def close(self) -> NDArray[np.int16]:
-        """End the present sound here."""
-        samples = self.so_far()
-        self._drop(self._judged - _CONTEXT)
-        self.speaking = False
-        self._run = 0
-        return samples
+    def end_sound(self) -> None:
+        self._drop_before(self._position - _CONTEXT)
+        self._set_speaking(False)
 
-    def take(self) -> NDArray[np.int16]:
-        """All of the buffer."""
+    def commit(self) -> omni.Audio:
+        """Take all of the buffer."""
         self._flush()
-        samples = self._slice(self._first, self._end)
-        self._drop(self._end)
-        self._judged = self._end
-        self.speaking = False
-        self._run = 0
-        return samples
+        audio = self._slice(self._start, self._end)
+        self.clear()
+        if len(audio.samples) < 100 * PER_MS:
+            problem = f"the audio has {len(audio.samples) // PER_MS} ms; send at least 100 ms"
+            raise omni.InvalidRequest(problem, code="input_audio_buffer_commit_empty")
+        return audio
+
+    def clear(self) -> None:
+        self._flush()
+        self._position = self._end
+        self._drop_before(self._end)
+        self._set_speaking(False)
+
+    def _set_speaking(self, speaking: bool) -> None:
+        self.speaking = speaking
+        self._contrary_frames = 0
 
     def _flush(self) -> None:
-        self._buffer += pcm16(self._resampler.flush())
+        self._pcm += pcm16(self._resampler.flush())
         self._resampler = Resampler(RATE)
-        self._odd = b""
+        self._half_sample = b""
 
-    def _chances(self) -> list[float]:
-        """Of speech, in each whole frame that is not yet judged."""
-        count = (self._end - self._judged) // _FRAME
-        if not count:
-            return []
-        samples = self._slice(max(self._first, self._judged - _CONTEXT), self._judged + count * _FRAME)
-        samples = np.pad(samples, (_CONTEXT + count * _FRAME - len(samples), 0))
-        return self._detector.probabilities(samples.astype(np.float32) / np.float32(32768))
+    def _slice(self, start: int, stop: int) -> omni.Audio:
+        """Its samples stay in 16 bits, which halves what a conversation holds."""
+        pcm = self._pcm[2 * max(0, start - self._start) : 2 * (stop - self._start)]
+        return omni.Audio(np.frombuffer(pcm, "<i2"), RATE)
 
-    def _slice(self, start: int, stop: int) -> NDArray[np.int16]:
-        return np.frombuffer(self._buffer[2 * (start - self._first) : 2 * (stop - self._first)], np.int16)
-
-    def _drop(self, before: int) -> None:
-        if before > self._first:
-            del self._buffer[: 2 * (before - self._first)]
-            self._first = before
+    def _drop_before(self, position: int) -> None:
+        if position > self._start:
+            del self._pcm[: 2 * (position - self._start)]
+            self._start = position

@@ -1,28 +1,22 @@
 """One response: a request's events as the protocol's."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import Any, Protocol
+from itertools import takewhile
+from typing import Any
 
 import omni
 from deployments import voice
 from deployments.http import errors
-from deployments.http.responses import to_base64
+from deployments.http.bodies import Json
+from deployments.http.responses import to_base64, token_usage, warnings_field
 from deployments.http.sockets import stop
-from deployments.openai.parameters import warnings_field
-from deployments.openai.realtime.early_start import Draft, request_for
-from deployments.openai.realtime.items import (
-    Conversation,
-    Item,
-    Playback,
-    new_id,
-    newest_input,
-    oldest_turns,
-    under_way,
-)
+from deployments.openai.items import INCOMPLETE_REASONS, is_cut_off, new_id
+from deployments.openai.realtime.conversation import Conversation, oldest_turns, pending_transcripts
+from deployments.openai.realtime.early_start import EarlyReply
+from deployments.openai.realtime.items import Item, Playback
 from deployments.openai.realtime.settings import SessionSettings
-from deployments.openai.responses.output import CUT_SHORT
 from omni.media.incremental import Encoder
 from omni.media.playback import Player
 from omni.types.trace import Trace
@@ -31,126 +25,111 @@ _TOO_LONG = "context_length_exceeded"
 _MAX_BARS = 100  # of one stage in a timeline
 
 
-class Owner(Protocol):
-    """What a response uses of its session."""
-
-    pipeline: omni.Pipeline
-    conversation: Conversation
-    wants_timelines: bool
-
-    @property
-    def playing_until(self) -> float: ...
-    def spawn(self, work: Coroutine[Any, Any, None], /) -> asyncio.Task[None]: ...
-    def shown(self, settings: SessionSettings) -> dict[str, Any]: ...
-    def spoke(self) -> None: ...
-    def responded(self, response: "Response") -> None: ...
-    async def send(self, kind: str, /, **fields: Any) -> None: ...
-    async def add(self, item: Item) -> None: ...
-    async def announce(self, what: str, item: Item) -> None: ...
-    async def delete(self, items: list[Item]) -> None: ...
-    async def respond_if_owed(self) -> None: ...
-
-
-class Response:
+class RealtimeResponse:
     def __init__(
         self,
-        session: Owner,
+        conversation: Conversation,
         settings: SessionSettings,
-        items: list[Item] | None = None,
-        kept: bool = True,
+        inputs: list[Item] | None = None,
+        out_of_band: bool = False,
         metadata: Any = None,
-        draft: Draft | None = None,
+        early_reply: EarlyReply | None = None,
     ) -> None:
-        """`items` stand in for the conversation. Unless `kept`, the output does not enter it."""
+        """`inputs` stand in for the conversation. If `out_of_band`, the output does not enter it."""
         self.id = new_id("resp")
+        self.out_of_band = out_of_band
         self.message: Item | None = None
-        self._session = session
+        self.done = False
+        self._conversation = conversation
+        self._pipeline = conversation.pipeline
+        self._send = conversation.transport.send
         self._settings = settings
-        self._items = items
-        self.kept = kept
+        self._inputs = inputs
         self._metadata = metadata
+        self._early_reply = early_reply
         self._output: list[Item] = []
-        self._playback = Playback(player=Player(0, session.playing_until if kept else 0))
-        self._tempo = voice.pace(session.pipeline, settings.audio.output.speed)[1]
+        self._playback = Playback(player=Player(0, 0 if out_of_band else conversation.playing_until))
+        self._tempo = voice.tempo(self._pipeline, settings.audio.output.speed)
         self._encoder = Encoder(settings.audio.output.format.name, self._tempo)
         self._usage = omni.Usage()
-        self._draft = draft
-        self._warnings: tuple[str, ...] = ()
-        self._trace: Trace | None = None
         self._task: asyncio.Task[None] | None = None
-        self._ending = False
+        self._finishing = False
 
-    async def start(self) -> None:
-        await self._session.send("response.created", response=self._body("in_progress"))
-        self._task = self._session.spawn(self._run())
-        if draft := self._draft:  # the task may be cancelled before it can claim it
-            self._task.add_done_callback(lambda _: draft.drop())
+    async def start(self, on_done: Callable[["RealtimeResponse"], Awaitable[None]]) -> None:
+        self._on_done = on_done
+        self._conversation.transcriber.preempt()
+        await self._send("response.created", response=self._body("in_progress"))
+        if not self._finishing:  # it may have been cancelled meanwhile
+            self._task = self._conversation.transport.spawn(self._run())
 
     async def cancel(self, reason: str) -> None:
         """Of speech, the text keeps what had been sent."""
-        if self._ending:
-            await asyncio.wait([self._task] if self._task else [])
+        if self._task and self._finishing:
+            await asyncio.wait([self._task])
         else:
             await stop(self._task)
-            await self._end("cancelled", {"reason": reason})
+            await self._finish("cancelled", {"reason": reason})
 
     async def _run(self) -> None:
         try:
             async with await self._submit() as events:
                 async for event in events:
                     self._usage = replace(events.usage, completion_tokens=self._usage.completion_tokens)
-                    await self._take(event)
+                    await self._on_event(event)
         except omni.OmniError as error:
-            described = errors.describe(error)[1]["error"]
-            await self._end("failed", {"error": {key: described[key] for key in ("type", "code", "message")}})
+            described = errors.describe(error)
+            await self._finish("failed", {"error": {key: described[key] for key in ("type", "code", "message")}})
+
+    # Fitting the conversation into the context
 
     async def _submit(self) -> omni.Stream:
         """Drops the oldest turns until the rest, and a reply of fair length, fit thinker and talker."""
-        session = self._session
-        settings = self._settings
-        pipeline = self._session.pipeline
-        items = list(session.conversation.items if self._items is None else self._items)
-        if voice.has_listener(pipeline) and (pending := under_way(items)):
+        conversation = self._conversation
+        may_delete = self._inputs is None and not self.out_of_band
+        items = list(conversation.items if self._inputs is None else self._inputs)
+        if voice.has_listener(self._pipeline) and (pending := pending_transcripts(items)):
             await asyncio.wait(pending)
-        own = self._items is None and self.kept  # whether it may change the conversation
-        dropped = session.conversation.excess(items) if self._items is None else []  # deleted only once that has helped
+        dropped = conversation.excess(items) if self._inputs is None else []  # deleted only once that has helped
         while True:
             items = [item for item in items if item not in dropped]
-            old = [] if settings.retention is None else oldest_turns(items, settings.retention)
             try:
-                events = await self._stream(items, keep_room=bool(old)).__aenter__()
+                events = await self._stream(items).__aenter__()
+                break
             except omni.InvalidRequest as error:
-                refused = await self._at_fault(error, items, old) if own else []
-                await session.delete(refused)  # or later turns would fail too, or push out all that came before
-                if error.code != _TOO_LONG or refused or not old:
+                oldest = oldest_turns(items, self._settings.retention)
+                refused = await self._at_fault(error, items, oldest) if may_delete else []
+                await conversation.delete(refused)  # or later turns would fail too, or push out all that came before
+                if error.code != _TOO_LONG or refused or not oldest:
                     raise
-                dropped += old
-                continue
-            for item in items if self.kept else ():
+                dropped += oldest
+        if not self.out_of_band:
+            for item in items:
                 item.answered = True
-            await session.delete(dropped if own else [])
-            return events
+        if may_delete:
+            await conversation.delete(dropped)
+        return events
 
-    def _stream(self, items: list[Item], keep_room: bool = False) -> omni.Stream:
-        pipeline = self._session.pipeline
-        request = request_for(pipeline, self._settings, items, keep_room, self._session.wants_timelines)
-        return (self._draft and self._draft.claim(request)) or pipeline.astream(**request)
+    def _stream(self, items: list[Item]) -> omni.Stream:
+        request = self._conversation.request(self._settings, items)
+        early = self._early_reply.take(request) if self._early_reply else None
+        return early or self._pipeline.astream(**request)
 
-    async def _at_fault(self, error: omni.InvalidRequest, items: list[Item], old: list[Item]) -> list[Item]:
-        """The items that a refusal is owed to. `old` would be dropped next."""
+    async def _at_fault(self, error: omni.InvalidRequest, items: list[Item], oldest: list[Item]) -> list[Item]:
+        """The items that a refusal is owed to. `oldest` would be dropped next."""
         if error.code == "invalid_media":
-            return [item for item in items if item.media and not item.answered]
+            return [item for item in items if (item.clips or item.images) and not item.answered]
         if error.code == "unsupported_parameter":
-            return [item for item in items if item.body["type"] != "message"]
-        suspects = [item for item in newest_input(items) if item in (old or items)]
+            return [item for item in items if item.type != "message"]
+        new = list(takewhile(_is_new_input, reversed(items)))
+        suspects = [item for item in oldest or items if item in new]
         if error.code != _TOO_LONG or not suspects:  # a request may also be refused for its bytes
-            return [item for item in suspects if item.size > self._session.conversation.max_bytes]
+            return [item for item in suspects if item.size > self._conversation.max_bytes]
         if not await self._fits([item for item in items if item.role == "system" and item not in suspects]):
             return []  # the instructions or the token limit leave room for no message at all
         largest = max(suspects, key=lambda item: item.size)
         if not await self._fits([largest]):
             return [largest]
-        return [] if old or self._settings.retention is None else suspects
+        return [] if oldest or self._settings.retention is None else suspects
 
     async def _fits(self, items: list[Item]) -> bool:
         """Only the stages can count tokens, so they are asked, and stopped as soon as they accept."""
@@ -160,114 +139,123 @@ class Response:
         except omni.InvalidRequest as error:
             return error.code != _TOO_LONG
 
-    async def _take(self, event: omni.Event) -> None:
+    # The output
+
+    async def _on_event(self, event: omni.Event) -> None:
         if isinstance(event, omni.TextDelta):
             self._usage = replace(self._usage, completion_tokens=self._usage.completion_tokens + len(event.tokens))
             if event.text:
                 self._playback.text += event.text
                 kind = "output_audio_transcript" if self._settings.speaks else "output_text"
-                await self._in_part(f"{kind}.delta", delta=event.text)
+                await self._send_content(f"{kind}.delta", delta=event.text)
         elif isinstance(event, omni.AudioDelta):
             self._playback.add(event, self._tempo)
-            await self._sound(self._encoder.push(event.samples, event.sample_rate))
-            self._session.spoke()
+            await self._send_audio(self._encoder.push(event.samples, event.sample_rate))
+            self._conversation.transcriber.resume()
         elif isinstance(event, omni.ToolCall):
             item = Item.of("function_call", status="in_progress", call_id=event.id, name=event.name, arguments="")
             await self._add(item)
-            place = self._place(item) | {"call_id": event.id}
             item.body |= {"arguments": event.arguments, "status": "completed"}
-            await self._session.send("response.function_call_arguments.delta", **place, delta=event.arguments)
-            await self._session.send(
-                "response.function_call_arguments.done", **place, name=event.name, arguments=event.arguments
-            )
+            ids = self._position(item) | {"item_id": item.id, "call_id": event.id}
+            await self._send("response.function_call_arguments.delta", **ids, delta=event.arguments)
+            await self._send("response.function_call_arguments.done", **ids, name=event.name, arguments=event.arguments)
         elif isinstance(event, omni.Done):
             self._usage = event.usage
-            self._trace = event.trace
-            self._warnings = event.warnings
-            await self._sound(self._encoder.flush())
-            reason = CUT_SHORT.get(event.finish_reason)
-            await self._end("incomplete" if reason else "completed", {"reason": reason} if reason else {})
+            await self._send_audio(self._encoder.flush())
+            if reason := INCOMPLETE_REASONS.get(event.finish_reason):
+                await self._finish("incomplete", {"reason": reason}, event)
+            else:
+                await self._finish("completed", None, event)
 
-    async def _sound(self, data: bytes) -> None:
+    async def _send_audio(self, data: bytes) -> None:
         if data:
-            await self._in_part("output_audio.delta", delta=to_base64(data))
+            await self._send_content("output_audio.delta", delta=to_base64(data))
 
-    async def _in_part(self, kind: str, **fields: Any) -> None:
+    async def _send_content(self, kind: str, **fields: Any) -> None:
+        """An event about the message's one content part. The first such event adds the message."""
         if self.message is None:
             self.message = Item.of("message", status="in_progress", role="assistant", content=[])
             self.message.playback = self._playback if self._settings.speaks else None
             await self._add(self.message)
-            await self._in_part("content_part.added", part=self._part(""))
-        await self._session.send(f"response.{kind}", **self._place(self.message), content_index=0, **fields)
+            await self._send_content("content_part.added", part=self._part(""))
+        ids = self._position(self.message) | {"item_id": self.message.id, "content_index": 0}
+        await self._send(f"response.{kind}", **ids, **fields)
 
     async def _add(self, item: Item) -> None:
         self._output.append(item)
-        place = {"response_id": self.id, "output_index": len(self._output) - 1}
-        await self._session.send("response.output_item.added", **place, item=item.body)
-        if self.kept:
-            await self._session.add(item)
+        await self._send("response.output_item.added", **self._position(item), item=item.body)
+        if not self.out_of_band:
+            await self._conversation.add(item)
 
-    async def _end(self, status: str, details: dict[str, Any]) -> None:
-        self._ending = True
-        session = self._session
-        playback = self._playback
+    async def _finish(self, status: str, details: Json | None, done: omni.Done | None = None) -> None:
+        self._finishing = True
+        if self._early_reply:
+            self._early_reply.cancel()
         if self.message:
-            broken = status in ("cancelled", "failed") and self._settings.speaks
-            text = playback.heard(playback.sent_ms) if broken else playback.text
-            if self._settings.speaks:
-                if not broken:
-                    playback.marks[-1] = (playback.sent_ms, len(text))  # what follows the last word is never voiced
-                await self._in_part("output_audio.done")
-                await self._in_part("output_audio_transcript.done", transcript=text)
-            else:
-                await self._in_part("output_text.done", text=text)
-            await self._in_part("content_part.done", part=(part := self._part(text)))
-            content = [part | {"type": f"output_{part['type']}"}]
-            self.message.body |= {"content": content, "status": "completed" if status == "completed" else "incomplete"}
-        for index, item in enumerate(self._output):
-            if status != "completed":
-                item.mark_if_cut()
-            await session.send("response.output_item.done", response_id=self.id, output_index=index, item=item.body)
-            if self.kept:
-                await session.announce("done", item)
-        session.responded(self)
-        await session.send("response.done", response=self._body(status, details))
-        await session.respond_if_owed()
+            await self._finish_message(self.message, status)
+        for item in self._output:
+            if status != "completed" and is_cut_off(item.body):  # clients run every call that is completed
+                item.body["status"] = "incomplete"
+            await self._send("response.output_item.done", **self._position(item), item=item.body)
+            if not self.out_of_band:
+                await self._conversation.announce("done", item)
+        self.done = True
+        self._conversation.transcriber.resume()
+        await self._send("response.done", response=self._body(status, details, done))
+        await self._on_done(self)
 
-    def _part(self, text: str) -> dict[str, Any]:
+    async def _finish_message(self, message: Item, status: str) -> None:
+        playback = self._playback
+        text = playback.text
+        if self._settings.speaks:
+            if status in ("cancelled", "failed"):
+                text = playback.text_until(playback.sent_ms)
+            else:
+                playback.marks[-1] = (playback.sent_ms, len(text))  # what follows the last word is never voiced
+            await self._send_content("output_audio.done")
+            await self._send_content("output_audio_transcript.done", transcript=text)
+        else:
+            await self._send_content("output_text.done", text=text)
+        part = self._part(text)
+        await self._send_content("content_part.done", part=part)
+        message.body["content"] = [part | {"type": f"output_{part['type']}"}]
+        message.body["status"] = "completed" if status == "completed" else "incomplete"
+
+    def _part(self, text: str) -> Json:
         return {"type": "audio", "transcript": text} if self._settings.speaks else {"type": "text", "text": text}
 
-    def _place(self, item: Item) -> dict[str, Any]:
-        return {"response_id": self.id, "item_id": item.id, "output_index": self._output.index(item)}
+    def _position(self, item: Item) -> Json:
+        return {"response_id": self.id, "output_index": self._output.index(item)}
 
-    def _body(self, status: str, details: dict[str, Any] | None = None) -> dict[str, Any]:
-        used = self._usage
-        shown = self._session.shown(self._settings)
-        usage = {
-            "input_tokens": used.prompt_tokens,
-            "output_tokens": used.completion_tokens,
-            "total_tokens": used.total_tokens,
-            "input_token_details": {"cached_tokens": used.cached_tokens},
-            "output_token_details": {"text_tokens": used.completion_tokens},
+    def _body(self, status: str, details: Json | None = None, done: omni.Done | None = None) -> Json:
+        settings = self._settings.describe(self._pipeline)
+        usage = token_usage(self._usage) | {
+            "input_token_details": {"cached_tokens": self._usage.cached_tokens},
+            "output_token_details": {"text_tokens": self._usage.completion_tokens},
         }
-        return {
+        body = {
             "id": self.id,
             "object": "realtime.response",
             "status": status,
             "status_details": {"type": status, **details} if details else None,
             "output": [item.body for item in self._output],
-            "conversation_id": self._session.conversation.id if self.kept else None,
-            "output_modalities": shown["output_modalities"],
-            "max_output_tokens": shown["max_output_tokens"],
-            "audio": {"output": {key: shown["audio"]["output"][key] for key in ("format", "voice")}},
+            "conversation_id": None if self.out_of_band else self._conversation.id,
+            "output_modalities": settings["output_modalities"],
+            "max_output_tokens": settings["max_output_tokens"],
+            "audio": {"output": {key: settings["audio"]["output"][key] for key in ("format", "voice")}},
             "usage": None if status == "in_progress" else usage,
             "metadata": self._metadata,
-            **({"timeline": timeline(self._trace)} if self._trace else {}),
-            **warnings_field(self._settings.warnings(self._session.pipeline), self._warnings),
         }
+        if done and done.trace:
+            body["timeline"] = timeline(done.trace)
+        return body | warnings_field(self._settings.warnings(self._pipeline), done.warnings if done else ())
 
 
-def timeline(trace: Trace) -> list[dict[str, Any]]:
+def _is_new_input(item: Item) -> bool:
+    return not (item.answered or item.role == "assistant" or item.type == "function_call")
+
+
+def timeline(trace: Trace) -> list[Json]:
     """When each stage worked. Pauses too short to draw are closed, which bounds the size."""
     spans = [span for span in trace.spans if span.kind in ("prepare", "step")]
     pause = (max(span.end for span in spans) - spans[0].start) / _MAX_BARS if spans else 0

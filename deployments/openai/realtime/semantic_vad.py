@@ -1,4 +1,4 @@
-"""What a transcript says about the turn: whether it is speech, whether it asks for the floor, and how it ends."""
+"""What a transcript says about the turn: whether it is speech, whether it interrupts a reply, and how it ends."""
 
 import enum
 import re
@@ -10,7 +10,7 @@ _HESITATION = re.compile(r"u+[hm]+|e+r+m*|e+h+m*|a+h+|h+m+|m+|euh+|ähm?|嗯+")
 _HUM = re.compile(r"[mhn]+|[aeu]?[mh]+[aeu]?[mh]+|aha|uhuh")  # "mhm", in the spellings that it gets
 # What a hum may be mistaken for. These are real words too, so they only keep a reply going.
 _MUMBLE = re.compile(r"[mhnaeou]+|him|i'm")
-_ASSENT = re.compile(
+_BACKCHANNEL = re.compile(
     r"\b(i see|i know|got it|gotcha|go on|go ahead|all right|alright|thank you|thanks"
     r"|(that )?makes sense|of course|fair enough"
     r"|(that's )?(right|true|good|great|nice|cool|interesting)|sounds good|y[ea]+[hyp]?|yes|yup|okay|ok|o k|kay"
@@ -38,24 +38,33 @@ class TurnEnding(enum.Enum):
     UNFINISHED = enum.auto()
 
 
+# The silence that ends a turn, by how it ends and by the eagerness. None is for a turn with no transcript.
+SILENCE_MS = {
+    TurnEnding.FINISHED: {"high": 320, "medium": 500, "auto": 500, "low": 1000},
+    TurnEnding.UNSURE: {"high": 1000, "medium": 1500, "auto": 1500, "low": 3000},
+    TurnEnding.UNFINISHED: {"high": 2000, "medium": 4000, "auto": 4000, "low": 8000},
+    None: {"high": 600, "medium": 1000, "auto": 1000, "low": 2000},
+}
+
+
 def _words(text: str) -> list[str]:
     return re.findall(r"[^\W_]+(?:'[^\W_]+)*", _SOUND.sub(" ", text).lower().replace("’", "'"))
 
 
-def is_speech(text: str, asked: bool) -> bool:
-    """Whether there is anything to reply to. A hum is an answer only if a question was `asked`."""
+def is_speech(text: str, after_question: bool) -> bool:
+    """Whether there is anything to reply to. A hum is an answer only after a question."""
     words = [word for word in _words(text) if not _COUGH.fullmatch(word)]
-    if asked and words and not _HESITATION.fullmatch("".join(words)):
+    if after_question and words and not _HESITATION.fullmatch("".join(words)):
         return True
     return any(not (_HESITATION.fullmatch(word) or _HUM.fullmatch(word)) for word in words)
 
 
-def takes_floor(text: str, cut: bool = False) -> bool:
-    """Whether this is more than a listener's "mhm". With `cut` the speaker is in mid-word, and that word is a guess."""
+def is_interruption(text: str, mid_word: bool = False) -> bool:
+    """Whether this is more than a backchannel such as "mhm". With `mid_word`, the last word is only a guess."""
     words = _words(text)
-    if cut and len(words) < 3:
+    if mid_word and len(words) < 3:
         words = words[:-1]
-    rest = _ASSENT.sub(" ", " ".join(words)).split()
+    rest = _BACKCHANNEL.sub(" ", " ".join(words)).split()
     farewell = "bye" in words and len(words) > 1  # alone, it is what Whisper makes of a breath
     if farewell or words == ["huh"] or any(word.isdigit() or _OBJECTIONS.fullmatch(word) for word in rest):
         return True

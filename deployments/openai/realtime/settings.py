@@ -6,16 +6,17 @@ from pydantic import Field, field_validator
 
 import omni
 from deployments import voice
-from deployments.http.bodies import Strict, validated, without_nulls
-from deployments.openai.parameters import IF_SET, Effort, TranscriptionParams, thinking, warn_ignored
-from deployments.openai.responses.body import nested_choice, nested_tool
-from deployments.openai.schema import VoiceId
+from deployments.http.bodies import Json, Strict, validated, without_nulls
+from deployments.openai.items import chat_tool, chat_tool_choice
+from deployments.openai.parameters import IF_SET, Effort, TranscriptionParams, Voice, reasoning_of, warn_ignored
 from omni.graph.sampling import merge_sampling
 from omni.graph.voices import resolve_voice
 from omni.media.incremental import PHONE_RATE, RATE
 from omni.types.sampling import Seed, TokenCount
 
-_INERT = ("id", "object", "expires_at", "tracing")  # clients send back what they were given
+_IGNORED = ("id", "object", "expires_at", "tracing")  # clients send back what they were given
+_REQUEST_KEYS = {"tools", "tool_choice", "parallel_tool_calls", "seed", "sampling", "controller"}
+_SWITCHES = ("transcription", "turn_detection", "noise_reduction", "idle_timeout_ms")  # that a null turns off
 
 
 class AudioFormat(Strict):
@@ -60,7 +61,7 @@ class _NoiseReduction(Strict):
     strength: Annotated[float | None, IF_SET] = None
 
 
-class _Input(Strict):
+class _AudioInput(Strict):
     format: AudioFormat = AudioFormat()
     transcription: Transcription | None = None
     turn_detection: TurnDetection | None = ServerVad()
@@ -77,15 +78,15 @@ class _Input(Strict):
         return None if value is None else shape.model_validate(value)
 
 
-class _Output(Strict):
+class _AudioOutput(Strict):
     format: AudioFormat = AudioFormat()
-    voice: str | VoiceId | None = None
+    voice: Voice | None = None
     speed: float = Field(1.0, ge=0.25, le=4)
 
 
-class _Audio(Strict):
-    input: _Input = _Input()
-    output: _Output = _Output()
+class _AudioConfig(Strict):
+    input: _AudioInput = _AudioInput()
+    output: _AudioOutput = _AudioOutput()
 
 
 class _Tool(Strict):
@@ -120,7 +121,7 @@ class SessionSettings(Strict):
     model: str | None = None
     instructions: str = ""
     output_modalities: list[Literal["text", "audio"]] = Field(["audio"], min_length=1, max_length=2)
-    audio: _Audio = _Audio()
+    audio: _AudioConfig = _AudioConfig()
     tools: list[_Tool] = []
     tool_choice: Literal["auto", "none", "required"] | _NamedTool = "auto"
     parallel_tool_calls: bool = True
@@ -145,14 +146,13 @@ class SessionSettings(Strict):
         return "audio" in self.output_modalities
 
     @property
-    def transcribes(self) -> bool:
-        """Whether it only does that, and never responds."""
+    def transcription_only(self) -> bool:
         return self.type == "transcription"
 
     @property
     def transcription(self) -> Transcription | None:
         """None if the client wants no transcripts."""
-        return self.audio.input.transcription or (Transcription() if self.transcribes else None)
+        return self.audio.input.transcription or (Transcription() if self.transcription_only else None)
 
     @property
     def retention(self) -> float | None:
@@ -161,59 +161,70 @@ class SessionSettings(Strict):
             return self.truncation.retention_ratio
         return 0.75 if self.truncation == "auto" else None
 
-    def updated(self, changes: Any, pipeline: omni.Pipeline, what: str) -> Self:
+    def updated(self, changes: Any, pipeline: omni.Pipeline, param: str) -> Self:
         """Checked against the pipeline now, so that a mistake is answered where it is made."""
-        changes = {key: value for key, value in without_nulls(changes, what).items() if key not in _INERT}
+        changes = {key: value for key, value in without_nulls(changes, param).items() if key not in _IGNORED}
         audio = _merged(self.audio.model_dump(), changes.get("audio", {}))
-        new = validated(type(self), self.model_dump() | changes | {"audio": audio}, f"{what}.")
+        new = validated(type(self), self.model_dump() | changes | {"audio": audio}, f"{param}.")
         voice.check_model(pipeline, new.model)
-        if what == "response" and (self.transcribes or new.transcribes):
+        if param == "response" and (self.transcription_only or new.transcription_only):
             raise omni.InvalidRequest("a transcription session has no responses; set its type to realtime", "type")
-        if new.audio.output.format.sample_rate not in (RATE, PHONE_RATE) or new.audio.output.format.rate != RATE:
-            raise omni.InvalidRequest(f"the output's rate is {RATE}", f"{what}.audio.output.format.rate")
-        request = omni.Request(**new.fields(pipeline))
+        if new.audio.output.format.rate != RATE:
+            raise omni.InvalidRequest(f"the output's rate is {RATE}", f"{param}.audio.output.format.rate")
+        request = omni.Request(**new.request_fields(pipeline))
         resolve_voice(request.voice, pipeline.graph, pipeline.config)
         merge_sampling(request, pipeline.graph, pipeline.config)
         return new
 
-    def fields(self, pipeline: omni.Pipeline) -> dict[str, Any]:
+    def has_controller(self, pipeline: omni.Pipeline) -> bool:
+        return bool(self.controller or pipeline.config.controller)
+
+    def describe(self, pipeline: omni.Pipeline) -> Json:
+        """As the client reads them back."""
+        body: Json = self.model_dump() | {"model": pipeline.config.served_name}
+        if not self.audio.output.voice:
+            body["audio"]["output"]["voice"] = resolve_voice(None, pipeline.graph, pipeline.config)
+        for side in body["audio"].values():
+            if side["format"]["type"] != "audio/pcm":
+                del side["format"]["rate"]
+        return body
+
+    def request_fields(self, pipeline: omni.Pipeline) -> Json:
         """Of an omni.Request."""
-        output = self.audio.output
-        paced = voice.pace(pipeline, None if output.speed == 1 else output.speed)[0]
-        return {
+        fields = self.model_dump(include=_REQUEST_KEYS)
+        speed = self.audio.output.speed
+        if speed != 1 and voice.takes(pipeline, "talker", "speed"):
+            fields["sampling"].setdefault("talker", {}).setdefault("speed", speed)
+        return fields | {
             "modalities": ["text", "audio"] if self.speaks else ["text"],
-            "voice": output.voice.id if isinstance(output.voice, VoiceId) else output.voice,
+            "voice": self.audio.output.voice,
             "max_tokens": None if self.max_output_tokens == "inf" else self.max_output_tokens,
-            "sampling": {stage: paced.get(stage, {}) | self.sampling.get(stage, {}) for stage in paced | self.sampling},
-            "tools": [nested_tool(tool.model_dump(), "tools") for tool in self.tools],
-            "tool_choice": nested_choice(self.model_dump(include={"tool_choice"})["tool_choice"]),
-            "reasoning": self._thinking(pipeline)[0],
-            **self.model_dump(include={"parallel_tool_calls", "seed", "controller"}),
+            "tools": [chat_tool(tool, "tools") for tool in fields["tools"]],
+            "tool_choice": chat_tool_choice(fields["tool_choice"]),
+            "reasoning": self._reasoning(pipeline)[0],
         }
 
     def warnings(self, pipeline: omni.Pipeline) -> list[str]:
-        heard = self.audio.input
-        hints: dict[str, Any] = {
-            "noise_reduction": heard.noise_reduction,
-            "delay": heard.transcription and heard.transcription.delay,
+        hints: Json = {
+            "noise_reduction": self.audio.input.noise_reduction,
+            "delay": self.transcription and self.transcription.delay,
             "truncation.token_limits": isinstance(self.truncation, _Retention) and self.truncation.token_limits,
             "include": self.include,
         }
-        hints |= {"instructions": self.instructions, "tools": self.tools} if self.transcribes else {}
-        return warn_ignored(pipeline, hints) + self._thinking(pipeline)[1]
+        if self.transcription_only:
+            hints |= {"instructions": self.instructions, "tools": self.tools}
+        return warn_ignored(pipeline, hints) + self._reasoning(pipeline)[1]
 
-    def _thinking(self, pipeline: omni.Pipeline) -> tuple[bool | Effort | None, list[str]]:
-        return thinking(pipeline, self.reasoning.effort if self.reasoning else None, "reasoning.effort")
+    def _reasoning(self, pipeline: omni.Pipeline) -> tuple[bool | Effort | None, list[str]]:
+        return reasoning_of(pipeline, self.reasoning.effort if self.reasoning else None, "reasoning.effort")
 
 
 def _merged(old: Any, new: Any) -> Any:
     """An update names only what changes. A null turns a feature off, and leaves any other setting as it is."""
     if not isinstance(new, dict):
         return new
-    switches = ("transcription", "turn_detection", "noise_reduction", "idle_timeout_ms")
     old = old if isinstance(old, dict) else {}
     if "create_response" in old and new.get("type") not in (None, old["type"]):  # the other kind of turn detection
         old = {key: old[key] for key in ("create_response", "interrupt_response")}
-    return old | {
-        key: _merged(old.get(key), value) for key, value in new.items() if value is not None or key in switches
-    }
+    changes = {key: value for key, value in new.items() if value is not None or key in _SWITCHES}
+    return old | {key: _merged(old.get(key), value) for key, value in changes.items()}

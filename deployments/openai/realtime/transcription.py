@@ -1,17 +1,12 @@
-"""The words of what the user said: from the listener, or else from the thinker when it has time."""
+"""Transcripts of the user's audio: from the listener, or else from the thinker when it has time."""
 
 import asyncio
-from dataclasses import dataclass
-
-import numpy as np
-from numpy.typing import NDArray
 
 import omni
 from deployments import voice
 from deployments.http import errors
-from deployments.http.responses import ending_fields
-from deployments.http.sockets import Socket
-from deployments.openai.realtime.input_audio_buffer import RATE
+from deployments.http.responses import finish_fields
+from deployments.openai.realtime import Transport
 from deployments.openai.realtime.items import Item
 from deployments.openai.realtime.settings import Transcription
 from omni.types.events import collect
@@ -19,77 +14,71 @@ from omni.types.events import collect
 _GRACE_SECONDS = 0.3  # for the `response.create` that may follow a commit
 _EVENT = "conversation.item.input_audio_transcription"
 
-
-@dataclass(frozen=True)
-class Words:
-    """A transcript that was begun before its turn ended."""
-
-    hints: Transcription | None
-    reply: asyncio.Task[omni.Reply | None]  # None if the listener failed
+EarlyTranscript = asyncio.Task[omni.Reply | None]  # begun before its turn ended; gives None if that failed
 
 
-def _request(pipeline: omni.Pipeline, samples: NDArray[np.int16], hints: Transcription | None) -> omni.Request:
-    return (hints or Transcription()).request(pipeline, omni.Audio(samples, RATE))  # type: ignore[arg-type]
+async def transcribe(pipeline: omni.Pipeline, audio: omni.Audio, params: Transcription | None) -> omni.Reply:
+    return await pipeline.agenerate((params or Transcription()).request(pipeline, audio), live=True)
 
 
-async def listen(pipeline: omni.Pipeline, samples: NDArray[np.int16], hints: Transcription | None) -> omni.Reply:
-    return await pipeline.agenerate(_request(pipeline, samples, hints), live=True)
-
-
-class Transcripts:
-    def __init__(self, socket: Socket) -> None:
-        self._socket = socket
-        self._calm = asyncio.Event()  # no response is waiting for its first audio
-        self._calm.set()
+class Transcriber:
+    def __init__(self, pipeline: omni.Pipeline, transport: Transport) -> None:
+        self._pipeline = pipeline
+        self._transport = transport
         self._lock = asyncio.Lock()
-        self._aside: omni.Stream | None = None  # a transcript that the thinker is making
+        self._thinker_free = asyncio.Event()  # no response is waiting for its first audio
+        self._thinker_free.set()
+        self._thinker_stream: omni.Stream | None = None
 
-    def give_way(self) -> None:
-        self._calm.clear()
-        if aside := self._aside:
-            self._aside = None
-            aside.close()
+    def start(self, item: Item, params: Transcription | None, early: EarlyTranscript | None = None) -> None:
+        """With no `params` the client wants no transcripts, but a listener's thinker needs them all the same."""
+        if params or voice.has_listener(self._pipeline):
+            item.transcribing = [self._transport.spawn(self._run(item, index, params, early)) for index in item.clips]
 
-    def go_on(self) -> None:
-        self._calm.set()
+    def preempt(self) -> None:
+        """Leave the thinker to a response. The transcript that it was making starts over after `resume`."""
+        self._thinker_free.clear()
+        if self._thinker_stream:
+            self._thinker_stream.close()
+            self._thinker_stream = None
 
-    async def make(self, item: Item, at: int, asked: Transcription | None, early: Words | None) -> None:
-        samples = item.media[at]
-        pipeline = self._socket.pipeline
-        send = self._socket.send
-        assert not isinstance(samples, bytes)
-        place = {"item_id": item.id, "content_index": at}
-        seconds = len(samples) / RATE
+    def resume(self) -> None:
+        self._thinker_free.set()
+
+    async def _run(self, item: Item, index: int, params: Transcription | None, early: EarlyTranscript | None) -> None:
+        audio = item.clips[index]
+        send = self._transport.send
+        ids = {"item_id": item.id, "content_index": index}
         try:
-            reply = await early.reply if early else None
+            reply = await early if early else None
             async with self._lock:
-                if voice.has_listener(pipeline):
-                    if reply is None or (early and early.hints != asked):
-                        reply = await listen(pipeline, samples, asked)
-                    del item.media[at]  # this thinker reads only the words, so no later turn pays for hearing them
+                if params and not voice.has_listener(self._pipeline):
+                    reply = await self._ask_thinker(audio, params)
                 else:
-                    limit = {"max_tokens": 16 + int(12 * seconds)}
-                    reply = await self._ask_thinker(_request(pipeline, samples, asked).model_copy(update=limit))
+                    reply = reply or await transcribe(self._pipeline, audio, params)
+                    del item.clips[index]  # this thinker reads only text, so no later turn transcribes it again
         except omni.OmniError as error:
-            if asked:
-                await send(f"{_EVENT}.failed", **place, **errors.describe(error)[1])
+            if params:
+                await send(f"{_EVENT}.failed", **ids, error=errors.describe(error))
             return
-        item.body["content"][at]["transcript"] = text = voice.transcript_of(reply)
-        if asked:
-            await send(f"{_EVENT}.delta", **place, delta=text)
-            usage = {"type": "duration", "seconds": seconds}
-            await send(f"{_EVENT}.completed", **place, transcript=text, usage=usage, **ending_fields(reply))
+        text = voice.transcript_of(reply)
+        item.body["content"][index]["transcript"] = text
+        if params:
+            await send(f"{_EVENT}.delta", **ids, delta=text)
+            usage = {"type": "duration", "seconds": audio.duration}
+            await send(f"{_EVENT}.completed", **ids, transcript=text, usage=usage, **finish_fields(reply))
 
-    async def _ask_thinker(self, request: omni.Request) -> omni.Reply:
-        """It gives way to any response that has not spoken yet, and starts over afterwards."""
+    async def _ask_thinker(self, audio: omni.Audio, params: Transcription) -> omni.Reply:
+        request = params.request(self._pipeline, audio)
+        max_tokens = 16 + int(12 * audio.duration)
         await asyncio.sleep(_GRACE_SECONDS)
         while True:
-            while not self._calm.is_set():
-                await self._calm.wait()
+            while not self._thinker_free.is_set():
+                await self._thinker_free.wait()
             try:
-                self._aside = self._socket.pipeline.astream(request, live=False)
-                async with self._aside as events:
+                self._thinker_stream = self._pipeline.astream(request, max_tokens=max_tokens, live=False)
+                async with self._thinker_stream as events:
                     return collect([event async for event in events])
             except omni.Cancelled:
-                if self._aside:
+                if self._thinker_stream:  # it was not preempted
                     raise

@@ -1,248 +1,253 @@
 """Whose turn it is: when a sound becomes the user's turn, and when that turn ends.
 
-Decisions fall at places in the audio. One that needs the words waits for them there, and the audio behind it waits too,
-so a slow machine makes the same decisions later.
+Decisions fall at places in the audio. One that needs a transcript waits for it there, and the audio behind it waits
+too, so a slow machine makes the same decisions later.
 """
 
 import asyncio
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
+import omni
 from deployments import voice
-from deployments.openai.realtime import semantic_vad
-from deployments.openai.realtime.early_start import Draft
-from deployments.openai.realtime.input_audio_buffer import FRAME_MS, RATE, InputAudioBuffer
-from deployments.openai.realtime.items import Conversation, ends_in_question
-from deployments.openai.realtime.pause import Host, Pause
-from deployments.openai.realtime.semantic_vad import TurnEnding
-from deployments.openai.realtime.settings import SemanticVad, ServerVad, TurnDetection
-from deployments.openai.realtime.transcription import Words
+from deployments.openai.items import new_id
+from deployments.openai.realtime import Transport, semantic_vad
+from deployments.openai.realtime.conversation import Conversation
+from deployments.openai.realtime.early_start import EarlyReply, Pause
+from deployments.openai.realtime.input_audio_buffer import FRAME_MS, InputAudioBuffer
+from deployments.openai.realtime.items import Item
+from deployments.openai.realtime.semantic_vad import SILENCE_MS, TurnEnding
+from deployments.openai.realtime.settings import SemanticVad, ServerVad, SessionSettings, TurnDetection
+from deployments.openai.realtime.transcription import EarlyTranscript
 from omni.media.decode import file_bytes
 
-MAX_TURN_SECONDS = 280  # a detected turn is ended here, within the 300 s that Qwen2.5 hears
-EARLY_SECONDS = 30  # every pause hears the turn anew, so a longer one is only judged, and by its last...
-TAIL_SECONDS = 8
-PAUSE_MS = 2 * FRAME_MS  # of silence that starts the work
-GAP_MS = 4 * FRAME_MS  # of silence after which a sound over a reply is judged; a shorter one may be inside a word
-LEAD_MS = 800  # before a long wait runs out, a reply is begun
+MAX_TURN_MS = 280_000  # a detected turn is ended here, within the 300 s that Qwen2.5 takes
+MAX_EARLY_MS = 30_000  # every pause transcribes the turn anew, so a longer turn gets no early start
+TAIL_MS = 8000  # that are transcribed to classify such a turn, or a sound over a reply
+PAUSE_MS = 2 * FRAME_MS  # of silence that starts the early work
+GAP_MS = 4 * FRAME_MS  # of silence after which a sound over a reply is checked; a shorter one may be inside a word
+LEAD_MS = 800  # before a turn is due to end, its reply is begun
 SURE_MS = 640  # of voice; "mhm" and a cough have less
-LOOK_MS = 2560  # the most voice between two hearings of a sound over a reply
-QUICK_LOOKS = 3  # pauses of one sound over a reply that are heard at once; music has no end of them
-_PLAIN = ServerVad()
+MAX_CHECK_INTERVAL_MS = 2560  # of voice, between two checks of a sound over a reply
+MAX_GAP_CHECKS = 3  # of one sound over a reply; music has no end of gaps
+_DEFAULT_VAD = ServerVad()
 
 
-class Waits(NamedTuple):
-    """The milliseconds of silence that end a turn."""
-
-    finished: int
-    unsure: int
-    unfinished: int
-    unknown: int  # there are no words to go by
-
-    def after(self, ending: TurnEnding | None) -> int:
-        return int(getattr(self, ending.name.lower() if ending else "unknown"))
-
-
-WAITS = {
-    "high": Waits(320, 1000, 2000, 600),
-    "medium": Waits(500, 1500, 4000, 1000),
-    "auto": Waits(500, 1500, 4000, 1000),
-    "low": Waits(1000, 3000, 8000, 2000),
-}
-
-
-@dataclass(frozen=True)
-class Turn:
-    samples: NDArray[np.int16]
-    words: Words | None = None
-    draft: Draft | None = None
-
-
-class Owner(Host, Protocol):
-    conversation: Conversation
-
+class TurnHandler(Protocol):
     @property
     def replying(self) -> bool: ...
-    async def speech_started(self, ms: int, interrupts: bool) -> None: ...
-    async def speech_stopped(self, ms: int, turn: Turn | None, responds: bool) -> None: ...
-    async def timed_out(self, start_ms: int, end_ms: int, turn: Turn, responds: bool) -> None: ...
+    async def on_speech(self, interrupts: bool) -> None: ...
+    async def on_turn(self, item: Item, responds: bool, transcript: EarlyTranscript | None) -> None: ...
+    def reply_early(self, item: Item) -> EarlyReply | None: ...
+
+
+@dataclass
+class _Sound:
+    """What is known of the present sound, which may turn out to be a turn."""
+
+    announced: bool = False  # `speech_started` has been sent
+    over_reply: bool = False  # it has overlapped a reply
+    has_words: bool = False
+    gaps: int = 0
+    next_check_ms: int = SURE_MS  # of voice
 
 
 class TurnDetector:
-    def __init__(self, session: Owner) -> None:
-        self._session = session
-        self._hearing = InputAudioBuffer()
+    def __init__(self, transport: Transport, conversation: Conversation, handler: TurnHandler) -> None:
+        self._transport = transport
+        self._conversation = conversation
+        self._handler = handler
+        self._buffer = InputAudioBuffer()
+        self._item_id = new_id("item")  # that the buffer will become
+        self._sound = _Sound()
         self._pause: Pause | None = None
-        self._announced = False  # the client has been told of the present sound
-        self._over_reply = False  # the present sound has overlapped a reply
-        self._worded = False  # words have been found in it
-        self._pauses = 0
-        self._next_look = SURE_MS
         self._idle_ms = 0  # of audio since anybody spoke
 
     @property
     def speaking(self) -> bool:
-        return self._hearing.speaking
+        return self._buffer.speaking
 
-    async def hear(self, audio: Any) -> None:
-        hearing = self._hearing
-        settings = self._session.settings.audio.input
-        detection = settings.turn_detection
-        levels = detection if isinstance(detection, ServerVad) else _PLAIN
+    async def append(self, audio: Any, settings: SessionSettings) -> None:
+        self._settings = settings
+        vad = settings.audio.input.turn_detection
+        server_vad = vad if isinstance(vad, ServerVad) else _DEFAULT_VAD
 
-        def listen() -> list[float]:
-            return hearing.append(file_bytes({"base64": audio}, "audio"), settings.format, bool(detection))
+        def decode() -> list[float]:
+            return self._buffer.append(file_bytes({"base64": audio}, "audio"), settings.audio.input.format, bool(vad))
 
-        for chance in await asyncio.to_thread(listen):
-            assert detection
-            hearing.step(chance, levels.threshold, levels.prefix_padding_ms)
-            if not hearing.speaking:
-                await self._while_idle(levels)
-            elif isinstance(detection, ServerVad):
-                await self._by_silence(detection)
+        for probability in await asyncio.to_thread(decode):
+            self._buffer.step(probability, server_vad.threshold, server_vad.prefix_padding_ms)
+            if not self.speaking:
+                await self._step_idle(server_vad)
+            elif isinstance(vad, SemanticVad):
+                await self._step_semantic_vad(vad)
             else:
-                await self._by_meaning(detection)
-        if not detection:
-            self.forget()
+                await self._step_server_vad(server_vad)
+        if not vad:
+            self.reset()
 
-    def take(self) -> NDArray[np.int16]:
+    def commit(self) -> Item:
         """All of the buffer, for a client that ends the turn itself."""
-        self.forget()
-        return self._hearing.take()
+        self.reset()
+        item = Item.spoken(self._item_id, self._buffer.commit())
+        self._item_id = new_id("item")
+        return item
 
-    def forget(self) -> None:
-        self._drop_pause()
-        self._announced = self._over_reply = self._worded = False
-        self._pauses = 0
-        self._next_look = SURE_MS
+    def clear(self) -> None:
+        self.reset()
+        self._buffer.clear()
+
+    def reset(self) -> None:
+        self._cancel_pause()
+        self._sound = _Sound()
         self._idle_ms = 0
 
-    @property
-    def _length_ms(self) -> int:
-        return self._hearing.now_ms - self._hearing.start_ms
-
-    def _drop_pause(self) -> None:
-        if self._pause:
-            self._pause.drop()
-        self._pause = None
-
-    def _paused(self) -> Pause:
-        if not self._pause:
-            whole = self._length_ms <= 1000 * EARLY_SECONDS
-            self._pause = Pause(self._session, self._hearing.so_far(EARLY_SECONDS if whole else TAIL_SECONDS), whole)
-        return self._pause
-
-    async def _announce(self, detection: TurnDetection) -> None:
-        if not self._announced:
-            self._announced = True
-            await self._session.speech_started(self._hearing.start_ms, detection.interrupt_response)
-
-    async def _end(self, detection: TurnDetection, is_turn: bool = True) -> None:
-        samples = self._hearing.close()
-        pause = self._pause
-        announced = self._announced
-        turn = None
-        if is_turn:
-            if pause and pause.whole and isinstance(detection, SemanticVad):
-                samples = pause.samples  # the wait may have been long, and a model that hears would pay for it
-            turn = Turn(samples, *(pause.hand_over() if pause else ()))
-            self._pause = None
-        self.forget()
-        if announced:
-            await self._session.speech_stopped(self._hearing.now_ms, turn, detection.create_response)
-
-    async def _while_idle(self, detection: ServerVad) -> None:
-        hearing = self._hearing
-        timeout = detection.idle_timeout_ms
-        self._idle_ms = self._idle_ms + FRAME_MS if timeout and not self._session.replying else 0
-        if timeout and self._idle_ms >= timeout and not hearing.silent_ms:  # which counts a sound's first frames too
-            start = hearing.now_ms - self._idle_ms
+    async def _step_idle(self, vad: ServerVad) -> None:
+        if not vad.idle_timeout_ms or self._handler.replying:
             self._idle_ms = 0
-            turn = Turn(hearing.close()[-RATE:])  # a model that hears learns no more from a longer silence
-            await self._session.timed_out(start, hearing.now_ms, turn, detection.create_response)
-
-    async def _by_silence(self, detection: ServerVad) -> None:
-        hearing = self._hearing
-        session = self._session
-        if not self._announced:
-            return await self._announce(detection)
-        if not hearing.quiet_ms:
-            self._drop_pause()
-        if hearing.silent_ms >= max(1, detection.silence_duration_ms) or self._length_ms >= 1000 * MAX_TURN_SECONDS:
-            return await self._end(detection)
-        # A thinker that hears is owed the whole turn with its silence, so only a listener's pipeline starts early.
-        early = session.settings.early_start and voice.has_listener(session.pipeline)
-        if early and hearing.quiet_ms >= PAUSE_MS and self._length_ms <= 1000 * EARLY_SECONDS:
-            self._paused().listen()
-            if detection.create_response and hearing.silent_ms >= detection.silence_duration_ms - LEAD_MS:
-                self._paused().prepare(lambda _: True)
-        return None
-
-    async def _by_meaning(self, detection: SemanticVad) -> None:
-        hearing = self._hearing
-        waits = WAITS[detection.eagerness]
-        if not self._announced and not self._over_reply:
-            self._over_reply = self._session.replying
-        if not hearing.silent_ms:
-            self._drop_pause()
-            await self._while_voiced(detection)
-        elif hearing.silent_ms >= PAUSE_MS:
-            await self._while_silent(detection, waits)
-        if hearing.speaking and self._length_ms >= 1000 * MAX_TURN_SECONDS:
-            await self._end(detection, self._announced)
-
-    async def _while_voiced(self, detection: SemanticVad) -> None:
-        if self._announced or self._hearing.voiced_ms < self._next_look:
             return
-        if self._over_reply:
-            self._next_look += min(self._next_look // 2, LOOK_MS)
-            look = Pause(self._session, self._hearing.so_far(TAIL_SECONDS), False)
-            text = await look.text()
-            look.drop()
-            if text is not None and not semantic_vad.takes_floor(text, cut=True):
+        self._idle_ms += FRAME_MS
+        if self._idle_ms >= vad.idle_timeout_ms and not self._buffer.silent_ms:  # which counts an onset's frames too
+            now = self._buffer.now_ms
+            await self._send("timeout_triggered", audio_start_ms=now - self._idle_ms, audio_end_ms=now)
+            item = Item.spoken(self._item_id, self._buffer.tail(1000))  # a model learns no more from a longer silence
+            await self._end_sound()
+            await self._handler.on_turn(item, vad.create_response, None)
+
+    async def _step_server_vad(self, vad: ServerVad) -> None:
+        buffer = self._buffer
+        if not self._sound.announced:
+            await self._announce(vad)
+            return
+        if not buffer.quiet_ms:
+            self._cancel_pause()
+        if buffer.silent_ms >= max(1, vad.silence_duration_ms) or buffer.length_ms >= MAX_TURN_MS:
+            await self._end_turn(vad)
+        elif self._starts_early and buffer.quiet_ms >= PAUSE_MS and buffer.length_ms <= MAX_EARLY_MS:
+            self._current_pause().transcribe()
+            if vad.create_response and buffer.silent_ms >= vad.silence_duration_ms - LEAD_MS:
+                self._current_pause().reply(self._reply_early)
+
+    async def _step_semantic_vad(self, vad: SemanticVad) -> None:
+        if not self._sound.announced and self._handler.replying:
+            self._sound.over_reply = True
+        if not self._buffer.silent_ms:
+            self._cancel_pause()
+            await self._step_voiced(vad)
+        elif self._buffer.silent_ms >= PAUSE_MS:
+            await self._step_silent(vad)
+        if self.speaking and self._buffer.length_ms >= MAX_TURN_MS:
+            if self._sound.announced:
+                await self._end_turn(vad)
+            else:
+                await self._end_sound()
+
+    async def _step_voiced(self, vad: SemanticVad) -> None:
+        sound = self._sound
+        if sound.announced or self._buffer.voiced_ms < sound.next_check_ms:
+            return
+        if sound.over_reply:
+            sound.next_check_ms += min(sound.next_check_ms // 2, MAX_CHECK_INTERVAL_MS)
+            check = self._new_pause(whole=False)
+            text = await check.text()
+            check.cancel()
+            if text is not None and not semantic_vad.is_interruption(text, mid_word=True):
                 return
-        await self._announce(detection)
+        await self._announce(vad)
 
-    async def _while_silent(self, detection: SemanticVad, waits: Waits) -> None:
-        pause = self._paused()
-        silent = self._hearing.silent_ms
-        early = self._session.settings.early_start
-        drafts = early and detection.create_response
-        if self._over_reply and not self._announced and silent == GAP_MS:
-            self._pauses += 1
-            if self._pauses <= QUICK_LOOKS and self._is_turn(await pause.text()):
-                await self._announce(detection)
-        if early and (self._announced or not self._over_reply) and pause.listen():
-            pause.judge()
-            if drafts and silent >= waits.finished - LEAD_MS:
-                # Not waiting for the score saves its time, and costs a few tokens when it says to wait.
-                pause.prepare(lambda text: self._is_turn(text) and not semantic_vad.ending(text or ""))
-        if silent < waits.finished and voice.has_listener(self._session.pipeline):
+    async def _step_silent(self, vad: SemanticVad) -> None:
+        sound = self._sound
+        pause = self._current_pause()
+        silent_ms = self._buffer.silent_ms
+        shortest_ms = SILENCE_MS[TurnEnding.FINISHED][vad.eagerness]
+        replies_early = self._settings.early_start and vad.create_response
+        if sound.over_reply and not sound.announced and silent_ms == GAP_MS:
+            sound.gaps += 1
+            if sound.gaps <= MAX_GAP_CHECKS and self._is_turn(await pause.text()):
+                await self._announce(vad)
+        if self._starts_early and (sound.announced or not sound.over_reply):
+            pause.classify()
+            if replies_early and silent_ms >= shortest_ms - LEAD_MS:
+                pause.reply(self._reply_early_if_finished)
+        if silent_ms < shortest_ms and voice.has_listener(self._conversation.pipeline):
             return
-        if not self._is_turn(text := await pause.text()):
-            if silent >= waits.finished:
-                await self._end(detection, False)
+        text = await pause.text()
+        if not self._is_turn(text):
+            if silent_ms >= shortest_ms:
+                await self._end_sound()
             return
-        self._worded = bool(text)
-        await self._announce(detection)
-        wait = waits.after(await pause.ending())
-        if silent >= wait:
-            await self._end(detection)
-        elif drafts and silent >= wait - LEAD_MS:
-            pause.prepare(lambda _: True, again=silent < wait - LEAD_MS + FRAME_MS)
+        sound.has_words = bool(text)
+        await self._announce(vad)
+        remaining_ms = SILENCE_MS[await pause.ending()][vad.eagerness] - silent_ms
+        if remaining_ms <= 0:
+            await self._end_turn(vad)
+        elif replies_early and remaining_ms <= LEAD_MS:
+            pause.reply(self._reply_early, retry=remaining_ms > LEAD_MS - FRAME_MS)  # on the first such frame
 
     def _is_turn(self, text: str | None) -> bool:
-        """With no words to go by, only the length of the sound tells."""
-        session = self._session
-        if text is None:
-            return self._announced or not self._over_reply or self._hearing.voiced_ms >= SURE_MS
-        if self._worded or (self._announced and self._pause and not self._pause.whole):
+        sound = self._sound
+        if text is None:  # only the length of the sound tells
+            return sound.announced or not sound.over_reply or self._buffer.voiced_ms >= SURE_MS
+        if sound.has_words or (sound.announced and self._pause and not self._pause.whole):
             return True
-        asked = ends_in_question(session.conversation.items)
+        after_question = self._conversation.ends_in_question
         # A "yes" that overlaps only the end of a question is its answer.
-        if self._over_reply and not self._announced and (session.replying or not asked):
-            return semantic_vad.takes_floor(text)
-        return semantic_vad.is_speech(text, asked)
+        if sound.over_reply and not sound.announced and (self._handler.replying or not after_question):
+            return semantic_vad.is_interruption(text)
+        return semantic_vad.is_speech(text, after_question)
+
+    async def _announce(self, vad: TurnDetection) -> None:
+        if not self._sound.announced:
+            self._sound.announced = True
+            await self._send("speech_started", audio_start_ms=self._buffer.start_ms)
+            await self._handler.on_speech(vad.interrupt_response)
+
+    async def _end_turn(self, vad: TurnDetection) -> None:
+        pause = self._pause
+        audio = self._buffer.tail()
+        if pause and pause.whole and isinstance(vad, SemanticVad):
+            audio = pause.audio  # the silence may have been long, and a thinker that takes audio would pay for it
+        item = Item.spoken(self._item_id, audio)
+        transcript = pause.end_turn(self._settings.transcription) if pause else None
+        await self._end_sound()
+        await self._handler.on_turn(item, vad.create_response, transcript)
+
+    async def _end_sound(self) -> None:
+        self._cancel_pause()
+        if self._sound.announced:
+            await self._send("speech_stopped", audio_end_ms=self._buffer.now_ms)
+        self._buffer.end_sound()
+        self._item_id = new_id("item")
+        self.reset()
+
+    async def _send(self, kind: str, **times: int) -> None:
+        await self._transport.send(f"input_audio_buffer.{kind}", **times, item_id=self._item_id)
+
+    # The early start
+
+    @property
+    def _starts_early(self) -> bool:
+        """A thinker that takes audio is owed the whole turn with its silence, so this needs a listener."""
+        return self._settings.early_start and voice.has_listener(self._conversation.pipeline)
+
+    def _new_pause(self, whole: bool) -> Pause:
+        audio = self._buffer.tail(None if whole else TAIL_MS)
+        return Pause(self._conversation, self._settings.transcription, audio, whole)
+
+    def _current_pause(self) -> Pause:
+        self._pause = self._pause or self._new_pause(whole=self._buffer.length_ms <= MAX_EARLY_MS)
+        return self._pause
+
+    def _cancel_pause(self) -> None:
+        if self._pause:
+            self._pause.cancel()
+        self._pause = None
+
+    def _reply_early(self, audio: omni.Audio, text: str | None) -> EarlyReply | None:
+        return self._handler.reply_early(Item.spoken(self._item_id, audio, text))
+
+    def _reply_early_if_finished(self, audio: omni.Audio, text: str | None) -> EarlyReply | None:
+        """Not waiting for the thinker's score saves its time, and costs a few tokens when it says to wait."""
+        if self._is_turn(text) and not semantic_vad.ending(text or ""):
+            return self._reply_early(audio, text)
+        return None
