@@ -15,7 +15,7 @@ KEPT_SECONDS = 30  # of what the detector took for silence, in case the client c
 _FRAME = SpeechDetector.FRAME
 _CONTEXT = SpeechDetector.CONTEXT
 FRAME_MS = _FRAME // PER_MS
-_ONSET = 3  # frames of speech in a row that start a turn; a click makes fewer
+_ONSET_MS = 3 * FRAME_MS  # of unbroken speech that start a turn; a click has less
 _HYSTERESIS = 0.15  # as in Silero's own code
 
 
@@ -23,17 +23,14 @@ class InputAudioBuffer:
     """What it finds depends on the audio alone, not on how that was cut into messages. Positions are in samples."""
 
     def __init__(self) -> None:
-        self.speaking = False  # a sound that may be speech has begun, and has not been ended
         self._pcm = bytearray()  # 16-bit samples from `_start` on
         self._start = 0
         self._position = 0  # that detection has reached
         self._format: AudioFormat | None = None
         self._half_sample = b""
         self._resampler = Resampler(RATE)
-        self._contrary_frames = 0  # in a row, that contradict `speaking`
-        self._quiet_frames = 0  # in a row, that are clearly not speech
-        self._voiced_frames = 0  # in the present sound
         self._vad = SpeechDetector()
+        self._reset_detection()
 
     @property
     def _end(self) -> int:
@@ -52,19 +49,6 @@ class InputAudioBuffer:
     def length_ms(self) -> int:
         return self.now_ms - self.start_ms
 
-    @property
-    def voiced_ms(self) -> int:
-        return self._voiced_frames * FRAME_MS
-
-    @property
-    def silent_ms(self) -> int:
-        return self._contrary_frames * FRAME_MS
-
-    @property
-    def quiet_ms(self) -> int:
-        """Unlike `silent_ms`, it starts again at a frame that is in doubt."""
-        return self._quiet_frames * FRAME_MS
-
     def append(self, data: bytes, format: AudioFormat, detect: bool) -> list[float]:
         """The probability of speech in each new frame. Every one must go to `step` before the next call."""
         width = 2 if format.name == "pcm" else 1
@@ -79,7 +63,7 @@ class InputAudioBuffer:
         self._pcm += pcm16(self._resampler.push(decode_raw(data[:whole], format.name), format.sample_rate))
         if not detect:
             self._position = self._end
-            self._set_speaking(False)
+            self._reset_detection()
         frames = (self._end - self._position) // _FRAME
         if not frames:
             return []
@@ -92,20 +76,17 @@ class InputAudioBuffer:
         is_speech = probability >= threshold
         if self.speaking:
             is_quiet = probability < max(threshold - _HYSTERESIS, 0.01)
-            self._quiet_frames = self._quiet_frames + 1 if is_quiet else 0
-            if is_speech:
-                self._contrary_frames = 0
-            elif self._contrary_frames or is_quiet:
-                self._contrary_frames += 1
-            if not self._contrary_frames:
-                self._voiced_frames += 1
+            self.quiet_ms = self.quiet_ms + FRAME_MS if is_quiet else 0
+            if is_speech or not (is_quiet or self.silent_ms):  # a frame in doubt counts as the one before it
+                self.silent_ms = 0
+                self.voiced_ms += FRAME_MS
+            else:
+                self.silent_ms += FRAME_MS
             return
-        self._contrary_frames = self._contrary_frames + 1 if is_speech else 0
-        if self._contrary_frames >= _ONSET:
-            self._drop_before(self._position - _ONSET * _FRAME - padding_ms * PER_MS)
-            self._set_speaking(True)
-            self._quiet_frames = 0
-            self._voiced_frames = _ONSET
+        self.voiced_ms = self.voiced_ms + FRAME_MS if is_speech else 0
+        if self.voiced_ms >= _ONSET_MS:
+            self._drop_before(self._position - (_ONSET_MS + padding_ms) * PER_MS)
+            self.speaking = True
         else:
             self._drop_before(self._position - KEPT_SECONDS * RATE)
 
@@ -115,7 +96,7 @@ class InputAudioBuffer:
 
     def end_sound(self) -> None:
         self._drop_before(self._position - _CONTEXT)
-        self._set_speaking(False)
+        self._reset_detection()
 
     def commit(self) -> omni.Audio:
         """Take all of the buffer."""
@@ -131,11 +112,13 @@ class InputAudioBuffer:
         self._flush()
         self._position = self._end
         self._drop_before(self._end)
-        self._set_speaking(False)
+        self._reset_detection()
 
-    def _set_speaking(self, speaking: bool) -> None:
-        self.speaking = speaking
-        self._contrary_frames = 0
+    def _reset_detection(self) -> None:
+        self.speaking = False  # a sound that may be speech has begun, and has not been ended
+        self.voiced_ms = 0  # in the present sound, or towards the onset of one
+        self.silent_ms = 0  # since its last voiced frame
+        self.quiet_ms = 0  # likewise, but it starts again at a frame that is in doubt
 
     def _flush(self) -> None:
         self._pcm += pcm16(self._resampler.flush())

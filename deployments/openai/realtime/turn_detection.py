@@ -107,7 +107,7 @@ class TurnDetector:
             self._idle_ms = 0
             return
         self._idle_ms += FRAME_MS
-        if self._idle_ms >= vad.idle_timeout_ms and not self._buffer.silent_ms:  # which counts an onset's frames too
+        if self._idle_ms >= vad.idle_timeout_ms and not self._buffer.voiced_ms:  # no sound is about to begin
             now = self._buffer.now_ms
             await self._send("timeout_triggered", audio_start_ms=now - self._idle_ms, audio_end_ms=now)
             item = Item.spoken(self._item_id, self._buffer.tail(1000))  # a model learns no more from a longer silence
