@@ -10,7 +10,7 @@ import numpy as np
 
 import omni
 from deployments.http.errors import unknown_model
-from deployments.http.responses import ending_fields
+from deployments.http.responses import finish_fields
 from deployments.kserve.tensors import DATATYPES, Tensor, refusal
 from omni.errors import quote
 from omni.types.request import PLAIN_FIELDS
@@ -82,7 +82,7 @@ class Model:
 
     def response(self, tensors: Sequence[Tensor], end: omni.Done | omni.Reply | None) -> dict[str, Any]:
         """Without the tensors' values, which each transport adds in its own way."""
-        parameters = ending_fields(end) if end else {}
+        parameters = finish_fields(end) if end else {}
         if "warnings" in parameters:
             parameters["warnings"] = json.dumps(parameters["warnings"])  # the protocol's parameters are scalars
         outputs = [tensor.header() for tensor in tensors]
