@@ -14,6 +14,7 @@ from tqdm import tqdm
 import omni
 from omni.config import load_config, parse_override
 from omni.errors import printable
+from omni.graph.route import find_route
 from omni.models.loading import build_graph, settle
 
 MODEL_HELP = "lite, echo, a hub id or folder, a Piper voice, a pipeline YAML file, or module:attribute."
@@ -70,7 +71,7 @@ class PipelineOptions:
 
 
 def _subgraph(graph: omni.Graph, inputs: Sequence[str], output: str) -> omni.Graph:
-    route = graph.route(inputs, [output])
+    route = find_route(graph, inputs, [output])
     hints = {port: hint for spec in graph.stages.values() for port, hint in spec.hints.items()}
     stages = [replace(graph[name], hints=hints) for name in route.stages]
     edges = [edge for edge in route.edges if set(edge) <= set(route.stages)]
