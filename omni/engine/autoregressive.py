@@ -23,7 +23,7 @@ S = TypeVar("S", bound=scheduler.SequenceState, default=Any)
 
 
 class Work(NamedTuple, Generic[S]):
-    """The rows that a step computes in one branch of one request."""
+    """The tokens that a step computes in one branch of one request."""
 
     task: Task[S]
     span: range
@@ -42,15 +42,15 @@ class Piece(Generic[S]):
 
     @property
     def hidden(self) -> Tensor:
-        """[rows, width], final and normed."""
+        """[tokens, width], final and normed."""
         return self.states.hidden[self.start : self.start + len(self.span)]
 
 
 class AutoregressiveStage(Stage[S]):
     """`task.state` is a scheduler.SequenceState, which a subclass passes to `self.scheduler.add`.
 
-    It raises `state.known` as input rows become available: a thinker after each token it samples,
-    a talker once it has both its last codes and the next row of text. In between, the sequence waits.
+    It raises `state.known` as input tokens become available: a thinker after each one that it samples,
+    a talker once it has both its last codes and the next token of text. In between, the sequence waits.
     """
 
     def __init__(self, context: StageContext, runner: ModelRunner) -> None:
@@ -72,15 +72,15 @@ class AutoregressiveStage(Stage[S]):
         self._tokens = self._step_tokens = 0
 
     def embed(self, work: Sequence[Work[S]]) -> Inputs:
-        """The whole step's rows. The same may be asked for again after a pause, but never those in the prefix cache."""
+        """The whole step's input. A span may be asked for again after a pause, but never one in the prefix cache."""
         raise NotImplementedError
 
-    def predicts(self, task: Task[S], rows: range) -> bool:
-        """Whether a token is to be chosen after these rows."""
-        return bool(rows.stop == task.state.known)
+    def predicts(self, task: Task[S], span: range) -> bool:
+        """Whether a token is to be sampled after this span."""
+        return bool(span.stop == task.state.known)
 
     def draw(self, work: Work[S]) -> Draw:
-        """How to choose the token after the last known row."""
+        """How to choose the token after the last known token."""
         raise NotImplementedError
 
     def keep(self, inputs: Inputs, states: States) -> None:
@@ -109,25 +109,27 @@ class AutoregressiveStage(Stage[S]):
         batch = [task for task in batch if task.outcome is None]
         # Those that wait for blocks get them only when the others end.
         waiting = (first := self.scheduler.most_urgent_waiting) and self._owners.get(first)
-        pressed = waiting and not waiting.can_wait
-        return batch if pressed or not all(task.can_wait for task in batch) else []
+        is_pressing = waiting and not waiting.can_wait
+        return batch if is_pressing or not all(task.can_wait for task in batch) else []
 
     @torch.inference_mode()
     def step(self, batch: Sequence[Task[S]]) -> None:
         spans = sorted(((task, self.scheduler.span(task.state)) for task in batch), key=lambda s: len(s[1]) > 1)
-        tables = {task: task.state.tables(rows) for task, rows in spans}
-        plan = self._plan_step([Work(task, rows, branch) for task, rows in spans for branch in tables[task]], tables)
+        tables = {task: task.state.tables(span) for task, span in spans}
+        plan = self._plan_step([Work(task, span, branch) for task, span in spans for branch in tables[task]], tables)
         self.runner.kernels.use_threads(self.context.threads)
         states, prediction = self.runner.run(plan)
         self.keep(plan.inputs, states)
 
         pieces = []
         start = 0
-        for task, rows in spans:
-            pieces.append(Piece(task, rows, list(tables[task]), states, start))
-            start += len(rows) * len(tables[task])
-        due = [piece for piece in pieces if self.predicts(piece.task, piece.span)]
-        predicted = dict(zip((p.task for p in due), self.predict(due, prediction) if prediction else (), strict=True))
+        for task, span in spans:
+            pieces.append(Piece(task, span, list(tables[task]), states, start))
+            start += len(span) * len(tables[task])
+        sampling = [piece for piece in pieces if self.predicts(piece.task, piece.span)]
+        predicted = dict(
+            zip((p.task for p in sampling), self.predict(sampling, prediction) if prediction else (), strict=True)
+        )
         self._tokens = self._tokens + start
         self._step_tokens = start
         for piece in pieces:
@@ -138,12 +140,12 @@ class AutoregressiveStage(Stage[S]):
                 piece.task.fail(error)
 
     def _plan_step(self, work: Sequence[Work[S]], tables: dict[Task[S], dict[int, list[int]]]) -> StepPlan:
-        due = [index for index, (task, rows, _) in enumerate(work) if self.predicts(task, rows)]
+        sampling = [index for index, (task, span, _) in enumerate(work) if self.predicts(task, span)]
         return StepPlan(
             self.embed(work),
-            Paging.of([(rows, tables[task][branch]) for task, rows, branch in work]),
-            np.cumsum([len(each.span) for each in work])[due] - 1,
-            [self.draw(work[index]) for index in due],
+            Paging.of([(span, tables[task][branch]) for task, span, branch in work]),
+            np.cumsum([len(each.span) for each in work])[sampling] - 1,
+            [self.draw(work[index]) for index in sampling],
         )
 
     def drop(self, task: Task[S]) -> None:

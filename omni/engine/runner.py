@@ -25,7 +25,7 @@ GPU_PREFILL_CHUNK = 2048
 
 
 class Prediction(NamedTuple):
-    """For each of a plan's `last` rows, still on the device."""
+    """For each of a plan's `last` positions, still on the device."""
 
     hidden: Tensor
     logits: Tensor
@@ -83,30 +83,30 @@ class ModelRunner(RankRunner):
 
     def _largest_step(self) -> None:
         """A whole chunk of prefill beside a full batch, all sampling in the costliest way, on a stand-in cache."""
-        rows = min(self.prefill_chunk, self.decoder.context_length)
-        self.use_cache(blocks := -(-rows // BLOCK_SIZE), self._state_width, graphs=False)
-        paging = Paging.of([(range(1), [0])] * (self._batch_slots - 1) + [(range(rows), list(range(blocks)))])
-        costly = TokenSampling(temperature=1, top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.1)
-        draws = [Draw(costly, 0, prompt=[0])] * self._batch_slots
+        tokens = min(self.prefill_chunk, self.decoder.context_length)
+        self.use_cache(blocks := -(-tokens // BLOCK_SIZE), self._state_width, graphs=False)
+        paging = Paging.of([(range(1), [0])] * (self._batch_slots - 1) + [(range(tokens), list(range(blocks)))])
+        settings = TokenSampling(temperature=1, top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.1)
+        draws = [Draw(settings, 0, prompt=[0])] * self._batch_slots
         self.run(StepPlan(self._blank(len(paging.slots)), paging, np.arange(self._batch_slots), draws))
         self.drop_cache()
 
     @torch.inference_mode()
     def _warm_up(self) -> None:
-        """Where graphs depend on rows alone, capture all now: the largest first, so that the rest reuse its memory."""
+        """Where graphs depend on the token count alone, capture all now, largest first so the rest reuse its memory."""
         complete = self.replay.enabled and self.kernels.reads_tables
         most = max(self._batch_slots, GRAPHED_TOKENS)
-        for count in (min(rows, most) for rows in buckets(most) if complete):
+        for count in (min(size, most) for size in buckets(most) if complete):
             zeros = np.zeros(count, np.int64)
             starts = np.arange(count).clip(max=self._batch_slots - 1)
             self.forward(self._blank(count), Paging(zeros, zeros + 1, starts, zeros[: self._batch_slots]))
-        for rows in (range(8), range(8, 9)):
-            self.forward(self._blank(len(rows)), Paging.of([(rows, [0])]))
+        for span in (range(8), range(8, 9)):
+            self.forward(self._blank(len(span)), Paging.of([(span, [0])]))
         if complete:
             self.stop_capturing()
 
-    def _blank(self, rows: int) -> Inputs:
-        return Inputs(x=torch.zeros(rows, self.decoder.width, device=self.decoder.device))
+    def _blank(self, tokens: int) -> Inputs:
+        return Inputs(x=torch.zeros(tokens, self.decoder.width, device=self.decoder.device))
 
     def run(self, plan: StepPlan) -> tuple[States, Prediction | None]:
         with Transfer(self.decoder.device) as transfer:

@@ -74,10 +74,10 @@ def _compressed_tensors(stated: Mapping[str, Any]) -> Scheme:
     schemes = []
     for group in stated["config_groups"].values():
         _require(group, input_activations=nothing, output_activations=nothing, format=(None, "pack-quantized"))
-        own = group["weights"]
-        _require(own, type=("int",), strategy=("group", "channel"), actorder=(None, False, "weight", "static"))
-        _require(own, num_bits=(8, 4))
-        schemes.append(Scheme(own.get("num_bits", 8), _group(own), own.get("symmetric", True)))
+        fields = group["weights"]
+        _require(fields, type=("int",), strategy=("group", "channel"), actorder=(None, False, "weight", "static"))
+        _require(fields, num_bits=(8, 4))
+        schemes.append(Scheme(fields.get("num_bits", 8), _group(fields), fields.get("symmetric", True)))
     return max(schemes, key=lambda scheme: (scheme.bits, scheme.group))
 
 
@@ -93,7 +93,7 @@ def _auto_round(stated: Mapping[str, Any]) -> Scheme:
     packings = ("auto_round:auto_gptq", "auto_round", "auto_round:gptqmodel", "auto_round:auto_awq")
     _require(stated, packing_format=packings, data_type=("int",), act_bits=(16, None))
     layers = (stated.get("extra_config") or {}).items()
-    exceptions = {name: own["bits"] for name, own in layers if own.get("bits", 16) < 16}
+    exceptions = {name: fields["bits"] for name, fields in layers if fields.get("bits", 16) < 16}
     offset = int(stated.get("packing_format", packings[0]) == packings[0])
     return Scheme(stated["bits"], _group(stated), stated.get("sym", True), offset, exceptions=exceptions)
 

@@ -33,7 +33,7 @@ def decoder_parameters(config: dict[str, Any]) -> int:
 
 
 def cache_bytes(config: dict[str, Any], rows: int, dtype: str | None = None) -> int:
-    """Of a decoder's keys and values for this many rows."""
+    """Of a decoder's keys and values for this many tokens."""
     c = _whole_numbers(config)
     return weight_bytes(rows * c["num_hidden_layers"] * 2 * c["num_key_value_heads"] * c["head_dim"], dtype)
 

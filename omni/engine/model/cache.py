@@ -18,28 +18,28 @@ class BlockTables:
 
     def __init__(self, batch_slots: int, width: int, device: torch.device) -> None:
         self.data = torch.zeros(batch_slots, width, dtype=torch.int32, device=device)
-        self._held = np.zeros((batch_slots, width), np.int32)  # the same, on the host
+        self._on_host = np.zeros((batch_slots, width), np.int32)  # the same, on the host
 
     @classmethod
     def fitting(cls, paging: Paging, device: torch.device) -> "BlockTables":
         return cls(len(np.unique(paging.starts)), -(-int(paging.lengths.max()) // BLOCK_SIZE), device)
 
     def place(self, paging: Paging, transfer: Transfer) -> Indices:
-        """Returns each row's batch slot."""
+        """Returns each token's batch slot."""
         starts, batch_slots = np.unique(paging.starts, return_inverse=True)
         sizes = np.diff(starts, append=len(paging.blocks))
         owners = np.repeat(np.arange(len(starts)), sizes)
         columns = np.arange(len(paging.blocks)) - starts.repeat(sizes)
-        changed = self._held[owners, columns] != paging.blocks
+        changed = self._on_host[owners, columns] != paging.blocks
         if changed.any():
-            at = owners[changed] * self._held.shape[1] + columns[changed]
+            at = owners[changed] * self._on_host.shape[1] + columns[changed]
             blocks = paging.blocks[changed]
             places = transfer.add(at)
             values = transfer.add(blocks.astype(np.int32))
 
             def write() -> None:
                 self.data.view(-1).index_copy_(0, places, values)
-                self._held.flat[at] = blocks
+                self._on_host.flat[at] = blocks
 
             transfer.then(write)
         return batch_slots
@@ -66,11 +66,11 @@ class KVCache:
         self.data = torch.empty(shape, dtype=dtype, device=device)
         self.data[:, :, -BLOCK_SIZE:] = 0
         self.layers = self.data.unbind()
-        # [slots, state_width]: what a talker reads of each row. It lies here so that it is reused with its block.
+        # [slots, state_width]: what a talker reads of each token. It lies here so that it is reused with its block.
         self.states = torch.empty(shape[2], state_width, dtype=dtype, device=device)
 
-    def slots(self, rows: Iterable[int], blocks: list[int]) -> Tensor:
-        return self.indices(slots_of(rows, blocks))
+    def slots(self, positions: Iterable[int], blocks: list[int]) -> Tensor:
+        return self.indices(slots_of(positions, blocks))
 
     def copy(self, sources: list[int], targets: list[int]) -> None:
         """Copy blocks' keys and values. All are read before any is written, a layer at a time."""

@@ -21,7 +21,7 @@ from omni.engine.scheduling.plan import BLOCK_SIZE
 from omni.errors import ConfigError
 from omni.models.sizes import context_length
 
-# In place of the paged cache: (layer, qkv [rows, heads + 2 * kv_heads, dim], turned) -> [rows, heads * dim]
+# In place of the paged cache: (layer, qkv [tokens, heads + 2 * kv_heads, dim], turned) -> [tokens, heads * dim]
 Attention = Callable[[int, Tensor], Tensor]
 
 
@@ -73,14 +73,14 @@ class Decoder:
         kernels.check(self.dimensions)
 
     def blocks_in(self, megabytes: float, state_width: int = 0) -> int:
-        row = (len(self.layers) * 2 * self.kv_heads * self.head_dim + state_width) * self.dtype.itemsize
-        return max(1, int(megabytes * 2**20) // (row * BLOCK_SIZE) - 1)
+        token_bytes = (len(self.layers) * 2 * self.kv_heads * self.head_dim + state_width) * self.dtype.itemsize
+        return max(1, int(megabytes * 2**20) // (token_bytes * BLOCK_SIZE) - 1)
 
     def new_cache(self, blocks: int, state_width: int = 0) -> KVCache:
         return KVCache(blocks, len(self.layers), self.kv_heads, self.head_dim, self.dtype, self.device, state_width)
 
     def rotary(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """positions [rows], or [rows, 3] for time, height and width -> cos and sin, each [rows, head_dim / 2]"""
+        """positions [tokens], or [tokens, 3] for time, height and width -> cos and sin, each [tokens, head_dim / 2]"""
         by_pair = positions.unsqueeze(1) if positions.ndim == 1 else positions.index_select(1, self._axes)
         angles = by_pair.float() * self._frequencies
         return (angles.cos() * self._rope_gain).to(self.dtype), (angles.sin() * self._rope_gain).to(self.dtype)
@@ -94,7 +94,9 @@ class Decoder:
     def recorded_with_adapters(self, cache: KVCache, output_layers: Sequence[int] = ()) -> Step:
         """As `recorded`, with the result of `Kernels.assign` after sin."""
         return self.kernels.record(
-            lambda x, cos, sin, own, *layout: self(x, cos, sin, (cache, Layout(layout)), output_layers, (), own)
+            lambda x, cos, sin, adapters, *layout: self(
+                x, cos, sin, (cache, Layout(layout)), output_layers, (), adapters
+            )
         )
 
     def shape_of(self, layer: int, projection: str) -> tuple[int, int] | None:
@@ -110,10 +112,10 @@ class Decoder:
         rank = self.ranks.rank if self.ranks else 0
         for (layer, projection), update in updates.items():
             site, offset, length = self._places(layer)[projection]
-            own = slice(rank * length, (rank + 1) * length)
-            pair = (update.down[:, own], update.up.T) if site % 2 else (update.down, update.up[own].T)
+            part = slice(rank * length, (rank + 1) * length)
+            pair = (update.down[:, part], update.up.T) if site % 2 else (update.down, update.up[part].T)
             down, up = (each.to(self.device, self.dtype).contiguous() for each in pair)
-            if not (down.isfinite().all() and up.isfinite().all()):  # they would reach the other rows of a batch
+            if not (down.isfinite().all() and up.isfinite().all()):  # they would reach the other tokens of a batch
                 raise ConfigError(f"the adapter has NaN or infinite weights in layer {layer}; train it again")
             parts.setdefault(4 * layer + site, []).append(LowRank(down, up, offset))
         return Adapter(key, parts, 4 * len(self.layers), dict(updates) if self.ranks else {})
@@ -139,10 +141,10 @@ class Decoder:
         deepstack: Sequence[Tensor] = (),
         adapters: Any = None,
     ) -> list[Tensor]:
-        """x [rows, width] -> the final, normed states, and then those after each count of `output_layers`.
+        """x [tokens, width] -> the final, normed states, and then those after each count of `output_layers`.
 
-        `deepstack[i]` [rows, width] is added after layer i, and after its output is taken.
-        `adapters` are the rows', from `Kernels.assign`.
+        `deepstack[i]` [tokens, width] is added after layer i, and after its output is taken.
+        `adapters` are the tokens', from `Kernels.assign`.
         """
         k = self.kernels
         outputs = {0: x}
@@ -227,10 +229,10 @@ class _Experts:
     def __call__(self, k: Kernels, x: Tensor, adapters: Any, site: int) -> Tensor:
         """No adapter has a part here; see `Decoder.shape_of`."""
         routes = k.route(x, k.matmul(x, self.router), self.chosen, self.normalised)
-        made = k.routed_matmul(k.silu_mul(k.routed_matmul(routes.rows, self.gate_up, routes)), self.down, routes)
+        outputs = k.routed_matmul(k.silu_mul(k.routed_matmul(routes.rows, self.gate_up, routes)), self.down, routes)
         if self.shared is None:
-            return k.combine(made, routes, None, None)
-        return k.combine(made, routes, self.shared(k, x), k.matmul(x, self.shared_gate))
+            return k.combine(outputs, routes, None, None)
+        return k.combine(outputs, routes, self.shared(k, x), k.matmul(x, self.shared_gate))
 
 
 def _matmul(k: Kernels, x: Tensor, linear: Linear, adapters: Any, site: int) -> Tensor:

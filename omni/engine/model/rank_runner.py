@@ -21,7 +21,7 @@ _GRAPHED_ADAPTERS = 8
 
 
 class States(NamedTuple):
-    """Each [rows, ...], with any padding at its end."""
+    """Each [tokens, ...], with any padding at its end."""
 
     x: Tensor  # the input
     hidden: Tensor  # final and normed
@@ -38,11 +38,11 @@ class RankRunner:
         self.table = table
         self.output_layers = output_layers
         self._batch_slots = batch_slots
-        self._leads = decoder.ranks if decoder.ranks and decoder.ranks.rank == 0 else None
+        self._followers = decoder.ranks if decoder.ranks and decoder.ranks.rank == 0 else None
         self._adapters: dict[bytes, Adapter] = {}  # the same keys on every rank
 
     def together(self, name: str, *arguments: Any) -> contextlib.AbstractContextManager[None]:
-        return self._leads.together(name, *arguments) if self._leads else contextlib.nullcontext()
+        return self._followers.together(name, *arguments) if self._followers else contextlib.nullcontext()
 
     def use_cache(self, blocks: int, state_width: int = 0, graphs: bool = True) -> None:
         with self.together("use_cache", blocks, 0, graphs):
@@ -90,17 +90,24 @@ class RankRunner:
         return compute()
 
     def follow(
-        self, paging: Paging, places: np.ndarray, depth: int, keys: list[bytes | None], news: dict[bytes, Any] | None
+        self,
+        paging: Paging,
+        position_ids: np.ndarray,
+        depth: int,
+        keys: list[bytes | None],
+        updates: dict[bytes, Any] | None,
     ) -> None:
         """Another rank's part in `forward`. The first sends the values of the input and of `depth` deepstack layers."""
-        if news is not None:
-            self._adapters = {key: self._adapters.get(key) or self.decoder.adapter(key, news[key]) for key in news}
-        x = torch.empty(len(places), self.decoder.width, dtype=self.decoder.dtype, device=self.decoder.device)
+        if updates is not None:
+            self._adapters = {
+                key: self._adapters.get(key) or self.decoder.adapter(key, updates[key]) for key in updates
+            }
+        x = torch.empty(len(position_ids), self.decoder.width, dtype=self.decoder.dtype, device=self.decoder.device)
         deepstack, at = (x.new_empty(depth, 0, x.shape[1]), x.new_empty(0, dtype=torch.long)) if depth else (None, None)
         adapters = [self._adapters[key] if key else None for key in keys]
-        self.forward(Inputs(None, x, at, places, deepstack, adapters=adapters), paging)
+        self.forward(Inputs(None, x, at, position_ids, deepstack, adapters=adapters), paging)
 
-    def _news(self, adapters: Sequence[Adapter | None]) -> dict[bytes, Any] | None:
+    def _adapter_updates(self, adapters: Sequence[Adapter | None]) -> dict[bytes, Any] | None:
         """If the other ranks lack one of these: all that they are to keep, with the updates of those that are new."""
         used = {each.key: each for each in adapters if each}
         known = self._adapters
@@ -113,19 +120,19 @@ class RankRunner:
         """Returns the decoder's part of the step, to be called once the transfer has been made."""
         decoder = self.decoder
         layout = self.kernels.lay_out(self.cache, paging, transfer)
-        rows = len(layout.slots)
-        spare = rows - len(paging.slots)
-        places = paging.lengths - 1 if inputs.positions is None else np.asarray(inputs.positions)
-        if self.replay.enabled and places.ndim == 1:  # so that one graph serves both kinds
-            places = places[:, None].repeat(3, 1).astype(np.float32)
-        positions = transfer.add(_padded(places, rows))
+        size = len(layout.slots)
+        padding = size - len(paging.slots)
+        position_ids = paging.lengths - 1 if inputs.positions is None else np.asarray(inputs.positions)
+        if self.replay.enabled and position_ids.ndim == 1:  # so that one graph serves both kinds
+            position_ids = position_ids[:, None].repeat(3, 1).astype(np.float32)
+        positions = transfer.add(_padded(position_ids, size))
         parts = [transfer.add(part) for part in inputs.parts]
-        tokens = None if inputs.tokens is None else transfer.add(_padded(inputs.tokens, rows))
-        adapters = self.kernels.assign([*inputs.adapters, *[None] * spare], transfer) if inputs.adapters else None
+        tokens = None if inputs.tokens is None else transfer.add(_padded(inputs.tokens, size))
+        adapters = self.kernels.assign([*inputs.adapters, *[None] * padding], transfer) if inputs.adapters else None
 
         def compute() -> States:
             x = self._embed(inputs, tokens, parts)
-            x = torch.nn.functional.pad(x, (0, 0, 0, rows - len(x))) if len(x) < rows else x
+            x = torch.nn.functional.pad(x, (0, 0, 0, size - len(x))) if len(x) < size else x
             deepstack: Sequence[Tensor] = ()
             if inputs.deepstack is not None and inputs.at is not None:
                 added = x.new_zeros(len(inputs.deepstack), *x.shape).index_copy_(1, inputs.at, inputs.deepstack)
@@ -133,8 +140,8 @@ class RankRunner:
             if not decoder.ranks:
                 return decode(x, deepstack)
             keys = [each.key if each else None for each in inputs.adapters]
-            news = self._news(inputs.adapters)
-            with self.together("follow", paging, places, len(deepstack), keys, news):
+            updates = self._adapter_updates(inputs.adapters)
+            with self.together("follow", paging, position_ids, len(deepstack), keys, updates):
                 for each in (x := x.contiguous(), *deepstack):
                     decoder.ranks.spread(each)
                 return decode(x, deepstack)
@@ -175,6 +182,6 @@ class RankRunner:
         return looked_up if x is None or inputs.at is None else looked_up.index_copy_(0, inputs.at, x)
 
 
-def _padded(values: np.ndarray, rows: int) -> np.ndarray:
-    spare = rows - len(values)
-    return np.concatenate([values, np.zeros((spare, *values.shape[1:]), values.dtype)]) if spare else values
+def _padded(values: np.ndarray, size: int) -> np.ndarray:
+    padding = size - len(values)
+    return np.concatenate([values, np.zeros((padding, *values.shape[1:]), values.dtype)]) if padding else values

@@ -17,7 +17,7 @@ from omni.graph.protocol import StageContext
 
 # The runtime ends all ranks once one has died, stopped or overrun `step_timeout`. Meanwhile they wait for a request,
 # or for the slowest to load, so torch's own limit must not come first.
-_PATIENCE = timedelta(days=3650)
+_TIMEOUT = timedelta(days=3650)
 
 
 class Ranks:
@@ -28,14 +28,14 @@ class Ranks:
         loopback = socket.if_indextoname(1)
         os.environ |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": f"={loopback}"}
         path = os.path.join(tempfile.gettempdir(), f"omni-ranks-{context.rendezvous_id}")
-        backend, own = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+        backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
         store = dist.FileStore(path, self.count)
         dist.init_process_group(
-            backend, store=store, rank=rank, world_size=self.count, timeout=_PATIENCE, device_id=own
+            backend, store=store, rank=rank, world_size=self.count, timeout=_TIMEOUT, device_id=device_id
         )
-        self._words = dist.new_group(backend="gloo", timeout=_PATIENCE)  # on the host, also beside NCCL
+        self._host_group = dist.new_group(backend="gloo", timeout=_TIMEOUT)  # on the host, also beside NCCL
         self.sum(torch.zeros(1, device=device))  # NCCL connects on first use, which a CUDA graph cannot hold
-        dist.barrier(self._words)
+        dist.barrier(self._host_group)
         if rank == 0 and backend == "gloo":  # NCCL's watchdog goes on reading it
             os.unlink(path)
 
@@ -47,20 +47,20 @@ class Ranks:
         dist.broadcast(x, 0)
 
     def least(self, value: float) -> float:
-        dist.all_reduce(held := torch.tensor(value, dtype=torch.float64), dist.ReduceOp.MIN, self._words)
+        dist.all_reduce(held := torch.tensor(value, dtype=torch.float64), dist.ReduceOp.MIN, self._host_group)
         return float(held)
 
     @contextlib.contextmanager
     def together(self, name: str, *arguments: Any) -> Iterator[None]:
         """On the first rank: have the others do `name`, while the block does the same here."""
         try:
-            dist.broadcast_object_list([(name, arguments)], 0, self._words)
+            dist.broadcast_object_list([(name, arguments)], 0, self._host_group)
             yield
         except Exception as error:
             raise RanksLost(f"a step of all ranks failed ({type(error).__name__}: {error})") from error
 
     def listen(self) -> tuple[str, tuple[Any, ...]]:
         """On another rank: what to do next."""
-        heard: list[Any] = [None]
-        dist.broadcast_object_list(heard, 0, self._words)
-        return heard[0]
+        received: list[Any] = [None]
+        dist.broadcast_object_list(received, 0, self._host_group)
+        return received[0]

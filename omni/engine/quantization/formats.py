@@ -49,16 +49,20 @@ class Layer(Protocol):
 def read(layer: Layer, scheme: Scheme, shard: Shard) -> Quantized:
     """Raises ValueError or RuntimeError if the tensors do not fit together."""
     if layer.shape("weight_scale_inv"):
-        made = _block_fp8(layer, scheme, shard)
+        weight = _block_fp8(layer, scheme, shard)
     elif layer.shape("weight_packed"):
-        made = _compressed_tensors(layer, scheme, shard)
+        weight = _compressed_tensors(layer, scheme, shard)
     else:
-        made = _gptq_or_awq(layer, scheme, shard)
+        weight = _gptq_or_awq(layer, scheme, shard)
     # The kernels trust these shapes.
-    zeros = made.scales if made.zeros is None else made.zeros
-    if len(made.scales) != len(made.codes) or made.inputs % made.scales.shape[1] or zeros.shape != made.scales.shape:
-        raise ValueError(f"{list(made.shape)} weights have {list(made.scales.shape)} scales")
-    return made if made.zeros is None or (made.zeros != made.middle).any() else replace(made, zeros=None)
+    zeros = weight.scales if weight.zeros is None else weight.zeros
+    if (
+        len(weight.scales) != len(weight.codes)
+        or weight.inputs % weight.scales.shape[1]
+        or zeros.shape != weight.scales.shape
+    ):
+        raise ValueError(f"{list(weight.shape)} weights have {list(weight.scales.shape)} scales")
+    return weight if weight.zeros is None or (weight.zeros != weight.middle).any() else replace(weight, zeros=None)
 
 
 def _kind(words: int, values: int) -> Kind:
@@ -116,11 +120,11 @@ def _gptq_or_awq(layer: Layer, scheme: Scheme, shard: Shard) -> Quantized:
     else:
         raise ValueError("it is in AWQ's layout with 8 bits")
     inputs = codes.shape[1] * (2 if kind == "int4" else 1)
-    made = Quantized(kind, codes, *(_evened(each.T, inputs, scheme.group) for each in (scales, zeros)))
+    weight = Quantized(kind, codes, *(_evened(each.T, inputs, scheme.group) for each in (scales, zeros)))
     if not layer.shape("g_idx") or ((groups := layer.take("g_idx")).diff() >= 0).all():
-        return made
+        return weight
     groups, order = groups.sort(stable=True)
-    if not torch.equal(groups.long(), torch.arange(inputs, device=groups.device) // made.group):
+    if not torch.equal(groups.long(), torch.arange(inputs, device=groups.device) // weight.group):
         raise ValueError("its reordered inputs (desc_act) are split, or in groups of unequal size")
-    codes = made.unpacked().index_select(1, order)
-    return replace(made, codes=pack_nibbles(codes) if kind == "int4" else codes, order=order)
+    codes = weight.unpacked().index_select(1, order)
+    return replace(weight, codes=pack_nibbles(codes) if kind == "int4" else codes, order=order)

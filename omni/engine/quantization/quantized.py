@@ -97,18 +97,18 @@ def quantize(weight: Matrix, kind: Kind) -> Matrix:
     if isinstance(weight, Quantized) or inputs % QUANTIZE_GROUP:
         return weight
     codes = weight.new_empty(outputs, inputs * QUANTIZE_BITS[kind] // 8, dtype=torch.uint8)
-    made = Quantized(kind, codes, weight.new_empty(outputs, inputs // QUANTIZE_GROUP, dtype=torch.float16))
+    quantized = Quantized(kind, codes, weight.new_empty(outputs, inputs // QUANTIZE_GROUP, dtype=torch.float16))
     rows = max(1, PIECE // inputs)
-    middle = made.middle
+    middle = quantized.middle
     for start in range(0, 0 if weight.is_meta else outputs, rows):
         values = weight[start : start + rows].float()
-        own = made[start : start + rows]
+        part = quantized[start : start + rows]
         values = values.unflatten(1, (-1, QUANTIZE_GROUP))
         scales = (values.gather(2, values.abs().argmax(2, keepdim=True)) / -middle).half()
         nearest = (values / scales).nan_to_num_(0).round_().add_(middle).clamp_(0, 2 * middle - 1).byte().flatten(1)
-        own.codes.copy_(pack_nibbles(nearest) if kind == "int4" else nearest)
-        own.scales.copy_(scales.squeeze(2))
-    return made
+        part.codes.copy_(pack_nibbles(nearest) if kind == "int4" else nearest)
+        part.scales.copy_(scales.squeeze(2))
+    return quantized
 
 
 def joined(parts: Sequence[Matrix], dtype: torch.dtype = torch.float32) -> Matrix:

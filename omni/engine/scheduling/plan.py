@@ -21,7 +21,7 @@ BLOCK_SIZE = 32
 GRAPHED_TOKENS = 128  # a GPU replays a graph for any step of up to this many, also one with a short prompt
 
 Indices = NDArray[np.int64]
-NewRows = tuple[range, list[int]]  # a sequence's new rows, and its blocks
+NewRows = tuple[range, list[int]]  # a sequence's new tokens, and its blocks
 
 
 def bucket(count: int) -> int:
@@ -33,50 +33,49 @@ def buckets(count: int) -> list[int]:
     return [1 << power for power in reversed(range(bucket(count).bit_length()))]
 
 
-def slots_of(rows: Iterable[int], blocks: Sequence[int]) -> list[int]:
-    return [blocks[row // BLOCK_SIZE] * BLOCK_SIZE + row % BLOCK_SIZE for row in rows]
+def slots_of(positions: Iterable[int], blocks: Sequence[int]) -> list[int]:
+    return [blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE for position in positions]
 
 
 @dataclass(frozen=True)
 class Paging:
-    """Where each row writes in the cache, and what it reads. Sequences with one row come first."""
+    """Where each token writes in the cache, and what it reads. Sequences with one token come first."""
 
-    slots: Indices  # [rows]: block * BLOCK_SIZE + slot
-    lengths: Indices  # [rows]: the positions that it attends to, its own among them
-    starts: Indices  # [rows]: where its sequence's block table begins in `blocks`
+    slots: Indices  # [tokens]: block * BLOCK_SIZE + slot
+    lengths: Indices  # [tokens]: the positions that it attends to, its own among them
+    starts: Indices  # [tokens]: where its sequence's block table begins in `blocks`
     blocks: Indices  # the block tables, end to end
 
     @classmethod
     def of(cls, spans: Sequence[NewRows]) -> Paging:
         slots, lengths, starts, blocks = (list[int]() for _ in range(4))
-        for rows, table in spans:
-            slots += slots_of(rows, table)
-            lengths += range(rows.start + 1, rows.stop + 1)
-            starts += [len(blocks)] * len(rows)
-            blocks += table[: -(-rows.stop // BLOCK_SIZE)]
+        for span, table in spans:
+            slots += slots_of(span, table)
+            lengths += range(span.start + 1, span.stop + 1)
+            starts += [len(blocks)] * len(span)
+            blocks += table[: -(-span.stop // BLOCK_SIZE)]
         return cls(*(np.array(values, np.int64) for values in (slots, lengths, starts, blocks)))
 
     def spans(self) -> list[NewRows]:
         starts, firsts = np.unique(self.starts, return_index=True)
-        rows = [range(self.lengths[a] - 1, self.lengths[b - 1]) for a, b in pairwise([*firsts, len(self.starts)])]
-        return list(zip(rows, (table.tolist() for table in np.split(self.blocks, starts[1:])), strict=True))
+        spans = [range(self.lengths[a] - 1, self.lengths[b - 1]) for a, b in pairwise([*firsts, len(self.starts)])]
+        return list(zip(spans, (table.tolist() for table in np.split(self.blocks, starts[1:])), strict=True))
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """A step's rows are its `tokens` looked up in the table, with `x` written over those `at`; or else just `x`."""
+    """The embeddings of a step: its `tokens` looked up, with `x` written over those `at`; or else just `x`."""
 
-    tokens: Indices | None = None  # [rows]
-    x: Tensor | None = None  # [rows, width], or one row for each of `at`
+    tokens: Indices | None = None  # [tokens]
+    x: Tensor | None = None  # [tokens, width], or one row for each of `at`
     at: Tensor | None = None
-    positions: NDArray[np.float32] | Tensor | None = (
-        None  # [rows, 3], on the CPU; by default each row's place in its sequence
-    )
+    # [tokens, 3], on the CPU; by default each token's place in its sequence
+    positions: NDArray[np.float32] | Tensor | None = None
     deepstack: Tensor | None = None  # [layers, one row for each of `at`, width], added after the first layers
     # In place of `x`: values on the host, which go in the step's one copy, and what makes `x` of them on the device.
     parts: Sequence[NDArray[Any] | Tensor] = ()
     build: Callable[..., Tensor] | None = None
-    adapters: Sequence[Adapter | None] = ()  # one for each row, or none at all
+    adapters: Sequence[Adapter | None] = ()  # one for each token, or none at all
 
 
 class Draw(NamedTuple):
@@ -96,5 +95,5 @@ class Draw(NamedTuple):
 class StepPlan:
     inputs: Inputs
     paging: Paging
-    last: Indices  # the rows that predict a token
+    last: Indices  # the step's rows after which a token is sampled
     draws: Sequence[Draw]  # one for each of those

@@ -1,4 +1,4 @@
-"""Continuous batching over paged KV blocks. It counts rows and blocks, and never sees a tensor.
+"""Continuous batching over paged KV blocks. It counts tokens and blocks, and never sees a tensor.
 
 Sequences are admitted by priority and then in order of arrival. One that does not fit yet is overtaken, but only so
 often, and the earliest admitted is never paused, so each finishes.
@@ -19,9 +19,9 @@ LOOKAHEAD = 16  # how far past a batch's worth a step looks for sequences that f
 
 @dataclass(eq=False)
 class SequenceState:
-    """0 <= computed <= known <= limit, in input rows. With computed == known it waits for its next row.
+    """0 <= computed <= known <= limit, in input tokens. With computed == known it waits for its next token.
 
-    From the row `fork` on it may run in several branches, which advance together: beams, or the replies of n > 1.
+    From the token `fork` on it may run in several branches, which advance together: beams, or the replies of n > 1.
     """
 
     limit: int
@@ -30,21 +30,21 @@ class SequenceState:
     blocks: list[int] = field(default_factory=list)  # up to the fork, if there are branches
     fork: int = 0  # a multiple of the block size
     branches: dict[int, list[int]] = field(default_factory=dict)
-    # All that decides a block's rows, beside the rows before them; None for rows that are not to be shared.
-    content: Callable[[range], bytes | None] = lambda rows: None
-    reusable: int = 1 << 62  # rows from here on are computed even if the prefix cache has them
+    # All that decides a block's tokens, beside the tokens before them; None for tokens that are not to be shared.
+    content: Callable[[range], bytes | None] = lambda span: None
+    reusable: int = 1 << 62  # tokens from here on are computed even if the prefix cache has them
     keys: list[bytes] = field(default_factory=list)
     reached: int = 0  # the furthest that `computed` has been
-    reused: int = 0  # rows that it never had to compute
+    reused: int = 0  # tokens that it never had to compute
     priority: int = 0  # higher goes first; below 0 it only fills what the others leave
     overtaken: int = 0  # while it was first in line, or could not be admitted in its turn
     serial: int = field(default_factory=lambda: next(_serials))  # unlike `id`, never used again
 
-    def tables(self, rows: range) -> dict[int, list[int]]:
-        """By branch, the blocks that `rows` and all before them lie in."""
-        if not self.branches or rows.start < self.fork:
+    def tables(self, span: range) -> dict[int, list[int]]:
+        """By branch, the blocks that `span` and all before them lie in."""
+        if not self.branches or span.start < self.fork:
             return {0: self.blocks}
-        return {branch: self.blocks + own for branch, own in self.branches.items()}
+        return {branch: self.blocks + blocks for branch, blocks in self.branches.items()}
 
 
 @dataclass
@@ -53,12 +53,12 @@ class _BatchSlot:
 
     admitted: int
     turn: int
-    reserved_tokens: int  # rows that are set aside for it under `overcommit`
+    reserved_tokens: int  # tokens that are set aside for it under `overcommit`
     reservation: int = 0
 
 
 class Scheduler:
-    """Admits a sequence when its worst case fits, or with `overcommit` when its known rows and `reserve` more do.
+    """Admits a sequence when its worst case fits, or with `overcommit` when its known tokens and `reserve` more do.
 
     An overcommitted cache can run out. Then the least urgent and youngest is paused, and later computed again.
     A step looks only at the heads of its lines, so it must be told of a change outside a step, by `update`.
@@ -88,7 +88,7 @@ class Scheduler:
         self.pauses = 0
         self.failed: dict[SequenceState, Exception] = {}  # their `content` raised; for the stage to take out
         self._ranked: Line[SequenceState] = Line()  # the waiting ones again, by priority
-        # The running ones that have rows, by priority and then least recently scheduled first. In two lines,
+        # The running ones that have tokens, by priority and then least recently scheduled first. In two lines,
         # since a crowd of prompts that waits for the prefill budget must not hide those that decode.
         self._decoding: Line[SequenceState] = Line()
         self._prefilling: Line[SequenceState] = Line()
@@ -110,7 +110,7 @@ class Scheduler:
 
     def add(self, sequence: SequenceState) -> None:
         if self._need(sequence, sequence.limit) > self.blocks:
-            raise ValueError(f"a sequence of {sequence.limit} rows can never fit a cache of {self.capacity}")
+            raise ValueError(f"a sequence of {sequence.limit} tokens can never fit a cache of {self.capacity}")
         self._wait(sequence, next(self._clock))
 
     def update(self, sequence: SequenceState) -> None:
@@ -133,17 +133,17 @@ class Scheduler:
             sequence.computed = sequence.fork
 
     def span(self, sequence: SequenceState) -> range:
-        """The rows of its next step, which end at a border that depends on position alone."""
+        """The tokens of its next step, which end at a border that depends on position alone."""
         border = (sequence.computed // self.prefill_chunk + 1) * self.prefill_chunk
         if sequence.branches and sequence.computed < sequence.fork:
             border = min(border, sequence.fork)
         return range(sequence.computed, min(sequence.known, sequence.limit, border))
 
-    def advance(self, sequence: SequenceState, rows: range) -> None:
+    def advance(self, sequence: SequenceState, span: range) -> None:
         """Record a step, and offer the blocks that it filled to others."""
-        sequence.reused += max(0, rows.start - sequence.reached)
-        sequence.computed, sequence.reached = rows.stop, max(sequence.reached, rows.stop)
-        for index in range(rows.start // self.block_size, min(rows.stop // self.block_size, len(sequence.blocks))):
+        sequence.reused += max(0, span.start - sequence.reached)
+        sequence.computed, sequence.reached = span.stop, max(sequence.reached, span.stop)
+        for index in range(span.start // self.block_size, min(span.stop // self.block_size, len(sequence.blocks))):
             if key := self._key(sequence, index):
                 self.pool.publish(sequence.blocks[index], key)
 
@@ -183,10 +183,10 @@ class Scheduler:
             self._ranked.put(sequence, (-sequence.priority, *self.waiting.keys[sequence]))
         elif slot := self.running.get(sequence):
             reservation = self._reservation(sequence)
-            rows = len(self.span(sequence))
+            tokens = len(self.span(sequence))
             self._reserved = self._reserved + reservation - slot.reservation
             slot.reservation = reservation
-            for line, belongs in ((self._decoding, rows == 1), (self._prefilling, rows > 1)):
+            for line, belongs in ((self._decoding, tokens == 1), (self._prefilling, tokens > 1)):
                 if belongs:
                     line.put(sequence, (-sequence.priority, slot.turn))
                 else:
@@ -228,21 +228,23 @@ class Scheduler:
         return fits
 
     def _choose(self) -> list[SequenceState]:
-        """At most `max_batch` branches and `prefill_chunk` rows of prefill, unless one sequence alone has more."""
+        """At most `max_batch` branches and `prefill_chunk` tokens of prefill, unless one sequence alone has more."""
         chosen = []
         branches = prefill = 0
-        pressing = False  # whether one that does not yield is chosen; a row beside it is nearly free, a prefill is not
+        pressing = (
+            False  # whether one that does not yield is chosen; a token beside it is nearly free, a prefill is not
+        )
         lines = (self._decoding, self._prefilling)
         depth = self.max_batch + LOOKAHEAD
         for _, sequence in sorted((line.keys[each], each) for line in lines for each in line[:depth]):
             self._reuse(sequence)  # at every turn, since requests that came together fill the cache for each other
-            rows = self.span(sequence)
-            width = len(sequence.branches) if sequence.branches and rows.start >= sequence.fork else 1
-            cost = width * len(rows) if len(rows) > 1 else 0
+            span = self.span(sequence)
+            width = len(sequence.branches) if sequence.branches and span.start >= sequence.fork else 1
+            cost = width * len(span) if len(span) > 1 else 0
             full = (branches and branches + width > self.max_batch) or (
                 cost and prefill and prefill + cost > self.prefill_chunk
             )
-            if rows and not full and not (cost and pressing and sequence.priority < 0):
+            if span and not full and not (cost and pressing and sequence.priority < 0):
                 pressing |= sequence.priority >= 0
                 chosen.append(sequence)
                 branches = branches + width
@@ -260,12 +262,15 @@ class Scheduler:
             self.pauses += 1
         if sequence not in self.running:
             return
-        trunk, each = self._shape(sequence, stop)
-        for blocks, count in [(sequence.blocks, trunk), *((own, each) for own in sequence.branches.values())]:
+        trunk, per_branch = self._shape(sequence, stop)
+        for blocks, count in [
+            (sequence.blocks, trunk),
+            *((blocks, per_branch) for blocks in sequence.branches.values()),
+        ]:
             blocks.extend(self.pool.take() for _ in range(count - len(blocks)))
 
     def _reuse(self, sequence: SequenceState) -> None:
-        """Skip the blocks that the cache has. The last known row is always computed, for what it predicts."""
+        """Skip the blocks that the cache has. The last known token is always computed, for what it predicts."""
         stop = min(sequence.known - 1, sequence.reusable, sequence.fork if sequence.branches else sequence.limit)
         while sequence.computed == len(sequence.blocks) * self.block_size <= stop - self.block_size:
             key = self._key(sequence, len(sequence.blocks))
@@ -276,7 +281,7 @@ class Scheduler:
             self.update(sequence)
 
     def _key(self, sequence: SequenceState, index: int) -> bytes | None:
-        """A hash of all rows up to the block's end. A strong one, since a collision would mix two users' prompts."""
+        """A hash of all tokens up to the block's end. A strong one, since a collision would mix two users' prompts."""
         keys = sequence.keys
         while self.prefix_cache and len(keys) <= index:
             try:
@@ -295,15 +300,15 @@ class Scheduler:
             blocks.clear()
         sequence.computed = 0
 
-    def _shape(self, sequence: SequenceState, rows: int) -> tuple[int, int]:
-        """The blocks that `rows` rows take before the fork, and in each branch."""
-        count = -(-min(rows, sequence.limit) // self.block_size)
+    def _shape(self, sequence: SequenceState, tokens: int) -> tuple[int, int]:
+        """The blocks that this many tokens take before the fork, and in each branch."""
+        count = -(-min(tokens, sequence.limit) // self.block_size)
         trunk = min(count, sequence.fork // self.block_size) if sequence.branches else count
         return trunk, count - trunk
 
-    def _need(self, sequence: SequenceState, rows: int) -> int:
-        trunk, each = self._shape(sequence, rows)
-        return trunk + each * len(sequence.branches)
+    def _need(self, sequence: SequenceState, tokens: int) -> int:
+        trunk, per_branch = self._shape(sequence, tokens)
+        return trunk + per_branch * len(sequence.branches)
 
-    def _lack(self, sequence: SequenceState, rows: int) -> int:
-        return self._need(sequence, rows) - len(sequence.blocks) - sum(map(len, sequence.branches.values()))
+    def _lack(self, sequence: SequenceState, tokens: int) -> int:
+        return self._need(sequence, tokens) - len(sequence.blocks) - sum(map(len, sequence.branches.values()))

@@ -11,7 +11,7 @@ from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from omni.engine.structured_output.grammar import Rule, Shape, to_lark
+from omni.engine.structured_output.grammar import LarkRule, ReplyShape, to_lark
 from omni.errors import InvalidRequest, Overloaded
 from omni.types.formats import MAX_FORMAT_BYTES
 
@@ -72,7 +72,7 @@ class Grammars:
             return self._load()
 
     def constraints(
-        self, shape: Shape, thinking: str | None, count: int, warn: Callable[[str], None]
+        self, shape: ReplyShape, thinking: str | None, count: int, warn: Callable[[str], None]
     ) -> list[Constraint]:
         rules = [*filter(None, [shape.format]), *shape.tools.values()]
         param = "tools" if shape.tools else "response_format"
@@ -87,7 +87,9 @@ class Grammars:
             if rule.fallback is None:
                 raise InvalidRequest(f"{rule.param} is not supported: {_brief(problem)}", rule.param)
             warn(f"{rule.param} is not supported, so the arguments may be any JSON object: {_brief(problem)}")
-        tools = {name: Rule(str(rule.fallback), "") if rule in failed else rule for name, rule in shape.tools.items()}
+        tools = {
+            name: LarkRule(str(rule.fallback), "") if rule in failed else rule for name, rule in shape.tools.items()
+        }
         grammar = to_lark(replace(shape, tools=tools), thinking, self._control_token)
         # Never one from another request: copies share their lexer, and with it its limits and its errors.
         matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=_LIMITS)

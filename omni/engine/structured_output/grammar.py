@@ -21,7 +21,7 @@ _OPTIONS = '%llguidance {"no_forcing": true}'
 
 
 @dataclass(frozen=True)
-class Rule:
+class LarkRule:
     """The part of a grammar that a user wrote."""
 
     lark: str
@@ -30,11 +30,11 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Shape:
+class ReplyShape:
     """What a reply may be."""
 
-    format: Rule | None
-    tools: dict[str, Rule]  # by name, the arguments of those that may be called
+    format: LarkRule | None
+    tools: dict[str, LarkRule]  # by name, the arguments of those that may be called
     must_call: bool
     calls: int  # at most
     strict: bool  # whether the caller was promised valid output
@@ -46,7 +46,7 @@ class Shape:
 
 def shape_of(
     settings: TextSampling, tools: Sequence[dict[str, Any]], trained: bool, called: Collection[str] = ()
-) -> Shape | None:
+) -> ReplyShape | None:
     """None if the reply is free. A model that was `trained` on tools writes its own calls unless asked for more.
 
     `called` are the tools that it has called since the user's last message.
@@ -71,10 +71,10 @@ def shape_of(
         raise InvalidRequest("two tools have the same name; rename one", "tools")
     # A model that never learnt to end a run of calls repeats its first one.
     calls = MAX_CALLS if trained and settings.parallel_tool_calls and isinstance(choice, str) else 1
-    return Shape(format, rules, must_call, calls, strict)
+    return ReplyShape(format, rules, must_call, calls, strict)
 
 
-def check_settings(shape: Shape, settings: TextSampling) -> None:
+def check_settings(shape: ReplyShape, settings: TextSampling) -> None:
     """Refuse what would end a reply in the middle of its grammar, or keep it from ending."""
     for name in ("stop", "stop_token_ids", "ignore_eos", "min_tokens", "beam_width"):
         if getattr(settings, name) != TextSampling.model_fields[name].default and (shape.strict or name != "stop"):
@@ -82,7 +82,7 @@ def check_settings(shape: Shape, settings: TextSampling) -> None:
             raise InvalidRequest(f"{name} cannot be used with {held}; leave out one of them", name)
 
 
-def _format(format: dict[str, Any]) -> Rule | None:
+def _format(format: dict[str, Any]) -> LarkRule | None:
     match format["type"]:
         case "json_object":
             lark = _json(_ANY_OBJECT)
@@ -96,16 +96,16 @@ def _format(format: dict[str, Any]) -> Rule | None:
             lark = " | ".join(map(_literal, dict.fromkeys(format["choices"])))
         case _:
             return None
-    return Rule(lark, "response_format")
+    return LarkRule(lark, "response_format")
 
 
-def _arguments(function: dict[str, Any], param: str) -> Rule:
+def _arguments(function: dict[str, Any], param: str) -> LarkRule:
     schema = _ANY_OBJECT | closed(function.get("parameters") or {"properties": {}})
     if schema["type"] != "object":
         raise InvalidRequest(f"{param} must have the type object; make it a property of one", param)
     if function.get("strict"):
-        return Rule(_json(schema), param)
-    return Rule(_json(schema, lenient=True, coerce_one_of=True), param, _json(_ANY_OBJECT))
+        return LarkRule(_json(schema), param)
+    return LarkRule(_json(schema, lenient=True, coerce_one_of=True), param, _json(_ANY_OBJECT))
 
 
 def _json(schema: dict[str, Any], **options: bool) -> str:
@@ -116,7 +116,7 @@ def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def to_lark(shape: Shape, thinking: str | None, token_of: Callable[[str], int | None]) -> str:
+def to_lark(shape: ReplyShape, thinking: str | None, token_of: Callable[[str], int | None]) -> str:
     """`thinking` is None, "may" or "open". `token_of` gives the id of a mark that is a control token."""
     rules: list[str] = []
 

@@ -12,7 +12,7 @@ from omni.engine.sampler import Score
 _DEAD = -1e9
 
 
-class Pick(NamedTuple):
+class Candidate(NamedTuple):
     """A token for one branch."""
 
     branch: int
@@ -38,30 +38,35 @@ class BeamSearch:
         self._ends = ends
         self._considered = max(2, 1 + end_tokens) * width  # enough that `width` of them go on
 
-    def candidates(self, logprobs: Tensor) -> list[Pick]:
+    def candidates(self, logprobs: Tensor) -> list[Candidate]:
         """logprobs [width, vocabulary] -> the best continuations, best first."""
         totals = logprobs + torch.tensor([beam.total for beam in self.live], device=logprobs.device)[:, None]
         best, places = (each.tolist() for each in totals.flatten().topk(self._considered))
         size = logprobs.shape[1]
-        return [Pick(place // size, place % size, None, total) for place, total in zip(places, best, strict=True)]
+        return [Candidate(place // size, place % size, None, total) for place, total in zip(places, best, strict=True)]
 
-    def advance(self, picks: Sequence[Pick]) -> list[int] | None:
+    def advance(self, candidates: Sequence[Candidate]) -> list[int] | None:
         """For each branch, the branch whose past it now continues. None when the search is over."""
         width = len(self.live)
-        going = []
-        for rank, pick in enumerate(picks):
-            parent = self.live[pick.branch]
-            beam = Beam((*parent.tokens, pick.token), (*parent.scores, pick.score), pick.total)
+        continuing = []
+        for rank, candidate in enumerate(candidates):
+            parent = self.live[candidate.branch]
+            beam = Beam((*parent.tokens, candidate.token), (*parent.scores, candidate.score), candidate.total)
             if not self._ends(beam.tokens):
-                going.append((pick.branch, beam))
+                continuing.append((candidate.branch, beam))
             elif rank < width:
                 self.finished.append(beam)
-        self.finished = sorted(self.finished, key=self._merit, reverse=True)[:width]
-        if not going or (len(self.finished) == width and self._merit(going[0][1]) <= self._merit(self.finished[-1])):
+        self.finished = sorted(self.finished, key=self._normalized_total, reverse=True)[:width]
+        if not continuing or (
+            len(self.finished) == width
+            and self._normalized_total(continuing[0][1]) <= self._normalized_total(self.finished[-1])
+        ):
             return None
-        going += [(going[0][0], replace(going[0][1], total=_DEAD))] * width  # stop strings may have ended most
-        self.live = [beam for _, beam in going[:width]]
-        return [branch for branch, _ in going[:width]]
+        continuing += [
+            (continuing[0][0], replace(continuing[0][1], total=_DEAD))
+        ] * width  # stop strings may have ended most
+        self.live = [beam for _, beam in continuing[:width]]
+        return [branch for branch, _ in continuing[:width]]
 
-    def _merit(self, beam: Beam) -> float:
+    def _normalized_total(self, beam: Beam) -> float:
         return float(beam.total / len(beam.tokens) ** self._length_penalty)

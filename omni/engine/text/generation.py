@@ -18,7 +18,7 @@ from omni.engine.text.tool_calls import CallSplitter, ParsedCall
 from omni.types.sampling import TextSampling
 from omni.types.values import Usage
 
-Made = Release | Reasoning | ParsedCall
+Delta = Release | Reasoning | ParsedCall
 Family = TypeVar("Family", default=Any)
 
 
@@ -39,7 +39,7 @@ class CompletionOutput:
     ending: str | None = None  # why it is over
     _released: int = 0
 
-    def append(self, token: int, score: Score | None) -> list[Made]:
+    def append(self, token: int, score: Score | None) -> list[Delta]:
         """Returns what may now be sent."""
         self.tokens.append(token)
         self.scores += [score] if score else []
@@ -55,14 +55,14 @@ class CompletionOutput:
             placed = replace(release, start=self._released)
             self._released += len(release.tokens)
             sorted_out += self.reasoning.push(placed) if self.reasoning else [placed]
-        out: list[Made] = []
+        out: list[Delta] = []
         for each in sorted_out + (self.reasoning.flush() if self.ending and self.reasoning else []):
             out += self.splitter.push(each) if self.splitter and isinstance(each, Release) else [each]
         if self.ending and self.splitter:
             out += self.splitter.flush()
         return self._count_calls(out) if self.splitter else out
 
-    def _count_calls(self, out: list[Made]) -> list[Made]:
+    def _count_calls(self, out: list[Delta]) -> list[Delta]:
         if self.settings.tool_choice == "none":
             return [each for each in out if not isinstance(each, ParsedCall)]
         places = [at for at, each in enumerate(out) if isinstance(each, ParsedCall)]
@@ -112,9 +112,9 @@ class Generation(scheduler.SequenceState, Generic[Family]):
             else self.outputs[branch].tokens or self.settings.forced_tokens
         )
 
-    def tokens(self, rows: range, branch: int = 0) -> list[int]:
-        past = (max(0, row - len(self.prompt)) for row in (rows.start, rows.stop))
-        return [*self.prompt[rows.start : rows.stop], *self.reply(branch)[slice(*past)]]
+    def tokens(self, span: range, branch: int = 0) -> list[int]:
+        past = (max(0, position - len(self.prompt)) for position in (span.start, span.stop))
+        return [*self.prompt[span.start : span.stop], *self.reply(branch)[slice(*past)]]
 
-    def token_bytes(self, rows: range) -> bytes:
-        return array("q", self.tokens(rows)).tobytes()
+    def token_bytes(self, span: range) -> bytes:
+        return array("q", self.tokens(span)).tobytes()

@@ -73,9 +73,9 @@ class ChatTokenizer:
         """The token with which the template ends a user's message, or else the first of `end_tokens`."""
         chat = [{"role": "user", "content": "Hello"}]
         whole = self.encode_chat(chat, add_generation_prompt=False)
-        said = next((stop for stop in range(len(whole)) if "Hello" in self.decode(whole[:stop])), len(whole))
+        after_text = next((stop for stop in range(len(whole)) if "Hello" in self.decode(whole[:stop])), len(whole))
         controls = {*self._controls.values(), *end_tokens}
-        return [*(token for token in whole[said:] if token in controls), *end_tokens][:1]
+        return [*(token for token in whole[after_text:] if token in controls), *end_tokens][:1]
 
     def leaves_space_to_reply(self) -> bool:
         """Whether a prompt ends just before the space that the template puts ahead of an earlier reply."""

@@ -26,7 +26,7 @@ class ReasoningSplitter:
         self._inside = self._after_mark = inside
         self._silent_marks = silent_marks
         self._held: list[Release] = []  # perhaps the start of a mark
-        self._said = False
+        self._has_text = False
 
     def push(self, release: Release) -> list[Release | Reasoning]:
         silent = "".join(self._silent_marks.get(token, "") for token in release.tokens)
@@ -35,7 +35,7 @@ class ReasoningSplitter:
         while True:
             text = "".join(piece.text for piece in self._held)
             mark = CLOSE if self._inside else OPEN
-            if self._only_first and not self._inside and (self._said or not may_start(OPEN, text.lstrip())):
+            if self._only_first and not self._inside and (self._has_text or not may_start(OPEN, text.lstrip())):
                 return out + self.flush()
             before, found, rest = text.partition(mark)
             if not found:
@@ -53,14 +53,14 @@ class ReasoningSplitter:
     def flush(self) -> list[Release | Reasoning]:
         held = self._held
         self._held = []
-        return [made for release in held for made in self._let_go(release)]
+        return [delta for release in held for delta in self._let_go(release)]
 
     def _let_go(self, release: Release) -> list[Release | Reasoning]:
-        if self._after_mark and (self._inside or not self._said):  # within the text, a blank still parts two words
+        if self._after_mark and (self._inside or not self._has_text):  # within the text, a blank still parts two words
             if not (release := replace(release, text=release.text.lstrip())).text:
                 return []
             self._after_mark = False
         if self._inside:
             return [Reasoning(release.text)] if release.text else []
-        self._said |= bool(release.text.strip())
+        self._has_text |= bool(release.text.strip())
         return [release]

@@ -24,7 +24,7 @@ from omni.engine.scheduling.plan import BLOCK_SIZE, Draw, Inputs
 from omni.engine.structured_output.constraints import Constraint, Grammars
 from omni.engine.structured_output.grammar import check_settings, shape_of
 from omni.engine.text.adapters import Adapters
-from omni.engine.text.beams import BeamSearch, Pick
+from omni.engine.text.beams import BeamSearch, Candidate
 from omni.engine.text.detokenizer import Detokenizer, Release
 from omni.engine.text.generation import CompletionOutput, Family, Generation
 from omni.engine.text.prompt import ChatTokenizer
@@ -126,103 +126,109 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
         settings: type[TextSampling] = TextSampling,
     ) -> Generation[Family]:
         """Check that prompt and replies fit, and set the task's state."""
-        chosen = settings(**self.defaults | task.sampling)
-        if chosen.score_turn_end:
+        sampling = settings(**self.defaults | task.sampling)
+        if sampling.score_turn_end:
             forced = {"forced_tokens": self._turn_end, "logprobs": True, "max_tokens": 1}
-            chosen = settings(**forced, score_turn_end=True, adapter=chosen.adapter)
-        if chosen.n == 1 and len(replay := task.replay.get(0, [])) > len(chosen.forced_tokens):
-            winner = {"beam_width": 1, "max_tokens": len(replay), "min_tokens": 0} if chosen.beam_width > 1 else {}
-            chosen = chosen.model_copy(update={"forced_tokens": replay} | winner)
-        width = self._width(task, chosen)
+            sampling = settings(**forced, score_turn_end=True, adapter=sampling.adapter)
+        if sampling.n == 1 and len(replay := task.replay.get(0, [])) > len(sampling.forced_tokens):
+            winner = {"beam_width": 1, "max_tokens": len(replay), "min_tokens": 0} if sampling.beam_width > 1 else {}
+            sampling = sampling.model_copy(update={"forced_tokens": replay} | winner)
+        width = self._width(task, sampling)
         fork = (len(prompt) - 1) // BLOCK_SIZE * BLOCK_SIZE  # each branch has the prompt's last block to itself
-        branch_rows = (self.scheduler.capacity - fork) // BLOCK_SIZE // width * BLOCK_SIZE
-        max_tokens = self._max_tokens(task, chosen, len(prompt), min(self.capacity, fork + branch_rows) - len(prompt))
+        branch_tokens = (self.scheduler.capacity - fork) // BLOCK_SIZE // width * BLOCK_SIZE
+        max_tokens = self._max_tokens(
+            task, sampling, len(prompt), min(self.capacity, fork + branch_tokens) - len(prompt)
+        )
         for name in ("stop_token_ids", "logit_bias"):
-            if any(int(token) >= len(self.table) for token in getattr(chosen, name)):
+            if any(int(token) >= len(self.table) for token in getattr(sampling, name)):
                 raise InvalidRequest(f"the tokens of {name} must be below {len(self.table)}", name)
-        end_tokens = [*(() if chosen.ignore_eos else self.end_tokens), *chosen.stop_token_ids]
+        end_tokens = [*(() if sampling.ignore_eos else self.end_tokens), *sampling.stop_token_ids]
         search = None
-        if chosen.beam_width > 1:
-            chosen = chosen.model_copy(update={"temperature": 0})  # whatever the defaults say
-            ends = partial(self._ends_beam, chosen.stop, end_tokens, max_tokens)
-            search = BeamSearch(width, chosen.length_penalty, len(end_tokens), ends)
+        if sampling.beam_width > 1:
+            sampling = sampling.model_copy(update={"temperature": 0})  # whatever the defaults say
+            ends = partial(self._ends_beam, sampling.stop, end_tokens, max_tokens)
+            search = BeamSearch(width, sampling.length_penalty, len(end_tokens), ends)
 
         outputs = [
-            CompletionOutput(chosen, max_tokens, end_tokens, Detokenizer(self.tokenizer.decode, chosen.stop), *readers)
-            for readers in self._readers(task, chosen, prompt, inputs)
+            CompletionOutput(
+                sampling, max_tokens, end_tokens, Detokenizer(self.tokenizer.decode, sampling.stop), *readers
+            )
+            for readers in self._readers(task, sampling, prompt, inputs)
         ]
         task.state = state = Generation(
             limit=len(prompt) + max_tokens,
-            known=len(prompt) + len(chosen.forced_tokens),
+            known=len(prompt) + len(sampling.forced_tokens),
             fork=fork,
             branches={branch: [] for branch in range(width)} if width > 1 else {},
             prompt=prompt,
-            settings=chosen,
+            settings=sampling,
             max_tokens=max_tokens,
             outputs=outputs,
             search=search,
         )
         try:
-            state.adapter = self._adapters.get(chosen.adapter) if chosen.adapter else None
+            state.adapter = self._adapters.get(sampling.adapter) if sampling.adapter else None
         except ConfigError as error:
             raise InvalidRequest(str(error), "adapter") from None
-        if chosen.logprobs and chosen.forced_tokens:
+        if sampling.logprobs and sampling.forced_tokens:
             state.reusable = len(prompt) - 1
         return state
 
     def _readers(
-        self, task: Task[Generation[Family]], chosen: TextSampling, prompt: list[int], inputs: Payload
+        self, task: Task[Generation[Family]], sampling: TextSampling, prompt: list[int], inputs: Payload
     ) -> Iterator[tuple[CallSplitter | None, ReasoningSplitter | None, Constraint | None]]:
         """For each reply, what takes its calls and its thinking out, and what holds it to its grammar."""
         tokenizer = self.tokenizer
         tools = inputs.get("tools") or ()
         inside = self.tokenizer.opens_reasoning(prompt)
         called = called_since_user(inputs.get("messages", ()))
-        shape = None if chosen.score_turn_end else shape_of(chosen, tools, tokenizer.has_tools, called)
+        shape = None if sampling.score_turn_end else shape_of(sampling, tools, tokenizer.has_tools, called)
         calls = tools or any(map(_is_tool_turn, inputs.get("messages", ())))
-        calls = shape.tools if shape else calls or (tokenizer.has_tools and chosen.tool_choice == "none")
-        thinks = chosen.spoken or chosen.reasoning is not None or bool(shape and inside)
-        if chosen.reasoning and not tokenizer.can_think:
+        calls = shape.tools if shape else calls or (tokenizer.has_tools and sampling.tool_choice == "none")
+        thinks = sampling.spoken or sampling.reasoning is not None or bool(shape and inside)
+        if sampling.reasoning and not tokenizer.can_think:
             task.warn("reasoning was not followed: the model's chat template knows no thinking")
-        constraints: Sequence[Constraint | None] = [None] * chosen.n
+        constraints: Sequence[Constraint | None] = [None] * sampling.n
         if shape:
-            check_settings(shape, chosen)
-            thinking = "open" if inside else "may" if chosen.reasoning and tokenizer.can_think else None
-            constraints = self.grammars.constraints(shape, thinking, chosen.n, task.warn)
+            check_settings(shape, sampling)
+            thinking = "open" if inside else "may" if sampling.reasoning and tokenizer.can_think else None
+            constraints = self.grammars.constraints(shape, thinking, sampling.n, task.warn)
             thinks &= bool(thinking or shape.free_text)
         for constraint in constraints:
-            if constraint and chosen.forced_tokens:
-                constraint.start_from(chosen.forced_tokens)  # a resumed reply catches up here, off the step loop
+            if constraint and sampling.forced_tokens:
+                constraint.start_from(sampling.forced_tokens)  # a resumed reply catches up here, off the step loop
             yield (
                 CallSplitter(bool(shape), bool(shape and shape.format)) if calls else None,
                 ReasoningSplitter(inside, tokenizer.silent_marks, bool(shape)) if thinks else None,
                 constraint,
             )
 
-    def _width(self, task: Task[Generation[Family]], chosen: TextSampling) -> int:
+    def _width(self, task: Task[Generation[Family]], sampling: TextSampling) -> int:
         most = self.settings.max_beam_width
         for name in ("n", "beam_width"):
-            if getattr(chosen, name) > most:
+            if getattr(sampling, name) > most:
                 raise InvalidRequest(
                     f"{name} must be at most {most}; lower it or raise {task.stage}.max_beam_width", name
                 )
-        if 1 < chosen.beam_width < chosen.n:
+        if 1 < sampling.beam_width < sampling.n:
             raise InvalidRequest("n is how many of the beams to return, so it must be at most beam_width", "n")
-        if chosen.beam_width > 1 and chosen.forced_tokens:
+        if sampling.beam_width > 1 and sampling.forced_tokens:
             raise InvalidRequest("beam search takes no forced reply; leave out one of them", "beam_width")
-        return max(chosen.n, chosen.beam_width)
+        return max(sampling.n, sampling.beam_width)
 
-    def _max_tokens(self, task: Task[Generation[Family]], chosen: TextSampling, prompt: int, room: int) -> int:
-        forced = chosen.forced_tokens
-        width = max(chosen.n, chosen.beam_width)
+    def _max_tokens(self, task: Task[Generation[Family]], sampling: TextSampling, prompt: int, room: int) -> int:
+        forced = sampling.forced_tokens
+        width = max(sampling.n, sampling.beam_width)
         asked = f"the prompt has {prompt} tokens" + (f", and {width} replies share the cache" if width > 1 else "")
-        wanted = min(self.default_max_tokens, self.capacity // 4) if chosen.keep_room and not chosen.max_tokens else 1
+        wanted = (
+            min(self.default_max_tokens, self.capacity // 4) if sampling.keep_room and not sampling.max_tokens else 1
+        )
         if room < wanted:
             raise self.too_long(asked, "shorten it")
-        max_tokens = chosen.max_tokens or min(room, max(self.default_max_tokens, len(forced), chosen.min_tokens))
+        max_tokens = sampling.max_tokens or min(room, max(self.default_max_tokens, len(forced), sampling.min_tokens))
         if max_tokens > room:
             raise self.too_long(f"{asked} and max_tokens is {max_tokens}", f"lower max_tokens to {room}")
-        if chosen.min_tokens > max_tokens:
+        if sampling.min_tokens > max_tokens:
             raise InvalidRequest(f"min_tokens must be at most {max_tokens}", f"sampling.{task.stage}.min_tokens")
         if len(forced) > max_tokens or any(token >= len(self.table) for token in forced):
             message = f"forced_tokens must be at most {max_tokens} ids below {len(self.table)}"
@@ -242,7 +248,7 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
     def open(self, task: Task[Generation[Family]]) -> None:
         state = task.state
         key = task.state.adapter.key if task.state.adapter else b""
-        state.content = lambda rows: key + self.content(state, rows)
+        state.content = lambda span: key + self.content(state, span)
         self.scheduler.add(task.state)
 
     def drop(self, task: Task[Generation[Family]]) -> None:
@@ -253,16 +259,16 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
         self._adapters.keep_only(config.read(ThinkerSettings, self.context.name).adapters.values())
         self.runner.forget_adapters()
 
-    def content(self, state: Generation[Family], rows: range) -> bytes:
-        """What the prefix cache knows these rows by."""
-        return state.token_bytes(rows)
+    def content(self, state: Generation[Family], span: range) -> bytes:
+        """What the prefix cache knows these tokens by."""
+        return state.token_bytes(span)
 
     def lookup(self, tokens: Sequence[int]) -> Tensor:
         return self.runner.lookup(np.array(tokens, np.int64))
 
     def embed(self, work: Sequence[Work[Generation[Family]]]) -> Inputs:
-        tokens = [token for task, rows, branch in work for token in task.state.tokens(rows, branch)]
-        adapters = [task.state.adapter for task, rows, _ in work for _ in rows]
+        tokens = [token for task, span, branch in work for token in task.state.tokens(span, branch)]
+        adapters = [task.state.adapter for task, span, _ in work for _ in span]
         return Inputs(np.array(tokens, np.int64), adapters=adapters if any(adapters) else ())
 
     def draw(self, work: Work[Generation[Family]]) -> Draw:
@@ -278,7 +284,7 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
         allowed = constraint.allowed(reply) if constraint else None
         return Draw(state.settings, seed, state.prompt, reply, banned, key, allowed, state.settings.logit_bias)
 
-    def predict(self, pieces: Sequence[Piece[Generation[Family]]], prediction: Prediction) -> list[list[Pick]]:
+    def predict(self, pieces: Sequence[Piece[Generation[Family]]], prediction: Prediction) -> list[list[Candidate]]:
         tokens = self.download(pieces, prediction)
         start = 0
         predicted = []
@@ -287,29 +293,34 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
             own = slice(start, start := start + len(piece.branches))
             if state.search:
                 draws = [self.draw(Work(piece.task, piece.span, branch)) for branch in piece.branches]
-                picks = state.search.candidates(
+                candidates = state.search.candidates(
                     self.runner.adjust(prediction.logits[own].float().log_softmax(1), draws)
                 )
             else:
-                picks = [self._pick(piece.task, *each) for each in zip(piece.branches, tokens[own], strict=True)]
+                candidates = [
+                    self._candidate(piece.task, *each) for each in zip(piece.branches, tokens[own], strict=True)
+                ]
             if state.settings.logprobs:
-                rows = dict(zip(piece.branches, prediction.logits[own], strict=True))
+                logits = dict(zip(piece.branches, prediction.logits[own], strict=True))
                 top = state.settings.top_logprobs
-                picks = [pick._replace(score=score(rows[pick.branch], pick.token, top)) for pick in picks]
-            predicted.append(picks)
+                candidates = [
+                    candidate._replace(score=score(logits[candidate.branch], candidate.token, top))
+                    for candidate in candidates
+                ]
+            predicted.append(candidates)
         return predicted
 
     def download(self, pieces: Sequence[Piece[Generation[Family]]], prediction: Prediction) -> list[int]:
         """The step's one wait for the device."""
         return prediction.tokens.tolist()
 
-    def _pick(self, task: Task[Generation[Family]], branch: int, drawn: int) -> Pick:
+    def _candidate(self, task: Task[Generation[Family]], branch: int, drawn: int) -> Candidate:
         """Branches advance together, so a replay of several is followed token by token."""
         replay = task.replay.get(branch, ())
         done = len(task.state.reply(branch))
-        return Pick(branch, replay[done] if done < len(replay) else drawn)
+        return Candidate(branch, replay[done] if done < len(replay) else drawn)
 
-    def commit(self, piece: Piece[Generation[Family]], prediction: list[Pick] | None) -> None:
+    def commit(self, piece: Piece[Generation[Family]], prediction: list[Candidate] | None) -> None:
         task = piece.task
         state = piece.task.state
         if state.settings.logprobs:
@@ -330,28 +341,28 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
     def _score_forced(self, piece: Piece[Generation[Family]]) -> None:
         state = piece.task.state
         for token in state.settings.forced_tokens[len(state.forced_scores) :]:
-            row = len(state.prompt) - 1 + len(state.forced_scores)  # the one that predicts it
-            if row not in piece.span:
+            position = len(state.prompt) - 1 + len(state.forced_scores)  # the one that predicts it
+            if position not in piece.span:
                 return
-            logits = self.runner.logits(piece.hidden[row - piece.span.start][None])[0]
+            logits = self.runner.logits(piece.hidden[position - piece.span.start][None])[0]
             state.forced_scores.append(score(logits, token, state.settings.top_logprobs))
 
-    def _extend_outputs(self, task: Task[Generation[Family]], picks: list[Pick]) -> None:
+    def _extend_outputs(self, task: Task[Generation[Family]], candidates: list[Candidate]) -> None:
         state = task.state
-        for pick in picks:
-            output = state.outputs[pick.branch]
+        for candidate in candidates:
+            output = state.outputs[candidate.branch]
             forced = [] if output.tokens else state.settings.forced_tokens
             scores = state.forced_scores if forced and state.settings.logprobs else [None] * len(forced)
-            self._append(task, pick.branch, [*forced, pick.token], [*scores, pick.score])
+            self._append(task, candidate.branch, [*forced, candidate.token], [*scores, candidate.score])
             if output.ending and state.branches:
-                self.scheduler.close_branch(state, pick.branch)
+                self.scheduler.close_branch(state, candidate.branch)
 
-    def _extend_beams(self, task: Task[Generation[Family]], picks: list[Pick]) -> None:
+    def _extend_beams(self, task: Task[Generation[Family]], candidates: list[Candidate]) -> None:
         state = task.state
         search = task.state.search
         assert search
         before = search.live
-        parents = search.advance(picks)
+        parents = search.advance(candidates)
         if parents is None:
             # A talker that needs the winner's hidden states has them computed again, as for a forced reply.
             state.search = None
@@ -383,15 +394,15 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
         state = task.state
         output = task.state.outputs[choice]
         for token, scored in zip(tokens, scores, strict=True):
-            for at, made in enumerate(() if output.ending else output.append(token, scored)):
-                if isinstance(made, ParsedCall):
+            for at, delta in enumerate(() if output.ending else output.append(token, scored)):
+                if isinstance(delta, ParsedCall):
                     call_id = f"call_{task.seed_at(len(state.prompt), choice, len(output.tokens), at):016x}"
-                    call = FunctionCall(call_id, made.name, made.arguments)
+                    call = FunctionCall(call_id, delta.name, delta.arguments)
                     task.emit(text=Completion(call=call, choice=choice, usage=state.prompt_usage))
-                elif isinstance(made, Reasoning):
-                    task.emit(text=Completion(reasoning=made.text, choice=choice, usage=state.prompt_usage))
+                elif isinstance(delta, Reasoning):
+                    task.emit(text=Completion(reasoning=delta.text, choice=choice, usage=state.prompt_usage))
                 else:
-                    self.release(task, made, choice)
+                    self.release(task, delta, choice)
         task.journal[choice] += output.tokens[len(task.journal[choice]) :]
 
     def release(self, task: Task[Generation[Family]], release: Release, choice: int) -> None:

@@ -47,14 +47,16 @@ def with_tools(turns: Sequence[Turn], tools: Sequence[Any] | None) -> list[Turn]
 
 
 def under_system(turns: Sequence[Turn], prompt: str) -> list[Turn]:
-    """With `prompt` as the system turn. What the caller's own said opens the first turn of the user's."""
-    own = list(takewhile(lambda turn: turn["role"] == "system", turns))
-    said = "\n\n".join(filter(None, (_text(turn["content"]).removeprefix(prompt).strip() for turn in own)))
-    rest = list(turns[len(own) :])
-    if said and rest and rest[0]["role"] == "user":
-        rest[0] = _around(rest[0], f"{said}\n\n")
-    elif said:
-        rest.insert(0, {"role": "user", "content": said})
+    """With `prompt` as the system turn. The caller's own instructions open the first turn of the user's."""
+    system_turns = list(takewhile(lambda turn: turn["role"] == "system", turns))
+    instructions = "\n\n".join(
+        filter(None, (_text(turn["content"]).removeprefix(prompt).strip() for turn in system_turns))
+    )
+    rest = list(turns[len(system_turns) :])
+    if instructions and rest and rest[0]["role"] == "user":
+        rest[0] = _around(rest[0], f"{instructions}\n\n")
+    elif instructions:
+        rest.insert(0, {"role": "user", "content": instructions})
     return [{"role": "system", "content": prompt}, *rest]
 
 
