@@ -17,7 +17,8 @@ from omni.graph import queues
 from omni.graph.protocol import Stage, StageContext, Task
 from omni.models.settings import EngineSettings
 
-RESERVED_TOKENS = 512  # beyond a prompt. Most replies end within them, and so never cause a pause
+# By `scheduler_policy`, the tokens reserved beyond a prompt. Most replies end within 512, and so never cause a pause.
+RESERVED_TOKENS = {"max_utilization": 0, "auto": 512, "guaranteed_no_evict": scheduler.UNLIMITED}
 
 S = TypeVar("S", bound=scheduler.SequenceState, default=Any)
 
@@ -59,14 +60,9 @@ class AutoregressiveStage(Stage[S]):
         self.runner = runner
         self.decoder = runner.decoder
         self.cache = runner.cache
+        reserve = RESERVED_TOKENS[config.scheduler_policy]
         self.scheduler = scheduler.Scheduler(
-            self.cache.blocks,
-            BLOCK_SIZE,
-            config.max_batch,
-            runner.prefill_chunk,
-            overcommit=config.scheduler_policy != "guaranteed_no_evict",
-            prefix_cache=config.prefix_cache,
-            reserve=RESERVED_TOKENS if config.scheduler_policy == "auto" else 0,
+            self.cache.blocks, BLOCK_SIZE, config.max_batch, runner.prefill_chunk, reserve, config.prefix_cache
         )
         self._owners: dict[scheduler.SequenceState, Task[S]] = {}
         self._tokens = self._step_tokens = 0

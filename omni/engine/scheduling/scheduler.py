@@ -13,8 +13,10 @@ from omni.engine.scheduling.blocks import BlockPool
 from omni.graph.queues import Line
 
 MAX_OVERTAKEN = 8
-_serials = itertools.count()
 LOOKAHEAD = 16  # how far past a batch's worth a step looks for sequences that fit what the first ones leave
+UNLIMITED = 1 << 62
+
+_serials = itertools.count()
 
 
 @dataclass(eq=False)
@@ -32,7 +34,7 @@ class SequenceState:
     branches: dict[int, list[int]] = field(default_factory=dict)
     # All that decides a block's tokens, beside the tokens before them; None for tokens that are not to be shared.
     content: Callable[[range], bytes | None] = lambda span: None
-    reusable: int = 1 << 62  # tokens from here on are computed even if the prefix cache has them
+    reusable: int = UNLIMITED  # tokens from here on are computed even if the prefix cache has them
     keys: list[bytes] = field(default_factory=list)
     reached: int = 0  # the furthest that `computed` has been
     reused: int = 0  # tokens that it never had to compute
@@ -53,35 +55,27 @@ class _BatchSlot:
 
     admitted: int
     turn: int
-    reserved_tokens: int  # tokens that are set aside for it under `overcommit`
-    reservation: int = 0
+    reserved_tokens: int
+    reservation: int = 0  # the blocks that those still lack
 
 
+@dataclass(eq=False)
 class Scheduler:
-    """Admits a sequence when its worst case fits, or with `overcommit` when its known tokens and `reserve` more do.
+    """Admits a sequence when its known tokens and `reserve` more fit, which by default is its worst case.
 
-    An overcommitted cache can run out. Then the least urgent and youngest is paused, and later computed again.
+    With less the cache can run out. Then the least urgent and youngest is paused, and later computed again.
     A step looks only at the heads of its lines, so it must be told of a change outside a step, by `update`.
     """
 
-    def __init__(
-        self,
-        blocks: int,
-        block_size: int,
-        max_batch: int,
-        prefill_chunk: int,
-        overcommit: bool = False,
-        prefix_cache: bool = True,
-        reserve: int = 0,
-    ) -> None:
-        self.blocks = blocks
-        self.block_size = block_size
-        self.max_batch = max_batch
-        self.prefill_chunk = prefill_chunk
-        self.overcommit = overcommit
-        self.prefix_cache = prefix_cache
-        self.reserve = reserve
-        self.pool = BlockPool(blocks)
+    blocks: int
+    block_size: int
+    max_batch: int
+    prefill_chunk: int
+    reserve: int = UNLIMITED
+    prefix_cache: bool = True
+
+    def __post_init__(self) -> None:
+        self.pool = BlockPool(self.blocks)
         self.waiting: Line[SequenceState] = Line()  # the paused ones, and then oldest first
         self.paused: set[SequenceState] = set()  # the waiting ones that have had a step
         self.running: dict[SequenceState, _BatchSlot] = {}  # in order of admission
@@ -208,21 +202,18 @@ class Scheduler:
         return None
 
     def _reservation(self, sequence: SequenceState) -> int:
-        """The blocks that admission sets aside for it: of the whole cache, or with `overcommit` of the free ones."""
-        if not self.overcommit:
-            return self._need(sequence, sequence.limit)
+        """The free blocks that admission sets aside for it."""
         # A block of headroom, or a paused sequence would come back only to be paused again.
         slot = self.running.get(sequence)
         reserved_tokens = slot.reserved_tokens if slot else sequence.known + self.reserve
         return self._lack(sequence, max(reserved_tokens, sequence.known + self.block_size))
 
     def _fits(self, sequence: SequenceState) -> bool:
-        return self._reserved + self._reservation(sequence) <= (self.pool.available if self.overcommit else self.blocks)
+        return self._reserved + self._reservation(sequence) <= self.pool.available
 
     def _admits(self, sequence: SequenceState) -> bool:
         """As `_fits`, with the blocks that it can share."""
-        if self.overcommit:
-            self._reuse(sequence)
+        self._reuse(sequence)
         if not (fits := self._fits(sequence)):
             self._release(sequence)
         return fits

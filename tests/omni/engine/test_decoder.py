@@ -36,7 +36,7 @@ def test_hidden_states_equal_transformers_over_scattered_and_dirty_blocks(tiny, 
     decoder = decoder_of(tiny, kernels)
     oracle = checkpoints.oracle(tiny).model
     context = omni.StageContext("thinker", omni.config.StageConfig(kv_cache_mb=1), 1, 0)
-    runner = ModelRunner(context, decoder, None, output_layers=[0, 2])
+    runner = ModelRunner(context, decoder, kernels.linear(torch.zeros(2, decoder.width)), output_layers=[0, 2])
     runner.cache.data[:, :, : runner.cache.blocks * 32] = torch.nan  # as an earlier request may have left them
     inputs = [torch.randn(n, 64, generator=torch.Generator().manual_seed(n)) for n in (70, 33, 9)]
     blocks = [[7, 2, 5], [0, 1], [3]]

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omni.engine.scheduling.scheduler import MAX_OVERTAKEN, Scheduler, SequenceState
+from omni.engine.scheduling.scheduler import MAX_OVERTAKEN, UNLIMITED, Scheduler, SequenceState
 
 SIZE = 4
 
@@ -85,9 +85,8 @@ ARRIVAL = st.tuples(
         st.just(SIZE),
         st.integers(1, 4),
         st.integers(1, 9),
+        st.just(UNLIMITED) | st.integers(0, 9),
         st.booleans(),
-        st.booleans(),
-        st.integers(0, 9),
     ),
 )
 def test_any_mix_reads_its_own_rows_finishes_and_frees_every_block(arrivals, scheduler):
@@ -104,12 +103,12 @@ def test_any_mix_reads_its_own_rows_finishes_and_frees_every_block(arrivals, sch
             simulation.step()
     assert not simulation.tokens
     assert scheduler.blocks_used == 0
-    assert scheduler.overcommit or not scheduler.pauses
+    assert scheduler.reserve < UNLIMITED or not scheduler.pauses
 
 
-@pytest.mark.parametrize(("overcommit", "together", "pauses"), [(False, 1, 0), (True, 4, 3)])
-def test_overcommitting_packs_more_and_pauses_the_youngest(overcommit, together, pauses):
-    simulation = Simulation(Scheduler(8, SIZE, 8, 32, overcommit, prefix_cache=False))
+@pytest.mark.parametrize(("reserve", "together", "pauses"), [(UNLIMITED, 1, 0), (0, 4, 3)])
+def test_overcommitting_packs_more_and_pauses_the_youngest(reserve, together, pauses):
+    simulation = Simulation(Scheduler(8, SIZE, 8, 32, reserve, prefix_cache=False))
     for _ in range(4):
         simulation.add(1, 2, 30, 1)
     first = next(iter(simulation.tokens))
@@ -210,14 +209,14 @@ def test_those_that_fit_pass_one_that_does_not_but_only_so_often():
 
 
 def test_with_a_reserve_long_replies_are_admitted_as_if_they_were_short():
-    scheduler = Scheduler(12, 4, 8, 32, overcommit=True, reserve=8)
+    scheduler = Scheduler(12, 4, 8, 32, reserve=8)
     for _ in range(5):
         scheduler.add(SequenceState(limit=48, known=4))
     assert len(scheduler.schedule()) == 4
 
 
 def test_a_full_cache_pauses_background_work_before_an_urgent_reply():
-    scheduler = Scheduler(6, 4, 8, 32, overcommit=True)
+    scheduler = Scheduler(6, 4, 8, 32, reserve=0)
     oldest, background, urgent = (SequenceState(limit=24, known=1) for _ in range(3))
     for sequence in (oldest, background, urgent):
         scheduler.add(sequence)
