@@ -114,6 +114,9 @@ class AutoregressiveStage(Stage[S]):
         tables = {task: task.state.tables(span) for task, span in spans}
         plan = self._plan_step([Work(task, span, branch) for task, span in spans for branch in tables[task]], tables)
         self.runner.kernels.use_threads(self.context.threads)
+        for task in batch:
+            if task.state.prefilled and not task.state.computed:
+                self.runner.restore_prefix([table[0] for table in tables[task].values()])
         states, prediction = self.runner.run(plan)
         self.keep(plan.inputs, states)
 

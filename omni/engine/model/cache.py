@@ -72,6 +72,9 @@ class KVCache:
     def slots(self, positions: Iterable[int], blocks: list[int]) -> Tensor:
         return self.indices(slots_of(positions, blocks))
 
+    def block(self, index: int) -> Tensor:
+        return self.data.narrow(2, index * BLOCK_SIZE, BLOCK_SIZE)
+
     def copy(self, sources: list[int], targets: list[int]) -> None:
         """Copy blocks' keys and values. All are read before any is written, a layer at a time."""
         read = self.indices(sources)

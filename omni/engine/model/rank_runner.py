@@ -80,6 +80,16 @@ class RankRunner:
         with self.together("copy_blocks", sources, targets):
             self.cache.copy(sources, targets)
 
+    def save_prefix(self, block: int) -> None:
+        """Keep a copy of the block that most sequences start with; see `SequenceState.prefilled`."""
+        with self.together("save_prefix", block):
+            self._prefix = self.cache.block(block).clone()
+
+    def restore_prefix(self, blocks: list[int]) -> None:
+        with self.together("restore_prefix", blocks):
+            for block in blocks:
+                self.cache.block(block).copy_(self._prefix)
+
     def lookup(self, tokens: Indices | Tensor) -> Tensor:
         assert self.table is not None
         return self.table.index_select(0, to_device(torch.as_tensor(tokens), self.table.device)).to(self.decoder.dtype)

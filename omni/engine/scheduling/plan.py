@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,10 @@ def bucket(count: int) -> int:
 def buckets(count: int) -> list[int]:
     """Those of all counts up to `count`, largest first."""
     return [1 << power for power in reversed(range(bucket(count).bit_length()))]
+
+
+def common_prefix_length(one: Sequence[int], other: Sequence[int]) -> int:
+    return sum(takewhile(bool, map(operator.eq, one, other)))
 
 
 def slots_of(positions: Iterable[int], blocks: Sequence[int]) -> list[int]:

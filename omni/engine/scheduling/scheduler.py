@@ -35,6 +35,7 @@ class SequenceState:
     # All that decides a block's tokens, beside the tokens before them; None for tokens that are not to be shared.
     content: Callable[[range], bytes | None] = lambda span: None
     reusable: int = UNLIMITED  # tokens from here on are computed even if the prefix cache has them
+    prefilled: int = 0  # its first tokens, fewer than a block, that are copied into the cache and not computed
     keys: list[bytes] = field(default_factory=list)
     reached: int = 0  # the furthest that `computed` has been
     reused: int = 0  # tokens that it never had to compute
@@ -128,15 +129,17 @@ class Scheduler:
 
     def span(self, sequence: SequenceState) -> range:
         """The tokens of its next step, which end at a border that depends on position alone."""
-        border = (sequence.computed // self.prefill_chunk + 1) * self.prefill_chunk
-        if sequence.branches and sequence.computed < sequence.fork:
+        start = sequence.computed or sequence.prefilled
+        border = (start // self.prefill_chunk + 1) * self.prefill_chunk
+        if sequence.branches and start < sequence.fork:
             border = min(border, sequence.fork)
-        return range(sequence.computed, min(sequence.known, sequence.limit, border))
+        return range(start, min(sequence.known, sequence.limit, border))
 
     def advance(self, sequence: SequenceState, span: range) -> None:
         """Record a step, and offer the blocks that it filled to others."""
-        sequence.reused += max(0, span.start - sequence.reached)
-        sequence.computed, sequence.reached = span.stop, max(sequence.reached, span.stop)
+        sequence.reused += max(0, sequence.computed - sequence.reached)
+        sequence.computed = span.stop
+        sequence.reached = max(sequence.reached, span.stop)
         for index in range(span.start // self.block_size, min(span.stop // self.block_size, len(sequence.blocks))):
             if key := self._key(sequence, index):
                 self.pool.publish(sequence.blocks[index], key)

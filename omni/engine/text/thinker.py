@@ -1,10 +1,8 @@
 """A language model as a stage: prompt tokens in, text out."""
 
-import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +18,7 @@ from omni.engine.model.weights import Weights
 from omni.engine.quantization.quantized import quantize
 from omni.engine.runner import ModelRunner, Prediction
 from omni.engine.sampler import Score, score
-from omni.engine.scheduling.plan import BLOCK_SIZE, Draw, Inputs
+from omni.engine.scheduling.plan import BLOCK_SIZE, Draw, Inputs, common_prefix_length
 from omni.engine.structured_output.constraints import Constraint, Grammars
 from omni.engine.structured_output.grammar import check_settings, shape_of
 from omni.engine.text.adapters import Adapters
@@ -377,8 +375,7 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
         targets = []
         for branch, parent in enumerate(parents):
             if parent != branch:  # the two branches are alike up to where their tokens part
-                same = map(operator.eq, before[branch].tokens, before[parent].tokens)
-                alike = len(state.prompt) + sum(takewhile(bool, same))
+                alike = len(state.prompt) + common_prefix_length(before[branch].tokens, before[parent].tokens)
                 sources += state.branches[parent][(alike - state.fork) // BLOCK_SIZE :]
                 targets += state.branches[branch][(alike - state.fork) // BLOCK_SIZE :]
         if sources:
