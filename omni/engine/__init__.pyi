@@ -1,57 +1,33 @@
-from .autoregressive import AutoregressiveStage, Piece, Work
-from .cuda_graphs import Graphed
-from .kernels.attention import Layout
-from .kernels.base import Kernels
-from .kernels.choice import choose_kernels, set_up_torch
-from .kernels.cpu.compiler import load_compiled
-from .kernels.cpu.convolutions import Convolution, Convolutions
-from .model.decoder import Decoder
-from .model.loader import fused
-from .model.rank_runner import States
-from .model.weights import Weights
-from .runner import ModelRunner, Prediction
-from .sampler import gumbel
-from .scheduling.plan import BLOCK_SIZE, Draw, Inputs, Paging, bucket, buckets
-from .scheduling.scheduler import SequenceState
-from .text.chat import ChatThinker
-from .text.detokenizer import Release
-from .text.generation import Generation
-from .text.reasoning import Reasoning, ReasoningSplitter
-from .text.thinker import Thinker
-from .transfer import to_device, to_host
-
-__all__ = [
-    "BLOCK_SIZE",
-    "AutoregressiveStage",
-    "ChatThinker",
-    "Convolution",
-    "Convolutions",
-    "Decoder",
-    "Draw",
-    "Generation",
-    "Graphed",
-    "Inputs",
-    "Kernels",
-    "Layout",
-    "ModelRunner",
-    "Paging",
-    "Piece",
-    "Prediction",
-    "Reasoning",
-    "ReasoningSplitter",
-    "Release",
-    "SequenceState",
-    "States",
-    "Thinker",
-    "Weights",
-    "Work",
-    "bucket",
-    "buckets",
-    "choose_kernels",
-    "fused",
-    "gumbel",
-    "load_compiled",
-    "set_up_torch",
-    "to_device",
-    "to_host",
-]  # fmt: skip
+from .autoregressive import AutoregressiveStage as AutoregressiveStage
+from .autoregressive import Piece as Piece
+from .autoregressive import Work as Work
+from .cuda_graphs import Graphed as Graphed
+from .kernels.attention import Layout as Layout
+from .kernels.base import Kernels as Kernels
+from .kernels.choice import choose_kernels as choose_kernels
+from .kernels.choice import set_up_torch as set_up_torch
+from .kernels.cpu.compiler import load_compiled as load_compiled
+from .kernels.cpu.convolutions import Convolution as Convolution
+from .kernels.cpu.convolutions import Convolutions as Convolutions
+from .model.decoder import Decoder as Decoder
+from .model.loader import fused as fused
+from .model.rank_runner import States as States
+from .model.weights import Weights as Weights
+from .runner import ModelRunner as ModelRunner
+from .runner import Prediction as Prediction
+from .sampler import gumbel as gumbel
+from .scheduling.plan import BLOCK_SIZE as BLOCK_SIZE
+from .scheduling.plan import Draw as Draw
+from .scheduling.plan import Inputs as Inputs
+from .scheduling.plan import Paging as Paging
+from .scheduling.plan import bucket as bucket
+from .scheduling.plan import buckets as buckets
+from .scheduling.scheduler import SequenceState as SequenceState
+from .text.chat import ChatThinker as ChatThinker
+from .text.detokenizer import Release as Release
+from .text.generation import Generation as Generation
+from .text.reasoning import Reasoning as Reasoning
+from .text.reasoning import ReasoningSplitter as ReasoningSplitter
+from .text.thinker import Thinker as Thinker
+from .transfer import to_device as to_device
+from .transfer import to_host as to_host

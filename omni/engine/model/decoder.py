@@ -1,7 +1,7 @@
 """The one transformer decoder, told in calls to `Kernels`: embeddings in, hidden states out."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,8 +21,17 @@ from omni.engine.scheduling.plan import BLOCK_SIZE
 from omni.errors import ConfigError
 from omni.models.sizes import context_length
 
-# In place of the paged cache: (layer, qkv [tokens, heads + 2 * kv_heads, dim], turned) -> [tokens, heads * dim]
+# In place of the paged cache: (layer, qkv [tokens, heads + 2 * kv_heads, dim] after RoPE) -> [tokens, heads * dim]
 Attention = Callable[[int, Tensor], Tensor]
+
+
+class _Place(NamedTuple):
+    """Of a projection, in one rank's layer."""
+
+    site: int  # its matmul: qkv, out, gate_up or down
+    offset: int  # its first column there
+    length: int  # along `axis`
+    axis: int = OUTPUTS  # that the ranks split
 
 
 class Decoder:
@@ -48,13 +57,13 @@ class Decoder:
     ) -> None:
         self.kernels = kernels
         self.ranks = ranks
-        loader = Loader(weights, kernels, ranks, quantization)
-        count = ranks.count if ranks else 1
+        self._rank, self._rank_count = (ranks.rank, ranks.count) if ranks else (0, 1)
+        loader = Loader(weights, kernels, self._rank, self._rank_count, quantization)
         self.dtype = kernels.dtype
         self.device = kernels.device
         self.width: int = config.hidden_size
-        self.heads: int = config.num_attention_heads // count
-        self.kv_heads: int = config.num_key_value_heads // count
+        self.heads: int = config.num_attention_heads // self._rank_count
+        self.kv_heads: int = config.num_key_value_heads // self._rank_count
         self.head_dim: int = getattr(config, "head_dim", None) or self.width // config.num_attention_heads
         self.context_length = context_length(config.max_position_embeddings, config.rope_parameters)
         self.layers = [
@@ -103,32 +112,31 @@ class Decoder:
         """Of all ranks' q, k, v, o, gate, up or down together, if an adapter may change it. Experts have none."""
         if not (place := self._places(layer).get(projection)):
             return None
-        whole = place[2] * (self.ranks.count if self.ranks else 1)
-        return (self.width, whole) if place[0] % 2 else (whole, self.width)
+        whole = place.length * self._rank_count
+        return (self.width, whole) if place.axis == INPUTS else (whole, self.width)
 
     def adapter(self, key: bytes, updates: Mapping[tuple[int, str], Update]) -> Adapter:
-        """This rank's slices of `updates`, which are by layer and projection."""
+        """This rank's shards of `updates`, which are by layer and projection."""
         parts: dict[int, list[LowRank]] = {}
-        rank = self.ranks.rank if self.ranks else 0
         for (layer, projection), update in updates.items():
-            site, offset, length = self._places(layer)[projection]
-            part = slice(rank * length, (rank + 1) * length)
-            pair = (update.down[:, part], update.up.T) if site % 2 else (update.down, update.up[part].T)
-            down, up = (each.to(self.device, self.dtype).contiguous() for each in pair)
+            site, offset, length, axis = self._places(layer)[projection]
+            shard = slice(self._rank * length, (self._rank + 1) * length)
+            pair = (update.down[:, shard], update.up.T) if axis == INPUTS else (update.down, update.up[shard].T)
+            down, up = (matrix.to(self.device, self.dtype).contiguous() for matrix in pair)
             if not (down.isfinite().all() and up.isfinite().all()):  # they would reach the other tokens of a batch
                 raise ConfigError(f"the adapter has NaN or infinite weights in layer {layer}; train it again")
             parts.setdefault(4 * layer + site, []).append(LowRank(down, up, offset))
         return Adapter(key, parts, 4 * len(self.layers), dict(updates) if self.ranks else {})
 
-    def _places(self, layer: int) -> dict[str, tuple[int, int, int]]:
-        """Each projection's matmul (qkv, out, gate_up or down), first column there, and length on the split axis."""
+    def _places(self, layer: int) -> dict[str, _Place]:
         queries = self.heads * self.head_dim
         keys = self.kv_heads * self.head_dim
         mlp = self.layers[layer].mlp
-        places = {"q": (0, 0, queries), "k": (0, queries, keys), "v": (0, queries + keys, keys), "o": (1, 0, queries)}
+        places = {"q": _Place(0, 0, queries), "k": _Place(0, queries, keys), "v": _Place(0, queries + keys, keys)}
+        places["o"] = _Place(1, 0, queries, INPUTS)
         if isinstance(mlp, _GatedMLP):
             inner = mlp.down.inputs
-            places |= {"gate": (2, 0, inner), "up": (2, inner, inner), "down": (3, 0, inner)}
+            places |= {"gate": _Place(2, 0, inner), "up": _Place(2, inner, inner), "down": _Place(3, 0, inner, INPUTS)}
         return places
 
     def __call__(
@@ -152,10 +160,9 @@ class Decoder:
         for i, (layer, next_norm) in enumerate(zip(self.layers, self._next_norms, strict=True)):
             qkv = _matmul(k, normed, layer.qkv, adapters, 4 * i).view(x.shape[0], -1, self.head_dim)
             if isinstance(past, tuple):
-                cache = past[0].layers[i]
-                layout = past[1]
-                k.rotate(qkv, self.heads, cos, sin, layer.qk_norm, cache, layout)
-                attended = k.attend(qkv, self.heads, cache, layout)
+                cache, layout = past
+                k.rotate(qkv, self.heads, cos, sin, layer.qk_norm, cache.layers[i], layout)
+                attended = k.attend(qkv, self.heads, cache.layers[i], layout)
             else:
                 k.rotate(qkv, self.heads, cos, sin, layer.qk_norm)
                 attended = past(i, qkv)

@@ -26,7 +26,7 @@ def lead(context: StageContext, config: Any, weights: Weights, kernels: Kernels,
     if settings.tensor_parallel == 1:
         return Decoder(config, weights, kernels, **flags)
     ranks = Ranks(context, 0, kernels.device)
-    with ranks.together("load", config, weights.detached(), flags):
+    with ranks.together("load", config, weights, flags):
         return Decoder(config, weights, kernels, ranks=ranks, **flags)
 
 
@@ -37,20 +37,19 @@ def follow(context: StageContext, rank: int) -> None:
     ranks = Ranks(context, rank, kernels.device)
     config, weights, flags = ranks.listen()[1]
     weights.device = kernels.device
-    runner = RankRunner(
-        Decoder(config, weights, kernels, ranks=ranks, **flags),
-        batch_slots_for(context.settings(ThinkerSettings)),
-        None,
-        (),
-    )
+    decoder = Decoder(config, weights, kernels, ranks=ranks, **flags)
+    runner = RankRunner(decoder, batch_slots_for(context.settings(ThinkerSettings)), None, ())
     del weights
     kernels.use_threads(context.threads)
 
     def serve() -> None:
-        while (order := ranks.listen())[0] != "measured":
-            if order[0] == "measure":  # the first rank's trials come next
-                ranks.least(runner.decoder.blocks_in(memory.cache_mb(context, kernels.device, [serve])))
+        while True:
+            name, arguments = ranks.listen()
+            if name == "measured":
+                return
+            if name == "measure":  # the first rank's trials come next
+                ranks.least(decoder.blocks_in(memory.cache_mb(context, kernels.device, [serve])))
             else:
-                getattr(runner, order[0])(*order[1])
+                getattr(runner, name)(*arguments)
 
     serve()

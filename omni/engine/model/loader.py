@@ -1,6 +1,7 @@
 """From a checkpoint's linear layers to a decoder's matmuls."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import cast
 
@@ -9,43 +10,38 @@ from torch import Tensor
 
 from omni.engine.kernels.base import Kernels
 from omni.engine.model.linear import Linear
-from omni.engine.model.ranks import Ranks
 from omni.engine.model.weights import Weights
-from omni.engine.quantization.formats import OUTPUTS, WHOLE, Shard
-from omni.engine.quantization.quantized import Kind, QuantFormat, Quantized, joined
+from omni.engine.quantization.formats import OUTPUTS, Shard
+from omni.engine.quantization.quantized import Kind, Matrix, QuantFormat, Quantized, joined
 from omni.errors import ConfigError
 
 
-def fused(
-    weights: Weights, kernels: Kernels, *names: str, shard: Shard = WHOLE, quantization: Kind | None = None
-) -> Linear:
+def fused(weights: Weights, kernels: Kernels, *names: str) -> Linear:
     """The named linear layers as one matmul, their outputs side by side."""
-    weight = joined([weights.matrix(name, shard, quantization) for name in names], kernels.dtype)
-    bias = None
-    if f"{names[0]}.bias" in weights:
-        biases = [weights.take(f"{name}.bias") for name in names]
-        if shard.axis == OUTPUTS or shard.rank == 0:  # the ranks' results are summed, so only one adds it
-            bias = torch.cat([shard.of(each) if shard.axis == OUTPUTS else each for each in biases])
-    return kernels.linear(weight, bias)
+    return Loader(weights, kernels).linear(OUTPUTS, *names)
 
 
+@dataclass
 class Loader:
-    """Makes the matmuls of a decoder's layers: one rank's slice of each, quantized if that is asked."""
+    """Makes the matmuls of a decoder's layers: one rank's shard of each, quantized if that is asked."""
 
-    def __init__(self, weights: Weights, kernels: Kernels, ranks: Ranks | None, quantization: Kind | None) -> None:
-        self.weights = weights
-        self.kernels = kernels
-        self.formats: set[QuantFormat] = set()
-        self._quantization = quantization
-        self._place = (ranks.rank, ranks.count) if ranks else (0, 1)
-
-    def shard(self, axis: int) -> Shard:
-        return Shard(axis, *self._place)
+    weights: Weights
+    kernels: Kernels
+    rank: int = 0
+    ranks: int = 1
+    quantization: Kind | None = None
+    formats: set[QuantFormat] = field(default_factory=set)  # of those made so far
 
     def linear(self, axis: int, *names: str) -> Linear:
-        return self._noted(
-            fused(self.weights, self.kernels, *names, shard=self.shard(axis), quantization=self._quantization)
-        )
+        shard = Shard(axis, self.rank, self.ranks)
+        weight = joined([self.weights.matrix(name, shard, self.quantization) for name in names], self.kernels.dtype)
+        if f"{names[0]}.bias" not in self.weights:
+            return self._make(weight)
+        biases = [self.weights.take(f"{name}.bias") for name in names]
+        if axis == OUTPUTS:
+            return self._make(weight, torch.cat([shard.of(bias) for bias in biases]))
+        # The ranks' results are summed, so only one adds it.
+        return self._make(weight, torch.cat(biases) if self.rank == 0 else None)
 
     def stacked(self, axis: int, experts: Sequence[str], *names: str) -> Linear:
         weights = self.weights
@@ -53,8 +49,8 @@ class Loader:
         for layer in layers:  # GPTQ's writers store one for every layer
             if f"{layer}.bias" in weights and weights.take(f"{layer}.bias").any():
                 raise ConfigError(f"{layer} has a bias, which the decoder's experts lack")
-        parts = (weights.matrix(layer, self.shard(axis), self._quantization) for layer in layers)
-        if self._quantization or any(map(weights.is_quantized, layers)):
+        parts = (weights.matrix(layer, Shard(axis, self.rank, self.ranks), self.quantization) for layer in layers)
+        if self.quantization or any(map(weights.is_quantized, layers)):
             stack = joined(list(parts), self.kernels.dtype)
         else:  # filled in place, since a layer's experts are too large to hold twice
             first = cast(Tensor, next(parts))
@@ -62,10 +58,12 @@ class Loader:
             stack = first.new_empty(len(layers) * len(first), first.shape[1], dtype=torch.float32 if merges else None)
             for rows, part in zip(stack.split(len(first)), chain([first], parts), strict=True):
                 rows.copy_(cast(Tensor, part))
-        if not isinstance(stack, Quantized):
-            return self.kernels.linear(stack.unflatten(0, (len(experts), -1)))
-        return self._noted(self.kernels.linear(stack.stacked(len(experts))))
+        if isinstance(stack, Quantized):
+            return self._make(stack.stacked(len(experts)))
+        return self._make(stack.unflatten(0, (len(experts), -1)))
 
-    def _noted(self, linear: Linear) -> Linear:
-        self.formats.update([linear.quantized.format] if linear.quantized else ())
+    def _make(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
+        linear = self.kernels.linear(weight, bias)
+        if linear.quantized:
+            self.formats.add(linear.quantized.format)
         return linear

@@ -1,6 +1,5 @@
 """Read a checkpoint's tensors one at a time, and account for every one."""
 
-import copy
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -58,11 +57,8 @@ class Weights:
         self._changes: dict[str, lora.Update | Tensor] = {}
         changes = lora.read(folder) if (folder / hub.ADAPTER_WEIGHTS).exists() else {}
         stays_tied = hub.read_json(folder / hub.ADAPTER_CONFIG).get("ensure_weight_tying")
-        if (
-            _HEAD not in stored
-            and _TABLE in self._unread
-            and (_HEAD in changes or (_TABLE in changes and not stays_tied))
-        ):
+        is_tied = _HEAD not in stored and _TABLE in self._unread
+        if is_tied and (_HEAD in changes or (_TABLE in changes and not stays_tied)):
             self._unread[_HEAD] = self._unread[_TABLE]._replace(target=_HEAD)  # peft changes one and not the other
             stored.add(_HEAD)
         for name, change in changes.items():
@@ -91,13 +87,9 @@ class Weights:
         }
         return self
 
-    def detached(self) -> Self:
-        """A copy that can be sent to another process, which then sets its `device`."""
-        twin = copy.copy(self)
-        twin._unread = dict(self._unread)
-        twin._changes = dict(self._changes)
-        twin._open = {}
-        return twin
+    def __getstate__(self) -> dict[str, Any]:
+        """For another process, which opens the files anew and sets its own `device`."""
+        return vars(self) | {"_open": {}}
 
     def is_quantized(self, layer: str) -> bool:
         return any(f"{layer}.{mark}" in self for mark in MARKS)
@@ -110,16 +102,17 @@ class Weights:
         try:
             if not self.scheme:
                 raise ValueError("config.json has no quantization_config; copy it from the original")
-            return formats.read(_Layer(self, layer), self.scheme, shard)
+            return formats.read(StoredLayer(self, layer), self.scheme, shard)
+        except torch.OutOfMemoryError:
+            raise
         except (ValueError, RuntimeError, IndexError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
             where = f"{self._prefix}{layer} in {self._folder}"
             raise ConfigError(f"the quantized layer {where} cannot be read: {error}") from None
 
     def take(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         """A quantized layer's weight comes widened. `matrix` keeps it small."""
-        if not (name.endswith(".weight") and self.is_quantized(layer := name.removesuffix(".weight"))):
+        layer = name.removesuffix(".weight")
+        if layer == name or not self.is_quantized(layer):
             return self._take(name, dtype, WHOLE)
         matrix = self.matrix(layer)
         return matrix if isinstance(matrix, Tensor) else matrix.widened(dtype or torch.float32)
@@ -130,7 +123,9 @@ class Weights:
         path, name, target = self._unread.pop(name)
         if (change := self._changes.pop(target, None)) is None:
             return self._copy(path, name, dtype, shard)
-        if (shape := tuple(self._read(path, name).shape)) != (theirs := tuple(change.shape)):
+        shape = tuple(self._read(path, name).shape)
+        theirs = tuple(change.shape)
+        if shape != theirs:
             raise lora.refusal(self._folder, f"was made for another base: {name} is {shape} here, not {theirs}")
         changed = change if isinstance(change, Tensor) else change.applied_to(self._copy(path, name, torch.float32))
         return shard.of(changed).contiguous().to(self.device, dtype, copy=shard.ranks > 1)
@@ -181,14 +176,15 @@ class Weights:
             )
 
 
-class _Layer(NamedTuple):
-    """A `formats.Layer`."""
+class StoredLayer(NamedTuple):
+    """A quantized layer's tensors, by the last part of their names."""
 
     weights: Weights
     name: str
 
     def shape(self, name: str) -> tuple[int, ...] | None:
-        return self.weights._shape(whole) if (whole := f"{self.name}.{name}") in self.weights else None
+        whole = f"{self.name}.{name}"
+        return self.weights._shape(whole) if whole in self.weights else None
 
     def take(self, name: str, shard: Shard = WHOLE) -> Tensor:
         return self.weights._take(f"{self.name}.{name}", None, shard)

@@ -2,13 +2,16 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from omni.engine.quantization.quantized import Kind, Quantized, pack_nibbles, unpack_nibbles
 from omni.models.quantization import Scheme
+
+if TYPE_CHECKING:
+    from omni.engine.model.weights import StoredLayer
 
 OUTPUTS = 0
 INPUTS = 1
@@ -38,15 +41,7 @@ class Shard(NamedTuple):
 WHOLE = Shard(OUTPUTS, 0, 1)
 
 
-class Layer(Protocol):
-    """A layer's tensors, by the last part of their names."""
-
-    def shape(self, name: str) -> tuple[int, ...] | None: ...
-
-    def take(self, name: str, shard: Shard = WHOLE) -> Tensor: ...
-
-
-def read(layer: Layer, scheme: Scheme, shard: Shard) -> Quantized:
+def read(layer: "StoredLayer", scheme: Scheme, shard: Shard) -> Quantized:
     """Raises ValueError or RuntimeError if the tensors do not fit together."""
     if layer.shape("weight_scale_inv"):
         weight = _block_fp8(layer, scheme, shard)
@@ -66,7 +61,7 @@ def read(layer: Layer, scheme: Scheme, shard: Shard) -> Quantized:
 
 
 def _kind(words: int, values: int) -> Kind:
-    if words * 8 != values != words * 4:
+    if values not in (words * 8, words * 4):
         raise ValueError(f"{values} values in {words} words are neither 4 nor 8 bits each")
     return "int4" if words * 8 == values else "int8"
 
@@ -88,7 +83,7 @@ def _evened(values: Tensor, inputs: int, group: int) -> Tensor:
     return values.repeat_interleave(group // smaller, 1)[:, : inputs // smaller].contiguous()
 
 
-def _block_fp8(layer: Layer, scheme: Scheme, shard: Shard) -> Quantized:
+def _block_fp8(layer: "StoredLayer", scheme: Scheme, shard: Shard) -> Quantized:
     outputs, inputs = layer.shape("weight") or (0, 0)
     if (codes := layer.take("weight", shard)).dtype != torch.float8_e4m3fn:
         raise ValueError(f"its weight is {codes.dtype}, not float8_e4m3fn")
@@ -96,7 +91,7 @@ def _block_fp8(layer: Layer, scheme: Scheme, shard: Shard) -> Quantized:
     return Quantized("fp8", codes.view(torch.uint8), shard.of(_evened(scales, inputs, scheme.group)).contiguous())
 
 
-def _compressed_tensors(layer: Layer, scheme: Scheme, shard: Shard) -> Quantized:
+def _compressed_tensors(layer: "StoredLayer", scheme: Scheme, shard: Shard) -> Quantized:
     inputs = int(layer.take("weight_shape")[1])
     kind = _kind((layer.shape("weight_packed") or (0, 0))[1], inputs)
     scales = _evened(layer.take("weight_scale", shard), inputs, scheme.group)
@@ -107,7 +102,7 @@ def _compressed_tensors(layer: Layer, scheme: Scheme, shard: Shard) -> Quantized
     return Quantized(kind, _bytes(layer.take("weight_packed", shard)), scales, zeros)
 
 
-def _gptq_or_awq(layer: Layer, scheme: Scheme, shard: Shard) -> Quantized:
+def _gptq_or_awq(layer: "StoredLayer", scheme: Scheme, shard: Shard) -> Quantized:
     """Both store the transpose. GPTQ packs its inputs into words, and AWQ its outputs."""
     words, scales, zeros = (layer.take(name, shard.transposed) for name in ("qweight", "scales", "qzeros"))
     kind = _kind(zeros.shape[1], scales.shape[1])
@@ -121,7 +116,8 @@ def _gptq_or_awq(layer: Layer, scheme: Scheme, shard: Shard) -> Quantized:
         raise ValueError("it is in AWQ's layout with 8 bits")
     inputs = codes.shape[1] * (2 if kind == "int4" else 1)
     weight = Quantized(kind, codes, *(_evened(each.T, inputs, scheme.group) for each in (scales, zeros)))
-    if not layer.shape("g_idx") or ((groups := layer.take("g_idx")).diff() >= 0).all():
+    groups = layer.take("g_idx") if layer.shape("g_idx") else None
+    if groups is None or (groups.diff() >= 0).all():
         return weight
     groups, order = groups.sort(stable=True)
     if not torch.equal(groups.long(), torch.arange(inputs, device=groups.device) // weight.group):

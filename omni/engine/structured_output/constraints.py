@@ -7,8 +7,8 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
 
+from cachetools import LRUCache, cached
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from omni.engine.structured_output.grammar import LarkRule, ReplyShape, to_lark
@@ -61,25 +61,20 @@ class Grammars:
     """For one tokenizer. Any thread may use it."""
 
     def __init__(self, tokenizer_json: Callable[[], str], vocabulary: int, end_tokens: Sequence[int]) -> None:
-        self._load = lru_cache(1)(lambda: LLTokenizer(tokenizer_json(), vocabulary, list(end_tokens)))
-        self._loading = threading.Lock()
-        self._problems = lru_cache(_KEPT)(_problems)
-        self._turn_of = lru_cache(_KEPT)(lambda _: threading.Lock())  # so that equal grammars share one trial
-
-    @property
-    def tokenizer(self) -> LLTokenizer:
-        with self._loading:
-            return self._load()
+        # With a condition, threads that ask for the same key wait for one call, so equal grammars share one trial.
+        self._problems = cached(LRUCache(_KEPT), condition=threading.Condition())(_problems)
+        self._tokenizer = cached({}, condition=threading.Condition())(
+            lambda: LLTokenizer(tokenizer_json(), vocabulary, list(end_tokens))
+        )
 
     def constraints(
         self, shape: ReplyShape, thinking: str | None, count: int, warn: Callable[[str], None]
     ) -> list[Constraint]:
-        rules = [*filter(None, [shape.format]), *shape.tools.values()]
+        rules = [rule for rule in (shape.format, *shape.tools.values()) if rule]
         param = "tools" if shape.tools else "response_format"
         if sum(len(rule.lark) for rule in shape.tools.values()) > MAX_FORMAT_BYTES:
             raise InvalidRequest(f"the tools' schemas have over {MAX_FORMAT_BYTES} bytes; send fewer", param)
-        with self._turn_of(texts := tuple(rule.lark for rule in rules)):
-            problems = self._problems(texts)
+        problems = self._problems(tuple(rule.lark for rule in rules))
         if problems is None:
             raise _too_hard(f"it does not compile in {COMPILE_SECONDS} s", param)
         failed = {rule: problem for rule, problem in zip(rules, problems, strict=True) if problem}
@@ -92,15 +87,15 @@ class Grammars:
         }
         grammar = to_lark(replace(shape, tools=tools), thinking, self._control_token)
         # Never one from another request: copies share their lexer, and with it its limits and its errors.
-        matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self._tokenizer(), grammar, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # the first is the dearest, and may show that the grammar allows nothing
         if matcher.is_error():
             raise _too_hard(matcher.get_error(), param)
         return [Constraint(matcher.deep_copy()) for _ in range(count)]
 
     def _control_token(self, mark: str) -> int | None:
-        first, *rest = self.tokenizer.tokenize_str(mark, parse_special=True)
-        return first if not rest and self.tokenizer.is_special_token(first) else None
+        first, *rest = self._tokenizer().tokenize_str(mark, parse_special=True)
+        return first if not rest and self._tokenizer().is_special_token(first) else None
 
 
 def _problems(rules: Sequence[str]) -> list[str] | None:

@@ -3,9 +3,10 @@
 import contextlib
 import re
 import threading
-from collections import OrderedDict
 from collections.abc import Collection
 from pathlib import Path
+
+from cachetools import LRUCache
 
 from omni.engine.model import lora
 from omni.engine.model.decoder import Decoder
@@ -24,7 +25,7 @@ class Adapters:
         """`base` is the model's hub id, if it has one."""
         self._decoder = decoder
         self._base = base
-        self._loaded: OrderedDict[str, tuple[Path, Adapter]] = OrderedDict()  # least recently used first
+        self._loaded: LRUCache[str, tuple[Path, Adapter]] = LRUCache(MAX_ADAPTERS)
         self._lock = threading.Lock()
 
     def get(self, source: str) -> Adapter:
@@ -37,9 +38,6 @@ class Adapters:
                     adapter = self._read(folder, key)
             assert adapter
             self._loaded[source] = folder, adapter
-            self._loaded.move_to_end(source)
-            if len(self._loaded) > MAX_ADAPTERS:
-                self._loaded.popitem(last=False)
             return adapter
 
     def keep_only(self, sources: Collection[str]) -> None:
@@ -59,8 +57,9 @@ class Adapters:
             if found and int(found[1]) >= len(decoder.layers):
                 raise lora.refusal(folder, f"was made for another base: this one has no {quote(name)}")
             shape = decoder.shape_of(int(found[1]), found[2]) if found else None
-            if not (found and shape and isinstance(update, lora.Update)) or update.magnitude is not None:
-                what = "DoRA" if getattr(update, "magnitude", None) is not None else f"a change to {quote(name)}"
+            is_dora = isinstance(update, lora.Update) and update.magnitude is not None
+            if is_dora or not (found and shape and isinstance(update, lora.Update)):
+                what = "DoRA" if is_dora else f"a change to {quote(name)}"
                 raise lora.refusal(folder, f"has {what}, which cannot be chosen by request; make it thinker.model")
             if update.shape != shape:
                 raise lora.refusal(folder, f"was made for another base: {name} is {shape} here, not {update.shape}")

@@ -18,6 +18,38 @@ def may_start(mark: str, text: str) -> bool:
     return mark.startswith(text[: len(mark)])
 
 
+class HeldText:
+    """Releases that are held back, since their text may turn out to be part of a mark."""
+
+    def __init__(self) -> None:
+        self.releases: list[Release] = []
+
+    @property
+    def text(self) -> str:
+        return "".join(release.text for release in self.releases)
+
+    def find(self, *marks: str) -> tuple[int, bool]:
+        """Where the first mark starts, and True; or else where one may yet start, and False."""
+        text = self.text
+        if found := [at for mark in marks if (at := text.find(mark)) >= 0]:
+            return min(found), True
+        open_ends = (at for at in range(len(text)) if any(mark.startswith(text[at:]) for mark in marks))
+        return next(open_ends, len(text)), False
+
+    def take(self, length: int) -> tuple[list[Release], str]:
+        """The releases that lie wholly within the first `length` characters, and what is left of those."""
+        taken = []
+        while self.releases and len(self.releases[0].text) <= length:
+            length -= len(self.releases[0].text)
+            taken.append(self.releases.pop(0))
+        return taken, self.text[:length]
+
+    def take_all(self) -> list[Release]:
+        taken = self.releases
+        self.releases = []
+        return taken
+
+
 class Detokenizer:
     """Holds a token back until its text is whole and no stop string can still include it."""
 
@@ -27,50 +59,31 @@ class Detokenizer:
         self.stop = stop
         self._context: list[int] = []  # a token's text can depend on the one before, for its leading space
         self._partial: list[int] = []  # tokens that end inside a character
-        self._held: list[Release] = []
+        self._held = HeldText()
 
     def push(self, token: int) -> list[Release]:
         self._partial.append(token)
         text = self._partial_text()
         # A token may both complete a stop string and begin a character.
-        if text.endswith(_BROKEN) and self._find_stop(self._held_text() + text.rstrip(_BROKEN)) is None:
+        if text.endswith(_BROKEN) and not any(stop in self._held.text + text.rstrip(_BROKEN) for stop in self.stop):
             return []
-        self._held.append(Release(self._partial, text))
+        self._held.releases.append(Release(self._partial, text))
         self._context = self._partial if text else [*self._context, *self._partial][-8:]
         self._partial = []
-        return self._release()
+        safe, self.stopped = self._held.find(*self.stop)
+        released, rest = self._held.take(safe)
+        if self.stopped:
+            self._held.take_all()
+            if rest:  # the stop string begins inside a token: its text so far is sent, the token is not
+                released.append(Release([], rest))
+        return released
 
     def flush(self) -> list[Release]:
         """What is left when the reply ends. A character that the end cut short is dropped."""
         if self._partial:
-            self._held.append(Release(self._partial, self._partial_text().rstrip(_BROKEN)))
-        held = self._held
-        self._held = []
+            self._held.releases.append(Release(self._partial, self._partial_text().rstrip(_BROKEN)))
         self._partial = []
-        return held
+        return self._held.take_all()
 
     def _partial_text(self) -> str:
         return self._decode(self._context + self._partial)[len(self._decode(self._context)) :]
-
-    def _held_text(self) -> str:
-        return "".join(piece.text for piece in self._held)
-
-    def _find_stop(self, text: str) -> int | None:
-        return min((at for stop in self.stop if (at := text.find(stop)) >= 0), default=None)
-
-    def _release(self) -> list[Release]:
-        text = self._held_text()
-        safe = self._find_stop(text)
-        self.stopped = safe is not None
-        if safe is None:
-            open_ends = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self.stop))
-            safe = next(open_ends, len(text))
-        released = []
-        while self._held and len(self._held[0].text) <= safe:
-            safe -= len(self._held[0].text)
-            released.append(self._held.pop(0))
-        if self.stopped:
-            if safe:  # the stop string begins inside this token: its text so far is sent, the token is not
-                released.append(Release([], self._held[0].text[:safe]))
-            self._held = []
-        return released

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from omni.engine.text.detokenizer import Release, may_start
+from omni.engine.text.detokenizer import HeldText, Release, may_start
 
 OPEN = "<think>"
 CLOSE = "</think>"
@@ -25,39 +25,37 @@ class ReasoningSplitter:
         self._only_first = only_first
         self._inside = self._after_mark = inside
         self._silent_marks = silent_marks
-        self._held: list[Release] = []  # perhaps the start of a mark
+        self._held = HeldText()  # perhaps the start of a mark
         self._has_text = False
 
     def push(self, release: Release) -> list[Release | Reasoning]:
         silent = "".join(self._silent_marks.get(token, "") for token in release.tokens)
-        self._held.append(replace(release, text=release.text + silent))
+        self._held.releases.append(replace(release, text=release.text + silent))
         out: list[Release | Reasoning] = []
         while True:
-            text = "".join(piece.text for piece in self._held)
+            text = self._held.text
             mark = CLOSE if self._inside else OPEN
             if self._only_first and not self._inside and (self._has_text or not may_start(OPEN, text.lstrip())):
                 return out + self.flush()
-            before, found, rest = text.partition(mark)
-            if not found:
-                before = text[: next((at for at in range(len(text)) if mark.startswith(text[at:])), len(text))]
-            while self._held and before.startswith(self._held[0].text):
-                before = before[len(self._held[0].text) :]
-                out += self._let_go(self._held.pop(0))
+            at, found = self._held.find(mark)
+            released, before = self._held.take(at)
+            if found and before:
+                released.append(Release([], before))
+            out += [delta for each in released for delta in self._let_go(each)]
             if not found:
                 return out
-            out += self._let_go(Release([], before)) if before else []
-            self._held = [Release([], rest)] if rest else []
+            rest = text[at + len(mark) :]
+            self._held.releases = [Release([], rest)] if rest else []
             self._inside = not self._inside
             self._after_mark = True
 
     def flush(self) -> list[Release | Reasoning]:
-        held = self._held
-        self._held = []
-        return [delta for release in held for delta in self._let_go(release)]
+        return [delta for release in self._held.take_all() for delta in self._let_go(release)]
 
     def _let_go(self, release: Release) -> list[Release | Reasoning]:
         if self._after_mark and (self._inside or not self._has_text):  # within the text, a blank still parts two words
-            if not (release := replace(release, text=release.text.lstrip())).text:
+            release = replace(release, text=release.text.lstrip())
+            if not release.text:
                 return []
             self._after_mark = False
         if self._inside:

@@ -91,7 +91,7 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
 
     def encode(
         self,
-        task: Task[Generation[Family]],
+        task: Task[Generation],
         messages: Sequence[dict[str, Any]],
         tools: list[Any] | None,
         system_prompt: str | None = None,
@@ -103,7 +103,7 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
         constrained = bool(shape_of(TextSampling(**held), tools or (), self.tokenizer.has_tools))
         return self.tokenizer.encode_chat(messages, offered, system_prompt, **self.template_options(task, constrained))
 
-    def template_options(self, task: Task[Generation[Family]], constrained: bool) -> dict[str, Any]:
+    def template_options(self, task: Task[Generation], constrained: bool) -> dict[str, Any]:
         """A reply that is spoken, or `constrained` by a grammar, has room for thinking only if that is asked."""
         if task.sampling.get("score_turn_end"):
             return {"add_generation_prompt": False, "continue_final_message": True}
@@ -117,11 +117,7 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
             raise self.too_long(f"the prompt has about {count} characters", "shorten it")
 
     def begin(
-        self,
-        task: Task[Generation[Family]],
-        prompt: list[int],
-        inputs: Payload,
-        settings: type[TextSampling] = TextSampling,
+        self, task: Task[Generation], prompt: list[int], inputs: Payload, settings: type[TextSampling] = TextSampling
     ) -> Generation[Family]:
         """Check that prompt and replies fit, and set the task's state."""
         sampling = settings(**self.defaults | task.sampling)
@@ -173,7 +169,7 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
         return state
 
     def _readers(
-        self, task: Task[Generation[Family]], sampling: TextSampling, prompt: list[int], inputs: Payload
+        self, task: Task[Generation], sampling: TextSampling, prompt: list[int], inputs: Payload
     ) -> Iterator[tuple[CallSplitter | None, ReasoningSplitter | None, Constraint | None]]:
         """For each reply, what takes its calls and its thinking out, and what holds it to its grammar."""
         tokenizer = self.tokenizer
@@ -201,7 +197,7 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
                 constraint,
             )
 
-    def _width(self, task: Task[Generation[Family]], sampling: TextSampling) -> int:
+    def _width(self, task: Task[Generation], sampling: TextSampling) -> int:
         most = self.settings.max_beam_width
         for name in ("n", "beam_width"):
             if getattr(sampling, name) > most:
@@ -214,7 +210,7 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
             raise InvalidRequest("beam search takes no forced reply; leave out one of them", "beam_width")
         return max(sampling.n, sampling.beam_width)
 
-    def _max_tokens(self, task: Task[Generation[Family]], sampling: TextSampling, prompt: int, room: int) -> int:
+    def _max_tokens(self, task: Task[Generation], sampling: TextSampling, prompt: int, room: int) -> int:
         forced = sampling.forced_tokens
         width = max(sampling.n, sampling.beam_width)
         asked = f"the prompt has {prompt} tokens" + (f", and {width} replies share the cache" if width > 1 else "")
@@ -243,13 +239,13 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
             limit = f"the KV cache holds {self.capacity} tokens; {fix} or raise {self.context.name}.kv_cache_mb"
         return InvalidRequest(f"{problem}, but {limit}", "messages", "context_length_exceeded")
 
-    def open(self, task: Task[Generation[Family]]) -> None:
+    def open(self, task: Task[Generation]) -> None:
         state = task.state
         key = task.state.adapter.key if task.state.adapter else b""
         state.content = lambda span: key + self.content(state, span)
         self.scheduler.add(task.state)
 
-    def drop(self, task: Task[Generation[Family]]) -> None:
+    def drop(self, task: Task[Generation]) -> None:
         super().drop(task)
         del task.state.content  # a cycle, which would keep the request's media until the collector runs
 
@@ -264,12 +260,12 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
     def lookup(self, tokens: Sequence[int]) -> Tensor:
         return self.runner.lookup(np.array(tokens, np.int64))
 
-    def embed(self, work: Sequence[Work[Generation[Family]]]) -> Inputs:
+    def embed(self, work: Sequence[Work[Generation]]) -> Inputs:
         tokens = [token for task, span, branch in work for token in task.state.tokens(span, branch)]
         adapters = [task.state.adapter for task, span, _ in work for _ in span]
         return Inputs(np.array(tokens, np.int64), adapters=adapters if any(adapters) else ())
 
-    def draw(self, work: Work[Generation[Family]]) -> Draw:
+    def draw(self, work: Work[Generation]) -> Draw:
         task = work.task
         state = work.task.state
         branch = work.branch
@@ -282,7 +278,7 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
         allowed = constraint.allowed(reply) if constraint else None
         return Draw(state.settings, seed, state.prompt, reply, banned, key, allowed, state.settings.logit_bias)
 
-    def predict(self, pieces: Sequence[Piece[Generation[Family]]], prediction: Prediction) -> list[list[Candidate]]:
+    def predict(self, pieces: Sequence[Piece[Generation]], prediction: Prediction) -> list[list[Candidate]]:
         tokens = self.download(pieces, prediction)
         start = 0
         predicted = []
@@ -308,17 +304,17 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
             predicted.append(candidates)
         return predicted
 
-    def download(self, pieces: Sequence[Piece[Generation[Family]]], prediction: Prediction) -> list[int]:
+    def download(self, pieces: Sequence[Piece[Generation]], prediction: Prediction) -> list[int]:
         """The step's one wait for the device."""
         return prediction.tokens.tolist()
 
-    def _candidate(self, task: Task[Generation[Family]], branch: int, drawn: int) -> Candidate:
+    def _candidate(self, task: Task[Generation], branch: int, drawn: int) -> Candidate:
         """Branches advance together, so a replay of several is followed token by token."""
         replay = task.replay.get(branch, ())
         done = len(task.state.reply(branch))
         return Candidate(branch, replay[done] if done < len(replay) else drawn)
 
-    def commit(self, piece: Piece[Generation[Family]], prediction: list[Candidate] | None) -> None:
+    def commit(self, piece: Piece[Generation], prediction: list[Candidate] | None) -> None:
         task = piece.task
         state = piece.task.state
         if state.settings.logprobs:
@@ -336,7 +332,7 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
                 choices=endings,
             )
 
-    def _score_forced(self, piece: Piece[Generation[Family]]) -> None:
+    def _score_forced(self, piece: Piece[Generation]) -> None:
         state = piece.task.state
         for token in state.settings.forced_tokens[len(state.forced_scores) :]:
             position = len(state.prompt) - 1 + len(state.forced_scores)  # the one that predicts it
@@ -345,7 +341,7 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
             logits = self.runner.logits(piece.hidden[position - piece.span.start][None])[0]
             state.forced_scores.append(score(logits, token, state.settings.top_logprobs))
 
-    def _extend_outputs(self, task: Task[Generation[Family]], candidates: list[Candidate]) -> None:
+    def _extend_outputs(self, task: Task[Generation], candidates: list[Candidate]) -> None:
         state = task.state
         for candidate in candidates:
             output = state.outputs[candidate.branch]
@@ -355,7 +351,7 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
             if output.ending and state.branches:
                 self.scheduler.close_branch(state, candidate.branch)
 
-    def _extend_beams(self, task: Task[Generation[Family]], candidates: list[Candidate]) -> None:
+    def _extend_beams(self, task: Task[Generation], candidates: list[Candidate]) -> None:
         state = task.state
         search = task.state.search
         assert search
@@ -382,11 +378,7 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
             self.runner.copy_blocks(sources, targets)
 
     def _append(
-        self,
-        task: Task[Generation[Family]],
-        choice: int,
-        tokens: Sequence[int],
-        scores: Sequence[Score | None],
+        self, task: Task[Generation], choice: int, tokens: Sequence[int], scores: Sequence[Score | None]
     ) -> None:
         state = task.state
         output = task.state.outputs[choice]
@@ -402,7 +394,7 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
                     self.release(task, delta, choice)
         task.journal[choice] += output.tokens[len(task.journal[choice]) :]
 
-    def release(self, task: Task[Generation[Family]], release: Release, choice: int) -> None:
+    def release(self, task: Task[Generation], release: Release, choice: int) -> None:
         scores = task.state.outputs[choice].scores[release.start : release.start + len(release.tokens)]
         logprobs = tuple(map(self._logprob, scores))
         text = Completion(release.text, tuple(release.tokens), logprobs, choice=choice, usage=task.state.prompt_usage)
@@ -415,7 +407,7 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
         chosen, *top = (Logprob(token, self.tokenizer.token_bytes(token), value) for token, value in score)
         return replace(chosen, top=tuple(top))
 
-    def hand_on(self, piece: Piece[Generation[Family]]) -> bool:
+    def hand_on(self, piece: Piece[Generation]) -> bool:
         """Send a talker what this piece gives it. False asks for more steps, up to the reply's last token."""
         return True
 

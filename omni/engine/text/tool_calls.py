@@ -4,7 +4,7 @@ import json
 import re
 from dataclasses import dataclass, replace
 
-from omni.engine.text.detokenizer import Release, may_start
+from omni.engine.text.detokenizer import HeldText, Release, may_start
 
 OPEN = "<tool_call>"
 CLOSE = "</tool_call>"
@@ -26,7 +26,7 @@ class CallSplitter:
         """A grammar may make calls `well_formed`, and allow them `only_first`. A mark within JSON is then text."""
         self._well_formed = well_formed
         self._only_first = only_first
-        self._held: list[Release] = []  # blank, or perhaps the start of markup
+        self._held = HeldText()  # blank, or perhaps the start of markup
         self._body: str | None = None  # of the open call
         self._after_call = self._is_text = False
 
@@ -43,35 +43,32 @@ class CallSplitter:
             parse = _parse_loosely if self._well_formed else _parse
             return [parse(body), *self.push(Release([], rest))] if closed else []
         if self._only_first and not self._after_call:
-            self._is_text |= not may_start(OPEN, "".join(piece.text for piece in [*self._held, release]))
+            self._is_text |= not may_start(OPEN, self._held.text + release.text)
             if self._is_text:
-                held = self._held
-                self._held = []
-                return [*held, release]
+                return [*self._held.take_all(), release]
         if release.text in MARKS[1:] or (self._after_call and not release.text.strip()):
             return []
         self._after_call = False
-        self._held.append(release)
-        text = "".join(piece.text for piece in self._held)
-        before, opened, rest = text.partition(OPEN)
-        if not opened:
-            before = text[: next((at for at in range(len(text)) if OPEN.startswith(text[at:])), len(text))]
+        self._held.releases.append(release)
+        text = self._held.text
+        at, opened = self._held.find(OPEN)
         out: list[Release | ParsedCall] = []
-        while before.strip() and before.startswith(self._held[0].text):
-            before = before[len(self._held[0].text) :]
-            out.append(self._held.pop(0))
+        before = text[:at]
+        while before.strip() and before.startswith(self._held.releases[0].text):  # blanks at the end stay held
+            first = self._held.releases.pop(0)
+            before = before[len(first.text) :]
+            out.append(first)
         if not opened:
             return out
+        held = self._held.take_all()
         if before.strip():
-            out.append(replace(self._held[0], tokens=[], text=before))
-        self._held = []
+            out.append(replace(held[0], tokens=[], text=before))
         self._body = ""
-        return out + self.push(Release([], rest))
+        return out + self.push(Release([], text[at + len(OPEN) :]))
 
     def flush(self) -> list[Release | ParsedCall]:
-        held = self._held
+        held = self._held.take_all()
         body = self._body
-        self._held = []
         self._body = None
         return [*held] if body is None else [_parse(body)]
 
