@@ -11,16 +11,16 @@ from typing_extensions import TypeVar
 
 from omni.engine.model.rank_runner import States
 from omni.engine.runner import ModelRunner, Prediction
-from omni.engine.scheduling import scheduler
 from omni.engine.scheduling.plan import BLOCK_SIZE, Draw, Inputs, Paging, StepPlan
+from omni.engine.scheduling.scheduler import UNLIMITED, Scheduler, SequenceState
 from omni.graph import queues
 from omni.graph.protocol import Stage, StageContext, Task
 from omni.models.settings import EngineSettings
 
 # By `scheduler_policy`, the tokens reserved beyond a prompt. Most replies end within 512, and so never cause a pause.
-RESERVED_TOKENS = {"max_utilization": 0, "auto": 512, "guaranteed_no_evict": scheduler.UNLIMITED}
+RESERVED_TOKENS = {"max_utilization": 0, "auto": 512, "guaranteed_no_evict": UNLIMITED}
 
-S = TypeVar("S", bound=scheduler.SequenceState, default=Any)
+S = TypeVar("S", bound=SequenceState, default=Any)
 
 
 class Work(NamedTuple, Generic[S]):
@@ -48,7 +48,7 @@ class Piece(Generic[S]):
 
 
 class AutoregressiveStage(Stage[S]):
-    """`task.state` is a scheduler.SequenceState, which a subclass passes to `self.scheduler.add`.
+    """`task.state` is a `SequenceState`, which a subclass passes to `self.scheduler.add`.
 
     It raises `state.known` as input tokens become available: a thinker after each one that it samples,
     a talker once it has both its last codes and the next token of text. In between, the sequence waits.
@@ -61,10 +61,10 @@ class AutoregressiveStage(Stage[S]):
         self.decoder = runner.decoder
         self.cache = runner.cache
         reserve = RESERVED_TOKENS[config.scheduler_policy]
-        self.scheduler = scheduler.Scheduler(
+        self.scheduler = Scheduler(
             self.cache.blocks, BLOCK_SIZE, config.max_batch, runner.prefill_chunk, reserve, config.prefix_cache
         )
-        self._owners: dict[scheduler.SequenceState, Task[S]] = {}
+        self._owners: dict[SequenceState, Task[S]] = {}
         self._tokens = self._step_tokens = 0
 
     def embed(self, work: Sequence[Work[S]]) -> Inputs:
@@ -76,7 +76,7 @@ class AutoregressiveStage(Stage[S]):
         return bool(span.stop == task.state.known)
 
     def draw(self, work: Work[S]) -> Draw:
-        """How to choose the token after the last known token."""
+        """How to choose the token after the span."""
         raise NotImplementedError
 
     def keep(self, inputs: Inputs, states: States) -> None:
@@ -104,15 +104,16 @@ class AutoregressiveStage(Stage[S]):
             self._owners[sequence].fail(self.scheduler.failed[sequence])
         batch = [task for task in batch if task.outcome is None]
         # Those that wait for blocks get them only when the others end.
-        waiting = (first := self.scheduler.most_urgent_waiting) and self._owners.get(first)
-        is_pressing = waiting and not waiting.can_wait
-        return batch if is_pressing or not all(task.can_wait for task in batch) else []
+        first = self.scheduler.most_urgent_waiting
+        waiting = [self._owners[first]] if first in self._owners else []
+        return [] if all(task.can_wait for task in [*batch, *waiting]) else batch
 
     @torch.inference_mode()
     def step(self, batch: Sequence[Task[S]]) -> None:
-        spans = sorted(((task, self.scheduler.span(task.state)) for task in batch), key=lambda s: len(s[1]) > 1)
-        tables = {task: task.state.tables(span) for task, span in spans}
-        plan = self._plan_step([Work(task, span, branch) for task, span in spans for branch in tables[task]], tables)
+        spans = {task: self.scheduler.span(task.state) for task in batch}
+        batch = sorted(batch, key=lambda task: len(spans[task]) > 1)  # decodes first; see `Paging`
+        tables = {task: task.state.tables(spans[task]) for task in batch}
+        plan = self._plan_step([Work(task, spans[task], branch) for task in batch for branch in tables[task]], tables)
         self.runner.kernels.use_threads(self.context.threads)
         for task in batch:
             if task.state.prefilled and not task.state.computed:
@@ -122,14 +123,13 @@ class AutoregressiveStage(Stage[S]):
 
         pieces = []
         start = 0
-        for task, span in spans:
-            pieces.append(Piece(task, span, list(tables[task]), states, start))
-            start += len(span) * len(tables[task])
+        for task in batch:
+            pieces.append(Piece(task, spans[task], list(tables[task]), states, start))
+            start += len(spans[task]) * len(tables[task])
         sampling = [piece for piece in pieces if self.predicts(piece.task, piece.span)]
-        predicted = dict(
-            zip((p.task for p in sampling), self.predict(sampling, prediction) if prediction else (), strict=True)
-        )
-        self._tokens = self._tokens + start
+        results = self.predict(sampling, prediction) if prediction else ()
+        predicted = {piece.task: result for piece, result in zip(sampling, results, strict=True)}
+        self._tokens += start
         self._step_tokens = start
         for piece in pieces:
             try:

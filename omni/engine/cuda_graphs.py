@@ -48,7 +48,7 @@ class Graphed:
             return self._step(*inputs)
         key = tuple((tensor.shape, tensor.dtype) for tensor in inputs)
         if self.capturing and key not in self._graphs and key not in self.failed:
-            buffers = [each if any(each is own for own in self._resident) else each.clone() for each in inputs]
+            buffers = [x if any(x is resident for resident in self._resident) else x.clone() for x in inputs]
             try:
                 self._graphs[key] = buffers, self._capture(buffers)
             except Exception as error:

@@ -58,7 +58,7 @@ class ModelRunner(RankRunner):
         on_cpu = decoder.device.type == "cpu"
         super().__init__(decoder, batch_slots_for(config), table, output_layers)
         self.head = head
-        self._state_width = decoder.width * keeps_states
+        self._state_width = decoder.width if keeps_states else 0
         stated = on_cpu or "prefill_chunk" in config.model_fields_set or not self.kernels.reads_tables
         self.prefill_chunk = config.prefill_chunk if stated else GPU_PREFILL_CHUNK
         self.sampler = Sampler(self._batch_slots, head.outputs, self.kernels)
@@ -84,7 +84,8 @@ class ModelRunner(RankRunner):
     def _largest_step(self) -> None:
         """A whole chunk of prefill beside a full batch, all sampling in the costliest way, on a stand-in cache."""
         tokens = min(self.prefill_chunk, self.decoder.context_length)
-        self.use_cache(blocks := -(-tokens // BLOCK_SIZE), self._state_width, graphs=False)
+        blocks = -(-tokens // BLOCK_SIZE)
+        self.use_cache(blocks, self._state_width, graphs=False)
         paging = Paging.of([(range(1), [0])] * (self._batch_slots - 1) + [(range(tokens), list(range(blocks)))])
         settings = TokenSampling(temperature=1, top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.1)
         draws = [Draw(settings, 0, prompt=[0])] * self._batch_slots
@@ -96,7 +97,8 @@ class ModelRunner(RankRunner):
         """Where graphs depend on the token count alone, capture all now, largest first so the rest reuse its memory."""
         complete = self.replay.enabled and self.kernels.reads_tables
         most = max(self._batch_slots, GRAPHED_TOKENS)
-        for count in (min(size, most) for size in buckets(most) if complete):
+        sizes = [min(size, most) for size in buckets(most)] if complete else []
+        for count in sizes:
             zeros = np.zeros(count, np.int64)
             starts = np.arange(count).clip(max=self._batch_slots - 1)
             self.forward(self._blank(count), Paging(zeros, zeros + 1, starts, zeros[: self._batch_slots]))

@@ -44,7 +44,7 @@ class Transfer:
         if self._data is None or not tensor.is_cpu or self._size + tensor.nbytes > len(self._data):
             return to_device(tensor, self._device)
         start = self._size
-        self._size = self._size + -(-tensor.nbytes // _ALIGN) * _ALIGN
+        self._size += -(-tensor.nbytes // _ALIGN) * _ALIGN
         if tensor.nbytes:
             self._parts.append((start, _bytes(tensor).numpy()))
         return self._data[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)

@@ -16,10 +16,11 @@ def check_supported(model: str, config: dict[str, Any]) -> None:
     scheme_of(model, config)
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     rope_type = rope.get("rope_type", rope.get("type", "default"))
-    for feature, present in {
+    features = {
         "sliding-window attention": config.get("use_sliding_window"),
         f"the activation {quote(config.get('hidden_act'))}": config.get("hidden_act", "silu") != "silu",
         f"the RoPE type {quote(rope_type)}": rope_type not in _ROPE_TYPES,
-    }.items():
+    }
+    for feature, present in features.items():
         if present:
             raise ConfigError(f"{model} uses {feature}, which the decoder lacks; choose a checkpoint without")

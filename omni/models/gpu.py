@@ -81,11 +81,10 @@ def fixed_bytes(spec: StageSpec) -> float:
 def check_fit(spec: StageSpec, share: float, memory: int, taken: float = 0) -> None:
     """`memory` is without the bytes that others have `taken`."""
     if spec.size and share * memory + 1 < fixed_bytes(spec):
+        others = f", since other processes hold {taken / 1e9:.1f} GB of that GPU" if taken >= 0.5e9 else ""
         error = DoesNotFit(
             f"stage {spec.name} needs over {fixed_bytes(spec) / 1e9:.1f} GB of GPU memory and would get "
-            f"{share * memory / 1e9:.1f} GB ({share:.2g} of a GPU)"
-            + f", since other processes hold {taken / 1e9:.1f} GB of that GPU"
-            * (taken >= 0.5e9)
+            f"{share * memory / 1e9:.1f} GB ({share:.2g} of a GPU){others}"
         )
         error.memory = memory
         raise error

@@ -22,7 +22,8 @@ def load(model: str | os.PathLike[str] = DEFAULT_MODEL, overrides: Mapping[str, 
         config = load_config(model, overrides.model_dump(exclude_unset=True, exclude={"model"}))
         graph = make_graph(config)
     else:
-        graph = build_graph(config := load_config(model, overrides))
+        config = load_config(model, overrides)
+        graph = build_graph(config)
     graph = copy.copy(graph)
     # It has an entry for each stage that was loaded, and for no other.
     config = settle(config, graph)

@@ -26,7 +26,8 @@ class Scheme:
     exceptions: Mapping[str, int] = field(default_factory=dict)  # the bits of single layers
 
     def bytes_per_weight(self, layer: str) -> float:
-        extra = (4 if self.block_rows > 1 else 2) + (not self.symmetric)
+        scale = 4 if self.block_rows > 1 else 2
+        extra = scale if self.symmetric else scale + 1  # the bytes of a group beside its codes
         return self.exceptions.get(layer, self.bits) / 8 + (extra / self.group if self.group else 0)
 
 
@@ -42,8 +43,8 @@ def scheme_of(model: str, config: Mapping[str, Any]) -> Scheme | None:
         if method not in _READERS:
             raise _Unsupported
         scheme = _READERS[method](stated)
-        for bits in {scheme.bits, *scheme.exceptions.values()} - {4, 8}:
-            raise _Unsupported(f"{bits} bits")
+        if others := {scheme.bits, *scheme.exceptions.values()} - {4, 8}:
+            raise _Unsupported(f"{min(others)} bits")
     except (_Unsupported, AttributeError, LookupError, TypeError, ValueError) as error:
         detail = str(error) if isinstance(error, _Unsupported) else f"a config that cannot be read: {error!r}"
         what = f"{quote(method)}, {detail}" if detail else quote(method)

@@ -106,16 +106,16 @@ class Sizing:
 
 def _matmul_of(layer: str) -> str:
     """The same for layers that are fused or stacked. If one of those is not quantized, none stays so."""
-    return re.sub(
-        r"[qkv]_proj$", "qkv", re.sub(r"(gate|up)_proj$", "gate_up", re.sub(r"experts\.\d+", "experts", layer))
-    )
+    layer = re.sub(r"experts\.\d+", "experts", layer)
+    layer = re.sub(r"(gate|up)_proj$", "gate_up", layer)
+    return re.sub(r"[qkv]_proj$", "qkv", layer)
 
 
 def _parameters_of(layer: str, config: dict[str, Any]) -> int:
     """0 for what is no projection in a decoder's layer."""
     c = _whole_numbers(config)
-    (*_, owner, kind) = ["", *layer.split(".")]
-    inner = "moe_" if owner.isdigit() else "shared_expert_" if owner == "shared_expert" else ""
+    *_, owner, kind = ["", *layer.split(".")]
+    inner = "moe_" if owner.isdigit() else {"shared_expert": "shared_expert_"}.get(owner, "")
     widths = dict.fromkeys(["gate_proj", "up_proj", "down_proj"], c[f"{inner}intermediate_size"])
     widths |= dict.fromkeys(["q_proj", "o_proj"], c["num_attention_heads"] * c["head_dim"])
     widths |= dict.fromkeys(["k_proj", "v_proj"], c["num_key_value_heads"] * c["head_dim"])
@@ -125,16 +125,18 @@ def _parameters_of(layer: str, config: dict[str, Any]) -> int:
 def check_settings(name: str, settings: ThinkerSettings, config: dict[str, Any], scheme: Scheme | None) -> None:
     """Whether a decoder can be quantized and split as `settings` ask. A split must cut no head and no group."""
     if settings.quantize and scheme:
-        raise ConfigError(f"{name}.quantize rounds a 16-bit checkpoint, and this one is quantized already; remove it")
+        raise ConfigError(f"{name}.quantize is for a 16-bit checkpoint, and this one is quantized already; remove it")
     if (ranks := settings.tensor_parallel) == 1:
         return
     if scheme and scheme.reordered:
         raise ConfigError(f"weights quantized with desc_act cannot be split; remove {name}.tensor_parallel")
     c = _whole_numbers(config)
     inner = ["moe_intermediate_size", "shared_expert_intermediate_size"] if c["num_experts"] else []
-    inner += ["intermediate_size"] * bool(not inner or config.get("mlp_only_layers") or c["decoder_sparse_step"] > 1)
+    if not inner or config.get("mlp_only_layers") or c["decoder_sparse_step"] > 1:
+        inner.append("intermediate_size")
     widths = [c["num_attention_heads"] * c["head_dim"], *(c[key] for key in inner if c[key])]
-    group = QUANTIZE_GROUP if settings.quantize else max(8, scheme.group) if scheme else 1
+    stored_group = max(8, scheme.group) if scheme else 1
+    group = QUANTIZE_GROUP if settings.quantize else stored_group
     most = math.gcd(c["num_key_value_heads"], *(1 if width % group else width // group for width in widths))
     if most % ranks:
         counts = ", ".join(str(count) for count in range(1, MAX_RANKS + 1) if most % count == 0)

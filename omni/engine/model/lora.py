@@ -58,7 +58,8 @@ def read(folder: Path) -> dict[str, Update | Tensor]:
     changes: dict[str, Update | Tensor] = {}
     modules: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
-        if found := _KEY.fullmatch(key := key.removeprefix("base_model.model.")):
+        key = key.removeprefix("base_model.model.")
+        if found := _KEY.fullmatch(key):
             modules[found["module"]][found["kind"]] = tensor.float().clone()  # the file may be written again
         else:
             changes[_stored_name(key.replace(".base_layer.", "."))] = tensor.clone()
@@ -69,7 +70,8 @@ def read(folder: Path) -> dict[str, Update | Tensor]:
             raise refusal(folder, f"has {quote(module)}, which is no pair of matrices; leave it out of target_modules")
         patterns = (config.get("alpha_pattern") or {}).items()
         alphas = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
-        scale = next(alphas, config.get("lora_alpha", 8)) / (math.sqrt if config.get("use_rslora") else int)(len(down))
+        divisor = math.sqrt(len(down)) if config.get("use_rslora") else len(down)
+        scale = next(alphas, config.get("lora_alpha", 8)) / divisor
         changes[_stored_name(f"{module}.weight")] = Update(down, up * scale, parts.get("lora_magnitude_vector"))
     if not changes:
         raise refusal(folder, "holds no weights; save it again")
@@ -81,9 +83,10 @@ def _check(folder: Path, config: dict[str, Any]) -> None:
         raise refusal(folder, f"is of the type {quote(config.get('peft_type'))}; only LORA is supported")
     used = [name for name in _VARIANTS if config.get(name)]
     start = str(config.get("init_lora_weights") or False)
-    used += [] if start.lower() in _STARTS else [start]
-    for name in used:
-        raise refusal(folder, f"uses {name}, which is not supported; merge it with peft's merge_and_unload")
+    if start.lower() not in _STARTS:
+        used.append(start)
+    if used:
+        raise refusal(folder, f"uses {used[0]}, which is not supported; merge it with peft's merge_and_unload")
 
 
 def _stored_name(name: str) -> str:

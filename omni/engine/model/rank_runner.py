@@ -99,32 +99,27 @@ class RankRunner:
             compute = self._upload(inputs, paging, transfer)
         return compute()
 
-    def follow(
-        self,
-        paging: Paging,
-        position_ids: np.ndarray,
-        depth: int,
-        keys: list[bytes | None],
-        updates: dict[bytes, Any] | None,
-    ) -> None:
+    def follow(self, paging: Paging, position_ids: np.ndarray, depth: int, keys: list[bytes | None]) -> None:
         """Another rank's part in `forward`. The first sends the values of the input and of `depth` deepstack layers."""
-        if updates is not None:
-            self._adapters = {
-                key: self._adapters.get(key) or self.decoder.adapter(key, updates[key]) for key in updates
-            }
         x = torch.empty(len(position_ids), self.decoder.width, dtype=self.decoder.dtype, device=self.decoder.device)
-        deepstack, at = (x.new_empty(depth, 0, x.shape[1]), x.new_empty(0, dtype=torch.long)) if depth else (None, None)
+        deepstack = x.new_empty(depth, 0, x.shape[1]) if depth else None
+        at = x.new_empty(0, dtype=torch.long) if depth else None
         adapters = [self._adapters[key] if key else None for key in keys]
         self.forward(Inputs(None, x, at, position_ids, deepstack, adapters=adapters), paging)
 
-    def _adapter_updates(self, adapters: Sequence[Adapter | None]) -> dict[bytes, Any] | None:
-        """If the other ranks lack one of these: all that they are to keep, with the updates of those that are new."""
-        used = {each.key: each for each in adapters if each}
+    def follow_adapters(self, updates: dict[bytes, Any]) -> None:
+        """Another rank's part in `_send_adapters`."""
+        self._adapters = {key: self._adapters.get(key) or self.decoder.adapter(key, updates[key]) for key in updates}
+
+    def _send_adapters(self, adapters: Sequence[Adapter | None]) -> None:
+        """If the other ranks lack one of these, send the keys of all that they are to keep, and the new updates."""
+        used = {adapter.key: adapter for adapter in adapters if adapter}
         known = self._adapters
         if used.keys() <= known.keys():
-            return None
-        self._adapters = dict(list(known.items())[-MAX_ADAPTERS:]) | used
-        return {key: None if key in known else each.updates for key, each in self._adapters.items()}
+            return
+        kept = dict(list(known.items())[-MAX_ADAPTERS:]) | used
+        with self.together("follow_adapters", {key: None if key in known else kept[key].updates for key in kept}):
+            self._adapters = kept
 
     def _upload(self, inputs: Inputs, paging: Paging, transfer: Transfer) -> Callable[[], States]:
         """Returns the decoder's part of the step, to be called once the transfer has been made."""
@@ -150,10 +145,11 @@ class RankRunner:
             if not decoder.ranks:
                 return decode(x, deepstack)
             keys = [each.key if each else None for each in inputs.adapters]
-            updates = self._adapter_updates(inputs.adapters)
-            with self.together("follow", paging, position_ids, len(deepstack), keys, updates):
-                for each in (x := x.contiguous(), *deepstack):
-                    decoder.ranks.spread(each)
+            self._send_adapters(inputs.adapters)
+            with self.together("follow", paging, position_ids, len(deepstack), keys):
+                x = x.contiguous()
+                for tensor in (x, *deepstack):
+                    decoder.ranks.broadcast(tensor)
                 return decode(x, deepstack)
 
         def decode(x: Tensor, deepstack: Sequence[Tensor]) -> States:

@@ -42,13 +42,14 @@ class Ranks:
     def sum(self, x: Tensor) -> None:
         dist.all_reduce(x)
 
-    def spread(self, x: Tensor) -> None:
+    def broadcast(self, x: Tensor) -> None:
         """The first rank's values replace the others'."""
         dist.broadcast(x, 0)
 
     def least(self, value: float) -> float:
-        dist.all_reduce(held := torch.tensor(value, dtype=torch.float64), dist.ReduceOp.MIN, self._host_group)
-        return float(held)
+        tensor = torch.tensor(value, dtype=torch.float64)
+        dist.all_reduce(tensor, dist.ReduceOp.MIN, self._host_group)
+        return float(tensor)
 
     @contextlib.contextmanager
     def together(self, name: str, *arguments: Any) -> Iterator[None]:

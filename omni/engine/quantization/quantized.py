@@ -100,7 +100,9 @@ def quantize(weight: Matrix, kind: Kind) -> Matrix:
     quantized = Quantized(kind, codes, weight.new_empty(outputs, inputs // QUANTIZE_GROUP, dtype=torch.float16))
     rows = max(1, PIECE // inputs)
     middle = quantized.middle
-    for start in range(0, 0 if weight.is_meta else outputs, rows):
+    if weight.is_meta:
+        return quantized
+    for start in range(0, outputs, rows):
         values = weight[start : start + rows].float()
         part = quantized[start : start + rows]
         values = values.unflatten(1, (-1, QUANTIZE_GROUP))

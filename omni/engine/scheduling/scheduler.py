@@ -32,7 +32,7 @@ class SequenceState:
     blocks: list[int] = field(default_factory=list)  # up to the fork, if there are branches
     fork: int = 0  # a multiple of the block size
     branches: dict[int, list[int]] = field(default_factory=dict)
-    # All that decides a block's tokens, beside the tokens before them; None for tokens that are not to be shared.
+    # All that decides a span's keys and values, beside the tokens before it; None if they are not to be shared.
     content: Callable[[range], bytes | None] = lambda span: None
     reusable: int = UNLIMITED  # tokens from here on are computed even if the prefix cache has them
     prefilled: int = 0  # its first tokens, fewer than a block, that are copied into the cache and not computed
@@ -44,7 +44,7 @@ class SequenceState:
     serial: int = field(default_factory=lambda: next(_serials))  # unlike `id`, never used again
 
     def tables(self, span: range) -> dict[int, list[int]]:
-        """By branch, the blocks that `span` and all before them lie in."""
+        """By branch, the blocks that `span` and all before it lie in."""
         if not self.branches or span.start < self.fork:
             return {0: self.blocks}
         return {branch: self.blocks + blocks for branch, blocks in self.branches.items()}
@@ -83,8 +83,8 @@ class Scheduler:
         self.pauses = 0
         self.failed: dict[SequenceState, Exception] = {}  # their `content` raised; for the stage to take out
         self._ranked: Line[SequenceState] = Line()  # the waiting ones again, by priority
-        # The running ones that have tokens, by priority and then least recently scheduled first. In two lines,
-        # since a crowd of prompts that waits for the prefill budget must not hide those that decode.
+        # The running ones with tokens to compute, by priority and then least recently scheduled first.
+        # In two lines, since a crowd of prompts that waits for the prefill budget must not hide the decodes.
         self._decoding: Line[SequenceState] = Line()
         self._prefilling: Line[SequenceState] = Line()
         self._reserved = 0  # the sum of the slots' reservations
@@ -151,7 +151,8 @@ class Scheduler:
                 self._refresh(self._stale.pop())
             while self.waiting and (sequence := self._next_admitted()):
                 self._leave_lines(sequence)
-                self.running[sequence] = _BatchSlot(now := next(self._clock), now, sequence.known + self.reserve)
+                now = next(self._clock)
+                self.running[sequence] = _BatchSlot(now, now, sequence.known + self.reserve)
                 self._refresh(sequence)
             slots = {sequence: self.running[sequence] for sequence in self._choose()}
             self._stale.update(slots)
@@ -181,7 +182,7 @@ class Scheduler:
         elif slot := self.running.get(sequence):
             reservation = self._reservation(sequence)
             tokens = len(self.span(sequence))
-            self._reserved = self._reserved + reservation - slot.reservation
+            self._reserved += reservation - slot.reservation
             slot.reservation = reservation
             for line, belongs in ((self._decoding, tokens == 1), (self._prefilling, tokens > 1)):
                 if belongs:
@@ -190,12 +191,14 @@ class Scheduler:
                     line.discard(sequence)
 
     def _next_admitted(self) -> SequenceState | None:
-        """The first that fits, unless that would pass one whose patience is spent."""
+        """The first that fits, unless that would pass one that was overtaken too often."""
         first = self.waiting[0]
         passed = list[SequenceState]()
-        for sequence in [first] if first.overtaken >= MAX_OVERTAKEN else self._ranked[:LOOKAHEAD]:
+        candidates = [first] if first.overtaken >= MAX_OVERTAKEN else self._ranked[:LOOKAHEAD]
+        for sequence in candidates:
             # Only the first is worth a look into the prefix cache at every step.
-            if self._fits(sequence) if passed else self._admits(sequence):
+            fits = self._fits(sequence) if passed else self._admits(sequence)
+            if fits:
                 for each in {first, *passed} - {sequence}:
                     each.overtaken += 1
                 return sequence
@@ -225,9 +228,7 @@ class Scheduler:
         """At most `max_batch` branches and `prefill_chunk` tokens of prefill, unless one sequence alone has more."""
         chosen = []
         branches = prefill = 0
-        pressing = (
-            False  # whether one that does not yield is chosen; a token beside it is nearly free, a prefill is not
-        )
+        has_foreground = False  # beside one, a background decode is nearly free, and a background prefill is not
         lines = (self._decoding, self._prefilling)
         depth = self.max_batch + LOOKAHEAD
         for _, sequence in sorted((line.keys[each], each) for line in lines for each in line[:depth]):
@@ -235,14 +236,14 @@ class Scheduler:
             span = self.span(sequence)
             width = len(sequence.branches) if sequence.branches and span.start >= sequence.fork else 1
             cost = width * len(span) if len(span) > 1 else 0
-            full = (branches and branches + width > self.max_batch) or (
-                cost and prefill and prefill + cost > self.prefill_chunk
-            )
-            if span and not full and not (cost and pressing and sequence.priority < 0):
-                pressing |= sequence.priority >= 0
+            over_batch = branches and branches + width > self.max_batch
+            over_prefill = cost and prefill and prefill + cost > self.prefill_chunk
+            yields = cost and has_foreground and sequence.priority < 0
+            if span and not (over_batch or over_prefill or yields):
+                has_foreground |= sequence.priority >= 0
                 chosen.append(sequence)
-                branches = branches + width
-                prefill = prefill + cost
+                branches += width
+                prefill += cost
         return chosen
 
     def _grow(self, sequence: SequenceState) -> None:
@@ -257,11 +258,9 @@ class Scheduler:
         if sequence not in self.running:
             return
         trunk, per_branch = self._shape(sequence, stop)
-        for blocks, count in [
-            (sequence.blocks, trunk),
-            *((blocks, per_branch) for blocks in sequence.branches.values()),
-        ]:
-            blocks.extend(self.pool.take() for _ in range(count - len(blocks)))
+        sequence.blocks.extend(self.pool.take() for _ in range(trunk - len(sequence.blocks)))
+        for blocks in sequence.branches.values():
+            blocks.extend(self.pool.take() for _ in range(per_branch - len(blocks)))
 
     def _reuse(self, sequence: SequenceState) -> None:
         """Skip the blocks that the cache has. The last known token is always computed, for what it predicts."""

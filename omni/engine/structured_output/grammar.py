@@ -89,7 +89,8 @@ def _format(format: dict[str, Any]) -> LarkRule | None:
         case "json_schema":
             lark = _json(format["json_schema"]["schema"])
         case "regex":
-            if (len(pattern := format["regex"]) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
+            pattern = format["regex"]
+            if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
                 raise InvalidRequest("the regex ends in a lone backslash; double it or remove it", "response_format")
             lark = f"/{regex_to_lark(pattern)}/"
         case "choice":

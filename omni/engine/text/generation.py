@@ -42,7 +42,8 @@ class CompletionOutput:
     def append(self, token: int, score: Score | None) -> list[Delta]:
         """Returns what may now be sent."""
         self.tokens.append(token)
-        self.scores += [score] if score else []
+        if score:
+            self.scores.append(score)
         if self.constraint and self.splitter:  # a stop string must not cut a call that the grammar holds
             self.detokenizer.stop = () if self.splitter.in_call else self.settings.stop
         releases = [] if token in self.end_tokens else self.detokenizer.push(token)
@@ -50,17 +51,23 @@ class CompletionOutput:
             self.ending = "stop"
         elif len(self.tokens) == self.max_tokens:
             self.ending = "length"
-        sorted_out: list[Release | Reasoning] = []
-        for release in releases + (self.detokenizer.flush() if self.ending else []):
-            placed = replace(release, start=self._released)
+        if self.ending:
+            releases += self.detokenizer.flush()
+        deltas: list[Delta] = []
+        for release in releases:
+            deltas.append(replace(release, start=self._released))
             self._released += len(release.tokens)
-            sorted_out += self.reasoning.push(placed) if self.reasoning else [placed]
+        if self.reasoning:
+            deltas = self._split(self.reasoning, deltas)
+        if self.splitter:
+            deltas = self._count_calls(self._split(self.splitter, deltas))
+        return deltas
+
+    def _split(self, splitter: ReasoningSplitter | CallSplitter, deltas: list[Delta]) -> list[Delta]:
         out: list[Delta] = []
-        for each in sorted_out + (self.reasoning.flush() if self.ending and self.reasoning else []):
-            out += self.splitter.push(each) if self.splitter and isinstance(each, Release) else [each]
-        if self.ending and self.splitter:
-            out += self.splitter.flush()
-        return self._count_calls(out) if self.splitter else out
+        for delta in deltas:
+            out += splitter.push(delta) if isinstance(delta, Release) else [delta]
+        return [*out, *splitter.flush()] if self.ending else out
 
     def _count_calls(self, out: list[Delta]) -> list[Delta]:
         if self.settings.tool_choice == "none":
@@ -106,15 +113,13 @@ class Generation(scheduler.SequenceState, Generic[Family]):
         return Usage(prompt_tokens=len(self.prompt), cached_tokens=self.cached_tokens)
 
     def reply(self, branch: int) -> Sequence[int]:
-        return (
-            self.search.live[branch].tokens
-            if self.search
-            else self.outputs[branch].tokens or self.settings.forced_tokens
-        )
+        if self.search:
+            return self.search.live[branch].tokens
+        return self.outputs[branch].tokens or self.settings.forced_tokens
 
     def tokens(self, span: range, branch: int = 0) -> list[int]:
-        past = (max(0, position - len(self.prompt)) for position in (span.start, span.stop))
-        return [*self.prompt[span.start : span.stop], *self.reply(branch)[slice(*past)]]
+        start, stop = (max(0, position - len(self.prompt)) for position in (span.start, span.stop))
+        return [*self.prompt[span.start : span.stop], *self.reply(branch)[start:stop]]
 
     def token_bytes(self, span: range) -> bytes:
         return array("q", self.tokens(span)).tobytes()

@@ -68,9 +68,8 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
 
         tokenizer = AutoTokenizer.from_pretrained(folder)
         # Multimodal checkpoints keep their template with the processor's files.
-        tokenizer.chat_template = hub.read_json(folder / "chat_template.json").get(
-            "chat_template", tokenizer.chat_template
-        )
+        processor = hub.read_json(folder / "chat_template.json")
+        tokenizer.chat_template = processor.get("chat_template", tokenizer.chat_template)
         self.tokenizer = ChatTokenizer(tokenizer)
         self.capacity = min(self.context_length, self.scheduler.capacity)
         generation = hub.read_json(folder / "generation_config.json")
@@ -113,29 +112,19 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
         return {"enable_thinking": bool(thinks)}
 
     def check_characters(self, count: int) -> None:
-        if count > self.context_length * self.tokenizer.longest_token:  # too long to be worth tokenising
+        if count > self.context_length * self.tokenizer.longest_token:  # too long to be worth tokenizing
             raise self.too_long(f"the prompt has about {count} characters", "shorten it")
 
     def begin(
         self, task: Task[Generation], prompt: list[int], inputs: Payload, settings: type[TextSampling] = TextSampling
     ) -> Generation[Family]:
         """Check that prompt and replies fit, and set the task's state."""
-        sampling = settings(**self.defaults | task.sampling)
-        if sampling.score_turn_end:
-            forced = {"forced_tokens": self._turn_end, "logprobs": True, "max_tokens": 1}
-            sampling = settings(**forced, score_turn_end=True, adapter=sampling.adapter)
-        if sampling.n == 1 and len(replay := task.replay.get(0, [])) > len(sampling.forced_tokens):
-            winner = {"beam_width": 1, "max_tokens": len(replay), "min_tokens": 0} if sampling.beam_width > 1 else {}
-            sampling = sampling.model_copy(update={"forced_tokens": replay} | winner)
-        width = self._width(task, sampling)
+        sampling = self._sampling(task, settings)
+        width = max(sampling.n, sampling.beam_width)
         fork = (len(prompt) - 1) // BLOCK_SIZE * BLOCK_SIZE  # each branch has the prompt's last block to itself
         branch_tokens = (self.scheduler.capacity - fork) // BLOCK_SIZE // width * BLOCK_SIZE
-        max_tokens = self._max_tokens(
-            task, sampling, len(prompt), min(self.capacity, fork + branch_tokens) - len(prompt)
-        )
-        for name in ("stop_token_ids", "logit_bias"):
-            if any(int(token) >= len(self.table) for token in getattr(sampling, name)):
-                raise InvalidRequest(f"the tokens of {name} must be below {len(self.table)}", name)
+        room = min(self.capacity, fork + branch_tokens) - len(prompt)
+        max_tokens = self._max_tokens(task, sampling, len(prompt), room)
         end_tokens = [*(() if sampling.ignore_eos else self.end_tokens), *sampling.stop_token_ids]
         search = None
         if sampling.beam_width > 1:
@@ -143,12 +132,10 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
             ends = partial(self._ends_beam, sampling.stop, end_tokens, max_tokens)
             search = BeamSearch(width, sampling.length_penalty, len(end_tokens), ends)
 
-        outputs = [
-            CompletionOutput(
-                sampling, max_tokens, end_tokens, Detokenizer(self.tokenizer.decode, sampling.stop), *readers
-            )
-            for readers in self._readers(task, sampling, prompt, inputs)
-        ]
+        outputs = []
+        for parsers in self._parsers(task, sampling, prompt, inputs):
+            detokenizer = Detokenizer(self.tokenizer.decode, sampling.stop)
+            outputs.append(CompletionOutput(sampling, max_tokens, end_tokens, detokenizer, *parsers))
         task.state = state = Generation(
             limit=len(prompt) + max_tokens,
             known=len(prompt) + len(sampling.forced_tokens),
@@ -168,7 +155,7 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
             state.reusable = len(prompt) - 1
         return state
 
-    def _readers(
+    def _parsers(
         self, task: Task[Generation], sampling: TextSampling, prompt: list[int], inputs: Payload
     ) -> Iterator[tuple[CallSplitter | None, ReasoningSplitter | None, Constraint | None]]:
         """For each reply, what takes its calls and its thinking out, and what holds it to its grammar."""
@@ -177,15 +164,17 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
         inside = self.tokenizer.opens_reasoning(prompt)
         called = called_since_user(inputs.get("messages", ()))
         shape = None if sampling.score_turn_end else shape_of(sampling, tools, tokenizer.has_tools, called)
-        calls = tools or any(map(_is_tool_turn, inputs.get("messages", ())))
-        calls = shape.tools if shape else calls or (tokenizer.has_tools and sampling.tool_choice == "none")
+        has_tool_turns = any(turn["role"] == "tool" or "tool_calls" in turn for turn in inputs.get("messages", ()))
+        bans_calls = tokenizer.has_tools and sampling.tool_choice == "none"
+        calls = bool(shape.tools) if shape else bool(tools or has_tool_turns or bans_calls)
         thinks = sampling.spoken or sampling.reasoning is not None or bool(shape and inside)
         if sampling.reasoning and not tokenizer.can_think:
             task.warn("reasoning was not followed: the model's chat template knows no thinking")
         constraints: Sequence[Constraint | None] = [None] * sampling.n
         if shape:
             check_settings(shape, sampling)
-            thinking = "open" if inside else "may" if sampling.reasoning and tokenizer.can_think else None
+            may_think = "may" if sampling.reasoning and tokenizer.can_think else None
+            thinking = "open" if inside else may_think
             constraints = self.grammars.constraints(shape, thinking, sampling.n, task.warn)
             thinks &= bool(thinking or shape.free_text)
         for constraint in constraints:
@@ -197,26 +186,36 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
                 constraint,
             )
 
-    def _width(self, task: Task[Generation], sampling: TextSampling) -> int:
+    def _sampling(self, task: Task[Generation], settings: type[TextSampling]) -> TextSampling:
+        """The request's settings over the checkpoint's, checked. A resumed reply is forced to repeat itself."""
+        sampling = settings(**self.defaults | task.sampling)
+        if sampling.score_turn_end:
+            forced = {"forced_tokens": self._turn_end, "logprobs": True, "max_tokens": 1}
+            sampling = settings(**forced, score_turn_end=True, adapter=sampling.adapter)
+        replay = task.replay.get(0, [])
+        if sampling.n == 1 and len(replay) > len(sampling.forced_tokens):
+            winner = {"beam_width": 1, "max_tokens": len(replay), "min_tokens": 0} if sampling.beam_width > 1 else {}
+            sampling = sampling.model_copy(update={"forced_tokens": replay} | winner)
+        for name in ("stop_token_ids", "logit_bias"):
+            if any(int(token) >= len(self.table) for token in getattr(sampling, name)):
+                raise InvalidRequest(f"the tokens of {name} must be below {len(self.table)}", name)
         most = self.settings.max_beam_width
         for name in ("n", "beam_width"):
             if getattr(sampling, name) > most:
-                raise InvalidRequest(
-                    f"{name} must be at most {most}; lower it or raise {task.stage}.max_beam_width", name
-                )
+                message = f"{name} must be at most {most}; lower it or raise {task.stage}.max_beam_width"
+                raise InvalidRequest(message, name)
         if 1 < sampling.beam_width < sampling.n:
             raise InvalidRequest("n is how many of the beams to return, so it must be at most beam_width", "n")
         if sampling.beam_width > 1 and sampling.forced_tokens:
             raise InvalidRequest("beam search takes no forced reply; leave out one of them", "beam_width")
-        return max(sampling.n, sampling.beam_width)
+        return sampling
 
     def _max_tokens(self, task: Task[Generation], sampling: TextSampling, prompt: int, room: int) -> int:
         forced = sampling.forced_tokens
         width = max(sampling.n, sampling.beam_width)
         asked = f"the prompt has {prompt} tokens" + (f", and {width} replies share the cache" if width > 1 else "")
-        wanted = (
-            min(self.default_max_tokens, self.capacity // 4) if sampling.keep_room and not sampling.max_tokens else 1
-        )
+        keeps_room = sampling.keep_room and not sampling.max_tokens
+        wanted = min(self.default_max_tokens, self.capacity // 4) if keeps_room else 1
         if room < wanted:
             raise self.too_long(asked, "shorten it")
         max_tokens = sampling.max_tokens or min(room, max(self.default_max_tokens, len(forced), sampling.min_tokens))
@@ -241,7 +240,7 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
 
     def open(self, task: Task[Generation]) -> None:
         state = task.state
-        key = task.state.adapter.key if task.state.adapter else b""
+        key = state.adapter.key if state.adapter else b""
         state.content = lambda span: key + self.content(state, span)
         self.scheduler.add(task.state)
 
@@ -266,15 +265,15 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
         return Inputs(np.array(tokens, np.int64), adapters=adapters if any(adapters) else ())
 
     def draw(self, work: Work[Generation]) -> Draw:
-        task = work.task
-        state = work.task.state
-        branch = work.branch
+        task, _, branch = work
+        state = task.state
         reply = state.reply(branch)
         banned = state.outputs[0].end_tokens if len(reply) < state.settings.min_tokens else []
         if state.settings.tool_choice == "none":
             banned = banned + self.tokenizer.call_tokens
         seed = task.seed_at(len(reply), branch)
-        key, constraint = (None, None) if state.search else ((state.serial, branch), state.outputs[branch].constraint)
+        key = None if state.search else (state.serial, branch)  # a beam's past changes, so its counts are not kept
+        constraint = None if state.search else state.outputs[branch].constraint
         allowed = constraint.allowed(reply) if constraint else None
         return Draw(state.settings, seed, state.prompt, reply, banned, key, allowed, state.settings.logit_bias)
 
@@ -284,18 +283,18 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
         predicted = []
         for piece in pieces:
             state = piece.task.state
-            own = slice(start, start := start + len(piece.branches))
+            rows = slice(start, start + len(piece.branches))
+            start = rows.stop
             if state.search:
                 draws = [self.draw(Work(piece.task, piece.span, branch)) for branch in piece.branches]
-                candidates = state.search.candidates(
-                    self.runner.adjust(prediction.logits[own].float().log_softmax(1), draws)
-                )
+                logprobs = prediction.logits[rows].float().log_softmax(1)
+                candidates = state.search.candidates(self.runner.adjust(logprobs, draws))
             else:
                 candidates = [
-                    self._candidate(piece.task, *each) for each in zip(piece.branches, tokens[own], strict=True)
+                    self._candidate(piece.task, *each) for each in zip(piece.branches, tokens[rows], strict=True)
                 ]
             if state.settings.logprobs:
-                logits = dict(zip(piece.branches, prediction.logits[own], strict=True))
+                logits = dict(zip(piece.branches, prediction.logits[rows], strict=True))
                 top = state.settings.top_logprobs
                 candidates = [
                     candidate._replace(score=score(logits[candidate.branch], candidate.token, top))
@@ -320,7 +319,10 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
         if state.settings.logprobs:
             self._score_forced(piece)
         if prediction is not None and not state.ended:
-            (self._extend_beams if state.search else self._extend_outputs)(task, prediction)
+            if state.search:
+                self._extend_beams(task, state.search, prediction)
+            else:
+                self._extend_outputs(task, prediction)
             state.known = len(state.prompt) + len(state.reply(next(iter(state.branches), 0)))
         if self.hand_on(piece) and state.ended:
             endings = [(str(output.ending), output.cumulative_logprob) for output in state.outputs]
@@ -351,10 +353,8 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
             if output.ending and state.branches:
                 self.scheduler.close_branch(state, candidate.branch)
 
-    def _extend_beams(self, task: Task[Generation], candidates: list[Candidate]) -> None:
+    def _extend_beams(self, task: Task[Generation], search: BeamSearch, candidates: list[Candidate]) -> None:
         state = task.state
-        search = task.state.search
-        assert search
         before = search.live
         parents = search.advance(candidates)
         if parents is None:
@@ -383,7 +383,9 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
         state = task.state
         output = task.state.outputs[choice]
         for token, scored in zip(tokens, scores, strict=True):
-            for at, delta in enumerate(() if output.ending else output.append(token, scored)):
+            if output.ending:
+                break
+            for at, delta in enumerate(output.append(token, scored)):
                 if isinstance(delta, ParsedCall):
                     call_id = f"call_{task.seed_at(len(state.prompt), choice, len(output.tokens), at):016x}"
                     call = FunctionCall(call_id, delta.name, delta.arguments)
@@ -410,10 +412,6 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
     def hand_on(self, piece: Piece[Generation]) -> bool:
         """Send a talker what this piece gives it. False asks for more steps, up to the reply's last token."""
         return True
-
-
-def _is_tool_turn(turn: dict[str, Any]) -> bool:
-    return turn["role"] == "tool" or "tool_calls" in turn
 
 
 def _as_parts(content: Any) -> Sequence[dict[str, Any]]:

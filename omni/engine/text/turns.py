@@ -20,8 +20,9 @@ _AFTER_RESULTS = "\nNow answer the question in plain words."  # or a small model
 
 
 def with_names(turns: Sequence[Turn]) -> list[Turn]:
-    named = (turn.get("name") and turn["role"] != "tool" for turn in turns)
-    return [_around(turn, f"{turn['name']}: ") if has else turn for turn, has in zip(turns, named, strict=True)]
+    return [
+        _around(turn, f"{turn['name']}: ") if turn.get("name") and turn["role"] != "tool" else turn for turn in turns
+    ]
 
 
 def with_tools(turns: Sequence[Turn], tools: Sequence[Any] | None) -> list[Turn]:
@@ -31,7 +32,8 @@ def with_tools(turns: Sequence[Turn], tools: Sequence[Any] | None) -> list[Turn]
         if turn["role"] != "tool":
             calls = [_call(**call["function"]) for call in turn.get("tool_calls", ())]
             plain = {"role": turn["role"], "content": turn["content"]}
-            written.append(_around(plain, after="\n".join([""] * bool(turn["content"] and calls) + calls)))
+            separator = "\n" if turn["content"] and calls else ""
+            written.append(_around(plain, after=separator + "\n".join(calls)))
             continue
         result = _around({"role": "user", "content": turn["content"]}, f"{MARKS[2]}\n", f"\n{MARKS[3]}")
         if before and before["role"] == "tool":  # some templates insist that turns alternate
