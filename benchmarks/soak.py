@@ -170,7 +170,7 @@ def beside_a_long_one(pipeline: omni.Pipeline) -> None:
 
 def bookkeeping(folder: str) -> None:
     """The journal's and the input copy's share of the time, by a profile of the local runtime."""
-    from omni.runtime.front import active, router
+    from omni.runtime.front import active, delivered, router
     from omni.runtime.worker import host, request
 
     spent = Counter()
@@ -190,8 +190,8 @@ def bookkeeping(folder: str) -> None:
     for holder, name in [
         (host, "extend_journal"),
         (active, "extend_journal"),
-        (request.HostedRequest, "_journal_news"),
-        (active.RoutedRequest, "_repeated"),
+        (request.HostedRequest, "_unsent_journal"),
+        (delivered.Delivered, "repeated"),
         (router.copy, "deepcopy"),
     ]:
         timed(holder, name)

@@ -17,8 +17,9 @@ from omni.errors import Overloaded
 from omni.graph.graph import Graph
 from omni.graph.sampling import for_speech, own_sampling
 from omni.media.sentences import first_part
-from omni.runtime.front.active import EVENT_BYTES, ActiveRequest
+from omni.runtime.front.active import ActiveRequest
 from omni.runtime.front.admission import admit, draw_seed
+from omni.runtime.front.events import EVENT_BYTES
 from omni.runtime.front.router import Router
 from omni.types import payload
 from omni.types.events import (

@@ -14,6 +14,7 @@ from omni.config import Limits, S, Settings, StageConfig
 from omni.errors import quote
 from omni.graph import queues
 from omni.graph.ports import Port
+from omni.types.events import Ending
 from omni.types.payload import Payload, pack
 from omni.types.sampling import Sampling
 from omni.types.values import Usage
@@ -48,6 +49,15 @@ class StageContext:
         return f"cuda:{self.gpu_index}" if self.gpu_share else "cpu"
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """What a task has finished with."""
+
+    reason: str = "stop"
+    usage: Usage = field(default_factory=Usage)
+    endings: tuple[Ending, ...] = ()
+
+
 @dataclass(eq=False)
 class Task(Generic[State]):
     """One request inside one stage."""
@@ -73,7 +83,7 @@ class Task(Generic[State]):
     replay: Mapping[int, list[int]] = field(default_factory=dict)
     # What the running step has produced. The host sends it if the step succeeds, and discards it if not.
     emitted: list[Payload] = field(default_factory=list)
-    outcome: dict[str, Any] | BaseException | None = None
+    outcome: Outcome | BaseException | None = None
     # Tells the host that there is something to send, so that it need not look at every task after a step.
     _notify: Callable[["Task"], object] | None = field(default=None, init=False, repr=False)
     ended: bool = field(default=False, init=False)  # for a long `prepare` to look at: nobody wants its result
@@ -86,6 +96,11 @@ class Task(Generic[State]):
     def can_wait(self) -> bool:
         """Whether a step for it alone would slow urgent work in another stage."""
         return self.crowded and self.priority == YIELDING
+
+    @property
+    def finished(self) -> bool:
+        """Whether it has ended by `finish`, and not by an error or an abort."""
+        return isinstance(self.outcome, Outcome)
 
     def emit(self, /, **values: Any) -> None:
         """Send one chunk. Its arrays and tensors must not change until the step returns."""
@@ -109,8 +124,8 @@ class Task(Generic[State]):
         """All but `reason` count only in the thinker. `choices` has each reply's reason and log-probability."""
         # Converted here, where a value that could not be sent fails this request alone.
         usage = Usage(int(prompt_tokens), int(completion_tokens), int(cached_tokens), int(reasoning_tokens))
-        endings = [(str(why), None if score is None else float(score)) for why, score in choices]
-        self.outcome = {"reason": str(reason), "usage": usage, "choices": endings}
+        endings = tuple(Ending(str(why), None if score is None else float(score)) for why, score in choices)
+        self.outcome = Outcome(str(reason), usage, endings)
         self._touch()
 
     def warn(self, message: str) -> None:

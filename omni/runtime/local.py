@@ -30,8 +30,9 @@ class LocalRuntime:
     on_this_machine = True
 
     def __init__(self, graph: Graph, config: Config) -> None:
-        for name in (name for name, stage in config.stages.items() if stage.tensor_parallel > 1):
-            raise ConfigError(f"{name}.tensor_parallel needs a process for each rank; use the ray runtime")
+        for name, stage in config.stages.items():
+            if stage.tensor_parallel > 1:
+                raise ConfigError(f"{name}.tensor_parallel needs a process for each rank; use the ray runtime")
         self._graph = graph
         self._config = config
         self._hosts: dict[Address, Host] = {}
@@ -71,26 +72,29 @@ class LocalRuntime:
                 self._hosts[address] = host
 
     def retire(self, address: Address) -> None:
-        with self._lock:
-            if host := self._hosts.get(address):
-                self._last_stats[address] = self._hosts.pop(address).stats | IDLE
-        if host:
-            host.stop(STOP_SECONDS)
+        if host := self._hosts.get(address):
+            self._stop(address, host, STOP_SECONDS)
 
     def _watch(self) -> None:
         while not self._closed.wait(WATCH_SECONDS):
-            for address in self.addresses:
-                if (host := self._hosts.get(address)) and (reason := host.hang()):
+            for address, host in self._hosts.copy().items():
+                if reason := host.hang_reason():
                     self._lose(address, host, reason)
 
     def _lose(self, address: Address, host: Host, reason: str) -> None:
         """A hung thread cannot be ended. It is left behind, and what it may yet send is stale."""
+        if self._stop(address, host, 0):
+            self._router.died(address, reason)
+
+    def _stop(self, address: Address, host: Host, timeout: float) -> bool:
+        """False if it had been stopped already."""
         with self._lock:
             if self._hosts.get(address) is not host:
-                return
-            self._last_stats[address] = self._hosts.pop(address).stats | IDLE
-        host.stop(0)
-        self._router.died(address, reason)
+                return False
+            self._last_stats[address] = host.stats | IDLE
+            del self._hosts[address]  # lets go of the weights
+        host.stop(timeout)
+        return True
 
     def send(self, address: Address, messages: list[Message]) -> None:
         messages = pickle.loads(pickle.dumps(messages, protocol=5))  # as on Ray, stages share no memory
@@ -106,11 +110,8 @@ class LocalRuntime:
     def close(self) -> None:
         with self._lock:
             self._closed.set()
-            self._last_stats |= {address: host.stats for address, host in self._hosts.items()}
-            hosts = self._hosts
-            self._hosts = {}  # lets go of the weights
-        for host in hosts.values():
-            host.stop(STOP_SECONDS)
+        for address in self.addresses:
+            self.retire(address)
 
 
 def _measure(groups: dict[int, list[placement.WorkerId]]) -> list[Memory]:
@@ -143,7 +144,8 @@ def prefetch(graph: Graph, config: Config) -> None:
     for worker, spec in parts.items():
         if issubclass(spec.settings, KernelSettings) and not (memory and allocations[worker].gpu is not None):
             settings = config.stage(worker.stage)
-            compiles |= settings.kernels in ("auto", "numba") and settings.dtype in (None, "float32")
+            if settings.kernels in ("auto", "numba") and settings.dtype in (None, "float32"):
+                compiles = True
     weights = sum(spec.size for worker, spec in parts.items() if not worker.replica)
     room = psutil.virtual_memory().total
     if not memory and weights > room:

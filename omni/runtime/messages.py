@@ -1,14 +1,16 @@
 """What stages and the front of a pipeline say to each other."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from omni.config import StageConfig
 from omni.errors import OmniError
-from omni.graph.route import Route
+from omni.graph.protocol import Outcome
+from omni.graph.route import FRONT, Route
 from omni.types.events import StepStats
 from omni.types.payload import Payload
+from omni.types.trace import Span
 
 Journal = dict[tuple[str, int], list[int]]  # (stage, branch) -> the tokens or codes that it has chosen
 JournalPart = tuple[tuple[str, int], int, list[int]]  # whose, where it starts, and the values
@@ -25,6 +27,9 @@ class Address(NamedTuple):
     replica: int = 0
 
 
+FRONT_ADDRESS = Address(FRONT)
+
+
 @dataclass(frozen=True)
 class Job:
     """All that a stage must know of a request, beside its inputs, to give the same reply again."""
@@ -34,11 +39,14 @@ class Job:
     sampling: dict[str, dict[str, Any]]  # by stage; only what the config or the request set
     route: Route
     replicas: dict[str, int]
-    watched: bool = False  # whether the front wants to hear of each step
+    watched: bool = False  # whether the front wants each step's statistics
     replay: Journal = field(default_factory=dict)  # what earlier attempts chose
     taps: frozenset[tuple[str, str]] = frozenset()  # the edges whose chunks the front gets too
     traced: bool = False
     seed_given: bool = False  # by the request, and not drawn
+
+    def address(self, stage: str) -> Address:
+        return Address(stage, self.replicas.get(stage, 0))
 
 
 @dataclass(frozen=True)
@@ -53,7 +61,7 @@ class Chunk(Message):
     offset: int  # how many chunks came before it on this edge
     payload: Payload  # packed
     end: bool = False
-    job: Job | None = None  # on an edge's first chunk, so no stage hears of a request before it has work
+    job: Job | None = None  # on an edge's first chunk, so no stage learns of a request before it has work
     # What was chosen, here or upstream, since this edge's last chunk. So the front has the journal of all it has sent.
     journal: tuple[JournalPart, ...] = ()
     sent_at: float = 0
@@ -72,7 +80,9 @@ class Accepted(Message):
 @dataclass(frozen=True)
 class Finished(Message):
     source: str
-    summary: dict[str, Any]
+    outcome: Outcome
+    spans: Sequence[Span] = ()
+    warnings: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -120,13 +130,6 @@ class Reconfigured(Message):
 
 @dataclass(frozen=True)
 class Priorities(Message):
-    """Of all requests in a replica, and of those on their way to it. It holds until the next."""
+    """Those that have changed, of the requests that are in a replica or on their way to it."""
 
-    by_attempt: dict[int, int]
-
-
-@dataclass(frozen=True)
-class Priority(Message):
-    """Adds one request to the last `Priorities`."""
-
-    value: int
+    changes: dict[tuple[str, int], int]  # by request id and attempt

@@ -111,7 +111,7 @@ class EndpointThinker(Stage[_State]):
             self._kept[task.id] = call
             abandon = _cancel_unless_resumed(call, call.attempts, self.context.limits.recovery_timeout)
             asyncio.run_coroutine_threadsafe(abandon, self._loop)
-        elif task.feeds and isinstance(task.outcome, dict):  # it finished, and a later stage still works on it
+        elif task.feeds and task.finished:  # it finished, and a later stage still works on it
             self._kept[task.id] = call
         else:
             call.reading.cancel()

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from omni.runtime.messages import Address, Message
 
@@ -20,8 +20,8 @@ class OutboxLock:
         self._outbox: deque[tuple[Address, Message]] = deque()
         self._sending = threading.Lock()
 
-    def post(self, address: Address, message: Message) -> None:
-        self._outbox.append((address, message))
+    def post(self, messages: Iterable[tuple[Address, Message]]) -> None:
+        self._outbox.extend(messages)
 
     def __enter__(self) -> None:
         self._lock.acquire()

@@ -1,49 +1,54 @@
 """Who goes first in the stages, judged by what each reply's player has left to play."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 
 from omni.graph.protocol import CRITICAL, ORDINARY, URGENT, YIELDING
 from omni.runtime.front.active import RoutedRequest
-from omni.runtime.messages import Address, Priorities, Priority
+from omni.runtime.messages import Address, Priorities
 
-LOW_SECONDS = 2.0  # of sound in hand; the stages need about that long to make a sentence among others
+LOW_SECONDS = 2.0  # of buffered audio; the stages need about that long to make a sentence among others
 CRITICAL_SECONDS = 1.0
-STALLED_SECONDS = 3.0  # an urgent request with no news for this long waits for something other than cores
-# Requests that no player's clock makes urgent wait this long at most, and then have a turn. In each, only a few are
-# the equals of the most urgent, or a crowd of them would make the players stutter.
+STALLED_SECONDS = 3.0  # an urgent request with no output for this long waits for something other than cores
+# Background requests, which have no player to make them urgent, wait this long at most and then have a turn.
+# In a turn only a few are boosted to the top priority, or a crowd of them would make the players stutter.
 WAIT_SECONDS = 2.0
 TURN_SECONDS = 0.5
-LIFTED = 2
+BOOSTED = 2
 RANKED_PER_EVENT = 32  # on average; with no more requests than this, each event has them all ranked anew
+
+Updates = list[tuple[Address, Priorities]]
 
 
 def urgency(active: RoutedRequest, now: float) -> int:
     if not active.live:
         return ORDINARY
     if not active.speaks:
-        return ORDINARY if active.first else URGENT
-    in_hand = active.player.in_hand(now)
-    if in_hand < CRITICAL_SECONDS:
+        return ORDINARY if active.events.first_seconds else URGENT
+    buffered = active.events.player.in_hand(now)
+    if buffered < CRITICAL_SECONDS:
         return CRITICAL
-    return URGENT if in_hand < LOW_SECONDS or active.catching_up else ORDINARY
+    catching_up = active.events.delivered.left_to_replay("audio") > 0
+    return URGENT if buffered < LOW_SECONDS or catching_up else ORDINARY
 
 
 class Pacer:
-    """While no request is urgent, or all are alike, there is nothing to tell and the stages take turns evenly."""
+    """While no request is urgent, or all are alike, there is nothing to send and the stages take turns evenly."""
 
     def __init__(self) -> None:
-        self._told: dict[Address, dict[int, int]] = {}
-        self._urgent: dict[int, int] = {}  # by attempt
-        self._at = 0.0
-        self._held = False  # whether one without a player has been waiting since `_at`
-        self._owed = 0.0  # seconds that those have waited, less what they have had back
-        self._their_turn = False
-        self._turns = 0
-        self._alike = ORDINARY  # the urgency of all, if they had the same and so were told nothing
-        self._pressing = False  # whether there was an urgent request to yield to
+        self._sent: dict[int, int] = {}  # the priorities that the stages have, by attempt
         self._credit = 0  # how many requests the events so far have paid the ranking of
+        # As of the last ranking:
+        self._ranked_at = 0.0
+        self._urgency: dict[int, int] = {}  # by attempt
+        self._common_urgency = ORDINARY  # if all had the same, and so got no priority
+        self._any_urgent = False  # whether there was a request to yield to
+        self._background_waits = False
+        self._background_turn = False
+        self._background_owed = 0.0  # seconds that they have waited, less what their turns have paid back
+        self._turns = 0
 
-    def affords(self, count: int) -> bool:
+    def may_rank(self, count: int) -> bool:
         """Count an event, and say whether it may have `count` requests ranked. If not, the sweep will do it."""
         self._credit += RANKED_PER_EVENT
         if self._credit < count:
@@ -55,73 +60,78 @@ class Pacer:
         """So that only an event in a burst goes without a ranking."""
         self._credit = count
 
-    def welcome(self, active: RoutedRequest, now: float) -> list[tuple[Address, Priority]]:
-        """Place a newcomer among the others as they were last ranked."""
-        level = urgency(active, now)
-        if level:
-            priority = level if level > self._alike else ORDINARY
-        else:
-            priority = YIELDING if self._pressing and self._yields(active, now) else ORDINARY
-        if priority == ORDINARY:
-            return []
-        for address in active.unfinished:
-            self._told.setdefault(address, {})[active.attempt] = priority
-        return [(address, Priority(active.id, active.attempt, priority)) for address in active.unfinished]
+    def insert(self, active: RoutedRequest, now: float) -> Updates:
+        """Place a new request among the others as they were last ranked."""
+        priority = urgency(active, now)
+        if priority == ORDINARY and self._yields(active, now):
+            priority = YIELDING
+        elif priority <= self._common_urgency:
+            priority = ORDINARY
+        return self._update({active: priority})
 
-    def relieved(self, active: RoutedRequest, now: float) -> bool:
+    def is_less_urgent(self, active: RoutedRequest, now: float) -> bool:
         """Whether others are yielding to a request that no longer needs it."""
-        return self._urgent.get(active.attempt, ORDINARY) > (urgency(active, now) if active.unfinished else ORDINARY)
+        current = urgency(active, now) if active.unfinished else ORDINARY
+        return current < self._urgency.get(active.attempt, ORDINARY)
 
-    def news(self, requests: Iterable[RoutedRequest], now: float) -> list[tuple[Address, Priorities]]:
-        """A message for each replica in which a priority has changed."""
+    def rank(self, requests: Iterable[RoutedRequest], now: float, suspects: Collection[RoutedRequest] = ()) -> Updates:
         running = [active for active in requests if active.unfinished]
-        tables: dict[Address, dict[int, int]] = {}
-        for active, priority in zip(running, self._rank(running, now), strict=True):
-            for address in active.unfinished:
-                tables.setdefault(address, {})[active.attempt] = priority
-        told = self._told
-        self._told = tables
-        return [
-            (address, Priorities("", 0, dict(table)))  # a copy, since `welcome` may add to it before it is sent
-            for address, table in tables.items()
-            if any(told.get(address, {}).get(attempt, ORDINARY) != priority for attempt, priority in table.items())
-        ]
+        self._sent = {active.attempt: self._sent.get(active.attempt, ORDINARY) for active in running}
+        return self._update(self._priorities(running, now, suspects))
 
-    def _rank(self, requests: Sequence[RoutedRequest], now: float) -> list[int]:
-        self._keep_turns(now)
-        self._urgent = {active.attempt: level for active in requests if (level := urgency(active, now))}
-        levels = [self._urgent.get(active.attempt, ORDINARY) for active in requests]
-        urgent = (active for active in requests if active.attempt in self._urgent)
-        self._pressing = any(now - active.heard_at <= STALLED_SECONDS for active in urgent)
-        self._alike = ORDINARY
-        if len(set(levels)) < 2:
-            self._alike = max(levels, default=ORDINARY)
-            return [ORDINARY] * len(requests)
-        top = max(levels)
-        levels = [top if active.on_trial else level for active, level in zip(requests, levels, strict=True)]
-        unheard = [at for at, active in enumerate(requests) if levels[at] < top and not (active.live and active.speaks)]
-        self._held = bool(unheard) and not self._their_turn
-        for n in range(LIFTED if self._their_turn and unheard else 0):
-            levels[unheard[(LIFTED * self._turns + n) % len(unheard)]] = top
-        for at in unheard if len(unheard) <= LIFTED else ():  # so that a short one stays quick beside a long prompt
-            if now - requests[at].started < TURN_SECONDS:
-                levels[at] = top
-        if not self._pressing:
-            return levels
-        return [
-            level or (YIELDING if self._yields(active, now) else ORDINARY)
-            for active, level in zip(requests, levels, strict=True)
-        ]
+    def _update(self, priorities: dict[RoutedRequest, int]) -> Updates:
+        """A message for each replica in which a priority has changed."""
+        changes: defaultdict[Address, dict[tuple[str, int], int]] = defaultdict(dict)
+        for active, priority in priorities.items():
+            if priority != self._sent.get(active.attempt, ORDINARY):
+                self._sent[active.attempt] = priority
+                for address in active.unfinished:
+                    changes[address][active.id, active.attempt] = priority
+        return [(address, Priorities("", 0, table)) for address, table in changes.items()]
 
-    def _keep_turns(self, now: float) -> None:
-        self._owed = max(0, self._owed + (now - self._at) * (1 if self._held else -WAIT_SECONDS / TURN_SECONDS))
-        theirs = self._owed > 0 if self._their_turn else self._owed >= WAIT_SECONDS
-        self._turns += theirs and not self._their_turn
-        self._at = now
-        self._held = False
-        self._their_turn = theirs
+    def _priorities(
+        self, requests: Sequence[RoutedRequest], now: float, suspects: Collection[RoutedRequest]
+    ) -> dict[RoutedRequest, int]:
+        self._update_turn(now)
+        levels = {active: urgency(active, now) for active in requests}
+        top = max(levels.values(), default=ORDINARY)
+        self._urgency = {active.attempt: level for active, level in levels.items()}
+        urgent = (active for active in requests if levels[active] > ORDINARY)
+        self._any_urgent = any(now - active.last_message_at <= STALLED_SECONDS for active in urgent)
+        if len(set(levels.values())) < 2:
+            self._common_urgency = top
+            return dict.fromkeys(requests, ORDINARY)
+        self._common_urgency = ORDINARY
+        for active in levels.keys() & suspects:  # if one had to yield, time alone would clear it
+            levels[active] = top
+        background = [active for active in requests if levels[active] < top and not (active.live and active.speaks)]
+        self._background_waits = bool(background) and not self._background_turn
+        for active in self._boosted(background, now):
+            levels[active] = top
+        for active in requests:
+            if levels[active] == ORDINARY and self._yields(active, now):
+                levels[active] = YIELDING
+        return levels
+
+    def _boosted(self, background: list[RoutedRequest], now: float) -> list[RoutedRequest]:
+        if background and self._background_turn:
+            return [background[(BOOSTED * self._turns + n) % len(background)] for n in range(BOOSTED)]
+        if len(background) <= BOOSTED:  # they begin with a turn, so that a short one stays quick beside a long prompt
+            return [active for active in background if now - active.started < TURN_SECONDS]
+        return []
+
+    def _update_turn(self, now: float) -> None:
+        rate = 1 if self._background_waits else -WAIT_SECONDS / TURN_SECONDS
+        self._background_owed = max(0, self._background_owed + rate * (now - self._ranked_at))
+        self._background_waits = False
+        self._ranked_at = now
+        if self._background_turn:
+            self._background_turn = self._background_owed > 0
+        elif self._background_owed >= WAIT_SECONDS:
+            self._background_turn = True
+            self._turns += 1
 
     def _yields(self, active: RoutedRequest, now: float) -> bool:
-        if now - active.started > active.timeout / 2:  # it must not cost a request its deadline
+        if not self._any_urgent or now - active.started > active.timeout / 2:  # it must not cost a request its deadline
             return False
-        return active.speaks if active.live else not self._their_turn
+        return active.speaks if active.live else not self._background_turn

@@ -1,13 +1,12 @@
 """The front of a pipeline: sends requests in, starts them again when a stage dies, and ends each one once."""
 
-import contextlib
 import copy
 import itertools
 import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
 from omni.config import Limits
@@ -23,8 +22,8 @@ from omni.errors import (
     interrupted,
     quote,
 )
-from omni.runtime.front.active import ActiveRequest, RoutedRequest
-from omni.runtime.front.balance import Balancer, prefixes
+from omni.runtime.front.active import WAITING, ActiveRequest, RoutedRequest
+from omni.runtime.front.balance import Balancer, prefix_hashes
 from omni.runtime.front.delivered import ReplayMismatch
 from omni.runtime.front.outbox import OutboxLock
 from omni.runtime.front.pacing import Pacer
@@ -77,12 +76,11 @@ class Router:
         self._lock = OutboxLock(self._send)
         self._active: dict[str, ActiveRequest] = {}  # oldest first
         self._load: Counter[Address] = Counter()  # the requests that each replica has not finished
-        self._held: set[Address] = set()  # the replicas that a suspect has to itself
         self._suspects = Suspects()
         self._attempts = itertools.count()
         self._balancer = Balancer()
         self._pacer = Pacer()
-        self._sticky = {address.stage for address in runtime.addresses if address.replica and address.stage in caching}
+        self._cache_routed = {address.stage for address in runtime.addresses if address.replica} & set(caching)
         self._draining = False
         self._closed = threading.Event()
         threading.Thread(target=self._sweep, name="omni-deadlines", daemon=True).start()
@@ -90,7 +88,7 @@ class Router:
     @property
     def waiting(self) -> int:
         """Requests that are held at the front, for a stage to come back or to be free of a suspect."""
-        return sum(isinstance(active, RoutedRequest) and active.attempt < 0 for active in list(self._active.values()))
+        return sum(active.attempt == WAITING for active in self._routed())
 
     def state(self, address: Address) -> str:
         return "dead" if self._closed.is_set() else self.supervisor.replicas[address].state
@@ -106,20 +104,20 @@ class Router:
     def submit(
         self, request_id: str, job: Job, inputs: list[payload.Payload], request: Request, nested: bool = False
     ) -> RoutedRequest:
-        # Copied, since a replay may read them after the caller has changed its arrays.
-        timeout = self._timeout(request.timeout)
+        inputs = copy.deepcopy(inputs)  # a replay may read them after the caller has changed its arrays
         live = request.live is not False
-        active = RoutedRequest(request_id, timeout, job, copy.deepcopy(inputs), nested, live)
-        active.prefixes = prefixes(inputs[0].get("messages")) if self._sticky else []
+        active = RoutedRequest(request_id, self._timeout(request.timeout), job, inputs, nested, live)
+        if self._cache_routed:
+            active.prefixes = prefix_hashes(inputs[0].get("messages"))
         with self._lock:
             self._admit(active)
             if chunks := self._start(active):
-                # Ahead of the chunks, or a stage would begin a request that is to yield.
-                if self._pacer.affords(len(self._active)):
-                    self._pace()
+                # Priorities go ahead of the chunks, or a stage would begin a request that is to yield.
+                if self._pacer.may_rank(len(self._active)):
+                    self._send_priorities()
                 else:
-                    self._post(self._pacer.welcome(active, time.monotonic()))
-                self._post(chunks)
+                    self._lock.post(self._pacer.insert(active, time.monotonic()))
+                self._lock.post(chunks)
         return active
 
     def _timeout(self, asked: float | None) -> float:
@@ -136,7 +134,8 @@ class Router:
             if self.running >= self._limits.max_requests and not active.nested:
                 raise Overloaded(f"{self.running} requests are running; try again shortly or raise limits.max_requests")
             self._active[active.id] = active
-            self.running += not active.nested
+            if not active.nested:
+                self.running += 1
 
     def _dispatch(self) -> None:
         """Start the requests that are in no stage, oldest first, as far as their stages can take them.
@@ -146,36 +145,55 @@ class Router:
         with self._lock:
             requests = self._routed()
             self._suspects.review(set(requests))
-            lone = [(active, stage) for active in requests if (stage := self._suspects.alone_in(active))]
-            self._held = {at for active, stage in lone for at in active.unfinished if at.stage == stage}
-            self._held = {address for address in self._held if self._load[address] == 1}
             chunks = []
-            for active in dict.fromkeys([*(active for active, _ in lone), *requests]):
-                if active.attempt < 0 and self._active.get(active.id) is active:
+            # Suspects go first, since the last of them needs a replica that is still empty.
+            for active in dict.fromkeys([*self._suspects.under_test, *requests]):
+                if active.attempt == WAITING and self._is_running(active):
                     chunks += self._start(active)
-            self._pace()
+            self._send_priorities()
             self._pacer.refill(len(requests))
-            self._post(chunks)
+            self._lock.post(chunks)
 
     def _start(self, active: RoutedRequest) -> list[tuple[Address, Chunk]]:
-        """Its input, to be posted; nothing if it must wait."""
-        if not (chosen := self._place(active)):
+        """Choose a replica of each stage. Returns the input to send them, or nothing if the request must wait."""
+        ready = {stage: self.supervisor.ready(stage) for stage in active.job.route.stages}
+        if down := [stage for stage, replicas in ready.items() if not replicas]:
+            self._wait_for(active, max(down, key=self.supervisor.lost))
             return []
+        active.blocked_since = None
+        candidates = [self._candidates(active, stage, replicas) for stage, replicas in ready.items()]
+        if self._suspects.must_wait(active) or not all(candidates):
+            return []
+        chosen = [self._balancer.choose(replicas, self._load, active.prefixes) for replicas in candidates]
         self._load.update(chosen)
         for address in chosen:
-            if address.stage in self._sticky:
+            if address.stage in self._cache_routed:
                 self._balancer.remember(address, active.prefixes)
         return active.start(next(self._attempts), dict(chosen), bool(self.watchers))
 
-    def _routed(self) -> list[RoutedRequest]:
-        return [active for active in self._active.values() if isinstance(active, RoutedRequest)]
+    def _candidates(self, active: RoutedRequest, stage: str, ready: list[Address]) -> list[Address]:
+        """The replicas that may take it: those that are ready, unless a suspect must have one to itself."""
+        suspect = self._suspects.isolated_in(stage)
+        if suspect is None:
+            return ready
+        if suspect is not active:
+            return [address for address in ready if address not in suspect.unfinished or self._load[address] > 1]
+        idle = [address for address in ready if not self._load[address]]
+        # With none idle and none to come, it runs beside others: it passes, or its next death leaves a replica empty.
+        return idle if idle or self.supervisor.restarting(stage) else ready
 
-    def _pace(self) -> None:
-        self._post(self._pacer.news(self._routed(), time.monotonic()))
+    def _wait_for(self, active: RoutedRequest, stage: str) -> None:
+        if active.blocked_since is None:
+            active.blocked_since = time.monotonic()
+        timeout = self._limits.recovery_timeout
+        problem = f"request {active.id} needs stage {stage}, which is down ({self.supervisor.error(stage)})"
+        if self.supervisor.lost(stage):
+            self.fail(active, StageDied(f"{problem} and is given up (limits.max_restarts); restart the pipeline"))
+        elif time.monotonic() - active.blocked_since > timeout:
+            self.fail(active, StageDied(f"{problem} and is not back after {timeout:g} s; try again later"))
 
-    def _post(self, messages: Iterable[tuple[Address, Message]]) -> None:
-        for address, message in messages:
-            self._lock.post(address, message)
+    def _send_priorities(self) -> None:
+        self._lock.post(self._pacer.rank(self._routed(), time.monotonic(), self._suspects.under_test))
 
     def _send(self, address: Address, message: Message) -> None:
         """On whichever thread empties the outbox, so a failure goes to the request and not to the caller."""
@@ -184,38 +202,20 @@ class Router:
         except Exception as error:
             log.warning("a message to stage %s could not be sent: %s", address.stage, type(error).__name__)
             with self._lock:
-                if (active := self._active.get(message.request_id)) and active.attempt == message.attempt:
+                if active := self._request_of(message):
                     problem = f"request {active.id} could not be sent to stage {address.stage}: {error!r}"
                     self.fail(active, StageError(problem))
 
-    def _place(self, active: RoutedRequest) -> list[Address] | None:
-        """A replica of each stage."""
-        ready = {stage: self.supervisor.ready(stage) for stage in active.job.route.stages}
-        if missing := [stage for stage, replicas in ready.items() if not replicas]:
-            self._wait_for(active, max(missing, key=self.supervisor.lost))
-            return None
-        active.blocked_since, chosen, alone = None, [], self._suspects.alone_in(active)
-        if self._suspects.must_wait(active):
-            return None
-        for stage, replicas in ready.items():
-            free = [address for address in replicas if address not in self._held]
-            if stage == alone and (
-                (idle := [at for at in free if not self._load[at]]) or self.supervisor.reviving(stage)
-            ):
-                free = idle  # else it runs beside the others: it passes, or its next death leaves a replica empty
-            if not free:
-                return None
-            chosen.append(self._balancer.choose(free, self._load, active.prefixes))
-        self._held |= {address for address in chosen if address.stage == alone and not self._load[address]}
-        return chosen
+    def _routed(self) -> list[RoutedRequest]:
+        return [active for active in list(self._active.values()) if isinstance(active, RoutedRequest)]
 
-    def _wait_for(self, active: RoutedRequest, stage: str) -> None:
-        active.blocked_since = active.blocked_since or time.monotonic()
-        problem = f"request {active.id} needs stage {stage}, which is down ({self.supervisor.error(stage)})"
-        if self.supervisor.lost(stage):
-            self.fail(active, StageDied(f"{problem} and is given up (limits.max_restarts); restart the pipeline"))
-        elif time.monotonic() - active.blocked_since > (most := self._limits.recovery_timeout):
-            self.fail(active, StageDied(f"{problem} and is not back after {most:g} s; try again later"))
+    def _is_running(self, active: ActiveRequest) -> bool:
+        return self._active.get(active.id) is active
+
+    def _request_of(self, message: Message) -> RoutedRequest | None:
+        """None if the message belongs to an attempt that has ended."""
+        active = self._active.get(message.request_id)
+        return active if isinstance(active, RoutedRequest) and active.attempt == message.attempt else None
 
     # Under way
 
@@ -225,32 +225,32 @@ class Router:
                 if isinstance(message, Stepped):
                     for watcher in list(self.watchers):
                         watcher(message.stats)
-                    continue
-                active = self._active.get(message.request_id)
-                if not isinstance(active, RoutedRequest) or active.attempt != message.attempt:
-                    continue
-                if isinstance(message, Failed):
-                    self.fail(active, message.error)
-                    continue
-                try:
-                    active.take(message)
-                except ReplayMismatch:
-                    problem = f"a stage died during request {active.id}, and a second attempt gave another reply"
-                    self.fail(active, StageDied(f"{problem}; send it again"))
-                    continue
-                except Exception as error:
-                    self.fail(active, StageError(f"the output of request {active.id} cannot be read: {error!r}"))
-                    continue
-                if isinstance(message, Finished):
-                    address = Address(message.source, active.job.replicas[message.source])
-                    self._load[address] -= 1
-                    self.supervisor.finished(address)
-                if self._pacer.relieved(active, time.monotonic()) and self._pacer.affords(len(self._active)):
-                    self._pace()
-                if active.unfinished:
-                    self.check_unread(active)
-                else:
-                    self.finish(active, active.done())
+                elif active := self._request_of(message):
+                    self._receive(active, message)
+
+    def _receive(self, active: RoutedRequest, message: Message) -> None:
+        if isinstance(message, Failed):
+            self.fail(active, message.error)
+            return
+        try:
+            active.receive(message)
+        except ReplayMismatch:
+            problem = f"a stage died during request {active.id}, and a second attempt gave another reply"
+            self.fail(active, StageDied(f"{problem}; send it again"))
+            return
+        except Exception as error:
+            self.fail(active, StageError(f"the output of request {active.id} cannot be read: {error!r}"))
+            return
+        if isinstance(message, Finished):
+            address = active.job.address(message.source)
+            self._load[address] -= 1
+            self.supervisor.finished(address)
+        if self._pacer.is_less_urgent(active, time.monotonic()) and self._pacer.may_rank(len(self._active)):
+            self._send_priorities()
+        if active.unfinished:
+            self.check_unread(active)
+        else:
+            self.finish(active, active.events.done())
 
     def check_unread(self, active: ActiveRequest) -> None:
         if active.mailbox.unread_bytes > self._limits.max_unread_mb * 2**20:
@@ -267,38 +267,35 @@ class Router:
             inside = [active for active in affected if address in active.unfinished]
             culprit = self._suspects.died(address.stage, inside)
             for active in affected:
-                if self._active.get(active.id) is not active:  # a controller's call, which another's failure has ended
+                if not self._is_running(active):  # a controller's call, which another's failure has ended
                     continue
                 problem = f"stage {address.stage} died during request {active.id}"
                 if active is culprit:
                     self.fail(active, StageError(f"{problem} three times or more, at last alone: {reason}"))
-                elif active.unexplained == MAX_RESUMES:
+                elif self._suspects.resumes[active] == MAX_RESUMES:
                     self.fail(active, StageDied(f"{problem}, which has been resumed {MAX_RESUMES} times: {reason}"))
                 else:
                     log.warning("%s, which will be resumed", problem)
                     active.resumes += 1
-                    active.unexplained += 1
                     self.resumes += 1
+                    self._suspects.resumes[active] += 1
                     self._withdraw(active, resumes=True)
-            for active in self._routed() if culprit else ():
-                active.unexplained = active.cleared = 0
             self._balancer.forget(address)
-            failed = any(self._active.get(active.id) is not active for active in inside)
+            failed = not all(map(self._is_running, inside))
             self.supervisor.replace(address, reason, busy=bool(inside), failed=failed)
             self._dispatch()
 
     def _restart(self, address: Address) -> None:
         self._runtime.restart(address)
         with self._lock:
-            self._lock.post(address, AbortEarlier("", next(self._attempts)))
+            self._lock.post([(address, AbortEarlier("", next(self._attempts)))])
 
     def _withdraw(self, active: ActiveRequest, resumes: bool = False) -> None:
-        attempt = active.attempt
-        addresses = active.unfinished
-        active.attempt = -1
+        """Take it out of the stages."""
+        self._lock.post((address, Abort(active.id, active.attempt, resumes)) for address in active.unfinished)
+        self._load.subtract(active.unfinished)
+        active.attempt = WAITING
         active.unfinished = set()
-        self._load.subtract(addresses)
-        self._post((address, Abort(active.id, attempt, resumes)) for address in addresses)
 
     def _sweep(self) -> None:
         while not self._closed.wait(SWEEP_SECONDS):
@@ -311,29 +308,38 @@ class Router:
                 if active.mailbox.ended:
                     self.fail(active, Cancelled("the stream was dropped"))
                 elif time.monotonic() - active.started > active.timeout:
-                    knob = "limits.request_timeout" if active.timeout == self._limits.request_timeout else "its timeout"
-                    late = f"request {active.id} took over {active.timeout:g} s; ask for less or raise {knob}"
+                    limit = (
+                        "limits.request_timeout" if active.timeout == self._limits.request_timeout else "its timeout"
+                    )
+                    late = f"request {active.id} took over {active.timeout:g} s; ask for less or raise {limit}"
                     self.fail(active, RequestTimeout(late))
 
     def broadcast(self, stage: str, message: Message) -> None:
         """Send to each of a stage's replicas."""
         with self._lock:
-            self._post((address, message) for address in self._runtime.addresses if address.stage == stage)
+            self._lock.post((address, message) for address in self._runtime.addresses if address.stage == stage)
 
     def reload(self, stage: str, change: Callable[[], object]) -> None:
         """Stop a stage's replicas, make a change, and start them again. New requests wait meanwhile."""
-        with contextlib.ExitStack() as reloading:
-            with self._lock:
-                if self._closed.is_set():
-                    raise ConfigError("the pipeline is closed; make a new one")
-                if self._active:
-                    raise ConfigError("requests are running; let them end before replacing a stage")
-                addresses = reloading.enter_context(self.supervisor.reloading(stage))
+        addresses = [address for address in self._runtime.addresses if address.stage == stage]
+        with self._lock:
+            if self._closed.is_set():
+                raise ConfigError("the pipeline is closed; make a new one")
+            if self._active:
+                raise ConfigError("requests are running; let them end before replacing a stage")
+            if self.supervisor.restarting(stage):
+                raise ConfigError(f"stage {stage} is restarting; try again when it is ready")
+            self.supervisor.mark(addresses, state="starting", given_up=False)
+        try:
             for address in addresses:
                 self._runtime.retire(address)
             change()
             for address in addresses:
                 self._runtime.restart(address)
+        except BaseException as error:
+            self.supervisor.mark(addresses, state="dead", given_up=True, error=str(error))
+            raise
+        self.supervisor.mark(addresses, state="ready")
         self._dispatch()
 
     # Ending
@@ -356,10 +362,11 @@ class Router:
 
     def _forget(self, active: ActiveRequest) -> bool:
         """False if it had ended already."""
-        if self._active.get(active.id) is not active:
+        if not self._is_running(active):
             return False
         del self._active[active.id]
-        self.running -= not active.nested
+        if not active.nested:
+            self.running -= 1
         return True
 
     def cancel(self, request_id: str) -> bool:

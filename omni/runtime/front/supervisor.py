@@ -1,14 +1,12 @@
 """Which replicas of the stages live, and the replacing of those that do not."""
 
-import contextlib
 import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from omni.errors import ConfigError
 from omni.runtime.messages import Address
 
 STEADY_SECONDS = 60  # a replica that has lived this long has its whole budget of restarts again
@@ -27,16 +25,16 @@ class ReplicaStatus:
     attempts: int = 0  # restarts in a row
     ready_at: float = 0
     deaths: int = 0
-    proved: bool = False  # it has finished a request since it last died
+    has_served: bool = False  # it has finished a request since it last died
 
 
 class Supervisor:
     def __init__(
-        self, addresses: Sequence[Address], budget: int, restart: Callable[[Address], None], changed: Callable[[], None]
+        self, addresses: Sequence[Address], limit: int, restart: Callable[[Address], None], changed: Callable[[], None]
     ) -> None:
-        """`restart` returns once the new replica is warm, or raises."""
+        """`limit` is of restarts in a row. `restart` returns once the new replica is warm, or raises."""
         self.replicas = {address: ReplicaStatus() for address in addresses}
-        self._budget = budget
+        self._max_restarts = limit
         self._restart = restart
         self._changed = changed
         self._culprits: Counter[str] = Counter()  # by stage
@@ -55,21 +53,24 @@ class Supervisor:
             for address in addresses:
                 vars(self.replicas[address]).update(fields)
 
-    def ready(self, stage: str) -> list[Address]:
-        return [at for at, status in self.replicas.items() if at.stage == stage and status.state == "ready"]
+    def _of(self, stage: str) -> dict[Address, ReplicaStatus]:
+        return {address: status for address, status in self.replicas.items() if address.stage == stage}
 
-    def reviving(self, stage: str) -> bool:
-        return any(h.state != "ready" and not h.given_up for at, h in self.replicas.items() if at.stage == stage)
+    def ready(self, stage: str) -> list[Address]:
+        return [address for address, status in self._of(stage).items() if status.state == "ready"]
+
+    def restarting(self, stage: str) -> bool:
+        return any(status.state != "ready" and not status.given_up for status in self._of(stage).values())
 
     def error(self, stage: str) -> str | None:
-        return next((status.error for at, status in self.replicas.items() if at.stage == stage and status.error), None)
+        return next((status.error for status in self._of(stage).values() if status.error), None)
 
     def lost(self, stage: str) -> bool:
-        return all(status.given_up for at, status in self.replicas.items() if at.stage == stage)
+        return all(status.given_up for status in self._of(stage).values())
 
     def finished(self, address: Address) -> None:
         with self._lock:
-            self.replicas[address].proved = True
+            self.replicas[address].has_served = True
             self._culprits[address.stage] = 0
 
     def replace(self, address: Address, reason: str, *, busy: bool, failed: bool) -> None:
@@ -79,24 +80,25 @@ class Supervisor:
         """
         status = self.replicas[address]
         with self._lock:
-            self._culprits[address.stage] += failed
+            if failed:
+                self._culprits[address.stage] += 1
             if self._culprits[address.stage] >= MAX_CULPRITS:
-                status.attempts = self._budget
-            elif busy or status.proved or time.monotonic() - status.ready_at > STEADY_SECONDS:
+                status.attempts = self._max_restarts
+            elif busy or status.has_served or time.monotonic() - status.ready_at > STEADY_SECONDS:
                 status.attempts = 0
-            status.proved = False
+            status.has_served = False
             status.state = "dead"
             status.error = reason
-            status.given_up = status.attempts >= self._budget
+            status.given_up = status.attempts >= self._max_restarts
             status.deaths += 1
         log.warning("stage %s (replica %d) died: %s", *address, reason)
-        threading.Thread(
-            target=self._revive, args=(address, status, status.deaths), name="omni-restart", daemon=True
-        ).start()
+        threading.Thread(target=self._recover, args=(address, status.deaths), name="omni-restart", daemon=True).start()
 
-    def _revive(self, address: Address, status: ReplicaStatus, deaths: int) -> None:
-        while status.attempts < self._budget:
-            if self._closed.wait(min(2**status.attempts / 4, MAX_BACKOFF_SECONDS) if status.attempts else 0):
+    def _recover(self, address: Address, deaths: int) -> None:
+        status = self.replicas[address]
+        while status.attempts < self._max_restarts:
+            backoff = min(2**status.attempts / 4, MAX_BACKOFF_SECONDS) if status.attempts else 0
+            if self._closed.wait(backoff):
                 return
             status.attempts += 1
             status.state = "starting"
@@ -118,21 +120,6 @@ class Supervisor:
         else:
             status.given_up = True
         self._changed()
-
-    @contextlib.contextmanager
-    def reloading(self, stage: str) -> Iterator[list[Address]]:
-        """The stage's replicas count as starting within the block, and as lost if it raises."""
-        addresses = [address for address in self.replicas if address.stage == stage]
-
-        if self.reviving(stage):
-            raise ConfigError(f"stage {stage} is restarting; try again when it is ready")
-        self.mark(addresses, state="starting", given_up=False)
-        try:
-            yield addresses
-        except BaseException as error:
-            self.mark(addresses, state="dead", given_up=True, error=str(error))
-            raise
-        self.mark(addresses, state="ready")
 
     def close(self) -> None:
         self._closed.set()

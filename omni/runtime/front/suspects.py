@@ -1,14 +1,15 @@
-"""Finding the request that kills a stage, by halving.
+"""Finding the request that kills a stage, by bisection.
 
 A replay does the same work in the same order, so a culprit kills again after about as long as it did last time.
-A suspect that lives well past that time is cleared. New requests run beside the suspects, except for the last trial.
+A suspect that lives well past that time is cleared. New requests run beside the suspects, except in the last test.
 """
 
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 
-from omni.runtime.front.active import RoutedRequest
+from omni.runtime.front.active import WAITING, RoutedRequest
 
 SUSPECT_AT = 2
 CULPRIT_AT = 3  # deaths of one stage
@@ -16,60 +17,92 @@ MARGIN = 1.5
 MARGIN_SECONDS = 0.5  # since a replay may be slower
 
 
+@dataclass
+class _History:
+    """Of a request that has been in a stage when it died."""
+
+    deaths: Counter[str] = field(default_factory=Counter)  # by stage, since the request was last cleared
+    last_stage: str = ""
+    last_seconds: float = 0  # how long the attempt had run when that stage died
+    times_cleared: int = 0  # since a culprit was last found
+
+
 class Suspects:
-    """Groups of requests, of which only the first may run. One line serves all stages, so no two wait on each other."""
+    """Groups of requests, of which only the first may run. One queue serves all stages, so none waits on another."""
 
     def __init__(self) -> None:
-        self._groups: deque[list[RoutedRequest]] = deque()
+        self.resumes: Counter[RoutedRequest] = Counter()  # since a culprit was last found
+        self._groups: list[list[RoutedRequest]] = []
+        self._histories: defaultdict[RoutedRequest, _History] = defaultdict(_History)
+
+    @property
+    def under_test(self) -> list[RoutedRequest]:
+        return self._groups[0] if self._groups else []
 
     def must_wait(self, active: RoutedRequest) -> bool:
-        return bool(active.deaths) and any(active in group for group in list(self._groups)[1:])
+        return active in self._histories and any(active in group for group in self._groups[1:])
 
-    def alone_in(self, active: RoutedRequest) -> str | None:
-        """The stage in which it must be the only request, to show whether it is the cause."""
-        last = active.deaths[active.died_in] >= CULPRIT_AT and self._groups and self._groups[0] == [active]
-        return active.died_in if last else None
+    def isolated_in(self, stage: str) -> RoutedRequest | None:
+        """The last suspect, if it must have a replica of this stage to itself to show whether it is the cause."""
+        if len(self.under_test) != 1:
+            return None
+        (suspect,) = self.under_test
+        history = self._histories[suspect]
+        return suspect if history.last_stage == stage and history.deaths[stage] >= CULPRIT_AT else None
 
     def died(self, stage: str, inside: Sequence[RoutedRequest]) -> RoutedRequest | None:
         """Returns the culprit, if this death shows it."""
         for active in inside:
-            active.deaths[stage] += 1
-            active.died_in, active.lasted = stage, time.monotonic() - active.attempt_started
-        if len(inside) == 1 and inside[0].deaths[stage] >= CULPRIT_AT:
-            rest = [active for group in self._groups for active in group if active is not inside[0]]
-            for active in rest:
-                active.deaths = Counter([active.died_in])  # the others are explained
-            self._groups = deque([rest] if rest else [])
+            history = self._histories[active]
+            history.deaths[stage] += 1
+            history.last_stage = stage
+            history.last_seconds = time.monotonic() - active.attempt_started
+        deaths = {active: self._histories[active].deaths[stage] for active in inside}
+        if len(inside) == 1 and deaths[inside[0]] >= CULPRIT_AT:
+            self._explain_by(inside[0])
             return inside[0]
-        tried = [active for active in inside if self._groups and active in self._groups[0]]
-        new = [active for active in inside if active.deaths[stage] >= SUSPECT_AT and active not in tried]
-        if tried:
-            self._groups.popleft()
-            self._groups.extendleft(reversed(_halves(tried)))
+        tested = [active for active in inside if active in self.under_test]
+        new = [active for active in inside if deaths[active] >= SUSPECT_AT and active not in tested]
+        if tested:
+            self._groups[:1] = _halves(tested)
         if new:
             self._groups += [new] if self._groups else _halves(new)
         return None
 
+    def _explain_by(self, culprit: RoutedRequest) -> None:
+        """The other suspects run together again, with only their last death held against them."""
+        others = [active for group in self._groups for active in group if active is not culprit]
+        self._groups = [others]
+        self.resumes.clear()
+        for active in others:
+            history = self._histories[active]
+            history.deaths = Counter([history.last_stage])
+        for history in self._histories.values():
+            history.times_cleared = 0
+
     def review(self, running: Collection[RoutedRequest]) -> None:
-        """Clear those on trial that have ended, have left the stage, or have lasted long enough."""
+        """Forget the requests that have ended, and clear the suspects that have passed their test."""
+        for active in {*self._histories, *self.resumes}.difference(running):
+            self._histories.pop(active, None)
+            del self.resumes[active]
         while self._groups:
-            for active in self._groups[0]:
-                active.on_trial = active in running and not _has_passed(active)
-                if not active.on_trial:
-                    active.deaths.clear()
-                    active.cleared += 1
-            self._groups[0] = [active for active in self._groups[0] if active.deaths]
+            self._groups[0] = [active for active in self._groups[0] if active in running and not self._clear(active)]
             if self._groups[0]:
                 return
-            self._groups.popleft()
+            del self._groups[0]
 
-
-def _has_passed(active: RoutedRequest) -> bool:
-    if active.attempt < 0:
-        return False
-    inside = any(address.stage == active.died_in for address in active.unfinished)
-    trial = MARGIN * active.lasted + MARGIN_SECONDS * 4 ** min(active.cleared, 3)  # it may have been cleared too soon
-    return not inside or time.monotonic() - active.attempt_started > trial
+    def _clear(self, active: RoutedRequest) -> bool:
+        """Clear it if it has left the stage, or has lasted long enough there. Returns whether it has."""
+        if active.attempt == WAITING:
+            return False
+        history = self._histories[active]
+        inside = any(address.stage == history.last_stage for address in active.unfinished)
+        margin = MARGIN_SECONDS * 4 ** min(history.times_cleared, 3)  # it may have been cleared too soon before
+        if inside and time.monotonic() - active.attempt_started <= MARGIN * history.last_seconds + margin:
+            return False
+        history.deaths.clear()
+        history.times_cleared += 1
+        return True
 
 
 def _halves(group: list[RoutedRequest]) -> list[list[RoutedRequest]]:

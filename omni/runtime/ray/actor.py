@@ -126,7 +126,7 @@ class StageActor:
         self._urgent.clear()
         self._filled.clear()
         messages = [self._outbox.popleft() for _ in range(len(self._outbox))]
-        return messages, self._host.stats | self._place, self._crash or self._host.hang()
+        return messages, self._host.stats | self._place, self._crash or self._host.hang_reason()
 
     def _send(self, address: Address, messages: list[Message]) -> None:
         if address.stage == FRONT:

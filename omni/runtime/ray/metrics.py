@@ -59,13 +59,15 @@ class Metrics:
             self._requests.inc(tags={"outcome": type(error).__name__ if error else "ok"})
         if not isinstance(active, RoutedRequest):
             return
-        for name in self._first.keys() & active.first.keys():
-            self._first[name].observe(active.first[name])
-        if active.audio_seconds and not error:
-            self._factor.observe((time.monotonic() - active.started) / active.audio_seconds)
-        for counter, count in [(self._resumes, active.resumes), (self._underruns, active.underruns)]:
-            if count:  # Ray refuses to add 0
-                counter.inc(count)
+        events = active.events
+        for name in self._first.keys() & events.first_seconds.keys():
+            self._first[name].observe(events.first_seconds[name])
+        if events.audio_seconds and not error:
+            self._factor.observe((time.monotonic() - active.started) / events.audio_seconds)
+        if active.resumes:  # Ray refuses to add 0
+            self._resumes.inc(active.resumes)
+        if active.live and events.underruns:
+            self._underruns.inc(events.underruns)
 
     def _watch(self, stats: Callable[[], dict[str, Any]]) -> None:
         while not self._closed.wait(SAMPLE_SECONDS) and ray.is_initialized():
@@ -77,10 +79,12 @@ class Metrics:
         for key in self._gauges.keys() & stage.keys():
             self._gauges[key].set(stage[key], tags)
         for key in self._counters.keys() & stage.keys():
-            before = self._counted.get(name := (stage["name"], stage["replica"], key), 0)
-            self._counted[name] = stage[key]
-            if more := stage[key] - before if stage[key] >= before else stage[key]:  # a new process counts from 0
-                self._counters[key].inc(more, tags)
+            series = (stage["name"], stage["replica"], key)
+            before = self._counted.get(series, 0)
+            self._counted[series] = stage[key]
+            added = stage[key] - before if stage[key] >= before else stage[key]  # a new process counts from 0
+            if added:
+                self._counters[key].inc(added, tags)
 
     def close(self) -> None:
         self._closed.set()

@@ -26,11 +26,11 @@ def explain(task: Task, error: BaseException) -> OmniError:
         message = f"stage {task.stage}: {error}" if error.param == "inputs" else str(error)
         return InvalidRequest(message, error.param and str(error.param), error.code and str(error.code))
     if type(error) in (Overloaded, RequestTimeout, StageDied):  # of a service that the stage calls
-        told = cast(type[OmniError], type(error))(str(error))
+        portable = cast(type[OmniError], type(error))(str(error))
     else:
         log.error("stage %s failed on request %s", task.stage, task.id, exc_info=error)
-        told = StageError(f"stage {task.stage} failed on request {task.id}: {describe(error)}")
-    if isinstance(error, OmniError) and type(error) is type(told):
-        told.retryable = bool(error.retryable)
-        told.retry_after = int(error.retry_after)
-    return told
+        portable = StageError(f"stage {task.stage} failed on request {task.id}: {describe(error)}")
+    if isinstance(error, OmniError) and type(error) is type(portable):
+        portable.retryable = bool(error.retryable)
+        portable.retry_after = int(error.retry_after)
+    return portable

@@ -6,21 +6,24 @@ import os
 import queue
 import threading
 import time
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from cachetools import FIFOCache
+
 from omni.errors import InvalidRequest, StageError
-from omni.graph.protocol import ORDINARY, StageContext, StageSpec, Task
+from omni.graph.protocol import ORDINARY, Outcome, StageContext, StageSpec, Task
 from omni.graph.queues import POLL_SECONDS, TaskQueue
 from omni.graph.route import FRONT
 from omni.models.gpu import check_alive
 from omni.models.threads import is_crowded
 from omni.runtime.messages import (
+    FRONT_ADDRESS,
     Abort,
     AbortEarlier,
     Accepted,
@@ -30,9 +33,9 @@ from omni.runtime.messages import (
     Failed,
     Finished,
     FirstAudio,
+    Job,
     Message,
     Priorities,
-    Priority,
     Reconfigured,
     Stepped,
     Tapped,
@@ -49,6 +52,9 @@ Send = Callable[[Address, list[Message]], None]  # never blocks, and is done wit
 OnCrash = Callable[["Host", str], object]
 
 REMEMBERED_ENDS = 16_384  # a late chunk trails its request's end by one upstream step, far fewer than this
+_COUNTS = ("steps", "batch", "chunks_received", "chunks_sent", "handoff_bytes", "kv_blocks_used", "paused")
+_LOAD = ("active", "queued", "paused")
+_TIMES = ("busy_seconds", "step_seconds", "handoff_seconds")
 
 log = logging.getLogger(__name__)
 
@@ -58,34 +64,25 @@ class Host:
 
     def __init__(self, spec: StageSpec, context: StageContext, send: Send, on_crash: OnCrash) -> None:
         self._spec = spec
+        self._context = context
         self._send = send
-        self._device = context.device
-        self._neighbours = context.neighbours
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._requests: dict[str, HostedRequest] = {}
         self._tasks: TaskQueue[Task] = TaskQueue()  # the open ones
         self._turns = itertools.count()
         self._touched: deque[Task] = deque()  # may have something to send; `prepare`'s threads add to it too
-        self._ended: OrderedDict[str, int] = OrderedDict()  # request id -> the last attempt that ended here
+        self._ended: FIFOCache[str, int] = FIFOCache(REMEMBERED_ENDS)  # by request id, the last attempt that ended
         self._outgoing: dict[Address, list[Message]] = {}
-        self._counts = {"steps": 0, "busy_seconds": 0.0, "step_seconds": 0.0, "batch": 0}
-        self._counts |= {"chunks_received": 0, "chunks_sent": 0}
-        self._fixed = {"pid": os.getpid(), "pids": [os.getpid()], "gpu_share": context.gpu_share}
-        self._fixed |= {"kv_blocks_used": 0, "paused": 0}
-        self._handoffs = {"handoff_bytes": 0, "handoff_seconds": 0.0}  # of chunks from other stages, up to `deliver`
+        self._counts: dict[str, Any] = {"pid": os.getpid(), "pids": [os.getpid()], "gpu_share": context.gpu_share}
+        self._counts |= dict.fromkeys(_COUNTS, 0) | dict.fromkeys(_TIMES, 0.0)
         self._step_timeout = context.config.step_timeout
-        self._limits = context.limits
         self._aborted_up_to = -1
         self._priorities: dict[int, int] = {}  # by attempt, also of requests on their way here
         self._busy_since: float | None = None
         self._running = True
-        self._preparer = Preparer(
-            spec.name,
-            self._prepare,
-            lambda request, result: self._inbox.put(partial(self._prepared, request, result)),
-        )
+        self._preparer = Preparer(spec.name, self._prepare, partial(self._call_soon, self._prepared))
         loaded: Future[None] = Future()
-        self._thread = threading.Thread(target=self._run, args=(context, loaded, on_crash), name=spec.name, daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(loaded, on_crash), name=spec.name, daemon=True)
         self._thread.start()
         try:
             loaded.result()
@@ -94,19 +91,26 @@ class Host:
             raise
 
     def deliver(self, messages: Sequence[Message]) -> None:
-        for message in messages:  # here, since the step thread may be waiting for it
-            if isinstance(message, FirstAudio) and (request := self._requests.get(message.request_id)):
-                request.note_first_audio()
-        if chunks := [message for message in messages if isinstance(message, Chunk) and message.source != FRONT]:
-            self._handoffs["handoff_bytes"] += sum(size(chunk.payload) for chunk in chunks)
-            self._handoffs["handoff_seconds"] += max(0, time.time() - chunks[0].sent_at)
-        self._inbox.put(partial(self._receive_all, messages, time.time()))
+        """From any thread."""
+        for message in messages:
+            if isinstance(message, FirstAudio):  # here, since the step thread may be waiting for it
+                request = self._requests.get(message.request_id)
+                if request and request.task.first_audio:
+                    request.task.first_audio.set()
+        if handoffs := [message for message in messages if isinstance(message, Chunk) and message.source != FRONT]:
+            self._counts["handoff_bytes"] += sum(size(chunk.payload) for chunk in handoffs)
+            self._counts["handoff_seconds"] += max(0, time.time() - handoffs[0].sent_at)
+        self._call_soon(self._receive_all, messages, time.time())
 
-    def hang(self) -> str | None:
+    def _call_soon(self, function: Callable[..., object], *arguments: object) -> None:
+        """Have the step thread call it."""
+        self._inbox.put(partial(function, *arguments))
+
+    def hang_reason(self) -> str | None:
         """Why the stage counts as hung, if it does."""
         if (since := self._busy_since) and time.monotonic() - since > self._step_timeout:
             return self._too_slow("a step")
-        if (since := self._preparer.clogged_since) and time.monotonic() - since > self._step_timeout:
+        if (since := self._preparer.exhausted_since) and time.monotonic() - since > self._step_timeout:
             return self._too_slow("`prepare`, on every one of its threads,")
         return None
 
@@ -119,11 +123,13 @@ class Host:
         if timeout:
             self._thread.join(timeout)
 
-    def _run(self, context: StageContext, loaded: Future[None], on_crash: OnCrash) -> None:
+    # The loop
+
+    def _run(self, loaded: Future[None], on_crash: OnCrash) -> None:
         try:
             # Loaded here because OpenMP keeps a pool for each thread that uses it, and slows down with two.
-            self._stage = self._spec.load(replace(context, size=self._spec.size))
-            self._crowded = is_crowded(context)
+            self._stage = self._spec.load(replace(self._context, size=self._spec.size))
+            self._crowded = is_crowded(self._context)
             self._prepares = takes_whole_input(self._spec, self._stage)
             self.stats = self._measure()
         except BaseException as error:
@@ -150,152 +156,121 @@ class Host:
             self._preparer.close()
 
     def _take_messages(self, wait: bool) -> None:
+        # With no message, a parked task may become ready, and a `prepare` may time out.
+        timeout = POLL_SECONDS if self._tasks.parked or self._preparer.running else None
         calls = []
-        with suppress(queue.Empty):  # a parked task may become ready with no message
-            calls.append(self._inbox.get(wait, POLL_SECONDS if self._tasks.parked or self._preparer.running else None))
+        with suppress(queue.Empty):
+            calls.append(self._inbox.get(wait, timeout))
+        calls += [self._inbox.get() for _ in range(self._inbox.qsize())]
         self._busy_since = time.monotonic()
-        for call in calls + [self._inbox.get() for _ in range(self._inbox.qsize())]:
+        for call in calls:
             call()
         for request, since in list(self._preparer.running.items()):
             if self._busy_since - since > self._step_timeout:
                 request.task.fail(TimeoutError(self._too_slow("preparing its input")))
                 self._forward(request)
 
-    def _advance(self) -> bool:
-        """Run a step if there is one. False if nothing has happened that could make way for another."""
-        before = len(self._requests)
-        stepped = False
-        for batch in self._batches():
-            if batch := [task for task in dict.fromkeys(batch) if task in self._tasks]:
-                started = time.perf_counter()
-                stepped = True
-                self._step(batch)
-                self._record(batch, time.perf_counter() - started)
-                self._touched += batch
-            self._forward_touched()
-        return stepped or len(self._requests) < before
-
-    def _batches(self) -> Iterator[Sequence[Task]]:
-        """One, unless `schedule` or `ready` raises. Then each task is offered alone, to see whose fault that is."""
-        try:
-            batch = list(self._stage.schedule(self._tasks) or ())
-        except FAULTS:
-            batch = None
-        self._tasks.changed.clear()
-        yield batch if batch is not None else self._stage.schedule([]) or ()  # if even that raises, it is no task's
-        for task in list(self._tasks) if batch is None else ():
-            alone: list[Task] = []
-            try:
-                alone += self._stage.schedule([task]) or () if task in self._tasks else ()
-            except FAULTS as error:
-                task.fail(error)
-            yield alone
-
-    def _forward_touched(self) -> None:
-        while self._touched:
-            task = self._touched.popleft()
-            if (request := self._requests.get(task.id)) and request.task is task:
-                self._forward(request)
-
-    def _enqueue(self, request: HostedRequest) -> None:
-        """Put an open task in its place, and have the stage look at it again."""
-        if request.opened:
-            request.task.priority = self._priorities.get(request.attempt, ORDINARY)
-            self._tasks.put(request.task, (-request.task.priority, request.turn))
-
-    def _woken(self, request_id: str) -> None:
-        if request := self._requests.get(request_id):
-            self._enqueue(request)
+    # Input
 
     def _receive_all(self, messages: Sequence[Message], arrived: float) -> None:
         for message in messages:
-            if isinstance(message, FirstAudio):
-                continue
-            if isinstance(message, Reconfigured):
-                self._stage.reconfigure(message.config)
-                continue
-            if isinstance(message, Priorities):
-                self._priorities = message.by_attempt
-                for each in self._requests.values():
-                    if each.task.priority != self._priorities.get(each.attempt, ORDINARY):
-                        self._enqueue(each)
-                continue
-            if isinstance(message, AbortEarlier):
-                self._aborted_up_to = message.attempt
-                for old in [each for each in self._requests.values() if each.attempt <= self._aborted_up_to]:
-                    self._end(old)
-            request = self._requests.get(message.request_id)
-            if message.attempt <= max(self._aborted_up_to, self._ended.get(message.request_id, -1)):
-                continue  # late
-            if request and message.attempt < request.attempt:
-                continue  # stale
-            if isinstance(message, Priority):
-                self._priorities[message.attempt] = message.value
-                if request:
-                    self._enqueue(request)
-                continue
-            if request and (message.attempt > request.attempt or isinstance(message, Abort)):
-                request.task.resumes = not isinstance(message, Abort) or message.resumes
-                self._end(request)
-            if isinstance(message, Chunk):
-                self._receive(message, arrived)
-            else:
-                self._remember_end(message.request_id, message.attempt)
+            match message:
+                case Chunk() if not self._is_stale(message.request_id, message.attempt):
+                    self._receive_chunk(message, arrived)
+                case Abort() if not self._is_stale(message.request_id, message.attempt):
+                    if request := self._requests.get(message.request_id):
+                        self._end(request, message.resumes)
+                    self._remember_end(message.request_id, message.attempt)
+                case AbortEarlier():
+                    self._aborted_up_to = message.attempt
+                    for request in list(self._requests.values()):
+                        if request.attempt <= message.attempt:
+                            self._end(request)
+                case Priorities():
+                    for (request_id, attempt), priority in message.changes.items():
+                        if not self._is_stale(request_id, attempt):
+                            self._priorities[attempt] = priority
+                            self._wake(request_id)
+                case Reconfigured():
+                    self._stage.reconfigure(message.config)
 
-    def _receive(self, chunk: Chunk, arrived: float) -> None:
+    def _is_stale(self, request_id: str, attempt: int) -> bool:
+        """Whether that attempt has ended here, or a later one has begun."""
+        if request := self._requests.get(request_id):
+            return attempt < request.attempt
+        return attempt <= max(self._aborted_up_to, self._ended.get(request_id, -1))
+
+    def _receive_chunk(self, chunk: Chunk, arrived: float) -> None:
         request = self._requests.get(chunk.request_id)
+        if request and chunk.attempt > request.attempt:  # it has overtaken the abort of the attempt before
+            self._end(request, resumes=True)
+            request = None
         if request is None:
             if chunk.job is None:
                 return
-            request = self._requests[chunk.request_id] = HostedRequest.of(
-                self._spec, chunk, chunk.job, self._neighbours
-            )
-            request.arrived = arrived
-            request.turn = next(self._turns)
-            request.task.crowded = self._crowded
-            request.task._notify = self._touched.append
-            request.task._wake = partial(self._inbox.put, partial(self._woken, chunk.request_id))
-        expected = request.expected.get(chunk.source)
+            request = self._add_request(chunk, chunk.job, arrived)
+        expected = request.next_offsets.get(chunk.source)
         if expected is None or chunk.offset < expected:
             return  # a repeat
         self._counts["chunks_received"] += 1
         if request.job.traced:
-            request.note("handoff", chunk.sent_at, arrived, size(chunk.payload))
-        with self._isolated(request):
+            request.trace("handoff", chunk.sent_at, arrived, size(chunk.payload))
+        try:
             if chunk.offset > expected:
                 raise RuntimeError(f"chunk {expected} of its input was lost")
-            request.expected[chunk.source] += 1
-            if chunk.end:
-                del request.expected[chunk.source]
-                if chunk.source != FRONT:
-                    self._tell(EdgeComplete(chunk.request_id, chunk.attempt, chunk.source, self._spec.name))
-            extend_journal(request.journal, chunk.journal)
-            payload = checked(self._spec, unpack(chunk.payload))
-            if not self._prepares:
-                self._feed(request, payload)
-                return
-            request.gathered.append(payload)
-            if not request.expected:
-                self._preparer.add(request)
+            self._read(request, chunk)
+        except FAULTS as error:
+            request.task.fail(error)
+        self._forward(request)
+
+    def _add_request(self, chunk: Chunk, job: Job, arrived: float) -> HostedRequest:
+        request = HostedRequest(self._spec, chunk, job, self._context.neighbours)
+        request.queued_at = arrived
+        request.turn = next(self._turns)
+        request.task.crowded = self._crowded
+        request.task._notify = self._touched.append
+        request.task._wake = partial(self._call_soon, self._wake, chunk.request_id)
+        self._requests[chunk.request_id] = request
+        return request
+
+    def _read(self, request: HostedRequest, chunk: Chunk) -> None:
+        """Give an edge's next chunk to the stage, or keep it until all of the input can be prepared."""
+        request.next_offsets[chunk.source] += 1
+        if chunk.end:
+            del request.next_offsets[chunk.source]
+            if chunk.source != FRONT:
+                self._post(EdgeComplete(chunk.request_id, chunk.attempt, chunk.source, self._spec.name))
+        extend_journal(request.upstream_journal, chunk.journal)
+        payload = checked(self._spec, unpack(chunk.payload))
+        if not self._prepares:
+            self._feed(request, payload)
+            return
+        request.gathered.append(payload)
+        if not request.next_offsets:
+            self._preparer.add(request)
 
     def _prepare(self, task: Task, inputs: Payload) -> Payload:
-        return self._stage.prepare(task, with_decoded_clips(task, inputs, self._limits.max_audio_seconds))
+        return self._stage.prepare(task, with_decoded_clips(task, inputs, self._context.limits.max_audio_seconds))
 
     def _prepared(self, request: HostedRequest, result: Future[Payload]) -> None:
-        if self._preparer.take(request):
-            with self._isolated(request):
-                # Not raised here, since its traceback would then hold `result`, and the cycle the request's media.
-                if error := result.exception():
-                    request.task.fail(error)
-                else:
-                    self._feed(request, result.result())
+        if not self._preparer.take(request):
+            return
+        try:
+            # Not raised here, since its traceback would then hold `result`, and the cycle the request's media.
+            if failure := result.exception():
+                request.task.fail(failure)
+            else:
+                self._feed(request, result.result())
+        except FAULTS as error:
+            request.task.fail(error)
+        self._forward(request)
 
     def _feed(self, request: HostedRequest, payload: Payload) -> None:
         if not request.opened:
             self._stage.open(request.task)
             request.opened = True
         self._enqueue(request)
-        request.task.input_ended = not request.expected
+        request.task.input_ended = not request.next_offsets
         if payload:
             self._stage.receive(request.task, payload)
         if not self._stage.accepts_on_emit:
@@ -303,131 +278,172 @@ class Host:
 
     def _accept(self, request: HostedRequest) -> None:
         if not request.accepted and self._spec.name in request.job.route.gates:
-            self._tell(Accepted(request.task.id, request.attempt, self._spec.name))
+            self._post(Accepted(request.task.id, request.attempt, self._spec.name))
         request.accepted = True
 
-    @contextmanager
-    def _isolated(self, request: HostedRequest) -> Iterator[None]:
+    def _enqueue(self, request: HostedRequest) -> None:
+        """Put an open task in its place, and have the stage look at it again."""
+        if request.opened:
+            request.task.priority = self._priorities.get(request.attempt, ORDINARY)
+            self._tasks.put(request.task, (-request.task.priority, request.turn))
+
+    def _wake(self, request_id: str) -> None:
+        if request := self._requests.get(request_id):
+            self._enqueue(request)
+
+    # Steps
+
+    def _advance(self) -> bool:
+        """Run a step if there is one. False if nothing has happened that could make way for another."""
+        steps = self._counts["steps"]
+        requests = len(self._requests)
         try:
-            yield
-        except FAULTS as error:
-            request.task.fail(error)
-        self._forward(request)
+            batch = list(self._stage.schedule(self._tasks) or ())
+        except FAULTS:
+            batch = None
+        self._tasks.changed.clear()
+        if batch is None:
+            self._schedule_one_by_one()
+        else:
+            self._run_batch(batch)
+        return self._counts["steps"] > steps or len(self._requests) < requests
+
+    def _schedule_one_by_one(self) -> None:
+        """`schedule` or `ready` has raised, and this shows whose fault that is."""
+        self._run_batch(self._stage.schedule([]) or ())  # if even that raises, no task is to blame
+        for task in list(self._tasks):
+            batch: list[Task] = []
+            try:
+                if task in self._tasks:
+                    batch += self._stage.schedule([task]) or ()
+            except FAULTS as error:
+                task.fail(error)
+            self._run_batch(batch)
+
+    def _run_batch(self, scheduled: Sequence[Task]) -> None:
+        """Step, and then forward the output of every task that has any, in the batch or not."""
+        if batch := [task for task in dict.fromkeys(scheduled) if task in self._tasks]:
+            started = time.perf_counter()
+            self._step(batch)
+            requests = [self._requests[task.id] for task in batch]
+            for request in requests:
+                request.turn = next(self._turns)
+                self._enqueue(request)
+            self._record(requests, time.perf_counter() - started)
+            self._touched += batch
+        while self._touched:
+            task = self._touched.popleft()
+            holder = self._requests.get(task.id)
+            if holder and holder.task is task:
+                self._forward(holder)
 
     def _step(self, batch: Sequence[Task]) -> None:
+        """A batch that raises is retried one task at a time."""
         self._counts["steps"] += 1
         self._busy_since = time.monotonic()
-        failed = False
         try:
             self._stage.step(batch)
+            return
         except FAULTS as error:
             for task in batch:
                 task.emitted = []
                 task.outcome = error if len(batch) == 1 else None
-            failed = True
-        # Outside the handler, whose traceback holds the failed step's memory.
-        for task in batch if failed and len(batch) > 1 else ():
-            self._step([task])
-        for task in batch:
-            request = self._requests[task.id]
-            request.turn = next(self._turns)
-            self._enqueue(request)
+        if len(batch) > 1:  # outside the handler, whose traceback holds the failed step's memory
+            for task in batch:
+                self._step([task])
 
-    def _record(self, batch: Sequence[Task], seconds: float) -> None:
+    def _record(self, batch: Sequence[HostedRequest], seconds: float) -> None:
         self._counts |= {"step_seconds": seconds, "batch": len(batch)}
         self._counts["busy_seconds"] += seconds
-        requests = [self._requests[task.id] for task in batch]
         ended = time.time()
-        for traced in (each for each in requests if each.job.traced):
-            if traced.arrived:
-                traced.note("queue", traced.arrived, ended - seconds)
-            traced.arrived = 0
-            traced.note("step", ended - seconds, ended, len(batch))
-        if request := next((each for each in requests if each.job.watched), None):
-            name = self._spec.name
+        for request in batch:
+            if request.job.traced:
+                if request.queued_at:
+                    request.trace("queue", request.queued_at, ended - seconds)
+                request.queued_at = 0
+                request.trace("step", ended - seconds, ended, len(batch))
+        if watched := next((request for request in batch if request.job.watched), None):
             now = self._measure()
-            counts = {
-                key: now.get(key, 0) for key in ("active", "queued", "paused", "kv_blocks_used", "kv_blocks_total")
-            }
-            replica = request.job.replicas[name]
+            address = watched.job.address(self._spec.name)
+            counts = {key: now.get(key, 0) for key in (*_LOAD, "kv_blocks_used", "kv_blocks_total")}
             tokens = now.get("step_tokens", 0)
-            stats = StepStats(name, replica, now["steps"], len(batch), tokens=tokens, seconds=seconds, **counts)
-            self._tell(Stepped(request.task.id, request.attempt, stats))
+            stats = StepStats(*address, now["steps"], len(batch), tokens=tokens, seconds=seconds, **counts)
+            self._post(Stepped(watched.task.id, watched.attempt, stats))
+
+    # Output
 
     def _forward(self, request: HostedRequest) -> None:
-        """Queue what the task has emitted, and end it if it has an outcome."""
+        """Post what the task has emitted, and end it if it has an outcome."""
         task = request.task
-        name = self._spec.name
-        outcome = request.task.outcome
+        outcome = task.outcome
         if not task.emitted and outcome is None:
             return
         if isinstance(outcome, BaseException) and not isinstance(outcome, InvalidRequest):
-            check_alive(self._device)  # if that raises, the stage has died, and the request resumes in the next
-        if self._stage.accepts_on_emit and (task.emitted or isinstance(outcome, dict)):
+            check_alive(self._context.device)  # if that raises, the stage has died, and the request will resume
+        if self._stage.accepts_on_emit and (task.emitted or task.finished):
             self._accept(request)
         try:
             chunks = list(request.take_chunks())
-        except FAULTS as error:  # its journal holds something else than integers
+        except FAULTS as error:  # its journal holds something other than integers
             chunks = []
             outcome = error
         for address, chunk in chunks:
-            self._tell(chunk, address)
-            self._counts["chunks_sent"] += address.stage != FRONT
-            if address.stage == FRONT and "audio" in chunk.payload:
-                while request.awaiting_audio:
-                    self._tell(FirstAudio(task.id, request.attempt), request.awaiting_audio.pop())
-            if chunk.payload and (name, address.stage) in request.job.taps:
-                self._tell(Tapped(task.id, request.attempt, f"{name}->{address.stage}", chunk.payload))
-        if outcome is not None:
+            self._post_chunk(request, address, chunk)
+        if isinstance(outcome, Outcome):
             self._end(request)
-            if isinstance(outcome, dict):
-                self._tell(
-                    Finished(
-                        task.id, request.attempt, name, outcome | {"spans": request.spans, "warnings": task.warnings}
-                    )
-                )
-            else:
-                self._tell(Failed(task.id, request.attempt, explain(task, outcome)))
-                task.outcome = StageError()  # lets go of the traceback, whose frames hold the task and its inputs
+            self._post(Finished(task.id, request.attempt, task.stage, outcome, request.spans, task.warnings))
+        elif outcome is not None:
+            self._end(request)
+            self._post(Failed(task.id, request.attempt, explain(task, outcome)))
+            task.outcome = StageError()  # lets go of the traceback, whose frames hold the task and its inputs
 
-    def _end(self, request: HostedRequest) -> None:
-        del self._requests[request.task.id]
-        self._tasks.discard(request.task)
-        self._remember_end(request.task.id, request.attempt)
-        request.task.ended = True
+    def _post_chunk(self, request: HostedRequest, address: Address, chunk: Chunk) -> None:
+        self._post(chunk, address)
+        if address.stage != FRONT:
+            self._counts["chunks_sent"] += 1
+            if chunk.payload and (chunk.source, address.stage) in request.job.taps:
+                self._post(Tapped(chunk.request_id, chunk.attempt, f"{chunk.source}->{address.stage}", chunk.payload))
+        elif "audio" in chunk.payload:
+            while request.awaiting_audio:
+                self._post(FirstAudio(chunk.request_id, chunk.attempt), request.awaiting_audio.pop())
+
+    def _end(self, request: HostedRequest, resumes: bool = False) -> None:
+        task = request.task
+        task.ended = True
+        task.resumes = resumes
+        del self._requests[task.id]
+        self._tasks.discard(task)
         self._preparer.discard(request)
+        self._remember_end(task.id, request.attempt)
         if request.opened:
             try:
-                self._stage.drop(request.task)
+                self._stage.drop(task)
             except FAULTS:
-                log.exception("stage %s failed to drop request %s", self._spec.name, request.task.id)
+                log.exception("stage %s failed to drop request %s", task.stage, task.id)
 
     def _remember_end(self, request_id: str, attempt: int) -> None:
         self._priorities.pop(attempt, None)
         self._ended[request_id] = attempt
-        self._ended.move_to_end(request_id)
-        if len(self._ended) > REMEMBERED_ENDS:
-            self._ended.popitem(last=False)
 
-    def _tell(self, message: Message, address: Address | None = None) -> None:
-        self._outgoing.setdefault(address or Address(FRONT), []).append(message)
+    def _post(self, message: Message, address: Address = FRONT_ADDRESS) -> None:
+        """It leaves with the next `_flush`."""
+        self._outgoing.setdefault(address, []).append(message)
 
     def _flush(self) -> None:
         """One call per receiver. Statistics come first, so a request that has ended is no longer counted."""
         before = self.stats
         self.stats = self._measure()
-        if any(before[key] != self.stats[key] for key in ("active", "queued", "paused")):
-            self._outgoing.setdefault(Address(FRONT), [])  # has the front fetch them
-        outgoing = self._outgoing
-        self._outgoing = {}
-        for address, messages in outgoing.items():
+        if any(before[key] != self.stats[key] for key in _LOAD):
+            self._outgoing.setdefault(FRONT_ADDRESS, [])  # has the front fetch them
+        for address, messages in self._outgoing.items():
             self._send(address, messages)
+        self._outgoing = {}
 
     def _measure(self) -> dict[str, Any]:
         try:
-            own = dict(self._stage.stats())
+            reported = dict(self._stage.stats())
         except FAULTS as error:  # it may have met a broken task's state
-            own = {"stats_error": describe(error)}
-        queued = own.get("queued", 0) + len(self._requests) - len(self._tasks)
-        active = len(self._requests) - queued - own.get("paused", 0)
-        return self._fixed | self._counts | self._handoffs | own | {"active": active, "queued": queued}
+            reported = {"stats_error": describe(error)}
+        queued = reported.get("queued", 0) + len(self._requests) - len(self._tasks)
+        active = len(self._requests) - queued - reported.get("paused", 0)
+        return self._counts | reported | {"active": active, "queued": queued}

@@ -28,7 +28,7 @@ class Preparer:
         self._pool = ThreadPoolExecutor(THREADS, f"{name}-prepare")
 
     @property
-    def clogged_since(self) -> float | None:
+    def exhausted_since(self) -> float | None:
         """If abandoned work has every thread, when the last of it began. Any thread may ask."""
         starts = self._abandoned.copy().values()
         return max(starts) if len(starts) == THREADS else None
@@ -62,7 +62,7 @@ class Preparer:
         request.gathered = []
         with interruptible(lambda: request.task.ended):
             prepared = self._prepare(request.task, join(gathered))
-        request.note("queue", request.arrived, started)
-        request.arrived = time.time()
-        request.note("prepare", started, request.arrived)
+        request.trace("queue", request.queued_at, started)
+        request.queued_at = time.time()
+        request.trace("prepare", started, request.queued_at)
         return prepared

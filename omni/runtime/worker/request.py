@@ -2,8 +2,8 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 from omni.graph.protocol import StageSpec, Task
 from omni.graph.route import FRONT
@@ -13,80 +13,79 @@ from omni.types.trace import MAX_SPANS, Span
 from omni.types.values import Completion, Transcription
 
 
-@dataclass(eq=False)
 class HostedRequest:
-    task: Task
-    attempt: int
-    job: Job
-    expected: dict[str, int]  # source -> its next offset; a source leaves when it ends
-    sent: dict[str, int] = field(default_factory=dict)  # target -> its next offset
-    gathered: list[Payload] = field(default_factory=list)  # input held for `prepare`
-    opened: bool = False
-    accepted: bool = False
-    turn: int = 0  # grows with the time of its arrival, and then of its last step
-    journal: Journal = field(default_factory=dict)  # of the stages upstream
-    journal_sent: dict[tuple[str, tuple[str, int]], int] = field(default_factory=dict)  # by target and journal
-    awaiting_audio: list[Address] = field(default_factory=list)  # to be told of this stage's first sound
+    def __init__(self, spec: StageSpec, chunk: Chunk, job: Job, neighbours: frozenset[tuple[str, int]]) -> None:
+        """`chunk` is its first. `neighbours` share this stage's GPU."""
+        self.task = _make_task(spec, chunk.request_id, job)
+        self.attempt = chunk.attempt
+        self.job = job
+        self.next_offsets = dict.fromkeys(job.route.sources(spec.name), 0)  # by source, until that has ended
+        self.gathered: list[Payload] = []  # input held for `prepare`
+        self.opened = False
+        self.accepted = False
+        self.turn = 0  # grows with the time of its arrival, and then of its last step
+        self.queued_at = 0.0  # by the wall clock; 0 from its first step on
+        self.spans: list[Span] = []
+        self.upstream_journal: Journal = {}
+        self._chunks_sent: Counter[str] = Counter()  # by target
+        self._journal_sent: Counter[tuple[str, tuple[str, int]]] = Counter()  # lengths, by target and journal key
 
-    arrived: float = 0  # until its first step; then 0
-    spans: list[Span] = field(default_factory=list)  # by the wall clock
+        # On a shared GPU, the other stages let the one that makes the first audio go first.
+        sharing = [Address(*pair) for pair in job.replicas.items() & neighbours]
+        self.awaiting_audio: list[Address] = []  # to be told of this stage's first audio
+        if job.route.outputs.get((spec.name, "audio")) == "audio":
+            self.awaiting_audio = sharing
+        elif any(job.route.outputs.get((other.stage, "audio")) == "audio" for other in sharing):
+            self.task.first_audio = threading.Event()
 
-    @classmethod
-    def of(cls, spec: StageSpec, chunk: Chunk, job: Job, neighbours: frozenset[tuple[str, int]]) -> "HostedRequest":
-        """`neighbours` share this stage's GPU."""
-        name = spec.name
-        outputs = spec.outputs
-        sampling = dict(job.sampling.get(name, {}))
-        seed = sampling.pop("seed", None)
-        wanted = frozenset().union(*job.route.targets(name).values())
-        task = Task(chunk.request_id, name, job.seed if seed is None else seed, job.voice, sampling, wanted, outputs)
-        task.seed_given = job.seed_given or seed is not None
-        task.feeds = bool(job.route.targets(name).keys() - {FRONT})
-        task.replay = {branch: values for (stage, branch), values in job.replay.items() if stage == name}
-        request = cls(task, chunk.attempt, job, dict.fromkeys(job.route.sources(name), 0))
-        near = {stage: Address(stage, replica) for stage, replica in job.replicas.items() & neighbours}
-        if job.route.outputs.get((name, "audio")) == "audio":
-            request.awaiting_audio = list(near.values())
-        elif any(job.route.outputs.get((stage, "audio")) == "audio" for stage in near):
-            task.first_audio = threading.Event()
-        return request
-
-    def note_first_audio(self) -> None:
-        if self.task.first_audio:
-            self.task.first_audio.set()
-
-    def note(self, kind: str, start: float, end: float, size: int = 0) -> None:
+    def trace(self, kind: str, start: float, end: float, size: int = 0) -> None:
         if self.job.traced and len(self.spans) < MAX_SPANS:
             self.spans.append(Span(self.task.stage, kind, start, max(start, end), size))
 
     def take_chunks(self) -> Iterator[tuple[Address, Chunk]]:
         """What the task has emitted, for each target, and the end marks if it has finished."""
-        task = self.task
         emitted = self.task.emitted
-        task.emitted = []
-        for target, ports in self.job.route.targets(task.stage).items():
-            address = Address(target, self.job.replicas.get(target, 0))
-            payloads = [{port: value for port, value in sent.items() if port in ports} for sent in emitted]
-            if target != FRONT:
-                payloads = list(map(_as_plain_text, payloads))
-            pieces = [(payload, False) for payload in payloads if payload]
-            if isinstance(task.outcome, dict) and target != FRONT:
-                pieces.append(({}, True))
-            for payload, end in pieces:
-                offset = self.sent.get(target, 0)
-                self.sent[target] = offset + 1
-                job = self.job if offset == 0 and target != FRONT else None
-                news = self._journal_news(target)
-                yield address, Chunk(task.id, self.attempt, task.stage, offset, payload, end, job, news, time.time())
+        self.task.emitted = []
+        for target, ports in self.job.route.targets(self.task.stage).items():
+            address = self.job.address(target)
+            for values in emitted:
+                payload = {port: value for port, value in values.items() if port in ports}
+                if target != FRONT:
+                    payload = _as_plain_text(payload)
+                if payload:
+                    yield address, self._next_chunk(target, payload, end=False)
+            if target != FRONT and self.task.finished:
+                yield address, self._next_chunk(target, {}, end=True)
 
-    def _journal_news(self, target: str) -> tuple[JournalPart, ...]:
-        own = {(self.task.stage, branch): values for branch, values in self.task.journal.items()}
-        news = []
-        for key, values in (self.journal | own).items():
-            if (start := self.journal_sent.get((target, key), 0)) < len(values):
-                news.append((key, start, [int(value) for value in values[start:]]))
-                self.journal_sent[target, key] = len(values)
-        return tuple(news)
+    def _next_chunk(self, target: str, payload: Payload, end: bool) -> Chunk:
+        offset = self._chunks_sent[target]
+        self._chunks_sent[target] += 1
+        job = self.job if offset == 0 and target != FRONT else None
+        journal = self._unsent_journal(target)
+        return Chunk(self.task.id, self.attempt, self.task.stage, offset, payload, end, job, journal, time.time())
+
+    def _unsent_journal(self, target: str) -> tuple[JournalPart, ...]:
+        this_stage = {(self.task.stage, branch): values for branch, values in self.task.journal.items()}
+        parts = []
+        for key, values in (self.upstream_journal | this_stage).items():
+            start = self._journal_sent[target, key]
+            if start < len(values):
+                parts.append((key, start, [int(value) for value in values[start:]]))
+                self._journal_sent[target, key] = len(values)
+        return tuple(parts)
+
+
+def _make_task(spec: StageSpec, request_id: str, job: Job) -> Task:
+    sampling = dict(job.sampling.get(spec.name, {}))
+    stage_seed = sampling.pop("seed", None)
+    seed = job.seed if stage_seed is None else stage_seed
+    targets = job.route.targets(spec.name)
+    wanted = frozenset().union(*targets.values())
+    task = Task(request_id, spec.name, seed, job.voice, sampling, wanted, spec.outputs)
+    task.seed_given = job.seed_given or stage_seed is not None
+    task.feeds = bool(targets.keys() - {FRONT})
+    task.replay = {branch: values for (stage, branch), values in job.replay.items() if stage == spec.name}
+    return task
 
 
 def _as_plain_text(payload: Payload) -> Payload:

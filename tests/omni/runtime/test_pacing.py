@@ -1,4 +1,6 @@
+import contextlib
 import itertools
+import operator
 import threading
 import time
 
@@ -11,6 +13,7 @@ import omni
 from omni.config import StageConfig
 from omni.engine.text.chat import ChatThinker
 from omni.models import threads
+from omni.runtime.front import pacing
 from omni.runtime.front.active import RoutedRequest
 from omni.runtime.front.admission import admit
 from omni.runtime.front.pacing import Pacer
@@ -29,44 +32,49 @@ def active(attempt, in_hand=None, live=True, modalities=None, timeout=900):
     made = RoutedRequest(str(attempt), timeout, job, inputs, False, live)
     made.start(attempt, dict.fromkeys(job.route.stages, 0), False)
     made.started = -1
-    made.player.dry_at = in_hand
-    made.heard_at = 1000
+    made.events.player.dry_at = in_hand
+    made.last_message_at = 1000
     return made
 
 
-def told(pacer, requests, now):
-    return {address: message.by_attempt for address, message in pacer.news(requests, now)}
+def ranked(pacer, requests, now):
+    """The priorities that change, by replica and attempt."""
+    return {
+        address: {attempt: priority for (_, attempt), priority in message.changes.items()}
+        for address, message in pacer.rank(requests, now)
+    }
 
 
 def test_who_goes_first_and_who_yields():
     pacer = Pacer()
     text = active(4, modalities=["text"])
-    text.first["text"] = 0.1
+    text.events.first_seconds["text"] = 0.1
     requests = [active(0), active(1, 1.5), active(2, 9.0), active(3, live=False), text, active(5, 9.0, timeout=0.1)]
-    news = told(pacer, requests, 0.1)
-    assert news[THINKER] == {0: 2, 1: 1, 2: -1, 3: -1, 4: 0, 5: 0}
-    assert 4 not in news[Address("codec")]
-    assert told(pacer, requests, 0.2) == {}
-    assert told(pacer, requests[2:5], 0.3)[THINKER] == {2: 0, 3: 0, 4: 0}
-    assert told(pacer, requests[2:5], 7.5)[THINKER] == {2: 1, 3: -1, 4: 0}
+    sent = ranked(pacer, requests, 0.1)
+    assert sent[THINKER] == {0: 2, 1: 1, 2: -1, 3: -1}
+    assert ranked(Pacer(), [requests[2], active(6, modalities=["text"])], 0.1)[Address("codec")] == {2: -1}
+    assert ranked(pacer, requests, 0.2) == {}
+    assert ranked(pacer, requests[2:5], 0.3)[THINKER] == {2: 0, 3: 0}
+    assert ranked(pacer, requests[2:5], 7.5)[THINKER] == {2: 1, 3: -1}
 
 
 def test_nobody_yields_to_a_stalled_request_and_a_replay_hurries_to_catch_up():
     stalled = active(0)
     ahead = active(1, 99.0)
-    stalled.heard_at = 0
-    assert told(Pacer(), [stalled, ahead], 2)[THINKER] == {0: 2, 1: -1}
-    assert told(Pacer(), [stalled, ahead], 4)[THINKER] == {0: 2, 1: 0}
-    ahead._delivered.skip("audio", 100)
+    stalled.last_message_at = 0
+    assert ranked(Pacer(), [stalled, ahead], 2)[THINKER] == {0: 2, 1: -1}
+    assert ranked(Pacer(), [stalled, ahead], 4)[THINKER] == {0: 2}
+    ahead.events.delivered.skip("audio", 100)
     ahead.start(2, ahead.job.replicas, False)
-    assert told(Pacer(), [stalled, ahead], 2)[THINKER] == {0: 2, 2: 1}
+    assert ranked(Pacer(), [stalled, ahead], 2)[THINKER] == {0: 2, 2: 1}
 
 
 def test_each_request_without_a_listener_gets_ahead_in_its_turn_but_few_at_once():
     pacer = Pacer()
     requests = [active(0), active(1, modalities=["text"]), *(active(n, live=False) for n in range(2, 9))]
-    requests[1].first["text"] = 0
-    tables = [told(pacer, requests, tick / 10).get(THINKER, {}) for tick in range(120)]
+    requests[1].events.first_seconds["text"] = 0
+    changes = [ranked(pacer, requests, tick / 10).get(THINKER, {}) for tick in range(120)]
+    tables = itertools.accumulate(changes, operator.or_)
     first = [{attempt for attempt, priority in table.items() if priority == 2} for table in tables]
     assert set().union(*first) == set(range(9))
     assert max(map(len, first)) == 3
@@ -76,13 +84,13 @@ def test_a_whole_reply_begins_with_a_turn_unless_it_is_one_of_a_crowd():
     listener, *wholes = [active(0), *(active(n, live=False) for n in (1, 2, 3))]
     for whole in wholes:
         whole.started = 0
-    assert [told(Pacer(), [listener, wholes[0]], now)[THINKER][1] for now in (0.1, 0.6)] == [2, -1]
-    assert told(Pacer(), [listener, *wholes], 0.1)[THINKER] == {0: 2, 1: -1, 2: -1, 3: -1}
+    assert [ranked(Pacer(), [listener, wholes[0]], now)[THINKER][1] for now in (0.1, 0.6)] == [2, -1]
+    assert ranked(Pacer(), [listener, *wholes], 0.1)[THINKER] == {0: 2, 1: -1, 2: -1, 3: -1}
 
 
 def test_one_request_or_a_batch_alone_costs_no_message():
-    assert not Pacer().news([active(0)], 0)
-    assert not Pacer().news([active(n, live=False) for n in range(3)], 0)
+    assert not Pacer().rank([active(0)], 0)
+    assert not Pacer().rank([active(n, live=False) for n in range(3)], 0)
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=30))
@@ -94,7 +102,7 @@ def test_a_whole_reply_gets_its_share_however_listeners_come_and_go(pattern):
     yielded = []
     for tick in range(400):
         present = [whole, listener] if pattern[tick % len(pattern)] else [whole]
-        priority = told(pacer, present, tick / 10).get(THINKER, {0: priority})[0]
+        priority = ranked(pacer, present, tick / 10).get(THINKER, {}).get(0, priority)
         yielded.append(priority < 0)
     assert np.mean(yielded) < 0.85
     assert "1" * 23 not in "".join(str(int(each)) for each in yielded)
@@ -130,15 +138,32 @@ def test_a_stream_far_ahead_leaves_shared_cores_to_one_that_has_not_spoken(monke
         eventually(lambda: steps[-1] == 600)
 
 
-def test_a_listener_overtakes_whole_replies_in_a_stage(runtime):
-    with omni.Pipeline(toys.graph, runtime=runtime) as pipeline:
-        others = [pipeline.stream("1000 0.01", live=False) for _ in range(8)]
-        for stream in others:
-            next(stream)
-        spans = pipeline.generate("10", live=True, trace=True).trace.spans
-        steps = [span for span in spans if span[:2] == ("thinker", "step")]
-        others_between = [after.start - before.end > 0.05 for before, after in itertools.pairwise(steps)]
-        assert sum(others_between) < 5  # in turns, each of its ten would wait 0.08 s for the eight
+def test_a_live_reply_overtakes_whole_replies_in_a_stage(runtime, monkeypatch):
+    monkeypatch.setattr(pacing, "WAIT_SECONDS", 1e6)  # or a slow run would give the others a turn
+
+    @omni.stage(inputs={"steps": "any"}, outputs={"order": "any"})
+    class Counter(omni.Stage):
+        """Tells a request, at its end, which of the stage's steps it has had."""
+
+        count = 0
+
+        def open(self, task):
+            task.state = []
+
+        def step(self, batch):
+            (task,) = batch
+            time.sleep(0.001)
+            self.count += 1
+            task.state.append(self.count)
+            if len(task.state) == task.inbox[0]["steps"]:
+                task.emit(order=task.state)
+                task.finish()
+
+    with omni.Pipeline(omni.Graph([Counter]), runtime=runtime) as pipeline, contextlib.ExitStack() as others:
+        for _ in range(8):
+            others.enter_context(pipeline.stream(inputs={"steps": 0}, live=False))
+        order = pipeline.generate(inputs={"steps": 10}, live=True).outputs["order"]
+        assert order == list(range(order[0], order[0] + 10))  # in turns, eight steps would lie between each two
 
 
 def test_a_thinker_rests_unless_a_request_waits_for_its_blocks(tmp_path):

@@ -14,12 +14,13 @@ import omni
 from omni.config import Limits, StageConfig
 from omni.engine.text.chat import ChatThinker
 from omni.graph import queues
+from omni.graph.protocol import Outcome
 from omni.graph.queues import TaskQueue
 from omni.graph.route import FRONT, find_route
 from omni.runtime.front import router as router_module
 from omni.runtime.front.admission import admit
 from omni.runtime.front.router import Router
-from omni.runtime.messages import Abort, Accepted, Address, Chunk, Failed, Finished, Job, Priorities, Priority
+from omni.runtime.messages import Abort, Accepted, Address, Chunk, Failed, Finished, Job, Priorities
 from omni.runtime.worker.host import Host
 from omni.types.request import as_request
 from stages.qwen.codec import CodecState, QwenCodec
@@ -194,10 +195,10 @@ def test_an_own_schedule_gets_all_tasks_by_priority_and_then_longest_waiting_fir
             batch[0].inbox.clear()
 
     with hosted(Own) as (host, chunk, _):
-        host.deliver([Priorities("", 0, {0: -1}), Priority("3", 3, 2), chunk(0), chunk(1, 1), chunk(2), chunk(3)])
+        host.deliver([Priorities("", 0, {("0", 0): -1, ("3", 3): 2}), chunk(0), chunk(1, 1), chunk(2), chunk(3)])
         assert seen.get(timeout=5) == [(3, 2), (1, 0), (2, 0), (0, -1)]
         assert seen.get(timeout=5) == [(3, 2), (2, 0), (1, 0), (0, -1)]
-        host.deliver([Priorities("", 0, {})])
+        host.deliver([Priorities("", 0, {("0", 0): 0, ("3", 3): 0})])
         eventually(lambda: seen.get(timeout=5) == [(0, 0), (2, 0), (3, 0), (1, 0)])
 
 
@@ -263,9 +264,8 @@ class Front:
         return omni.Stream._of(active, self.router)
 
     def finish(self, number):
-        summary = {"reason": "stop", "spans": []}
         self.router.receive([Accepted(str(number), number, "thinker")])
-        self.router.receive([Finished(str(number), number, at.stage, summary) for at in self.addresses])
+        self.router.receive([Finished(str(number), number, at.stage, Outcome()) for at in self.addresses])
 
 
 @pytest.fixture
@@ -300,7 +300,7 @@ def test_a_submit_and_a_finish_cost_the_same_among_many(front, stage_is_up, monk
         ends.stop()
         assert made.router.running == 0
         assert not +made.router._load
-        ranks = sum(len(message.by_attempt) for _, message in made.sent if isinstance(message, Priorities))
+        ranks = sum(len(message.changes) for _, message in made.sent if isinstance(message, Priorities))
         return submits.count / count, ends.count / count, ranks / count
 
     assert all(many <= 1.5 * few for few, many in zip(work(100), work(1000), strict=True))
@@ -313,9 +313,7 @@ def test_in_a_burst_each_request_has_its_priority_ahead_of_its_chunks(front, mon
     streams = [made.submit(number, live=number % 2 == 0) for number in range(200)]
     for message in (message for address, message in made.sent if address == THINKER):
         if isinstance(message, Priorities):
-            table = dict(message.by_attempt)
-        elif isinstance(message, Priority):
-            table[message.attempt] = message.value
+            table |= {attempt: priority for (_, attempt), priority in message.changes.items()}
         elif message.attempt > 5:
             assert table[message.attempt] == (-1 if message.attempt % 2 else 2)
     assert len(table) == len(streams)
@@ -355,12 +353,12 @@ def test_a_task_that_waits_for_another_is_ready_as_soon_as_that_one_is_gone():
         owner = 0
 
         def ready(self, task):
-            return task.state == self.owner
+            return int(task.id) == self.owner
 
     stage = OneAtATime(None)
     tasks = TaskQueue()
     for number in range(100):
-        tasks.put(omni.Task(str(number), "s", 0, None, {}, frozenset(), {}, state=number), (-number,))
+        tasks.put(omni.Task(str(number), "s", 0, None, {}, frozenset(), {}), (-number,))
     for stage.owner in range(100):
         (task,) = stage.schedule(tasks)
         tasks.discard(task)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import omni
 from omni.runtime.front import router, supervisor
-from omni.runtime.front.balance import Balancer, prefixes
+from omni.runtime.front.balance import Balancer, prefix_hashes
 from omni.runtime.front.delivered import Delivered
 from omni.runtime.front.suspects import Suspects
 from omni.runtime.messages import Address
@@ -124,7 +124,7 @@ def test_halving_finds_each_culprit_and_nobody_else(count, bad):
     running = [Suspect(number) for number in range(count)]
     while running:
         suspects.review(running)
-        lone = [each for each in running if suspects.alone_in(each)]
+        lone = [each for each in running if each is suspects.isolated_in("talker")]
         inside = lone or [each for each in running if not suspects.must_wait(each)]
         if any(each.number in bad for each in inside):
             deaths += 1
@@ -138,10 +138,7 @@ def test_halving_finds_each_culprit_and_nobody_else(count, bad):
 @dataclasses.dataclass(eq=False)
 class Suspect:
     number: int
-    deaths: Counter = dataclasses.field(default_factory=Counter)
-    died_in = ""
     attempt_started = 0
-    cleared = 0
     attempt = -1
 
 
@@ -233,9 +230,9 @@ def test_a_thinker_resumes_from_its_journal_and_not_by_drawing_again(tmp_path, f
 def test_routing_prefers_a_warm_prefix_unless_that_replica_is_busy():
     balancer = Balancer()
     replicas = [Address("thinker", 0), Address("thinker", 1)]
-    balancer.remember(replicas[0], prefixes(["system", "other"]))
-    balancer.remember(replicas[1], prefixes(["system", "one"]))
-    later = prefixes(["system", "one", "reply", "two"])
+    balancer.remember(replicas[0], prefix_hashes(["system", "other"]))
+    balancer.remember(replicas[1], prefix_hashes(["system", "one"]))
+    later = prefix_hashes(["system", "one", "reply", "two"])
     assert [balancer.choose(replicas, Counter({replicas[1]: load}), later).replica for load in (0, 1, 2)] == [1, 1, 0]
 
 
@@ -328,7 +325,7 @@ def test_a_replay_may_be_cut_anywhere_and_its_sound_rounded_otherwise(kind, stop
     values = np.random.default_rng(0).normal(0, 0.1, 999).astype(np.float32)
     whole = {"text": "né 你好" * 200, "rows": values[:, None], "list": values.tolist(), "sound": values}[kind][:999]
     delivered = Delivered()
-    repeated = delivered.repeated_sound if kind == "sound" else partial(delivered.repeated, kind)
+    repeated = delivered.repeated_audio if kind == "sound" else partial(delivered.repeated, kind)
     assert sum(map(repeated, cut(whole[:stop], {at for at in borders if at < stop}))) == 0
     delivered.restart()
     assert sum(map(repeated, cut(whole * 1.02 if kind == "sound" else whole, others))) == stop
