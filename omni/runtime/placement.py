@@ -60,11 +60,7 @@ def part_of(spec: StageSpec, settings: StageConfig, rank: int = 0) -> StageSpec:
     ranks = settings.tensor_parallel
     spec = replace(spec, cache=spec.cache // ranks, max_cache=spec.max_cache // ranks)
     if rank and spec.sizing:
-        return replace(
-            spec,
-            size=size.divided // ranks,
-            working=_LATER_RANK_WORKING,
-        )
+        return replace(spec, size=size.divided // ranks, working=_LATER_RANK_WORKING)
     return replace(spec, size=size.total - size.divided + size.divided // ranks)
 
 
@@ -87,7 +83,7 @@ def measured(
 
 def fitted(spec: StageSpec, context: StageContext, allocation: Allocation, rank: int = 0) -> StageContext:
     """Before anything is downloaded: a stage's true share, which it must fit."""
-    context = replace(context, neighbours=allocation.neighbours)
+    context = replace(context, gpu_share=allocation.share, neighbours=allocation.neighbours)
     if allocation.memory is None or not spec.size:
         return context
     # What others hold within the part that this pipeline did not reserve costs it nothing.
@@ -117,43 +113,46 @@ def plan(graph: Graph, config: Config, gpus: int) -> dict[WorkerId, Allocation]:
     """
     specs = parts(graph, config)
     allocations = dict.fromkeys(specs, Allocation())
-    asked = {each: config.stage(each.stage).num_gpus for each in specs}
-    room: list[float] = []  # the unreserved part of each GPU
+    asked = {worker: config.stage(worker.stage).num_gpus for worker in specs}
+    unreserved: list[float] = []  # that part of each GPU
 
-    def without_siblings(each: WorkerId, among: Iterable[int]) -> list[int]:
-        taken = {allocation.gpu for other, allocation in allocations.items() if other[:2] == each[:2]}
+    def without_siblings(worker: WorkerId, among: Iterable[int]) -> list[int]:
+        taken = {allocation.gpu for other, allocation in allocations.items() if other[:2] == worker[:2]}
         return [gpu for gpu in among if gpu not in taken]
 
-    def another() -> int:
-        room.append(1.0)
-        return len(room) - 1
+    def new_gpu() -> int:
+        unreserved.append(1.0)
+        return len(unreserved) - 1
 
-    for each, share in sorted(((a, s) for a, s in asked.items() if s), key=lambda item: -item[1]):
-        fitting = [gpu for gpu in without_siblings(each, range(len(room))) if room[gpu] >= share - 1e-9]
-        room[gpu := fitting[0] if fitting else another()] -= share
-        allocations[each] = Allocation(gpu, share)
+    stated = {worker: share for worker, share in asked.items() if share}
+    for worker, share in sorted(stated.items(), key=lambda item: -item[1]):
+        fitting = [gpu for gpu in without_siblings(worker, range(len(unreserved))) if unreserved[gpu] >= share - 1e-9]
+        gpu = fitting[0] if fitting else new_gpu()
+        unreserved[gpu] -= share
+        allocations[worker] = Allocation(gpu, share)
 
-    sizes = {each: spec.size for each, spec in specs.items() if asked[each] is None and spec.size}
+    sizes = {worker: spec.size for worker, spec in specs.items() if asked[worker] is None and spec.size}
     if not (gpus and sizes):
         return allocations
-    groups: dict[int, list[WorkerId]] = {another(): [] for _ in range(len(room), gpus)}
-    used = [gpu for gpu, free in enumerate(room) if free >= _MIN_SHARE * len(sizes) and gpu not in groups]
-    groups = groups or {gpu: [] for gpu in used}
-    for each in sorted(sizes, key=lambda each: -sizes[each]):
-        # `another` is one more than there is, which the runtime reports.
-        usable = without_siblings(each, groups) or without_siblings(each, used) or [another()]
-        gpu = min(usable, key=lambda gpu: sum(sizes[a] for a in groups.get(gpu, ())) / room[gpu])
-        groups.setdefault(gpu, []).append(each)
-        allocations[each] = Allocation(gpu)
+    groups: dict[int, list[WorkerId]] = {new_gpu(): [] for _ in range(len(unreserved), gpus)}
+    used = [gpu for gpu, free in enumerate(unreserved) if free >= _MIN_SHARE * len(sizes) and gpu not in groups]
+    if not groups:
+        groups = {gpu: [] for gpu in used}
+    for worker in sorted(sizes, key=lambda worker: -sizes[worker]):
+        # A new GPU here is one more than there are, which the runtime reports.
+        usable = without_siblings(worker, groups) or without_siblings(worker, used) or [new_gpu()]
+        gpu = min(usable, key=lambda gpu: sum(sizes[other] for other in groups.get(gpu, ())) / unreserved[gpu])
+        groups.setdefault(gpu, []).append(worker)
+        allocations[worker] = Allocation(gpu)
     for gpu, group in groups.items():
-        total = sum(sizes[each] for each in group)
-        floor = min(_MIN_SHARE, room[gpu] / len(group)) if group else 0
-        needs = {each: _need(specs[each], config.stage(each.stage)) for each in group}
+        total = sum(sizes[worker] for worker in group)
+        floor = min(_MIN_SHARE, unreserved[gpu] / len(group)) if group else 0
+        needs = {worker: _need(specs[worker], config.stage(worker.stage)) for worker in group}
         together = Need(sum(need.fixed for need in needs.values()), sum(need.cache for need in needs.values()))
-        for each in group:
-            share = floor + (room[gpu] - floor * len(group)) * sizes[each] / total
+        for worker in group:
+            share = floor + (unreserved[gpu] - floor * len(group)) * sizes[worker] / total
             share = math.floor(share * 1000 + 1e-6) / 1000  # rounded down, so all fit
-            allocations[each] = Allocation(gpu, share, needs[each], together, room[gpu])
+            allocations[worker] = Allocation(gpu, share, needs[worker], together, unreserved[gpu])
     return allocations
 
 

@@ -1,4 +1,4 @@
-"""One stage in a Ray actor."""
+"""One stage in a Ray actor, or one of its later ranks, which steps reach through torch.distributed."""
 
 import copy
 import logging
@@ -13,24 +13,23 @@ from typing import Any
 import ray
 from ray import cloudpickle
 
-from omni.config import Limits, StageConfig
-from omni.errors import ConfigError, RanksLost
+from omni.errors import ConfigError, DoesNotFit, RanksLost
 from omni.graph.protocol import StageContext, StageSpec
-from omni.graph.route import FRONT
 from omni.models import hub
 from omni.models.threads import thread_count, wait_passively
 from omni.runtime import placement
 from omni.runtime.collector import starting_up
 from omni.runtime.local import start_error
-from omni.runtime.messages import Address, Chunk, EdgeComplete, Message, Stepped
+from omni.runtime.messages import FRONT_ADDRESS, Address, Chunk, EdgeComplete, Message, Stepped
 from omni.runtime.ray import cluster
+from omni.runtime.worker.faults import describe
 from omni.runtime.worker.host import Host
 
 HEARTBEAT_SECONDS = 0.8
 SILENT_SECONDS = 10  # an actor that sends no heartbeat for this long counts as dead
 OWNER_SILENT_SECONDS = 30
 # A trip to the client costs about a third of a small model's decode step, so after a reply's
-# first words, text waits this long for company. Nothing else waits.
+# first words, text waits this long to travel in one batch. Nothing else waits.
 GATHER_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
@@ -43,27 +42,23 @@ class LoadArgs:
     spec: bytes  # pickled, since unpickling it may import torch, which reads the thread settings once
     path: list[str]
     commits: hub.Commits
-    config: StageConfig
+    context: StageContext  # but for its threads and its true share of a GPU, which depend on the node
     cores: float
     allocation: placement.Allocation
-    rendezvous_id: str
     environment: dict[str, str]
-    limits: Limits
+    rank: int
 
-    def enter(self, name: str, rank: int = 0) -> tuple[StageSpec, StageContext]:
-        """Set this process up."""
+    def set_up(self) -> tuple[StageSpec, StageContext]:
+        """In the actor's process."""
         cluster.restore_home()
         os.environ.update(self.environment)
         wait_passively()
-        threads = thread_count(self.config, self.cores)
+        threads = thread_count(self.context.config, self.cores)
         os.environ["OMP_NUM_THREADS"] = str(threads)  # Ray sets it to 1 for an actor that reserves no cores
         sys.path += [folder for folder in self.path if folder not in sys.path]
         hub.commits.update(self.commits)
         spec = cloudpickle.loads(self.spec)
-        context = StageContext(name, self.config, threads, self.allocation.share)
-        return spec, placement.fitted(
-            spec, replace(context, rendezvous_id=self.rendezvous_id, limits=self.limits), self.allocation, rank
-        )
+        return spec, placement.fitted(spec, replace(self.context, threads=threads), self.allocation, self.rank)
 
 
 @ray.remote(concurrency_groups={"poll": 1}, enable_task_events=False)  # type: ignore[call-overload]
@@ -83,23 +78,34 @@ class StageActor:
     def __repr__(self) -> str:
         return cluster.STAGE_PREFIX + self._name
 
-    def load(self, start: LoadArgs) -> ConfigError | None:
+    def load(self, args: LoadArgs) -> ConfigError | None:
         try:
             with starting_up():
-                self._host = Host(*start.enter(self._name), self._send, self._crashed)
+                self._host = Host(*args.set_up(), self._send, self._crashed)
         except (Exception, RanksLost) as error:
             return start_error(self._name, error)
-        self._place = {
-            "node": ray.get_runtime_context().get_node_id(),
-            "gpu_ids": list(map(str, ray.get_gpu_ids())),
-        }
+        self._place = {"node": ray.get_runtime_context().get_node_id(), "gpu_ids": list(map(str, ray.get_gpu_ids()))}
+        return None
+
+    def follow(self, args: LoadArgs) -> ConfigError | None:
+        """What a later rank runs in place of `load`. It returns only with what went wrong."""
+        try:
+            _, context = args.set_up()
+            from omni.engine.model.follower import follow
+
+            follow(context, args.rank)
+        except DoesNotFit as error:
+            return error
+        except Exception as error:
+            return ConfigError(f"rank {args.rank} of stage {args.context.name} failed: {describe(error)}")
         return None
 
     @ray.method(concurrency_group="poll")
-    def placed(self) -> None:
-        """Answers once the process runs, also during `load`."""
+    def pid(self) -> int:
+        """Answers once the process runs, also during `load`. It is a later rank's heartbeat."""
+        return os.getpid()
 
-    def meet(self, peers: dict[Address, Any]) -> None:
+    def set_peers(self, peers: dict[Address, Any]) -> None:
         self._peers = peers
         if owner := self._owner:
             self._owner = None
@@ -129,7 +135,7 @@ class StageActor:
         return messages, self._host.stats | self._place, self._crash or self._host.hang_reason()
 
     def _send(self, address: Address, messages: list[Message]) -> None:
-        if address.stage == FRONT:
+        if address == FRONT_ADDRESS:
             self._outbox += copy.deepcopy(messages)  # the stage may reuse its buffers before the next poll
             self._filled.set()
             if not (messages and all(map(_can_wait, messages))):
@@ -139,7 +145,7 @@ class StageActor:
 
     def _crashed(self, _: Host, reason: str) -> None:
         self._crash = reason
-        self._send(Address(FRONT), [])
+        self._send(FRONT_ADDRESS, [])
 
 
 def _can_wait(message: Message) -> bool:

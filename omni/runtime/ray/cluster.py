@@ -139,12 +139,7 @@ def _start(undo: contextlib.ExitStack, head_options: Mapping[str, Any]) -> None:
             _harmless_folder(),
             _plain_sigterm(),
         ):
-            ray.init(
-                "local",
-                include_dashboard=False,
-                logging_level=logging.ERROR,
-                **head_options,
-            )
+            ray.init("local", include_dashboard=False, logging_level=logging.ERROR, **head_options)
     finally:
         roots |= set(psutil.Process().children()) - before
 
@@ -154,7 +149,8 @@ def _join(undo: contextlib.ExitStack, address: str) -> None:
 
     try:
         if address == "auto":
-            if len(found := sorted(internals.get("local_clusters")())) > 1 and not os.environ.get("RAY_ADDRESS"):
+            found = sorted(internals.get("local_clusters")())
+            if len(found) > 1 and not os.environ.get("RAY_ADDRESS"):
                 raise ConfigError(f"several Ray clusters run here ({', '.join(found)}); name one as ray_address")
             address = internals.get("default_address")(address, None)
         if _listens_on_loopback_alone(address):

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import uuid
-from dataclasses import replace
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from omni.config import Config
 from omni.errors import ConfigError, DoesNotFit
 from omni.graph import families
 from omni.graph.graph import Graph
+from omni.graph.protocol import StageContext
 from omni.models import hub
 from omni.runtime import fit, placement
 from omni.runtime.front.router import Router
@@ -63,18 +64,18 @@ class RayRuntime:
         self._router = router
         self._reservation.make()
         self._await_loading({self._load(address): address for address in self.addresses})
-        self._enlist(self.addresses)
+        self._register(self.addresses)
 
     def restart(self, address: Address) -> None:
         """Its bundle is still reserved, and Ray moves that to another node if its own is gone."""
         self._restarting.add(threading.current_thread())
         try:
             loaded = self._load(address)
-            patience = max(self._config.limits.placement_timeout, 60)
-            if not ray.wait([self._loading[address].placed.remote()], timeout=patience)[0]:
-                raise ConfigError(f"after {patience:g} s no node has room for stage {address.stage}; add one")
+            timeout = max(self._config.limits.placement_timeout, 60)
+            if not ray.wait([self._loading[address].pid.remote()], timeout=timeout)[0]:
+                raise ConfigError(f"after {timeout:g} s no node has room for stage {address.stage}; add one")
             self._await_loading({loaded: address})
-            self._enlist([address])
+            self._register([address])
         except BaseException:
             self._kill(self._loading.pop(address, None))
             raise
@@ -87,63 +88,54 @@ class RayRuntime:
         self._kill(actor)
 
     def _load(self, address: Address) -> Any:
-        name = address.stage
-        path = [*families.user_folders, *({os.getcwd()} & set(sys.path))]
-        try:
-            spec = cloudpickle.dumps(self._graph.stages[name])
-        except Exception as error:
-            raise start_error(name, error) from error
-        settings = self._config.stage(name)
-        allocations = self._reservation.allocations
-        options = self._reservation.options
-        first, *others = (placement.WorkerId(*address, rank) for rank in range(settings.tensor_parallel))
-        cores = self._graph.stages[name].cores
-        environment = self._environments.get(address, {})
-        start = LoadArgs(
-            spec,
-            path,
-            dict(hub.commits),
-            settings,
-            cores,
-            allocations[first],
-            uuid.uuid4().hex,
-            environment,
-            self._config.limits,
-        )
+        """Start a replica's actors. Returns the first rank's call to `load`."""
+        first, *others = self._load_args(address)
         with self._lock:
             if self._closed or not ray.is_initialized():
                 raise ConfigError("the pipeline is closed")
-            placed = StageActor.options(num_cpus=0, **options[first])  # type: ignore[attr-defined]
-            actor = self._loading[address] = placed.remote(name, self._owner)
-            # With the first rank gone, whoever waits for it or polls it ends the others.
-            self._followers[actor] = [
-                Follower(
-                    name,
-                    each.rank,
-                    options[each],
-                    replace(start, allocation=allocations[each]),
-                    partial(ray.kill, actor),
-                )
-                for each in others
-            ]
-        return actor.load.remote(start)
+            actor = self._loading[address] = self._new_actor(address, 0, address.stage, self._owner)
+            self._followers[actor] = []
+            for args in others:
+                later = self._new_actor(address, args.rank, f"{address.stage}, rank {args.rank}")
+                # With the first rank gone, whoever waits for it or polls it ends the others.
+                self._followers[actor].append(Follower(later, args, partial(ray.kill, actor)))
+        return actor.load.remote(first)
+
+    def _load_args(self, address: Address) -> Iterator[LoadArgs]:
+        """For each rank."""
+        spec = self._graph.stages[address.stage]
+        try:
+            pickled = cloudpickle.dumps(spec)
+        except Exception as error:
+            raise start_error(address.stage, error) from error
+        path = [*families.user_folders, *({os.getcwd()} & set(sys.path))]
+        environment = self._environments.get(address, {})
+        settings = self._config.stage(address.stage)
+        shared = StageContext(address.stage, settings, 0, 0, rendezvous_id=uuid.uuid4().hex, limits=self._config.limits)
+        for rank in range(settings.tensor_parallel):
+            allocation = self._reservation.allocations[placement.WorkerId(*address, rank)]
+            yield LoadArgs(pickled, path, dict(hub.commits), shared, spec.cores, allocation, environment, rank)
+
+    def _new_actor(self, address: Address, rank: int, name: str, owner: Any = None) -> Any:
+        options = self._reservation.options[placement.WorkerId(*address, rank)]
+        return StageActor.options(num_cpus=0, **options).remote(name, owner)  # type: ignore[attr-defined]
 
     def _loss(self, actor: Any) -> Exception | None:
-        return next((each.loss for each in self._followers.get(actor, ()) if each.loss), None)
+        return next((follower.loss for follower in self._followers.get(actor, ()) if follower.loss), None)
 
-    def _enlist(self, addresses: list[Address]) -> None:
+    def _register(self, addresses: list[Address]) -> None:
         """Every living stage knows the new actors before any request can be sent their way."""
         for address in addresses:
             actor = self._loading[address]
             self._stats[address] = stats = ray.get(actor.poll.remote(wait=False), timeout=60)[1]
-            others = ray.get([each.actor.pid.remote() for each in self._followers[actor]], timeout=60)
+            others = ray.get([follower.actor.pid.remote() for follower in self._followers[actor]], timeout=60)
             self._pids[address] = [stats["pid"], *others]
             for follower in self._followers[actor]:
                 follower.loaded = True
         with self._lock:  # so that each actor gets its lists in order
             self._actors |= {address: self._loading.pop(address) for address in addresses}
-            told = [actor.meet.remote(dict(self._actors)) for actor in self._actors.values()]
-        ray.wait(told, num_returns=len(told), timeout=SILENT_SECONDS)
+            calls = [actor.set_peers.remote(dict(self._actors)) for actor in self._actors.values()]
+        ray.wait(calls, num_returns=len(calls), timeout=SILENT_SECONDS)
         for address in addresses:
             self._pollers[address] = threading.Thread(target=self._poll, args=(address,), name="omni-poll", daemon=True)
             self._pollers[address].start()
@@ -199,10 +191,11 @@ class RayRuntime:
     def _kill(self, actor: Any) -> None:
         followers = self._followers.pop(actor, [])
         for follower in followers:
-            follower.dismissed = True
+            follower.stopped = True
         if actor is not None and ray.is_initialized():
-            for each in (actor, *(follower.actor for follower in followers)):
-                ray.kill(each)
+            ray.kill(actor)
+            for follower in followers:
+                ray.kill(follower.actor)
         for follower in followers:
             follower.thread.join(2)
 

@@ -49,39 +49,46 @@ class Reservation:
         self._closed = False
 
     def make(self) -> None:
-        """Sets `allocations`, and each actor's `options`. One bundle per GPU keeps its stages together."""
+        """Sets `allocations`, and each actor's `options`."""
         self.gpus = self._usable_gpus()
         self.allocations = placement.plan(self._graph, self._config, self.gpus)
         self.options: dict[WorkerId, dict[str, Any]] = {}
-        groups: dict[object, list[WorkerId]] = {}
         needs: dict[WorkerId, Resources] = {}
-        for address, allocation in self.allocations.items():
-            settings = self._config.stage(address.stage)
-            need = dict(settings.resources)
+        for worker, allocation in self.allocations.items():
+            settings = self._config.stage(worker.stage)
+            resources = dict(settings.resources)
             if settings.accelerator_type:
-                need[f"accelerator_type:{settings.accelerator_type}"] = 0.001
-            self.options[address] = {"resources": need, "num_gpus": allocation.share}
-            needs[address] = need | ({"GPU": allocation.share} if allocation.share else {})
-            if needs[address]:
-                groups.setdefault(address if allocation.gpu is None else allocation.gpu, []).append(address)
-        if groups:
-            bundles = [_total(needs[address] for address in group) for group in groups.values()]
-            for bundle, group in zip(bundles, groups.values(), strict=True):
-                if "GPU" in bundle and any(self._config.stage(each.stage).tensor_parallel > 1 for each in group):
-                    bundle["GPU"] = max(bundle["GPU"], _OVER_HALF)
-            wanted = _total(bundles)
-            strategy = "STRICT_PACK" if any(each.rank and need for each, need in needs.items()) else "PACK"
-            grows = not _covers(ray.cluster_resources(), wanted) and _covers(internals.autoscaler_limits(), wanted)
-            knob = "start_timeout" if grows else "placement_timeout"
-            if not self._reserve(
-                "resources", bundles, patience := getattr(self._config.limits, knob), strategy=strategy
-            ):
-                raise ConfigError(_shortage(needs, patience, knob))
-            for index, group in enumerate(groups.values()):
-                self._place(group, PlacementGroupSchedulingStrategy(self._groups[-1], index))
-        others = [address for address, need in needs.items() if not need]
+                resources[f"accelerator_type:{settings.accelerator_type}"] = 0.001
+            self.options[worker] = {"resources": resources, "num_gpus": allocation.share}
+            if allocation.share:
+                needs[worker] = resources | {"GPU": allocation.share}
+            elif resources:
+                needs[worker] = resources
+        if needs:
+            self._reserve_resources(needs)
+        others = [worker for worker in self.allocations if worker not in needs]
         self._place(others, self._node_for(others))
         self.allocations = placement.measured(self.allocations, self._measure)
+
+    def _reserve_resources(self, needs: dict[WorkerId, Resources]) -> None:
+        """One bundle per GPU keeps the workers that share it together."""
+        groups: dict[object, list[WorkerId]] = {}
+        for worker in needs:
+            device = self.allocations[worker].gpu
+            groups.setdefault(worker if device is None else device, []).append(worker)
+        bundles = [_total(needs[worker] for worker in group) for group in groups.values()]
+        for bundle, group in zip(bundles, groups.values(), strict=True):
+            if "GPU" in bundle and any(self._config.stage(worker.stage).tensor_parallel > 1 for worker in group):
+                bundle["GPU"] = max(bundle["GPU"], _OVER_HALF)
+        wanted = _total(bundles)
+        must_grow = not _covers(ray.cluster_resources(), wanted) and _covers(internals.autoscaler_limits(), wanted)
+        limit = "start_timeout" if must_grow else "placement_timeout"
+        timeout = getattr(self._config.limits, limit)
+        strategy = "STRICT_PACK" if any(worker.rank for worker in needs) else "PACK"
+        if not self._reserve("resources", bundles, timeout, strategy=strategy):
+            raise ConfigError(_shortage(needs, timeout, limit))
+        for index, group in enumerate(groups.values()):
+            self._place(group, PlacementGroupSchedulingStrategy(self._groups[-1], index))
 
     def _measure(self, groups: dict[int, list[WorkerId]]) -> list[gpu.Memory]:
         """On each GPU's own node, in a process that then ends and so keeps none of it."""
@@ -91,14 +98,14 @@ class Reservation:
             found: list[Any] = ray.get(calls, timeout=self._config.limits.start_timeout)
         except RayError as error:
             raise ConfigError(f"the GPUs' free memory could not be read: {error}") from error
-        for each in found:
-            if isinstance(each, ConfigError):
-                raise each
+        for result in found:
+            if isinstance(result, ConfigError):
+                raise result
         return found
 
-    def _place(self, addresses: Iterable[WorkerId], strategy: object) -> None:
-        for address in addresses:
-            self.options[address]["scheduling_strategy"] = strategy
+    def _place(self, workers: Iterable[WorkerId], strategy: object) -> None:
+        for worker in workers:
+            self.options[worker]["scheduling_strategy"] = strategy
 
     def _usable_gpus(self) -> int:
         """If the cluster's are all taken or yet to be started, plan for one, rather than crawl on the CPU."""
@@ -107,30 +114,33 @@ class Reservation:
             return 0
         free = _total([ray.available_resources(), self._outgoing()]).get("GPU", 0)
         if any(stage.tensor_parallel > 1 for stage in self._config.stages.values()):  # then all go on one node
-            free = min(free, max(node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"]))
+            free = min(free, max(node.get("GPU", 0) for node in _nodes()))
         return max(1, int(free + 1e-6))
 
     def _outgoing(self) -> Resources:
         """What the pipelines that this one replaces will give back."""
         names = self._owner.outgoing() if self._owner else ()
-        groups = [group for group in placement_group_table().values() if group["state"] == "CREATED"] if names else []
-        held = [group for group in groups if group["name"].partition("/")[0] in names]
-        held = held or [group for group in groups if not group["name"]]  # the first release named none
+        if not names:
+            return {}
+        groups = placement_group_table().values()
+        held = [group for group in groups if group["state"] == "CREATED" and group["name"].partition("/")[0] in names]
         return _total(bundle for group in held for bundle in group["bundles"].values())
 
-    def _reserve(self, kind: str, bundles: list[dict[str, float]], patience: float, **options: Any) -> bool:
+    def _reserve(self, kind: str, bundles: list[dict[str, float]], timeout: float, **options: Any) -> bool:
         """Adds a group, or says that there is no room. The wait for an outgoing pipeline ends when Serve kills that."""
-        self._groups.append(group := placement_group(bundles, name=f"{self._name}/{kind}", **options))
-        deadline = time.monotonic() + patience
-        while not group.wait(min(patience, 1)):
+        group = placement_group(bundles, name=f"{self._name}/{kind}", **options)
+        self._groups.append(group)
+        deadline = time.monotonic() + timeout
+        while not group.wait(min(timeout, 1)):
             if self._closed:
                 raise ConfigError("the pipeline is closed")
             if time.monotonic() < deadline:
                 continue
             outgoing = self._outgoing()
-            nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+            nodes = _nodes()
             fits = _covers(_total([ray.available_resources(), outgoing]), _total(bundles))
-            if self._owner and outgoing and fits and all(any(_covers(n, each) for n in nodes) for each in bundles):
+            each_fits_a_node = all(any(_covers(node, bundle) for node in nodes) for bundle in bundles)
+            if self._owner and outgoing and fits and each_fits_a_node:
                 self._owner.on_waiting()
                 deadline = time.monotonic() + self._config.limits.placement_timeout
             elif not group.wait(1):  # the outgoing one may have gone just now
@@ -138,13 +148,16 @@ class Reservation:
                 return False
         return True
 
-    def _node_for(self, addresses: list[WorkerId]) -> object:
+    def _node_for(self, workers: list[WorkerId]) -> object:
         """This node, or another if only that has the memory. With none, they start here all the same."""
         node = ray.get_runtime_context().get_node_id()
         parts = placement.parts(self._graph, self._config)
-        sizes = [(parts[a].size, self._config.settings(a.stage, EngineSettings).kv_cache_mb or 0) for a in addresses]
-        needed = sum(size + cache * 2**20 + PROCESS_BYTES for size, cache in sizes if size)
-        largest = max(each["Resources"].get("memory", 0) for each in ray.nodes() if each["Alive"])
+        needed = 0.0
+        for worker in workers:
+            if parts[worker].size:
+                cache_mb = self._config.settings(worker.stage, EngineSettings).kv_cache_mb or 0
+                needed += parts[worker].size + cache_mb * 2**20 + PROCESS_BYTES
+        largest = max(resources.get("memory", 0) for resources in _nodes())
         if bundle := int(min(needed, largest)):
             near = {"strategy": "STRICT_PACK", internals.PREFERRED_NODE_OPTION: node}
             if self._reserve("memory", [{"memory": bundle}], self._config.limits.placement_timeout, **near):
@@ -155,8 +168,9 @@ class Reservation:
 
     def close(self) -> None:
         self._closed = True
-        for group in self._groups if ray.is_initialized() else ():
-            remove_placement_group(group)
+        if ray.is_initialized():
+            for group in self._groups:
+                remove_placement_group(group)
 
 
 def _measured(stage: str) -> gpu.Memory | ConfigError:
@@ -164,6 +178,10 @@ def _measured(stage: str) -> gpu.Memory | ConfigError:
         return gpu.measure(stage)
     except ConfigError as error:  # returned, since Ray would wrap it in a traceback
         return error
+
+
+def _nodes() -> list[Resources]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
 def _covers(present: Resources, wanted: Resources) -> bool:
@@ -177,19 +195,19 @@ def _total(needs: Iterable[Resources]) -> dict[str, float]:
     return {name: round(amount, 4) for name, amount in total.items()}
 
 
-def _shortage(needs: dict[WorkerId, Resources], waited: float, knob: str) -> str:
+def _shortage(needs: dict[WorkerId, Resources], waited: float, limit: str) -> str:
     free = ray.available_resources()
     present = ray.cluster_resources()
     wanted = _total(needs.values())
     short = [name for name, amount in wanted.items() if amount > free.get(name, 0)]
     lines = []
     for name in short or wanted:
-        users = ", ".join(f"{address.stage} {need[name]:g}" for address, need in needs.items() if name in need)
+        users = ", ".join(f"{worker.stage} {need[name]:g}" for worker, need in needs.items() if name in need)
         lines.append(
             f"{name}: {wanted[name]:g} needed ({users}), {free.get(name, 0):g} free of {present.get(name, 0):g}"
         )
     problem = "lacks resources" if short else "has the resources, but not together on one node or device"
     return (
         f"after {waited:g} s the cluster {problem}. {'; '.join(lines)}. "
-        f"Free or add them, lower the stages' num_gpus, tensor_parallel or resources, or raise limits.{knob}"
+        f"Free or add them, lower the stages' num_gpus, tensor_parallel or resources, or raise limits.{limit}"
     )
