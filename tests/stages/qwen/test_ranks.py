@@ -13,6 +13,7 @@ from omni.models.loading import build_graph
 from omni.runtime.ray import followers
 from omni.types.events import collect
 from tests import packers
+from tests.omni.engine import checkpoints
 from tests.omni.engine.test_adapters import train
 from tests.stages.qwen.oracle import CASES, Oracle, assert_equal, request, start
 from tests.stages.qwen.test_quantized import DECODERS, widened
@@ -94,6 +95,15 @@ def test_two_quantized_ranks_equal_transformers_also_when_one_dies_or_hangs(
             assert collect([*events, *stream]).tokens == expected
             assert not set(ranks) & set(ranks_of(pipeline))
             eventually(lambda ranks=ranks: not any(map(is_running, ranks)) and is_idle(pipeline.stats()))
+
+
+@on_ray
+def test_two_ranks_copy_the_templates_opening_too(runtime, tmp_path):
+    graph = omni.Graph([checkpoints.spec(checkpoints.build("qwen3", tmp_path))])
+    with omni.Pipeline(graph, runtime="ray", overrides={"thinker": {"tensor_parallel": 2, "num_gpus": 0}}) as pipeline:
+        reply = pipeline.generate("Hi", max_tokens=9)
+        assert pipeline.stats()["stages"][0]["tokens"] < reply.usage.total_tokens - 1
+    assert reply.outputs["tokens"] == checkpoints.reference(tmp_path, "Hi", 9)
 
 
 def test_a_split_that_cannot_work_is_refused_with_what_would(folder):
