@@ -49,7 +49,7 @@ def test_the_transcript_comes_from_the_thinker_after_first_audio(url, pipeline):
     sound = clip(16_000)
     audio = {"input": {"turn_detection": None, "transcription": {}, "format": {"rate": 24_000}}}
     with realtime(url, audio=audio, sampling=SHORT) as call:
-        call.read_audio(pcm16(sound.samples), 99_999)
+        call.hear(pcm16(sound.samples), 99_999)
         call.send("input_audio_buffer.commit")
         call.send("response.create")
         events = call.until(TRANSCRIPT)
@@ -111,7 +111,7 @@ def hold_a_long_call(folders, pipeline, family, turns):
         realtime(url, audio=audio, sampling=SHORT, instructions="Hi.") as call,
     ):
         for turn in range(turns):
-            call.say("Once more, please.") if turn % 2 else call.read_audio(pcm16(clip(24_000).samples), 99_999)
+            call.say("Once more, please.") if turn % 2 else call.hear(pcm16(clip(24_000).samples), 99_999)
             if not turn % 2:
                 call.send("input_audio_buffer.commit")
             events = call.respond()
