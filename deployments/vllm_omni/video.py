@@ -69,9 +69,10 @@ class VideoChat(Socket):
 
     def _configure(self, message: Json) -> None:
         pipeline = self.pipeline
-        graph = self.pipeline.graph
+        graph = pipeline.graph
         defaults = pipeline.config.server.model_dump(include={"video_audio", "trim_first_chunk"})
-        config = self._config = validated(_VideoConfig, defaults | without_nulls(message))
+        config = validated(_VideoConfig, defaults | without_nulls(message))
+        self._config = config
         voice.check_model(pipeline, config.model)
         voice.require_input(pipeline, "images", "pictures")
         for entry in config.sampling_params_list:
@@ -90,7 +91,8 @@ class VideoChat(Socket):
             return
         frame = await asyncio.to_thread(read_frame, message, self.pipeline.config.limits)
         ack: Json = {}
-        if repeat := self._buffer.is_repeat(frame):
+        repeat = self._buffer.is_repeat(frame)
+        if repeat:
             self._buffer.newest = frame
             ack["reason"] = "filtered"
         elif (dropped := self._buffer.add(frame)) and dropped.metadata["frame_id"] is not None:

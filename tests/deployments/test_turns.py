@@ -290,7 +290,8 @@ def transcripts(call, count):
     while len(endings) < count:
         kind = call.next()["type"]
         assert kind != "error"
-        endings += [kind] * (kind in (f"{HEARD}.completed", f"{HEARD}.failed"))
+        if kind in (f"{HEARD}.completed", f"{HEARD}.failed"):
+            endings.append(kind)
     return endings
 
 

@@ -32,6 +32,12 @@ class InputAudioBuffer:
         self._vad = SpeechDetector()
         self._reset_detection()
 
+    def _reset_detection(self) -> None:
+        self.speaking = False  # a sound that may be speech has begun, and has not been ended
+        self.voiced_ms = 0  # in the present sound, or towards the onset of one
+        self.silent_ms = 0  # since its last voiced frame
+        self.quiet_ms = 0  # likewise, but it starts again at a frame that is in doubt
+
     @property
     def _end(self) -> int:
         return self._start + len(self._pcm) // 2
@@ -113,12 +119,6 @@ class InputAudioBuffer:
         self._position = self._end
         self._drop_before(self._end)
         self._reset_detection()
-
-    def _reset_detection(self) -> None:
-        self.speaking = False  # a sound that may be speech has begun, and has not been ended
-        self.voiced_ms = 0  # in the present sound, or towards the onset of one
-        self.silent_ms = 0  # since its last voiced frame
-        self.quiet_ms = 0  # likewise, but it starts again at a frame that is in doubt
 
     def _flush(self) -> None:
         self._pcm += pcm16(self._resampler.flush())

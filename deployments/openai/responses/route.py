@@ -50,7 +50,7 @@ async def respond(data: Json, http: Request, pipeline: omni.Pipeline, store: Tex
     writer = ResponseWriter(_echoed_settings(body, params), warnings)
 
     def write(event: omni.Event) -> Iterator[Json]:
-        if isinstance(event, omni.Done) and body.store:  # before the client hears of the end
+        if isinstance(event, omni.Done) and body.store:  # before the client learns of the end
             _save(writer, history, store, event.finish_reason in INCOMPLETE_REASONS)
         return writer.on_event(event)
 
