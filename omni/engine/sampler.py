@@ -173,7 +173,10 @@ def _warper(settings: Sequence[TokenSampling], vocabulary: int, transfer: Transf
     ks = [each.top_k if 0 < each.top_k < vocabulary else 0 for each in settings]
     ps = [max(1, int(each.top_p * _ONE)) if each.top_p < 1 else 0 for each in settings]
     temperature = transfer.add(np.array([[each.temperature] for each in settings], np.float32))
-    top_k, top_p = transfer.add(np.array([ks, ps], np.int64))[..., None]  # each [draws, 1], with 0 for no limit
+    # Each [draws, 1]: the index of the last token that top-k keeps, whether there is no top-k, and top-p or 0.
+    last_kept = transfer.add(np.array([[max(0, k - 1)] for k in ks], np.int64))
+    no_top_k = transfer.add(np.array([[not k] for k in ks]))
+    top_p = transfer.add(np.array([[p] for p in ps], np.int64))
     unbounded = any(p and not k for k, p in zip(ks, ps, strict=True))
 
     def warp(scores: Tensor) -> Tensor:
@@ -185,7 +188,8 @@ def _warper(settings: Sequence[TokenSampling], vocabulary: int, transfer: Transf
             return scores
         best = scores.topk(count).values
         if any(ks):
-            scores.masked_fill_(scores < _kth(best, top_k), -torch.inf)
+            floor = best.gather(1, last_kept)
+            scores.masked_fill_(scores < (floor if all(ks) else floor.masked_fill_(no_top_k, -torch.inf)), -torch.inf)
         if any(ps):
             scores.masked_fill_(scores < _top_p_floor(scores, best, top_p), -torch.inf)
         return scores
