@@ -21,11 +21,11 @@ def blocks(page, language):
 @pytest.mark.parametrize(
     ("model", "page"),
     [
-        (Config, "configuration"),
-        (StageConfig, "configuration"),
-        (Limits, "configuration"),
-        (ServerConfig, "serving"),
-        (Request, "python"),
+        (Config, "operate/configuration"),
+        (StageConfig, "operate/configuration"),
+        (Limits, "operate/configuration"),
+        (ServerConfig, "operate/serving"),
+        (Request, "use/python"),
     ],
 )
 def test_every_field_is_documented(model, page):
@@ -34,7 +34,7 @@ def test_every_field_is_documented(model, page):
 
 
 def test_the_sample_pipeline_file_loads(tmp_path):
-    (tmp_path / "my.yaml").write_text(blocks("docs/configuration.md", "yaml")[0])
+    (tmp_path / "my.yaml").write_text(blocks("docs/operate/configuration.md", "yaml")[0])
     assert load_config(tmp_path / "my.yaml").limits.max_requests == 16
 
 
@@ -50,18 +50,18 @@ def test_the_demo_runs(tmp_path):
     [
         ("README.md", 0, "Paris"),
         ("README.md", 1, "sky"),
-        ("docs/python.md", 0, "Good morning"),
-        ("docs/python.md", 1, "1 stop"),
-        ("docs/transcribing.md", 0, " train"),
-        ("docs/stages.md", 0, "{'total': 12.0}"),
-        ("docs/stages.md", 1, "[-2.  1.]"),
-        ("docs/generation.md", 0, "StepStats(stage='thinker'"),
-        ("docs/tools.md", 0, "capital='Paris'"),
-        ("docs/tools.md", 1, '{"city": "Oslo"}'),
-        ("docs/clients.md", 0, "Paris"),
-        ("docs/speaking.md", 0, "Han script was not spoken"),
-        ("docs/controllers.md", 0, "Paris"),
-        ("docs/controllers.md", 1, "The capital of France is a secret."),
+        ("docs/use/python.md", 0, "Good morning"),
+        ("docs/use/python.md", 1, "1 stop"),
+        ("docs/use/transcribing.md", 0, " train"),
+        ("docs/change/stages.md", 0, "{'total': 12.0}"),
+        ("docs/change/stages.md", 1, "[-2.  1.]"),
+        ("docs/operate/generation.md", 0, "StepStats(stage='thinker'"),
+        ("docs/use/tools.md", 0, "capital='Paris'"),
+        ("docs/use/tools.md", 1, '{"city": "Oslo"}'),
+        ("docs/use/clients.md", 0, "Paris"),
+        ("docs/use/speaking.md", 0, "Han script was not spoken"),
+        ("docs/change/controllers.md", 0, "Paris"),
+        ("docs/change/controllers.md", 1, "The capital of France is a secret."),
     ],
 )
 def test_examples_run(ray_cluster, lite, tmp_path, monkeypatch, capsys, page, number, output):
@@ -81,7 +81,7 @@ def test_the_ray_data_example_runs(ray_cluster, serve_url, capsys):
 
     serve.run(build({"model": "tests.toys:graph"}), name="omni")
     try:
-        exec(blocks("docs/experiments.md", "python")[0].replace('"Hello!", "Who are you?"', '"2", "3"'), {})
+        exec(blocks("docs/change/experiments.md", "python")[0].replace('"Hello!", "Who are you?"', '"2", "3"'), {})
     finally:
         serve.delete("omni")
     assert "{'prompt': '3', 'text': '0 1 2 '}" in capsys.readouterr().out
@@ -95,7 +95,7 @@ def test_the_triton_example_runs_against_echo(ray_cluster, serve_url):
 
     serve.run(build({"model": "echo"}), name="echo", route_prefix="/echo")
     try:
-        code = blocks("docs/stages.md", "python")[2].replace(
+        code = blocks("docs/change/stages.md", "python")[2].replace(
             "127.0.0.1:8000", serve_url.removeprefix("http://") + "/echo"
         )
         assert "[b'Hello']" in subprocess.check_output([sys.executable, "-c", code], text=True)

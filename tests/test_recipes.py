@@ -1,4 +1,4 @@
-"""The recipes of docs/pipelines.md as they stand there, on both runtimes and through `omni serve`."""
+"""The recipes of docs/change/pipelines.md as they stand there, on both runtimes and through `omni serve`."""
 
 import ast
 import contextlib
@@ -21,7 +21,7 @@ from tests.stages.whisper.sounds import say, transformers_text
 from tests.support import eventually, free_port, spoken
 from tests.test_docs import ROOT, blocks
 
-RECIPES = blocks("docs/pipelines.md", "python")
+RECIPES = blocks("docs/change/pipelines.md", "python")
 FILTER, VOICE, THINKER, RETRIEVAL, TRANSLATOR, LISTENER = RECIPES
 QUESTION = "What is the capital of France?"
 ANSWER = "The capital of France is Paris."
@@ -203,5 +203,5 @@ graph = omni.Graph([chatty])
 
 @pytest.mark.parametrize("module", [omni.engine, omni.models, omni.media])
 def test_each_public_name_exists_and_is_documented(module):
-    page = Path(ROOT, "docs/pipelines.md").read_text()
+    page = Path(ROOT, "docs/change/pipelines.md").read_text()
     assert [name for name in module.__all__ if getattr(module, name) is None or f"`{name}`" not in page] == []

@@ -7,7 +7,7 @@ applications:
   - name: omni
     route_prefix: /
     import_path: deployments.app:build
-    args:  # the keys of docs/configuration.md
+    args:  # the keys of docs/operate/configuration.md
       model: lite
       voice: ljspeech
       stages:

@@ -1,5 +1,6 @@
 # serve deploy deployments/configs/qwen3-omni-1gpu.yaml
-# One GPU of 80 GB. docs/gpu.md has the arithmetic. Not yet run on a GPU.
+# One GPU of 80 GB.
+# docs/operate/gpu.md has the arithmetic. Not yet run on a GPU.
 http_options:
   host: 127.0.0.1  # without this line, Serve listens on every interface: then it needs a key in OMNI_API_KEY
   port: 8000

@@ -1,5 +1,6 @@
 # serve deploy deployments/configs/qwen3-omni-3gpu.yaml
-# Three GPUs of 80 GB. On mixed GPUs, give each stage an accelerator_type. docs/gpu.md has the arithmetic. Not yet run on a GPU.
+# Three GPUs of 80 GB. On mixed GPUs, give each stage an accelerator_type.
+# docs/operate/gpu.md has the arithmetic. Not yet run on a GPU.
 http_options:
   host: 127.0.0.1  # without this line, Serve listens on every interface: then it needs a key in OMNI_API_KEY
   port: 8000

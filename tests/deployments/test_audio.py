@@ -189,5 +189,5 @@ def test_text_in_pieces_over_a_socket(lite_url, lite, expected):
 
 @pytest.mark.slow
 def test_the_manuals_example(lite_url, capsys):
-    exec(blocks("docs/voice.md", "python")[0].replace("http://127.0.0.1:8000", lite_url), {})
+    exec(blocks("docs/use/voice.md", "python")[0].replace("http://127.0.0.1:8000", lite_url), {})
     assert word_error_rate("Good morning. The capital of France is Paris.", capsys.readouterr().out) == 0
