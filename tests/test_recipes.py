@@ -203,5 +203,5 @@ graph = omni.Graph([chatty])
 
 @pytest.mark.parametrize("module", [omni.engine, omni.models, omni.media])
 def test_each_public_name_exists_and_is_documented(module):
-    page = Path(ROOT, "docs/change/pipelines.md").read_text()
+    page = Path(ROOT, "docs/change/families.md").read_text()
     assert [name for name in module.__all__ if getattr(module, name) is None or f"`{name}`" not in page] == []
