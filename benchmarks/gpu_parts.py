@@ -185,7 +185,7 @@ def timing(layout: str, options: Namespace, attempt: Attempt) -> None:
     tokens = TOKENS[options.size]
     frames = FRAMES[options.size]
     settings = {"thinker.prefix_cache": False, "talker.prefix_cache": False}
-    if layout == "torch":  # so that no time goes into the trial of the encoders
+    if layout == "torch":  # so that no time goes into the profile run of the encoders
         settings |= {"thinker.kernels": "torch", "limits.max_pixels": 1 << 16}
     with checkpoint(options.size) as (folder, source):
         text = hub.read_config(folder)["thinker_config"]["text_config"]

@@ -20,11 +20,11 @@ from deployments.http.sockets import Sockets
 from deployments.kserve import http as kserve
 from deployments.kserve.model import Model
 from deployments.openai import audio, transcriptions, voices
-from deployments.openai.chat import Completion
+from deployments.openai.chat import ChatHandler
 from deployments.openai.realtime.websocket import RealtimeSocket
 from deployments.openai.responses.route import respond
 from deployments.openai.schema import audio_ids
-from deployments.vllm_omni.chat import VllmCompletion
+from deployments.vllm_omni.chat import VllmChatHandler
 from deployments.vllm_omni.speech import SpeechStream
 from deployments.vllm_omni.video import VideoChat
 from omni.types.request import MEDIA_INPUTS
@@ -79,7 +79,7 @@ def _v1_routes(pipeline: omni.Pipeline, dialect: str, fleet: Fleet, sockets: Soc
     router = APIRouter()
     name = pipeline.config.served_name
     graph = pipeline.graph
-    completion_class = Completion if dialect == "openai" else VllmCompletion
+    chat_handler = ChatHandler if dialect == "openai" else VllmChatHandler
     router.include_router(audio.routes(pipeline, "mp3" if dialect == "openai" else "wav"))
     router.include_router(voices.routes(pipeline))
     router.include_router(transcriptions.routes(pipeline))
@@ -98,8 +98,8 @@ def _v1_routes(pipeline: omni.Pipeline, dialect: str, fleet: Fleet, sockets: Soc
         await fetch_media(data.get("messages"), pipeline.config)
         await fetch_clip(data, pipeline.config)
         transcripts = await fleet.recall(audio_ids(data.get("messages")))
-        completion = await asyncio.to_thread(completion_class, data, pipeline, fleet.transcripts, transcripts)
-        return await completion.respond(http)
+        handler = await asyncio.to_thread(chat_handler, data, pipeline, fleet.transcripts, transcripts)
+        return await handler.respond(http)
 
     @router.post("/responses")
     async def responses(http: Request) -> Response:

@@ -62,7 +62,8 @@ class Pipeline(Client):
             config = load_config("graph", overrides)
             self.graph = copy.copy(model)  # `replace` changes it
         else:
-            self.graph = copy.copy(build_graph(config := load_config(model, overrides)))
+            config = load_config(model, overrides)
+            self.graph = copy.copy(build_graph(config))
         self.config = settle(config, self.graph)
         check_config(self.graph, self.config)
 

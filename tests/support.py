@@ -49,9 +49,11 @@ def spoken(*parts):
     return {"messages": [{"role": "user", "content": content}]}
 
 
-def word_error_rate(said, heard):
-    said, heard = (" ".join(regex.findall(r"[\p{L}\p{N}']+", text.lower())) for text in (said, heard))
-    return jiwer.wer(said, heard)
+def word_error_rate(reference, hypothesis):
+    reference, hypothesis = (
+        " ".join(regex.findall(r"[\p{L}\p{N}']+", text.lower())) for text in (reference, hypothesis)
+    )
+    return jiwer.wer(reference, hypothesis)
 
 
 def assert_same_reply(one, other):

@@ -77,8 +77,8 @@ def test_a_text_filter(start, lite, runtime):
     with start(FILTER, runtime) as pipeline:
         reply = pipeline.generate(QUESTION, logprobs=True, seed=1)
         assert (reply.text, reply.tokens, reply.logprobs) == (ANSWER.upper(), plain.tokens, plain.logprobs)
-        said = lite.generate(inputs={"text": ANSWER.upper()}, seed=1).audio.samples
-        np.testing.assert_allclose(reply.audio.samples, said, atol=1e-4)
+        expected = lite.generate(inputs={"text": ANSWER.upper()}, seed=1).audio.samples
+        np.testing.assert_allclose(reply.audio.samples, expected, atol=1e-4)
         guarded = pipeline.generate(QUESTION, controller=guard(phrases=["paris"], instead="secret."))
         assert guarded.text == "THE CAPITAL OF FRANCE IS secret."
         assert guarded.audio
@@ -141,16 +141,16 @@ def test_a_listener(start, question, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("recipe", "said"), [(FILTER, ANSWER.upper()), (VOICE, ANSWER), (THINKER, QUESTION)], ids=range(3)
+    ("recipe", "expected"), [(FILTER, ANSWER.upper()), (VOICE, ANSWER), (THINKER, QUESTION)], ids=range(3)
 )
-def test_omni_serve_runs_it(tmp_path, question, recipe, said):
+def test_omni_serve_runs_it(tmp_path, question, recipe, expected):
     (tmp_path / "mine.py").write_text(recipe)
     question.save(tmp_path / "question.wav")
     clip = {"data": b64((tmp_path / "question.wav").read_bytes()), "format": "wav"}
     with serving("mine:graph", cwd=tmp_path) as (client, _):
         reply = chat(client, "mine:graph", [{"type": "input_audio", "input_audio": clip}], max_tokens=20)
         speech = client.audio.speech.create(model="tts-1", voice="john", input="Hi there", response_format="pcm")
-    assert reply.choices[0].message.audio.transcript == said
+    assert reply.choices[0].message.audio.transcript == expected
     assert reply.usage.completion_tokens > 5
     assert len(reply.choices[0].message.audio.data) > 24_000 < 2 * len(speech.content)
 

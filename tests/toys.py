@@ -87,7 +87,7 @@ class Ramp(omni.Stage):
         )
 
 
-seeing = omni.Graph([observer, Ramp])
+with_vision = omni.Graph([observer, Ramp])
 
 
 def paced_echo(config):

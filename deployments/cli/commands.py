@@ -121,7 +121,7 @@ def transcribe(
     translate: Annotated[bool, typer.Option("--translate", help="Write English, whatever is spoken.")] = False,
 ) -> None:
     """Write down what is said. A bad file is reported, the others are done, and the exit status is then 1."""
-    from deployments.cli.transcribe import LIMITS, Transcription, targets, transcribe_all
+    from deployments.cli.transcribe import LIMITS, TranscribeOptions, targets, transcribe_all
 
     missing = [file for file in files if not os.path.isfile(file)]
     for file in missing:
@@ -130,7 +130,7 @@ def transcribe(
     if files := [file for file in dict.fromkeys(files) if file not in missing]:
         outputs = targets(files, output_dir, format) if output_dir else {}
         with options.open(["messages", "clips"], ["transcript", "text"], **LIMITS) as client:
-            failed += transcribe_all(client, files, outputs, Transcription(format, language, prompt, translate))
+            failed += transcribe_all(client, files, outputs, TranscribeOptions(format, language, prompt, translate))
     raise typer.Exit(1 if failed else 0)
 
 

@@ -20,7 +20,7 @@ _OF_THE_COMMAND = ("timestamps", "language", "translate")  # what would be wrong
 
 
 @dataclass(frozen=True)
-class Transcription:
+class TranscribeOptions:
     format: str
     language: str | None
     prompt: str | None
@@ -47,7 +47,7 @@ def targets(files: Sequence[Path], folder: Path, format: str) -> dict[Path, Path
 
 
 def transcribe_all(
-    client: omni.Client, files: Sequence[Path], outputs: dict[Path, Path], options: Transcription
+    client: omni.Client, files: Sequence[Path], outputs: dict[Path, Path], options: TranscribeOptions
 ) -> int:
     """Returns how many failed. What has no place in `outputs` is printed."""
     failed = 0
@@ -92,7 +92,7 @@ def _save(result: str, target: Path) -> None:
         unfinished.unlink(missing_ok=True)
 
 
-def _transcribe(client: omni.Client, file: Path, options: Transcription) -> omni.Reply:
+def _transcribe(client: omni.Client, file: Path, options: TranscribeOptions) -> omni.Reply:
     request = voice.transcription_request(client, file, options.language, options.prompt, options.translate)
     timed = options.format in ("srt", "vtt") or (options.format == "json" and voice.has_listener(client))
     events = []
@@ -106,7 +106,7 @@ def _transcribe(client: omni.Client, file: Path, options: Transcription) -> omni
     return collect(events)
 
 
-def _formatted(reply: omni.Reply, file: Path, options: Transcription) -> str:
+def _formatted(reply: omni.Reply, file: Path, options: TranscribeOptions) -> str:
     if options.format == "text":
         return voice.transcript_of(reply) + "\n"
     if options.format == "json":

@@ -21,7 +21,7 @@ from omni.media.incremental import Encoder
 from omni.types.events import Ending
 
 
-class Completion:
+class ChatHandler:
     """One call of the route. vLLM-Omni's dialect overrides the public methods, which give the shapes on the wire."""
 
     def __init__(self, data: Json, pipeline: omni.Pipeline, store: TextStore, transcripts: Mapping[str, str]) -> None:

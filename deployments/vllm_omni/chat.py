@@ -10,7 +10,7 @@ import omni
 from deployments import voice
 from deployments.http.bodies import Json, objects_in, without_nulls
 from deployments.http.responses import to_base64
-from deployments.openai.chat import Completion
+from deployments.openai.chat import ChatHandler
 from deployments.openai.schema import ChatParams, parse_chat
 from omni.errors import quote
 from omni.graph.sampling import own_sampling
@@ -45,7 +45,7 @@ def with_defaults(request: omni.Request, pipeline: omni.Pipeline) -> omni.Reques
     return request.model_copy(update=defaults)
 
 
-class VllmCompletion(Completion):
+class VllmChatHandler(ChatHandler):
     def parse(self, data: Json, transcripts: Mapping[str, str]) -> ChatParams:
         modalities = data.setdefault("modalities", voice.output_modalities(self.pipeline))
         self._shows_text = not isinstance(modalities, list) or "text" in modalities

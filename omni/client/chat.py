@@ -42,28 +42,28 @@ def _answer(ask: Callable[[list[Message]], Stream], history: list[Message], line
     """A reply that is stopped stays in the history as far as it was shown. A message that gets none does not."""
     kept = history[-MAX_MESSAGES // 2 :]
     question = {"role": "user", "content": line}
-    said = list[str]()
+    shown = list[str]()
     with contextlib.closing(_Speaker()) as speaker:
         try:
             while True:
                 try:
-                    _show(ask([*kept, question]), said, speaker)
+                    _show(ask([*kept, question]), shown, speaker)
                     break
                 except InvalidRequest as error:
-                    if error.code != "context_length_exceeded" or said or not kept:
+                    if error.code != "context_length_exceeded" or shown or not kept:
                         raise
                     kept = kept[2 * max(1, len(kept) // 8) :]
         finally:
-            if any(said):
-                history[:] = [*kept, question, {"role": "assistant", "content": "".join(said)}]
+            if any(shown):
+                history[:] = [*kept, question, {"role": "assistant", "content": "".join(shown)}]
         speaker.finish()
 
 
-def _show(stream: Stream, said: list[str], speaker: "_Speaker") -> None:
+def _show(stream: Stream, shown: list[str], speaker: "_Speaker") -> None:
     with stream as events:
         for event in events:
             if isinstance(event, TextDelta) and not event.choice:
-                said.append(event.text)
+                shown.append(event.text)
                 print(printable(event.text), end="", flush=True)
             elif isinstance(event, ReasoningDelta):
                 print(printable(event.text), end="", file=sys.stderr, flush=True)

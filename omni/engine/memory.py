@@ -11,7 +11,7 @@ from omni.models.gpu import CONTEXT_BYTES
 from omni.models.settings import EngineSettings
 
 GRAPH_BYTES = 0.25e9  # they are captured over the real cache, so they cannot be measured before it is sized
-SLACK = 1.1  # on the trial's peak, for the allocator's fragments
+SLACK = 1.1  # on the profile run's peak, for the allocator's fragments
 
 _stage = threading.local()  # each stage loads on a thread of its own, also where several share a process
 
@@ -26,8 +26,8 @@ def note_start(device: torch.device) -> None:
     vars(_stage).setdefault("before", torch.cuda.memory_reserved(device))
 
 
-def cache_mb(context: StageContext, device: torch.device, trials: Sequence[Callable[[], object]]) -> float:
-    """A stated `kv_cache_mb` is kept. The trials run all the same, since they also compile and warm what they use."""
+def cache_mb(context: StageContext, device: torch.device, profile_runs: Sequence[Callable[[], object]]) -> float:
+    """A stated `kv_cache_mb` is kept. The profile runs are made anyway, since they also compile and warm up."""
     torch.cuda.empty_cache()
     reserved = torch.cuda.memory_reserved(device)  # with the allocator's gaps and the encoders' graphs
     loaded = torch.cuda.memory_allocated(device)
@@ -35,8 +35,8 @@ def cache_mb(context: StageContext, device: torch.device, trials: Sequence[Calla
     torch.cuda.reset_peak_memory_stats(device)
     advice = f"raise {context.name}.num_gpus, or lower limits.max_pixels or its prefill_chunk"
     try:
-        for trial in trials:
-            trial()
+        for profile_run in profile_runs:
+            profile_run()
     except torch.OutOfMemoryError:
         raise ConfigError(f"the largest input allowed does not fit in the GPU's memory; {advice}") from None
     working = SLACK * (torch.cuda.max_memory_allocated(device) - loaded) + GRAPH_BYTES

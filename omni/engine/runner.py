@@ -48,11 +48,11 @@ class ModelRunner(RankRunner):
         table: Tensor | None = None,
         output_layers: Sequence[int] = (),
         keeps_states: bool = False,
-        trial: Callable[[], object] = lambda: None,
+        profile_run: Callable[[], object] = lambda: None,
     ) -> None:
         """Make it once all weights are loaded, since on a GPU the cache takes what they and the largest step leave.
 
-        `trial` does the most that a step may do beside the decoder, such as encoding the largest picture.
+        `profile_run` does the most that a step may do beside the decoder, such as encoding the largest picture.
         """
         config = context.settings(ThinkerSettings)
         on_cpu = decoder.device.type == "cpu"
@@ -64,16 +64,16 @@ class ModelRunner(RankRunner):
         self.sampler = Sampler(self._batch_slots, head.outputs, self.kernels)
         blocks = decoder.blocks_in(config.kv_cache_mb or CPU_CACHE_MB, self._state_width)
         if memory.is_measured(decoder.device):
-            blocks = self._measured_blocks(context, trial)
+            blocks = self._measured_blocks(context, profile_run)
         self.use_cache(blocks, self._state_width)
         self._warm_up()
 
     @torch.inference_mode()
-    def _measured_blocks(self, context: StageContext, trial: Callable[[], object]) -> int:
+    def _measured_blocks(self, context: StageContext, profile_run: Callable[[], object]) -> int:
         """As many as every rank has room for, and no more than a full batch of the longest sequences can fill."""
         decoder = self.decoder
         with self.together("measure"):
-            megabytes = memory.cache_mb(context, decoder.device, [trial, self._largest_step])
+            megabytes = memory.cache_mb(context, decoder.device, [profile_run, self._largest_step])
         with self.together("measured"):
             blocks = decoder.blocks_in(megabytes, self._state_width)
             blocks = int(decoder.ranks.least(blocks)) if decoder.ranks else blocks

@@ -14,7 +14,7 @@ FEW = 32
 POLL_SECONDS = 0.1
 
 
-class Line(Sequence[T]):
+class SortedQueue(Sequence[T]):
     """Items in the order of their keys, which must differ. Unlike a heap, it can be read without being emptied."""
 
     def __init__(self) -> None:
@@ -53,14 +53,14 @@ class Line(Sequence[T]):
         return item in self.keys
 
 
-class TaskQueue(Line[T]):
+class TaskQueue(SortedQueue[T]):
     """A stage's open tasks, as `schedule` gets them. One that was not ready is parked until it is `put` again."""
 
     def __init__(self) -> None:
         super().__init__()
         self.changed: dict[T, None] = {}  # the host clears it after each `schedule`
         self.parked: dict[T, None] = {}
-        self._awake: Line[T] = Line()
+        self._awake: SortedQueue[T] = SortedQueue()
         self._polled = 0.0
 
     def put(self, item: T, key: Key) -> None:

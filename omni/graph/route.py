@@ -1,4 +1,4 @@
-"""The way of one request through a graph."""
+"""The stages and edges that one request needs."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Route:
     stages: tuple[str, ...]
     edges: dict[Edge, frozenset[str]]  # the ports that each carries
     outputs: dict[tuple[str, str], str]  # (stage, port) -> the name the caller asked for it by
-    gates: frozenset[str]  # the stages that must accept before the caller hears anything
+    must_accept: frozenset[str]  # the stages that must accept before the caller hears anything
     thinker: str  # the stage that counts usage, whether or not it is among them
 
     def sources(self, stage: str) -> list[str]:
@@ -58,8 +58,8 @@ def find_route(graph: Graph, given: Collection[str], wanted: Sequence[str] | Non
     for source, target, port in carried:
         edges[source, target] = edges.get((source, target), frozenset()) | {port}
     stages = tuple(name for name in graph.stages if name in needed)
-    gates = frozenset(name for name in stages if (FRONT, name) in edges or graph[name].checks_prompt)
-    return Route(stages, edges, outputs, gates, thinker)
+    must_accept = frozenset(name for name in stages if (FRONT, name) in edges or graph[name].checks_prompt)
+    return Route(stages, edges, outputs, must_accept, thinker)
 
 
 def _runnable(graph: Graph, given: Collection[str], wanted: Sequence[str] | None) -> dict[str, dict[str, str]]:

@@ -94,7 +94,7 @@ def read_clip(clip: VoiceClip) -> Payload:
 
 
 @functools.lru_cache(64)
-def _decoded(path: str, changed: int) -> Payload:
+def _decoded(path: str, mtime_ns: int) -> Payload:
     from omni.media.voice import MAX_MB, decode_voice
 
     with Path(path).open("rb") as file:

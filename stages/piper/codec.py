@@ -72,7 +72,7 @@ class PiperCodec(Stage[_State]):
             task.emit(audio=Speech(silence, rate, state.text_end))
         state.text_end = max([state.text_end, *(end for frame, end in marks if frame <= stop)])
         task.emit(audio=Speech(samples, rate, state.text_end))
-        state.frame = stop % len(latents)
+        state.frame = stop if stop < len(latents) else 0
         state.window = min(2 * state.window, MAX_WINDOW)
         if not state.frame:
             task.inbox.popleft()

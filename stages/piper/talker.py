@@ -21,7 +21,7 @@ MAX_PHONEMES = 400  # in one step; a phrase of long numbers has far more phoneme
 class _Utterance:
     voice: str
     phonemes: list[str]
-    word_ends: list[tuple[float, int]]  # (part of the utterance, offset in the whole text)
+    word_ends: list[tuple[float, int]]  # (fraction of the utterance, offset in the whole text)
     pause: float  # seconds before it
 
 
@@ -80,7 +80,7 @@ class PiperTalker(Stage[_State]):
             seed = task.seed_at(state.num_utterances)
             voice = self.voices[utterance.voice]
             latents = voice.latents(utterance.phonemes, seed, settings.temperature, settings.speed)
-            marks = [[round(part * len(latents)), end] for part, end in utterance.word_ends]
+            marks = [[round(fraction * len(latents)), end] for fraction, end in utterance.word_ends]
             extras: dict[str, object] = {"voice": utterance.voice} if utterance.voice != task.voice else {}
             if utterance.pause:
                 extras["pause"] = np.array([utterance.pause / settings.speed], np.float32)
@@ -95,10 +95,10 @@ class PiperTalker(Stage[_State]):
         total = sum(len(phonemes) for _, phonemes in parts)
         done = 0
         pause = normalized.pause
-        places = [(share * total / normalized.word_ends[-1][0], end) for share, end in normalized.word_ends]
+        word_ends = [(share * total / normalized.word_ends[-1][0], end) for share, end in normalized.word_ends]
         for voice, phonemes in parts:
             for piece in _split_phonemes(phonemes):
-                inside = [((at - done) / len(piece), end) for at, end in places if done < at <= done + len(piece)]
+                inside = [((at - done) / len(piece), end) for at, end in word_ends if done < at <= done + len(piece)]
                 yield _Utterance(voice, piece, inside, pause)
                 done += len(piece)
                 pause = 0

@@ -20,7 +20,7 @@ from tests.deployments.servers import wav_samples
 from tests.omni.media.files import image_file
 from tests.support import eventually
 
-TOY = ["--model", "tests.toys:seeing", "--runtime", "local"]
+TOY = ["--model", "tests.toys:with_vision", "--runtime", "local"]
 ROWS = [
     {"id": "größe 大", "prompt": "3", "image": "my pictures/grey ü.png"},
     {"id": "b", "messages": [{"role": "system", "content": "Hi"}, {"role": "user", "content": "5"}], "seed": 7},
@@ -139,7 +139,7 @@ def test_a_killed_run_does_only_what_is_left(tmp_path):
 
 @pytest.mark.slow
 def test_a_running_deployment_is_fed_within_its_limits_and_takes_taps(serve_url, home):
-    serve.run(build({"model": "tests.toys:seeing", "limits.max_requests": 1}), name="fed", route_prefix="/fed")
+    serve.run(build({"model": "tests.toys:with_vision", "limits.max_requests": 1}), name="fed", route_prefix="/fed")
     try:
         (home / "in.jsonl").write_text(lines(ROWS))
         assert batch(home / "in.jsonl", home / "out", ["--app", "fed"]).exit_code == 0

@@ -25,7 +25,7 @@ def test_both_dialects_are_measured_and_failures_are_counted(tmp_path, prefix, p
     prompts = ["--prompt", "24000 12000", "--prompt", "240 -1500 240", "--prompt", "no speech"]
     files = ["--json", tmp_path / "out.json", "--plot", tmp_path / "out.png"]
     with (
-        omni.Pipeline(toys.seeing, runtime="local", overrides={"thinker.replicas": 6}) as pipeline,
+        omni.Pipeline(toys.with_vision, runtime="local", overrides={"thinker.replicas": 6}) as pipeline,
         served(pipeline) as url,
     ):
         result = bench(url + prefix, "--requests", 3, *prompts, *pace, *files)

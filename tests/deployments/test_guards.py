@@ -25,7 +25,7 @@ SOCKETS = [
 
 @contextlib.contextmanager
 def server(**settings):
-    pipeline = omni.Pipeline(toys.seeing, runtime="local", overrides=settings)
+    pipeline = omni.Pipeline(toys.with_vision, runtime="local", overrides=settings)
     with pipeline, served(pipeline) as url, httpx.Client(base_url=url, trust_env=False) as client:
         yield pipeline, url, client
 

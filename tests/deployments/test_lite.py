@@ -126,32 +126,36 @@ def test_speech_whole_and_streamed_is_the_pipelines_at_24_khz(client, lite, ques
 
 def test_the_sdk_can_assemble_a_streamed_reply(client):
     with client.chat.completions.stream(
-        **said("What is the capital of France?"), audio={"voice": "alloy", "format": "pcm16"}, **SPEECH
+        **user_message("What is the capital of France?"), audio={"voice": "alloy", "format": "pcm16"}, **SPEECH
     ) as stream:
         audio = stream.get_final_completion().choices[0].message.audio
     assert audio.transcript == "The capital of France is Paris."
     assert audio.id.count("audio_") == 1
 
 
-def said(content):
+def user_message(content):
     return {"messages": [{"role": "user", "content": content}]}
 
 
 BAD = [
     ({"model": "llama"}, 404, "unknown model 'llama'"),
     ({"modalities": ["audio"], "audio": {"voice": "bob", "format": "pcm16"}}, 400, "ljspeech, john"),
-    (said("word " * 9000), 400, "context is 8192"),
+    (user_message("word " * 9000), 400, "context is 8192"),
     (
-        said([{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]),
+        user_message([{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]),
         400,
         "not take image input; send only text and audio; a small model that sees is HuggingFaceTB/SmolVLM",
     ),
-    (said([{"type": "image_url", "image_url": {"url": "http://127.0.0.1:9/a.png"}}]), 400, "server.media_hosts"),
-    (said(audio_part(b"not audio")), 400, "cannot be decoded"),
-    (said(audio_part(encode(np.zeros(0, np.float32), 16_000, "wav"))), 400, "no samples"),
-    (said([{"type": "audio", "audio": "README.md"}]), 400, "'audio' are not supported"),
-    (said(""), 400, "empty"),
-    (said(None), 400, "content"),
+    (
+        user_message([{"type": "image_url", "image_url": {"url": "http://127.0.0.1:9/a.png"}}]),
+        400,
+        "server.media_hosts",
+    ),
+    (user_message(audio_part(b"not audio")), 400, "cannot be decoded"),
+    (user_message(audio_part(encode(np.zeros(0, np.float32), 16_000, "wav"))), 400, "no samples"),
+    (user_message([{"type": "audio", "audio": "README.md"}]), 400, "'audio' are not supported"),
+    (user_message(""), 400, "empty"),
+    (user_message(None), 400, "content"),
     ({"messages": []}, 400, "messages"),
     ({"temperature": -1}, 400, "temperature"),
     ({"n": 2, "modalities": ["audio"]}, 400, "n above 1"),

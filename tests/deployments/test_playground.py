@@ -299,7 +299,7 @@ def test_turning_the_microphone_off_ends_a_turn_in_mid_sentence(visit, recording
 
 
 def test_the_key_gapless_speech_and_markup_as_text(visit):
-    with served(toys.seeing, **{"server.api_key": KEY}) as url:
+    with served(toys.with_vision, **{"server.api_key": KEY}) as url:
         page = visit(url)
         for key, answer in [("wrong", "does not accept"), ("é =", "cannot send"), (KEY, re.compile("^$"))]:
             page.get_by_label("API key").fill(key)

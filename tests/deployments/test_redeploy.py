@@ -26,7 +26,7 @@ from tests.deployments.test_app import body, parse, stream
 from tests.deployments.test_fleet import TOY, deployed, pipelines, samples
 from tests.support import eventually
 
-FULL = {"model": "tests.toys:seeing", "thinker.num_gpus": 1, "codec": {"num_gpus": 1, "replicas": 2}}  # 3 of the 4
+FULL = {"model": "tests.toys:with_vision", "thinker.num_gpus": 1, "codec": {"num_gpus": 1, "replicas": 2}}  # 3 of the 4
 FULL |= {"limits.placement_timeout": 2}
 LONG = "8 -100 " * 3000
 

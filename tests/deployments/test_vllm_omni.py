@@ -22,7 +22,7 @@ SAID = "1 messages, shades [], samples [], gain 0"
 
 @pytest.fixture(scope="module")
 def pipeline():
-    with omni.Pipeline(toys.seeing, runtime="local", overrides={"server.dialect": "vllm-omni"}) as pipeline:
+    with omni.Pipeline(toys.with_vision, runtime="local", overrides={"server.dialect": "vllm-omni"}) as pipeline:
         yield pipeline
 
 
@@ -217,7 +217,7 @@ def test_a_query_interrupts_the_one_before_and_mistakes_end_nothing(url, pipelin
 @pytest.mark.slow
 def test_behind_serve_a_slow_reader_misses_nothing_and_the_key_holds(serve_url):
     handle = serve.run(
-        build({"model": "tests.toys:seeing", "server.api_key": "sesame"}), name="video", route_prefix="/video"
+        build({"model": "tests.toys:with_vision", "server.api_key": "sesame"}), name="video", route_prefix="/video"
     )
     try:
         with pytest.raises(Exception, match="403"), wire(f"{serve_url}/video/v1/realtime"):

@@ -95,7 +95,7 @@ def working(spec, config, work, monkeypatch):
 
 
 def largest_steps(stage, _):
-    getattr(stage, "trial", lambda: None)()
+    getattr(stage, "profile_run", lambda: None)()
     stage.runner._largest_step()  # beside the stage's own cache, which the stage still holds
 
 

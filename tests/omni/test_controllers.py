@@ -92,8 +92,8 @@ def test_a_guard_stops_before_the_phrase(pipeline, saying, text, kept):
     reply = pipeline.generate(
         "Hi", controller=guard(phrases=["top secret", "cat", "秘密", "दिल्ली"], instead="No."), **saying(text)
     )
-    said, reason = (text, "stop") if kept is None else (kept + "No.", "content_filter")
-    assert (reply.text, voiced(reply), reply.finish_reason) == (said, said, reason)
+    expected, reason = (text, "stop") if kept is None else (kept + "No.", "content_filter")
+    assert (reply.text, voiced(reply), reply.finish_reason) == (expected, expected, reason)
 
 
 def test_sampling_layers_partial_output_and_retries(pipeline):

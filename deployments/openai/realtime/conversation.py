@@ -10,7 +10,7 @@ from deployments.openai.items import new_id
 from deployments.openai.realtime import Transport
 from deployments.openai.realtime.input_audio_buffer import RATE
 from deployments.openai.realtime.items import Item, as_messages
-from deployments.openai.realtime.settings import SessionSettings, Transcription
+from deployments.openai.realtime.settings import InputTranscription, SessionSettings
 from deployments.openai.realtime.transcription import EarlyTranscript, Transcriber
 from omni.errors import quote
 
@@ -51,7 +51,7 @@ class Conversation:
         trace = self._trace and not settings.has_controller(self.pipeline)  # a controller takes no trace
         return fields | {"messages": messages, "trace": trace}
 
-    async def commit(self, item: Item, params: Transcription | None, early: EarlyTranscript | None = None) -> None:
+    async def commit(self, item: Item, params: InputTranscription | None, early: EarlyTranscript | None = None) -> None:
         """Add a turn from the input audio buffer."""
         await self._wait_for_transcripts()
         last_id = self.items[-1].id if self.items else None
@@ -60,7 +60,7 @@ class Conversation:
         self.transcriber.start(item, params, early)
         await self.announce("done", item)
 
-    async def create(self, item: Item, params: Transcription | None, after: Any) -> None:
+    async def create(self, item: Item, params: InputTranscription | None, after: Any) -> None:
         """Add an item from the client."""
         await self._wait_for_transcripts()
         await self.add(item, after)

@@ -10,7 +10,7 @@ from deployments.http.bodies import Json
 from deployments.openai.realtime import semantic_vad
 from deployments.openai.realtime.conversation import Conversation
 from deployments.openai.realtime.semantic_vad import TurnEnding
-from deployments.openai.realtime.settings import Transcription
+from deployments.openai.realtime.settings import InputTranscription
 from deployments.openai.realtime.transcription import EarlyTranscript, transcribe
 
 HOLD_SECONDS = 15  # of an early reply, since a client that stops sending audio never ends its turn
@@ -51,7 +51,7 @@ class Pause:
     """Each task is started once, when it is first asked for. Nothing here reaches the client or the conversation."""
 
     def __init__(
-        self, conversation: Conversation, params: Transcription | None, audio: omni.Audio, whole: bool
+        self, conversation: Conversation, params: InputTranscription | None, audio: omni.Audio, whole: bool
     ) -> None:
         """Unless `whole`, the audio is only the end of the turn: enough to classify it, but not to reply."""
         self.audio = audio
@@ -88,7 +88,7 @@ class Pause:
     async def ending(self) -> TurnEnding | None:
         return await self._in_time(self.classify())
 
-    def end_turn(self, params: Transcription | None) -> EarlyTranscript | None:
+    def end_turn(self, params: InputTranscription | None) -> EarlyTranscript | None:
         """Spare what the turn can use from `cancel`: the reply, and the transcript if it was made with these params."""
         self._reply = None
         if not self.whole or params != self._params:

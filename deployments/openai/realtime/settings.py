@@ -32,7 +32,7 @@ class AudioFormat(Strict):
         return self.rate if self.name == "pcm" else PHONE_RATE
 
 
-class Transcription(TranscriptionParams):
+class InputTranscription(TranscriptionParams):
     delay: Annotated[Effort | None, IF_SET] = None
 
 
@@ -63,7 +63,7 @@ class _NoiseReduction(Strict):
 
 class _AudioInput(Strict):
     format: AudioFormat = AudioFormat()
-    transcription: Transcription | None = None
+    transcription: InputTranscription | None = None
     turn_detection: TurnDetection | None = ServerVad()
     noise_reduction: _NoiseReduction | None = None
 
@@ -150,9 +150,9 @@ class SessionSettings(Strict):
         return self.type == "transcription"
 
     @property
-    def transcription(self) -> Transcription | None:
+    def transcription(self) -> InputTranscription | None:
         """None if the client wants no transcripts."""
-        return self.audio.input.transcription or (Transcription() if self.transcription_only else None)
+        return self.audio.input.transcription or (InputTranscription() if self.transcription_only else None)
 
     @property
     def retention(self) -> float | None:

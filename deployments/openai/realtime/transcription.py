@@ -8,7 +8,7 @@ from deployments.http import errors
 from deployments.http.responses import finish_fields
 from deployments.openai.realtime import Transport
 from deployments.openai.realtime.items import Item
-from deployments.openai.realtime.settings import Transcription
+from deployments.openai.realtime.settings import InputTranscription
 from omni.types.events import collect
 
 _GRACE_SECONDS = 0.3  # for the `response.create` that may follow a commit
@@ -17,8 +17,8 @@ _EVENT = "conversation.item.input_audio_transcription"
 EarlyTranscript = asyncio.Task[omni.Reply | None]  # begun before its turn ended; gives None if that failed
 
 
-async def transcribe(pipeline: omni.Pipeline, audio: omni.Audio, params: Transcription | None) -> omni.Reply:
-    return await pipeline.agenerate((params or Transcription()).request(pipeline, audio), live=True)
+async def transcribe(pipeline: omni.Pipeline, audio: omni.Audio, params: InputTranscription | None) -> omni.Reply:
+    return await pipeline.agenerate((params or InputTranscription()).request(pipeline, audio), live=True)
 
 
 class Transcriber:
@@ -30,7 +30,7 @@ class Transcriber:
         self._thinker_free.set()
         self._thinker_stream: omni.Stream | None = None
 
-    def start(self, item: Item, params: Transcription | None, early: EarlyTranscript | None = None) -> None:
+    def start(self, item: Item, params: InputTranscription | None, early: EarlyTranscript | None = None) -> None:
         """With no `params` the client wants no transcripts, but a listener's thinker needs them all the same."""
         if params or voice.has_listener(self._pipeline):
             item.transcribing = [self._transport.spawn(self._run(item, index, params, early)) for index in item.clips]
@@ -45,7 +45,9 @@ class Transcriber:
     def resume(self) -> None:
         self._thinker_free.set()
 
-    async def _run(self, item: Item, index: int, params: Transcription | None, early: EarlyTranscript | None) -> None:
+    async def _run(
+        self, item: Item, index: int, params: InputTranscription | None, early: EarlyTranscript | None
+    ) -> None:
         audio = item.clips[index]
         send = self._transport.send
         ids = {"item_id": item.id, "content_index": index}
@@ -68,7 +70,7 @@ class Transcriber:
             usage = {"type": "duration", "seconds": audio.duration}
             await send(f"{_EVENT}.completed", **ids, transcript=text, usage=usage, **finish_fields(reply))
 
-    async def _ask_thinker(self, audio: omni.Audio, params: Transcription) -> omni.Reply:
+    async def _ask_thinker(self, audio: omni.Audio, params: InputTranscription) -> omni.Reply:
         request = params.request(self._pipeline, audio)
         max_tokens = 16 + int(12 * audio.duration)
         await asyncio.sleep(_GRACE_SECONDS)

@@ -3,7 +3,7 @@
 from functools import partial
 
 import omni
-from omni.models import THINKER_OUTPUTS, THINKER_SETTINGS, hub, language_model_parameters, weight_bytes
+from omni.models import THINKER_OUTPUTS, ThinkerSettings, hub, language_model_parameters, weight_bytes
 
 
 def build(config: omni.Config) -> omni.Graph:
@@ -19,7 +19,7 @@ def build(config: omni.Config) -> omni.Graph:
         inputs={"messages": omni.Port("list"), "transcripts": omni.Port("list", optional=True)},
         outputs=THINKER_OUTPUTS,
         sampling=omni.TextSampling,
-        settings=THINKER_SETTINGS,
+        settings=ThinkerSettings,
         size=weight_bytes(language_model_parameters(described), settings.dtype),
     )
     others = {name: stage for name, stage in config.stages.items() if name != "thinker"}

@@ -17,7 +17,7 @@ from omni.models.settings import ThinkerSettings
 from omni.models.sizes import check_settings
 
 
-def lead(context: StageContext, config: Any, weights: Weights, kernels: Kernels, **flags: Any) -> Decoder:
+def load_decoder(context: StageContext, config: Any, weights: Weights, kernels: Kernels, **flags: Any) -> Decoder:
     """The decoder that a stage's `quantize` and `tensor_parallel` ask for, while the other ranks load theirs."""
     settings = context.settings(ThinkerSettings)
     quantized = any(weights.is_quantized(f"model.layers.0.{name}") for name in ("self_attn.q_proj", "mlp.down_proj"))

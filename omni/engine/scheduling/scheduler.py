@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from omni.engine.scheduling.blocks import BlockPool
-from omni.graph.queues import Line
+from omni.graph.queues import SortedQueue
 
 MAX_OVERTAKEN = 8
 LOOKAHEAD = 16  # how far past a batch's worth a step looks for sequences that fit what the first ones leave
@@ -65,7 +65,7 @@ class Scheduler:
     """Admits a sequence when its known tokens and `reserve` more fit, which by default is its worst case.
 
     With less the cache can run out. Then the least urgent and youngest is paused, and later computed again.
-    A step looks only at the heads of its lines, so it must be told of a change outside a step, by `update`.
+    A step looks only at the heads of its queues, so it must be told of a change outside a step, by `update`.
     """
 
     blocks: int
@@ -77,16 +77,16 @@ class Scheduler:
 
     def __post_init__(self) -> None:
         self.pool = BlockPool(self.blocks)
-        self.waiting: Line[SequenceState] = Line()  # the paused ones, and then oldest first
+        self.waiting: SortedQueue[SequenceState] = SortedQueue()  # paused first, then oldest first
         self.paused: set[SequenceState] = set()  # the waiting ones that have had a step
         self.running: dict[SequenceState, _BatchSlot] = {}  # in order of admission
         self.pauses = 0
         self.failed: dict[SequenceState, Exception] = {}  # their `content` raised; for the stage to take out
-        self._ranked: Line[SequenceState] = Line()  # the waiting ones again, by priority
+        self._ranked: SortedQueue[SequenceState] = SortedQueue()  # the waiting ones again, by priority
         # The running ones with tokens to compute, by priority and then least recently scheduled first.
-        # In two lines, since a crowd of prompts that waits for the prefill budget must not hide the decodes.
-        self._decoding: Line[SequenceState] = Line()
-        self._prefilling: Line[SequenceState] = Line()
+        # In two queues, since a crowd of prompts that waits for the prefill budget must not hide the decodes.
+        self._decoding: SortedQueue[SequenceState] = SortedQueue()
+        self._prefilling: SortedQueue[SequenceState] = SortedQueue()
         self._reserved = 0  # the sum of the slots' reservations
         self._stale: set[SequenceState] = set()  # their places and reservations may be out of date
         self._clock = itertools.count(1)
@@ -113,7 +113,7 @@ class Scheduler:
         self._stale.add(sequence)
 
     def remove(self, sequence: SequenceState) -> None:
-        self._leave_lines(sequence)
+        self._leave_queues(sequence)
         self._stale.discard(sequence)
         self.failed.pop(sequence, None)
         if slot := self.running.pop(sequence, None):
@@ -150,7 +150,7 @@ class Scheduler:
             while self._stale:
                 self._refresh(self._stale.pop())
             while self.waiting and (sequence := self._next_admitted()):
-                self._leave_lines(sequence)
+                self._leave_queues(sequence)
                 now = next(self._clock)
                 self.running[sequence] = _BatchSlot(now, now, sequence.known + self.reserve)
                 self._refresh(sequence)
@@ -171,12 +171,12 @@ class Scheduler:
             self.paused.add(sequence)
         self._refresh(sequence)
 
-    def _leave_lines(self, sequence: SequenceState) -> None:
-        for line in (self.waiting, self.paused, self._ranked, self._decoding, self._prefilling):
-            line.discard(sequence)
+    def _leave_queues(self, sequence: SequenceState) -> None:
+        for queue in (self.waiting, self.paused, self._ranked, self._decoding, self._prefilling):
+            queue.discard(sequence)
 
     def _refresh(self, sequence: SequenceState) -> None:
-        """Bring its place in the lines, and its reservation, up to date."""
+        """Bring its place in the queues, and its reservation, up to date."""
         if sequence in self.waiting:
             self._ranked.put(sequence, (-sequence.priority, *self.waiting.keys[sequence]))
         elif slot := self.running.get(sequence):
@@ -184,11 +184,11 @@ class Scheduler:
             tokens = len(self.span(sequence))
             self._reserved += reservation - slot.reservation
             slot.reservation = reservation
-            for line, belongs in ((self._decoding, tokens == 1), (self._prefilling, tokens > 1)):
+            for queue, belongs in ((self._decoding, tokens == 1), (self._prefilling, tokens > 1)):
                 if belongs:
-                    line.put(sequence, (-sequence.priority, slot.turn))
+                    queue.put(sequence, (-sequence.priority, slot.turn))
                 else:
-                    line.discard(sequence)
+                    queue.discard(sequence)
 
     def _next_admitted(self) -> SequenceState | None:
         """The first that fits, unless that would pass one that was overtaken too often."""
@@ -229,9 +229,9 @@ class Scheduler:
         chosen = []
         branches = prefill = 0
         has_foreground = False  # beside one, a background decode is nearly free, and a background prefill is not
-        lines = (self._decoding, self._prefilling)
+        queues = (self._decoding, self._prefilling)
         depth = self.max_batch + LOOKAHEAD
-        for _, sequence in sorted((line.keys[each], each) for line in lines for each in line[:depth]):
+        for _, sequence in sorted((queue.keys[each], each) for queue in queues for each in queue[:depth]):
             self._reuse(sequence)  # at every turn, since requests that came together fill the cache for each other
             span = self.span(sequence)
             width = len(sequence.branches) if sequence.branches and span.start >= sequence.fork else 1

@@ -19,7 +19,7 @@ from omni.types.sampling import TextSampling
 from omni.types.values import Usage
 
 Delta = Release | Reasoning | ParsedCall
-Family = TypeVar("Family", default=Any)
+FamilyState = TypeVar("FamilyState", default=Any)
 
 
 @dataclass(eq=False)
@@ -88,8 +88,8 @@ class CompletionOutput:
 
 
 @dataclass(eq=False, kw_only=True)
-class Generation(scheduler.SequenceState, Generic[Family]):
-    """`Family` is what a `Thinker[Family]` keeps beside the tokens, such as the prompt's media."""
+class Generation(scheduler.SequenceState, Generic[FamilyState]):
+    """`FamilyState` is what a `Thinker[FamilyState]` keeps beside the tokens, such as the prompt's media."""
 
     prompt: list[int]
     settings: TextSampling
@@ -97,7 +97,7 @@ class Generation(scheduler.SequenceState, Generic[Family]):
     outputs: list[CompletionOutput]
     search: BeamSearch | None  # while it lasts, the branches are its beams; else they are the outputs
     forced_scores: list[Score] = field(default_factory=list)
-    family: Family = field(default=cast(Any, None))  # a subclass sets it after `begin`
+    family: FamilyState = field(default=cast(Any, None))  # a subclass sets it after `begin`
     adapter: Adapter | None = None
 
     @property

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from omni.config import StageConfig
 from omni.engine.autoregressive import AutoregressiveStage, Piece, Work
 from omni.engine.kernels.choice import choose_kernels
-from omni.engine.model.follower import lead
+from omni.engine.model.follower import load_decoder
 from omni.engine.model.weights import Weights
 from omni.engine.quantization.quantized import quantize
 from omni.engine.runner import ModelRunner, Prediction
@@ -24,7 +24,7 @@ from omni.engine.structured_output.grammar import check_settings, shape_of
 from omni.engine.text.adapters import Adapters
 from omni.engine.text.beams import BeamSearch, Candidate
 from omni.engine.text.detokenizer import Detokenizer, Release
-from omni.engine.text.generation import CompletionOutput, Family, Generation
+from omni.engine.text.generation import CompletionOutput, FamilyState, Generation
 from omni.engine.text.prompt import ChatTokenizer
 from omni.engine.text.reasoning import Reasoning, ReasoningSplitter
 from omni.engine.text.tool_calls import CallSplitter, ParsedCall
@@ -38,7 +38,7 @@ from omni.types.sampling import MAX_STOP_LENGTH, TextSampling
 from omni.types.values import Completion, FunctionCall, Logprob
 
 
-class Thinker(AutoregressiveStage[Generation[Family]]):
+class Thinker(AutoregressiveStage[Generation[FamilyState]]):
     """Emits `omni.models.THINKER_OUTPUTS`. A family's `prepare` makes the prompt and passes it to `begin`."""
 
     default_max_tokens = 2048
@@ -52,18 +52,20 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
         self.settings = context.settings(ThinkerSettings)
         kernels = choose_kernels(context)
         self.table = weights.take("model.embed_tokens.weight")
-        stored = "lm_head.weight" in weights or weights.is_quantized("lm_head")
-        tied = getattr(config, "tie_word_embeddings", False) and not stored
+        has_head = "lm_head.weight" in weights or weights.is_quantized("lm_head")
+        tied = getattr(config, "tie_word_embeddings", False) and not has_head
         matrix = self.table if tied else weights.matrix("lm_head")
         # The head chooses the token, and suffers most from 4 bits.
         head = kernels.linear(quantize(matrix, "int8") if self.settings.quantize else matrix)
         del matrix
-        decoder = lead(context, config, weights, kernels, **decoder_flags)
+        decoder = load_decoder(context, config, weights, kernels, **decoder_flags)
         if head.quantized and head.quantized.format not in decoder.dimensions.formats:
             kernels.check(decoder.dimensions._replace(formats=(head.quantized.format,), experts=0))
         weights.check_all_used()
         self.context_length = decoder.context_length
-        runner = ModelRunner(context, decoder, head, self.table, self.output_layers, self.keeps_states, self.trial)
+        runner = ModelRunner(
+            context, decoder, head, self.table, self.output_layers, self.keeps_states, self.profile_run
+        )
         super().__init__(context, runner)
 
         tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -85,7 +87,7 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
                 raise ConfigError(f"{context.name}.adapters.{name}: {error}") from None
         self.grammars = Grammars(self.tokenizer.to_json, max(len(self.table), self.tokenizer.size), self.end_tokens)
 
-    def trial(self) -> None:
+    def profile_run(self) -> None:
         """On a GPU, before the cache is sized: do the most that `embed` may, so that memory is left for it."""
 
     def encode(
@@ -98,8 +100,8 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
         parts = [part for turn in messages for part in _as_parts(turn["content"])]
         self.check_characters(sum(len(part.get("text", "")) for part in parts) + len(str(tools)))
         offered = None if task.sampling.get("tool_choice") == "none" else tools
-        held = {key: task.sampling[key] for key in task.sampling.keys() & {"tool_choice", "response_format"}}
-        constrained = bool(shape_of(TextSampling(**held), tools or (), self.tokenizer.has_tools))
+        constraining = {key: task.sampling[key] for key in task.sampling.keys() & {"tool_choice", "response_format"}}
+        constrained = bool(shape_of(TextSampling(**constraining), tools or (), self.tokenizer.has_tools))
         return self.tokenizer.encode_chat(messages, offered, system_prompt, **self.template_options(task, constrained))
 
     def template_options(self, task: Task[Generation], constrained: bool) -> dict[str, Any]:
@@ -117,7 +119,7 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
 
     def begin(
         self, task: Task[Generation], prompt: list[int], inputs: Payload, settings: type[TextSampling] = TextSampling
-    ) -> Generation[Family]:
+    ) -> Generation[FamilyState]:
         """Check that prompt and replies fit, and set the task's state."""
         sampling = self._sampling(task, settings)
         width = max(sampling.n, sampling.beam_width)
@@ -158,31 +160,31 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
     def _parsers(
         self, task: Task[Generation], sampling: TextSampling, prompt: list[int], inputs: Payload
     ) -> Iterator[tuple[CallSplitter | None, ReasoningSplitter | None, Constraint | None]]:
-        """For each reply, what takes its calls and its thinking out, and what holds it to its grammar."""
+        """For each reply: its tool call parser, its reasoning parser, and its grammar."""
         tokenizer = self.tokenizer
         tools = inputs.get("tools") or ()
-        inside = self.tokenizer.opens_reasoning(prompt)
+        in_reasoning = tokenizer.opens_reasoning(prompt)
         called = called_since_user(inputs.get("messages", ()))
         shape = None if sampling.score_turn_end else shape_of(sampling, tools, tokenizer.has_tools, called)
         has_tool_turns = any(turn["role"] == "tool" or "tool_calls" in turn for turn in inputs.get("messages", ()))
         bans_calls = tokenizer.has_tools and sampling.tool_choice == "none"
-        calls = bool(shape.tools) if shape else bool(tools or has_tool_turns or bans_calls)
-        thinks = sampling.spoken or sampling.reasoning is not None or bool(shape and inside)
+        parses_calls = bool(shape.tools) if shape else bool(tools or has_tool_turns or bans_calls)
+        thinks = sampling.spoken or sampling.reasoning is not None or bool(shape and in_reasoning)
         if sampling.reasoning and not tokenizer.can_think:
             task.warn("reasoning was not followed: the model's chat template knows no thinking")
         constraints: Sequence[Constraint | None] = [None] * sampling.n
         if shape:
             check_settings(shape, sampling)
             may_think = "may" if sampling.reasoning and tokenizer.can_think else None
-            thinking = "open" if inside else may_think
+            thinking = "open" if in_reasoning else may_think
             constraints = self.grammars.constraints(shape, thinking, sampling.n, task.warn)
             thinks &= bool(thinking or shape.free_text)
         for constraint in constraints:
             if constraint and sampling.forced_tokens:
                 constraint.start_from(sampling.forced_tokens)  # a resumed reply catches up here, off the step loop
             yield (
-                CallSplitter(bool(shape), bool(shape and shape.format)) if calls else None,
-                ReasoningSplitter(inside, tokenizer.silent_marks, bool(shape)) if thinks else None,
+                CallSplitter(bool(shape), bool(shape and shape.format)) if parses_calls else None,
+                ReasoningSplitter(in_reasoning, tokenizer.silent_marks, bool(shape)) if thinks else None,
                 constraint,
             )
 
@@ -252,7 +254,7 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
         self._adapters.keep_only(config.read(ThinkerSettings, self.context.name).adapters.values())
         self.runner.forget_adapters()
 
-    def content(self, state: Generation[Family], span: range) -> bytes:
+    def content(self, state: Generation[FamilyState], span: range) -> bytes:
         """What the prefix cache knows these tokens by."""
         return state.token_bytes(span)
 
@@ -315,7 +317,7 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
 
     def commit(self, piece: Piece[Generation], prediction: list[Candidate] | None) -> None:
         task = piece.task
-        state = piece.task.state
+        state = task.state
         if state.settings.logprobs:
             self._score_forced(piece)
         if prediction is not None and not state.ended:
@@ -324,7 +326,7 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
             else:
                 self._extend_outputs(task, prediction)
             state.known = len(state.prompt) + len(state.reply(next(iter(state.branches), 0)))
-        if self.hand_on(piece) and state.ended:
+        if self.send_to_talker(piece) and state.ended:
             endings = [(str(output.ending), output.cumulative_logprob) for output in state.outputs]
             task.finish(
                 reason=endings[0][0],
@@ -381,7 +383,7 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
         self, task: Task[Generation], choice: int, tokens: Sequence[int], scores: Sequence[Score | None]
     ) -> None:
         state = task.state
-        output = task.state.outputs[choice]
+        output = state.outputs[choice]
         for token, scored in zip(tokens, scores, strict=True):
             if output.ending:
                 break
@@ -409,7 +411,7 @@ class Thinker(AutoregressiveStage[Generation[Family]]):
         chosen, *top = (Logprob(token, self.tokenizer.token_bytes(token), value) for token, value in score)
         return replace(chosen, top=tuple(top))
 
-    def hand_on(self, piece: Piece[Generation]) -> bool:
+    def send_to_talker(self, piece: Piece[Generation]) -> bool:
         """Send a talker what this piece gives it. False asks for more steps, up to the reply's last token."""
         return True
 

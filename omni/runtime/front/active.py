@@ -62,7 +62,7 @@ class RoutedRequest(ActiveRequest):
         self.attempt = attempt
         self.attempt_started = self.last_message_at = time.monotonic()
         self.unfinished = {Address(*pair) for pair in replicas.items()}
-        self._unaccepted = set(self.job.route.gates)
+        self._unaccepted = set(self.job.route.must_accept)
         self._complete_edges: set[tuple[str, str]] = set()
         self.events.delivered.restart()
         chunks = []

@@ -69,8 +69,8 @@ def _whole_graph(request: Request, voice: str | None, graph: Graph, config: Conf
     if wanted and "clips" in inputs and "transcript" in graph.outputs:
         wanted = [*wanted, "transcript"]  # it is made anyway
     if REFERENCE in graph.inputs and REFERENCE not in inputs:
-        trial = find_route(graph, [*inputs, REFERENCE], wanted)
-        if any(REFERENCE in ports for ports in trial.targets(FRONT).values()):
+        with_reference = find_route(graph, [*inputs, REFERENCE], wanted)
+        if any(REFERENCE in ports for ports in with_reference.targets(FRONT).values()):
             inputs |= reference_inputs(request, voice, graph, config)
     route = find_route(graph, inputs, wanted)
 
@@ -107,7 +107,7 @@ def _packed(spec: StageSpec, values: Payload, param: str) -> Payload:
 
 
 def _sampling(request: Request, route: Route, graph: Graph, config: Config) -> dict[str, dict[str, Any]]:
-    """By stage, with what the pipeline tells a stage on its own account."""
+    """By stage: the fields that the request and the config set, and those that the route implies."""
     plain = effective(plain_sampling(request))
     if plain and graph.thinker not in route.stages:
         name = min(plain)
@@ -119,7 +119,7 @@ def _sampling(request: Request, route: Route, graph: Graph, config: Config) -> d
         if issubclass(graph[name].sampling, TextSampling) and (asked := sampling[name].get("adapter")):
             sampling[name]["adapter"] = _adapter(asked, config.settings(name, ThinkerSettings).adapters)
     if graph.thinker in route.stages:
-        _check_tokens_told(graph[graph.thinker], sampling[graph.thinker])
+        _check_token_settings(graph[graph.thinker], sampling[graph.thinker])
         if graph.roles["talker"] in route.stages or "audio" in route.outputs.values():
             sampling[graph.thinker] |= for_speech(graph)
     if request.timestamps:
@@ -131,16 +131,16 @@ def _sampling(request: Request, route: Route, graph: Graph, config: Config) -> d
     return sampling
 
 
-def _check_choices(merged: dict[str, Any], own: dict[str, Any], followers: set[str]) -> None:
-    if merged.get("n", 1) > 1 and followers:
-        problem = f"n above 1 gives several texts, and stage {min(followers)} takes one"
+def _check_choices(merged: dict[str, Any], own: dict[str, Any], downstream: set[str]) -> None:
+    if merged.get("n", 1) > 1 and downstream:
+        problem = f"n above 1 gives several texts, and stage {min(downstream)} takes one"
         raise InvalidRequest(f'{problem}; ask for modalities ["text"], or leave out n', "n")
     if merged.get("beam_width", 1) > 1 and own.get("temperature"):
         raise InvalidRequest("beam search does not sample; leave out temperature or beam_width", "temperature")
 
 
-def _check_tokens_told(thinker: StageSpec, sampling: dict[str, Any]) -> None:
-    """Some settings need a thinker that tells of its tokens, as the engine's do."""
+def _check_token_settings(thinker: StageSpec, sampling: dict[str, Any]) -> None:
+    """Some settings need a thinker that reports its tokens, as the engine's do."""
     if issubclass(thinker.sampling, TextSampling) and not thinker.outputs.get("text", Port()).detailed:
         for name in _NEED_TOKENS:
             if name in sampling and sampling[name] not in ASKS_NOTHING[name]:

@@ -35,7 +35,7 @@ from omni.types.events import Done, StepStats
 from omni.types.request import Request
 
 SWEEP_SECONDS = 0.2
-MAX_RESUMES = 16  # a search among 4,096 requests takes 15 deaths
+MAX_RESUMES = 16  # finding the one of 4,096 requests that kills a stage takes 15 deaths
 
 log = logging.getLogger(__name__)
 

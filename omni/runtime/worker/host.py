@@ -130,7 +130,7 @@ class Host:
             # Loaded here because OpenMP keeps a pool for each thread that uses it, and slows down with two.
             self._stage = self._spec.load(replace(self._context, size=self._spec.size))
             self._crowded = is_crowded(self._context)
-            self._prepares = takes_whole_input(self._spec, self._stage)
+            self._takes_whole_input = takes_whole_input(self._spec, self._stage)
             self.stats = self._measure()
         except BaseException as error:
             loaded.set_exception(error)
@@ -242,7 +242,7 @@ class Host:
                 self._post(EdgeComplete(chunk.request_id, chunk.attempt, chunk.source, self._spec.name))
         extend_journal(request.upstream_journal, chunk.journal)
         payload = checked(self._spec, unpack(chunk.payload))
-        if not self._prepares:
+        if not self._takes_whole_input:
             self._feed(request, payload)
             return
         request.gathered.append(payload)
@@ -277,7 +277,7 @@ class Host:
             self._accept(request)
 
     def _accept(self, request: HostedRequest) -> None:
-        if not request.accepted and self._spec.name in request.job.route.gates:
+        if not request.accepted and self._spec.name in request.job.route.must_accept:
             self._post(Accepted(request.task.id, request.attempt, self._spec.name))
         request.accepted = True
 

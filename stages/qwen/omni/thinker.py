@@ -99,7 +99,7 @@ class OmniThinker(Thinker[OmniState]):
         self.reader = MediaReader(folder, context.limits, pads_to_longest=chunk is None)
         super().__init__(context, folder, config.text_config, weights, **decoder_flags)
 
-    def trial(self) -> None:
+    def profile_run(self) -> None:
         self._encode_pixels(self.reader.largest_picture(self.context_length))
 
     def stats(self) -> dict[str, Any]:
@@ -307,7 +307,7 @@ class OmniThinker(Thinker[OmniState]):
             for at in range(len(release.tokens)):
                 feed.pending.append(_PendingToken(first + at, feed.text_end, starts_sentence and at == 0))
 
-    def hand_on(self, piece: Piece[Generation[OmniState]]) -> bool:
+    def send_to_talker(self, piece: Piece[Generation[OmniState]]) -> bool:
         task = piece.task
         state = task.state
         feed = state.family.feed

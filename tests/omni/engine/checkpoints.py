@@ -8,7 +8,7 @@ import omni
 from omni.config import StageConfig
 from omni.engine.kernels.choice import choose_kernels
 from omni.engine.text.chat import ChatThinker
-from omni.models import THINKER_OUTPUTS, THINKER_SETTINGS
+from omni.models import THINKER_OUTPUTS, ThinkerSettings
 from omni.types.sampling import TextSampling
 
 CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -81,7 +81,7 @@ def spec(folder):
         inputs={"messages": omni.Port("list"), "tools": omni.Port("list", optional=True)},
         outputs=THINKER_OUTPUTS,
         sampling=TextSampling,
-        settings=THINKER_SETTINGS,
+        settings=ThinkerSettings,
         size=10**6,  # so that it takes a GPU if there is one
     )
 

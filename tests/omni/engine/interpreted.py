@@ -106,8 +106,8 @@ def test_all_of_a_gpus_step_gives_torchs_tokens_and_captures_nothing_after_the_s
         self.enabled = True
         self._capture = lambda buffers: captured.append(len(buffers[0])) or (lambda: step(*buffers))
 
-    def cache_mb(context, device, trials):
-        return [trial() for trial in trials] and 8
+    def cache_mb(context, device, profile_runs):
+        return [profile_run() for profile_run in profile_runs] and 8
 
     def started(self, context, made, plain=autoregressive.AutoregressiveStage.__init__):
         eager.clear()

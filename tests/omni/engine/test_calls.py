@@ -36,10 +36,10 @@ def test_however_it_is_cut_calls_come_out_whole_and_no_token_with_markup_is_let_
     releases, calls = split(pieces)
     cities = ["Oslo" if "Oslo" in part else "<é>" for part in parts if "weather" in part]
     assert [(call.name, json.loads(call.arguments)) for call in calls] == [("weather", {"city": c}) for c in cities]
-    said = "".join(each.text for each in releases)
+    released = "".join(each.text for each in releases)
     plain = "".join(part for part in parts if "weather" not in part)
-    assert "".join(said.split()) == "".join(plain.split())
-    assert cities or said == text
+    assert "".join(released.split()) == "".join(plain.split())
+    assert cities or released == text
     assert all(each.text == pieces[each.tokens[0]] for each in releases if each.tokens)
 
 

@@ -37,9 +37,9 @@ def test_however_it_is_cut_the_block_comes_apart_and_no_token_of_it_is_let_throu
     (releases, thought) = split(pieces)
     whole = split([text])
     assert thought == "".join(part[7:-8].lstrip() for part in parts if "</think>" in part)
-    said = "".join(each.text for each in releases)
-    assert said == "".join(each.text for each in whole[0])
-    assert said.strip() == "".join(part for part in parts if "</think>" not in part).strip()
+    released = "".join(each.text for each in releases)
+    assert released == "".join(each.text for each in whole[0])
+    assert released.strip() == "".join(part for part in parts if "</think>" not in part).strip()
     assert all(each.text.strip() == pieces[each.tokens[0]].strip() for each in releases if each.tokens)
 
 

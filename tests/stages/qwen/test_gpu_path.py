@@ -46,7 +46,7 @@ def test_the_trial_encodes_no_less_than_the_largest_legal_picture(pipeline, monk
     )
     pipeline.generate(request(user(picture(900, 1200))), modalities=["text"])
     with torch.inference_mode():
-        thinker.trial()
+        thinker.profile_run()
     sent, tried = sizes
     assert tried >= sent
 

@@ -29,7 +29,7 @@ def url(kind, data):
     return {"type": f"{kind}_url", f"{kind}_url": {"url": "data:;base64," + base64.b64encode(data).decode()}}
 
 
-def said(*parts):
+def user_message(*parts):
     return [{"role": "user", "content": list(parts)}]
 
 
@@ -39,7 +39,7 @@ def test_files_equal_arrays_with_and_without_the_videos_sound(pipeline, oracle, 
     (tmp_path / "movie.mkv").write_bytes(video_file(movie.frames, 10, movie.audio.samples))
     parts = [{"type": "image", "image": Image.fromarray(still)}, {"type": "video", "video": tmp_path / "movie.mkv"}]
     sampled = movie.frames[[0, 6, 13, 19]]  # two a second, from the first to the last
-    heard = request(said(*parts), codec=oracle.exact_codec)
+    heard = request(user_message(*parts), codec=oracle.exact_codec)
     assert_equal(pipeline.generate(heard), oracle.answer(user(still, omni.Video(sampled, 2.0, movie.audio))))
     heard.sampling["thinker"]["use_audio_in_video"] = False
     assert_equal(pipeline.generate(heard), oracle.answer(user(still, omni.Video(sampled, 2.0))))
@@ -56,7 +56,7 @@ def test_data_urls_over_http(pipeline):
         url("video", video_file(movie.frames, 2, movie.audio.samples)),
     ]
     stages = [{"max_tokens": 8, "min_tokens": 8}, {"max_tokens": 9, "min_tokens": 9}]
-    body = {"messages": said(*parts), "modalities": ["text", "audio"], "audio": {"format": "pcm16"}, "seed": 1}
+    body = {"messages": user_message(*parts), "modalities": ["text", "audio"], "audio": {"format": "pcm16"}, "seed": 1}
     body |= {"sampling_params_list": stages, "mm_processor_kwargs": {"use_audio_in_video": False}}
     message = TestClient(create_app(pipeline)).post("/v1/chat/completions", json=body).json()["choices"][0]["message"]
     sampling = dict(zip(["thinker", "talker"], stages, strict=True))
@@ -72,10 +72,13 @@ def test_bad_input_gets_a_400_before_the_first_byte_and_harms_no_other(pipeline)
     http = TestClient(create_app(pipeline))
     png = image_file(picture(256, 256))
     for fields, message in [
-        ({"messages": said(url("image", image_file(picture(64, 64), "JPEG")[:700]))}, "image part 1 cannot be decoded"),
-        ({"messages": said(url("image", image_file(picture(1, 300))))}, "200 times"),
-        ({"messages": said(url("video", png[:99]))}, "video part 1 cannot be decoded"),
-        ({"messages": said(url("audio", encode(clip(99).samples, 16_000, "wav")))}, "too short"),
+        (
+            {"messages": user_message(url("image", image_file(picture(64, 64), "JPEG")[:700]))},
+            "image part 1 cannot be decoded",
+        ),
+        ({"messages": user_message(url("image", image_file(picture(1, 300))))}, "200 times"),
+        ({"messages": user_message(url("video", png[:99]))}, "video part 1 cannot be decoded"),
+        ({"messages": user_message(url("audio", encode(clip(99).samples, 16_000, "wav")))}, "too short"),
         ({"messages": [{"role": "assistant", "content": [url("image", png)]}]}, "belongs in a user message"),
         ({"messages": user("x" * 40_000)}, "the prompt has"),
         ({"sampling": {"talker": {"max_tokens": 999_999}}}, "the talker's prompt has"),

@@ -142,10 +142,10 @@ def test_openais_client_uploads_a_voice_and_speaks_with_it(http, pipeline):
     hers = encode(clip(2, 2).samples, 24_000, "wav")
     made = audio.voices.create(name="Ada", consent="form 7", audio_sample=("x.wav", hers), type="audio_sample")
     Voice.model_validate(made.to_dict())
-    said = audio.speech.create(
+    speech = audio.speech.create(
         model="tts-1", input=TEXT, voice={"id": made.id}, response_format="wav", extra_body={"seed": 1}
     )
-    assert_says(said.read(), direct(pipeline, hers))
+    assert_says(speech.read(), direct(pipeline, hers))
     assert http.delete(f"/voices/{made.id}").status_code == 200
 
 
@@ -157,11 +157,11 @@ def test_an_upload_is_encoded_once_seen_by_another_pipeline_and_can_be_deleted(h
         "voices": ["Your voice", "default", "me", "timbre"],
         "uploaded_voices": [{"name": "Your voice", "created_at": stored["created_at"]}],
     }
-    said = say(http, voice="your VOICE").content
+    speech = say(http, voice="your VOICE").content
     assert by_name(pipeline.stats())["encoder"]["voices_encoded"] == before + 1
-    assert_says(said, direct(pipeline, YOURS, WORDS))
+    assert_says(speech, direct(pipeline, YOURS, WORDS))
     with start(home / "tts.yaml") as other:
-        assert_says(said, other.generate(request(steps=12, voice="Your voice")).audio.samples)
+        assert_says(speech, other.generate(request(steps=12, voice="Your voice")).audio.samples)
         assert [http.delete("/voices/your voice").status_code for _ in "ab"] == [200, 404]
         with pytest.raises(omni.InvalidRequest, match="unknown voice"):
             other.generate(request(voice="Your voice"))
@@ -235,8 +235,8 @@ def test_speak_takes_a_clip(pipeline, home, tmp_path):
     (tmp_path / "you.wav").write_bytes(YOURS)
     options += ["--ref-audio", tmp_path / "you.wav", "--ref-text", WORDS, "--language", "auto"]
     CliRunner().invoke(app, ["speak", TEXT, *map(str, options)], catch_exceptions=False)
-    said = decode_audio((tmp_path / "out.wav").read_bytes(), 24_000, 60)
-    np.testing.assert_allclose(said, direct(pipeline, YOURS, WORDS), atol=1e-4)
+    speech = decode_audio((tmp_path / "out.wav").read_bytes(), 24_000, 60)
+    np.testing.assert_allclose(speech, direct(pipeline, YOURS, WORDS), atol=1e-4)
 
 
 def test_batch_says_each_prompt_in_its_rows_voice(pipeline, home, tmp_path):
@@ -246,8 +246,8 @@ def test_batch_says_each_prompt_in_its_rows_voice(pipeline, home, tmp_path):
     CliRunner().invoke(app, ["batch", *map(str, options)], catch_exceptions=False)
     rows = sorted(pq.read_table(tmp_path / "out").to_pylist(), key=lambda row: row["id"])
     for row, file in zip(rows, (YOURS, MINE), strict=True):
-        said = decode_audio(row["audio"], 24_000, 60)
-        np.testing.assert_allclose(said, direct(pipeline, file, WORDS), atol=1e-4)
+        speech = decode_audio(row["audio"], 24_000, 60)
+        np.testing.assert_allclose(speech, direct(pipeline, file, WORDS), atol=1e-4)
 
 
 def test_the_default_voice_may_be_uploaded_after_the_start(models, tmp_path):
