@@ -56,7 +56,7 @@ def in_place_of(run: Sequence[StageSpec], new: StageSpec | Callable[..., Any], p
         outputs = run[-1].outputs
         if not callable(new):
             raise ConfigError(f"give a stage, or a function with the parameters {', '.join(inputs)}")
-        if not inspect.isclass(new):  # a function tells of no tokens or times, and may do without an input
+        if not inspect.isclass(new):  # a function reports no tokens or times, and may do without an input
             outputs = {name: dataclasses.replace(port, detailed=False) for name, port in outputs.items()}
             if _needed_parameters(new) & inputs.keys():
                 inputs = {name: port for name, port in inputs.items() if port.optional or _takes(new, name)}
@@ -72,7 +72,7 @@ def check_parameters(spec: StageSpec) -> None:
         try:
             inspect.signature(spec.load.function).bind(**spec.load.arguments({}, None))
         except (TypeError, ValueError) as error:
-            wanted = f"give a stage, or a function with the parameters {', '.join(spec.inputs)}"
+            wanted = f"stage {spec.name} must be a function with the parameters {', '.join(spec.inputs)}"
             raise ConfigError(f"{wanted}: {error}") from None
 
 
@@ -157,5 +157,5 @@ class _FunctionStage(Stage[Generator[Any, None, None] | None]):
         if len(task.declared) == 1 and not (isinstance(result, dict) and result.keys() == task.declared.keys()):
             return dict.fromkeys(task.declared, result)
         if not isinstance(result, dict):
-            raise TypeError(f"a stage with several outputs returns a dict of them, not {type(result).__name__}")
+            raise TypeError(f"return a dict of the outputs {', '.join(task.declared)}, not {type(result).__name__}")
         return result
