@@ -268,6 +268,7 @@ class Graph:
         checked = Graph(stages, self._edges, outputs=self.outputs, voices=self.voices, roles=roles)
         self.stages = checked.stages
         self.sources = checked.sources
+        self.voices = checked.voices
 
 
 def _declared(spec: StageSpec) -> StageSpec:

@@ -241,7 +241,9 @@ def transcribed(messages: Sequence[dict[str, Any]], transcripts: Iterable[str] =
         text = part["text"] if part["type"] == "text" else next(heard, None)
         if text is None:
             problem = f"'messages' has a part of type {quote(part['type'])}, and 'transcripts' has nothing for it"
-            raise InvalidRequest(f"{problem}; take the input 'transcripts' too, and pass it on", "inputs")
+            raise InvalidRequest(
+                f"{problem}; the listener must emit one for each clip, and this stage must take them", "inputs"
+            )
         return text
 
     return [turn | {"content": "\n".join(filter(None, map(words, turn["content"])))} for turn in with_parts(messages)]

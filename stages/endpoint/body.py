@@ -11,7 +11,7 @@ from PIL import Image
 
 from omni import InvalidRequest, Limits, Payload, Task, transcribed
 from omni.media import decode_image, file_bytes
-from stages.endpoint.spec import FORWARDED, TOOL_SETTINGS
+from stages.endpoint.settings import FORWARDED, TOOL_SETTINGS
 from stages.endpoint.turns import in_order
 
 _EFFORTS: dict[bool | str, str] = {False: "none", True: "medium"}

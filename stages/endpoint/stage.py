@@ -15,7 +15,7 @@ from omni import OmniError, Payload, Stage, StageContext, StageDied, StageError,
 from stages.endpoint.body import request_body
 from stages.endpoint.client import Endpoint
 from stages.endpoint.completion import RemoteCompletion
-from stages.endpoint.spec import EndpointSettings
+from stages.endpoint.settings import EndpointSettings
 
 # Replies are kept after their end, for as long as these allow, since a later stage may still die while it speaks them.
 MAX_KEPT = 4096

@@ -3,12 +3,10 @@
 import contextlib
 import importlib.util
 from functools import partial
-from typing import Literal
 
-from pydantic import Field
-
-from omni import Config, ConfigError, Graph, Port, Sampling, Settings, Stage, StageContext, StageSpec
+from omni import Config, ConfigError, Graph, Port, Stage, StageContext, StageSpec
 from omni.models import CheckpointSettings
+from stages.piper.settings import CodecSettings, SpeechSampling
 from stages.piper.voices import VoiceFiles, configured, is_piper
 
 _LATENTS = {
@@ -17,18 +15,6 @@ _LATENTS = {
     "pause": Port("float32", (1,), optional=True),
     "voice": Port("text", optional=True),
 }
-
-
-class SpeechSampling(Sampling):
-    temperature: float = Field(1.0, ge=0, le=2)  # scales the voice's own noise; 0 gives the same speech for any seed
-    speed: float = Field(1.0, ge=0.25, le=4)
-    normalize: bool = True  # say numbers, dates, units and symbols as a person would
-    check_scripts: bool = False  # refuse a text that is given whole if it has a script that no voice reads
-    skip_scripts: bool = False  # leave such a script out with a warning, even so
-
-
-class CodecSettings(Settings):
-    kernels: Literal["auto", "torch", "numba", "triton"] = "auto"
 
 
 def build(config: Config) -> Graph:

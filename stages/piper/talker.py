@@ -9,7 +9,7 @@ import numpy as np
 from omni import InvalidRequest, Payload, Stage, StageContext, Task
 from stages.piper.frontend import TextFrontend
 from stages.piper.model import TextEncoderFlow
-from stages.piper.spec import SpeechSampling
+from stages.piper.settings import SpeechSampling
 from stages.piper.voices import VoiceFiles
 from stages.text.phrases import Phrase, Phraser
 from stages.text.scripts import likely_languages

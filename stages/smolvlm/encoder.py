@@ -21,7 +21,7 @@ from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Id
 from omni import InvalidRequest, Payload, Stage, StageContext, Task
 from omni.engine import Kernels, Weights, choose_kernels
 from omni.media import VideoSource, decode_image, while_wanted
-from stages.smolvlm.spec import EncodedImage, VisionSampling
+from stages.smolvlm.settings import EncodedImage, VisionSampling
 
 CACHE_MB = 64  # of encoded tiles
 

@@ -14,7 +14,7 @@ from transformers import AutoConfig
 
 from omni import InvalidRequest, Payload, Task, transcribed
 from omni.engine import ChatThinker, Generation, Inputs, Weights, Work, to_device
-from stages.smolvlm.spec import EncodedImage
+from stages.smolvlm.settings import EncodedImage
 
 _SEPARATOR = "<fake_token_around_image>"
 _IMAGE = "<image>"

@@ -22,7 +22,7 @@ from stages.whisper import checkpoint, parts, timing
 from stages.whisper.activity import FPS, FRAME, RATE, Activity, Samples, windows
 from stages.whisper.decoding import Doubt, Hints, Reading, read
 from stages.whisper.model import Hearing, Whisper
-from stages.whisper.spec import ListenerSampling
+from stages.whisper.settings import ListenerSampling
 
 _CONTEXT = 200  # tokens of a prompt; Whisper has 448 places for it and the transcript
 SHORT = 10 * RATE  # up to this length, thinning out the padding halves the work

@@ -1,27 +1,12 @@
 """The listener as a graph sees it. The model is imported only where the stage runs."""
 
 from functools import partial
-from typing import Annotated
 
-from pydantic import Field
-
-from omni import Config, Graph, Port, Sampling, Stage, StageContext, StageSpec
-from omni.models import CheckpointSettings, KernelSettings, hub, weight_bytes
+from omni import Config, Graph, Port, Stage, StageContext, StageSpec
+from omni.models import hub, weight_bytes
+from stages.whisper.settings import ListenerSampling, ListenerSettings
 
 _FILES = ("generation_config.json", "preprocessor_config.json")
-
-
-class ListenerSettings(CheckpointSettings, KernelSettings):
-    pass
-
-
-class ListenerSampling(Sampling):
-    language: str = Field("", max_length=16)  # by default it is recognised
-    prompt: str = Field("", max_length=4096)  # earlier text, or names to spell right
-    exact: bool = False  # always encode all of the padding
-    translate: bool = False  # write English, whatever is spoken
-    languages: list[Annotated[str, Field(max_length=16)]] = Field([], max_length=128)  # to recognise it among
-    timestamps: bool = False  # the pipeline sets it for a request that asks for them
 
 
 def build(config: Config) -> Graph:

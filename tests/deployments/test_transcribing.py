@@ -20,7 +20,7 @@ from deployments.cli import transcribe
 from deployments.cli.commands import app
 from deployments.cli.options import PipelineOptions
 from omni.media.encode import encode
-from stages.whisper.spec import ListenerSampling
+from stages.whisper.settings import ListenerSampling
 from tests.deployments.servers import client_of, served
 from tests.stages.whisper.sounds import RATE, joined, say, silence, trimmed
 from tests.support import SILENT_WAV

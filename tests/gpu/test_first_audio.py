@@ -119,10 +119,9 @@ def test_clips_of_different_requests_are_encoded_in_one_replay(on_one_gpu):
     reader = stages_of(on_one_gpu)[0].reader
     sounds = []
     for samples in (9000, 40_000, 20_000):
-        reader.read_audio({"samples": oracle.clip(samples).samples, "sample_rate": 16_000}, heard := [], "it")
-        reader.measure(heard)
-        reader.transform(heard[0])
-        sounds += heard
+        sounds.append(reader.read_audio(oracle.clip(samples).samples, "it"))
+        reader.count_frames(sounds[-1:])
+        reader.to_spectrogram(sounds[-1])
     windows = [thinker.Window(sound, range(sound.frames)) for sound in sounds]
     with device.Device(), torch.inference_mode(), device.counting() as counts:
         together = encoder(windows)

@@ -111,7 +111,8 @@ def test_sampling_layers_partial_output_and_retries(pipeline):
     assert voiced(pipeline.generate("Hi", controller=steer, seed=1)) == "Direct"
     assert [seen[name].usage.completion_tokens for name in ("default", "own", "again")] == [7, 4, 3]
     assert seen["cut"].finish_reason == "cancelled"
-    assert 5 <= len(seen["cut"].tokens) == len(seen["logprobs"]) < 10
+    assert len(seen["cut"].tokens) == len(seen["logprobs"])
+    assert 5 <= len(seen["cut"].tokens) < 20  # one event, which waits until its characters are whole
     pipeline.generate("Hi", controller=steer, seed=1, max_tokens=5)
     assert [seen[name].usage.completion_tokens for name in ("default", "own")] == [5, 4]
 

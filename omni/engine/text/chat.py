@@ -22,7 +22,7 @@ from omni.types.request import transcribed
 class ChatThinker(Thinker[FamilyState]):
     def __init__(self, context: StageContext, folder: Path, system_prompt: str | None = None) -> None:
         config, weights = self.checkpoint(folder, torch.device(context.device))
-        super().__init__(context, folder, config, weights, qk_norm=config.model_type == "qwen3")
+        super().__init__(context, folder, config, weights, qk_norm="model.layers.0.self_attn.q_norm.weight" in weights)
         self._template_prefix = self._prefill_template_prefix(system_prompt)
         self._strips_first_space = self.tokenizer.leaves_space_to_reply()
 

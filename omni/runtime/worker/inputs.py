@@ -1,5 +1,6 @@
 """Brings a stage's inputs into one form, however the request or an earlier stage gave them."""
 
+from omni.errors import quote
 from omni.graph.protocol import Stage, StageSpec, Task
 from omni.types.payload import Payload
 from omni.types.request import with_parts
@@ -17,6 +18,8 @@ def checked(spec: StageSpec, payload: Payload) -> Payload:
     values = {port: spec.inputs[port].checked(port, value) for port, value in payload.items()}
     if isinstance(values.get("messages"), list):
         values["messages"] = with_parts(values["messages"])
+    if isinstance(values.get("transcripts"), list) and not all(isinstance(text, str) for text in values["transcripts"]):
+        raise TypeError(f"its input 'transcripts' must be a list of strings, not {quote(values['transcripts'])}")
     return values
 
 
