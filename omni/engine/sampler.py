@@ -69,7 +69,8 @@ class Sampler:
     def _penalties(self, draws: Sequence[Draw], transfer: Transfer) -> Processor | None:
         """The repetition penalty covers prompt and output, as in transformers; OpenAI's two cover the output."""
         amounts = [(s.repetition_penalty, s.frequency_penalty, s.presence_penalty) for s in (d.settings for d in draws)]
-        penalized = {row: draw for row, draw in enumerate(draws) if amounts[row] != (1, 0, 0)}
+        with_tokens = {row: draw for row, draw in enumerate(draws) if draw.prompt or draw.reply}
+        penalized = {row: draw for row, draw in with_tokens.items() if amounts[row] != (1, 0, 0)}
         if not penalized:
             return None
         slots = np.full(len(draws), len(self._slots))
@@ -162,6 +163,8 @@ class SamplingBatch:
 
     def noise(self, shape: Sequence[int]) -> Tensor:
         """[draws, *shape] of further Gumbel noise from the same seeds, or zero where they are greedy."""
+        if len(self._random) == self._size:
+            return self._kernels.gumbel(self._seeds, prod(shape), stream=1).view(-1, *shape)
         noise = torch.zeros(self._size, prod(shape), device=self._kernels.device)
         if self._random:
             noise.index_copy_(0, self._rows, self._kernels.gumbel(self._seeds, prod(shape), stream=1))

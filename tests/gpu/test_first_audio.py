@@ -122,7 +122,7 @@ def test_clips_of_different_requests_are_encoded_in_one_replay(on_one_gpu):
         sounds.append(reader.read_audio(oracle.clip(samples).samples, "it"))
         reader.count_frames(sounds[-1:])
         reader.to_spectrogram(sounds[-1])
-    windows = [thinker.Window(sound, range(sound.frames)) for sound in sounds]
+    windows = [thinker.AudioWindow(sound, range(sound.frames)) for sound in sounds]
     with device.Device(), torch.inference_mode(), device.counting() as counts:
         together = encoder(windows)
         assert counts.replays == 1
