@@ -86,7 +86,7 @@ def decode_audio(
             raise refusal(f"{what} cannot be decoded; send a whole WAV, MP3, FLAC, Ogg, M4A or WebM file") from None
     if not len(samples):
         raise refusal(f"{what} holds no samples; send a recording that has some")
-    if not np.isfinite(samples).all():
+    if not np.isfinite([samples.min(), samples.max()]).all():
         raise refusal(f"{what} holds NaN or infinite samples")
     return samples
 
@@ -122,13 +122,14 @@ def _from_file(data: bytes, rate: int, limit: _Limit, what: str, warn: Callable[
 
 
 def _resampled(blocks: Iterator[tuple[int, NDArray[np.float32]]], rate: int) -> NDArray[np.float32]:
-    """Block by block, so that memory follows the output."""
-    pieces = [np.zeros(0, np.float32)]
+    """Block by block into one growing buffer, so that a long recording is in memory only once."""
+    output = bytearray()
     for source_rate, run in groupby(blocks, lambda block: block[0]):
         resampler = Resampler(rate)
-        pieces += [resampler.push(samples, source_rate) for _, samples in run]
-        pieces.append(resampler.flush())
-    return np.concatenate(pieces)
+        for _, samples in run:
+            output += resampler.push(samples, source_rate).tobytes()
+        output += resampler.flush().tobytes()
+    return np.frombuffer(output, np.float32)
 
 
 def _blocks(data: bytes, track: int, limit: _Limit, what: str) -> Iterator[tuple[int, NDArray[np.float32]]]:
