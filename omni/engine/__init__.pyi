@@ -10,6 +10,10 @@ from .kernels.cpu.compiler import load_compiled as load_compiled
 from .kernels.cpu.convolutions import Convolution as Convolution
 from .kernels.cpu.convolutions import Convolutions as Convolutions
 from .model.decoder import Decoder as Decoder
+from .model.encoder_decoder import STEP_TOKENS as STEP_TOKENS
+from .model.encoder_decoder import CrossDecoder as CrossDecoder
+from .model.encoder_decoder import Encoder as Encoder
+from .model.encoder_decoder import Feed as Feed
 from .model.loader import fused as fused
 from .model.rank_runner import States as States
 from .model.weights import Weights as Weights

@@ -17,6 +17,7 @@ from omni.engine.quantization.quantized import PIECE, Matrix, QuantFormat, Quant
 from omni.engine.scheduling.plan import Paging
 from omni.engine.transfer import Transfer
 
+LAYER_NORM_EPS = 1e-5
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 _MIX = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 
@@ -146,6 +147,39 @@ class Kernels:
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, -1)
         return F.silu(gate).mul_(up)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return F.layer_norm(x, weight.shape, weight, bias, LAYER_NORM_EPS)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        """It may overwrite x."""
+        return F.gelu(x)
+
+    def head_matmul(self, x: Tensor, linear: Linear) -> Tensor:
+        """x [tokens, heads * inputs] -> [tokens, heads * outputs], with one matrix for each head and no bias."""
+        return (x.unflatten(1, (-1, linear.inputs)).transpose(0, 1) @ linear.weight.mT).transpose(0, 1).flatten(1)
+
+    def attend_all(self, qkv: Tensor, bias: Tensor) -> Tensor:
+        """An encoder's attention: qkv [tokens, 3, heads, dim], with a bias [tokens] on each key -> [tokens, width]"""
+        query, key, value = qkv[None].transpose(1, 3).unbind(2)
+        return F.scaled_dot_product_attention(query, key, value, bias[None])[0].transpose(0, 1).flatten(1)
+
+    def cross_attend(
+        self, queries: Tensor, states: Tensor, bias: Tensor, spans: Tensor, frames: int
+    ) -> tuple[Tensor, Tensor]:
+        """Attention with no scale, in which an encoder's `states` [all frames, width] are both keys and values.
+
+        queries are [tokens, heads * width]. A token sees the states from `spans` [tokens, 2], its start and its stop,
+        which are at most `frames` apart. Returns the results, shaped as the queries, and the scores
+        [tokens, heads, frames] from each start on, which are -inf past the stop.
+        """
+        index = spans[:, :1] + torch.arange(frames, device=spans.device)
+        unseen = index >= spans[:, 1:]
+        index = index.masked_fill(unseen, 0)
+        seen = F.embedding(index, states)
+        offsets = bias.take(index).masked_fill(unseen, -torch.inf)
+        scores = torch.baddbmm(offsets[:, None], queries.unflatten(1, (-1, states.shape[1])), seen.mT)
+        return (scores.softmax(-1) @ seen).flatten(1), scores
 
     def lay_out(self, cache: KVCache, paging: Paging, transfer: Transfer | None = None) -> Layout:
         """With a step's `transfer`, the layout may be good for that step only."""

@@ -89,6 +89,11 @@ def from_bits(b: Any, bits: Any) -> Any:
     return b.bitcast(bits, ir.FloatType())
 
 
+@lowered(types.int32, types.float32)
+def to_bits(b: Any, value: Any) -> Any:
+    return b.bitcast(value, I32)
+
+
 @lowered(types.int64)
 def fetch_and_increment(b: Any, address: Any) -> Any:
     return b.atomic_rmw("add", b.inttoptr(address, I64.as_pointer()), I64(1), "acq_rel")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from omni.engine.cuda_graphs import Step
 from omni.engine.kernels.attention import Layout
-from omni.engine.kernels.base import Kernels, Routing, check_shape
+from omni.engine.kernels.base import LAYER_NORM_EPS, Kernels, Routing, check_shape
 from omni.engine.kernels.cpu import attention, ops
 from omni.engine.kernels.cpu.compiler import Compiled
 from omni.engine.kernels.cpu.intrinsics import PANEL
@@ -145,6 +145,53 @@ class NumbaKernels(Kernels):
         out = self._empty(len(gate_up), gate_up.shape[1] // 2)
         self._call("silu_mul", len(out), _FEW_ROWS // 2, 1, self._rows(gate_up, 2 * out.shape[1]), out, out.shape[1])
         return out
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        x = self._rows(x, len(weight))
+        check_shape(bias, len(weight))
+        out = self._empty(*x.shape)
+        self._call("layer_norm", len(x), _FEW_ROWS, 1, x, out, weight, bias, len(weight), float_bits(LAYER_NORM_EPS))
+        return out
+
+    def gelu(self, x: Tensor) -> Tensor:
+        x = self._rows(x, x.shape[1])
+        self._call("gelu", len(x), _FEW_ROWS // 2, 1, x, x.shape[1])
+        return x
+
+    def head_matmul(self, x: Tensor, linear: Linear) -> Tensor:
+        heads = len(linear.weight)
+        x = self._rows(x, heads * linear.inputs)
+        out = self._empty(len(x), heads * linear.outputs)
+        shape = (kind_of(linear), heads, linear.inputs, linear.outputs, self._tiles)
+        self._call("head_matmul", len(x), ops.RUN, heads, x, out, linear.weight, linear.weight[0].nbytes, *shape)
+        return out
+
+    def attend_all(self, qkv: Tensor, bias: Tensor) -> Tensor:
+        tokens, _, heads, dim = qkv.shape
+        check_shape(bias, tokens)
+        padded = tokens + -tokens % PANEL
+        out = self._empty(tokens, heads * dim)
+        keys = self._empty(heads, padded // PANEL, dim, PANEL)
+        values = self._empty(heads, -(-dim // PANEL), tokens, PANEL)
+        scores = self._empty(self._threads.count, attention.QUERIES, padded + 1)
+        shared = (self._rows(qkv.flatten(1), 3 * heads * dim), keys, values, tokens, heads, dim)
+        self._call("pack_panels", padded, PANEL, 1, *shared)
+        bias = F.pad(bias, (0, padded - tokens))
+        self._call("attend_all", heads, 1, -(-tokens // attention.QUERIES), *shared, bias, out, scores, self._tiles)
+        return out
+
+    def cross_attend(
+        self, queries: Tensor, states: Tensor, bias: Tensor, spans: Tensor, frames: int
+    ) -> tuple[Tensor, Tensor]:
+        width = states.shape[1]
+        heads = queries.shape[1] // width
+        queries = self._rows(queries, heads * width)
+        out = self._empty(*queries.shape)
+        scores = self._empty(len(queries), heads, frames)
+        scratch = self._empty(self._threads.count, attention.cross_scratch(heads, width))
+        tensors = (queries, states, bias, spans, out, scores, scratch, scratch[0].nbytes)
+        self._call("cross_attend", len(queries), 1, 1, *tensors, heads, width, frames, self._tiles)
+        return out, scores
 
     def lay_out(self, cache: KVCache, paging: Paging, transfer: Transfer | None = None) -> Layout:
         if paging.blocks.max() >= cache.blocks:

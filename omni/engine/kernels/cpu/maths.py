@@ -5,7 +5,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from omni.engine.kernels.cpu.intrinsics import from_bits
+from omni.engine.kernels.cpu.intrinsics import from_bits, to_bits
 
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract"}, "_nrt": False}
 _INNER = OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
@@ -29,11 +29,19 @@ def exp(x: Any) -> Any:
     return series * from_bits((np.int32(n) + 127) << 23)
 
 
+@inner
+def _ordered(bits: Any) -> Any:
+    """A float's bits as an integer of the same rank, or back. LLVM takes vectors for a maximum of integers alone."""
+    return np.int32(bits ^ (bits >> 31 & 0x7FFFFFFF))
+
+
 @summing
 def exponentiate(scores: Any, count: int, top: Any) -> tuple[Any, Any]:
     """scores = exp(scores - their new maximum). Returns that maximum and their sum."""
+    highest = _ordered(to_bits(top))
     for i in range(count):
-        top = np.fmax(top, scores[i])
+        highest = max(highest, _ordered(to_bits(scores[i])))
+    top = from_bits(_ordered(highest))
     total = ZERO
     for i in range(count):
         scores[i] = exp(scores[i] - top)

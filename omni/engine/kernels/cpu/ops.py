@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from omni.engine.kernels.cpu.attention import attend, rotate
+from omni.engine.kernels.cpu.attention import attend, attend_all, cross_attend, pack_panels, rotate
 from omni.engine.kernels.cpu.intrinsics import (
     ARGUMENTS,
     PANEL,
@@ -109,6 +109,54 @@ def routed_matmul(
     if count:
         matrix = weight + expert * expert_bytes
         call(matmul, first, first + count, part, thread, x, out, matrix, 0, kind, inputs, outputs, panels, tiles)
+
+
+def head_matmul(
+    first: int, last: int, head: int, thread: int, x: int, out: int, weight: int, head_bytes: int, kind: int,
+    heads: int, inputs: int, outputs: int, tiles: int,
+) -> None:  # fmt: skip
+    line = PANEL * (4 if kind == FLOAT32 else 2)
+    streams = _streams(inputs)
+    length = inputs // streams
+    for column in range(0, outputs, PANEL):
+        call(
+            tiles, kind, last - first, x + 4 * (first * heads + head) * inputs, 4 * heads * inputs, length, 4 * streams,
+            streams, weight + head * head_bytes + column // PANEL * inputs * line, line, length * line, 0, 0,
+            out + 4 * ((first * heads + head) * outputs + column), 4 * heads * outputs, outputs - column,
+        )  # fmt: skip
+
+
+@summing
+def _centre(source: Any, target: Any, width: int) -> None:
+    total = ZERO
+    for i in range(width):
+        total += source[i]
+    for i in range(width):
+        target[i] = source[i] - total / np.float32(width)
+
+
+def layer_norm(
+    first: int, last: int, part: int, thread: int, x: int, out: int, weight: int, bias: int, width: int, eps: int
+) -> None:
+    for row in range(first, last):
+        target = floats(out + 4 * row * width)
+        _centre(floats(x + 4 * row * width), target, width)
+        rms_norm(target, target, floats(weight), width, eps)
+        for i in range(width):
+            target[i] += floats(bias)[i]
+
+
+def gelu(first: int, last: int, part: int, thread: int, x: int, width: int) -> None:
+    """In place. The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, within 7.5e-8."""
+    values = floats(x + 4 * first * width)
+    for i in range((last - first) * width):
+        value = values[i]
+        t = ONE / (ONE + np.float32(0.2316419) * abs(value))
+        series = ZERO
+        for factor in (1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.319381530):
+            series = (series + np.float32(factor)) * t
+        tail = series * np.float32(0.3989422804) * exp(np.float32(-0.5) * value * value)
+        values[i] = value * (ONE - tail if value > 0 else tail)
 
 
 def norm(first: int, last: int, part: int, thread: int, x: int, out: int, weight: int, width: int, eps: int) -> None:
@@ -313,5 +361,5 @@ def run(program: int, length: int, rows: int, counters: int, thread: int) -> Non
 
 KERNELS = (
     tiles, matmul, quantized_matmul, reorder, routed_matmul, norm, add, silu_mul, rotate, attend, pick, sort,
-    combine, adapt, convolve,
+    combine, adapt, convolve, head_matmul, layer_norm, gelu, pack_panels, attend_all, cross_attend,
 )  # fmt: skip
