@@ -39,6 +39,7 @@ _NO_CLUSTER = (
     "tests/deployments/test_spreadsheets",
     "tests/stages/piper/test_vocoder",
     "tests/stages/text",
+    "tests/stages/whisper/test_model",
     "tests/test_notebooks",
     "tests/test_docs.py::test_the_demo",
 )

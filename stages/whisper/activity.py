@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from omni.media import SpeechDetector
@@ -16,9 +17,10 @@ FRAME = RATE // FPS
 _CUT = 15  # frames; a long recording is cut at the quietest stretch of this length
 _QUIET = 1e-4  # RMS, -80 dB: a few steps of 16-bit audio
 _PAUSE = 10  # frames; a shorter gap may lie inside a word
+_NEARBY = 25  # frames on each side that set the level at which the detector hears one
 _FADES = 0.25
 _LIKELY = 0.5
-_CLEAR = 0.75  # Silero's chances: all through a span, at its peak, and on average
+_CLEAR = 0.75  # Silero's probabilities: all through a span, at its peak, and on average
 _OTHER = 75  # frames; a shorter sound beside speech is a breath or a knock, which Whisper passes over
 
 Samples = NDArray[np.float32]
@@ -31,9 +33,9 @@ def windows(samples: Samples) -> Iterator[tuple[int, Samples]]:
     Each comes with the number of its first sample.
     """
     start = 0
-    while start < len(samples):
+    while start + FRAME <= len(samples):
         stop = min(start + WINDOW, len(samples))
-        if stop < len(samples):
+        if stop + FRAME <= len(samples):
             earliest = stop - WINDOW // 3
             quiet = np.convolve(_levels(samples[earliest:stop]), np.ones(_CUT), "valid")
             stop = earliest + (int(quiet.argmin()) + _CUT // 2) * FRAME
@@ -47,37 +49,53 @@ class Activity:
     """Of a window or a part of one, frame by frame."""
 
     levels: NDArray[np.float32]
-    chances: NDArray[np.float64]
+    probabilities: NDArray[np.float64]
 
     @classmethod
     def of(cls, samples: Samples) -> "Activity":
         levels = _levels(samples)
         step = SpeechDetector.FRAME
-        # Silero misses quiet voices, so each is brought to one level. It also takes any first sound for a voice,
-        # so it hears the opening twice.
-        even = (samples - samples.mean()) * (0.1 / max(float(np.quantile(levels, 0.95)), _QUIET))
+        # Silero misses quiet voices, so each stretch is brought to one level, short of lifting the noise between them.
+        # It also takes any first sound for a voice, so it hears the opening twice.
+        loud = float(np.quantile(levels, 0.95))
+        nearby = sliding_window_view(np.pad(levels, _NEARBY), 2 * _NEARBY + 1).max(1) / 2
+        level = np.clip(nearby, min(loud, max(10 * _noise(levels), loud / 300)), loud).clip(min=_QUIET)
+        gain = np.interp(np.arange(len(samples)), (np.arange(len(levels)) + 0.5) * FRAME, 0.1 / level)
+        even = (samples - samples.mean()) * gain
         opening = even[: min(len(even) // step, 16) * step]
         padded = np.concatenate([np.zeros(SpeechDetector.CONTEXT), opening, even.clip(-1, 1), np.zeros(step)])
-        chances = np.array(SpeechDetector().probabilities(padded.astype(np.float32))[len(opening) // step :])
-        return cls(levels, chances[(np.arange(len(levels)) * FRAME + FRAME // 2) // step])
+        probabilities = np.array(SpeechDetector().probabilities(padded.astype(np.float32))[len(opening) // step :])
+        return cls(levels, probabilities[(np.arange(len(levels)) * FRAME + FRAME // 2) // step])
 
     def __len__(self) -> int:
         return len(self.levels)
 
     def __getitem__(self, part: slice) -> "Activity":
-        return Activity(self.levels[part], self.chances[part])
+        return Activity(self.levels[part], self.probabilities[part])
 
     @property
     def varies(self) -> bool:
         return _may_be_speech(self.levels)
 
+    def quietest(self, start: int, stop: int) -> int:
+        """The frame between these that is best to cut at."""
+        start = max(0, start)
+        smooth = np.convolve(self.levels, np.hanning(7), "same")
+        return start + int(smooth[start:stop].argmin())
+
     def voiced(self) -> list[Span]:
         """What may be speech."""
-        return [(a, b) for a, b in _spans(self.chances > _FADES) if (self.chances[a:b] > _LIKELY).sum() >= 4]
+        return [
+            (a, b) for a, b in spans_of(self.probabilities > _FADES) if (self.probabilities[a:b] > _LIKELY).sum() >= 4
+        ]
 
     def speech(self) -> list[Span]:
         """What the detector is sure of. Music sets it off too, but only in flickers."""
-        return [(a, b) for a, b in self.voiced() if self.chances[a:b].mean() > _CLEAR]
+        return [(a, b) for a, b in self.voiced() if self.probabilities[a:b].mean() > _CLEAR]
+
+    @property
+    def speech_seconds(self) -> float:
+        return sum(stop - start for start, stop in self.speech()) / FPS
 
     def others(self) -> list[Span]:
         """Long stretches beside the speech that are neither quiet nor steady: music, animals, or perhaps song."""
@@ -90,10 +108,8 @@ class Activity:
 
     def sounds(self) -> list[tuple[int, int, bool]]:
         """The stretches between pauses, and whether each is voiced. Under music only the detector finds the pauses."""
-        loud = np.quantile(self.levels, 0.98)
-        recorded = self.levels[self.levels > 0]  # a gap that was filled with zeros says nothing of the noise
-        noise = np.quantile(recorded, 0.05) if len(recorded) else 0
-        floor = min(max(2 * noise, loud / 100), loud / 10)
+        loud = float(np.quantile(self.levels, 0.98))
+        floor = min(max(2 * _noise(self.levels), loud / 100), loud / 10)
         voiced = np.zeros(len(self), bool)
         for start, stop in self.voiced():
             voiced[max(0, start - 2) : stop] = True  # it takes a moment to notice
@@ -101,11 +117,11 @@ class Activity:
         return [
             (start + a, start + b, bool(voiced[start]))
             for start, stop in pairwise(edges)
-            for a, b in _spans(self.levels[start:stop] > floor)
+            for a, b in spans_of(self.levels[start:stop] > floor)
         ]
 
 
-def _spans(mask: NDArray[np.bool_]) -> list[Span]:
+def spans_of(mask: NDArray[np.bool_]) -> list[Span]:
     """Where it is true, across gaps that are shorter than a pause."""
     if not len(on := np.flatnonzero(mask)):
         return []
@@ -116,6 +132,11 @@ def _spans(mask: NDArray[np.bool_]) -> list[Span]:
 def _levels(samples: Samples) -> NDArray[np.float32]:
     """Each frame's RMS, without any DC offset."""
     return samples[: len(samples) // FRAME * FRAME].reshape(-1, FRAME).std(1)
+
+
+def _noise(levels: NDArray[np.float32]) -> float:
+    recorded = levels[levels > 0]  # a gap that was filled with zeros says nothing of the noise
+    return float(np.quantile(recorded, 0.05)) if len(recorded) else 0
 
 
 def _may_be_speech(levels: NDArray[np.float32]) -> bool:

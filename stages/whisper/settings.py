@@ -9,7 +9,7 @@ from omni.models import CheckpointSettings, KernelSettings
 
 
 class ListenerSettings(CheckpointSettings, KernelSettings):
-    pass
+    max_batch: int = Field(16, ge=1, le=64)  # windows that are decoded together
 
 
 class ListenerSampling(Sampling):

@@ -16,6 +16,7 @@ def build(config: Config) -> Graph:
 def listener_spec(config: Config, model: str, hears_voices: bool = False, hears_videos: bool = False) -> StageSpec:
     """It can also write down the clips of voices to clone, and the sound of videos."""
     settings = config.settings("listener", ListenerSettings)
+    stated = hub.read_config(model, settings.revision)
     inputs = {"clips": Port("list", optional=hears_voices or hears_videos)}
     outputs = {"transcript": Port("text", detailed=True), "transcripts": Port("list"), "passages": Port("list")}
     if hears_voices:
@@ -32,14 +33,20 @@ def listener_spec(config: Config, model: str, hears_voices: bool = False, hears_
         outputs=outputs,
         sampling=ListenerSampling,
         settings=ListenerSettings,
-        size=weight_bytes(_parameters(hub.read_config(model, settings.revision)), settings.dtype),
-        working=200_000_000,
+        size=weight_bytes(_parameters(stated), settings.dtype),
+        working=weight_bytes(_working_values(stated, settings.max_batch), settings.dtype) + 150_000_000,
     )
 
 
 def _parameters(config: dict[str, int]) -> int:
     width = config["d_model"]
     return width * (config["vocab_size"] + width * (12 * config["encoder_layers"] + 16 * config["decoder_layers"]))
+
+
+def _working_values(config: dict[str, int], slots: int) -> int:
+    """Each slot's encoder output and KV cache, and the copies of the first that a step of 64 tokens makes on a GPU."""
+    tokens = (slots + 1) * (1500 + 448 * 2 * config["decoder_layers"]) + 3 * 64 * 1500
+    return tokens * config["d_model"]
 
 
 def _load(model: str, revision: str | None, hears_voices: bool, context: StageContext) -> Stage:

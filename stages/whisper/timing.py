@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from omni import Segment, Word
 from stages.whisper.activity import FPS
-from stages.whisper.decoding import Reading, compression_ratio
+from stages.whisper.decoding import Hypothesis, compression_ratio
 
 _UNSPACED = frozenset({"zh", "ja", "th", "lo", "my", "yue", "km", "bo"})  # a word is then a token or a character
 _SMOOTH = 7  # frames in the median filter, as in transformers
@@ -20,7 +20,7 @@ _SUNG = 3  # words that show a sound to have words, though the detector hears no
 _LINE = 42
 _LONGEST = 7 * FPS
 _PAUSE = FPS * 7 // 10
-_SENTENCE = tuple(".?!…。？！؟।")
+SENTENCE_ENDS = tuple(".?!…。？！؟।")
 _CLAUSE = tuple(",;:，、；：")
 _CLOSING = "\"'”’»)]」"
 _TITLES = frozenset({"Mr.", "Mrs.", "Ms.", "Dr.", "St.", "Prof."})
@@ -32,25 +32,27 @@ Decode = Callable[[Sequence[int]], str]
 class _Word:
     text: str  # with its space
     tokens: range
-    said: list[int]  # those of its tokens that are not punctuation
+    spoken: list[int]  # those of its tokens that are not punctuation
     start: int = 0
     end: int = 0
 
 
-def segments(reading: Reading, decode: Decode, language: str, translated: bool, offset: float) -> Iterator[Segment]:
-    """The reading starts `offset` seconds into its recording."""
+def segments(
+    hypothesis: Hypothesis, decode: Decode, language: str, translated: bool, offset: float
+) -> Iterator[Segment]:
+    """The hypothesis starts `offset` seconds into its recording."""
 
     def seconds(frame: int) -> float:
         return round(offset + frame / FPS, 3)
 
     def score(rows: range) -> float:
-        return float(np.mean(reading.scores[rows.start : rows.stop]))
+        return float(np.mean(hypothesis.logprobs[rows.start : rows.stop]))
 
     def timed(word: _Word) -> Word:
         return Word(word.text.strip(), seconds(word.start), seconds(word.end), float(np.exp(score(word.tokens))))
 
-    words = _words(reading.tokens, decode, language in _UNSPACED and not translated)
-    _place(words, reading)
+    words = _words(hypothesis.tokens, decode, language in _UNSPACED and not translated)
+    _place(words, hypothesis)
     for line in _lines(words):
         rows = range(line[0].tokens.start, line[-1].tokens.stop)
         text = "".join(word.text for word in line).strip()
@@ -60,9 +62,9 @@ def segments(reading: Reading, decode: Decode, language: str, translated: bool, 
             end=seconds(line[-1].end),
             words=tuple(map(timed, line)),
             language=language,
-            tokens=tuple(reading.tokens[rows.start : rows.stop]),
+            tokens=tuple(hypothesis.tokens[rows.start : rows.stop]),
             avg_logprob=score(rows),
-            no_speech_prob=reading.no_speech,
+            no_speech_prob=hypothesis.no_speech,
             compression_ratio=compression_ratio(text),
         )
 
@@ -74,14 +76,14 @@ def _words(tokens: list[int], decode: Decode, unspaced: bool) -> list[_Word]:
         text = decode(tokens[start:stop])
         if text.endswith("\ufffd") and stop < min(len(tokens), start + 8):  # a token may end inside a character
             continue
-        said = list(range(start, stop)) if any(c.isalnum() for c in text) else []
-        opens = text[:1].isspace() and (said or any(_opens(c) for c in text))
+        spoken = list(range(start, stop)) if any(c.isalnum() for c in text) else []
+        opens = text[:1].isspace() and (spoken or any(_opens(c) for c in text))
         latin = bool(words) and (words[-1].text[-1:] + text[:1]).isascii()
-        if not words or (words[-1].said and (opens or (unspaced and said and not latin))):
-            words.append(_Word(text, range(start, stop), said))
+        if not words or (words[-1].spoken and (opens or (unspaced and spoken and not latin))):
+            words.append(_Word(text, range(start, stop), spoken))
         else:
             last = words[-1]
-            last.text, last.tokens, last.said = last.text + text, range(last.tokens.start, stop), last.said + said
+            last.text, last.tokens, last.spoken = last.text + text, range(last.tokens.start, stop), last.spoken + spoken
         start = stop
     return words
 
@@ -90,11 +92,11 @@ def _opens(character: str) -> bool:
     return character in "\"'¿¡-#" or unicodedata.category(character) in ("Ps", "Pi", "Sc")
 
 
-def _place(words: list[_Word], reading: Reading) -> None:
+def _place(words: list[_Word], hypothesis: Hypothesis) -> None:
     """Warping gives every frame to some word, the pauses too. So each word is then held to the sound that it is in."""
-    attention = np.stack(reading.attention, 1)  # [heads, tokens + 1, frames]
-    worded = _worded(words, reading)
-    sounds = reading.activity.sounds()
+    attention = np.stack(hypothesis.attention, 1)  # [heads, tokens + 1, frames]
+    worded = _worded(words, hypothesis)
+    sounds = hypothesis.activity.sounds()
     starts = np.flatnonzero(worded)[_warp(_likeness(attention)[:, worded])].tolist()
     weights = attention.sum(0) * worded
     frames = attention.shape[2]
@@ -103,7 +105,7 @@ def _place(words: list[_Word], reading: Reading) -> None:
     for number, word in enumerate(words):
         start = starts[word.tokens.start]
         end = starts[word.tokens.stop]
-        weight = weights[word.said or list(word.tokens)].sum(0)
+        weight = weights[word.spoken or list(word.tokens)].sum(0)
         near = (max(0, start - 5), end + 5)
         shares = [weight[max(a, near[0]) : min(b, near[1])].sum() * (1 if voice else 0.1) for a, b, voice in sounds]
         if any(shares):
@@ -123,11 +125,11 @@ def _place(words: list[_Word], reading: Reading) -> None:
         word.end = next((b for a, b, _ in sounds if a < word.end <= b <= min(limit, word.end + _LAG)), word.end)
 
 
-def _worded(words: list[_Word], reading: Reading) -> NDArray[np.bool_]:
+def _worded(words: list[_Word], hypothesis: Hypothesis) -> NDArray[np.bool_]:
     """The frames that may hold a word. A sentence's first word may attend to the music before it."""
-    worded = np.ones(len(reading.activity), bool)
-    for start, stop in reading.activity.others():
-        inside = [word for word in words if start <= reading.peaks[word.tokens.start] < stop]
+    worded = np.ones(len(hypothesis.activity), bool)
+    for start, stop in hypothesis.activity.others():
+        inside = [word for word in words if start <= hypothesis.peaks[word.tokens.start] < stop]
         if len(inside) < _SUNG and all(word.text[-1:].isalnum() for word in inside):
             worded[start and start + 5 : stop - 3] = False
     return worded
@@ -165,7 +167,7 @@ def _lines(words: list[_Word]) -> Iterator[list[_Word]]:
     """Ends at a sentence's end or a pause. What is still too long is halved, at a comma or a breath if it has one."""
     start = 0
     for stop, word in enumerate(words, 1):
-        ended = word.text.rstrip(_CLOSING).endswith(_SENTENCE) and word.text.strip() not in _TITLES
+        ended = word.text.rstrip(_CLOSING).endswith(SENTENCE_ENDS) and word.text.strip() not in _TITLES
         if stop == len(words) or ended or words[stop].start - word.end >= _PAUSE:
             yield from _halved(words[start:stop])
             start = stop

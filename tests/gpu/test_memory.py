@@ -1,5 +1,6 @@
 """Each stage's declared `working` bytes against its peak, at the released sizes on the meta device."""
 
+import contextlib
 import itertools
 import json
 import weakref
@@ -15,11 +16,13 @@ from transformers.models.mimi.modeling_mimi import MimiConv1d
 import omni
 from examples import tiny_qwen_tts
 from omni.config import load_config
+from omni.engine import STEP_TOKENS, Feed
 from omni.engine.cuda_graphs import Graphed
 from omni.media.voice import MAX_SECONDS
 from omni.models.loading import build_graph
 from stages.qwen.omni2_5.spec import FAMILY as QWEN25
 from stages.qwen.omni3.spec import FAMILY as QWEN3
+from stages.whisper.model import Step
 from tests.stages.qwen import hollow
 from tests.stages.qwen.test_meta import OnMeta
 from tests.stages.smolvlm.pictures import MODEL
@@ -173,7 +176,10 @@ def test_qwen3_tts(name, work, tmp_path, monkeypatch):
 
 
 def one_window(stage, _):
-    stage.model.read_audio(torch.zeros(80, 3000))([0] * 200)
+    model = stage.transcriber.model
+    list(model.encode(np.zeros(480_000, np.float32), 0, thinned=False))
+    with contextlib.suppress(NotImplementedError):  # at its end, where the meta device has no values for the host
+        model.step([Step(Feed(0, 0, [0] * STEP_TOKENS, range(1500)))])
 
 
 def one_tile(stage, _):

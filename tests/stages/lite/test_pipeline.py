@@ -2,10 +2,7 @@
 
 import numpy as np
 import pytest
-import soxr
-import torch
 from piper import PiperVoice, SynthesisConfig
-from transformers import WhisperForConditionalGeneration
 
 import omni
 from omni.config import load_config
@@ -41,34 +38,6 @@ def test_a_spoken_question_gets_a_spoken_correct_answer(lite, question):
 def test_whisper_reads_the_reply_back(lite, voice):
     reply = lite.generate("Why is the sky blue?", max_tokens=48, voice=voice, seed=0)
     assert word_error_rate(reply.text, hear(lite, reply.audio)) < 0.15
-
-
-@torch.inference_mode()
-def test_the_listeners_logits_equal_transformers(lite, question):
-    listener = lite._runtime._hosts["listener", 0]._stage
-    samples = soxr.resample(question.samples, question.sample_rate, 16_000)
-    mel = listener.features(samples, sampling_rate=16_000, return_tensors="pt").input_features
-    tokens = listener.tokenizer(" What is the capital of France?").input_ids
-    model = WhisperForConditionalGeneration.from_pretrained(hub.fetch_checkpoint(cascade.LISTENER), dtype=torch.float32)
-    expected = model(mel, decoder_input_ids=torch.tensor([tokens])).logits[0]
-    logits_after = listener.model.hear(mel[0])
-    for start, stop in [(0, 2), (2, 3), (3, 6), (6, 7)]:
-        torch.testing.assert_close(logits_after(tokens[start:stop]), expected[stop - 1], atol=2e-3, rtol=0)
-
-
-def test_a_short_clip_is_heard_again_in_full_only_when_in_doubt(lite, question, monkeypatch):
-    model = lite._runtime._hosts["listener", 0]._stage.model
-    thinned = []
-    plain = model.hear
-    monkeypatch.setattr(model, "hear", lambda mel, sound=None: thinned.append(bool(sound)) or plain(mel, sound))
-    heard = [
-        lite.generate(spoken(question), modalities=["transcript"], sampling={"listener": {"exact": True}}).transcript
-    ]
-    for lead in (1e-6, 99):
-        monkeypatch.setattr("stages.whisper.listener._CLEAR", lead)
-        heard.append(hear(lite, question))
-    assert heard == ["What is the capital of France?"] * 3
-    assert thinned == [False, True, True, False]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 import omni
-from stages.whisper.listener import Listener
+from stages.whisper.transcriber import Transcriber
 from tests.deployments.servers import served
 from tests.stages.qwen3_tts.support import LONG, assert_same_speech, clip, request
 from tests.support import is_idle
@@ -62,9 +62,9 @@ def test_it_is_the_voice_of_a_remote_thinker(pipeline, models, base, monkeypatch
 
 
 def test_the_listener_writes_a_clips_transcript_once(pipeline, base, question, monkeypatch):
-    transcribe = Listener._transcribe
+    transcribe = Transcriber.transcribe
     calls = []
-    monkeypatch.setattr(Listener, "_transcribe", lambda *given: calls.append(1) or transcribe(*given))
+    monkeypatch.setattr(Transcriber, "transcribe", lambda *given: calls.append(1) or transcribe(*given))
     expected = base.generate(request(ref_audio=question, ref_text="What is the capital of France?"))
     for _ in range(2):
         assert_same_speech(pipeline.generate(request(ref_audio=question)), expected)

@@ -1,9 +1,11 @@
 """What the listener takes for speech, and when it says that each word began."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import soxr
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -12,13 +14,12 @@ from transformers.models.whisper.generation_whisper import _dynamic_time_warping
 import omni
 from omni.models import hub
 from stages import cascade
-from stages.whisper import checkpoint, parts, timing
-from stages.whisper import decoding as reading
+from stages.whisper import checkpoint, coverage, decoding, timing
 from stages.whisper.activity import Activity, windows
 from stages.whisper.model import Whisper
 from tests.stages.whisper import sounds
 from tests.stages.whisper.sounds import RATE, joined, say, silence, trimmed
-from tests.support import spoken, word_error_rate
+from tests.support import eventually, spoken, word_error_rate
 
 ONE = "The old lighthouse keeper climbed the stairs."
 TWO = "Please bring bread and coffee."
@@ -31,8 +32,8 @@ def hear(lite, *pieces, **fields):
 @pytest.mark.parametrize("sound", [sounds.music, sounds.whale, sounds.barking])
 def test_other_sounds_give_no_words_and_take_few_steps(lite, sound, monkeypatch):
     steps = []
-    decode = Whisper.decode
-    monkeypatch.setattr(Whisper, "decode", lambda *arguments: steps.append(1) or decode(*arguments))
+    step = Whisper.step
+    monkeypatch.setattr(Whisper, "step", lambda *arguments: steps.append(1) or step(*arguments))
     assert hear(lite, sound(6)).text == ""
     assert len(steps) < 30
 
@@ -103,19 +104,37 @@ def test_a_translation_equals_transformers(lite):
     assert hear(lite, clip, sampling=settings).text == sounds.transformers_text(clip, language="de", task="translate")
 
 
-@pytest.mark.parametrize(
-    ("languages", "peaks", "expected"),
-    [
-        ([1, 1], [20, 90, 170, 240], [(0, 250)]),
-        ([1, 2], [20, 90, 170, 240], [(0, 125), (125, 250)]),
-        ([1, 1], [170, 200, 220, 240], [(0, 125), (125, 250)]),
-    ],
-    ids=["all is well", "two languages", "a phrase got no words"],
-)
-def test_a_window_is_cut_in_the_pause_where_one_hearing_would_lose_speech(languages, peaks, expected):
+def two_phrases(peaks):
     speaking = np.repeat([1.0, 0, 1], [100, 50, 100])
-    whole = reading.Reading(Activity(speaking / 10, speaking), 0, tokens=[5, 6, 7, 8], scores=[0] * 5, peaks=peaks)
-    assert parts.cut(whole, languages) == expected
+    activity = Activity(speaking / 10, speaking)
+    attention = [np.zeros((1, 250))] * (len(peaks) + 1)
+    tokens = list(range(len(peaks)))
+    return decoding.Hypothesis(activity, 0, 0, None, tokens, [0] * len(attention), attention, [*peaks, 249])
+
+
+def test_a_window_is_cut_in_the_pause_where_its_language_changes():
+    activity = two_phrases([]).activity
+    assert coverage.language_runs(activity, [1, 1]) == [(0, 250)]
+    assert coverage.language_runs(activity, [1, 2]) == [(0, 125), (125, 250)]
+
+
+def test_speech_that_got_no_words_is_a_gap_and_the_other_words_stay():
+    assert coverage.gaps(two_phrases([20, 70, 170, 220])) == []
+    strays = two_phrases([2, 170, 200, 240])  # a first word often attends to the very start
+    ((start, stop),) = gaps = coverage.gaps(strays)
+    assert start == 0
+    assert 100 <= stop <= 150
+    (rest,) = coverage.around(strays, gaps, [" And", " so", " it", " goes"])
+    assert (rest.start, rest.tokens) == (stop, [0, 1, 2, 3])
+
+
+@given(st.lists(st.integers(0, 249), max_size=12), st.lists(st.sampled_from([" a", "b", ".", "\ufffd"]), min_size=12))
+def test_no_token_is_repeated_or_reordered_around_gaps(peaks, texts):
+    whole = two_phrases(peaks)
+    parts = coverage.around(whole, coverage.gaps(whole), texts[: len(peaks)])
+    tokens = [token for part in parts for token in part.tokens]
+    assert tokens == sorted(set(tokens))
+    assert all(len(part.attention) == len(part.tokens) + 1 for part in parts)
 
 
 def test_a_pipeline_with_no_times_refuses_them():
@@ -147,27 +166,87 @@ def test_windows_are_in_order_and_no_longer_than_whisper_takes(levels):
 
 def test_a_loop_is_told_from_a_speaker_who_repeats():
     tokens = [1, 2, *[7, 8] * 8]
-    assert reading._looped(tokens, [40] * 18) == 14
-    assert reading._looped(tokens, list(range(0, 180, 10))) == reading._looped(list(range(18)), [40] * 18) == 0
+    assert decoding._loop_period(tokens, [40] * 18) == 2
+    assert (
+        decoding._loop_period(tokens, list(range(0, 180, 10))) == decoding._loop_period(list(range(18)), [40] * 18) == 0
+    )
 
 
 def test_words_in_a_voice_that_the_detector_doubts_are_not_taken_for_music():
-    chances = np.repeat([1.0, 0, 0.6, 0, 1], [100, 50, 55, 50, 100])
-    activity = Activity(chances / 10, chances)
-    fields = {"tokens": [5] * 6, "scores": [0, 0, -1, -1, 0, 0, 0]}
-    assert parts.misheard(reading.Reading(activity, 0, **fields, peaks=[20, 90, 160, 190, 270, 340])) == []
-    assert parts.misheard(reading.Reading(activity, 0, **fields, peaks=[20, 90, 120, 235, 270, 340])) == [(100, 255)]
+    probabilities = np.repeat([1.0, 0, 0.6, 0, 1], [100, 50, 55, 50, 100])
+    activity = Activity(probabilities / 10, probabilities)
+    fields = {"tokens": [5] * 6, "logprobs": [0, 0, -1, -1, 0, 0, 0]}
+    assert coverage.misheard(decoding.Hypothesis(activity, 0, **fields, peaks=[20, 90, 160, 190, 270, 340])) == []
+    assert coverage.misheard(decoding.Hypothesis(activity, 0, **fields, peaks=[20, 90, 120, 235, 270, 340])) == [
+        (100, 255)
+    ]
 
 
-@pytest.mark.slow
-def test_what_follows_a_loop_is_heard(lite):
-    assert "market" in hear(lite, *[trimmed(say("No,"))] * 12, trimmed(say("I will not go to the market today."))).text
+def test_real_repetition_is_kept_with_what_follows(lite):
+    rest = "That is not what I said at the meeting."
+    clip = lite.generate(inputs={"text": "No, " * 11 + f"no. {rest}"}, voice="john", seed=1).audio
+    before, found, after = lite.generate(spoken(clip), modalities=["transcript"]).transcript.partition(rest)
+    assert (found, after) == (rest, "")
+    assert 3 <= before.lower().count("no") <= 16
 
 
-def rules_with(folder, **changes):
+@pytest.mark.parametrize("quiet_first", [False, True])
+def test_a_quiet_speaker_beside_a_loud_one_is_heard(lite, quiet_first):
+    pieces = [(ONE, say(ONE)), ("", silence(0.5)), (TWO, say(TWO, "john") / 100)][:: -1 if quiet_first else 1]
+    heard = hear(lite, *(clip for _, clip in pieces), timestamps=True)
+    assert word_error_rate(" ".join(text for text, _ in pieces), heard.text) == 0
+    assert [word.start for word in heard.words] == sorted(word.start for word in heard.words)
+
+
+def test_one_word_on_a_phone_line_is_heard(lite):
+    words = ["Nine.", "Seven.", "Hello."]
+    clips = [omni.Audio(soxr.resample(trimmed(say(word, "john")), RATE, 8000) / 30, 8000) for word in words]
+    heard = [lite.generate(spoken(clip), modalities=["transcript"]).transcript for clip in clips]
+    assert [text.strip(".!").replace("9", "Nine").replace("7", "Seven") + "." for text in heard] == words
+
+
+def test_a_wrong_guess_of_the_language_loses_to_one_that_reads_better(lite, monkeypatch):
+    welsh, english = 50297, 50259
+    monkeypatch.setattr(decoding.Decoding, "_likely_languages", lambda *_: [welsh, english])
+    heard = hear(lite, say(ONE), timestamps=True)
+    assert (heard.text, heard.language) == (ONE, "en")
+
+
+def test_a_transcript_is_the_same_alone_and_among_others(lite):
+    clips = [joined(say(ONE)), joined(say(TWO, "john")), joined(*[say(ONE), silence(1), say(TWO), silence(1)] * 4)]
+    fields = [{}, {"sampling": {"listener": {"prompt": "Bread, coffee. " * 25}}}, {}]
+    requests = [
+        spoken(clip) | more | {"modalities": ["transcript"], "timestamps": True}
+        for clip, more in zip(clips, fields, strict=True)
+    ]
+    alone = [lite.generate(request).transcripts[0].segments for request in requests]
+    with ThreadPoolExecutor(6) as pool:
+        together = [reply.transcripts[0].segments for reply in pool.map(lite.generate, requests * 2)]
+    assert together == alone * 2  # to the last bit of each probability
+    assert " ".join(segment.text for segment in alone[2]) == " ".join([ONE, TWO] * 4)
+
+
+def test_windows_share_steps_and_a_question_passes_them(lite, question, monkeypatch):
+    listener = lite._runtime._hosts["listener", 0]._stage
+    steps = []  # the frames of each window in each step of the decoder
+    step = Whisper.step
+    monkeypatch.setattr(
+        Whisper, "step", lambda self, rows: steps.append([len(r.feed.frames) for r in rows]) or step(self, rows)
+    )
+    long = joined(*[say(ONE), silence(1), say(TWO), silence(1)] * 40)
+    with lite.stream(spoken(long), modalities=["transcript"], live=False):
+        assert eventually(lambda: len(steps) > 3, 120)
+        assert lite.generate(spoken(question), modalities=["transcript"]).transcript.endswith("France?")
+    assert steps[0] == [1500] * 8
+    questions = [at for at, frames in enumerate(steps) if min(frames) < 1500]
+    assert questions == list(range(questions[0], questions[-1] + 1))  # with no step of the long one between
+    assert eventually(lambda: sorted(listener._free) == list(range(16)))  # a cancel gives its slots back
+
+
+def generation_config_with(folder, **changes):
     stated = hub.read_json(hub.fetch_file(cascade.LISTENER, "generation_config.json"))
     (folder / "generation_config.json").write_text(json.dumps(stated | changes))
-    return checkpoint.read_rules(folder)
+    return checkpoint.read_generation_config(folder)
 
 
 @pytest.mark.parametrize(
@@ -180,18 +259,20 @@ def rules_with(folder, **changes):
     ],
 )
 def test_a_fine_tune_names_its_language(tmp_path, changes, expected):
-    assert checkpoint.usual_languages(rules_with(tmp_path, **changes), {"en": 50259, "de": 50261}) == expected
+    assert (
+        checkpoint.usual_languages(generation_config_with(tmp_path, **changes), {"en": 50259, "de": 50261}) == expected
+    )
 
 
 def test_a_generation_config_that_would_fail_every_request_fails_the_start(tmp_path):
     with pytest.raises(omni.ConfigError, match=r"generation_config\.json lacks no_timestamps_token_id"):
-        rules_with(tmp_path, no_timestamps_token_id=None)
+        generation_config_with(tmp_path, no_timestamps_token_id=None)
 
 
 def test_turbo_is_said_not_to_translate(lite, monkeypatch):
     request = spoken(omni.Audio(silence(1), RATE)) | {"sampling": {"listener": {"translate": True}}}
     assert lite.generate(request, modalities=["transcript"]).warnings == ()
-    monkeypatch.setattr("stages.whisper.listener._TURBO", (6, 6))  # Whisper base's
+    monkeypatch.setattr("stages.whisper.transcriber._TURBO", (6, 6))  # Whisper base's
     assert "not trained to translate" in lite.generate(request, modalities=["transcript"]).warnings[0]
 
 
@@ -202,5 +283,5 @@ def test_a_segment_fits_two_lines():
 
 def test_noise_before_a_word_is_no_part_of_it_also_after_a_gap():
     levels = np.repeat([0, 0.01, 0.3], 50)
-    chances = np.repeat([0, 0, 1.0], 50)
-    assert Activity(levels, chances).sounds() == [(100, 150, True)]
+    probabilities = np.repeat([0, 0, 1.0], 50)
+    assert Activity(levels, probabilities).sounds() == [(100, 150, True)]

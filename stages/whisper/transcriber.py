@@ -1,0 +1,156 @@
+"""One window of sound to hypotheses: what to encode, and what to decode, so that no speech is lost."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import transformers
+from tokenizers import Tokenizer
+
+from omni import InvalidRequest, Task, quote
+from omni.engine import Kernels, Weights
+from omni.models import hub
+from stages.whisper import checkpoint, coverage
+from stages.whisper.activity import FRAME, RATE, Activity, Samples
+from stages.whisper.decoding import Decoding, Hypothesis, Options, Work
+from stages.whisper.model import Whisper
+from stages.whisper.settings import ListenerSampling
+
+_PROMPT_TOKENS = 200  # Whisper has 448 positions for the prompt and the transcript
+# A phrase has the language of the one before, unless another has this log-probability, and this lead over that one.
+_TELLING = -3.5
+_FOREIGN = 1.0
+_SHORT = 3 * RATE
+_LEAD_IN = 15  # frames of silence before a short sound; Whisper often mishears a word that starts at once
+_THINNED = 20 * RATE  # up to this length, thinning the padding saves much
+_CLEAR = -0.3  # below this mean log-probability, a sentence is worth encoding again with all of its padding
+_SENTENCE = 6  # tokens
+_MAX_HEADS = 32  # of a checkpoint that does not name its alignment heads
+_TURBO = (32, 4)  # its layers in the encoder and the decoder
+# Of WhisperConfig, whose import takes a second.
+_DEFAULTS = {"activation_function": "gelu", "max_source_positions": 1500, "max_target_positions": 448}
+_DEFAULTS |= {"encoder_attention_heads": 6, "decoder_attention_heads": 6, "decoder_ffn_dim": 1536}
+
+
+class Transcriber:
+    def __init__(self, folder: Path, kernels: Kernels, slots: int) -> None:
+        self._thins = kernels.device.type == "cpu"
+        self.config = SimpleNamespace(**_DEFAULTS | hub.read_json(folder / "config.json"))
+        self.generation = checkpoint.read_generation_config(folder)
+        filters = transformers.WhisperFeatureExtractor.from_pretrained(folder).mel_filters
+        weights = Weights(folder, kernels.device)
+        self.model = Whisper(self.config, self.generation, filters, weights, kernels, slots, self._alignment_heads())
+        tokenizer = transformers.WhisperTokenizer.from_pretrained(folder)
+        self._start_of_prompt: int = tokenizer.convert_tokens_to_ids("<|startofprev|>")
+        self.tokenizer = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self.tokenizer.encode_special_tokens = True  # so that a prompt's text stays text
+        self._multilingual = getattr(self.generation, "is_multilingual", False)
+        tags = getattr(self.generation, "lang_to_id", None) or {"<|en|>": None}
+        self._languages: dict[str, int | None] = {tag.strip("<|>"): token for tag, token in tags.items()}
+        self.codes = {token: code for code, token in self._languages.items()}
+        self.defaults = Options(self._tokens_of(checkpoint.usual_languages(self.generation, self._languages)))
+
+    def _alignment_heads(self) -> list[tuple[int, int]]:
+        """A distilled checkpoint may name none, or its teacher's. Then the later layers' heads stand in."""
+        layers = self.config.decoder_layers
+        heads = self.config.decoder_attention_heads
+        named = getattr(self.generation, "alignment_heads", None) or ()
+        present = [(layer, head) for layer, head in named if layer < layers and head < heads]
+        return present or list(product(range(layers // 2, layers), range(heads)))[:_MAX_HEADS]
+
+    def _tokens_of(self, codes: Iterable[str]) -> list[int]:
+        return [token for code in codes if self._multilingual and (token := self._languages[code]) is not None]
+
+    def options(self, task: Task) -> Options:
+        settings = ListenerSampling(**task.sampling)
+        asked = [settings.language] if settings.language else settings.languages
+        codes = {name.split("-")[0].lower(): name for name in asked}
+        if unknown := codes.keys() - self._languages.keys():
+            message = f"the listener knows no language {quote(codes[min(unknown)])}; give a code such as en or de"
+            raise InvalidRequest(message, "language")
+        if settings.translate and not self._multilingual:
+            message = "this listener knows only English and cannot translate; set listener.model to a multilingual one"
+            raise InvalidRequest(message, "translate", "unsupported_parameter")
+        if settings.translate and (self.config.encoder_layers, self.config.decoder_layers) == _TURBO:
+            task.warn("Whisper turbo was not trained to translate, and may keep the spoken language; use another")
+        prompt = []
+        if settings.prompt:
+            typed = self.tokenizer.encode(" " + settings.prompt.strip(), add_special_tokens=False).ids
+            if len(typed) > _PROMPT_TOKENS:
+                task.warn(f"the listener read only the last {_PROMPT_TOKENS} tokens of its prompt and keywords")
+            words = [token for token in typed if token < self.generation.eos_token_id]  # no timestamps either
+            prompt = [self._start_of_prompt, *words[-_PROMPT_TOKENS:]]
+        languages = self._tokens_of(codes) if codes else self.defaults.languages
+        return Options(languages, prompt, settings.exact, settings.translate)
+
+    def text(self, hypotheses: Iterable[Hypothesis]) -> str:
+        return " ".join(filter(None, (self.tokenizer.decode(each.tokens).strip() for each in hypotheses)))
+
+    def transcribe(self, samples: Samples, options: Options, slot: int) -> Work[list[Hypothesis]]:
+        """A window is decoded whole. Then its languages, or the parts that got no words or wrong ones, go alone."""
+        activity = Activity.of(samples)
+        yield None
+
+        def alone(start: int, stop: int) -> Work[Hypothesis]:
+            if not activity[start:stop].varies:
+                return Hypothesis(activity[start:stop], no_speech=1, start=start)
+            part = samples[start * FRAME : stop * FRAME]
+            _, hypothesis = yield from self._decode(part, activity[start:stop], options, slot)
+            return replace(hypothesis, start=start)
+
+        decoding, whole = yield from self._decode(samples, activity, options, slot)
+        runs = coverage.language_runs(activity, (yield from _languages_in(decoding, whole)))
+        if len(runs) > 1:
+            parts = []
+            for start, stop in runs:
+                parts.append((yield from alone(start, stop)))
+            if any(part.tokens and part.language != whole.language for part in parts):
+                return parts
+        gaps = coverage.gaps(whole)
+        if gaps in ([], [(0, len(activity))]):
+            return [whole]
+        parts = coverage.around(whole, gaps, [self.tokenizer.decode([token]) for token in whole.tokens])
+        for start, stop in gaps:
+            parts.append((yield from alone(start, stop)))
+        return sorted(parts, key=lambda part: part.start)
+
+    def _decode(
+        self, samples: Samples, activity: Activity, options: Options, slot: int
+    ) -> Work[tuple[Decoding, Hypothesis]]:
+        """The hypothesis has no tokens if they are not to be believed.
+
+        A short sound first goes a quicker way, and a sentence that comes out unsure then goes as in transformers.
+        """
+        may_shorten = len(samples) < _THINNED and not options.exact
+        for quick in [True, False] if may_shorten else [False]:
+            lead_in = _LEAD_IN if quick and len(samples) <= _SHORT else 0
+            thinned = quick and self._thins
+            frames = range((yield from self.model.encode(np.pad(samples, (lead_in * FRAME, 0)), slot, thinned)))
+            positions = self.config.max_target_positions
+            decoding = Decoding(self.generation, positions, options, slot, frames, activity, lead_in)
+            hypothesis = yield from decoding.run()
+            unsure = len(hypothesis.tokens) >= _SENTENCE and hypothesis.mean_logprob < _CLEAR
+            if not (unsure and activity.voiced() and (thinned or lead_in)):
+                break
+        if not hypothesis.believable(self.text([hypothesis])):
+            hypothesis.tokens = []
+        return decoding, hypothesis
+
+
+def _languages_in(decoding: Decoding, whole: Hypothesis) -> Work[list[int | None]]:
+    """For each phrase. A step of the decoder tells it, with no new encoding."""
+    phrases = coverage.phrases(whole.activity)
+    candidates = decoding.options.languages
+    if len(phrases) < 2 or len(candidates) < 2 or whole.language is None:
+        return [whole.language] * len(phrases)
+    languages: list[int | None] = []
+    language = whole.language
+    for start, stop in phrases:
+        logprobs = yield from decoding.language_logprobs(start, stop)
+        if logprobs.max() > max(_TELLING, logprobs[candidates.index(language)] + _FOREIGN):
+            language = candidates[int(logprobs.argmax())]
+        languages.append(language)
+    return languages
