@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LLAMA := .venv/llama
+WHISPER := .venv/faster-whisper
 TWO_WORKERS := -n 2 --dist loadgroup  # tests/conftest.py says which tests each gets
 
 .PHONY: demo test test-slow test-lengthy test-gpu lint bench
@@ -29,15 +30,15 @@ lint: .venv/.lite,dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.lite,dev .venv/qwen-tts/.built $(LLAMA)/.built
+bench: .venv/.lite,dev .venv/qwen-tts/.built $(LLAMA)/.built $(WHISPER)/.built
 	$(BIN)/python -m benchmarks.engine --llama $(LLAMA)/bin/python
 	$(BIN)/python -m benchmarks.lite --llama $(LLAMA)/bin/python
 	$(BIN)/python -m benchmarks.quantized --llama $(LLAMA)/bin/python
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.growth
-	$(BIN)/python -m benchmarks.hearing
+	$(BIN)/python -m benchmarks.listener --peer $(WHISPER)/bin/python
 	$(BIN)/python -m benchmarks.speaking words first growth book
-	for part in gate times growth; do $(BIN)/python -m benchmarks.transcribing $$part || exit; done
+	for part in gate times; do $(BIN)/python -m benchmarks.transcribing $$part || exit; done
 	$(BIN)/python -m benchmarks.routes
 	$(BIN)/python -m benchmarks.turns
 	$(BIN)/python -m benchmarks.turns --timing
@@ -54,6 +55,12 @@ bench: .venv/.lite,dev .venv/qwen-tts/.built $(LLAMA)/.built
 $(LLAMA)/.built:
 	$(PYTHON) -m venv $(LLAMA)
 	$(LLAMA)/bin/pip install --quiet --no-cache-dir --no-binary llama-cpp-python llama-cpp-python==0.3.38 gguf safetensors
+	touch $@
+
+# The listener's peer.
+$(WHISPER)/.built:
+	$(PYTHON) -m venv $(WHISPER)
+	$(WHISPER)/bin/pip install --quiet faster-whisper==1.2.1
 	touch $@
 
 # A real endpoint for the slow tests. Without micromamba they look for one on PATH.

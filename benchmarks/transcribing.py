@@ -1,4 +1,4 @@
-"""How well the listener hears: python -m benchmarks.transcribing {gate,times,growth} [--help]"""
+"""How well the listener hears: python -m benchmarks.transcribing {gate,times} [--help]"""
 
 import argparse
 from collections.abc import Iterable
@@ -8,8 +8,9 @@ import numpy as np
 
 import omni
 from omni.media.decode import decode_audio
+from stages.cascade import LISTENER
 from tests.stages.whisper import sounds
-from tests.stages.whisper.sounds import RATE, joined, say, silence, transformers_words
+from tests.stages.whisper.sounds import RATE, joined, say, transformers_words
 from tests.support import spoken, word_error_rate
 
 SENTENCES = (
@@ -22,8 +23,8 @@ SHORT = ("Yes.", "No.", "No, stop.", "Okay.", "Yeah.", "Wait.")
 VOICES = ("ljspeech", "john")
 
 
-def hear(lite: omni.Pipeline, samples: np.ndarray, timestamps: bool = False) -> omni.Reply:
-    return lite.generate(spoken(joined(samples)), modalities=["transcript"], timestamps=timestamps)
+def hear(pipeline: omni.Pipeline, samples: np.ndarray, timestamps: bool = False) -> omni.Reply:
+    return pipeline.generate(spoken(joined(samples)), modalities=["transcript"], timestamps=timestamps)
 
 
 def pieces(paths: Iterable[Path], most: int = 2) -> list[np.ndarray]:
@@ -32,12 +33,12 @@ def pieces(paths: Iterable[Path], most: int = 2) -> list[np.ndarray]:
     return [each[at : at + 30 * RATE] for each in whole for at in range(0, len(each), 30 * RATE)[:most]]
 
 
-def gate(lite: omni.Pipeline, options: argparse.Namespace) -> None:
+def gate(pipeline: omni.Pipeline, options: argparse.Namespace) -> None:
     """Both errors: sounds that get words, and speech that gets none."""
     makers = sounds.music, sounds.whale, sounds.barking
     others = {make.__name__: [make(n, seed) for seed, n in enumerate((3, 8, 15, 30))] for make in makers}
     for kind, clips in (others | {"your sounds": pieces(options.sounds)}).items():
-        if replies := [hear(lite, clip) for clip in clips]:
+        if replies := [hear(pipeline, clip) for clip in clips]:
             worded = [reply.transcript for reply in replies if reply.transcript]
             slowest = max(reply.timings.total for reply in replies)
             print(f"{kind}: words in {len(worded)} of {len(clips)}; slowest {slowest:.1f} s", *worded, sep="\n  ")
@@ -52,21 +53,21 @@ def gate(lite: omni.Pipeline, options: argparse.Namespace) -> None:
         "your speech": [("", clip) for clip in pieces(options.speech, 1)],
     }
     for kind, cases in speech.items():
-        if heard := [hear(lite, clip).transcript for _, clip in cases]:
+        if heard := [hear(pipeline, clip).transcript for _, clip in cases]:
             said = " ".join(text for text, _ in cases).strip()
             rate = f"; word error rate {word_error_rate(said, ' '.join(heard)):.0%}" if said else ""
             print(f"{kind}: no words in {heard.count('')} of {len(cases)}{rate}")
-    reply = hear(lite, np.concatenate([clip for _, clip in plain] * 3)[: 30 * RATE])
+    reply = hear(pipeline, np.concatenate([clip for _, clip in plain] * 3)[: 30 * RATE])
     print(f"30 s of speech: {reply.timings.total:.1f} s")
 
 
-def times(lite: omni.Pipeline, options: argparse.Namespace) -> None:
+def times(pipeline: omni.Pipeline, options: argparse.Namespace) -> None:
     """Word starts against transformers'. It gives a pause to the word after it, so those words are counted apart."""
     clips = [np.concatenate([say(text, voice) for text in SENTENCES]) for voice in VOICES]
     clips += [say(text, voice) for text in SENTENCES for voice in VOICES] + pieces(options.speech, 1)
     gaps: dict[bool, list[float]] = {False: [], True: []}
     for clip in clips:
-        ours = hear(lite, clip, True).transcripts[0].words
+        ours = hear(pipeline, clip, True).transcripts[0].words
         theirs = transformers_words(clip)
         if [word.text for word in ours] != [text for text, _ in theirs]:
             print("left out, since the words differ:", " ".join(word.text for word in ours))
@@ -77,32 +78,12 @@ def times(lite: omni.Pipeline, options: argparse.Namespace) -> None:
         print(f"{kind}: {sum(gap < 0.201 for gap in each)} of {len(each)} words start within 0.2 s of transformers'")
 
 
-def growth(lite: omni.Pipeline, options: argparse.Namespace) -> None:
-    """A sentence starts every 6 s, so the true time of each is known."""
-    clips = [say(text, voice) for voice in VOICES for text in SENTENCES]
-    slots = [np.concatenate([silence(1), sounds.trimmed(clip), silence(6)])[: 6 * RATE] for clip in clips]
-    hear(lite, slots[0], True)
-    for minutes in options.minutes:
-        count = round(10 * minutes)
-        reply = hear(lite, np.concatenate([slots[n % len(slots)] for n in range(count)]), True)
-        firsts = {int(word.start // 6): word.start % 6 - 1 for word in reversed(reply.transcripts[0].words)}
-        errors = [abs(firsts.get(slot, np.inf)) for slot in range(count)]
-        rate = word_error_rate(" ".join(SENTENCES[n % len(SENTENCES)] for n in range(count)), reply.transcript)
-        print(
-            f"{minutes:g} min: {reply.timings.total:.1f} s, {reply.timings.total / minutes:.2f} s a minute; word error"
-            f" rate {rate:.1%}; {sum(error <= 0.2 for error in errors)} of {count} sentences start within 0.2 s of"
-            f" their sound, and the last is {errors[-1]:.2f} s off"
-        )
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = {"gate": gate, "times": times, "growth": growth}
+    parts = {"gate": gate, "times": times}
     parser.add_argument("part", choices=parts)
     parser.add_argument("--sounds", type=Path, nargs="+", default=[], help="recordings with no words")
     parser.add_argument("--speech", type=Path, nargs="+", default=[], help="recordings with words")
-    parser.add_argument("--minutes", type=float, nargs="+", default=[6, 60])
     arguments = parser.parse_args()
-    limits = omni.Limits(max_audio_seconds=86_400, max_input_mb=2048, request_timeout=86_400)
-    with omni.Pipeline(omni.Config(model="lite", limits=limits), runtime="local") as pipeline:
+    with omni.Pipeline(LISTENER, runtime="local") as pipeline:
         parts[arguments.part](pipeline, arguments)
