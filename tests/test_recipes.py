@@ -14,8 +14,8 @@ import pytest
 
 import omni
 from omni.controllers import budget, guard
+from tests.deployments.cli.test_cli import BIN, started
 from tests.deployments.servers import b64, client_of, served
-from tests.deployments.test_cli import BIN, started
 from tests.omni.engine import checkpoints
 from tests.stages.whisper.sounds import say, transformers_text
 from tests.support import eventually, free_port, spoken

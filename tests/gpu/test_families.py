@@ -16,7 +16,7 @@ from tests.gpu import device, stand_in
 from tests.omni.engine import checkpoints
 from tests.omni.engine.test_adapters import train
 from tests.stages.qwen import oracle
-from tests.stages.qwen.test_quantized import DECODERS, widened
+from tests.stages.qwen.weights.test_quantized import DECODERS, widened
 from tests.stages.qwen3_tts import support as tts
 from tests.stages.smolvlm.pictures import MODEL, disc, user
 from tests.support import by_name, spoken

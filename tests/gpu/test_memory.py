@@ -24,7 +24,7 @@ from stages.qwen.omni2_5.spec import FAMILY as QWEN25
 from stages.qwen.omni3.spec import FAMILY as QWEN3
 from stages.whisper.model import Step
 from tests.stages.qwen import hollow
-from tests.stages.qwen.test_meta import OnMeta
+from tests.stages.qwen.weights.test_meta import OnMeta
 from tests.stages.smolvlm.pictures import MODEL
 
 pytestmark = pytest.mark.slow

@@ -16,7 +16,7 @@ from omni.config import load_config
 from omni.graph.voice_folder import VoiceFolder
 from omni.models import ThinkerSettings
 from tests import toys
-from tests.deployments.test_batch import batch
+from tests.deployments.cli.test_batch import batch
 
 FILES = Path(__file__).with_name("93d8c14")
 

@@ -6,7 +6,7 @@ import pytest
 import omni
 from omni.types.events import collect
 from omni.types.request import as_request
-from tests.omni.engine.test_calls import TOOLS, markup
+from tests.omni.engine.text.test_calls import TOOLS, markup
 from tests.stages.qwen.oracle import CASES, assert_equal, clip, picture, request, start, turn, user, video
 from tests.support import by_name, is_idle
 

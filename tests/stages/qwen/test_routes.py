@@ -10,7 +10,7 @@ from deployments import voice
 from examples import tiny_qwen as tiny
 from omni.media.encode import encode, pcm16
 from tests.deployments.servers import b64, client_of, picked, realtime, served, sound_of, wav_samples, wire
-from tests.omni.engine.test_calls import markup
+from tests.omni.engine.text.test_calls import markup
 from tests.omni.media.files import image_file
 from tests.stages.qwen.oracle import clip, picture, start, user
 from tests.support import by_name, eventually, is_idle

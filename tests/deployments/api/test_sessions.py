@@ -6,9 +6,9 @@ import httpx
 import pytest
 
 from omni.media.encode import encode
+from tests.deployments.api.test_responses import WEATHER
 from tests.deployments.servers import Call, client_of, picked, realtime
 from tests.deployments.sounds import pcm, silence
-from tests.deployments.test_responses import WEATHER
 from tests.stages.whisper.sounds import RATE, say
 
 HEARD = "conversation.item.input_audio_transcription.completed"

@@ -16,7 +16,7 @@ from tests import packers
 from tests.omni.engine import checkpoints
 from tests.omni.engine.test_adapters import train
 from tests.stages.qwen.oracle import CASES, Oracle, assert_equal, request, start
-from tests.stages.qwen.test_quantized import DECODERS, widened
+from tests.stages.qwen.weights.test_quantized import DECODERS, widened
 from tests.support import by_name, eventually, is_idle, is_running
 
 on_ray = pytest.mark.parametrize("runtime", ["ray"], indirect=True)

@@ -22,7 +22,7 @@ from omni.runtime import fit, local
 from stages.qwen.omni2_5.spec import FAMILY as QWEN25
 from stages.qwen.omni3.spec import FAMILY as QWEN3
 from tests.stages.qwen import hollow
-from tests.stages.qwen.test_meta import OnMeta
+from tests.stages.qwen.weights.test_meta import OnMeta
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128}
 PACKED = {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"num_bits": 4, "group_size": 32}}}}

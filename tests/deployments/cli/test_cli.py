@@ -22,7 +22,7 @@ from tests import toys
 from tests.support import eventually, free_port, is_running, spoken
 
 BIN = Path(sys.executable).parent
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 TOY = "tests.toys:graph"
 NEWEST_PYTHON = "python3.14"  # that all of our dependencies have wheels for
 

@@ -18,8 +18,8 @@ from omni.engine.quantization.quantized import QuantFormat, Quantized, joined, q
 from omni.models.loading import build_graph
 from tests import packers
 from tests.omni.engine import checkpoints
+from tests.omni.engine.kernels.test_kernels import FORMATS, noise
 from tests.omni.engine.test_adapters import PROMPT, train
-from tests.omni.engine.test_kernels import FORMATS, noise
 
 CPU = torch.device("cpu")
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import omni
 from deployments.batch.parts import Parts
 from deployments.batch.rows import read_rows
-from tests.deployments.test_batch import TOY, batch, lines
+from tests.deployments.cli.test_batch import TOY, batch, lines
 from tests.omni.media.files import image_file
 
 CELLS = st.text("a7é大 ,;\t\n\"'", min_size=1).filter(str.strip)
