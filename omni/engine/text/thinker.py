@@ -163,28 +163,35 @@ class Thinker(AutoregressiveStage[Generation[FamilyState]]):
         """For each reply: its tool call parser, its reasoning parser, and its grammar."""
         tokenizer = self.tokenizer
         tools = inputs.get("tools") or ()
-        in_reasoning = tokenizer.opens_reasoning(prompt)
-        called = called_since_user(inputs.get("messages", ()))
-        shape = None if sampling.score_turn_end else shape_of(sampling, tools, tokenizer.has_tools, called)
-        has_tool_turns = any(turn["role"] == "tool" or "tool_calls" in turn for turn in inputs.get("messages", ()))
+        messages = inputs.get("messages", ())
+        shape = None  # what a grammar holds the reply to: a format, tool calls, or both
+        if not sampling.score_turn_end:
+            shape = shape_of(sampling, tools, tokenizer.has_tools, called_since_user(messages))
+
+        # A model that has seen tool calls may write one, even if it is offered none.
+        has_tool_turns = any(turn["role"] == "tool" or "tool_calls" in turn for turn in messages)
         bans_calls = tokenizer.has_tools and sampling.tool_choice == "none"
         parses_calls = bool(shape.tools) if shape else bool(tools or has_tool_turns or bans_calls)
-        thinks = sampling.spoken or sampling.reasoning is not None or bool(shape and in_reasoning)
+
+        in_reasoning = tokenizer.opens_reasoning(prompt)  # the template has opened a <think> block
+        parses_reasoning = sampling.spoken or sampling.reasoning is not None or bool(shape and in_reasoning)
         if sampling.reasoning and not tokenizer.can_think:
             task.warn("reasoning was not followed: the model's chat template knows no thinking")
+
         constraints: Sequence[Constraint | None] = [None] * sampling.n
         if shape:
             check_settings(shape, sampling)
             may_think = "may" if sampling.reasoning and tokenizer.can_think else None
             thinking = "open" if in_reasoning else may_think
             constraints = self.grammars.constraints(shape, thinking, sampling.n, task.warn)
-            thinks &= bool(thinking or shape.free_text)
+            if not (thinking or shape.free_text):  # a <think> within the format is then just text
+                parses_reasoning = False
         for constraint in constraints:
             if constraint and sampling.forced_tokens:
                 constraint.start_from(sampling.forced_tokens)  # a resumed reply catches up here, off the step loop
             yield (
                 CallSplitter(bool(shape), bool(shape and shape.format)) if parses_calls else None,
-                ReasoningSplitter(in_reasoning, tokenizer.silent_marks, bool(shape)) if thinks else None,
+                ReasoningSplitter(in_reasoning, tokenizer.silent_marks, bool(shape)) if parses_reasoning else None,
                 constraint,
             )
 

@@ -176,7 +176,7 @@ class Router:
         suspect = self._suspects.isolated_in(stage)
         if suspect is None:
             return ready
-        if suspect is not active:
+        if suspect is not active:  # keep off a replica that the suspect has to itself
             return [address for address in ready if address not in suspect.unfinished or self._load[address] > 1]
         idle = [address for address in ready if not self._load[address]]
         # With none idle and none to come, it runs beside others: it passes, or its next death leaves a replica empty.
