@@ -26,6 +26,7 @@ SLACK_SECONDS = 0.25  # codecs pad and trim their ends
 MAX_TRACKS = 8  # that are searched for one that is not silent
 MAX_JOINED = 50_000  # files in one; an hour in pieces of 0.1 s has fewer
 _SILENT = 1e-4  # -80 dB
+_LOUDEST = 1e12  # beyond any integer's scale; a spectrogram of much more would overflow
 _GAP_SECONDS = 0.1  # timestamps jitter by less
 _UNTIMED = ("aac", "ac3", "eac3", "flac", "mp3")  # FFmpeg makes their times up, from the first sample rate
 _JUMP_SECONDS = 10  # as in ffmpeg: where a format's clock may be reset, a longer step is a reset and no pause
@@ -86,8 +87,11 @@ def decode_audio(
             raise refusal(f"{what} cannot be decoded; send a whole WAV, MP3, FLAC, Ogg, M4A or WebM file") from None
     if not len(samples):
         raise refusal(f"{what} holds no samples; send a recording that has some")
-    if not np.isfinite([samples.min(), samples.max()]).all():
+    peak = np.abs([samples.min(), samples.max()]).max()
+    if not np.isfinite(peak):
         raise refusal(f"{what} holds NaN or infinite samples")
+    if peak > _LOUDEST:
+        raise refusal(f"{what} holds samples as large as {peak:.0e}; scale them to lie from -1 to 1")
     return samples
 
 

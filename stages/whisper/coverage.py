@@ -15,7 +15,7 @@ from stages.whisper.timing import SENTENCE_ENDS
 
 MAX_PARTS = 4
 _PHRASE = 3 * FPS // 2  # frames that tell a language
-_LOST = FPS * 4 // 5  # frames of speech that must have a word
+LOST = FPS * 4 // 5  # frames of speech that must have a word
 _REACH = FPS // 2  # frames on each side of a token's attention that it accounts for
 _MARGIN = 10  # frames around speech that still belong to it
 
@@ -26,7 +26,7 @@ def phrases(activity: Activity) -> list[Span]:
     while len(spans) > 1:
         short = [stop - start < _PHRASE for start, stop in spans]
         gaps = [(spans[i + 1][0] - spans[i][1], i) for i in range(len(spans) - 1) if short[i] or short[i + 1]]
-        if not gaps or min(gaps)[0] > _LOST:
+        if not gaps or min(gaps)[0] > LOST:
             break
         at = min(gaps)[1]
         spans[at : at + 2] = [(spans[at][0], spans[at + 1][1])]
@@ -35,15 +35,21 @@ def phrases(activity: Activity) -> list[Span]:
 
 def skipped(hypothesis: Hypothesis) -> list[Span]:
     """The stretches of speech that no word came from. One goes on across pauses, until a word does."""
+    speech = hypothesis.activity.speech()
     lost = np.zeros(len(hypothesis.activity), bool)
-    for start, stop in hypothesis.activity.speech():
+    for start, stop in speech:
         lost[start:stop] = True
     peaks = hypothesis.peaks[: len(hypothesis.tokens)]
     for peak in peaks:
         lost[max(0, peak - _REACH) : peak + _REACH] = False
-    spans = [(start, stop) for start, stop in spans_of(lost) if stop - start >= _LOST // 4]
-    runs = [list(run) for _, run in groupby(spans, lambda span: sum(peak < span[0] for peak in peaks))]
-    return [(run[0][0], run[-1][1]) for run in runs if sum(stop - start for start, stop in run) >= _LOST]
+    spans = [(start, stop) for start, stop in spans_of(lost) if stop - start >= LOST // 4]
+    found = []
+    for _, group in groupby(spans, lambda span: sum(peak < span[0] for peak in peaks)):
+        run = list(group)
+        is_whole = any(span in speech for span in run)  # from pause to pause, so it may be as short as a word
+        if is_whole or sum(stop - start for start, stop in run) >= LOST:
+            found.append((run[0][0], run[-1][1]))
+    return found
 
 
 def misheard(hypothesis: Hypothesis) -> list[Span]:
@@ -53,7 +59,7 @@ def misheard(hypothesis: Hypothesis) -> list[Span]:
         logprobs = _logprobs_in(hypothesis, start + _MARGIN, stop - _MARGIN)
         sung = len(logprobs) >= 4 and np.mean(logprobs) > 1.5 * SURE
         unsure = not hypothesis.tokens or (start == 0 and hypothesis.logprobs[0] < 2 * SURE)
-        voiced = [(a, b) for a, b in hypothesis.activity.voiced() if start <= a and b <= stop and b - a >= _LOST]
+        voiced = [(a, b) for a, b in hypothesis.activity.voiced() if start <= a and b <= stop and b - a >= LOST]
         # The detector is less sure of a shout, and attention lags behind a word.
         shouted = any(len(_logprobs_in(hypothesis, a - _MARGIN, b + 2 * _MARGIN)) >= 2 for a, b in voiced)
         if not (sung or shouted) and (unsure or (logprobs and min(logprobs) < SURE)):

@@ -1,9 +1,9 @@
 """Speech to text with Whisper. The windows of all requests share its decoder's steps."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,10 @@ from stages.whisper.decoding import Hypothesis, Options, Work
 from stages.whisper.model import Prediction, Step
 from stages.whisper.settings import ListenerSettings
 from stages.whisper.transcriber import Transcriber
+
+# Short requests pass long ones for this long at a stretch, and then those have a turn.
+_PASSING_SECONDS = 1.0
+_TURN_SECONDS = 0.25
 
 
 @dataclass(eq=False)
@@ -63,6 +67,7 @@ class Listener(Stage[_State]):
         super().__init__(context)
         self.kernels = choose_kernels(context)
         self.slots = context.settings(ListenerSettings).max_batch
+        self._passing_since = 0.0
         self._free = list(reversed(range(self.slots)))
         with torch.inference_mode():
             self.transcriber = Transcriber(folder, self.kernels, self.slots + 1)  # the last is for `transcribe_now`
@@ -96,11 +101,14 @@ class Listener(Stage[_State]):
     def schedule(self, tasks: Sequence[Task[_State]]) -> list[Task[_State]]:
         """The most urgent that can get on. Among equals, short ones pass long ones, which would only slow them."""
 
-        def rank(task: Task[_State]) -> tuple[int, bool]:
-            return -task.priority, task.state.long
-
         able = [task for task in tasks if task.state.running or not task.state.waiting or self._has_room(task.state)]
-        batch = next((list(group) for _, group in groupby(sorted(able, key=rank), rank)), [])
+        top = max((task.priority for task in able), default=0)
+        short = [task for task in able if task.priority == top and not task.state.long]
+        long = [task for task in able if task.priority == top and task.state.long]
+        now = time.monotonic()
+        if not (short and long) or now > self._passing_since + _PASSING_SECONDS + _TURN_SECONDS:
+            self._passing_since = now
+        batch = short if short and now < self._passing_since + _PASSING_SECONDS else long
         holds_up_others = any(task.state.waiting and not task.can_wait for task in tasks)
         return [] if all(task.can_wait for task in batch) and not holds_up_others else batch
 
@@ -118,8 +126,11 @@ class Listener(Stage[_State]):
         elif running:
             self._decode(running)
         for task in batch:
-            if task.outcome is None:
-                self._send_what_is_done(task)
+            try:
+                if task.outcome is None:
+                    self._send_what_is_done(task)
+            except Exception as error:  # as in `_advance`
+                task.fail(error)
 
     def _admit(self, states: Sequence[_State]) -> None:
         while wanting := [state for state in states if state.waiting and self._has_room(state)]:
@@ -175,9 +186,10 @@ class Listener(Stage[_State]):
         transcriber = self.transcriber
         for hypothesis in hypotheses:
             offset = start / RATE + hypothesis.start / FPS
-            for first, last in coverage.skipped(hypothesis)[:1]:
-                where = f"{offset + first / FPS:.1f} s to {offset + last / FPS:.1f} s"
-                task.warn(f"speech in {clip.kind} part {clip.number + 1}, from {where}, gave no words")
+            for first, last in coverage.skipped(hypothesis):
+                if last - first >= coverage.LOST:  # a shorter one may be a cough
+                    where = f"{offset + first / FPS:.1f} s to {offset + last / FPS:.1f} s"
+                    task.warn(f"speech in {clip.kind} part {clip.number + 1}, from {where}, gave no words")
             if task.sampling.get("timestamps") and clip.kind == "audio" and transcriber.text([hypothesis]):
                 language = transcriber.codes.get(hypothesis.language, "en")
                 translated = task.state.options.translate

@@ -132,6 +132,9 @@ def _worded(words: list[_Word], hypothesis: Hypothesis) -> NDArray[np.bool_]:
         inside = [word for word in words if start <= hypothesis.peaks[word.tokens.start] < stop]
         if len(inside) < _SUNG and all(word.text[-1:].isalnum() for word in inside):
             worded[start and start + 5 : stop - 3] = False
+    for start, stop in hypothesis.activity.voiced():  # the detector is less sure of a shout
+        if stop - start >= _LAG and any(start <= hypothesis.peaks[word.tokens.start] < stop + _LAG for word in words):
+            worded[start:stop] = True
     return worded
 
 

@@ -101,21 +101,26 @@ class Transcriber:
             _, hypothesis = yield from self._decode(part, activity[start:stop], options, slot)
             return replace(hypothesis, start=start)
 
+        def with_gaps_filled(hypothesis: Hypothesis) -> Work[list[Hypothesis]]:
+            gaps = coverage.gaps(hypothesis)
+            if gaps in ([], [(0, len(hypothesis.activity))]):
+                return [hypothesis]
+            parts = coverage.around(hypothesis, gaps, [self.tokenizer.decode([token]) for token in hypothesis.tokens])
+            for start, stop in gaps:
+                parts.append((yield from alone(hypothesis.start + start, hypothesis.start + stop)))
+            return sorted(parts, key=lambda part: part.start)
+
         decoding, whole = yield from self._decode(samples, activity, options, slot)
         runs = coverage.language_runs(activity, (yield from _languages_in(decoding, whole)))
+        by_language = []
         if len(runs) > 1:
-            parts = []
             for start, stop in runs:
-                parts.append((yield from alone(start, stop)))
-            if any(part.tokens and part.language != whole.language for part in parts):
-                return parts
-        gaps = coverage.gaps(whole)
-        if gaps in ([], [(0, len(activity))]):
-            return [whole]
-        parts = coverage.around(whole, gaps, [self.tokenizer.decode([token]) for token in whole.tokens])
-        for start, stop in gaps:
-            parts.append((yield from alone(start, stop)))
-        return sorted(parts, key=lambda part: part.start)
+                by_language.append((yield from alone(start, stop)))
+        changes = any(part.tokens and part.language != whole.language for part in by_language)
+        hypotheses = []
+        for hypothesis in by_language if changes else [whole]:
+            hypotheses += yield from with_gaps_filled(hypothesis)
+        return hypotheses
 
     def _decode(
         self, samples: Samples, activity: Activity, options: Options, slot: int

@@ -175,7 +175,7 @@ class Kernels:
         """
         index = spans[:, :1] + torch.arange(frames, device=spans.device)
         unseen = index >= spans[:, 1:]
-        index = index.masked_fill(unseen, 0)
+        index = torch.where(unseen, spans[:, :1], index)  # its own, since another sequence's may hold anything
         seen = F.embedding(index, states)
         offsets = bias.take(index).masked_fill(unseen, -torch.inf)
         scores = torch.baddbmm(offsets[:, None], queries.unflatten(1, (-1, states.shape[1])), seen.mT)

@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -241,6 +242,36 @@ def test_windows_share_steps_and_a_question_passes_them(lite, question, monkeypa
     questions = [at for at, frames in enumerate(steps) if min(frames) < 1500]
     assert questions == list(range(questions[0], questions[-1] + 1))  # with no step of the long one between
     assert eventually(lambda: sorted(listener._free) == list(range(16)))  # a cancel gives its slots back
+
+
+def test_a_quiet_word_between_pauses_is_heard(lite):
+    word = trimmed(say("Seven.", "john")) / 50
+    heard = hear(lite, say(ONE), silence(1), word, silence(1), say(TWO)).text
+    assert word_error_rate(f"{ONE} Seven. {TWO}", heard.replace("7", "seven")) == 0
+
+
+def test_short_requests_do_not_starve_a_long_one(lite, monkeypatch):
+    listener = lite._runtime._hosts["listener", 0]._stage
+    short, long = (
+        SimpleNamespace(priority=0, can_wait=False, state=SimpleNamespace(running=[1], waiting=[], long=long))
+        for long in (False, True)
+    )
+    clock = iter(np.arange(0, 5, 0.01))
+    monkeypatch.setattr("stages.whisper.listener.time", SimpleNamespace(monotonic=lambda: next(clock)))
+    listener.schedule([])
+    turns = [listener.schedule([long, short]) == [long] for _ in range(499)]
+    assert not any(turns[:90])
+    assert np.mean(turns) == pytest.approx(0.2, abs=0.03)
+
+
+def test_a_fault_in_one_transcript_fails_that_request_alone(lite, question, monkeypatch):
+    monkeypatch.setattr(timing, "segments", lambda *_: 1 / 0)
+    with lite.stream(spoken(question), modalities=["transcript"], timestamps=True) as faulty:
+        assert lite.generate(spoken(question), modalities=["transcript"]).transcript.endswith("France?")
+        with pytest.raises(omni.StageError, match="ZeroDivisionError"):
+            list(faulty)
+    with pytest.raises(omni.InvalidRequest, match="scale them to lie from -1 to 1"):
+        hear(lite, say(ONE) * 1e20)
 
 
 def generation_config_with(folder, **changes):
