@@ -20,7 +20,7 @@ from omni.engine import buckets, set_up_torch, to_device
 from stages.qwen.codec import CodecState, CodecTask, DecodedChunk, QwenCodec
 from stages.qwen.omni.checkpoint import OmniCheckpoint
 from stages.qwen.omni2_5.flow import Flow
-from stages.qwen.omni2_5.spec import Token2WavSampling, speakers
+from stages.qwen.omni2_5.settings import Token2WavSampling, speakers
 
 WINDOWS = (1, 2, 4, 8, 16)  # blocks of the flow's attention, 0.24 s each; the last repeats
 # Blocks of context: what one evaluation sees.

@@ -1,28 +1,8 @@
 """The Qwen2.5-Omni pipeline."""
 
-import pickle
-from typing import Any
-
-from omni import ConfigError, Sampling, Stage, StageContext
-from omni.models import hub, wait_passively
-from stages.qwen.omni.checkpoint import OmniCheckpoint
+from omni import Stage, StageContext
 from stages.qwen.omni.spec import Checkpoints, OmniFamily
-
-
-class Token2WavSampling(Sampling):
-    wait_for_all: bool = False  # decode once, as the reference does, and so speak late
-
-
-def speakers(checkpoint: OmniCheckpoint) -> dict[str, dict[str, Any]]:
-    """By name: `bos_token`, a text id, and the codec's `cond` and `ref_mel`."""
-    wait_passively()  # this may be the process's first import of torch
-    import torch
-
-    path = hub.fetch_file(checkpoint.model, "spk_dict.pt", checkpoint.revision)
-    try:
-        return dict(torch.load(path, "cpu", weights_only=True))
-    except (pickle.UnpicklingError, RuntimeError, EOFError):
-        raise ConfigError(f"{path} is damaged or holds more than tensors; download it again") from None
+from stages.qwen.omni2_5.settings import Token2WavSampling, speakers
 
 
 def _load(checkpoints: Checkpoints, context: StageContext) -> Stage:

@@ -9,7 +9,7 @@ from stages.qwen.omni.prompt import MediaInputs
 from stages.qwen.omni.spec import Checkpoints
 from stages.qwen.omni.thinker import OmniTask, OmniThinker, TalkerFeed
 from stages.qwen.omni2_5.encoders import Qwen25AudioEncoder, Qwen25VisionEncoder
-from stages.qwen.omni2_5.spec import speakers
+from stages.qwen.omni2_5.settings import speakers
 
 
 class Qwen25Thinker(OmniThinker):

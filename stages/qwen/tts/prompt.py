@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from stages.qwen.tts.checkpoint import TTSCheckpoint
-from stages.qwen.tts.spec import TTSSampling
+from stages.qwen.tts.settings import TTSSampling
 
 NO_CODE = -1
 X_VECTOR = -2  # in place of a code

@@ -1,11 +1,8 @@
 """encoder -> talker -> codec. Each stage's module is imported only where that stage runs."""
 
 from functools import partial
-from typing import Literal
 
-from pydantic import Field
-
-from omni import Config, ConfigError, Graph, Port, Stage, StageContext, StageSpec, TokenSampling, quote
+from omni import Config, ConfigError, Graph, Port, Stage, StageContext, StageSpec, quote
 from omni.models import (
     EngineSettings,
     ThinkerSettings,
@@ -16,44 +13,12 @@ from omni.models import (
 )
 from stages.qwen.spec import TO_CODEC, Code2WavSampling, Code2WavSettings, code2wav_working
 from stages.qwen.tts.checkpoint import KEPT_VOICES, MODEL_TYPE, TTSCheckpoint
+from stages.qwen.tts.settings import sampling_of
 
 _TO_CODEC = TO_CODEC | {"reference_codes": Port("int64", (-1, -1), optional=True)}
 _CODEC_PARAMETERS = 114_000_000
 _ENCODER_PARAMETERS = 68_000_000  # alike in all checkpoints
 _REPLY_TOKENS = 1024  # that a sentence or two reserve
-
-
-class TTSSampling(TokenSampling):
-    language: str = Field("auto", max_length=64)
-    non_streaming_mode: bool | None = None  # whether all of an utterance's text comes before its sound
-    # The code predictor's. It is greedy whenever the talker is.
-    subtalker_temperature: float = Field(0.9, ge=0.01, le=10)
-    subtalker_top_p: float = Field(1.0, gt=0, le=1)
-
-
-class BaseSampling(TTSSampling):
-    task_type: Literal["Base"] = "Base"
-
-
-class SpeakerSampling(TTSSampling):
-    """The 0.6B CustomVoice was not trained to follow instructions."""
-
-    task_type: Literal["CustomVoice"] = "CustomVoice"
-
-
-class InstructedSampling(SpeakerSampling):
-    instructions: str = Field("", max_length=500)
-
-
-class DesignSampling(TTSSampling):
-    task_type: Literal["VoiceDesign"] = "VoiceDesign"
-    instructions: str = Field("", max_length=500)
-
-
-def sampling_of(checkpoint: TTSCheckpoint) -> type[TTSSampling]:
-    if checkpoint.kind == "custom_voice":
-        return SpeakerSampling if checkpoint.raw.get("tts_model_size") == "0b6" else InstructedSampling
-    return BaseSampling if checkpoint.kind == "base" else DesignSampling
 
 
 def build(config: Config) -> Graph:

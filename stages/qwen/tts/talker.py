@@ -15,7 +15,7 @@ from stages.qwen.predictor import CodePredictor, projection
 from stages.qwen.talker import MAX_STEPS, QWEN3_DEFAULTS, QwenTalker, Utterance
 from stages.qwen.tts.checkpoint import TTSCheckpoint, decoder_config
 from stages.qwen.tts.prompt import X_VECTOR, PromptBuilder, VoicePrompt
-from stages.qwen.tts.spec import TTSSampling, sampling_of
+from stages.qwen.tts.settings import TTSSampling, sampling_of
 from stages.qwen.tts.text import MAX_UTTERANCE, next_utterance, plain_tokenizer
 from stages.text import Prose
 
