@@ -177,7 +177,7 @@ class Weights:
 
 
 class StoredLayer(NamedTuple):
-    """A quantized layer's tensors, by the last part of their names."""
+    """A `formats.Layer` in a checkpoint."""
 
     weights: Weights
     name: str

@@ -2,16 +2,13 @@
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from omni.engine.quantization.quantized import Kind, Quantized, pack_nibbles, unpack_nibbles
 from omni.models.quantization import Scheme
-
-if TYPE_CHECKING:
-    from omni.engine.model.weights import StoredLayer
 
 OUTPUTS = 0
 INPUTS = 1
@@ -41,7 +38,14 @@ class Shard(NamedTuple):
 WHOLE = Shard(OUTPUTS, 0, 1)
 
 
-def read(layer: "StoredLayer", scheme: Scheme, shard: Shard) -> Quantized:
+class Layer(Protocol):
+    """A quantized layer's tensors, by the last part of their names."""
+
+    def shape(self, name: str) -> tuple[int, ...] | None: ...
+    def take(self, name: str, shard: Shard = WHOLE) -> Tensor: ...
+
+
+def read(layer: Layer, scheme: Scheme, shard: Shard) -> Quantized:
     """Raises ValueError or RuntimeError if the tensors do not fit together."""
     if layer.shape("weight_scale_inv"):
         weight = _block_fp8(layer, scheme, shard)
@@ -83,7 +87,7 @@ def _evened(values: Tensor, inputs: int, group: int) -> Tensor:
     return values.repeat_interleave(group // smaller, 1)[:, : inputs // smaller].contiguous()
 
 
-def _block_fp8(layer: "StoredLayer", scheme: Scheme, shard: Shard) -> Quantized:
+def _block_fp8(layer: Layer, scheme: Scheme, shard: Shard) -> Quantized:
     outputs, inputs = layer.shape("weight") or (0, 0)
     if (codes := layer.take("weight", shard)).dtype != torch.float8_e4m3fn:
         raise ValueError(f"its weight is {codes.dtype}, not float8_e4m3fn")
@@ -91,7 +95,7 @@ def _block_fp8(layer: "StoredLayer", scheme: Scheme, shard: Shard) -> Quantized:
     return Quantized("fp8", codes.view(torch.uint8), shard.of(_evened(scales, inputs, scheme.group)).contiguous())
 
 
-def _compressed_tensors(layer: "StoredLayer", scheme: Scheme, shard: Shard) -> Quantized:
+def _compressed_tensors(layer: Layer, scheme: Scheme, shard: Shard) -> Quantized:
     inputs = int(layer.take("weight_shape")[1])
     kind = _kind((layer.shape("weight_packed") or (0, 0))[1], inputs)
     scales = _evened(layer.take("weight_scale", shard), inputs, scheme.group)
@@ -102,7 +106,7 @@ def _compressed_tensors(layer: "StoredLayer", scheme: Scheme, shard: Shard) -> Q
     return Quantized(kind, _bytes(layer.take("weight_packed", shard)), scales, zeros)
 
 
-def _gptq_or_awq(layer: "StoredLayer", scheme: Scheme, shard: Shard) -> Quantized:
+def _gptq_or_awq(layer: Layer, scheme: Scheme, shard: Shard) -> Quantized:
     """Both store the transpose. GPTQ packs its inputs into words, and AWQ its outputs."""
     words, scales, zeros = (layer.take(name, shard.transposed) for name in ("qweight", "scales", "qzeros"))
     kind = _kind(zeros.shape[1], scales.shape[1])
