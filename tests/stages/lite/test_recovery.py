@@ -42,7 +42,7 @@ def test_injected_deaths(lite, case, stage, step):
     for status in lite._router.supervisor.replicas.values():
         status.attempts = 0  # no back-off
     # How many steps the talker takes depends on how fast the text comes, so its count is of phrases.
-    doom(lite, stage, (lambda batch: batch[0].state.spoken >= step) if stage == "talker" else at_step(step))
+    doom(lite, stage, (lambda batch: batch[0].state.num_utterances >= step) if stage == "talker" else at_step(step))
     reply = lite.generate(case[0])
     assert_same_reply(reply, case[1])
     assert reply.transcript == case[1].transcript

@@ -53,13 +53,13 @@ def test_a_serve_file_fits_its_cards_and_its_thinker_holds_what_was_planned(path
     assert fit.at_once(placed) >= 8
     assert {each.gpu for each in placed} == set(range(cards))
 
-    ranks = SimpleNamespace(rank=0, count=cards, sum=id, spread=id, together=lambda *_: torch.inference_mode())
+    ranks = SimpleNamespace(rank=0, count=cards, sum=id, broadcast=id, together=lambda *_: torch.inference_mode())
     monkeypatch.setattr(follower, "Ranks", lambda *_: ranks)
     for name in ("thinker", "talker"):
         before = held_bytes()
         own = config.stage(name).model_copy(update={"kv_cache_mb": 64})
         stage = graph[name].load(OnMeta(name, own, 1, 1))
-        planned = next(each.weights for each in placed if each.who == (name, 0, 0))
+        planned = next(each.weights for each in placed if each.worker == (name, 0, 0))
         assert held_bytes() - before == pytest.approx(planned, rel=0.04, abs=0.2e9)
         x = torch.empty(3, stage.decoder.width, device="meta")
         hidden = stage.runner.forward(Inputs(x=x), Paging.of([(range(3), [0])])).hidden
