@@ -95,7 +95,7 @@ def paced_echo(config):
     (spec,) = omni.load("echo").stages.values()
 
     def echo(**inputs):
-        for piece in spec.load.keywords["function"](**inputs):
+        for piece in spec.load.function(**inputs):
             yield piece
             time.sleep(0.5)
 
