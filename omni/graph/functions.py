@@ -118,17 +118,16 @@ class _FunctionStage(Stage[Generator[Any, None, None] | None]):
     def __init__(self, context: StageContext, target: _Function) -> None:
         super().__init__(context)
         self.target = target
-        self.per_chunk = target.per_chunk
         self.usage: dict[Task, Usage] = {}
 
     def ready(self, task: Task) -> bool:
-        return task.state is not None or task.input_ended or (self.per_chunk and bool(task.inbox))
+        return task.state is not None or task.input_ended or (self.target.per_chunk and bool(task.inbox))
 
     def step(self, batch: Sequence[Task]) -> None:
         (task,) = batch
         result = None
         if task.state is None and task.inbox:
-            count = 1 if self.per_chunk else len(task.inbox)
+            count = 1 if self.target.per_chunk else len(task.inbox)
             inputs = join(task.inbox.popleft() for _ in range(count))
             result = self.target.function(**self.target.arguments(inputs, task))
             if isinstance(result, Generator):

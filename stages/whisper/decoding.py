@@ -51,7 +51,6 @@ class Hypothesis:
     logprobs: list[float] = field(default_factory=list)
     attention: list[NDArray[np.float32]] = field(default_factory=list)  # each [heads, frames]
     peaks: list[int] = field(default_factory=list)  # the frame that it attends to most
-    looped: bool = False  # and was led out of the loop
     broken: bool = False  # it looped for good, or ran out of tokens
 
     @property
@@ -170,6 +169,7 @@ class Decoding:
         tokens = hypothesis.tokens
         speech = self.activity.speech()
         frames = len(self.activity)
+        looped = False  # and was led out of the loop
         # No language needs so many tokens a second.
         for _ in range(min(16 + 20 * frames // FPS, self.max_positions - position - 4)):
             prediction: Prediction = yield Step(Feed(self.slot, position, feed, self.frames), banned)
@@ -185,12 +185,12 @@ class Decoding:
             if not speech and len(tokens) >= 8 and hypothesis.mean_logprob < 1.5 * _POOR:
                 break  # nothing that follows would make it believable
             if period := _loop_period(tokens, hypothesis.peaks if speech else None):
-                surplus = period * (_turns(period) - (_KEPT_TURNS if speech and not hypothesis.looped else 1))
-                if not speech or hypothesis.looped:
+                surplus = period * (_turns(period) - (_KEPT_TURNS if speech and not looped else 1))
+                if not speech or looped:
                     hypothesis.cut(len(tokens) - surplus + 1)
                     break
                 # People repeat themselves too, and then go on. So go back a few turns, and forbid one more.
-                hypothesis.looped = True
+                looped = True
                 banned = [tokens[-period]]
                 hypothesis.cut(len(tokens) - surplus)
                 position -= surplus

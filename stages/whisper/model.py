@@ -68,8 +68,7 @@ class Whisper:
     def encode(self, samples: Samples, slot: int, thinned: bool) -> Generator[None, None, int]:
         """Encode up to 30 s into a slot, with a pause after each piece of work. Returns how many frames it holds.
 
-        With `thinned`, one frame of the padding stands for several, with their weight in attention. That moves the
-        logits a quarter as far as cutting the padding off does.
+        With `thinned`, one frame of the padding stands for several, with their weight in attention.
         """
         frames = len(self._positions)
         start = len(samples) // FRAME + _MARGIN
