@@ -1,10 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-LLAMA := .venv/llama
-WHISPER := .venv/faster-whisper
+LLAMA := --no-cache-dir --no-binary llama-cpp-python llama-cpp-python==0.3.38
 TWO_WORKERS := -n 2 --dist loadgroup  # tests/conftest.py says which tests each gets
 
-.PHONY: demo test test-slow test-lengthy test-gpu lint bench
+.PHONY: demo test test-slow test-lengthy test-gpu lint bench bench-avx2
 
 demo: .venv/.lite
 	$(BIN)/python examples/demo.py
@@ -30,13 +29,13 @@ lint: .venv/.lite,dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.lite,dev .venv/qwen-tts/.built $(LLAMA)/.built $(WHISPER)/.built
-	$(BIN)/python -m benchmarks.engine --llama $(LLAMA)/bin/python
-	$(BIN)/python -m benchmarks.lite --llama $(LLAMA)/bin/python
-	$(BIN)/python -m benchmarks.quantized --llama $(LLAMA)/bin/python
+bench: .venv/.lite,dev .venv/qwen-tts/.built .venv/peers/.built
+	$(BIN)/python -m benchmarks.engine
+	$(BIN)/python -m benchmarks.lite
+	$(BIN)/python -m benchmarks.quantized
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.growth
-	$(BIN)/python -m benchmarks.listener --peer $(WHISPER)/bin/python
+	$(BIN)/python -m benchmarks.listener
 	$(BIN)/python -m benchmarks.speaking words first growth book
 	for part in gate times; do $(BIN)/python -m benchmarks.transcribing $$part || exit; done
 	$(BIN)/python -m benchmarks.routes
@@ -51,16 +50,21 @@ bench: .venv/.lite,dev .venv/qwen-tts/.built $(LLAMA)/.built $(WHISPER)/.built
 	$(BIN)/python -m benchmarks.batch
 	$(BIN)/python -m benchmarks.soak
 
-# The thinker's peer, compiled for this CPU, which takes about 10 minutes. A prebuilt one is much slower.
-$(LLAMA)/.built:
-	$(PYTHON) -m venv $(LLAMA)
-	$(LLAMA)/bin/pip install --quiet --no-cache-dir --no-binary llama-cpp-python llama-cpp-python==0.3.38 gguf safetensors
+# The thinker's table again, with both sides held to AVX2.
+bench-avx2: .venv/.lite,dev .venv/peers/.built .venv/llama-avx2/.built
+	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c$(shell grep -qw sse4a /proc/cpuinfo && echo ,+sse4a) \
+	ATEN_CPU_CAPABILITY=avx2 LLAMA_CPP_LIB_PATH=$(CURDIR)/.venv/llama-avx2/llama_cpp/lib \
+	$(BIN)/python -m benchmarks.engine table
+
+# llama.cpp is compiled for this CPU, which takes about 10 minutes. A prebuilt one is much slower.
+.venv/peers/.built:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet $(LLAMA) gguf safetensors faster-whisper==1.2.1 piper-tts -c constraints.txt
 	touch $@
 
-# The listener's peer.
-$(WHISPER)/.built:
-	$(PYTHON) -m venv $(WHISPER)
-	$(WHISPER)/bin/pip install --quiet faster-whisper==1.2.1
+.venv/llama-avx2/.built: .venv/peers/.built
+	CMAKE_ARGS='-DGGML_NATIVE=OFF -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON -DLLAVA_BUILD=OFF' \
+	.venv/peers/bin/python -m pip install --quiet --no-deps --target $(@D) $(LLAMA)
 	touch $@
 
 # A real endpoint for the slow tests. Without micromamba they look for one on PATH.

@@ -56,9 +56,7 @@ def cost(pipeline: omni.Pipeline) -> None:
         for rows in (1, 8):
             turns = [(step(pipeline, rows, **fields), step(pipeline, rows)) for _ in range(6)][1:]
             held, free = (1000 * median(each) for each in zip(*turns, strict=True))
-            print(
-                f"{name}, {rows} rows: {held:.1f} ms against {free:.1f}, {held / free:.2f}x (target 1.15x)", flush=True
-            )
+            print(f"{name}, {rows} rows: {held:.1f} ms against {free:.1f}, {held / free:.2f}x", flush=True)
 
 
 def choices(pipeline: omni.Pipeline) -> None:

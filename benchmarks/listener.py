@@ -1,14 +1,11 @@
-"""The listener against faster-whisper, with the same threads: python -m benchmarks.listener --peer PYTHON [--help]
+"""The listener against faster-whisper, with the same threads: python -m benchmarks.listener [--help]
 
 Ours has its default settings, so it is not told the language. With no recordings given, Piper's voices speak.
 """
 
 import argparse
 import contextlib
-import json
 import re
-import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -22,11 +19,11 @@ import numpy as np
 import psutil
 
 import omni
+from benchmarks.peers import THREADS, Peer, convert_whisper, running
 from benchmarks.transcribing import SENTENCES, VOICES
 from deployments.bench.command import QUESTIONS
 from omni.media import decode_audio
 from omni.media.encode import encode
-from omni.models import hub
 from stages.cascade import LISTENER
 from tests.stages.whisper.sounds import RATE, hiss, say, silence, under
 from tests.support import spoken
@@ -34,31 +31,18 @@ from tests.support import spoken
 Labelled = list[tuple[str, np.ndarray]]  # words, and the samples that say them
 DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 ROUNDS = 3
-# The converter needs our torch and transformers, and the peer's ctranslate2.
-CONVERT = """import sys; sys.path.append(sys.argv[1])
-from ctranslate2.converters import TransformersConverter
-converter = TransformersConverter(sys.argv[2], copy_files=["tokenizer.json", "preprocessor_config.json"])
-converter.convert(sys.argv[3], quantization="int8", force=True)"""
 
 
-class Peer:
-    def __init__(self, python: Path, model: str, threads: int, folder: Path) -> None:
-        self._file = folder / "clips.npz"
-        site = next(python.absolute().parents[1].glob("lib/*/site-packages"))
-        converted = folder / "model"
-        subprocess.run([sys.executable, "-c", CONVERT, site, hub.fetch_checkpoint(model), converted], check=True)
-        command = [python, Path(__file__).with_name("whisper_peer.py"), converted, str(threads)]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+@contextlib.contextmanager
+def faster_whisper(model: str, folder: Path) -> Iterator[Peer]:
+    """A function from clips to their transcripts and the seconds that they took."""
 
-    def __call__(self, clips: list[np.ndarray], batch: bool = False) -> tuple[list[str], float]:
-        np.savez(self._file, *clips)
-        print(json.dumps({"file": str(self._file), "batch": batch}), file=self._process.stdin, flush=True)
-        texts, seconds = json.loads(self._process.stdout.readline())
-        time.sleep(0.3)  # its threads spin for a while
-        return texts, seconds
+    def transcribe(clips: list[np.ndarray], batch: bool = False) -> tuple[list[str], float]:
+        np.savez(folder / "clips.npz", *clips)
+        return peer(str(folder / "clips.npz"), batch)
 
-    def close(self) -> None:
-        self._process.communicate(timeout=30)
+    with running("whisper_peer.py", convert_whisper(model, folder), THREADS) as peer:
+        yield transcribe
 
 
 def transcribe(pipeline: omni.Pipeline, clips: list[np.ndarray]) -> tuple[list[str], float]:
@@ -176,7 +160,6 @@ def read(path: Path) -> np.ndarray:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peer", type=Path, required=True, help="a Python that has faster-whisper")
     parser.add_argument("--model", default=LISTENER)
     parser.add_argument("--speech", type=Path, help="a table with a recording's file, a tab and its words on each line")
     parser.add_argument("--digits", type=Path, help="a folder of recordings, each named first by the digit in it")
@@ -189,11 +172,10 @@ def main() -> None:
     else:
         speech = [(text, say(text, voice)) for voice in VOICES for text in SENTENCES]
     digits = [(DIGITS[int(path.name[0])], read(path)) for path in options.digits.glob("*")] if options.digits else []
-    threads = psutil.cpu_count()
     with (
         tempfile.TemporaryDirectory() as folder,
-        contextlib.closing(Peer(options.peer, options.model, threads, Path(folder))) as peer,
-        omni.Pipeline(options.model, runtime="local", overrides={"listener.threads": threads}) as pipeline,
+        faster_whisper(options.model, Path(folder)) as peer,
+        omni.Pipeline(options.model, runtime="local", overrides={"listener.threads": THREADS}) as pipeline,
     ):
         if "speed" in wanted:
             speed(pipeline, peer, speech)

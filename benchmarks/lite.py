@@ -1,10 +1,9 @@
-"""`omni serve` over HTTP against the baselines, in one run: python -m benchmarks.lite [--llama PYTHON]
+"""`omni serve` over HTTP against the fastest parts, glued together in one process: python -m benchmarks.lite
 
-Server and baselines take turns question by question, so a noisy machine hits both alike.
-The server's processes are suspended during the baselines' turns.
+The two take turns question by question, so a noisy machine hits both alike.
+The server's processes are suspended during the peer's turns.
 """
 
-import argparse
 import asyncio
 import base64
 import contextlib
@@ -12,8 +11,9 @@ import json
 import socket
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from statistics import median
@@ -21,12 +21,14 @@ from typing import Any
 
 import httpx
 import psutil
+from transformers import AutoTokenizer
 
-from benchmarks.engine import LLAMA_HELP, llama_cpp
+import omni
+from benchmarks.peers import Peer, convert_whisper, llama_cpp
 from deployments.bench.command import QUESTIONS, run_bench
-from omni.media.decode import decode_audio
-from omni.media.encode import encode
-from stages.cascade import THINKER
+from omni.models import hub
+from stages.cascade import LISTENER, THINKER
+from stages.piper import voices
 from tests.support import word_error_rate
 
 MAX_TOKENS = 64
@@ -74,19 +76,6 @@ def body(content: object, **fields: object) -> dict[str, object]:
     return {"messages": [{"role": "user", "content": content}], "max_tokens": MAX_TOKENS, **fields}
 
 
-def ask_text(client: httpx.Client, question: str) -> tuple[str, float, float]:
-    """The text, its tokens per second, and the same after the first token. Streamed, which costs the server more."""
-    start = time.perf_counter()
-    first = None
-    text = ""
-    for chunk in chunks(client, body(question, stream_options={"include_usage": True})):
-        text += "".join(choice["delta"].get("content", "") for choice in chunk["choices"])
-        first = first or (text and time.perf_counter())
-    tokens = chunk["usage"]["completion_tokens"]
-    end = time.perf_counter()
-    return text, tokens / (end - start), (tokens - 1) / (end - first)
-
-
 def first_audio(client: httpx.Client, content: object) -> float:
     start = time.perf_counter()
     deltas = (chunk["choices"][0]["delta"] for chunk in chunks(client, body(content, modalities=["text", "audio"])))
@@ -107,73 +96,50 @@ def chunks(client: httpx.Client, request: dict[str, object]) -> Iterator[dict]:
         yield from (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
 
 
-def report(name: str, pairs: list[tuple[float, float]], unit: str, target: str) -> None:
-    """Each pair is a baseline's figure and ours."""
+def report(name: str, pairs: list[tuple[float, float]], unit: str, note: str = "") -> None:
+    """Each pair is a peer's figure and ours."""
     theirs, ours = map(median, zip(*pairs, strict=True))
     ratio = theirs / ours if unit == "s" else ours / theirs
-    print(f"{name:22}{ours:.2f} {unit} against {theirs:.2f}: {ratio:.2f}x ({target})", flush=True)
+    print(f"{name:22}{ours:.3f} {unit} against {theirs:.3f}: {ratio:.2f}x {note}", flush=True)
 
 
-class Contest:
-    def __init__(self, client: httpx.Client, processes: list[psutil.Process]) -> None:
-        from benchmarks.baselines import Baselines
+def glue(peer: Peer, folder: Path) -> None:
+    """faster-whisper at int8, llama.cpp at Q8_0, and Piper."""
+    tokenizer = AutoTokenizer.from_pretrained(hub.fetch_checkpoint(THINKER))
+    prompt = tokenizer.apply_chat_template(body("@")["messages"], add_generation_prompt=True, tokenize=False)
+    voice = voices.configured(omni.Config())["ljspeech"].fetch()[0]
+    peer("glue", str(convert_whisper(LISTENER, folder)), str(voice), *prompt.split("@"), MAX_TOKENS)
 
-        self.client = client
-        self.processes = processes
-        self.baselines = Baselines(MAX_TOKENS)
-        self.theirs(self.baselines.answer_aloud, self.baselines.speak("Hello!"))
 
-    def theirs(self, function: Callable[..., Any], *arguments: object) -> Any:
-        with suspended(self.processes):
-            return function(*arguments)
+def contest(client: httpx.Client, peer: Peer, processes: list[psutil.Process], folder: Path) -> None:
+    def theirs(*call: object) -> float:
+        with suspended(processes):
+            return peer(*call)
 
-    def thinker(self) -> None:
-        turns = [(self.theirs(self.baselines.text, each), ask_text(self.client, each)) for each in QUESTIONS]
-        same = sum(theirs[0] == ours[0] for theirs, ours in turns)
-        report("thinker", [(a[1], b[1]) for a, b in turns], "tokens/s", f"same text in {same} of {len(turns)}")
+    typed = []
+    spoken = []
+    for question in QUESTIONS * ROUNDS:
+        wav = client.post("/v1/audio/speech", json={"input": question, "response_format": "wav"}).content
+        (folder / "question.wav").write_bytes(wav)
+        part = {"type": "input_audio", "input_audio": {"data": base64.b64encode(wav).decode(), "format": "wav"}}
+        typed.append((theirs("first_audio", question, False), first_audio(client, question)))
+        spoken.append((theirs("first_audio", str(folder / "question.wav"), True), first_audio(client, [part])))
+    report("first audio, typed", typed, "s")
+    report("first audio, spoken", spoken, "s")
+    rates = [(theirs("in_turn", QUESTIONS), load(client, 8)["audio_per_second"]) for _ in range(ROUNDS)]
+    report("8 at once", rates, "s of audio/s")
 
-    def each_token(self, llama: str) -> None:
-        with llama_cpp(llama, THINKER) as peer:
-            pairs = [(1 / self.theirs(peer, each)[1], ask_text(self.client, each)[2]) for each in QUESTIONS]
-        report("... and llama.cpp", pairs, "tokens/s", "after the first, against its bare step; target 0.8x")
 
-    def text_question(self) -> None:
-        pairs = [
-            (self.theirs(self.baselines.first_audio, question), first_audio(self.client, question))
-            for question in QUESTIONS * ROUNDS
-        ]
-        report("first audio, text", pairs, "s", "target 6x")
-
-    def spoken_question(self) -> None:
-        pairs = []
-        same = 0
-        for question in QUESTIONS:
-            file = encode(self.baselines.speak(question), 16_000, "wav")
-            heard, seconds = self.theirs(self.baselines.answer_aloud, decode_audio(file, 16_000, 30, "question"))
-            part = {"type": "input_audio", "input_audio": {"data": base64.b64encode(file).decode(), "format": "wav"}}
-            pairs.append((seconds, first_audio(self.client, [part])))
-            same += heard == self.client.post("/v1/audio/transcriptions", files={"file": file}).json()["text"]
-        report("first audio, spoken", pairs, "s", f"target 5x; same transcript in {same} of {len(pairs)}")
-
-    def throughput(self) -> None:
-        pairs = [
-            (self.theirs(self.baselines.sequential, half), load(self.client, 8)["audio_per_second"])
-            for half in (QUESTIONS[:4], QUESTIONS[4:])
-        ]
-        report("8 at once", pairs, "s of audio/s", "target 4.5x")
-
-    def read_back(self) -> None:
-        said = []
-        ours = []
-        theirs = []
-        for question in QUESTIONS:
-            reply = self.client.post("/v1/chat/completions", json=body(question, modalities=["text", "audio"]))
-            audio = reply.json()["choices"][0]["message"]["audio"]
-            said.append(audio["transcript"])
-            ours.append(self.baselines.hear(decode_audio(base64.b64decode(audio["data"]), 16_000, 60, "reply")))
-            theirs.append(self.baselines.hear(self.baselines.speak(said[-1])))
-        rates = [100 * word_error_rate(" ".join(said), " ".join(heard)) for heard in (ours, theirs)]
-        print(f"{'word error rate':22}{rates[0]:.1f}% against {rates[1]:.1f}% (target: within 2 points)")
+def read_back(client: httpx.Client) -> None:
+    said = []
+    heard = []
+    for question in QUESTIONS:
+        reply = client.post("/v1/chat/completions", json=body(question, modalities=["text", "audio"]))
+        audio = reply.json()["choices"][0]["message"]["audio"]
+        said.append(audio["transcript"])
+        heard.append(client.post("/v1/audio/transcriptions", files={"file": base64.b64decode(audio["data"])}).json())
+    rate = word_error_rate(" ".join(said), " ".join(each["text"] for each in heard))
+    print(f"{'word error rate':22}{rate:.1%}, read back by Whisper")
 
 
 def users(client: httpx.Client) -> None:
@@ -182,11 +148,11 @@ def users(client: httpx.Client) -> None:
         summary = load(client, USERS, 1, long)
         gaps = summary["replies_with_gaps"]
         late = summary["first_audio"]["p95"]
-        print(f"{USERS} users 1 s apart: {gaps} with gaps, p95 first audio {late:.2f} s (target: 0, and 1.5 s)")
+        print(f"{USERS} users 1 s apart: {gaps} with gaps, p95 first audio {late:.2f} s")
 
 
 def memory(client: httpx.Client, processes: list[psutil.Process]) -> None:
-    """Before the baselines load, since PSS would charge them with a share of the libraries."""
+    """Before the peer loads, since PSS would charge it with a share of the libraries."""
     sizes = []
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(load, client, 8)
@@ -194,26 +160,19 @@ def memory(client: httpx.Client, processes: list[psutil.Process]) -> None:
             wait([running], 1)
             sizes.append(sum(each.memory_full_info().pss for each in processes) / 1e9)
         running.result()
-    print(f"{'memory, 8 streams':22}{max(sizes):.2f} GB PSS in {len(processes)} processes (target 4 GB)", flush=True)
+    print(f"{'memory, 8 streams':22}{max(sizes):.2f} GB PSS in {len(processes)} processes", flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama", help=LLAMA_HELP)
-    llama = parser.parse_args().llama
     with server() as (client, process, ready):
         print(f"{'ready':22}{ready:.1f} s")
         processes = [process, *process.children(recursive=True)]
         memory(client, processes)
+        with tempfile.TemporaryDirectory() as folder, llama_cpp(THINKER, "Q8_0") as peer:
+            glue(peer, Path(folder))
+            contest(client, peer, processes, Path(folder))
         users(client)
-        contest = Contest(client, processes)
-        contest.thinker()
-        if llama:
-            contest.each_token(llama)
-        contest.text_question()
-        contest.spoken_question()
-        contest.throughput()
-        contest.read_back()
+        read_back(client)
 
 
 if __name__ == "__main__":

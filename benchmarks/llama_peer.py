@@ -1,19 +1,32 @@
-"""llama.cpp on a Llama checkpoint's weights: PYTHON benchmarks/llama_peer.py FOLDER THREADS BF16|Q8_0|Q4_0
+"""llama.cpp on a Llama checkpoint's weights, alone and glued to faster-whisper and Piper. See `benchmarks.peers`.
 
-It runs in an environment of its own, with llama-cpp-python, gguf and safetensors. It prints the build, and then answers
-each line of JSON {"prompt": ids, "tokens": count} with the greedy tokens and the seconds of each decode step.
+It runs in an environment of its own: PYTHON benchmarks/llama_peer.py FOLDER THREADS BF16|Q8_0|Q4_0|Q4_K_M
+Each line that it reads is the name of a method of `Glued` and its arguments, in JSON, and it answers with the result.
 """
 
 import json
+import os
+import re
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from itertools import islice, takewhile
 from pathlib import Path
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import gguf
 import llama_cpp
 import numpy as np
+import onnxruntime
 import safetensors
+from faster_whisper import WhisperModel
+from piper import PiperConfig, PiperVoice
+from tokenizers import Tokenizer
+
+CONTEXT = 2304
+SEQUENCES = 8
 
 
 def write_gguf(folder: Path, path: Path) -> None:
@@ -47,13 +60,9 @@ def write_gguf(folder: Path, path: Path) -> None:
     writer.close()
 
 
-def main(folder: str, threads: str, kind: str) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        write_gguf(Path(folder), path := Path(scratch, "model.gguf"))
-        parameters = llama_cpp.llama_context_default_params()
-        parameters.n_ctx = 512
-        parameters.n_threads = int(threads)
-        parameters.n_threads_batch = int(threads)
+class Llama:
+    def __init__(self, folder: Path, threads: int, kind: str, scratch: Path) -> None:
+        write_gguf(folder, path := scratch / "model.gguf")
         llama_cpp.llama_backend_init()
         if kind != "BF16":  # as llama-quantize does, which keeps the head in 8 bits
             options = llama_cpp.llama_model_quantize_default_params()
@@ -61,27 +70,123 @@ def main(folder: str, threads: str, kind: str) -> None:
             options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
             assert not llama_cpp.llama_model_quantize(bytes(wide), bytes(path), options)
         model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
-        context = llama_cpp.llama_init_from_model(model, parameters)
-        size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+        parameters = llama_cpp.llama_context_default_params()
+        parameters.n_ctx = SEQUENCES * CONTEXT
+        parameters.n_seq_max = SEQUENCES
+        parameters.n_threads = parameters.n_threads_batch = threads
+        self.contexts = []
+        for flash_attention in (0, 1):  # which is faster depends on the processor and the length
+            parameters.flash_attn_type = flash_attention
+            self.contexts.append(llama_cpp.llama_init_from_model(model, parameters))
+        self.context = self.contexts[1]
+        self.size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+        self.batch = llama_cpp.llama_batch_init(CONTEXT, 0, 1)
+        self.threads = threads
+        self.folder = folder
 
-        def step(ids: list[int]) -> int:
-            held = (llama_cpp.llama_token * len(ids))(*ids)
-            batch = llama_cpp.llama_batch_get_one(held, len(ids))
-            assert not llama_cpp.llama_decode(context, batch)
-            return int(np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(context, -1), (size,)).argmax())
+    def build(self) -> str:
+        return f"llama-cpp-python {llama_cpp.__version__}, {llama_cpp.llama_print_system_info().decode()}"
 
-        build = llama_cpp.llama_print_system_info().decode()
-        print(json.dumps(f"llama-cpp-python {llama_cpp.__version__}, {build}"), flush=True)
-        for request in map(json.loads, sys.stdin):
-            llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), True)
-            tokens = [step(request["prompt"])]
-            seconds = []
-            while len(tokens) < request["tokens"]:
-                start = time.perf_counter()
-                tokens.append(step(tokens[-1:]))
-                seconds.append(time.perf_counter() - start)
-            print(json.dumps([tokens, seconds]), flush=True)
+    def forget(self, start: int = 0) -> None:
+        for sequence in range(SEQUENCES):
+            llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self.context), sequence, start, -1)
+
+    def step(self, inputs: list[tuple[int, list[int]]], every_position: bool = False) -> list[int]:
+        """Each sequence's first position and new tokens -> the greedy token after each one's last."""
+        batch = self.batch
+        wanted = []
+        batch.n_tokens = 0
+        for sequence, (start, tokens) in enumerate(inputs):
+            for offset, token in enumerate(tokens):
+                row = batch.n_tokens
+                batch.token[row] = token
+                batch.pos[row] = start + offset
+                batch.n_seq_id[row] = 1
+                batch.seq_id[row][0] = sequence
+                batch.logits[row] = every_position or offset == len(tokens) - 1
+                wanted += [row] * batch.logits[row]
+                batch.n_tokens += 1
+        assert not llama_cpp.llama_decode(self.context, batch)
+        logits = (llama_cpp.llama_get_logits_ith(self.context, row) for row in wanted)
+        return [int(np.ctypeslib.as_array(row, (self.size,)).argmax()) for row in logits]
+
+    def generate(self, prompts: list[list[int]], count: int, flash_attention: bool) -> tuple[list[int], list[float]]:
+        """The first prompt's greedy tokens, and the seconds of each step, of which the first reads the prompts."""
+        self.context = self.contexts[flash_attention]
+        self.forget()
+        inputs = [(0, prompt) for prompt in prompts]
+        tokens = []
+        seconds = []
+        for _ in range(count):
+            start = time.perf_counter()
+            chosen = self.step(inputs)
+            seconds.append(time.perf_counter() - start)
+            inputs = [(at + len(before), [token]) for (at, before), token in zip(inputs, chosen, strict=True)]
+            tokens.append(chosen[0])
+        return tokens, seconds
+
+    def top_tokens(self, passage: list[int]) -> list[int]:
+        self.forget()
+        return self.step([(0, passage)], every_position=True)
+
+
+class Glued(Llama):
+    """The fastest parts in one process. The chat template's opening stays in the KV cache."""
+
+    def glue(self, whisper: str, voice: str, opening: str, closing: str, max_tokens: int) -> None:
+        self.whisper = WhisperModel(whisper, compute_type="int8", cpu_threads=self.threads)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = self.threads
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # which would slow llama.cpp
+        config = PiperConfig.from_dict(json.loads(Path(f"{voice}.json").read_bytes()))
+        self.voice = PiperVoice(onnxruntime.InferenceSession(voice, options), config)
+        self.tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+        self.opening = self.tokenizer.encode(opening).ids
+        self.closing = closing
+        self.max_tokens = max_tokens
+        self.forget()
+        self.step([(0, self.opening)])
+
+    def reply(self, question: str) -> Iterator[str]:
+        """The text so far, after each token."""
+        end = self.tokenizer.encode(self.closing).ids[0]
+        tokens = []
+        for token in takewhile(end.__ne__, islice(self.tokens(question), self.max_tokens)):
+            tokens.append(token)
+            yield self.tokenizer.decode(tokens)
+
+    def tokens(self, question: str) -> Iterator[int]:
+        position = len(self.opening)
+        self.forget(position)
+        tokens = self.tokenizer.encode(question + self.closing).ids
+        while True:
+            chosen = self.step([(position, tokens)])
+            position += len(tokens)
+            tokens = chosen
+            yield chosen[0]
+
+    def first_audio(self, question: str, spoken: bool) -> float:
+        """Seconds until the first clause is spoken. A spoken question is a file's path."""
+        start = time.perf_counter()
+        if spoken:
+            segments, _ = self.whisper.transcribe(question, language="en", beam_size=1, without_timestamps=True)
+            question = "".join(segment.text for segment in segments).strip()
+        for text in self.reply(question):
+            if re.search(r"[,.:;!?]$", text):
+                break
+        next(iter(self.voice.synthesize(text)))
+        return time.perf_counter() - start
+
+    def in_turn(self, questions: list[str]) -> float:
+        """Seconds of audio a second, when each reply is written and then spoken."""
+        start = time.perf_counter()
+        chunks = [chunk for question in questions for chunk in self.voice.synthesize([*self.reply(question)][-1])]
+        return sum(len(chunk.audio_float_array) / chunk.sample_rate for chunk in chunks) / (time.perf_counter() - start)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    folder, threads, kind = sys.argv[1:]
+    with tempfile.TemporaryDirectory() as scratch:
+        peer = Glued(Path(folder), int(threads), kind, Path(scratch))
+        for method, *arguments in map(json.loads, sys.stdin):
+            print(json.dumps(getattr(peer, method)(*arguments)), flush=True)

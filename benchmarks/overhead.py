@@ -26,7 +26,7 @@ def share() -> None:
             pairs.append((reply.timings.first_audio, first_audio(client, question)))
     alone, served = map(median, zip(*pairs[1:], strict=True))
     part = median(1 - one / other for one, other in pairs[1:])
-    print(f"first audio {served:.3f} s over HTTP and {alone:.3f} s locally; Ray's share {part:.1%} (target 15%)")
+    print(f"first audio {served:.3f} s over HTTP and {alone:.3f} s locally; Ray's share {part:.1%}")
 
 
 @omni.stage(inputs={"size": "any"}, outputs={"data": "any"})
@@ -84,7 +84,7 @@ def handoff() -> None:
                 ours += pipeline.generate(inputs={"size": size}).outputs["seconds"]
                 theirs += ray.get(one.send.remote(other, size))
             ours, theirs = (1e3 * median(each[HANDOFFS:]) for each in (ours, theirs))
-            print(f"handoff of {size:,} bytes: {ours:.2f} ms against {theirs:.2f}: {ours / theirs:.2f}x (target 1.3x)")
+            print(f"handoff of {size:,} bytes: {ours:.2f} ms against {theirs:.2f}: {ours / theirs:.2f}x")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What `thinker.quantize` gains and costs: python -m benchmarks.quantized --llama PYTHON [step http memory quality]"""
+"""What `thinker.quantize` gains and costs: python -m benchmarks.quantized [memory quality]"""
 
 import argparse
 import math
@@ -6,54 +6,27 @@ import multiprocessing
 import pydoc_data.topics
 import threading
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
-from statistics import median
 
 import numpy as np
 import psutil
 import torch
 
 import omni
-from benchmarks.engine import LLAMA_HELP, MODELS, llama_cpp, step
-from benchmarks.lite import ask_text, report, server, suspended
-from deployments.bench.command import QUESTIONS
+from benchmarks.engine import MODELS
+from benchmarks.peers import llama_cpp
 from omni.config import load_config
 from omni.engine import Inputs, Paging
 from omni.engine.model.linear import Linear
 from omni.models import hub
 from stages import cascade
 
-PEERS = {"int8": "Q8_0", "int4": "Q4_0"}
+KINDS = (None, "int8", "int4")
+PEERS = ("Q8_0", "Q4_0", "Q4_K_M")
 
 
 def thinker(model: str, kind: str | None, **settings: object) -> omni.Stage:
-    config = load_config(model, {"thinker": {"quantize": kind} | settings})
+    config = load_config(model, {"thinker": {"quantize": kind, "draft": "off"} | settings})
     return cascade.build(config)["thinker"].load(omni.StageContext("thinker", config.stage("thinker"), 2, 0))
-
-
-def steps(llama: str) -> None:
-    for model in MODELS:
-        alone = omni.Graph([cascade.build(load_config(model))["thinker"]])
-        for kind, theirs in PEERS.items():
-            ours = omni.Pipeline(alone, runtime="local", overrides={"thinker.quantize": kind})
-            with llama_cpp(llama, model, theirs) as peer, ours:
-                turns = [(step(ours, [each])[1], peer(each)[1]) for each in QUESTIONS]
-            one, other = (1000 * median(each) for each in zip(*turns, strict=True))
-            print(
-                f"{model}: {kind} {one:.1f} ms, {theirs} {other:.1f} ms: {other / one:.2f}x (target 1.0x)", flush=True
-            )
-
-
-def http(llama: str) -> None:
-    for kind, theirs in PEERS.items():
-        with server("--set", f"thinker.quantize={kind}") as (client, process, _):
-            with llama_cpp(llama, MODELS[0], theirs) as peer:
-                pairs = []
-                for question in QUESTIONS:
-                    with suspended([process, *process.children(recursive=True)]):
-                        rate = 1 / peer(question)[1]
-                    pairs.append((rate, ask_text(client, question)[2]))
-            report(f"{kind} over HTTP", pairs, "tokens/s", f"against the bare step of {theirs}; target 0.8x")
 
 
 def loaded(kind: str | None) -> tuple[int, int, int]:
@@ -76,16 +49,16 @@ def loaded(kind: str | None) -> tuple[int, int, int]:
     return held, peak[0] - before, process.memory_info().rss - before
 
 
-def memory(_: str) -> None:
+def memory() -> None:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        found = {kind: pool.submit(loaded, kind).result() for kind in (None, *PEERS)}
+        found = {kind: pool.submit(loaded, kind).result() for kind in KINDS}
     for kind, (held, peak, end) in found.items():
-        layers = f"layers {held / 1e6:.0f} MB, {held / found[None][0]:.3f}x (target 0.33x for int4)"
-        print(f"{kind or '16 bits'}: {layers}; grew {end / 1e6:.0f} MB, at its peak {peak / end:.2f}x (target 1.3x)")
+        layers = f"layers {held / 1e6:.0f} MB, {held / found[None][0]:.3f}x"
+        print(f"{kind or '16 bits'}: {layers}; grew {end / 1e6:.0f} MB, at its peak {peak / end:.2f}x")
 
 
 @torch.inference_mode()
-def quality(_: str) -> None:
+def quality() -> None:
     """Against transformers in float32, at each position of 16 passages of Python's language reference."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -96,7 +69,12 @@ def quality(_: str) -> None:
         passages = [tokenizer.encode(text[:4000])[:257] for _, text in sorted(pydoc_data.topics.topics.items())]
         passages = torch.tensor([each for each in passages if len(each) == 257][:16])
         expected = [exact(each[None, :-1]).logits[0].log_softmax(1) for each in passages]
-        for kind in (None, *PEERS):
+        for kind in PEERS:
+            with llama_cpp(model, kind) as peer:
+                found = torch.tensor([peer("top_tokens", each[:-1].tolist()) for each in passages])
+            same = found == torch.stack([each.argmax(1) for each in expected])
+            print(f"{model}, llama.cpp's {kind}: same top token {same.float().mean():.1%}")
+        for kind in KINDS:
             runner = thinker(model, kind).runner
             same = []
             changes = []
@@ -111,9 +89,8 @@ def quality(_: str) -> None:
 
 
 if __name__ == "__main__":
-    parts = {"step": steps, "http": http, "memory": memory, "quality": quality}
+    parts = {"memory": memory, "quality": quality}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama", help=LLAMA_HELP, default=str(Path(".venv/llama/bin/python")))
     parser.add_argument("parts", nargs="*", default=list(parts))
-    for name in (options := parser.parse_args()).parts:
-        parts[name](options.llama)
+    for name in parser.parse_args().parts:
+        parts[name]()

@@ -58,4 +58,4 @@ if __name__ == "__main__":
         for stage, part in PARTS.items():
             size = Path(name, f"{part}.safetensors").stat().st_size
             peak = apart(peak_while_loading, Path(name), stage)
-            print(f"{stage:8} {peak / 1e9:.2f} GB for {size / 1e9:.2f} GB of tensors: {peak / size:.2f}x (target 1.2x)")
+            print(f"{stage:8} {peak / 1e9:.2f} GB for {size / 1e9:.2f} GB of tensors: {peak / size:.2f}x")

@@ -72,7 +72,7 @@ def words(files: list[Path]) -> None:
             if letters(hear(written, True)) != letters(spoken):
                 print(f"{written!r}: got {spoken_form(written)!r}, heard {hear(written, True)!r}, expected {spoken!r}")
         report("the voice is given the expected words", sum(letters(spoken_form(w)) == letters(s) for w, s in cases))
-        report("heard as expected (target 75%)", sum(letters(hear(w, True)) == letters(s) for w, s in cases))
+        report("heard as expected", sum(letters(hear(w, True)) == letters(s) for w, s in cases))
         report("  with normalize off", sum(letters(hear(w, False)) == letters(s) for w, s in cases))
         report(
             "  when the voice reads the expected words itself",
@@ -101,7 +101,7 @@ def first() -> None:
         for name, request in requests.items():
             turns = [{on: seconds(request, on) for on in (turn % 2 == 0, turn % 2 == 1)} for turn in range(22)][2:]
             on, off = (1000 * median(turn[on] for turn in turns) for on in (True, False))
-            print(f"{name}: {on:.0f} ms against {off:.0f}, {on / off:.2f}x (target 1.05x)", flush=True)
+            print(f"{name}: {on:.0f} ms against {off:.0f}, {on / off:.2f}x", flush=True)
 
 
 def pages(count: int) -> str:

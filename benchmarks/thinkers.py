@@ -12,11 +12,11 @@ from typing import Any
 import httpx
 
 import omni
-from benchmarks.baselines import Baselines
 from deployments.bench.command import QUESTIONS
 from omni.models import hub
 from omni.types.events import collect
 from stages.cascade import THINKER
+from stages.piper import voices
 from tests.stages.smolvlm.pictures import MODEL, Reference, disc, user
 
 COLOURS = ("red", "blue", "green", "orange", "purple", "brown")
@@ -34,8 +34,10 @@ def first(pipeline: omni.Pipeline, kind: type, **request: Any) -> float:
 def pictures() -> None:
     import transformers
 
+    from stages.piper.model import PiperVoice  # which turns onnxruntime's reports off first
+
     reference = Reference()
-    voice = Baselines(64).voice
+    voice = PiperVoice.load(voices.configured(omni.Config())["ljspeech"].fetch()[0])
 
     def threaded(messages: list[Any]) -> float:
         start = time.perf_counter()
@@ -58,8 +60,8 @@ def pictures() -> None:
             asked = [user(picture, text) for text in ("Describe this picture.", "What is in this image? Explain.")]
             turns.append([threaded(asked[0]), *(first(pipeline, omni.AudioDelta, messages=each) for each in asked)])
         theirs, ours, again = map(median, zip(*turns[1:], strict=True))
-    print(f"first audio: {ours:.2f} s against {theirs:.2f}, {theirs / ours:.2f}x sooner (target 2.5x)")
-    print(f"a second question: {again:.2f} s, {ours / again:.2f}x sooner (target 5x)")
+    print(f"first audio: {ours:.2f} s against {theirs:.2f}, {theirs / ours:.2f}x sooner")
+    print(f"a second question: {again:.2f} s, {ours / again:.2f}x sooner")
 
 
 def endpoint() -> None:
@@ -83,7 +85,7 @@ def endpoint() -> None:
                 (direct(http, each), pipeline.generate(each, max_tokens=1).timings.first_text) for each in QUESTIONS * 8
             ]
     theirs, ours = (1000 * median(each) for each in zip(*turns[8:], strict=True))
-    print(f"first token: {ours:.1f} ms against {theirs:.1f} from the endpoint itself, {ours - theirs:+.1f} (target 10)")
+    print(f"first token: {ours:.1f} ms against {theirs:.1f} from the endpoint itself, {ours - theirs:+.1f}")
 
 
 def adapters() -> None:
@@ -113,7 +115,7 @@ def adapters() -> None:
                 pipeline.add_adapter(name, folder)
             turns = [(step(list("abcdabcd")), step([None] * 8)) for _ in range(6)][1:]
             mixed, plain = (1000 * median(each) for each in zip(*turns, strict=True))
-            print(f"rank {rank} on {targets}: {mixed:.1f} ms against {plain:.1f}, {mixed / plain:.2f}x (target 1.25x)")
+            print(f"rank {rank} on {targets}: {mixed:.1f} ms against {plain:.1f}, {mixed / plain:.2f}x")
 
 
 if __name__ == "__main__":

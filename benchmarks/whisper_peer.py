@@ -28,9 +28,8 @@ def as_one_batch(clips: list[np.ndarray]) -> list[str]:
 
 if __name__ == "__main__":
     model = BatchedInferencePipeline(WhisperModel(sys.argv[1], compute_type="int8", cpu_threads=int(sys.argv[2])))
-    for line in sys.stdin:
-        asked = json.loads(line)
-        clips = list(np.load(asked["file"]).values())
+    for file, batch in map(json.loads, sys.stdin):
+        clips = list(np.load(file).values())
         start = time.perf_counter()
-        texts = as_one_batch(clips) if asked["batch"] else in_turn(clips)
+        texts = as_one_batch(clips) if batch else in_turn(clips)
         print(json.dumps([texts, time.perf_counter() - start]), flush=True)

@@ -1,7 +1,7 @@
 """The base of every thinker and talker: it turns tasks into plans, and the runner's results into chunks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from omni.models.settings import EngineSettings
 
 # By `scheduler_policy`, the tokens reserved beyond a prompt. Most replies end within 512, and so never cause a pause.
 RESERVED_TOKENS = {"max_utilization": 0, "auto": 512, "guaranteed_no_evict": UNLIMITED}
+CPU_STEP_COST = 8  # a CPU computes about this many tokens of a prompt in the time that it takes to read the weights
 
 S = TypeVar("S", bound=SequenceState, default=Any)
 
@@ -64,6 +65,9 @@ class AutoregressiveStage(Stage[S]):
         self.scheduler = Scheduler(
             self.cache.blocks, BLOCK_SIZE, config.max_batch, runner.prefill_chunk, reserve, config.prefix_cache
         )
+        if self.decoder.device.type == "cpu":
+            self.scheduler.step_cost = CPU_STEP_COST
+            self.scheduler.attention_parity = self.decoder.attention_parity
         self._owners: dict[SequenceState, Task[S]] = {}
         self._tokens = self._step_tokens = 0
 
@@ -71,13 +75,20 @@ class AutoregressiveStage(Stage[S]):
         """The whole step's input. A span may be asked for again after a pause, but never one in the prefix cache."""
         raise NotImplementedError
 
+    def spans(self, batch: Sequence[Task[S]]) -> dict[Task[S], range]:
+        """The tokens of each one's step. Any past the known ones are a draft, and a token is sampled after each."""
+        return {task: self.scheduler.span(task.state) for task in batch}
+
     def predicts(self, task: Task[S], span: range) -> bool:
         """Whether a token is to be sampled after this span."""
-        return bool(span.stop == task.state.known)
+        return bool(span.stop >= task.state.known)
 
     def draw(self, work: Work[S]) -> Draw:
         """How to choose the token after the span."""
         raise NotImplementedError
+
+    def run(self, plan: StepPlan) -> tuple[States, Prediction | None]:
+        return self.runner.run(plan)
 
     def keep(self, inputs: Inputs, states: States) -> None:
         """Write the step's rows of `cache.states`, before others can share their blocks."""
@@ -85,7 +96,8 @@ class AutoregressiveStage(Stage[S]):
     def predict(self, pieces: Sequence[Piece[S]], prediction: Prediction) -> Sequence[Any]:
         """What each piece that has caught up predicts. Changes no state, since it may be run again.
 
-        `prediction` has a row for each of their branches.
+        `prediction` has a row for each of their branches, and one more for each token of a draft.
+        A piece with a draft predicts a list: the draft's tokens that were right, and the one after those.
         """
         raise NotImplementedError
 
@@ -110,15 +122,16 @@ class AutoregressiveStage(Stage[S]):
 
     @torch.inference_mode()
     def step(self, batch: Sequence[Task[S]]) -> None:
-        spans = {task: self.scheduler.span(task.state) for task in batch}
+        self.runner.kernels.use_threads(self.context.threads)
+        spans = self.spans(batch)
         batch = sorted(batch, key=lambda task: len(spans[task]) > 1)  # decodes first; see `Paging`
         tables = {task: task.state.tables(spans[task]) for task in batch}
         plan = self._plan_step([Work(task, spans[task], branch) for task in batch for branch in tables[task]], tables)
-        self.runner.kernels.use_threads(self.context.threads)
+        self.runner.kernels.use_threads(self.context.threads)  # again, since `embed` may have run an encoder
         for task in batch:
             if task.state.prefilled and not task.state.computed:
                 self.runner.restore_prefix([table[0] for table in tables[task].values()])
-        states, prediction = self.runner.run(plan)
+        states, prediction = self.run(plan)
         self.keep(plan.inputs, states)
 
         pieces = []
@@ -132,6 +145,8 @@ class AutoregressiveStage(Stage[S]):
         self._tokens += start
         self._step_tokens = start
         for piece in pieces:
+            if piece.span.stop > piece.task.state.known:
+                piece = replace(piece, span=piece.span[: len(predicted[piece.task])])
             try:
                 self.scheduler.advance(piece.task.state, piece.span)
                 self.commit(piece, predicted.get(piece.task))
@@ -139,13 +154,17 @@ class AutoregressiveStage(Stage[S]):
                 piece.task.fail(error)
 
     def _plan_step(self, work: Sequence[Work[S]], tables: dict[Task[S], dict[int, list[int]]]) -> StepPlan:
-        sampling = [index for index, (task, span, _) in enumerate(work) if self.predicts(task, span)]
-        return StepPlan(
-            self.embed(work),
-            Paging.of([(span, tables[task][branch]) for task, span, branch in work]),
-            np.cumsum([len(each.span) for each in work])[sampling] - 1,
-            [self.draw(work[index]) for index in sampling],
-        )
+        last = []
+        draws = []
+        start = 0
+        for task, span, branch in work:
+            if self.predicts(task, span):
+                for length in range(task.state.known - span.start, len(span) + 1):
+                    last.append(start + length - 1)
+                    draws.append(self.draw(Work(task, span[:length], branch)))
+            start += len(span)
+        paging = Paging.of([(span, tables[task][branch]) for task, span, branch in work])
+        return StepPlan(self.embed(work), paging, np.array(last, np.int64), draws)
 
     def drop(self, task: Task[S]) -> None:
         self.scheduler.remove(task.state)

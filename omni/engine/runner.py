@@ -49,20 +49,23 @@ class ModelRunner(RankRunner):
         output_layers: Sequence[int] = (),
         keeps_states: bool = False,
         profile_run: Callable[[], object] = lambda: None,
+        draft_width: int = 0,
     ) -> None:
         """Make it once all weights are loaded, since on a GPU the cache takes what they and the largest step leave.
 
         `profile_run` does the most that a step may do beside the decoder, such as encoding the largest picture.
+        Room is left for a draft model's cache of as many blocks, with `draft_width` values for each token.
         """
         config = context.settings(ThinkerSettings)
         on_cpu = decoder.device.type == "cpu"
         super().__init__(decoder, batch_slots_for(config), table, output_layers)
         self.head = head
         self._state_width = decoder.width if keeps_states else 0
+        self._more_width = self._state_width + draft_width
         stated = on_cpu or "prefill_chunk" in config.model_fields_set or not self.kernels.reads_tables
         self.prefill_chunk = config.prefill_chunk if stated else GPU_PREFILL_CHUNK
         self.sampler = Sampler(self._batch_slots, head.outputs, self.kernels)
-        blocks = decoder.blocks_in(config.kv_cache_mb or CPU_CACHE_MB, self._state_width)
+        blocks = decoder.blocks_in(config.kv_cache_mb or CPU_CACHE_MB, self._more_width)
         if memory.is_measured(decoder.device):
             blocks = self._measured_blocks(context, profile_run)
         self.use_cache(blocks, self._state_width)
@@ -75,7 +78,7 @@ class ModelRunner(RankRunner):
         with self.together("measure"):
             megabytes = memory.cache_mb(context, decoder.device, [profile_run, self._largest_step])
         with self.together("measured"):
-            blocks = decoder.blocks_in(megabytes, self._state_width)
+            blocks = decoder.blocks_in(megabytes, self._more_width)
             blocks = int(decoder.ranks.least(blocks)) if decoder.ranks else blocks
         settings = context.settings(ThinkerSettings)
         most = settings.max_sequences * -(-decoder.context_length // BLOCK_SIZE)
@@ -122,11 +125,10 @@ class ModelRunner(RankRunner):
         logits = self.logits(hidden)
         return states, Prediction(hidden, logits, batch.sample(logits), last, batch.noise)
 
-    def adjust(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-        """`SamplingBatch.adjust` outside a step, as beam search needs it."""
+    def sampling_batch(self, draws: Sequence[Draw]) -> SamplingBatch:
+        """Outside a step, as beam search and a draft model need it."""
         with Transfer(self.decoder.device) as transfer:
-            batch = SamplingBatch(self.sampler, draws, transfer)
-        return batch.adjust(logits)
+            return SamplingBatch(self.sampler, draws, transfer)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.kernels.matmul(hidden, self.head)

@@ -150,16 +150,19 @@ class SamplingBatch:
             scores = processor(scores)
         return scores
 
-    def sample(self, logits: Tensor) -> Tensor:
-        """logits [draws, vocabulary] -> [draws] token ids, on the same device."""
+    def scores(self, logits: Tensor) -> Tensor:
+        """With each draw's noise too, so that the highest is its sample."""
         scores = self.adjust(logits)
         if not self._random:
-            return _argmax(scores)
+            return scores
         noise = self._kernels.gumbel(self._seeds, scores.shape[1], stream=0)
         if len(self._random) == self._size:
-            return _argmax(noise.add_(self.warp(scores)))
-        drawn = _argmax(noise.add_(self.warp(scores.index_select(0, self._rows))))
-        return _argmax(scores).index_copy_(0, self._rows, drawn)
+            return noise.add_(self.warp(scores))
+        return scores.index_copy(0, self._rows, noise.add_(self.warp(scores.index_select(0, self._rows))))
+
+    def sample(self, logits: Tensor) -> Tensor:
+        """logits [draws, vocabulary] -> [draws] token ids, on the same device."""
+        return _argmax(self.scores(logits))
 
     def noise(self, shape: Sequence[int]) -> Tensor:
         """[draws, *shape] of further Gumbel noise from the same seeds, or zero where they are greedy."""

@@ -2,13 +2,14 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from omni.config import MAX_WIDTH, CheckpointSettings, KernelSettings, Name, Ranks, Settings
 from omni.graph.ports import Port
 
 MAX_ADAPTERS = 64
 
+Quantization = Literal["int8", "int4"]
 _AdapterName = Annotated[str, Field(pattern=r"^[\w-]{1,128}$")]
 
 
@@ -26,8 +27,14 @@ class EngineSettings(CheckpointSettings, KernelSettings, BatchSettings):
 class ThinkerSettings(EngineSettings):
     max_beam_width: int = Field(8, ge=1, le=MAX_WIDTH)
     adapters: dict[_AdapterName, Name] = Field({}, max_length=MAX_ADAPTERS)  # a name for requests -> a hub id or folder
-    quantize: Literal["int8", "int4"] | None = None
+    quantize: Quantization | None = None
     tensor_parallel: Ranks = 1
+    # auto, off, lookup, or a model. YAML reads a bare `off` as false.
+    draft: Annotated[Name, BeforeValidator(lambda value: "off" if value is False else value)] = "auto"
+
+    @property
+    def draft_model(self) -> str | None:
+        return None if self.draft in ("auto", "off", "lookup") else self.draft
 
     @property
     def max_sequences(self) -> int:

@@ -10,8 +10,11 @@ from omni.config import MAX_RANKS, StageConfig
 from omni.errors import ConfigError
 from omni.graph.protocol import Size
 from omni.models import hub
+from omni.models.architectures import check_supported
 from omni.models.quantization import QUANTIZE_BITS, QUANTIZE_GROUP, Scheme, quantized_layers, scheme_of
-from omni.models.settings import ThinkerSettings
+from omni.models.settings import Quantization, ThinkerSettings
+
+_SMALL_MODELS = range(10_000_000, 1_000_000_000)  # parameters in the layers
 
 
 def weight_bytes(parameters: int, dtype: str | None = None) -> int:
@@ -30,6 +33,15 @@ def decoder_parameters(config: dict[str, Any]) -> int:
     inner = experts + c["shared_expert_intermediate_size"] if experts else c["intermediate_size"]
     attention = 2 * c["head_dim"] * (c["num_attention_heads"] + c["num_key_value_heads"])
     return c["num_hidden_layers"] * c["hidden_size"] * (attention + 3 * inner)
+
+
+def quantization_of(wanted: Quantization | None, config: dict[str, Any], layer: str) -> Quantization | None:
+    """A small model suffers most from 4 bits, and costs least. So its touchiest matrices keep 8, as in Q4_K_M."""
+    if wanted != "int4" or decoder_parameters(config) not in _SMALL_MODELS:
+        return wanted
+    index = int(layer.split("layers.")[1].split(".")[0])
+    is_outer = min(index, config["num_hidden_layers"] - 1 - index) < config["num_hidden_layers"] / 16
+    return "int8" if is_outer or layer.endswith(("q_proj", "k_proj", "v_proj", "down_proj")) else "int4"
 
 
 def cache_bytes(config: dict[str, Any], rows: int, dtype: str | None = None) -> int:
@@ -99,8 +111,12 @@ class Sizing:
         layers = weight_bytes(count - self.quantized, settings.dtype) + self.quantized_bytes
         if settings.quantize:
             head = self.config.get("vocab_size", 0) * self.config["hidden_size"]
-            layers = int(count * Scheme(QUANTIZE_BITS[settings.quantize], QUANTIZE_GROUP).bytes_per_weight(""))
+            bits = 6 if settings.quantize == "int4" and count in _SMALL_MODELS else QUANTIZE_BITS[settings.quantize]
+            layers = int(count * Scheme(bits, QUANTIZE_GROUP).bytes_per_weight(""))
             others += int(head * Scheme(8, QUANTIZE_GROUP).bytes_per_weight("")) - weight_bytes(head, settings.dtype)
+        if draft := settings.draft_model:
+            check_supported(draft, config := hub.read_config(draft))
+            others += language_model_parameters(config) * 9 // 8  # at 8 bits, with scales
         return Size(others + layers, layers)
 
 

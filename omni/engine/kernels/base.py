@@ -52,6 +52,7 @@ class Kernels:
     """
 
     name = "torch"
+    multiplies_integers = False  # whether it does so where `Quantized.quantizes_inputs` allows
     reads_tables = False  # whether attention reads `KVCache.tables`, so that a step's shapes depend on its tokens alone
 
     def __init__(self, device: torch.device, dtype: torch.dtype, threads: int) -> None:

@@ -53,7 +53,7 @@ class Decoder:
         interleaved: bool = False,
         scaled: bool = False,
         ranks: Ranks | None = None,
-        quantization: Kind | None = None,
+        quantization: Callable[[str], Kind | None] = lambda layer: None,
     ) -> None:
         self.kernels = kernels
         self.ranks = ranks
@@ -81,8 +81,21 @@ class Decoder:
         self.dimensions = Dimensions(*shape, qk_norm, mlp.down.inputs, *experts, tuple(sorted(loader.formats)))
         kernels.check(self.dimensions)
 
-    def blocks_in(self, megabytes: float, state_width: int = 0) -> int:
-        token_bytes = (len(self.layers) * 2 * self.kv_heads * self.head_dim + state_width) * self.dtype.itemsize
+    @property
+    def cache_width(self) -> int:
+        """The keys and values of one token."""
+        return len(self.layers) * 2 * self.kv_heads * self.head_dim
+
+    @property
+    def attention_parity(self) -> int:
+        """The context at which a token's attention takes as many multiplications as its matmuls, in whole 1,024s."""
+        queries = self.heads * self.head_dim
+        inner = self.dimensions.intermediate * max(1, self.dimensions.top_k)
+        matmuls = self.width * (2 * queries + 2 * self.kv_heads * self.head_dim + 3 * inner)
+        return 1024 * max(1, round(matmuls / (2 * queries) / 1024))
+
+    def blocks_in(self, megabytes: float, more_width: int = 0) -> int:
+        token_bytes = (self.cache_width + more_width) * self.dtype.itemsize
         return max(1, int(megabytes * 2**20) // (token_bytes * BLOCK_SIZE) - 1)
 
     def new_cache(self, blocks: int, state_width: int = 0) -> KVCache:

@@ -1,5 +1,6 @@
 """The ranks after the first. They know no request and no family: the first tells them what to load and to run."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from omni.engine.model.weights import Weights
 from omni.engine.runner import batch_slots_for
 from omni.graph.protocol import StageContext
 from omni.models.settings import ThinkerSettings
-from omni.models.sizes import check_settings
+from omni.models.sizes import check_settings, quantization_of
 
 
 def load_decoder(context: StageContext, config: Any, weights: Weights, kernels: Kernels, **flags: Any) -> Decoder:
@@ -22,7 +23,7 @@ def load_decoder(context: StageContext, config: Any, weights: Weights, kernels: 
     settings = context.settings(ThinkerSettings)
     quantized = any(weights.is_quantized(f"model.layers.0.{name}") for name in ("self_attn.q_proj", "mlp.down_proj"))
     check_settings(context.name, settings, config.to_dict(), weights.scheme if quantized else None)
-    flags["quantization"] = settings.quantize
+    flags["quantization"] = partial(quantization_of, settings.quantize, config.to_dict())
     if settings.tensor_parallel == 1:
         return Decoder(config, weights, kernels, **flags)
     ranks = Ranks(context, 0, kernels.device)

@@ -1,6 +1,6 @@
 """From a checkpoint's linear layers to a decoder's matmuls."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import cast
@@ -29,12 +29,14 @@ class Loader:
     kernels: Kernels
     rank: int = 0
     ranks: int = 1
-    quantization: Kind | None = None
+    quantization: Callable[[str], Kind | None] = lambda layer: None  # by a linear layer's name
     formats: set[QuantFormat] = field(default_factory=set)  # of those made so far
 
     def linear(self, axis: int, *names: str) -> Linear:
         shard = Shard(axis, self.rank, self.ranks)
-        weight = joined([self.weights.matrix(name, shard, self.quantization) for name in names], self.kernels.dtype)
+        parts = [self.weights.matrix(name, shard, self.quantization(name)) for name in names]
+        weight = joined(parts, self.kernels.dtype)
+        del parts
         if f"{names[0]}.bias" not in self.weights:
             return self._make(weight)
         biases = [self.weights.take(f"{name}.bias") for name in names]
@@ -49,8 +51,9 @@ class Loader:
         for layer in layers:  # GPTQ's writers store one for every layer
             if f"{layer}.bias" in weights and weights.take(f"{layer}.bias").any():
                 raise ConfigError(f"{layer} has a bias, which the decoder's experts lack")
-        parts = (weights.matrix(layer, Shard(axis, self.rank, self.ranks), self.quantization) for layer in layers)
-        if self.quantization or any(map(weights.is_quantized, layers)):
+        quantization = self.quantization(layers[0])
+        parts = (weights.matrix(layer, Shard(axis, self.rank, self.ranks), quantization) for layer in layers)
+        if quantization or any(map(weights.is_quantized, layers)):
             stack = joined(list(parts), self.kernels.dtype)
         else:  # filled in place, since a layer's experts are too large to hold twice
             first = cast(Tensor, next(parts))

@@ -10,7 +10,7 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from omni.engine.cuda_graphs import Graphed, Step
-from omni.engine.model.cache import BlockTables
+from omni.engine.model.cache import BlockTables, KVCache
 from omni.engine.model.decoder import Decoder
 from omni.engine.model.linear import Adapter
 from omni.engine.scheduling.plan import BLOCK_SIZE, Indices, Inputs, Paging
@@ -46,16 +46,19 @@ class RankRunner:
 
     def use_cache(self, blocks: int, state_width: int = 0, graphs: bool = True) -> None:
         with self.together("use_cache", blocks, 0, graphs):
-            decoder = self.decoder
-            self.cache = cache = decoder.new_cache(blocks, state_width)
-            if self.kernels.reads_tables:
-                width = min(blocks, -(-decoder.context_length // BLOCK_SIZE))
-                cache.tables = BlockTables(self._batch_slots, width, decoder.device)
-            self._resident = [cache.tables.data] if cache.tables else []
-            self.replay = self._graphed(decoder.recorded(cache, self.output_layers))
+            self.attach(self.decoder.new_cache(blocks, state_width))
             self.replay.enabled &= graphs
-            self._replay_adapted = decoder.recorded_with_adapters(cache, self.output_layers)
-            self._adapted_graphs: LRUCache[bytes, Graphed] = LRUCache(_GRAPHED_ADAPTERS)
+
+    def attach(self, cache: KVCache) -> None:
+        decoder = self.decoder
+        self.cache = cache
+        if self.kernels.reads_tables and not cache.tables:
+            width = min(cache.blocks, -(-decoder.context_length // BLOCK_SIZE))
+            cache.tables = BlockTables(self._batch_slots, width, decoder.device)
+        self._resident = [cache.tables.data] if cache.tables else []
+        self.replay = self._graphed(decoder.recorded(cache, self.output_layers))
+        self._replay_adapted = decoder.recorded_with_adapters(cache, self.output_layers)
+        self._adapted_graphs: LRUCache[bytes, Graphed] = LRUCache(_GRAPHED_ADAPTERS)
 
     def _graphed(self, step: Step) -> Graphed:
         """Takes positions in place of the step's cos and sin, so that RoPE's tables are made within the graph."""

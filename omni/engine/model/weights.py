@@ -1,5 +1,6 @@
 """Read a checkpoint's tensors one at a time, and account for every one."""
 
+import copy
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -86,6 +87,13 @@ class Weights:
             if name.startswith(old)
         }
         return self
+
+    def copy(self) -> Self:
+        """To read the same tensors a second time."""
+        twin = copy.copy(self)
+        twin._unread = dict(self._unread)
+        twin._changes = dict(self._changes)
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         """For another process, which opens the files anew and sets its own `device`."""

@@ -32,6 +32,8 @@ class Quantized:
     scales: Tensor  # [outputs, groups]
     zeros: Tensor | None = None  # uint8, like scales. None is `middle`
     order: Tensor | None = None  # int64 [inputs]: the input that each column takes, if they were reordered
+    # Whether a kernel may round activations to 8 bits, to multiply integers. A published checkpoint's stay exact.
+    quantizes_inputs: bool = False
 
     @property
     def inputs(self) -> int:
@@ -74,7 +76,8 @@ class Quantized:
         if self.order is not None:
             raise ValueError("experts with reordered inputs (desc_act) are not supported")
         codes, scales = (each.unflatten(0, (experts, -1)) for each in (self.codes, self.scales))
-        return Quantized(self.kind, codes, scales, None if self.zeros is None else self.zeros.view(scales.shape))
+        zeros = None if self.zeros is None else self.zeros.view(scales.shape)
+        return replace(self, codes=codes, scales=scales, zeros=zeros)
 
 
 Matrix = Tensor | Quantized
@@ -97,7 +100,8 @@ def quantize(weight: Matrix, kind: Kind) -> Matrix:
     if isinstance(weight, Quantized) or inputs % QUANTIZE_GROUP:
         return weight
     codes = weight.new_empty(outputs, inputs * QUANTIZE_BITS[kind] // 8, dtype=torch.uint8)
-    quantized = Quantized(kind, codes, weight.new_empty(outputs, inputs // QUANTIZE_GROUP, dtype=torch.float16))
+    scales = weight.new_empty(outputs, inputs // QUANTIZE_GROUP, dtype=torch.float16)
+    quantized = Quantized(kind, codes, scales, quantizes_inputs=True)
     rows = max(1, PIECE // inputs)
     middle = quantized.middle
     if weight.is_meta:
@@ -138,6 +142,7 @@ def joined(parts: Sequence[Matrix], dtype: torch.dtype = torch.float32) -> Matri
         torch.cat([regrouped(part, part.scales) for part in quantized]),
         None if symmetric else torch.cat([regrouped(part, zeros_of(part)) for part in quantized]),
         quantized[0].order,
+        symmetric and all(part.quantizes_inputs for part in quantized),
     )
 
 

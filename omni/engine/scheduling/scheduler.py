@@ -74,6 +74,9 @@ class Scheduler:
     prefill_chunk: int
     reserve: int = UNLIMITED
     prefix_cache: bool = True
+    # Costs, in tokens of a short prompt. By default a chunk costs no more than a decode step, wherever it lies.
+    step_cost: int = UNLIMITED  # of a step that only decodes, beside its rows
+    attention_parity: int = UNLIMITED  # the position at which attention doubles a token's cost
 
     def __post_init__(self) -> None:
         self.pool = BlockPool(self.blocks)
@@ -89,6 +92,7 @@ class Scheduler:
         self._prefilling: SortedQueue[SequenceState] = SortedQueue()
         self._reserved = 0  # the sum of the slots' reservations
         self._stale: set[SequenceState] = set()  # their places and reservations may be out of date
+        self._owed = 0  # cost that short work may have before a long prompt's next chunk
         self._clock = itertools.count(1)
 
     @property
@@ -128,12 +132,24 @@ class Scheduler:
             sequence.computed = sequence.fork
 
     def span(self, sequence: SequenceState) -> range:
-        """The tokens of its next step, which end at a border that depends on position alone."""
+        """The tokens of its next step, which end at a border that depends on position alone.
+
+        Chunks are halved each time that attention has doubled a token's cost.
+        """
         start = sequence.computed or sequence.prefilled
-        border = (start // self.prefill_chunk + 1) * self.prefill_chunk
+        halvings = (start // self.attention_parity + 1).bit_length() - 1
+        chunk = max(self.prefill_chunk >> halvings, min(self.prefill_chunk, self.block_size))
+        border = (start // chunk + 1) * chunk
         if sequence.branches and start < sequence.fork:
             border = min(border, sequence.fork)
         return range(start, min(sequence.known, sequence.limit, border))
+
+    def make_room(self, sequence: SequenceState, draft_tokens: int) -> bool:
+        """For a draft after its known tokens, if that pauses nobody. Admission has reserved up to a block for it."""
+        lack = self._lack(sequence, sequence.known + draft_tokens)
+        if fits := lack <= self.pool.available:
+            sequence.blocks.extend(self.pool.take() for _ in range(lack))
+        return fits
 
     def advance(self, sequence: SequenceState, span: range) -> None:
         """Record a step, and offer the blocks that it filled to others."""
@@ -229,9 +245,7 @@ class Scheduler:
         chosen = []
         branches = prefill = 0
         has_foreground = False  # beside one, a background decode is nearly free, and a background prefill is not
-        queues = (self._decoding, self._prefilling)
-        depth = self.max_batch + LOOKAHEAD
-        for _, sequence in sorted((queue.keys[each], each) for queue in queues for each in queue[:depth]):
+        for sequence in self._candidates():
             self._reuse(sequence)  # at every turn, since requests that came together fill the cache for each other
             span = self.span(sequence)
             width = len(sequence.branches) if sequence.branches and span.start >= sequence.fork else 1
@@ -244,7 +258,23 @@ class Scheduler:
                 chosen.append(sequence)
                 branches += width
                 prefill += cost
+        if any(map(self._is_in_long_prompt, chosen)):
+            self._owed = self.prefill_chunk - self.step_cost
+        else:
+            self._owed -= self.step_cost + branches + prefill
         return chosen
+
+    def _candidates(self) -> list[SequenceState]:
+        """By urgency. After each chunk of a long prompt, other work gets steps of its own that cost as much."""
+        queues = (self._decoding, self._prefilling)
+        depth = self.max_batch + LOOKAHEAD
+        ranked = [each for _, each in sorted((queue.keys[each], each) for queue in queues for each in queue[:depth])]
+        short = [each for each in ranked if not self._is_in_long_prompt(each)] if self._owed > 0 else []
+        return short if any(each.priority >= 0 for each in short) else ranked
+
+    def _is_in_long_prompt(self, sequence: SequenceState) -> bool:
+        """Whether its next chunk is neither its first nor its last."""
+        return sequence.reached > 0 and self.span(sequence).stop < sequence.known
 
     def _grow(self, sequence: SequenceState) -> None:
         """Give it the blocks of its span, unless it is paused instead."""

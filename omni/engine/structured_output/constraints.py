@@ -11,6 +11,7 @@ from dataclasses import replace
 from cachetools import LRUCache, cached
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from omni.engine.scheduling.plan import common_prefix_length
 from omni.engine.structured_output.grammar import LarkRule, ReplyShape, to_lark
 from omni.errors import InvalidRequest, Overloaded
 from omni.types.formats import MAX_FORMAT_BYTES
@@ -39,7 +40,7 @@ class Constraint:
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
-        self._consumed = 0
+        self._consumed: list[int] = []
 
     def start_from(self, forced: Sequence[int]) -> None:
         if self._matcher.validate_tokens(list(forced)) < len(forced):
@@ -47,14 +48,31 @@ class Constraint:
         self.allowed(forced)
 
     def allowed(self, reply: Sequence[int]) -> bytes:
-        """A bit for each token, lowest first. `reply` may only have grown since the last call."""
-        if not self._matcher.is_stopped():
-            self._matcher.consume_tokens(list(reply[self._consumed :]))
-        self._consumed = len(reply)
+        """A bit for each token, lowest first."""
+        self._move_to(reply)
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
             raise _too_hard(self._matcher.get_error(), "response_format")
         return mask
+
+    def forced(self, reply: Sequence[int]) -> list[int]:
+        """The tokens that must come next."""
+        self._move_to(reply)
+        return self._matcher.compute_ff_tokens()
+
+    def fitting(self, reply: Sequence[int], draft: list[int]) -> list[int]:
+        """As much of the draft as may come next."""
+        self._move_to(reply)
+        return draft[: self._matcher.validate_tokens(draft)]
+
+    def _move_to(self, reply: Sequence[int]) -> None:
+        alike = common_prefix_length(self._consumed, reply)
+        if alike < len(self._consumed):  # a draft that was rejected, or is yet to be checked
+            self._matcher.rollback(len(self._consumed) - alike)
+            del self._consumed[alike:]
+        if not self._matcher.is_stopped():
+            self._matcher.consume_tokens(list(reply[alike:]))
+            self._consumed += reply[alike:]
 
 
 class Grammars:

@@ -49,7 +49,8 @@ class ChatThinker(Thinker[FamilyState]):
         return tokens
 
     def open(self, task: Task[Generation]) -> None:
-        if not task.state.adapter:
+        draft = self.drafter.model
+        if not task.state.adapter and not (draft and not draft.is_copy):
             # The last token is always computed, for what it predicts.
             task.state.prefilled = common_prefix_length(self._template_prefix, task.state.prompt[:-1])
         super().open(task)

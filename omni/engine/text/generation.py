@@ -99,6 +99,7 @@ class Generation(scheduler.SequenceState, Generic[FamilyState]):
     forced_scores: list[Score] = field(default_factory=list)
     family: FamilyState = field(default=cast(Any, None))  # a subclass sets it after `begin`
     adapter: Adapter | None = None
+    draft: list[int] = field(default_factory=list)  # guesses at the tokens after the known ones, for one step
 
     @property
     def ended(self) -> bool:
@@ -119,7 +120,7 @@ class Generation(scheduler.SequenceState, Generic[FamilyState]):
 
     def tokens(self, span: range, branch: int = 0) -> list[int]:
         start, stop = (max(0, position - len(self.prompt)) for position in (span.start, span.stop))
-        return [*self.prompt[span.start : span.stop], *self.reply(branch)[start:stop]]
+        return [*self.prompt[span.start : span.stop], *[*self.reply(branch), *self.draft][start:stop]]
 
     def token_bytes(self, span: range) -> bytes:
         return array("q", self.tokens(span)).tobytes()

@@ -13,17 +13,18 @@ from transformers import AutoTokenizer
 from omni.config import StageConfig
 from omni.engine.autoregressive import AutoregressiveStage, Piece, Work
 from omni.engine.kernels.choice import choose_kernels
-from omni.engine.model.follower import load_decoder
+from omni.engine.model.language_model import load_models
+from omni.engine.model.rank_runner import States
 from omni.engine.model.weights import Weights
-from omni.engine.quantization.quantized import quantize
 from omni.engine.runner import ModelRunner, Prediction
 from omni.engine.sampler import Score, score
-from omni.engine.scheduling.plan import BLOCK_SIZE, Draw, Inputs, common_prefix_length
+from omni.engine.scheduling.plan import BLOCK_SIZE, Draw, Inputs, StepPlan, common_prefix_length
 from omni.engine.structured_output.constraints import Constraint, Grammars
 from omni.engine.structured_output.grammar import check_settings, shape_of
 from omni.engine.text.adapters import Adapters
 from omni.engine.text.beams import BeamSearch, Candidate
 from omni.engine.text.detokenizer import Detokenizer, Release
+from omni.engine.text.drafts import Drafter, DraftModel, draft_rows
 from omni.engine.text.generation import CompletionOutput, FamilyState, Generation
 from omni.engine.text.prompt import ChatTokenizer
 from omni.engine.text.reasoning import Reasoning, ReasoningSplitter
@@ -51,22 +52,17 @@ class Thinker(AutoregressiveStage[Generation[FamilyState]]):
         """Takes all that is left of `weights`."""
         self.settings = context.settings(ThinkerSettings)
         kernels = choose_kernels(context)
-        self.table = weights.take("model.embed_tokens.weight")
-        has_head = "lm_head.weight" in weights or weights.is_quantized("lm_head")
-        tied = getattr(config, "tie_word_embeddings", False) and not has_head
-        matrix = self.table if tied else weights.matrix("lm_head")
-        # The head chooses the token, and suffers most from 4 bits.
-        head = kernels.linear(quantize(matrix, "int8") if self.settings.quantize else matrix)
-        del matrix
-        decoder = load_decoder(context, config, weights, kernels, **decoder_flags)
-        if head.quantized and head.quantized.format not in decoder.dimensions.formats:
-            kernels.check(decoder.dimensions._replace(formats=(head.quantized.format,), experts=0))
-        weights.check_all_used()
+        model, draft = load_models(context, folder, config, weights, kernels, decoder_flags)
+        self.table, decoder, head = model
         self.context_length = decoder.context_length
+        draft_width = draft.decoder.cache_width if draft and draft.table is not self.table else 0
         runner = ModelRunner(
-            context, decoder, head, self.table, self.output_layers, self.keeps_states, self.profile_run
+            context, decoder, head, self.table, self.output_layers, self.keeps_states, self.profile_run, draft_width
         )
         super().__init__(context, runner)
+        self.drafter = Drafter(draft and DraftModel(draft, runner, self.settings), self.embed, self.draw)
+        self._draft_rows = draft_rows(self.settings, decoder)
+        self._drafted = self._accepted = 0
 
         tokenizer = AutoTokenizer.from_pretrained(folder)
         # Multimodal checkpoints keep their template with the processor's files.
@@ -273,15 +269,42 @@ class Thinker(AutoregressiveStage[Generation[FamilyState]]):
         adapters = [task.state.adapter for task, span, _ in work for _ in span]
         return Inputs(np.array(tokens, np.int64), adapters=adapters if any(adapters) else ())
 
+    def spans(self, batch: Sequence[Task[Generation]]) -> dict[Task[Generation], range]:
+        """Drafts take the rows that the batch leaves."""
+        spans = super().spans(batch)
+        rows = sum(len(span) * max(1, len(task.state.branches)) for task, span in spans.items())
+        for task, span in spans.items():
+            state = task.state
+            state.draft = []
+            most = min((self._draft_rows - rows) // len(batch), state.limit - state.known - 1)
+            decodes = span == range(state.known - 1, state.known) and state.outputs[0].tokens and not state.branches
+            if most > 0 and decodes and self.may_draft(task) and self.scheduler.make_room(state, most):
+                self.drafter.propose(task, most, alone=len(batch) == 1)
+                spans[task] = range(span.start, span.stop + len(state.draft))
+        return spans
+
+    def may_draft(self, task: Task[Generation]) -> bool:
+        return not task.state.ended
+
+    def run(self, plan: StepPlan) -> tuple[States, Prediction | None]:
+        if self.drafter.model:
+            self.drafter.model.follow(plan)
+        return super().run(plan)
+
+    def stats(self) -> dict[str, Any]:
+        return super().stats() | {"draft_tokens": self._drafted, "accepted_tokens": self._accepted}
+
     def draw(self, work: Work[Generation]) -> Draw:
-        task, _, branch = work
+        task, span, branch = work
         state = task.state
-        reply = state.reply(branch)
+        draft = state.draft[: span.stop - state.known]
+        reply = [*state.reply(branch), *draft]
         banned = state.outputs[0].end_tokens if len(reply) < state.settings.min_tokens else []
         if state.settings.tool_choice == "none":
             banned = banned + self.tokenizer.call_tokens
         seed = task.seed_at(len(reply), branch)
-        key = None if state.search else (state.serial, branch)  # a beam's past changes, so its counts are not kept
+        # A beam's past may change, and a draft's too, so their counts are not kept.
+        key = None if state.search or draft else (state.serial, branch)
         constraint = None if state.search else state.outputs[branch].constraint
         allowed = constraint.allowed(reply) if constraint else None
         return Draw(state.settings, seed, state.prompt, reply, banned, key, allowed, state.settings.logit_bias)
@@ -292,22 +315,26 @@ class Thinker(AutoregressiveStage[Generation[FamilyState]]):
         predicted = []
         for piece in pieces:
             state = piece.task.state
-            rows = slice(start, start + len(piece.branches))
+            rows = slice(start, start + len(piece.branches) + len(state.draft))
             start = rows.stop
             if state.search:
                 draws = [self.draw(Work(piece.task, piece.span, branch)) for branch in piece.branches]
                 logprobs = prediction.logits[rows].float().log_softmax(1)
-                candidates = state.search.candidates(self.runner.adjust(logprobs, draws))
+                candidates = state.search.candidates(self.runner.sampling_batch(draws).adjust(logprobs))
+            elif state.draft:
+                accepted = common_prefix_length(state.draft, tokens[rows])
+                candidates = [Candidate(0, token) for token in tokens[rows][: accepted + 1]]
             else:
                 candidates = [
                     self._candidate(piece.task, *each) for each in zip(piece.branches, tokens[rows], strict=True)
                 ]
             if state.settings.logprobs:
-                logits = dict(zip(piece.branches, prediction.logits[rows], strict=True))
+                logits = dict(zip(piece.branches, prediction.logits[rows], strict=False))
                 top = state.settings.top_logprobs
+                own = prediction.logits[rows] if state.draft else [logits[each.branch] for each in candidates]
                 candidates = [
-                    candidate._replace(score=score(logits[candidate.branch], candidate.token, top))
-                    for candidate in candidates
+                    candidate._replace(score=score(row, candidate.token, top))
+                    for candidate, row in zip(candidates, own, strict=False)
                 ]
             predicted.append(candidates)
         return predicted
@@ -325,6 +352,10 @@ class Thinker(AutoregressiveStage[Generation[FamilyState]]):
     def commit(self, piece: Piece[Generation], prediction: list[Candidate] | None) -> None:
         task = piece.task
         state = task.state
+        if state.draft:
+            self._drafted += len(state.draft)
+            self._accepted += len(piece.span) - 1
+            state.draft = []
         if state.settings.logprobs:
             self._score_forced(piece)
         if prediction is not None and not state.ended:

@@ -206,6 +206,10 @@ class OmniThinker(Thinker[OmniState]):
             self._let_first_audio_out()
         return batch
 
+    def may_draft(self, task: OmniTask) -> bool:
+        """A talker reads one token a frame, far slower than they are written."""
+        return super().may_draft(task) and not task.state.family.feed
+
     def _send_prompt_early(self, task: OmniTask) -> bool:
         """If the talker's prompt is only embeddings, the two prefills can run side by side. True if it was sent."""
         feed = task.state.family.feed
@@ -294,7 +298,7 @@ class OmniThinker(Thinker[OmniState]):
             feed = piece.task.state.family.feed
             if feed and not piece.task.state.branches:
                 feed.downloaded[piece.span.stop - 1 if self.needs_hidden else tokens[at]] = embeds[at : at + 1]
-            at += len(piece.branches)
+            at += len(piece.branches) + len(piece.task.state.draft)
         return tokens
 
     def release(self, task: OmniTask, release: Release, choice: int) -> None:

@@ -18,7 +18,7 @@ def rotate(
     first: int, last: int, part: int, thread: int, qkv: int, cos: int, sin: int, norm: int, eps: int, heads: int,
     kv_heads: int, dim: int, cache: int, head_bytes: int, slots: int,
 ) -> None:  # fmt: skip
-    """In the cache a block's keys lie transposed, [dim, BLOCK_SIZE], so that they serve as a panel."""
+    """In the cache a block lies as panels: its keys [dim, BLOCK_SIZE], and its values [BLOCK_SIZE, PANEL] in turn."""
     half = dim // 2
     for token in range(first, last):
         token_cos = floats(cos + 4 * token * half)
@@ -38,9 +38,11 @@ def rotate(
             if cache and head >= heads:
                 block, slot = divmod(integers(slots)[token], BLOCK_SIZE)
                 stored = floats(cache + (head - heads) * head_bytes + 4 * block * BLOCK_SIZE * dim)
-                origin, stride = (slot * dim, 1) if is_value else (slot, BLOCK_SIZE)
-                for i in range(dim):
-                    stored[origin + i * stride] = values[i]
+                for column in range(0, dim, PANEL):
+                    width = min(PANEL, dim - column)
+                    origin, stride = (slot * width, 1) if is_value else (slot, BLOCK_SIZE)
+                    for i in range(width):
+                        stored[column * BLOCK_SIZE + origin + i * stride] = values[column + i]
 
 
 @inner
@@ -89,8 +91,8 @@ def _attend_together(
             for column in range(0, dim, PANEL):
                 sums = mixed + 4 * column
                 call(
-                    tiles, FLOAT32, count, scores + 4 * at, 4 * SPAN, 1, 0, filled, block + 4 * column, 0, 4 * dim,
-                    sums, 4 * dim, sums, 4 * dim, dim - column,
+                    tiles, FLOAT32, count, scores + 4 * at, 4 * SPAN, 1, 0, filled, block + 4 * column * BLOCK_SIZE,
+                    0, 4 * min(PANEL, dim - column), sums, 4 * dim, sums, 4 * dim, dim - column,
                 )  # fmt: skip
     for query in range(count):
         for i in range(query * dim, (query + 1) * dim):

@@ -28,11 +28,18 @@ LANES, TILE_ROWS = _tiling()
 PANEL = 2 * LANES  # columns in a tile
 WIDENS_FLOAT16 = _ARM or "+f16c" in _FEATURES  # elsewhere LLVM would call a library that may be missing
 HAS_TABLES = "+avx512f" in _FEATURES  # one instruction looks up a vector of nibbles
+HAS_VNNI = "+avx512vnni" in _FEATURES or "+avxvnni" in _FEATURES  # one instruction adds four products of bytes
+MULTIPLIES_BYTES = ("+avx512bw" if LANES == 16 else "+avx2") in _FEATURES and WIDENS_FLOAT16
+INTEGER_ROWS = 6 if LANES == 16 else 4  # in a tile of such products, which needs more registers for a row
+# A core of AMD's reads fastest from one place, far ahead; one of Intel's from several places at once.
+READS_ONE_STREAM = "+sse4a" in _FEATURES
 ARGUMENTS = 18  # at most, in an instruction
 
+I8 = ir.IntType(8)
+I16 = ir.IntType(16)
 I32 = ir.IntType(32)
 I64 = ir.IntType(64)
-BYTES = ir.IntType(8).as_pointer()
+BYTES = I8.as_pointer()
 VECTOR = ir.VectorType(ir.FloatType(), LANES)
 WORDS = ir.VectorType(I32, LANES)
 

@@ -14,17 +14,18 @@ from omni.engine.kernels.attention import Layout
 from omni.engine.kernels.base import LAYER_NORM_EPS, Kernels, Routing, check_shape
 from omni.engine.kernels.cpu import attention, ops
 from omni.engine.kernels.cpu.compiler import Compiled
-from omni.engine.kernels.cpu.intrinsics import PANEL
-from omni.engine.kernels.cpu.panels import PanelStore, kind_of
+from omni.engine.kernels.cpu.intrinsics import MULTIPLIES_BYTES, PANEL
+from omni.engine.kernels.cpu.panels import PanelStore, in_integers, kind_of
 from omni.engine.kernels.cpu.program import Program
 from omni.engine.kernels.cpu.threads import Threads, float_bits
+from omni.engine.kernels.cpu.tile import INPUT_BYTES, SIGNED_INT8
 from omni.engine.model.cache import KVCache
 from omni.engine.model.linear import Adapter, Linear, Norm
 from omni.engine.quantization.quantized import Matrix, Quantized
 from omni.engine.scheduling.plan import Paging
 from omni.engine.transfer import Transfer
 
-_TASK_BYTES = 1 << 16  # of weights: long enough to stream well, and short enough that the threads end together
+_TASK_BYTES = 1 << 20  # of weights, at most. Long tasks stream best, so each thread gets a few, of equal length
 _FEW_ROWS = 8  # in a task that only passes over its rows
 _ALONE_BYTES = 1 << 20  # a single matmul that reads less is done before a helper could wake
 _LEAST_CAPACITY = 64
@@ -35,6 +36,7 @@ class NumbaKernels(Kernels):
     """Each call is an instruction, which runs at once or, within `record`, joins a program. Each stage has its own."""
 
     name = "numba"
+    multiplies_integers = MULTIPLIES_BYTES
 
     def __init__(self, compiled: Compiled, threads: int) -> None:
         super().__init__(torch.device("cpu"), torch.float32, threads)
@@ -60,25 +62,39 @@ class NumbaKernels(Kernels):
         return Linear(self._store.pack_quantized(weight), padded, inputs, outputs, shapes)
 
     def matmul(self, x: Tensor, linear: Linear) -> Tensor:
-        x = self._rows(x, linear.inputs)
+        x = self._inputs(x, linear)
         out = self._empty(len(x), linear.outputs)
-        if linear.quantized and linear.quantized.order is not None:
-            given = x
-            x = self._empty(*x.shape)
-            self._call("reorder", len(x), _FEW_ROWS, 1, given, x, linear.quantized.order, linear.inputs)
         name, parts, shape = self._plan_matmul(linear)
         alone = len(x) * linear.weight.nbytes < _ALONE_BYTES
         self._call(name, len(x), ops.RUN, parts, x, out, linear.weight, linear.bias, *shape, alone=alone)
         return out
 
+    def _inputs(self, x: Tensor, linear: Linear) -> Tensor:
+        """x as the matrix's kernel reads it."""
+        x = self._rows(x, linear.inputs)
+        matrix = linear.quantized
+        if matrix and matrix.order is not None:
+            out = self._empty(*x.shape)
+            self._call("reorder", len(x), _FEW_ROWS, 1, x, out, matrix.order, linear.inputs)
+            return out
+        if matrix and in_integers(matrix):
+            groups = linear.inputs // matrix.group
+            out = self._empty(len(x), groups, INPUT_BYTES, dtype=torch.uint8)
+            middle = 0 if matrix.kind == "int8" and SIGNED_INT8 else matrix.middle
+            self._call("quantize_inputs", len(x), _FEW_ROWS, 1, x, out, groups, middle)
+            return out
+        return x
+
     def _plan_matmul(self, linear: Linear) -> tuple[str, int, tuple[int, ...]]:
         """The kernel, the number of parts that its columns are split into, and its last arguments."""
-        panel_bytes = math.prod(linear.weight.shape[-2:]) * linear.weight.itemsize
-        panels = max(1, round(_TASK_BYTES / panel_bytes))
+        threads = self._threads.count
+        rounds = math.ceil(math.prod(linear.weight.shape[-3:]) * linear.weight.itemsize / (threads * _TASK_BYTES))
+        panels = math.ceil(linear.weight.shape[-3] / (threads * rounds))
         parts = -(-linear.outputs // (panels * PANEL))
         shape = (kind_of(linear), linear.inputs, linear.outputs, panels)
         if linear.quantized:
-            return "quantized_matmul", parts, (*shape, linear.quantized.group)
+            name = "integer_matmul" if in_integers(linear.quantized) else "quantized_matmul"
+            return name, parts, (*shape, linear.quantized.group)
         return "matmul", parts, (*shape, self._tiles)
 
     def in_place(self, x: Tensor, change: Callable[[Tensor], object]) -> None:
@@ -93,6 +109,12 @@ class NumbaKernels(Kernels):
 
     def adapt(self, x: Tensor, out: Tensor, site: int, assigned: Tensor) -> None:
         self._call("adapt", len(x), 2, 1, self._rows(x, x.shape[1]), out, assigned, site, x.shape[1], out.shape[1])
+
+    def gumbel(self, seeds: Tensor, count: int, stream: int) -> Tensor:
+        pairs = -(-count // 2)
+        out = self._empty(len(seeds), 2 * pairs)
+        self._call("gumbel", len(seeds), 1, 1, seeds, out, pairs, (stream << 32) + 1)
+        return out[:, :count].contiguous()
 
     def route(self, x: Tensor, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
         tokens, experts = logits.shape
@@ -109,7 +131,7 @@ class NumbaKernels(Kernels):
         return routing
 
     def routed_matmul(self, x: Tensor, linear: Linear, routing: Routing) -> Tensor:
-        x = self._rows(x, linear.inputs)
+        x = self._inputs(x, linear)
         out = self._empty(len(x), linear.outputs)
         name, parts, shape = self._plan_matmul(linear)
         weight = linear.weight
@@ -262,7 +284,7 @@ class NumbaKernels(Kernels):
         else:
             instructions = np.array([self._threads.instruction(name, items, per_task, parts, fields)], np.int64)
             tasks = -(-items // per_task) * parts
-            self._threads.run(instructions, 1, 1 if alone or tasks < 3 else self.threads)
+            self._threads.run(instructions, 1, 1 if alone or tasks < (2 if parts > 1 else 3) else self.threads)
 
 
 def _address(tensor: Tensor) -> int:

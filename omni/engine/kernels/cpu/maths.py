@@ -30,6 +30,18 @@ def exp(x: Any) -> Any:
 
 
 @inner
+def log(x: Any) -> Any:
+    """Of a positive, normal number, by the series of 2 artanh((m - 1) / (m + 1)) for its mantissa m."""
+    exponent = np.int32(to_bits(x) - 0x3F3504F3) >> 23  # so that m is between the roots of 1/2 and of 2
+    mantissa = from_bits(to_bits(x) - (exponent << 23))
+    ratio = (mantissa - ONE) / (mantissa + ONE)
+    series = np.float32(2 / 9)
+    for factor in (2 / 7, 2 / 5, 2 / 3, 2.0):
+        series = series * (ratio * ratio) + np.float32(factor)
+    return series * ratio + np.float32(np.int32(exponent)) * np.float32(0.6931471805599453)
+
+
+@inner
 def _ordered(bits: Any) -> Any:
     """A float's bits as an integer of the same rank, or back. LLVM takes vectors for a maximum of integers alone."""
     return np.int32(bits ^ (bits >> 31 & 0x7FFFFFFF))

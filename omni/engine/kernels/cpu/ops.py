@@ -12,7 +12,9 @@ import numpy as np
 from omni.engine.kernels.cpu.attention import attend, attend_all, cross_attend, pack_panels, rotate
 from omni.engine.kernels.cpu.intrinsics import (
     ARGUMENTS,
+    INTEGER_ROWS,
     PANEL,
+    READS_ONE_STREAM,
     TILE_ROWS,
     call,
     call_with,
@@ -22,9 +24,20 @@ from omni.engine.kernels.cpu.intrinsics import (
     integers,
     load_acquire,
     pause,
+    to_bits,
 )
-from omni.engine.kernels.cpu.maths import ONE, ZERO, exp, exponentiate, inner, rms_norm, summing
-from omni.engine.kernels.cpu.tile import FLOAT32, block_bytes, quantized_tile, tile
+from omni.engine.kernels.cpu.maths import ONE, ZERO, exp, exponentiate, inner, log, rms_norm, summing
+from omni.engine.kernels.cpu.tile import (
+    FLOAT32,
+    INPUT_BYTES,
+    block_bytes,
+    integer_block_bytes,
+    integer_tile,
+    quantize_group,
+    quantized_tile,
+    tile,
+)
+from omni.models.quantization import QUANTIZE_GROUP
 
 FIELDS = 4 + ARGUMENTS
 RUN = 8 * TILE_ROWS  # rows in a task of a matmul, which stay in the cache from panel to panel
@@ -33,12 +46,13 @@ _NAP_MICROSECONDS = 50
 
 
 def streams_for(inputs: int) -> int:
-    """A panel's lines are dealt out to this many runs, since a core reads several places at once faster than one."""
-    return min(inputs & -inputs, 8)
+    """A panel's lines are dealt out to this many places, which are read in turn."""
+    return 1 if READS_ONE_STREAM else min(inputs & -inputs, 8)
 
 
 _streams = inner(streams_for)
 _block_bytes = inner(block_bytes)
+_integer_block_bytes = inner(integer_block_bytes)
 
 
 def tiles(
@@ -56,21 +70,33 @@ def tiles(
         done += count
 
 
+@inner
+def _panel_product(
+    tiles: int, kind: int, rows: int, x: int, x_stride: int, inputs: int, weight: int, column: int, bias: int, out: int,
+    out_stride: int, outputs: int,
+) -> None:  # fmt: skip
+    """The PANEL columns from `column` on."""
+    line = PANEL * (4 if kind == FLOAT32 else 2)
+    streams = _streams(inputs)
+    length = inputs // streams
+    runs, depth, step = (1, inputs, line) if streams == 1 else (length, streams, length * line)
+    call(
+        tiles, kind, rows, x, x_stride, runs, 4 * streams, depth, weight + column // PANEL * inputs * line, line, step,
+        bias + 4 * column if bias else 0, 0, out + 4 * column, out_stride, outputs - column,
+    )  # fmt: skip
+
+
 def matmul(
     first: int, last: int, part: int, thread: int, x: int, out: int, weight: int, bias: int, kind: int, inputs: int,
     outputs: int, panels: int, tiles: int,
 ) -> None:  # fmt: skip
     """A part is `panels` panels of the weight."""
-    line = PANEL * (4 if kind == FLOAT32 else 2)
-    streams = _streams(inputs)
-    length = inputs // streams
-    for index in range(part * panels, min((part + 1) * panels, (outputs + PANEL - 1) // PANEL)):
-        column = index * PANEL
-        call(
-            tiles, kind, last - first, x + 4 * first * inputs, 4 * inputs, length, 4 * streams, streams,
-            weight + index * inputs * line, line, length * line,
-            bias + 4 * column if bias else 0, 0, out + 4 * (first * outputs + column), 4 * outputs, outputs - column,
-        )  # fmt: skip
+    x += 4 * first * inputs
+    out += 4 * first * outputs
+    for column in range(part * panels * PANEL, min((part + 1) * panels * PANEL, outputs), PANEL):
+        _panel_product(
+            tiles, kind, last - first, x, 4 * inputs, inputs, weight, column, bias, out, 4 * outputs, outputs
+        )
 
 
 def quantized_matmul(
@@ -87,6 +113,30 @@ def quantized_matmul(
             quantized_tile(
                 kind, count, x + 4 * row * inputs, inputs, group, weight + index * panel_bytes,
                 bias + 4 * column if bias else 0, out + 4 * (row * outputs + column), 4 * outputs, outputs - column,
+            )  # fmt: skip
+            row += count
+
+
+def quantize_inputs(first: int, last: int, part: int, thread: int, x: int, out: int, groups: int, middle: int) -> None:
+    for group in range(first * groups, last * groups):
+        quantize_group(x + 4 * QUANTIZE_GROUP * group, out + INPUT_BYTES * group, middle)
+
+
+def integer_matmul(
+    first: int, last: int, part: int, thread: int, x: int, out: int, weight: int, bias: int, kind: int, inputs: int,
+    outputs: int, panels: int, group: int,
+) -> None:  # fmt: skip
+    """As `quantized_matmul`, on the result of `quantize_inputs`."""
+    groups = inputs // group
+    for index in range(part * panels, min((part + 1) * panels, (outputs + PANEL - 1) // PANEL)):
+        column = index * PANEL
+        panel = weight + index * groups * _integer_block_bytes(kind)
+        row = first
+        for left in range((last - first + INTEGER_ROWS - 1) // INTEGER_ROWS, 0, -1):
+            count = (last - row) // left
+            integer_tile(
+                kind, count, x + row * groups * INPUT_BYTES, groups, panel, bias + 4 * column if bias else 0,
+                out + 4 * (row * outputs + column), 4 * outputs, outputs - column,
             )  # fmt: skip
             row += count
 
@@ -115,14 +165,13 @@ def head_matmul(
     first: int, last: int, head: int, thread: int, x: int, out: int, weight: int, head_bytes: int, kind: int,
     heads: int, inputs: int, outputs: int, tiles: int,
 ) -> None:  # fmt: skip
-    line = PANEL * (4 if kind == FLOAT32 else 2)
-    streams = _streams(inputs)
-    length = inputs // streams
+    x += 4 * (first * heads + head) * inputs
+    out += 4 * (first * heads + head) * outputs
+    weight += head * head_bytes
     for column in range(0, outputs, PANEL):
-        call(
-            tiles, kind, last - first, x + 4 * (first * heads + head) * inputs, 4 * heads * inputs, length, 4 * streams,
-            streams, weight + head * head_bytes + column // PANEL * inputs * line, line, length * line, 0, 0,
-            out + 4 * ((first * heads + head) * outputs + column), 4 * heads * outputs, outputs - column,
+        _panel_product(
+            tiles, kind, last - first, x, 4 * heads * inputs, inputs, weight, column, 0, out, 4 * heads * outputs,
+            outputs,
         )  # fmt: skip
 
 
@@ -180,6 +229,23 @@ def silu_mul(first: int, last: int, part: int, thread: int, gate_up: int, out: i
         target = floats(out + 4 * row * width)
         for i in range(width):
             target[i] = gate[i] / (ONE + exp(-gate[i])) * up[i]
+
+
+def gumbel(
+    first: int, last: int, part: int, thread: int, seeds: int, out: int, pairs: int, counter: int
+) -> None:  # fmt: skip
+    """As `base.gumbel_noise`."""
+    for row in range(first, last):
+        seed = np.uint64(integers(seeds)[row])
+        bits = integers(out + 8 * row * pairs)
+        for i in range(pairs):
+            z = seed + np.uint64(counter + i) * np.uint64(0x9E3779B97F4A7C15)
+            z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+            bits[i] = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+        noise = floats(out + 8 * row * pairs)
+        for i in range(2 * pairs):
+            uniform = (np.float32(to_bits(noise[i]) >> 9) + np.float32((1 << 22) + 0.5)) * np.float32(2**-23)
+            noise[i] = -log(-log(uniform))
 
 
 def pick(
@@ -362,4 +428,5 @@ def run(program: int, length: int, rows: int, counters: int, thread: int) -> Non
 KERNELS = (
     tiles, matmul, quantized_matmul, reorder, routed_matmul, norm, add, silu_mul, rotate, attend, pick, sort,
     combine, adapt, convolve, head_matmul, layer_norm, gelu, pack_panels, attend_all, cross_attend,
+    quantize_inputs, integer_matmul, gumbel,
 )  # fmt: skip

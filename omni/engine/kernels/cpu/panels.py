@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omni.engine.kernels.cpu.intrinsics import LANES, PANEL, WIDENS_FLOAT16
+from omni.engine.kernels.cpu.intrinsics import LANES, MULTIPLIES_BYTES, PANEL, WIDENS_FLOAT16
 from omni.engine.kernels.cpu.ops import streams_for
 from omni.engine.kernels.cpu.tile import (
     BFLOAT16,
@@ -19,7 +19,9 @@ from omni.engine.kernels.cpu.tile import (
     INT4_ZEROS,
     INT8,
     INT8_ZEROS,
+    SIGNED_INT8,
     block_bytes,
+    integer_block_bytes,
 )
 from omni.engine.model.linear import Linear
 from omni.engine.quantization.quantized import Quantized
@@ -51,26 +53,17 @@ class PanelStore:
         return packed
 
     def pack_quantized(self, matrix: Quantized) -> Tensor:
-        """-> uint8 [..., panels, groups, bytes]; see `tile.block_bytes`."""
+        """-> uint8 [..., panels, groups, bytes]; see `tile.block_bytes` and `tile.integer_block_bytes`."""
         *experts, outputs, inputs = matrix.shape
         kind = _quantized_kind(matrix)
-        group = matrix.group
-        packed = self._empty((*experts, -(-outputs // PANEL), inputs // group, block_bytes(kind, group)), torch.uint8)
+        size = integer_block_bytes(kind) if in_integers(matrix) else block_bytes(kind, matrix.group)
+        blocks_of = _integer_blocks if in_integers(matrix) else _blocks
+        packed = self._empty((*experts, -(-outputs // PANEL), inputs // matrix.group, size), torch.uint8)
         at_once = max(1, _PIECE // (inputs * PANEL))
-
-        def by_panel(values: Tensor) -> Tensor:
-            """[outputs, columns] -> [panels, columns, PANEL]"""
-            return F.pad(values, (0, 0, 0, -len(values) % PANEL)).unflatten(0, (-1, PANEL)).mT.contiguous()
-
         for expert, target in enumerate(packed.view(-1, *packed.shape[-3:])):
             for index, panels in enumerate(target.split(at_once)):
                 piece = (matrix[expert] if experts else matrix)[index * at_once * PANEL : (index + 1) * at_once * PANEL]
-                codes = by_panel(piece.unpacked() ^ 128 if kind == INT8 else piece.unpacked())
-                if matrix.kind == "int4":
-                    codes = codes[..., :LANES] | codes[..., LANES:] << 4
-                zeros = [] if piece.zeros is None else [by_panel(piece.zeros)]
-                scales = by_panel(piece.scales.float()).view(torch.uint8)
-                torch.cat([scales, *zeros, codes.view(*panels.shape[:2], -1)], 2, out=panels)
+                torch.cat([part.view(*panels.shape[:2], -1) for part in blocks_of(piece)], 2, out=panels)
         return packed
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -83,6 +76,35 @@ class PanelStore:
         taken = self._arena[:size]
         self._arena = self._arena[size + -size % 64 :]
         return taken.view(dtype).view(shape)
+
+
+def in_integers(matrix: Quantized) -> bool:
+    return matrix.quantizes_inputs and MULTIPLIES_BYTES
+
+
+def _by_panel(values: Tensor) -> Tensor:
+    """[outputs, columns] -> [panels, columns, PANEL]"""
+    return F.pad(values, (0, 0, 0, -len(values) % PANEL)).unflatten(0, (-1, PANEL)).mT.contiguous()
+
+
+def _paired(codes: Tensor) -> Tensor:
+    """Nibbles [..., PANEL] -> bytes [..., LANES], also where an element holds four of them."""
+    return codes[..., :LANES] | codes[..., LANES:] << 4
+
+
+def _blocks(matrix: Quantized) -> list[Tensor]:
+    """The parts of its blocks, as bytes."""
+    codes = _by_panel(matrix.unpacked() ^ 128 if _quantized_kind(matrix) == INT8 else matrix.unpacked())
+    zeros = [] if matrix.zeros is None else [_by_panel(matrix.zeros)]
+    scales = _by_panel(matrix.scales.float()).view(torch.uint8)
+    return [scales, *zeros, _paired(codes) if matrix.kind == "int4" else codes]
+
+
+def _integer_blocks(matrix: Quantized) -> list[Tensor]:
+    codes = matrix.unpacked() ^ 128 if matrix.kind == "int8" and SIGNED_INT8 else matrix.unpacked()
+    fours = _by_panel(codes.view(torch.int32))
+    fours = _paired(fours) if matrix.kind == "int4" else fours
+    return [_by_panel(matrix.scales).view(torch.uint8), fours.view(torch.uint8)]
 
 
 def kind_of(linear: Linear) -> int:

@@ -10,10 +10,16 @@ from numba.core import cgutils
 from omni.engine.kernels.cpu.intrinsics import (
     BYTES,
     HAS_TABLES,
+    HAS_VNNI,
+    I8,
+    I16,
     I32,
     I64,
+    INTEGER_ROWS,
     LANES,
+    MULTIPLIES_BYTES,
     PANEL,
+    READS_ONE_STREAM,
     TILE_ROWS,
     VECTOR,
     WIDENS_FLOAT16,
@@ -21,10 +27,17 @@ from omni.engine.kernels.cpu.intrinsics import (
     call_named,
     lowered,
 )
+from omni.models.quantization import QUANTIZE_GROUP
 
 FLOAT32, FLOAT16, BFLOAT16, INT4, INT4_ZEROS, INT8, INT8_ZEROS, FP8 = range(8)
-_AHEAD = 512  # bytes of weights to prefetch
-_AHEAD_QUANTIZED = 2048  # these are read as one stream
+_AHEAD = 4096 if READS_ONE_STREAM else 512  # bytes of weights to prefetch
+_AHEAD_QUANTIZED = 4096  # these are always read as one stream
+# A group of quantized activations: its int8 codes, their float32 scale, and the int32 that its products start from.
+INPUT_BYTES = QUANTIZE_GROUP + 8
+SIGNED_INT8 = not HAS_VNNI  # pmaddubsw would saturate on unsigned weights of 8 bits
+
+_CODES = ir.VectorType(I8, 4 * LANES)
+_PAIRS = ir.VectorType(I16, 2 * LANES)
 
 Sums = dict[tuple[int, int], Any]  # by row and half of the panel: where a vector is
 
@@ -35,6 +48,14 @@ def block_bytes(kind: int, group: int) -> int:
     """
     zeros = PANEL if kind in (INT4_ZEROS, INT8_ZEROS) else 0
     return 4 * PANEL + zeros + group * (LANES if kind <= INT4_ZEROS else PANEL)
+
+
+def integer_block_bytes(kind: int) -> int:
+    """For `integer_tile` a block has float16 scales, and then for every four inputs the four codes of each column.
+
+    A byte of int4 holds two columns that lie LANES apart.
+    """
+    return 2 * PANEL + QUANTIZE_GROUP * (LANES if kind == INT4 else PANEL)
 
 
 @lowered(types.void)
@@ -49,12 +70,37 @@ def quantized_tile(b: Any, kind: Any, rows: Any, *operands: Any) -> None:
     _switch(b, range(INT4, FP8 + 1), kind, rows, _quantized_tile, operands)
 
 
-def _switch(b: Any, kinds: Sequence[int], kind: Any, rows: Any, emit: Callable[..., None], operands: Any) -> None:
+@lowered(types.void)
+def integer_tile(b: Any, kind: Any, rows: Any, *operands: Any) -> None:
+    """For up to INTEGER_ROWS rows of quantized activations."""
+    _switch(b, (INT4, INT8) if MULTIPLIES_BYTES else (), kind, rows, _integer_tile, operands, INTEGER_ROWS)
+
+
+@lowered(types.void)
+def quantize_group(b: Any, source: Any, target: Any, middle: Any) -> None:
+    """Write a group of float32 activations as INPUT_BYTES, for weights whose codes are `middle` too high."""
+    group = ir.VectorType(ir.FloatType(), QUANTIZE_GROUP)
+    integers = ir.VectorType(I32, QUANTIZE_GROUP)
+    values = b.load(b.inttoptr(source, group.as_pointer()), align=4)
+    sizes = b.and_(b.bitcast(values, integers), integers([0x7FFFFFFF] * QUANTIZE_GROUP))  # so that a NaN is largest
+    largest = b.bitcast(call_named(b, f"llvm.vector.reduce.smax.v{QUANTIZE_GROUP}i32", I32, sizes), ir.FloatType())
+    scale = b.fadd(b.fmul(largest, ir.FloatType()(1 / 127)), ir.FloatType()(2.0**-100))
+    nearest = call_named(b, f"llvm.rint.v{QUANTIZE_GROUP}f32", group, b.fdiv(values, _splat(b, scale, group)))
+    codes = b.fptosi(nearest, integers)
+    total = call_named(b, f"llvm.vector.reduce.add.v{QUANTIZE_GROUP}i32", I32, codes)
+    fields = [b.trunc(codes, ir.VectorType(I8, QUANTIZE_GROUP)), scale, b.mul(total, b.neg(b.trunc(middle, I32)))]
+    for offset, value in zip((0, QUANTIZE_GROUP, QUANTIZE_GROUP + 4), fields, strict=True):
+        b.store(value, b.inttoptr(b.add(target, I64(offset)), value.type.as_pointer()), align=4)
+
+
+def _switch(
+    b: Any, kinds: Sequence[int], kind: Any, rows: Any, emit: Callable[..., None], operands: Any, most: int = TILE_ROWS
+) -> None:
     """Emit one specialized body for each kind and number of rows, and jump to the one that is asked for."""
     end = b.append_basic_block()
     switch = b.switch(b.add(b.mul(kind, I64(TILE_ROWS)), rows), end)
     for case in kinds:
-        for count in range(1, TILE_ROWS + 1):
+        for count in range(1, most + 1):
             block = b.append_basic_block()
             switch.add_case(case * TILE_ROWS + count, block)
             b.position_at_end(block)
@@ -119,6 +165,72 @@ def _quantized_tile(
     _store(b, sums, out, out_stride, columns)
 
 
+def _integer_tile(
+    b: Any, kind: int, rows: int, x: Any, groups: Any, panel: Any, start: Any, out: Any, out_stride: Any, columns: Any
+) -> None:
+    """A group's products are summed exactly, in integers, and then scaled."""
+    x = b.inttoptr(x, BYTES)
+    panel = b.inttoptr(panel, BYTES)
+    sums = _started(b, rows, start, I64(0))
+    with cgutils.for_range(b, groups) as group:
+        block = b.gep(panel, [b.mul(group.index, I64(integer_block_bytes(kind)))])
+        for offset in range(0, integer_block_bytes(kind), 64):
+            _prefetch(b, block, _AHEAD_QUANTIZED + offset)
+        places = (b.add(group.index, b.mul(groups, I64(row))) for row in range(rows))
+        inputs = [b.gep(x, [b.mul(place, I64(INPUT_BYTES))]) for place in places]
+        products = _products(b, kind, b.gep(block, [I64(2 * PANEL)]), inputs)
+        weight_scales = _widen(b, FLOAT16, block)
+        for (row, half), total in sums.items():
+            input_scale = _splat(b, _load(b, inputs[row], QUANTIZE_GROUP, ir.FloatType()), VECTOR)
+            scale = b.fmul(weight_scales[half], input_scale)
+            b.store(_multiply_add(b, b.sitofp(products[row, half], VECTOR), scale, b.load(total)), total)
+    _store(b, sums, out, out_stride, columns)
+
+
+def _products(b: Any, kind: int, codes: Any, inputs: list[Any]) -> dict[tuple[int, int], Any]:
+    """By row and half of the panel, the int32 sums of one group."""
+    starts = [_splat(b, _load(b, row, QUANTIZE_GROUP + 4, I32), WORDS) for row in inputs]
+    in_pairs = kind == INT4 and not HAS_VNNI  # 16 products of a nibble and a byte fit in 16 bits
+    sums = {(row, half): _PAIRS(None) if in_pairs else starts[row] for row in range(len(inputs)) for half in range(2)}
+    for step in range(QUANTIZE_GROUP // 4):
+        if kind == INT4:
+            both = _load(b, codes, 4 * LANES * step, WORDS)
+            weights = [b.and_(each, _all(0x0F0F0F0F)) for each in (both, b.lshr(both, _all(4)))]
+        else:
+            weights = [_load(b, codes, 4 * LANES * (2 * step + half), WORDS) for half in range(2)]
+        for (row, half), total in sums.items():
+            four = _splat(b, _load(b, inputs[row], 4 * step, I32), WORDS)
+            if HAS_VNNI:
+                total = call_named(b, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", WORDS, total, weights[half], four)
+            elif in_pairs:
+                total = b.add(total, _pair_products(b, weights[half], four))
+            else:
+                total = b.add(total, _add_pairs(b, _pair_products(b, *_sign_moved(b, weights[half], four))))
+            sums[row, half] = total
+    if in_pairs:
+        return {(row, half): b.add(starts[row], _add_pairs(b, pairs)) for (row, half), pairs in sums.items()}
+    return sums
+
+
+def _pair_products(b: Any, unsigned: Any, signed: Any) -> Any:
+    name = "llvm.x86.avx2.pmadd.ub.sw" if LANES == 8 else "llvm.x86.avx512.pmaddubs.w.512"
+    return call_named(b, name, _PAIRS, b.bitcast(unsigned, _CODES), b.bitcast(signed, _CODES))
+
+
+def _add_pairs(b: Any, pairs: Any) -> Any:
+    name = "llvm.x86.avx2.pmadd.wd" if LANES == 8 else "llvm.x86.avx512.pmaddw.d.512"
+    return call_named(b, name, WORDS, pairs, _PAIRS([1] * 2 * LANES))
+
+
+def _sign_moved(b: Any, weights: Any, inputs: Any) -> list[Any]:
+    """Both, negated where the weight is negative."""
+    weights = b.bitcast(weights, _CODES)
+    both = [weights, b.bitcast(inputs, _CODES)]
+    if LANES == 8:
+        return [call_named(b, "llvm.x86.avx2.psign.b", _CODES, each, weights) for each in both]
+    return [b.select(b.icmp_signed("<", weights, _CODES(None)), b.neg(each), each) for each in both]
+
+
 def _widen(b: Any, kind: int, line: Any) -> list[Any]:
     """One row of a panel as two vectors of float32."""
     if kind == BFLOAT16:  # each word holds two columns that lie LANES apart, so a shift and a mask part them
@@ -159,9 +271,17 @@ def _all(value: int) -> Any:
     return WORDS([value] * LANES)
 
 
+def _splat(b: Any, value: Any, vector: Any) -> Any:
+    one = b.insert_element(vector(ir.Undefined), value, I32(0))
+    return b.shuffle_vector(one, one, ir.VectorType(I32, vector.count)(None))
+
+
+def _load(b: Any, base: Any, offset: int, kind: Any) -> Any:
+    return b.load(b.bitcast(b.gep(base, [I64(offset)]), kind.as_pointer()), align=1)
+
+
 def _bytes(b: Any, base: Any, offset: int, signed: bool = False) -> Any:
-    address = b.bitcast(b.gep(base, [I64(offset)]), ir.VectorType(ir.IntType(8), LANES).as_pointer())
-    return (b.sext if signed else b.zext)(b.load(address, align=1), WORDS)
+    return (b.sext if signed else b.zext)(_load(b, base, offset, ir.VectorType(I8, LANES)), WORDS)
 
 
 def _cell(b: Any, base: Any, stride: Any, row: int, half: int) -> Any:
@@ -194,9 +314,7 @@ def _started(b: Any, rows: int, start: Any, stride: Any) -> Sums:
 
 def _accumulate(b: Any, sums: Sums, column: Any, stride: Any, weights: list[Any]) -> None:
     for row in range(len(sums) // 2):
-        value = b.load(b.bitcast(b.gep(column, [b.mul(stride, I64(row))]), ir.FloatType().as_pointer()))
-        one = b.insert_element(VECTOR(ir.Undefined), value, I32(0))
-        value = b.shuffle_vector(one, one, _all(0))
+        value = _splat(b, _load(b, b.gep(column, [b.mul(stride, I64(row))]), 0, ir.FloatType()), VECTOR)
         for half, weight in enumerate(weights):
             b.store(_multiply_add(b, value, weight, b.load(sums[row, half])), sums[row, half])
 

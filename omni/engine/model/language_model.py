@@ -1,0 +1,87 @@
+"""Load a thinker's embeddings, decoder and head, and those of the model that drafts for it."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from transformers import AutoConfig
+
+from omni.engine.kernels.base import Kernels
+from omni.engine.model.decoder import Decoder
+from omni.engine.model.follower import load_decoder
+from omni.engine.model.linear import Linear
+from omni.engine.model.weights import Weights
+from omni.engine.quantization.quantized import Kind, quantize
+from omni.errors import ConfigError
+from omni.graph.protocol import StageContext
+from omni.models import hub
+from omni.models.settings import ThinkerSettings
+from omni.models.sizes import decoder_parameters
+
+# The sizes for which `auto` makes a copy. Below them weights stay in the processor's cache; above, memory is dear.
+_COPIED_PARAMETERS = range(50_000_000, 2_000_000_000)
+_TABLE = "model.embed_tokens.weight"
+
+
+class LanguageModel(NamedTuple):
+    table: Tensor
+    decoder: Decoder
+    head: Linear
+
+
+def load_models(
+    context: StageContext, folder: Path, config: Any, weights: Weights, kernels: Kernels, flags: dict[str, bool]
+) -> tuple[LanguageModel, LanguageModel | None]:
+    """The thinker, which takes all that is left of `weights`, and its draft model. A copy shares its table."""
+    settings = context.settings(ThinkerSettings)
+    table = weights.take(_TABLE)
+    again = weights.copy()
+    # The head chooses the token, and suffers most from 4 bits.
+    head = _head(config, weights, table, kernels, "int8" if settings.quantize else None)
+    decoder = load_decoder(context, config, weights, kernels, **flags)
+    weights.check_all_used()
+    thinker = _checked(LanguageModel(table, decoder, head))
+
+    name = settings.draft_model
+    if name and (draft_folder := hub.fetch_checkpoint(name)).resolve() != folder.resolve():
+        return thinker, _other_model(context, draft_folder, kernels, thinker)
+    if not (name or _copy_pays(settings, config, decoder)):
+        return thinker, None
+    if decoder.ranks:
+        raise ConfigError(f"a thinker with tensor_parallel cannot be its own draft; change {context.name}.draft")
+    copy = Decoder(config, again, kernels, quantization=lambda layer: "int4", **flags)
+    return thinker, _checked(LanguageModel(table, copy, _head(config, again, table, kernels, "int4")))
+
+
+def _copy_pays(settings: ThinkerSettings, config: Any, decoder: Decoder) -> bool:
+    """Only where a step is bound by reading 16-bit weights, and kernels for 4 bits are not bound by arithmetic."""
+    plain = not (decoder.dimensions.formats or decoder.dimensions.experts or decoder.ranks)
+    sized = decoder_parameters(config.to_dict()) in _COPIED_PARAMETERS
+    return settings.draft == "auto" and decoder.kernels.multiplies_integers and plain and sized
+
+
+def _other_model(context: StageContext, folder: Path, kernels: Kernels, thinker: LanguageModel) -> LanguageModel:
+    config = AutoConfig.from_pretrained(folder)
+    if config.vocab_size != thinker.head.outputs:
+        sizes = f"{config.vocab_size} tokens, and the thinker {thinker.head.outputs}"
+        raise ConfigError(f"the model of {context.name}.draft has {sizes}; choose one with the same tokenizer")
+    weights = Weights(folder, kernels.device)
+    table = weights.take(_TABLE)
+    qk_norm = "model.layers.0.self_attn.q_norm.weight" in weights
+    decoder = Decoder(config, weights, kernels, qk_norm=qk_norm, quantization=lambda layer: "int8")
+    return _checked(LanguageModel(table, decoder, _head(config, weights, table, kernels, "int8")))
+
+
+def _head(config: Any, weights: Weights, table: Tensor, kernels: Kernels, quantization: Kind | None) -> Linear:
+    stored = "lm_head.weight" in weights or weights.is_quantized("lm_head")
+    tied = getattr(config, "tie_word_embeddings", False) and not stored
+    matrix = table if tied else weights.matrix("lm_head")
+    return kernels.linear(quantize(matrix, quantization) if quantization else matrix)
+
+
+def _checked(model: LanguageModel) -> LanguageModel:
+    """The decoder has had the kernels checked for its own formats, and the head may have another."""
+    dimensions = model.decoder.dimensions
+    if model.head.quantized and model.head.quantized.format not in dimensions.formats:
+        model.decoder.kernels.check(dimensions._replace(formats=(model.head.quantized.format,), experts=0))
+    return model
