@@ -25,8 +25,8 @@ from stages import cascade
 MODELS = (cascade.THINKER, "HuggingFaceTB/SmolLM2-360M-Instruct")
 FORMATS = {None: "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 TOKENS = 24
-ROUNDS = int(__import__("os").environ.get("R", 3))
-PROSE = "\n".join(text for _, text in sorted(pydoc_data.topics.topics.items()))[:60_000]
+ROUNDS = 3
+PROSE = "\n".join(text for _, text in sorted(pydoc_data.topics.topics.items()))[:40_000]
 QUOTE = (
     "Repeat this paragraph word for word:\n\nThe lighthouse on the northern cape was built in 1871 from granite that "
     "came by barge. Its keeper climbed 212 steps each evening to trim the wick, and wrote the weather in a green book. "
@@ -55,7 +55,7 @@ class Prompts:
         return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
     def of_length(self, tokens: int) -> str:
-        prose = self.tokenizer.encode(PROSE)
+        prose = self.tokenizer.encode(PROSE, verbose=False)
         return self.tokenizer.decode(prose[: tokens - len(self.ids(""))])
 
 
@@ -132,7 +132,8 @@ def beside() -> None:
 
     def silences() -> list[float]:
         events = pipeline.stream(QUESTIONS[0], max_tokens=60)
-        return gaps([(time.monotonic(), each.audio.duration) for each in events if isinstance(each, omni.AudioDelta)])
+        sounds = (each for each in events if isinstance(each, omni.AudioDelta))
+        return gaps([(time.monotonic(), len(each.samples) / each.sample_rate) for each in sounds])
 
     long = Prompts(MODELS[0]).of_length(8000)
     with omni.Pipeline("lite", runtime="local", overrides={"thinker.prefix_cache": False}) as pipeline:

@@ -62,7 +62,7 @@ class _StartingPipeline(omni.Pipeline):
 
     def _make_runtime(self, kind: str, ray_address: str | None) -> Runtime:
         self._context = serve.get_replica_context()
-        actor = ray.get_runtime_context().current_actor
+        actor = (str(ray.get_runtime_context().get_actor_name()), internals.get("serve_namespace"))
         owner = OwningReplica(self._context.replica_id.unique_id, actor, self._outgoing, self._on_waiting)
         return RayRuntime(self.graph, self.config, ray_address, owner)
 

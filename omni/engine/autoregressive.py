@@ -67,7 +67,8 @@ class AutoregressiveStage(Stage[S]):
         )
         if self.decoder.device.type == "cpu":
             self.scheduler.step_cost = CPU_STEP_COST
-            self.scheduler.attention_parity = self.decoder.attention_parity
+            chunk = runner.prefill_chunk
+            self.scheduler.whole_chunks = chunk * max(1, self.decoder.attention_parity // 3 // chunk)
         self._owners: dict[SequenceState, Task[S]] = {}
         self._tokens = self._step_tokens = 0
 

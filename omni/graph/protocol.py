@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -75,8 +76,9 @@ class Task(Generic[State]):
     priority: int = ORDINARY  # kept up to date by the front, which knows what each player has left to play
     crowded: bool = False  # whether this stage's threads take cores that other stages need
     feeds: bool = False  # whether another stage works on its output meanwhile
-    # If the stage that makes the reply's sound shares this one's GPU: set once the first sound is out.
+    # If the stage that makes the reply's sound shares this one's GPU or cores: set once the first sound is out.
     first_audio: threading.Event | None = field(default=None, init=False, repr=False)
+    audio_due: float = field(default=0, init=False, repr=False)  # by the monotonic clock; see `expect_audio`
     # By branch. A stage whose choices might come out differently a second time appends them to `journal` as it emits.
     # After a failure the request starts over with them in `replay`, which the stage must then follow.
     journal: defaultdict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
@@ -137,6 +139,15 @@ class Task(Generic[State]):
         """End this request with an error, and leave the rest of the batch alone."""
         self.outcome = error
         self._touch()
+
+    def expect_audio(self, seconds: float) -> None:
+        """The reply's first sound needs no more input. For up to this long, stages that share the device make way."""
+        self.audio_due = time.monotonic() + seconds
+
+    def make_way_for_audio(self) -> None:
+        """Wait while the first sound is expected, here or in a later stage."""
+        if self.first_audio:
+            self.first_audio.wait(self.audio_due - time.monotonic())
 
     def wake(self) -> None:
         """From any thread: have `ready` asked about it at once."""

@@ -113,7 +113,14 @@ class EdgeComplete(Message):
 
 @dataclass(frozen=True)
 class FirstAudio(Message):
-    """From the stage that made a reply's first sound, to the others on its GPU."""
+    """From the stage that made a reply's first sound, to the others on its GPU or its cores."""
+
+
+@dataclass(frozen=True)
+class AudioExpected(Message):
+    """From a stage that has called `Task.expect_audio`, to those before it."""
+
+    seconds: float
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Read a Piper voice's vocoder out of its ONNX graph, as convolutions for the compiled kernels."""
+"""Read a Piper voice's flow and vocoder out of its ONNX graph, as convolutions for the compiled kernels."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -9,12 +9,56 @@ from onnx import helper, numpy_helper
 
 from omni.engine import Convolution
 
+_COUPLING = ["pre", *(f"enc.{kind}_layers.{layer}" for layer in range(4) for kind in ("in", "res_skip")), "post"]
+
 
 class _Value(NamedTuple):
     """A convolution's result, with its positive and its negative values scaled."""
 
     tensor: int
     gains: tuple[float, float] = (1, 1)
+
+
+def read_flow(graph: onnx.GraphProto) -> tuple[str, list[Convolution]] | None:
+    """The tensor that enters VITS's flow, and the flow's layers. None if it is not the usual one for one speaker."""
+    weights = {weight.name: weight for weight in graph.initializer}
+    nodes = [node for node in graph.node if node.op_type == "Conv" and node.input[-1].startswith("flow.")]
+    names = [node.input[-1].split(".", 3)[-1].removesuffix(".bias") for node in nodes]
+    if names != _COUPLING * 4 or not all(node.input[1] in weights for node in nodes):
+        return None
+    arrays = [[numpy_helper.to_array(weights[name]) for name in node.input[1:]] for node in nodes]
+    layers = list[Convolution]()
+    channels = np.arange(2 * arrays[0][0].shape[1])
+    for start in range(0, len(arrays), len(_COUPLING)):
+        channels = channels[::-1]  # the flip before each coupling; after all four they are back in order
+        _add_coupling(layers, arrays[start : start + len(_COUPLING)], *np.split(channels, 2))
+    producers = {name: node for node in graph.node for name in node.output}
+    split = producers[nodes[0].input[0]]
+    flip = producers[split.input[0]]
+    return (flip.input[0], layers) if (flip.op_type, split.op_type) == ("Slice", "Split") else None
+
+
+def _add_coupling(
+    layers: list[Convolution], arrays: list[list[np.ndarray]], read: np.ndarray, changed: np.ndarray
+) -> None:
+    """z[changed] -= post(wavenet(pre(z[read]))), where z is the last layer's result."""
+
+    def add(source: int, weight: np.ndarray, bias: np.ndarray, *addends: int, gated: bool = False) -> int:
+        layers.append(Convolution(source, weight, bias, weight.shape[2] // 2, addends=list(addends), gated=gated))
+        return len(layers)
+
+    z = len(layers)
+    (pre, pre_bias), *wavenet, (post, post_bias) = arrays
+    identity = np.eye(len(read) + len(changed), dtype=np.float32)
+    width = len(pre)
+    hidden = add(z, (pre[..., 0] @ identity[read])[..., None], pre_bias)
+    skips = list[int]()
+    for (inner, inner_bias), (outer, outer_bias) in zip(wavenet[::2], wavenet[1::2], strict=True):
+        gates = add(hidden, inner, inner_bias)
+        if len(outer) > width:  # all but the last have a residual half
+            hidden = add(gates, outer[:width], outer_bias[:width], hidden, gated=True)
+        skips = [add(gates, outer[-width:], outer_bias[-width:], *skips, gated=True)]
+    add(skips[0], -(identity[changed].T @ post[..., 0])[..., None], -post_bias @ identity[changed], z)
 
 
 def read_vocoder(graph: onnx.GraphProto, start: str) -> list[Convolution] | None:

@@ -3,9 +3,10 @@
 import math
 import os
 import unicodedata
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from omni.models import hub
 
@@ -22,15 +23,13 @@ from onnx import TensorProto, helper
 from onnx.utils import Extractor
 from piper import PiperConfig, PiperVoice
 
-from omni import ConfigError, StageContext
+from omni import ConfigError, StageContext, engine
 from omni.engine import load_compiled
 from stages.piper.conv2d import convert_to_conv2d
 from stages.piper.voices import downloads, language_of
 
-if TYPE_CHECKING:
-    from omni.engine import Convolutions
-
 _NOISE_POOL = 131_071  # a prime, so that a draw longer than this does not repeat in step with its channels
+_NOISE = np.random.default_rng(0).standard_normal(_NOISE_POOL, np.float32)  # a seed chooses where to begin
 _FIRST_VOCODER_WEIGHT = "dec.conv_pre.weight"
 _ACCENTED = regex.compile(r"\p{Latin}\p{M}*+(?<![a-zA-Z])")
 _BASE_LETTER = regex.compile(r"LATIN .*?\b([A-Z])\b")
@@ -40,9 +39,14 @@ _SPELLED_OUT_PHONEMES = 16  # phonemes that one letter adds to a word, at least,
 class TextEncoderFlow:
     def __init__(self, path: Path, settings: dict[str, Any], context: StageContext) -> None:
         model, latents_name = _load(path)
-        submodel = Extractor(model).extract_model([value.name for value in model.graph.input], [latents_name])
+        self._threads = context.threads
+        self._flow = None
+        if compiled := _compile_flow(model.graph, context):
+            self._flow, latents_name = compiled
+        submodel = _extract(model, [value.name for value in model.graph.input], latents_name)
         self._noises = _feed_noise_in(submodel.graph)
-        self._session = _session(submodel, context)
+        fewer = max(1, context.threads // 2)  # its operators are too small to gain from more
+        self._session = _session(submodel, replace(context, threads=fewer))
         self._speaker = _speaker(model, settings)
         self._voice = PiperVoice(self._session, PiperConfig.from_dict(settings), download_dir=downloads())
         self._readable = lru_cache(4096)(self._readable_letter)
@@ -75,9 +79,10 @@ class TextEncoderFlow:
             "input": np.array([ids], np.int64),
             "input_lengths": np.array([len(ids)], np.int64),
             "scales": np.array(scales, np.float32),
-            **{name: random.standard_normal(_NOISE_POOL, np.float32) for name in self._noises},
+            **{name: np.roll(_NOISE, random.integers(_NOISE_POOL)) for name in self._noises},
         }
-        return np.ascontiguousarray(self._session.run(None, feed | self._speaker)[0][0].T)
+        latents = np.ascontiguousarray(self._session.run(None, feed | self._speaker)[0][0].T)
+        return self._flow(latents, range(len(latents)), self._threads) if self._flow else latents
 
 
 class Vocoder:
@@ -94,7 +99,7 @@ class Vocoder:
         self.kernels = "numba" if self._compiled else "onnxruntime"
         if not self._compiled:
             inputs = [self._latents_name, *self._speaker]
-            submodel = Extractor(model).extract_model(inputs, [model.graph.output[0].name])
+            submodel = _extract(model, inputs, model.graph.output[0].name)
             if submodel.opset_import[0].version >= 13:  # from which Squeeze takes its axes as an input
                 convert_to_conv2d(submodel.graph)
             self._session = _session(submodel, context)
@@ -110,17 +115,26 @@ class Vocoder:
         return sound[(start - first) * self.hop : (stop - first) * self.hop]
 
 
-def _compile(graph: onnx.GraphProto, latents_name: str, context: StageContext) -> "Convolutions | None":
+def _compile_flow(graph: onnx.GraphProto, context: StageContext) -> "tuple[engine.Convolutions, str] | None":
+    """With the name of its input, where onnxruntime's part then ends."""
+    if _has_cuda(context) or isinstance(compiled := load_compiled(), str):
+        return None
+    from stages.piper.convolutions import read_flow  # it needs numba
+
+    found = read_flow(graph)
+    return found and (engine.Convolutions(compiled, found[1], context.threads), found[0])
+
+
+def _compile(graph: onnx.GraphProto, latents_name: str, context: StageContext) -> "engine.Convolutions | None":
     wanted = context.config.kernels
     if wanted == "triton":
         raise ConfigError(f"the vocoder has no Triton kernels; set {context.name}.kernels to auto")
     if wanted == "torch" or (wanted == "auto" and _has_cuda(context)) or isinstance(compiled := load_compiled(), str):
         return None
-    from omni.engine import Convolutions
-    from stages.piper.convolutions import read_vocoder
+    from stages.piper.convolutions import read_vocoder  # it needs numba
 
     if layers := read_vocoder(graph, latents_name):
-        return Convolutions(compiled, layers, context.threads)
+        return engine.Convolutions(compiled, layers, context.threads)
     if wanted == "numba":
         raise ConfigError(f"a voice has layers that the numba kernels lack; set {context.name}.kernels to auto")
     return None
@@ -141,10 +155,16 @@ def _load(path: Path) -> tuple[onnx.ModelProto, str]:
     latents_name = next((node.input[0] for node in model.graph.node if _FIRST_VOCODER_WEIGHT in node.input), None)
     if latents_name is None:
         raise ConfigError(f"{path} is not a Piper (VITS) voice: it has no weight {_FIRST_VOCODER_WEIGHT}")
-    del model.graph.value_info[:]
-    shape: list[int | str] = [1, "channels", "frames"]
-    model.graph.value_info.append(helper.make_tensor_value_info(latents_name, TensorProto.FLOAT, shape))
     return model, latents_name
+
+
+def _extract(model: onnx.ModelProto, inputs: list[str], output: str) -> onnx.ModelProto:
+    """The part between these tensors. One that lies within the model is [1, channels, frames]."""
+    shape: list[int | str] = [1, "channels", "frames"]
+    inner = {*inputs, output} - {value.name for value in [*model.graph.input, *model.graph.output]}
+    del model.graph.value_info[:]
+    model.graph.value_info.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name in inner)
+    return Extractor(model).extract_model(inputs, [output])
 
 
 def _speaker(model: onnx.ModelProto, settings: dict[str, Any]) -> dict[str, NDArray[Any]]:

@@ -39,7 +39,6 @@ def specs(config: Config, model: str | None) -> list[StageSpec]:
         sampling=SpeechSampling,
         settings=CheckpointSettings,
         voices=tuple(voices),
-        cores=0.5,  # it runs beside the thinker and the codec, and gains little from more threads
         size=56_000_000 * len(voices),  # as for a medium voice
     )
     codec = StageSpec(

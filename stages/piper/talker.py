@@ -15,6 +15,7 @@ from stages.text.phrases import Phrase, Phraser
 from stages.text.scripts import likely_languages
 
 MAX_PHONEMES = 400  # in one step; a phrase of long numbers has far more phonemes than characters
+FIRST_AUDIO_SECONDS = 0.1  # the longest that a thinker pauses for the first phrase's sound
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,9 @@ class PiperTalker(Stage[_State]):
             state.may_have_phrase = phrase is not None
             if phrase is not None:
                 state.queue.extend(self._utterances(task, phrase))
+                if state.queue and not state.num_utterances:
+                    task.expect_audio(FIRST_AUDIO_SECONDS)
+                    return  # so that the thinker hears of it first
             elif task.input_ended:
                 for warning in state.phraser.prose.warnings:
                     task.warn(warning)

@@ -103,6 +103,19 @@ def test_a_thinker_with_adapters_by_request_and_merged_and_with_rounded_weights(
     assert_same_on_gpu(omni.Graph([checkpoints.spec(merged)]), {"thinker": SMALL}, [plain])
 
 
+@pytest.mark.parametrize("own", [True, False])
+def test_a_thinker_with_a_draft_model(tiny, tmp_path, own):
+    draft = tiny if own else shutil.copytree(tiny, tmp_path / "draft")
+    request = omni.Request(messages=HELLO, max_tokens=20, temperature=0)
+    with stand_in.installed():
+        (reply,), (stats,), _ = replies(
+            omni.Graph([checkpoints.spec(tiny)]), {"thinker": SMALL | {"draft": draft}}, [request]
+        )
+    assert list(reply.tokens) == checkpoints.reference(tiny, "Hello", 20)
+    assert stats["accepted_tokens"]
+    assert stats["cuda_graphs"]
+
+
 @pytest.mark.slow
 def test_whisper_smolvlm_and_piper_on_released_weights(question):
     messages = user(disc("red"), "What color is the circle?")

@@ -88,11 +88,11 @@ class Decoder:
 
     @property
     def attention_parity(self) -> int:
-        """The context at which a token's attention takes as many multiplications as its matmuls, in whole 1,024s."""
+        """The context at which a token's attention takes as many multiplications as its matmuls."""
         queries = self.heads * self.head_dim
         inner = self.dimensions.intermediate * max(1, self.dimensions.top_k)
         matmuls = self.width * (2 * queries + 2 * self.kv_heads * self.head_dim + 3 * inner)
-        return 1024 * max(1, round(matmuls / (2 * queries) / 1024))
+        return matmuls // (2 * queries)
 
     def blocks_in(self, megabytes: float, more_width: int = 0) -> int:
         token_bytes = (self.cache_width + more_width) * self.dtype.itemsize

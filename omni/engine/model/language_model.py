@@ -30,7 +30,7 @@ class LanguageModel(NamedTuple):
 
 
 def load_models(
-    context: StageContext, folder: Path, config: Any, weights: Weights, kernels: Kernels, flags: dict[str, bool]
+    context: StageContext, folder: Path, config: Any, weights: Weights, kernels: Kernels, flags: dict[str, Any]
 ) -> tuple[LanguageModel, LanguageModel | None]:
     """The thinker, which takes all that is left of `weights`, and its draft model. A copy shares its table."""
     settings = context.settings(ThinkerSettings)

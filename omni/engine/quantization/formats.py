@@ -119,7 +119,7 @@ def _gptq_or_awq(layer: Layer, scheme: Scheme, shard: Shard) -> Quantized:
     else:
         raise ValueError("it is in AWQ's layout with 8 bits")
     inputs = codes.shape[1] * (2 if kind == "int4" else 1)
-    weight = Quantized(kind, codes, *(_evened(each.T, inputs, scheme.group) for each in (scales, zeros)))
+    weight = Quantized(kind, codes, _evened(scales.T, inputs, scheme.group), _evened(zeros.T, inputs, scheme.group))
     groups = layer.take("g_idx") if layer.shape("g_idx") else None
     if groups is None or (groups.diff() >= 0).all():
         return weight

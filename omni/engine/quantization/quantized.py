@@ -110,8 +110,11 @@ def quantize(weight: Matrix, kind: Kind) -> Matrix:
         values = weight[start : start + rows].float()
         part = quantized[start : start + rows]
         values = values.unflatten(1, (-1, QUANTIZE_GROUP))
-        scales = (values.gather(2, values.abs().argmax(2, keepdim=True)) / -middle).half()
-        nearest = (values / scales).nan_to_num_(0).round_().add_(middle).clamp_(0, 2 * middle - 1).byte().flatten(1)
+        highest = values.amax(2, keepdim=True)
+        lowest = values.amin(2, keepdim=True)
+        scales = (torch.where(highest > -lowest, highest, lowest) / -middle).half()
+        steps = (values / scales.float()).nan_to_num_(0).round_().flatten(1)
+        nearest = steps.add_(middle).clamp_(0, 2 * middle - 1).byte()
         part.codes.copy_(pack_nibbles(nearest) if kind == "int4" else nearest)
         part.scales.copy_(scales.squeeze(2))
     return quantized

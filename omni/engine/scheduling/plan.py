@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 BLOCK_SIZE = 32
 GRAPHED_TOKENS = 128  # a GPU replays a graph for any step of up to this many, also one with a short prompt
+DRAFT_ROWS = 12  # the most in a step with drafts; up to here a row costs little beside reading the weights
 
 Indices = NDArray[np.int64]
 NewRows = tuple[range, list[int]]  # a sequence's new tokens, and its blocks

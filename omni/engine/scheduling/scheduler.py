@@ -76,7 +76,7 @@ class Scheduler:
     prefix_cache: bool = True
     # Costs, in tokens of a short prompt. By default a chunk costs no more than a decode step, wherever it lies.
     step_cost: int = UNLIMITED  # of a step that only decodes, beside its rows
-    attention_parity: int = UNLIMITED  # the position at which attention doubles a token's cost
+    whole_chunks: int = UNLIMITED  # the position up to which attention adds little to a chunk's cost
 
     def __post_init__(self) -> None:
         self.pool = BlockPool(self.blocks)
@@ -134,10 +134,10 @@ class Scheduler:
     def span(self, sequence: SequenceState) -> range:
         """The tokens of its next step, which end at a border that depends on position alone.
 
-        Chunks are halved each time that attention has doubled a token's cost.
+        Past `whole_chunks` they halve each time that the context doubles, down to a block.
         """
         start = sequence.computed or sequence.prefilled
-        halvings = (start // self.attention_parity + 1).bit_length() - 1
+        halvings = (start // self.whole_chunks + 1).bit_length() - 1
         chunk = max(self.prefill_chunk >> halvings, min(self.prefill_chunk, self.block_size))
         border = (start // chunk + 1) * chunk
         if sequence.branches and start < sequence.fork:

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
 from cachetools import LRUCache, cached
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -18,6 +19,7 @@ from omni.types.formats import MAX_FORMAT_BYTES
 
 COMPILE_SECONDS = 1  # of CPU time, so that a busy machine refuses no more than an idle one
 _WAIT_SECONDS = 20
+_MOST_PREFIXES = 16  # tokens that begin one fixed text
 _KEPT = 32  # verdicts of trials
 _TRIALS = threading.Semaphore(2)  # at once
 _QUEUE_SECONDS = 1  # for a place among them; a request that waits keeps another from being prepared
@@ -38,7 +40,8 @@ json.dump([LLMatcher.validate_grammar("start: " + rule) for rule in rules], sys.
 class Constraint:
     """One reply's place in its grammar."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
+    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer) -> None:
+        self._tokenizer = tokenizer
         self._matcher = matcher
         self._consumed: list[int] = []
 
@@ -56,9 +59,14 @@ class Constraint:
         return mask
 
     def forced(self, reply: Sequence[int]) -> list[int]:
-        """The tokens that must come next."""
-        self._move_to(reply)
-        return self._matcher.compute_ff_tokens()
+        """Where the grammar fixes the text, the token that has the most of it."""
+        mask = np.frombuffer(self.allowed(reply), np.uint8)
+        if np.count_nonzero(mask) > _MOST_PREFIXES:
+            return []
+        tokens = np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist()
+        texts = {self._tokenizer.decode_bytes([token]): token for token in tokens}
+        longest = max(texts, key=len)
+        return [texts[longest]] if all(map(longest.startswith, texts)) else []
 
     def fitting(self, reply: Sequence[int], draft: list[int]) -> list[int]:
         """As much of the draft as may come next."""
@@ -109,7 +117,7 @@ class Grammars:
         matcher.compute_bitmask()  # the first is the dearest, and may show that the grammar allows nothing
         if matcher.is_error():
             raise _too_hard(matcher.get_error(), param)
-        return [Constraint(matcher.deep_copy()) for _ in range(count)]
+        return [Constraint(matcher.deep_copy(), self._tokenizer()) for _ in range(count)]
 
     def _control_token(self, mark: str) -> int | None:
         first, *rest = self._tokenizer().tokenize_str(mark, parse_special=True)

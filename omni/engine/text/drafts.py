@@ -4,6 +4,7 @@ A draft token is kept only if it is the very token that the step samples there, 
 """
 
 from collections.abc import Callable, Sequence
+from itertools import cycle, islice
 
 import numpy as np
 
@@ -12,16 +13,16 @@ from omni.engine.model.decoder import Decoder
 from omni.engine.model.language_model import LanguageModel
 from omni.engine.model.rank_runner import RankRunner
 from omni.engine.runner import ModelRunner, batch_slots_for
-from omni.engine.scheduling.plan import Draw, Inputs, Paging, StepPlan
+from omni.engine.scheduling.plan import DRAFT_ROWS, Draw, Inputs, Paging, StepPlan
 from omni.engine.text.generation import Generation
 from omni.graph.protocol import Task
 from omni.models.settings import ThinkerSettings
 
-MAX_ROWS = 12  # in a step with drafts; up to here a row costs little beside reading the weights
 _LEAST_MATCH = 3  # tokens that must have been seen before, for what followed them to be a draft
 _LONGEST_MATCH = 8
 # A draft model's step costs a third of the thinker's, so it goes on only while all its tokens are this likely right.
 _LEAST_CHANCE = 0.7
+_SURENESS = 2.5  # the log-odds that the thinker agrees, for each unit by which a draft token leads the next best
 
 
 def draft_rows(settings: ThinkerSettings, decoder: Decoder) -> int:
@@ -31,7 +32,7 @@ def draft_rows(settings: ThinkerSettings, decoder: Decoder) -> int:
     reads_more = decoder.dimensions.experts and not kernels.reads_tables  # each row has experts of its own
     if settings.draft == "off" or (settings.draft == "auto" and (reads_more or not in_one_pass)):
         return 0
-    return min(MAX_ROWS, batch_slots_for(settings))
+    return min(DRAFT_ROWS, batch_slots_for(settings))
 
 
 class DraftModel:
@@ -64,9 +65,6 @@ class DraftModel:
         return token, 1 / (1 + np.exp(-_SURENESS * margin))
 
 
-_SURENESS = 2.5
-
-
 class Drafter:
     """Drafts from the cheapest source that has a token: the grammar, then the text so far, then a model."""
 
@@ -94,6 +92,7 @@ class Drafter:
                 tokens = output.constraint.fitting(reply, tokens) if output.constraint else tokens
                 chance = 0 if tokens else 1
             if not tokens and alone and self.model:
+                task.make_way_for_audio()
                 work = Work(task, range(computed, state.known + len(state.draft)), 0)
                 token, sure = self.model.next_token(self._embed([work]), work.span, state.blocks, self._draw(work))
                 tokens = [token]
@@ -112,6 +111,6 @@ def look_up(tokens: Sequence[int]) -> list[int]:
     for match in range(_LONGEST_MATCH, _LEAST_MATCH - 1, -1):
         found = text.rfind(text[-4 * match :], 0, -4)
         if found >= 0 and found % 4 == 0:
-            start = found // 4 + match
-            return list(tokens[start : start + 2 * match - _LEAST_MATCH])
+            following = cycle(tokens[found // 4 + match :])  # a text that loops goes on looping
+            return list(islice(following, 2 * match - _LEAST_MATCH))
     return []

@@ -281,6 +281,8 @@ class Thinker(AutoregressiveStage[Generation[FamilyState]]):
             if most > 0 and decodes and self.may_draft(task) and self.scheduler.make_room(state, most):
                 self.drafter.propose(task, most, alone=len(batch) == 1)
                 spans[task] = range(span.start, span.stop + len(state.draft))
+        if len(batch) == 1:  # others would pay for the pause
+            batch[0].make_way_for_audio()
         return spans
 
     def may_draft(self, task: Task[Generation]) -> bool:
@@ -329,13 +331,10 @@ class Thinker(AutoregressiveStage[Generation[FamilyState]]):
                     self._candidate(piece.task, *each) for each in zip(piece.branches, tokens[rows], strict=True)
                 ]
             if state.settings.logprobs:
-                logits = dict(zip(piece.branches, prediction.logits[rows], strict=False))
-                top = state.settings.top_logprobs
-                own = prediction.logits[rows] if state.draft else [logits[each.branch] for each in candidates]
-                candidates = [
-                    candidate._replace(score=score(row, candidate.token, top))
-                    for candidate, row in zip(candidates, own, strict=False)
-                ]
+                logits = prediction.logits[rows]
+                for at, candidate in enumerate(candidates):
+                    row = logits[at if state.draft else piece.branches.index(candidate.branch)]
+                    candidates[at] = candidate._replace(score=score(row, candidate.token, state.settings.top_logprobs))
             predicted.append(candidates)
         return predicted
 

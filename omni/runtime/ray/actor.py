@@ -65,8 +65,8 @@ class LoadArgs:
 class StageActor:
     """Not async and not threaded, so calls from one sender keep their order. Steps run on the host's thread."""
 
-    def __init__(self, name: str, owner: Any = None) -> None:
-        """`owner` is the Serve replica that polls this stage, if one does."""
+    def __init__(self, name: str, owner: tuple[str, str] | None = None) -> None:
+        """`owner` names the Serve replica that polls this stage, if one does."""
         self._name = name
         self._owner = owner
         self._unpolled = 0  # seconds
@@ -111,13 +111,13 @@ class StageActor:
             self._owner = None
             threading.Thread(target=self._watch, args=(owner,), name="omni-watch-owner", daemon=True).start()
 
-    def _watch(self, owner: Any) -> None:
+    def _watch(self, owner: tuple[str, str]) -> None:
         """Serve would give a frozen replica all of its time to drain, with its clients unanswered and its GPUs held."""
         while self._unpolled < OWNER_SILENT_SECONDS:  # counted and not clocked, in case the whole machine sleeps
             time.sleep(1)
             self._unpolled += 1
         log.error("the Serve replica has been silent for %d s, so stage %s ends it", self._unpolled, self._name)
-        ray.kill(owner)
+        ray.kill(ray.get_actor(*owner))
 
     def deliver(self, messages: list[Message]) -> None:
         self._host.deliver(messages)

@@ -21,6 +21,7 @@ NAMES = {
     "autoscaler_limits": "ray._private.state:state.get_max_resources_from_cluster_config",
     "serve_client": "ray.serve.context:_get_global_client",
     "set_serve_client": "ray.serve.context:_set_global_client",
+    "serve_namespace": "ray.serve._private.constants:SERVE_NAMESPACE",
     "serve_loop": "ray.serve._private.router:SingletonThreadRouter._asyncio_loop",
     "add_replica_port": "ray.serve._private.replica:add_port_to_grpc_server",
     "route_path": "starlette._utils:get_route_path",

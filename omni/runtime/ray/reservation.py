@@ -34,7 +34,7 @@ class OwningReplica:
     """The Serve replica that a pipeline runs in."""
 
     name: str  # its placement groups take it
-    actor: Any
+    actor: tuple[str, str]  # its name and namespace; a handle would have each stage import Serve and the routes
     outgoing: Callable[[], Collection[str]]  # the names of the replicas that it replaces
     on_waiting: Callable[[], object]  # called when it can start only after those have stopped
 

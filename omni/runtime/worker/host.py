@@ -28,6 +28,7 @@ from omni.runtime.messages import (
     AbortEarlier,
     Accepted,
     Address,
+    AudioExpected,
     Chunk,
     EdgeComplete,
     Failed,
@@ -93,10 +94,12 @@ class Host:
     def deliver(self, messages: Sequence[Message]) -> None:
         """From any thread."""
         for message in messages:
-            if isinstance(message, FirstAudio):  # here, since the step thread may be waiting for it
-                request = self._requests.get(message.request_id)
-                if request and request.task.first_audio:
+            request = self._requests.get(message.request_id)
+            if request and request.task.first_audio:  # here, since these concern a step that is under way
+                if isinstance(message, FirstAudio):
                     request.task.first_audio.set()
+                elif isinstance(message, AudioExpected):
+                    request.task.expect_audio(message.seconds)
         if handoffs := [message for message in messages if isinstance(message, Chunk) and message.source != FRONT]:
             self._counts["handoff_bytes"] += sum(size(chunk.payload) for chunk in handoffs)
             self._counts["handoff_seconds"] += max(0, time.time() - handoffs[0].sent_at)
@@ -224,10 +227,9 @@ class Host:
         self._forward(request)
 
     def _add_request(self, chunk: Chunk, job: Job, arrived: float) -> HostedRequest:
-        request = HostedRequest(self._spec, chunk, job, self._context.neighbours)
+        request = HostedRequest(self._spec, chunk, job, self._context.neighbours, self._crowded)
         request.queued_at = arrived
         request.turn = next(self._turns)
-        request.task.crowded = self._crowded
         request.task._notify = self._touched.append
         request.task._wake = partial(self._call_soon, self._wake, chunk.request_id)
         self._requests[chunk.request_id] = request
@@ -376,6 +378,9 @@ class Host:
         """Post what the task has emitted, and end it if it has an outcome."""
         task = request.task
         outcome = task.outcome
+        while task.audio_due and request.feeding:
+            seconds = task.audio_due - time.monotonic()
+            self._post(AudioExpected(task.id, request.attempt, seconds), request.feeding.pop())
         if not task.emitted and outcome is None:
             return
         if isinstance(outcome, BaseException) and not isinstance(outcome, InvalidRequest):

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from omni.graph.protocol import StageSpec, Task
 from omni.graph.route import FRONT
@@ -14,9 +14,10 @@ from omni.types.values import Completion, Transcription
 
 
 class HostedRequest:
-    def __init__(self, spec: StageSpec, chunk: Chunk, job: Job, neighbours: frozenset[tuple[str, int]]) -> None:
+    def __init__(self, spec: StageSpec, chunk: Chunk, job: Job, neighbours: Collection[object], crowded: bool) -> None:
         """`chunk` is its first. `neighbours` share this stage's GPU."""
         self.task = _make_task(spec, chunk.request_id, job)
+        self.task.crowded = crowded
         self.attempt = chunk.attempt
         self.job = job
         self.next_offsets = dict.fromkeys(job.route.sources(spec.name), 0)  # by source, until that has ended
@@ -30,8 +31,10 @@ class HostedRequest:
         self._chunks_sent: Counter[str] = Counter()  # by target
         self._journal_sent: Counter[tuple[str, tuple[str, int]]] = Counter()  # lengths, by target and journal key
 
-        # On a shared GPU, the other stages let the one that makes the first audio go first.
-        sharing = [Address(*pair) for pair in job.replicas.items() & neighbours]
+        # On a shared GPU or shared cores, the other stages let the first audio go first.
+        others = [job.address(stage) for stage in job.route.stages if stage != spec.name]
+        sharing = [address for address in others if crowded or address in neighbours]
+        self.feeding = [address for address in sharing if address.stage in self.next_offsets]  # until they are told
         self.awaiting_audio: list[Address] = []  # to be told of this stage's first audio
         if job.route.outputs.get((spec.name, "audio")) == "audio":
             self.awaiting_audio = sharing

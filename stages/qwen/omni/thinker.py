@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -93,7 +92,6 @@ class OmniThinker(Thinker[OmniState]):
         self.vision_encoder = self.vision_encoder_type(weights.module(vision, "visual.", dtype))
         config.text_config.tie_word_embeddings = getattr(config, "tie_word_embeddings", False)
         self.keeps_states = checkpoints.talker.speaks
-        self._first_tokens: dict[OmniTask, float] = {}  # when each was sent, until its sound has been waited for
         chunk = int(config.position_id_per_seconds * config.seconds_per_chunk) if self.interleaves_in_chunks else None
         self.expander = PromptExpander(config, self.audio_encoder, chunk)
         self.reader = MediaReader(folder, context.limits, pads_to_longest=chunk is None)
@@ -203,7 +201,8 @@ class OmniThinker(Thinker[OmniState]):
         if any(sent):
             return []  # so that the prompts go out before the step
         if batch and all(task.state.computed >= len(task.state.prompt) for task in batch):
-            self._let_first_audio_out()
+            for task in batch:  # stages on one GPU take turns, so our step would hold up a reply's first sound
+                task.make_way_for_audio()
         return batch
 
     def may_draft(self, task: OmniTask) -> bool:
@@ -218,17 +217,6 @@ class OmniThinker(Thinker[OmniState]):
         self._send_prompt(task, feed, self.lookup(list(compress(task.state.prompt, feed.mask.tolist()))))
         task.wake()
         return True
-
-    def _let_first_audio_out(self) -> None:
-        """Stages on one GPU take turns, so our steps would hold up those that make a reply's first sound."""
-        while self._first_tokens:
-            task, sent = self._first_tokens.popitem()
-            if task.first_audio:
-                task.first_audio.wait(sent + FIRST_AUDIO_SECONDS - time.monotonic())
-
-    def drop(self, task: OmniTask) -> None:
-        super().drop(task)
-        self._first_tokens.pop(task, None)
 
     def content(self, state: Generation[OmniState], span: range) -> bytes:
         """Media tokens all have one id, so their content and position count too."""
@@ -329,8 +317,8 @@ class OmniThinker(Thinker[OmniState]):
             task.emit(token_embeds=embeds, text_end=[text_end], **flag)
             feed.pending.popleft()
             feed.tokens_sent += 1
-            if feed.tokens_sent == 1 and task.first_audio and self.speaks_from_first_token:
-                self._first_tokens[task] = time.monotonic()
+            if feed.tokens_sent == 1 and self.speaks_from_first_token:
+                task.expect_audio(FIRST_AUDIO_SECONDS)
         return True
 
     def _states(self, state: Generation[OmniState], positions: list[int]) -> Tensor:

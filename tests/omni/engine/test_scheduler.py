@@ -225,3 +225,22 @@ def test_a_full_cache_pauses_background_work_before_an_urgent_reply():
     while not scheduler.pauses:
         batch, _ = advance(scheduler)
     assert batch == [oldest, urgent]
+
+
+def test_chunks_halve_as_the_context_doubles():
+    scheduler = Scheduler(100, SIZE, 4, 16, whole_chunks=32)
+    scheduler.add(sequence := SequenceState(limit=120, known=120))
+    lengths = []
+    while sequence.computed < 120:
+        lengths += map(len, advance(scheduler)[1])
+    assert lengths == [16] * 2 + [8] * 8 + [4] * 6
+
+
+@pytest.mark.parametrize(("priority", "steps"), [(0, 4), (-1, 1)])
+def test_a_long_prompt_leaves_steps_to_a_reply_that_is_not_in_the_background(priority, steps):
+    scheduler = Scheduler(100, SIZE, 4, 16, step_cost=4)
+    scheduler.add(reply := SequenceState(limit=200, known=1, priority=priority))
+    scheduler.add(prompt := SequenceState(limit=160, known=160))
+    batches = [advance(scheduler)[0] for _ in range(9)]
+    assert all(reply in batch for batch in batches)
+    assert [at for at, batch in enumerate(batches) if prompt in batch][1:3] == [1, 1 + steps]

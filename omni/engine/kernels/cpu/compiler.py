@@ -85,7 +85,7 @@ def _compile() -> Compiled:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock", _LOCK_SECONDS):  # of stages that start together, one compiles and the rest read
             if not checksum.is_file() or checksum.read_bytes() != _checksum(folder):  # numba would run damaged code
-                log.warning("compiling the CPU kernels for this machine, which takes about 10 s and is done once")
+                log.warning("compiling the CPU kernels for this machine, which takes about 20 s and is done once")
                 for file in _cached_files(folder):
                     file.unlink()
             numba.config.CACHE_DIR = str(folder)

@@ -28,6 +28,7 @@ class Convolution:
     stride: int = 1  # above 1 it is a transposed convolution, whose kernel is a multiple of this
     gains: tuple[float, float] = (1, 1)  # of the source's positive and negative values, as in a leaky ReLU
     addends: list[int] = field(default_factory=list)  # up to two tensors, added to a result of stride 1
+    gated: bool = False  # in place of `gains`: the source has twice the inputs, and goes through WaveNet's gate
 
 
 class _Packed:
@@ -100,7 +101,7 @@ class Convolutions:
             origins[number] = out.ctypes.data - (rows.start * layer.stride - packed.shift) * line
             source = (origins[layer.source], len(x) * self._rates[layer.source], rows.start + packed.offset)
             addends = [origins[tensor] + rows.start * line for tensor in layer.addends] + [0] * (2 - len(layer.addends))
-            arguments = [tiles, *source, *packed.arguments, out.ctypes.data, *addends, *scratch]
+            arguments = [tiles, *source, *packed.arguments, out.ctypes.data, *addends, *scratch, layer.gated]
             instructions.append(self._threads.instruction("convolve", len(rows), packed.per_task, 1, arguments))
             self._spare += [buffers.pop(tensor) for tensor in list(buffers) if self._last_use.get(tensor) == number]
         self._threads.run(np.array(instructions, np.int64), 1, threads)

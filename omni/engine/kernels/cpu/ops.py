@@ -351,14 +351,22 @@ def adapt(
                     target[i] += factor * line[i]
 
 
+@inner
+def _gate(source: Any, target: Any, width: int) -> None:
+    for i in range(width):
+        tanh = np.float32(2) / (ONE + exp(np.float32(-2) * source[i])) - ONE
+        target[i] = tanh / (ONE + exp(-source[width + i]))
+
+
 def convolve(
     first: int, last: int, part: int, thread: int, tiles: int, x: int, length: int, offset: int, channels: int,
     above: int, below: int, weight: int, bias: int, kernel: int, dilation: int, outputs: int, out: int, addend: int,
-    other_addend: int, scratch: int, scratch_bytes: int,
+    other_addend: int, scratch: int, scratch_bytes: int, gated: int,
 ) -> None:  # fmt: skip
     """out[t] = bias + addends[t] + the sum over k < kernel of f(x[t + offset + k * dilation]) @ weight[k].
 
     x is [length, channels] and zero beyond; f multiplies by `above` or `below`, by the sign.
+    With `gated`, x is twice as wide, and f is the tanh of its first half times the sigmoid of its second.
     """
     rows = last - first
     scratch = scratch + thread * scratch_bytes
@@ -368,10 +376,14 @@ def convolve(
     slope = from_bits(below)
     begin = min(reach, max(0, -first - offset))
     end = max(begin, min(reach, length - first - offset))
-    source = floats(x + (first + offset + begin) * line)
-    ready = floats(scratch + begin * line)
-    for i in range((end - begin) * channels):
-        ready[i] = source[i] * (gain if source[i] > 0 else slope)
+    if gated:
+        for row in range(begin, end):
+            _gate(floats(x + 2 * (first + offset + row) * line), floats(scratch + row * line), channels)
+    else:
+        source = floats(x + (first + offset + begin) * line)
+        ready = floats(scratch + begin * line)
+        for i in range((end - begin) * channels):
+            ready[i] = source[i] * (gain if source[i] > 0 else slope)
     for i in range(begin * channels):
         floats(scratch)[i] = 0
     for i in range((reach - end) * channels):

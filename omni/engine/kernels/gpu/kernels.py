@@ -18,7 +18,7 @@ from omni.engine.kernels.gpu import attention, experts, pointwise, quantized, sa
 from omni.engine.model.cache import BlockTables, KVCache
 from omni.engine.model.linear import Linear, Norm
 from omni.engine.quantization.quantized import Quantized
-from omni.engine.scheduling.plan import GRAPHED_TOKENS, Paging, bucket
+from omni.engine.scheduling.plan import DRAFT_ROWS, GRAPHED_TOKENS, Paging, bucket
 from omni.engine.transfer import Transfer, to_device
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -138,7 +138,8 @@ class TritonKernels(Kernels):
         count = len(paging.slots)
         sizes = np.bincount(batch_slots)
         decodes = int((sizes == 1).cumprod().sum())
-        per_token = decodes == count or (count <= GRAPHED_TOKENS and paging.lengths[decodes:].sum() <= _SHORT_PROMPT)
+        short = count <= GRAPHED_TOKENS and paging.lengths[decodes:].sum() <= _SHORT_PROMPT
+        per_token = decodes == count or short or count <= DRAFT_ROWS
         packed = np.zeros((3, bucket(count) if per_token else count), np.int64)
         packed[0] = cache.spare_slot
         packed[:, :count] = paging.slots, paging.lengths, batch_slots

@@ -61,7 +61,12 @@ def test_damaged_machine_code_is_compiled_again_and_only_once(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "features", "branches"), [("haswell", "+avx,+avx2,+fma,+f16c", 8), ("generic", "", 4)]
+    ("name", "features", "branches"),
+    [
+        ("haswell", "+avx,+avx2,+fma,+f16c", 8),
+        ("skylake-avx512", "+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw", 16),
+        ("generic", "", 4),
+    ],
 )
 def test_the_kernels_are_right_on_other_processors(name, features, branches):
     if not set(filter(None, features.split(","))) <= set(get_host_cpu_features().split(",")):

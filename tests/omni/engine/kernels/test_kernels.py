@@ -15,11 +15,11 @@ from omni.engine.kernels.base import Dimensions, Kernels
 from omni.engine.kernels.checks import random_quantized
 from omni.engine.kernels.cpu import compiler
 from omni.engine.kernels.cpu.convolutions import Convolution, Convolutions
-from omni.engine.kernels.cpu.intrinsics import WIDENS_FLOAT16
+from omni.engine.kernels.cpu.intrinsics import MULTIPLIES_BYTES, WIDENS_FLOAT16
 from omni.engine.kernels.cpu.kernels import NumbaKernels
 from omni.engine.model.cache import KVCache
 from omni.engine.model.linear import Norm
-from omni.engine.quantization.quantized import QuantFormat, Quantized
+from omni.engine.quantization.quantized import QuantFormat, Quantized, quantize
 from omni.engine.scheduling.plan import Paging
 
 CPU = torch.device("cpu")
@@ -67,6 +67,32 @@ def test_quantized_matmul_and_that_a_row_is_the_same_to_the_bit_alone(rows, inpu
     result = assert_agree(lambda k: k.matmul(x, k.linear(weight, bias if biased else None)))
     torch.testing.assert_close(result, F.linear(x, weight.widened(), bias if biased else None), atol=2e-5, rtol=2e-5)
     assert torch.equal(both()[0].matmul(x[-1:], both()[0].linear(weight, bias if biased else None)), result[-1:])
+
+
+@given(ROWS, st.sampled_from([32, 96, 1120]), WIDTHS, st.sampled_from(["int4", "int8"]), st.booleans())
+def test_integer_matmul_is_exact_on_activations_rounded_to_8_bits(rows, inputs, outputs, kind, extreme):
+    random = noise(rows)
+    x = random(rows, inputs)
+    weight = random(outputs, inputs)
+    if extreme:  # every product is as large as it can be, so a 16-bit sum would overflow
+        x = torch.ones_like(x)
+        weight = torch.ones_like(weight).index_fill_(1, torch.arange(0, inputs, 32), -1.01)
+    matrix = quantize(weight / inputs, kind)
+    bias = random(outputs)
+    groups = x.view(rows, -1, 32)
+    scales = groups.abs().amax(2, keepdim=True) * (1 / 127)
+    rounded = ((groups / scales).round() * scales).flatten(1) if MULTIPLIES_BYTES else x
+    kernels = both()[0]
+    linear = kernels.linear(matrix, bias)
+    result = kernels.matmul(x, linear)
+    torch.testing.assert_close(result, F.linear(rounded, matrix.widened(), bias), atol=2e-5, rtol=2e-5)
+    assert torch.equal(kernels.matmul(x[-1:], linear), result[-1:])
+
+
+@given(st.integers(1, 5), st.integers(1, 3000), st.integers(0, 1))
+def test_gumbel_noise(rows, count, stream):
+    seeds = torch.randint(2**63 - 1, (rows, 1), generator=torch.Generator().manual_seed(count))
+    assert_agree(lambda k: k.gumbel(seeds, count, stream), 2e-6)
 
 
 @settings(max_examples=25)

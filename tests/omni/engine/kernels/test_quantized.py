@@ -78,7 +78,8 @@ def test_quantization_at_the_start_gives_transformers_tokens_on_the_rounded_weig
             step = (torch.where(groups.amax(1) > -groups.amin(1), groups.amax(1), groups.amin(1)) / -most).half()
             groups.copy_((groups / step[:, None]).round().clamp(-most, most - 1) * step[:, None])
     model.save_pretrained(shutil.copytree(packed / "gptq-4-unpacked", tmp_path / "rounded"))
-    assert reply(packed / "plain", quantize=kind) == tuple(checkpoints.reference(tmp_path / "rounded", PROMPT, 12))
+    expected = checkpoints.reference(tmp_path / "rounded", PROMPT, 12)
+    assert reply(packed / "plain", quantize=kind, kernels="torch") == tuple(expected)  # numba's round activations too
 
 
 @given(st.integers(1, 9), st.integers(1, 4), st.sampled_from(["int4", "int8"]), st.sampled_from([0, 1e-3, 1, 300]))
