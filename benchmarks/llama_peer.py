@@ -144,6 +144,8 @@ class Glued(Llama):
         self.opening = self.tokenizer.encode(opening).ids
         self.closing = closing
         self.max_tokens = max_tokens
+        seconds = [sum(self.generate([self.opening], 32, flash_attention)[1]) for flash_attention in (0, 1, 0, 1)]
+        self.context = self.contexts[seconds.index(min(seconds)) % 2]
         self.forget()
         self.step([(0, self.opening)])
 

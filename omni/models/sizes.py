@@ -10,7 +10,6 @@ from omni.config import MAX_RANKS, StageConfig
 from omni.errors import ConfigError
 from omni.graph.protocol import Size
 from omni.models import hub
-from omni.models.architectures import check_supported
 from omni.models.quantization import QUANTIZE_BITS, QUANTIZE_GROUP, Scheme, quantized_layers, scheme_of
 from omni.models.settings import Quantization, ThinkerSettings
 
@@ -114,9 +113,9 @@ class Sizing:
             bits = 6 if settings.quantize == "int4" and count in _SMALL_MODELS else QUANTIZE_BITS[settings.quantize]
             layers = int(count * Scheme(bits, QUANTIZE_GROUP).bytes_per_weight(""))
             others += int(head * Scheme(8, QUANTIZE_GROUP).bytes_per_weight("")) - weight_bytes(head, settings.dtype)
-        if draft := settings.draft_model:
-            check_supported(draft, config := hub.read_config(draft))
-            others += language_model_parameters(config) * 9 // 8  # at 8 bits, with scales
+        if draft := settings.draft_model:  # at 8 bits with scales; the thinker's own copy has half of that
+            parameters = language_model_parameters(hub.read_config(draft)) or count
+            others += parameters * 9 // 8
         return Size(others + layers, layers)
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import AutoConfig
 
@@ -15,11 +16,13 @@ from omni.engine.quantization.quantized import Kind, quantize
 from omni.errors import ConfigError
 from omni.graph.protocol import StageContext
 from omni.models import hub
+from omni.models.architectures import check_supported
 from omni.models.settings import ThinkerSettings
 from omni.models.sizes import decoder_parameters
 
 # The sizes for which `auto` makes a copy. Below them weights stay in the processor's cache; above, memory is dear.
 _COPIED_PARAMETERS = range(50_000_000, 2_000_000_000)
+_PADDING = 1024  # tokens by which the vocabularies of one family's sizes may differ
 _TABLE = "model.embed_tokens.weight"
 
 
@@ -61,15 +64,18 @@ def _copy_pays(settings: ThinkerSettings, config: Any, decoder: Decoder) -> bool
 
 
 def _other_model(context: StageContext, folder: Path, kernels: Kernels, thinker: LanguageModel) -> LanguageModel:
+    check_supported(str(context.settings(ThinkerSettings).draft), hub.read_json(folder / "config.json"))
     config = AutoConfig.from_pretrained(folder)
-    if config.vocab_size != thinker.head.outputs:
+    if abs(config.vocab_size - thinker.head.outputs) > _PADDING:
         sizes = f"{config.vocab_size} tokens, and the thinker {thinker.head.outputs}"
         raise ConfigError(f"the model of {context.name}.draft has {sizes}; choose one with the same tokenizer")
     weights = Weights(folder, kernels.device)
     table = weights.take(_TABLE)
+    head = _head(config, weights, table, kernels, "int8")
     qk_norm = "model.layers.0.self_attn.q_norm.weight" in weights
     decoder = Decoder(config, weights, kernels, qk_norm=qk_norm, quantization=lambda layer: "int8")
-    return _checked(LanguageModel(table, decoder, _head(config, weights, table, kernels, "int8")))
+    decoder.context_length = thinker.decoder.context_length  # past its own it only guesses badly
+    return _checked(LanguageModel(F.pad(table, (0, 0, 0, len(thinker.table) - len(table))), decoder, head))
 
 
 def _head(config: Any, weights: Weights, table: Tensor, kernels: Kernels, quantization: Kind | None) -> Linear:

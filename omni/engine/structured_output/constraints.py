@@ -77,6 +77,7 @@ class Constraint:
         alike = common_prefix_length(self._consumed, reply)
         if alike < len(self._consumed):  # a draft that was rejected, or is yet to be checked
             self._matcher.rollback(len(self._consumed) - alike)
+            self._matcher.compute_bitmask()  # or llguidance may answer another branch with the draft's last mask
             del self._consumed[alike:]
         if not self._matcher.is_stopped():
             self._matcher.consume_tokens(list(reply[alike:]))

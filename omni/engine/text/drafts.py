@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from itertools import cycle, islice
 
 import numpy as np
+import torch.nn.functional as F
 
 from omni.engine.autoregressive import Work
 from omni.engine.model.decoder import Decoder
@@ -57,6 +58,7 @@ class DraftModel:
         """With the thinker's own noise and penalties. Also the chance that the thinker agrees."""
         states = self._runner.forward(inputs if self.is_copy else Inputs(inputs.tokens), Paging.of([(span, blocks)]))
         logits = self._runner.kernels.matmul(states.hidden[len(span) - 1 : len(span)], self._head)
+        logits = F.pad(logits, (0, self._thinker.head.outputs - logits.shape[1]), value=-np.inf)
         scores = self._thinker.sampling_batch([draw]).scores(logits)[0].cpu().numpy()
         token = int(scores.argmax())
         best = scores[token]

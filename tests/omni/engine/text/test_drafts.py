@@ -6,9 +6,12 @@ import shutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from llguidance import LLMatcher, LLTokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import omni
 from omni.config import load_config, parse_override
+from omni.engine.structured_output.constraints import Constraint
 from omni.engine.text.drafts import look_up
 from omni.models import ThinkerSettings
 from omni.types.events import collect
@@ -111,7 +114,30 @@ def test_off_needs_no_quotes():
     assert config.settings("thinker", ThinkerSettings).draft == "off"
 
 
-def test_a_model_with_another_vocabulary_is_refused(tiny, tmp_path):
-    other = checkpoints.build("llama", tmp_path, tools=True)
-    with pytest.raises(omni.ConfigError, match=r"thinker\.draft has 263 tokens.*same tokenizer"):
+def test_a_vocabulary_may_be_padded_otherwise_but_not_be_another(tiny, tmp_path):
+    other = checkpoints.build("llama", tmp_path, tools=True)  # with four more tokens
+    for thinker, draft in [(tiny, other), (other, tiny)]:
+        with checkpoints.thinker(thinker, draft=str(draft)) as pipeline:
+            assert list(pipeline.generate("Hi", max_tokens=20).tokens) == checkpoints.reference(thinker, "Hi", 20)
+    config = json.loads((other / "config.json").read_text())
+    (other / "config.json").write_text(json.dumps(config | {"vocab_size": 5000}))
+    with pytest.raises(omni.ConfigError, match=r"thinker\.draft has 5000 tokens.*same tokenizer"):
         checkpoints.thinker(tiny, draft=str(other))
+
+
+def test_a_rejected_draft_leaves_no_trace_in_the_grammar():
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), '{"', 'a":"', 'b":"', '"}', '",']
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<end>"])
+    grammar_tokenizer = LLTokenizer(tokenizer.to_str(), len(tokens) + 1, [len(tokens)])
+    shapes = [
+        {"properties": {key: {"type": "string"} for key in keys}, "required": list(keys), "additionalProperties": False}
+        for keys in ("a", "bc")
+    ]
+    grammar = LLMatcher.grammar_from_json_schema({"type": "object", "anyOf": shapes}, {"whitespace_flexible": False})
+    drafted, plain = (Constraint(LLMatcher(grammar_tokenizer, grammar), grammar_tokenizer) for _ in range(2))
+    opening, rejected, sampled = map(tokens.index, ['{"', 'a":"', 'b":"'])
+    drafted.allowed([opening])
+    drafted.allowed([opening, rejected])
+    assert drafted.allowed([opening, sampled]) == plain.allowed([opening, sampled])
