@@ -36,6 +36,7 @@ bench: .venv/.lite,dev .venv/qwen-tts/.built .venv/peers/.built
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.listener
+	$(BIN)/python -m benchmarks.live
 	$(BIN)/python -m benchmarks.speaking words first growth book
 	for part in gate times; do $(BIN)/python -m benchmarks.transcribing $$part || exit; done
 	$(BIN)/python -m benchmarks.routes

@@ -83,11 +83,12 @@ def speed(pipeline: omni.Pipeline, peer: Peer, speech: Labelled) -> None:
         print(f"{name}: {median(ours):.3f} s against {median(theirs):.3f} s, {median(theirs) / median(ours):.2f}x")
 
 
-def word_errors(pipeline: omni.Pipeline, peer: Peer, speech: Labelled, digits: Labelled) -> None:
-    def words(text: str) -> str:
-        plain = re.sub(r"[^\w\s']", " ", text.lower())
-        return re.sub(r"\b\d\b", lambda digit: DIGITS[int(digit[0])], plain)
+def plain_words(text: str) -> str:
+    plain = re.sub(r"[^\w\s']", " ", text.lower())
+    return re.sub(r"\b\d\b", lambda digit: DIGITS[int(digit[0])], plain)
 
+
+def word_errors(pipeline: omni.Pipeline, peer: Peer, speech: Labelled, digits: Labelled) -> None:
     sets = {
         "sentences": speech,
         "sentences 5 dB over hiss": [(text, under(clip, hiss(5), 5)) for text, clip in speech],
@@ -97,10 +98,10 @@ def word_errors(pipeline: omni.Pipeline, peer: Peer, speech: Labelled, digits: L
     }
     for name, cases in sets.items():
         if cases:
-            expected = [words(text) for text, _ in cases]
+            expected = [plain_words(text) for text, _ in cases]
             clips = [clip for _, clip in cases]
             for who, (texts, _) in [("ours", transcribe(pipeline, clips)), ("faster-whisper", peer(clips))]:
-                rate = jiwer.wer(expected, [words(text) for text in texts])
+                rate = jiwer.wer(expected, [plain_words(text) for text in texts])
                 print(f"{name}, {who}: {rate:.1%} word errors; no words in {texts.count('')} of {len(texts)}")
 
 
@@ -158,6 +159,13 @@ def read(path: Path) -> np.ndarray:
     return decode_audio(path.read_bytes(), RATE, 3600, str(path))
 
 
+def read_speech(table: Path | None) -> Labelled:
+    if not table:
+        return [(text, say(text, voice)) for voice in VOICES for text in SENTENCES]
+    lines = (line.split("\t") for line in table.read_text().splitlines())
+    return [(words, read(table.with_name(file))) for file, words in lines]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=LISTENER)
@@ -166,11 +174,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=["speed", "errors", "memory", "beside"])
     options = parser.parse_args()
     wanted = options.only or ["speed", "errors", "memory", "beside"]
-    if options.speech:
-        lines = (line.split("\t") for line in options.speech.read_text().splitlines())
-        speech = [(words, read(options.speech.with_name(file))) for file, words in lines]
-    else:
-        speech = [(text, say(text, voice)) for voice in VOICES for text in SENTENCES]
+    speech = read_speech(options.speech)
     digits = [(DIGITS[int(path.name[0])], read(path)) for path in options.digits.glob("*")] if options.digits else []
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -7,7 +7,7 @@ from deployments.openai.store import TextStore
 
 
 class Fleet:
-    """A fleet of one. Under Serve, `_ask_all` rby_pipelinees the other replicas too."""
+    """A fleet of one. Under Serve, `_ask_all` reaches the other replicas too."""
 
     def __init__(self, pipeline: omni.Pipeline) -> None:
         self.transcripts = TextStore()
@@ -30,6 +30,11 @@ class Fleet:
             return self._pipeline.stats()
         if question == "cancel":
             return self._pipeline.cancel(subject)
+        if question == "offer":
+            try:
+                return self._pipeline.offer(*subject)
+            except omni.InvalidRequest as error:  # as text, since another replica's exceptions are dropped
+                return str(error)
         kept = self.histories if question == "history" else self.transcripts
         return {name: text for name in subject if (text := kept.get(name)) is not None}
 
@@ -45,6 +50,19 @@ class Fleet:
 
     async def cancel(self, request_id: str) -> bool:
         return self.answer("cancel", request_id) or any(await self._ask_all("cancel", request_id))
+
+    async def offer(self, request_id: str, values: dict[str, Any] | None) -> bool:
+        answer = self.answer("offer", (request_id, values))
+        if answer is None:
+            answers = await self._ask_all("offer", (request_id, values))
+            answer = next((each for each in answers if each is not None), None)
+        if isinstance(answer, str):
+            raise omni.InvalidRequest(answer, "open")
+        if answer is None and values is not None:  # trying again could send it twice
+            raise omni.StageDied(
+                f"no pipeline answers for request {request_id}; it has ended, or its server is leaving"
+            )
+        return answer is not False
 
     async def recall(self, audio_ids: list[str]) -> dict[str, str]:
         return await self._find("recall", audio_ids)

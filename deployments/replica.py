@@ -184,6 +184,10 @@ class Replica(Service):
     async def cancel(self, request_id: str) -> bool:
         return await self._fleet.cancel(request_id)
 
+    async def offer(self, request_id: str, values: dict[str, Any] | None) -> bool:
+        """`send` for omni.connect. False if it is to be tried again."""
+        return await self._fleet.offer(request_id, values)
+
     async def config(self) -> omni.Config:
         return self._pipeline.config.model_copy(update={"server": ServerConfig()})  # without the key
 

@@ -9,12 +9,11 @@ from pydantic import StrictBytes
 import omni
 from deployments.http.bodies import Strict
 from deployments.http.errors import unknown_model
+from omni.control import speaker
 from omni.media.encode import encode
 from omni.media.incremental import RATE, decode_raw
-from omni.media.sentences import first_part
 
 MAX_TEXT = 16_384  # characters
-_PART = 500  # characters that a thinker's talker says in one go, well inside its limit on steps
 _OPENAI_MODELS = re.compile(r"(tts|whisper|gpt|chatgpt)-[\w.-]+|o[134](-[\w.-]+)?")
 _TRANSCRIBER = "You are a speech recognition model."
 _TRANSCRIBE = "Transcribe the speech into text. Write only the words that are said."
@@ -68,16 +67,19 @@ def speech_request(pipeline: omni.Pipeline, text: str, **fields: Any) -> omni.Re
         raise omni.InvalidRequest("the text is empty; give something to say", "input")
 
     async def in_parts(run: omni.Run) -> None:
-        start = stop = 0
-        while stop < len(text):
-            stop += first_part(text[stop:]) or len(text) - stop
-            if stop - start >= _PART or stop == len(text):
-                run.say(text[start:stop])
-                start = stop
+        run.say(text)  # which is cut up, where a thinker reads it to its talker
 
     dictated = "text" in pipeline.signature().inputs and "messages" in pipeline.graph.inputs
-    controller = in_parts if dictated and len(text) > _PART else None
+    controller = in_parts if dictated and len(text) > speaker.PART else None
     return omni.Request(inputs={"text": text}, modalities=["audio"], controller=controller, **fields)
+
+
+def listener_hints(languages: Sequence[str], prompt: str | None, translate: bool) -> dict[str, dict[str, Any]]:
+    """As a request's `sampling`."""
+    hints: dict[str, Any] = {"language": languages[0]} if len(languages) == 1 else {"languages": languages}
+    hints |= {"prompt": prompt, "translate": translate}
+    hints = {key: value for key, value in hints.items() if value}
+    return {"listener": hints} if hints else {}
 
 
 def transcription_request(
@@ -92,10 +94,7 @@ def transcription_request(
     clip = {"type": "audio", "audio": audio}
     languages = list(filter(None, [language] if language else languages))
     if has_listener(pipeline):
-        hints: dict[str, Any] = {"language": languages[0]} if len(languages) == 1 else {"languages": languages}
-        hints |= {"prompt": prompt, "translate": translate}
-        hints = {key: value for key, value in hints.items() if value}
-        sampling = {"listener": hints} if hints else {}
+        sampling = listener_hints(languages, prompt, translate)
         return omni.Request(
             messages=[{"role": "user", "content": [clip]}], modalities=["transcript"], sampling=sampling
         )

@@ -42,6 +42,7 @@ from omni.types.events import (
     Timings,
     ToolCall,
     Transcript,
+    TranscriptDelta,
 )
 from omni.types.payload import Payload
 from omni.types.request import MEDIA_INPUTS, Request, transcribed
@@ -52,6 +53,7 @@ from omni.types.values import (
     Completion,
     FunctionCall,
     Logprob,
+    PartialTranscription,
     Segment,
     Speech,
     Transcription,
@@ -63,10 +65,10 @@ from omni.types.values import (
 __all__ = [
     "MEDIA_INPUTS", "Audio", "AudioDelta", "Call", "Cancelled", "Choice", "Client", "Completion", "Config",
     "ConfigError", "Done", "Event", "FunctionCall", "Graph", "InvalidRequest", "Limits", "Logprob", "OmniError",
-    "Overloaded", "Payload", "Pipeline", "Port", "ReasoningDelta", "Reply", "Request", "RequestTimeout", "Run",
-    "Sampling", "Segment", "Settings", "Speech", "Stage", "StageContext", "StageDied", "StageError", "StageSpec",
-    "StepStats", "Stream", "Tap", "Task", "TensorDelta", "TextDelta", "TextSampling", "Timings", "TokenSampling",
-    "ToolCall", "Trace", "Transcript", "Transcription", "Usage", "Video", "Word", "changed_tasks", "connect",
-    "controller", "controllers", "drive", "engine", "load", "media", "models", "quote", "ray_cluster", "ready_tasks",
-    "stage", "transcribed",
+    "Overloaded", "PartialTranscription", "Payload", "Pipeline", "Port", "ReasoningDelta", "Reply", "Request",
+    "RequestTimeout", "Run", "Sampling", "Segment", "Settings", "Speech", "Stage", "StageContext", "StageDied",
+    "StageError", "StageSpec", "StepStats", "Stream", "Tap", "Task", "TensorDelta", "TextDelta", "TextSampling",
+    "Timings", "TokenSampling", "ToolCall", "Trace", "Transcript", "TranscriptDelta", "Transcription", "Usage", "Video",
+    "Word", "changed_tasks", "connect", "controller", "controllers", "drive", "engine", "load", "media", "models",
+    "quote", "ray_cluster", "ready_tasks", "stage", "transcribed",
 ]  # fmt: skip

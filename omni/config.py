@@ -132,6 +132,7 @@ class Limits(_Section):
     max_video_seconds: Seconds = 1200
     max_pixels: int = Field(64_000_000, ge=1, le=1 << 27)
     request_timeout: Seconds = 900
+    idle_timeout: Seconds = 60
     placement_timeout: Seconds = 10
     start_timeout: Seconds = 1800
     recovery_timeout: Seconds = 300

@@ -14,12 +14,15 @@ from omni.client import notebook
 from omni.client.client import Client
 from omni.client.stream import Stream
 from omni.config import DEFAULT_MODEL, Config, load_config
+from omni.control.controller import Controller
+from omni.control.run import Run
 from omni.control.runner import ControllerLoop, check_steerable, writes_reply
 from omni.errors import ConfigError, InvalidRequest, quote
 from omni.graph import functions
 from omni.graph.families import check_config
 from omni.graph.graph import Graph, Signature
 from omni.graph.protocol import StageSpec
+from omni.graph.route import speaks_open_text
 from omni.models.loading import build_graph, settle
 from omni.models.settings import MAX_ADAPTERS, EngineSettings, ThinkerSettings
 from omni.registry import choose, registered
@@ -107,14 +110,25 @@ class Pipeline(Client):
 
     def _submit(self, request: Request, whole: bool = False) -> Stream:
         request_id = request.id or uuid.uuid4().hex
-        job, inputs = admit(request, self.graph, self.config)  # what is wrong without a controller is wrong with one
+        # Where a thinker reads the text to its talker, a controller cuts an open one into whole ones.
+        dictated = request.open == ["text"] and request.modalities == ["audio"] and not speaks_open_text(self.graph)
+        whole_text = {"open": [], "inputs": request.inputs | {"text": "Test."}}
+        checked = request.model_copy(update=whole_text) if dictated else request
+        job, inputs = admit(checked, self.graph, self.config)  # what is wrong without a controller is wrong with one
         names = [request.controller] if request.controller not in (None, self.config.controller) else []
-        if self.config.controller and writes_reply(request, job, self.graph):
+        if self.config.controller and writes_reply(checked, job, self.graph):
             names.insert(0, self.config.controller)
-        if names:
+        if names and request.open:
+            raise InvalidRequest("a controller needs its request whole; give the open inputs in inputs", "open")
+        if names or dictated:
             check_steerable(request, job, self.graph)
-            return self._runner.start(request_id, request, [choose(name, self._controllers) for name in names])
+            controllers = [choose(name, self._controllers) for name in names] or [Controller(Run._say_open_text)]
+            return self._runner.start(request_id, request, controllers)
         return Stream._of(self._router.submit(request_id, job, inputs, request), self._router)
+
+    def offer(self, request_id: str, values: dict[str, Any] | None) -> bool | None:
+        """A stream's `send` or, with None, its `end`, at once. False if it must wait, and None if it is not here."""
+        return self._router.offer(request_id, values)
 
     def cancel(self, request_id: str) -> bool:
         return self._router.cancel(request_id)

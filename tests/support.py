@@ -49,6 +49,15 @@ def spoken(*parts):
     return {"messages": [{"role": "user", "content": content}]}
 
 
+def sent(client, port, pieces, request=None, **fields):
+    """The events of a request whose input `port` is open."""
+    with client.stream(request, open=[port], **fields) as call:
+        for piece in pieces:
+            call.send(**{port: piece})
+        call.end()
+        return list(call)
+
+
 def word_error_rate(reference, hypothesis):
     reference, hypothesis = (
         " ".join(regex.findall(r"[\p{L}\p{N}']+", text.lower())) for text in (reference, hypothesis)

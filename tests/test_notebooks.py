@@ -14,6 +14,7 @@ from tests.support import free_port
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 SHOWS = {"1": "is Paris", "2": "image/png", "3": "Madrid", "4": "is Paris", "5": "of which media", "6": "It be Paris"}
+SHOWS |= {"7": " s London"}
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)

@@ -6,6 +6,7 @@ import importlib.util
 import json
 import os
 import signal
+import stat
 import sys
 import time
 from pathlib import Path
@@ -27,6 +28,7 @@ from deployments.cli.options import (
 )
 from omni.errors import printable
 from omni.graph.voices import REFERENCE, REFERENCE_CLIP
+from omni.media.devices import check_device
 from omni.media.encode import format_of
 from omni.registry import registered
 from omni.runtime.collector import starting_up
@@ -111,7 +113,10 @@ def _report(reply: omni.Reply, output: Path, ready: float) -> None:
 @with_pipeline_options
 def transcribe(
     options: PipelineOptions,
-    files: Annotated[list[Path], typer.Argument(help="Recordings, or videos with sound.", readable=False)],
+    files: Annotated[
+        list[Path] | None, typer.Argument(help="Recordings, or videos with sound.", readable=False)
+    ] = None,
+    live: Annotated[bool, typer.Option("--live", help="Listen to the microphone, or to a pipe.")] = False,
     format: Annotated[Format, typer.Option(help="json has the times of segments and words.")] = "text",
     output_dir: Annotated[
         Path | None, typer.Option("--output-dir", "-o", help="Write a file for each here, rather than print it.")
@@ -123,6 +128,20 @@ def transcribe(
     """Write down what is said. A bad file is reported, the others are done, and the exit status is then 1."""
     from deployments.cli.transcribe import LIMITS, TranscribeOptions, targets, transcribe_all
 
+    wanted = TranscribeOptions(format, language, prompt, translate)
+    if live:
+        from deployments.cli.live import microphone, piped, transcribe_live
+
+        if output_dir or format in ("srt", "vtt") or files not in (None, [], [Path("-")]):
+            raise omni.ConfigError("--live prints text or json from the microphone or a pipe; drop the files and -o")
+        from_pipe = files or stat.S_IFMT(os.fstat(0).st_mode) in (stat.S_IFIFO, stat.S_IFREG)
+        if not from_pipe:
+            _need_device("input", "pipe the sound in")
+        with options.open(["audio"], ["transcript"], **LIMITS) as client:
+            transcribe_live(client, piped() if from_pipe else microphone(), wanted)
+        return
+    if not files:
+        raise omni.InvalidRequest("name a recording, or say --live for the microphone")
     missing = [file for file in files if not os.path.isfile(file)]
     for file in missing:
         note(f"error: {file}: there is no such file")
@@ -130,17 +149,27 @@ def transcribe(
     if files := [file for file in dict.fromkeys(files) if file not in missing]:
         outputs = targets(files, output_dir, format) if output_dir else {}
         with options.open(["messages", "clips"], ["transcript", "text"], **LIMITS) as client:
-            failed += transcribe_all(client, files, outputs, TranscribeOptions(format, language, prompt, translate))
+            failed += transcribe_all(client, files, outputs, wanted)
     raise typer.Exit(1 if failed else 0)
+
+
+def _need_device(kind: Literal["input", "output"], instead: str) -> None:
+    try:
+        check_device(kind)
+    except omni.ConfigError as advice:
+        raise omni.ConfigError(f"there is no sound {kind}; {advice}, or {instead}") from None
 
 
 @app.command()
 @with_pipeline_options
 def speak(
     options: PipelineOptions,
-    text: Annotated[str | None, typer.Argument(help="What to say.", show_default="standard input")] = None,
+    text: Annotated[
+        str | None, typer.Argument(help="What to say; - for a pipe, as it comes.", show_default="standard input")
+    ] = None,
     file: Annotated[Path | None, typer.Option(help="A text file to say, such as a book.")] = None,
     output: SoundFile = Path("speech.wav"),
+    play: Annotated[bool, typer.Option("--play", help="Also play it, as it is made.")] = False,
     voice: Voice = None,
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same speech.")] = None,
     ref_audio: Annotated[Path | None, typer.Option(help="A clip of a voice to clone, 1 to 30 s long.")] = None,
@@ -149,7 +178,8 @@ def speak(
     language: Annotated[str | None, typer.Option(help="Such as German, for a model that can be told.")] = None,
 ) -> None:
     """Say a text of any length into a file."""
-    from deployments.cli.speak import read_text, speak_to_file
+    from deployments.cli.speak import piped_text, read_text, speak_to_file
+    from deployments.cli.transcribe import LIMITS
 
     format_of(output)
     check_writable(output)
@@ -161,18 +191,20 @@ def speak(
                 text = read_text(source, str(file))
         except OSError as error:
             raise omni.InvalidRequest(f"cannot read {file}: {error.strerror}") from None
-    elif text == "-" or (text is None and not sys.stdin.isatty()):
+    elif text is None and not sys.stdin.isatty():
         text = read_text(sys.stdin.buffer, "the standard input")
     if not (text and text.strip()):
         raise omni.InvalidRequest('there is nothing to say; try: omni speak "Good morning." -o morning.mp3')
+    if play:
+        _need_device("output", "drop --play")
     clip = omni.Request(ref_audio=ref_audio).ref_audio  # read once, and before the wait
     fields = given(voice=voice, seed=seed, ref_audio=clip, ref_text=ref_text)
     if instructions or language:
         fields["sampling"] = {"talker": given(instructions=instructions, language=language)}
     # A voice's clip that comes without its words needs the listener.
     inputs = ["text", REFERENCE] if ref_text else ["text", REFERENCE, REFERENCE_CLIP]
-    with options.open(inputs, ["audio"]) as client:
-        seconds = speak_to_file(client, text, output, fields)
+    with options.open(inputs, ["audio"], idle_timeout=LIMITS["idle_timeout"]) as client:
+        seconds = speak_to_file(client, piped_text() if text == "-" and not file else text, output, fields, play)
     note(f"Wrote {output} ({seconds:.1f} s of speech).")
 
 
@@ -183,8 +215,21 @@ def chat(
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     voice: Voice = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="Do not speak the replies.")] = False,
+    talk: Annotated[bool, typer.Option("--talk", help="Speak your turns, in place of typing them.")] = False,
 ) -> None:
     """Take turns in the terminal. Replies are spoken where there is a sound device."""
+    if talk:
+        from deployments.cli import live
+        from omni.client.chat import can_play
+
+        if options.app:
+            raise omni.ConfigError("--talk starts a pipeline of its own; drop --app, or talk to that server's page")
+        _need_device("input", "drop --talk")
+        speaks = not quiet and can_play()
+        with options.open() as pipeline, contextlib.suppress(KeyboardInterrupt):
+            assert isinstance(pipeline, omni.Pipeline)
+            asyncio.run(live.talk(pipeline, system, voice, speaks and "audio" in pipeline.graph.outputs))
+        return
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (it gives `input` editing and a history)
 

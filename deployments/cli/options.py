@@ -1,9 +1,13 @@
 """What the commands share: their options, the pipeline that those name, and messages on the standard error."""
 
+import contextlib
 import inspect
+import itertools
 import os
+import signal
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -92,6 +96,48 @@ def with_pipeline_options(command: Callable[..., None]) -> Callable[..., None]:
     wrapper.__doc__ = command.__doc__
     wrapper.__signature__ = inspect.Signature([*parameters, *shared.values()])  # type: ignore[attr-defined]
     return wrapper
+
+
+@contextlib.contextmanager
+def sending(
+    call: omni.Stream, pieces: Iterable[dict[str, Any]], ends_on_interrupt: bool = True
+) -> Iterator[Iterator[omni.Event]]:
+    """The call's events, while a thread sends it its open input. What goes wrong there is raised among them.
+
+    With `ends_on_interrupt`, the first Ctrl-C ends the input, so that the rest of the reply still comes.
+    """
+    stopped = threading.Event()
+    failures: list[Exception] = []
+
+    def send() -> None:
+        try:
+            for piece in itertools.takewhile(lambda _: not stopped.is_set(), pieces):
+                call.send(**piece)
+        except Exception as error:
+            failures.append(error)
+        with contextlib.suppress(omni.OmniError):  # the events have it too
+            call.end()
+
+    def events() -> Iterator[omni.Event]:
+        done = None
+        for done in call:
+            yield done
+        if failures and not stopped.is_set() and getattr(done, "finish_reason", None) == "stop":
+            raise failures[0]
+
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGINT, before)
+        stopped.set()
+        threading.Thread(target=call.end, daemon=True).start()  # a handler must not take the locks that it interrupts
+
+    before = signal.signal(signal.SIGINT, interrupt) if ends_on_interrupt else None
+    threading.Thread(target=send, name="omni-send", daemon=True).start()
+    try:
+        yield events()
+    finally:
+        stopped.set()
+        if ends_on_interrupt:
+            signal.signal(signal.SIGINT, before)
 
 
 def given(**options: Any) -> dict[str, Any]:

@@ -1,41 +1,34 @@
-"""A text of any length to a sound file. Only a few parts of its speech are in memory at a time."""
+"""A text of any length to a sound file, as one request whose text stays open."""
 
-import bisect
+import codecs
 import contextlib
-import itertools
-from collections.abc import Iterable, Iterator
+import io
+import json
+import os
+import re
+import time
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import av
 import charset_normalizer
 import numpy as np
-import regex
 
 import omni
-from deployments.cli.options import note, progress_bar
+from deployments.cli.options import note, progress_bar, sending
+from omni.media.devices import Speaker
 from omni.media.encode import CODECS, Resampler, format_of, pcm16
 from omni.media.incremental import RATE
-from omni.media.sentences import sentence_breaks
 
 MAX_BYTES = 64 << 20
-PART = 1500
-DICTATED_PART = 500  # characters in a request; fewer where a thinker reads them to its talker
-LONGEST_PART = 32_000  # characters, where markup makes a part grow
-
-# What may be markup from end to end. The talker decides that, and for it must get all of it in one request.
-_UNCUT = regex.compile(
-    r"(?s)\A---\n.*?\n---"  # front matter
-    r"|(?m:^)(?:(?P<container>(?:[ \t>]|[-*+] |\d++[.)] ){2,}+|[-*+] |>)|[ \t]?)"  # a fenced block, in three lines
-    r"(?P<fence>`{3,}+(?![^\n`]*+`)|~{3,}+(?= ?[\w{]))"
-    r".*?(?:(?P=fence)[`~ \t]*+(?m:$)|(?=\n[^\s>`~])(?(container)|(?!))|\Z)"
-    r"|<!--(?:(?!<!--).)*?-->|\A\s*+<think>.*?(?:</think>|\Z)"  # a comment, or reasoning at the start
-    r"|<(?P<tag>think|script|style)\b(?:(?!<(?P=tag)\b).)*?</(?P=tag)>"  # an element that hides its content
-    r"|(?P<pair>(?<!~)~~(?!~)|\$\$).{1,1000}?(?P=pair)|\\\[.{1,1000}?\\\]"  # struck text, or a formula
-    r"|<[a-z][^<>]{0,1000}+>|\[[^][]{0,1000}+\]\([^()]*+\)|(?m:^)\|[^\n]{0,1000}+"  # a tag, a link, a table's row
-)
-_PICTURE_DATA = regex.compile(r"(?<=;base64,)[\w+/=]++")  # never spoken, and often too long for a part
-_NOT_LATIN = regex.compile(r"(?V1)[\p{L}--\p{Latin}--\p{Common}]|&\#")
+_PIECE = 2048  # characters in one `send`
+_PICTURE_DATA = re.compile(r"(?<=;base64,)[\w+/=]+")  # which a talker that knows no markup would spell out
+_AHEAD_SECONDS = 30  # of unplayed speech, beyond which no more text is sent
+_CHECKED = 100_000  # characters; a longer text would hold up the talker, so it is checked as it is spoken
 
 
 def read_text(file: BinaryIO, name: str) -> str:
@@ -47,66 +40,91 @@ def read_text(file: BinaryIO, name: str) -> str:
     return "\n".join(str(text).splitlines())
 
 
-def parts(text: str, most: int, markup: bool = False) -> Iterator[str]:
-    """Cut inside a paragraph where it can, since the pause between two is made by the request that holds both.
-
-    With `markup`, a part grows up to LONGEST_PART rather than end within a comment, a code block or the like.
-    """
-    start = 0
-    edges = [edge for found in _UNCUT.finditer(text) for edge in found.span()] if markup else []
-    while len(text) - start > most:
-        window = text[start : start + most]
-        ends = [cut.end for cut in sentence_breaks(window) if cut.ends_sentence and cut.end > most // 4]
-        inside = [end for end in ends if window[end - 1] != "\n"]
-        stop = start + (inside or ends or [window.rfind(" ") + 1 or most])[-1]
-        passed = bisect.bisect_left(edges, stop)  # starts and ends alternate, so an odd number is within markup
-        if passed % 2 and edges[passed] - start <= LONGEST_PART:
-            stop = edges[passed]
-        yield text[start:stop]
-        start = stop
-    yield text[start:]
-
-
-def _check_scripts(client: omni.Client, texts: list[str], fields: dict[str, Any]) -> None:
-    """Have the talker refuse a script that it has no voice for, before the first part is spoken."""
-    checked = fields | {"sampling": {"talker": {"check_scripts": True}}}
+def piped_text() -> Iterator[str]:
+    """The standard input, as it comes."""
+    read = partial(os.read, 0, _PIECE)  # a thread that waits in sys.stdin would abort Python's exit
+    data = read()
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(json.detect_encoding(data))(), translate=True)
     try:
-        for part in filter(_NOT_LATIN.search, texts):
-            with client.stream(inputs={"text": part}, modalities=["audio"], live=False, **checked):
-                pass
+        while data:
+            yield decoder.decode(data)
+            data = read()
+        yield decoder.decode(b"", final=True)
+    except UnicodeError:
+        raise omni.InvalidRequest("the standard input is not plain text in UTF-8 or UTF-16; send UTF-8") from None
+
+
+def _with_script_check(client: omni.Client, text: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields with which the talker refuses a script that it has no voice for. `text` is checked at once."""
+    checked = fields | {"sampling": {"talker": fields.get("sampling", {}).get("talker", {}) | {"check_scripts": True}}}
+    try:
+        with client.stream(inputs={"text": text}, modalities=["audio"], **checked):
+            return checked
     except omni.InvalidRequest as error:
         if not str(error.param).startswith("sampling"):  # a talker without that setting reads every script itself
             raise
+        return fields
 
 
-def speak_to_file(client: omni.Client, text: str, output: Path, fields: dict[str, Any]) -> float:
+def _speech(
+    client: omni.Client, text: str | Iterable[str], fields: dict[str, Any], speaker: Speaker | None
+) -> Generator[omni.Event, None, None]:
+    """One request. Only if a talker's limit ends it, as Qwen3-TTS's does after three hours, another says the rest."""
+
+    def pieces(start: int) -> Iterator[dict[str, str]]:
+        sliced = (text[at : at + _PIECE] for at in range(start, len(text), _PIECE)) if isinstance(text, str) else text
+        for piece in sliced:
+            while speaker and speaker.player.in_hand(time.monotonic()) > _AHEAD_SECONDS:
+                time.sleep(1)
+                yield {"text": ""}  # so that the request is not idle
+            yield {"text": piece}
+
+    start = 0
+    while True:
+        ends = deque([start, start], 2)  # the last is how far the talker has read, and the other how far it has spoken
+        with (
+            client.stream(open=["text"], modalities=["audio"], live=bool(speaker), **fields) as call,
+            sending(call, pieces(start), ends_on_interrupt=False) as events,
+        ):
+            for event in events:
+                if isinstance(event, omni.AudioDelta):
+                    event = replace(event, text_end=start + event.text_end)
+                    ends.append(event.text_end)
+                yield event
+        was_cut = isinstance(event, omni.Done) and event.finish_reason == "length"
+        if not (was_cut and isinstance(text, str) and ends[0] > start and text[ends[1] :].strip()):
+            return
+        start = ends[0]
+
+
+def speak_to_file(
+    client: omni.Client, text: str | Iterable[str], output: Path, fields: dict[str, Any], play: bool = False
+) -> float:
     """Returns the seconds of speech. Until all is done it goes to a file beside `output`, which a failure leaves."""
     unfinished = output.with_suffix(f".unfinished{output.suffix}")
-    dictated = client.signature().inputs.keys() >= {"text", "messages"}
-    text = _PICTURE_DATA.sub("", text)
-    split = parts(text, DICTATED_PART) if dictated else parts(text, PART, markup=True)
-    texts = [part for part in split if part.strip()]
-    _check_scripts(client, texts, fields)
-    streams: Iterator[Iterable[omni.Event]] = (
-        client.stream(inputs={"text": part}, modalities=["audio"], live=False, **fields) for part in texts
-    )
+    whole = _PICTURE_DATA.sub("", text) if isinstance(text, str) else ""
+    fields = _with_script_check(client, " " if whole.isascii() else whole[:_CHECKED], fields)
     warnings = dict[str, None]()
     samples = 0.0
     try:
         with (
             contextlib.closing(_SoundFile(unfinished, format_of(output))) as file,
-            progress_bar(output, total=len(texts), unit="part") as bar,
+            contextlib.closing(Speaker()) as speaker,
+            contextlib.closing(_speech(client, whole or text, fields, speaker if play else None)) as events,
+            progress_bar(output, total=len(whole) or None, unit=" characters") as bar,
         ):
-            # Taken in pairs, so that the next part's request runs while this one is written.
-            for stream, _ in itertools.pairwise(itertools.chain(streams, [()])):
-                for event in stream:
-                    if isinstance(event, omni.AudioDelta):
-                        samples += file.write(event)
-                    elif isinstance(event, omni.Done):
-                        warnings |= dict.fromkeys(event.warnings)
-                        if event.finish_reason == "length":
-                            warnings["some speech was cut off by a limit"] = None
-                bar.update()
+            for event in events:
+                if isinstance(event, omni.AudioDelta):
+                    samples += file.write(event)
+                    bar.update(max(0, event.text_end - bar.n))
+                    if play:
+                        speaker.play(event.samples, event.sample_rate)
+                elif isinstance(event, omni.Done):
+                    warnings |= dict.fromkeys(event.warnings)
+                    if event.finish_reason == "length":
+                        warnings["some speech was cut off by a limit"] = None
+            if unplayed := speaker.finish():
+                warnings[unplayed] = None
         if not samples:
             raise omni.InvalidRequest("; ".join(["the text has nothing that this voice can say", *warnings]))
         unfinished.replace(output)

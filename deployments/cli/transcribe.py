@@ -15,7 +15,7 @@ from omni.errors import printable
 from omni.types.events import collect
 
 # For a pipeline of the command's own, which has no other users to protect. Four hours of sound take 0.9 GB.
-LIMITS = {"max_audio_seconds": 4 * 3600, "max_input_mb": 2048, "request_timeout": 86_400}
+LIMITS = {"max_audio_seconds": 4 * 3600, "max_input_mb": 2048, "request_timeout": 86_400, "idle_timeout": 86_400}
 _OF_THE_COMMAND = ("timestamps", "language", "translate")  # what would be wrong with every file
 
 

@@ -65,7 +65,9 @@ class SpeechParams(voice.Cloning):
         followed = voice.takes(pipeline, "talker", "instructions")
         return [] if followed else warn_ignored(pipeline, {"instructions": self.instructions})
 
-    async def encode(self, pipeline: omni.Pipeline, events: omni.Stream, format: str, stream: bool) -> EncodedSpeech:
+    async def encode(
+        self, pipeline: omni.Pipeline, events: AsyncIterator[omni.Event], format: str, stream: bool
+    ) -> EncodedSpeech:
         """The speech's bytes, and then its end. Unless `stream`, they are one file with its length in the header."""
         encoder = Encoder(format if stream else "pcm", voice.tempo(pipeline, self.speed), self.sample_rate)
         data = bytearray()

@@ -9,6 +9,7 @@ from omni.client.chat import chat
 from omni.client.shaping import Shaper
 from omni.client.stream import Stream
 from omni.config import Config
+from omni.errors import InvalidRequest
 from omni.graph.graph import Signature
 from omni.types.events import Reply, collect
 from omni.types.request import Request, RequestLike, as_request
@@ -28,7 +29,9 @@ class Client(ABC):
         return stream
 
     def astream(self, request: RequestLike = None, /, **fields: Any) -> Stream:
-        return self.stream(request, **fields)
+        stream = self.stream(request, **fields)
+        stream._awaited = True
+        return stream
 
     def generate(self, request: RequestLike = None, /, **fields: Any) -> Reply:
         with self._submit_whole(as_request(request, **fields)) as events:
@@ -47,6 +50,8 @@ class Client(ABC):
         return chat(self.stream, speak and "audio" in self.signature().outputs, fields)
 
     def _submit_whole(self, request: Request) -> Stream:
+        if request.open:
+            raise InvalidRequest("a whole reply cannot wait for open input; use stream, and its send and end", "open")
         return self._submit(request.model_copy(update=_PLAIN | {"live": bool(request.live)}), whole=True)
 
     def _repr_html_(self) -> str:

@@ -67,7 +67,9 @@ class _Deployment(Client):
         request = request.model_copy(update={"id": request_id})
         future = self._open[mailbox] = self._run(self._pump(request, mailbox, whole))
         future.add_done_callback(lambda _: self._open.pop(mailbox, None))
-        stream = Stream(request_id, mailbox, future.cancel)
+        stream = Stream(
+            request_id, mailbox, future.cancel, lambda values: self._run(self._ask("offer", request_id, values))
+        )
         weakref.finalize(stream, self._loop.call_soon_threadsafe, future.cancel)
         return stream
 
@@ -104,11 +106,12 @@ class _Deployment(Client):
         return self._call("stats")
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        async def call() -> Any:
-            return await getattr(self._handle, method).remote(*arguments)
+        return self._run(self._ask(method, *arguments)).result()
 
+    async def _ask(self, method: str, *arguments: Any) -> Any:
         try:
-            return self._run(call()).result(CALL_SECONDS)
+            async with asyncio.timeout(CALL_SECONDS):
+                return await getattr(self._handle, method).remote(*arguments)
         except Exception as error:
             raise _translate(error) from None
 

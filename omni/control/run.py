@@ -1,6 +1,7 @@
 """What a controller works with: it submits calls to stages, and says what reaches the caller."""
 
 import asyncio
+import contextlib
 import itertools
 import time
 import uuid
@@ -13,10 +14,11 @@ from omni.client.shaping import Shaper
 from omni.client.stream import Stream
 from omni.config import Config
 from omni.control.call import Call
-from omni.errors import Overloaded
+from omni.control.speaker import Utterance, Utterances
+from omni.errors import OmniError, Overloaded
 from omni.graph.graph import Graph
+from omni.graph.route import speaks_open_text
 from omni.graph.sampling import for_speech, own_sampling
-from omni.media.sentences import first_part
 from omni.runtime.front.active import ActiveRequest
 from omni.runtime.front.admission import admit, draw_seed
 from omni.runtime.front.events import EVENT_BYTES
@@ -68,9 +70,7 @@ class Run:
         self._calls: list[Call] = []
         self._first: dict[type, float] = {}
         self._ending = Ending("stop")
-        self._unspoken = ""
-        self._spoken = 0  # characters put in `_parts`
-        self._parts: asyncio.Queue[tuple[int, str] | None] = asyncio.Queue()
+        self._utterances = Utterances(speaks_open_text(graph))
         self._samples = 0
         self._speech_cut = False
         self._warnings: dict[str, None] = {}
@@ -139,7 +139,7 @@ class Run:
             raise TypeError(f"send takes an event or a reply, not {type(output).__name__}; for a string use say")
 
     def say(self, text: str, *, more: bool = False) -> None:
-        """Add text to the reply. With `more`, an unfinished sentence waits for its end before it is spoken."""
+        """Add text to the reply. With `more`, what follows is spoken in one breath with it."""
         self._say(TextDelta("", 0, text), more)
 
     def _say(self, delta: TextDelta, more: bool, voiced: bool = False) -> None:
@@ -147,19 +147,27 @@ class Run:
             if not own_sampling(self.request, self._graph).get(self._graph.thinker, {}).get("logprobs"):
                 delta = replace(delta, logprobs=())  # the controller's own business
             self._put(delta, len(delta.text))
-        self._unspoken += "" if voiced else delta.text
-        while cut := first_part(self._unspoken, clauses=not self._spoken) if more else len(self._unspoken):
-            part = self._unspoken[:cut]
-            self._unspoken = self._unspoken[cut:]
-            if "audio" in self._wanted and any(map(str.isalnum, part)):
-                self._parts.put_nowait((self._spoken, part))
-            self._spoken += cut
+        if "audio" in self._wanted:
+            self._utterances.add("" if voiced else delta.text, more)
+
+    async def _say_open_text(self) -> None:
+        """The controller of a request whose open text the talker cannot take as it comes."""
+        pieces: asyncio.Queue[payload.Payload | None] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+        self._active.on_input = lambda piece: loop.call_soon_threadsafe(pieces.put_nowait, piece)
+        self._active.mailbox.accept()
+        while (piece := await pieces.get()) is not None:
+            self.say(piece["text"], more=True)
+            if pieces.empty():
+                await self._utterances.queue.join()
+                self._active.open_input.behind = 0
 
     def _put(self, event: Event, size: int = 0) -> None:
         if isinstance(event, TensorDelta):
             self._unsent.discard(event.name)
         self._first.setdefault(type(event), time.monotonic() - self._active.started)
         self._active.mailbox.usage = _total(call._stream.usage for call in self._calls)
+        self._active.last_event_at = time.monotonic()
         self._active.mailbox.accept()
         self._active.mailbox.put(replace(event, request_id=self._active.id), size + EVENT_BYTES)
         self._router.check_unread(self._active)
@@ -175,7 +183,7 @@ class Run:
                 sampling[stage]["seed"] = _later(values["seed"], number)
         if "audio" in self._wanted and (spoken := for_speech(self._graph)):
             sampling[self._graph.thinker] = sampling.get(self._graph.thinker, {}) | spoken
-        base: dict[str, Any] = {"seed": _later(self._seed, number)}
+        base: dict[str, Any] = {"seed": _later(self._seed, number), "open": []}
         if fields.keys() & {"messages", "inputs"}:
             base |= {"messages": [], "inputs": {}, "tools": []}
         settled = dict.fromkeys([*PLAIN_FIELDS, "id", "controller"]) | {"sampling": sampling}
@@ -191,32 +199,46 @@ class Run:
         return Stream._of(active, self._router)
 
     async def _speak(self) -> None:
-        """Each part is a request of its own, one after the other."""
-        # A thinker that takes the text as its reply says the first part in the conversation's context.
-        in_context = any({"text", "messages"} <= spec.inputs.keys() for spec in self._graph.stages.values())
         for number in itertools.count():
-            if (part := await self._parts.get()) is None:
+            if (utterance := await self._utterances.queue.get()) is None:
                 return
-            start, text = part
-            context = (
-                {"messages": self.request.messages, "tools": self.request.tools} if in_context and not number else {}
-            )
-            fields = {"inputs": {"text": text}, "modalities": ["audio"], "n": 1, "beam_width": 1, **context}
-            request = self._request(number, fields)
-            if not in_context:
-                rest = {name: own for name, own in request.sampling.items() if name != self._graph.thinker}
-                request = request.model_copy(update={"sampling": rest})
-            async with self._start(request) as events:
-                async for event in events:
-                    if isinstance(event, AudioDelta):
-                        self.send(replace(event, text_end=start + event.text_end))
-                    elif isinstance(event, Done):
-                        self._speech_cut |= event.finish_reason == "length"
-                        self._warnings |= dict.fromkeys(event.warnings)
+            stream = self._start(await self._speech_request(number, utterance))
+            stream._awaited = True
+            async with stream as events:
+                sending = asyncio.create_task(self._send_text(stream, utterance))
+                try:
+                    async for event in events:
+                        if isinstance(event, AudioDelta):
+                            self.send(replace(event, text_end=utterance.start + event.text_end))
+                        elif isinstance(event, Done):
+                            self._speech_cut |= event.finish_reason == "length"
+                            self._warnings |= dict.fromkeys(event.warnings)
+                finally:
+                    sending.cancel()
+            self._utterances.queue.task_done()
+
+    async def _speech_request(self, number: int, utterance: Utterance) -> Request:
+        fields: dict[str, Any] = {"inputs": {}, "open": ["text"], "modalities": ["audio"], "n": 1, "beam_width": 1}
+        if not self._utterances.stays_open:
+            fields |= {"inputs": {"text": "".join([piece async for piece in utterance.text()])}, "open": []}
+        # A thinker that takes the text as its reply says the first part in the conversation's context.
+        if any({"text", "messages"} <= spec.inputs.keys() for spec in self._graph.stages.values()):
+            context = {} if number else {"messages": self.request.messages, "tools": self.request.tools}
+            return self._request(number, fields | context)
+        request = self._request(number, fields)
+        rest = {name: own for name, own in request.sampling.items() if name != self._graph.thinker}
+        return request.model_copy(update={"sampling": rest})
+
+    async def _send_text(self, stream: Stream, utterance: Utterance) -> None:
+        if self._utterances.stays_open:
+            with contextlib.suppress(OmniError):  # the speech has ended, and its events say why
+                async for piece in utterance.text():
+                    await stream.send(text=piece)
+                await stream.end()
 
     def _end_text(self, reason: str | None) -> None:
         self.say("")
-        self._parts.put_nowait(None)
+        self._utterances.queue.put_nowait(None)
         self._cancel_calls()
         self._ending = replace(self._ending, finish_reason=reason or self._ending.finish_reason)
 

@@ -61,7 +61,7 @@ class ControllerLoop:
     ) -> Stream:
         """Of several controllers, each runs within the one before: it answers that one's calls to the thinker."""
         controller, *inner = controllers
-        active = self._router.open(request_id, request.timeout, nested)
+        active = self._router.open(request_id, request, nested)
         stream = Stream._of(active, self._router)
         start_inner = partial(self.start, controllers=inner, nested=True) if inner else None
         run = Run(request, controller.sampling, active, self._router, self._graph, self._config, start_inner)

@@ -59,7 +59,13 @@ def in_place_of(run: Sequence[StageSpec], new: StageSpec | Callable[..., Any], p
         if not inspect.isclass(new):  # a function reports no tokens or times, and may do without an input
             outputs = {name: dataclasses.replace(port, detailed=False) for name, port in outputs.items()}
             if _needed_parameters(new) & inputs.keys():
-                inputs = {name: port for name, port in inputs.items() if port.optional or _takes(new, name)}
+                kept = (
+                    name for name, port in inputs.items() if (port.optional and not port.stream) or _takes(new, name)
+                )
+                inputs = {name: inputs[name] for name in kept}
+            inputs = {
+                name: dataclasses.replace(port, stream=port.stream and per_chunk) for name, port in inputs.items()
+            }
         new = stage(name=run[0].name, inputs=inputs, outputs=outputs, per_chunk=per_chunk)(new)
         check_parameters(new)
     inherits_sampling = new.sampling is Sampling and len(run) == 1

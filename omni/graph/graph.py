@@ -177,6 +177,9 @@ class Graph:
     def inputs(self) -> list[str]:
         return list(dict.fromkeys(port for spec in self.stages.values() for port in spec.inputs))
 
+    def can_stay_open(self, port: str) -> bool:
+        return any(spec.inputs[port].stream for spec in self.stages.values() if port in spec.inputs)
+
     def hint(self, port: str) -> str:
         """For the end of an error about an input that no stage takes."""
         return next((f"; {spec.hints[port]}" for spec in self.stages.values() if port in spec.hints), "")

@@ -8,7 +8,7 @@ import numpy as np
 
 from omni.errors import ConfigError, quote
 from omni.types.payload import is_tensor
-from omni.types.values import Audio, Completion, Speech, Transcription
+from omni.types.values import Audio, Completion, PartialTranscription, Speech, Transcription
 
 _PYTHON_TYPES: dict[str, type] = {"any": object, "text": str, "bytes": bytes, "list": list, "dict": dict}
 _DTYPE_STEMS = ("bool", "int", "uint", "float", "bfloat", "complex")
@@ -20,6 +20,7 @@ class Port:
 
     An audio value arrives as an omni.Audio. It may also be sent as a dict of that class's fields.
     A `detailed` text port promises a Completion with its tokens, or a Transcription when timestamps are asked for.
+    An input with `stream` may stay open: a request that names it in `open` sends it in pieces while it runs.
     Tensor ports take torch tensors and NumPy arrays alike. In `shape`, -1 stands for any length.
     With a shape, `bytes` is a tensor too: a NumPy array of dtype object that holds byte strings.
     """
@@ -28,6 +29,7 @@ class Port:
     shape: tuple[int, ...] | None = None
     optional: bool = False
     detailed: bool = False
+    stream: bool = False
 
     def __post_init__(self) -> None:
         if not (self._is_tensor or self.type in _PYTHON_TYPES or self.type == "audio"):
@@ -71,7 +73,7 @@ class Port:
             if isinstance(value, Audio | dict):
                 return _as_audio(name, value)
         elif self.type == "text":
-            text = value.text if isinstance(value, Completion | Transcription) else value
+            text = value.text if isinstance(value, Completion | Transcription | PartialTranscription) else value
             if isinstance(text, str):
                 text.encode()  # raises for a lone surrogate
                 return value

@@ -59,6 +59,11 @@ class Outcome:
     endings: tuple[Ending, ...] = ()
 
 
+class RestartPoint(NamedTuple):
+    state: Any
+    unread: int  # chunks of its input that came after it
+
+
 @dataclass(eq=False)
 class Task(Generic[State]):
     """One request inside one stage."""
@@ -72,6 +77,8 @@ class Task(Generic[State]):
     declared: Mapping[str, Port]
     inbox: deque[Payload] = field(default_factory=deque)
     input_ended: bool = False
+    open: frozenset[str] = frozenset()  # the inputs that the caller sends while it runs
+    restored: Any = None  # after a stage's death, the state of its last `restart_point`
     state: State = field(default=cast(Any, None), init=False)  # the stage's own, set in `prepare` or `open`
     priority: int = ORDINARY  # kept up to date by the front, which knows what each player has left to play
     crowded: bool = False  # whether this stage's threads take cores that other stages need
@@ -84,7 +91,7 @@ class Task(Generic[State]):
     journal: defaultdict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
     replay: Mapping[int, list[int]] = field(default_factory=dict)
     # What the running step has produced. The host sends it if the step succeeds, and discards it if not.
-    emitted: list[Payload] = field(default_factory=list)
+    emitted: list[Payload | RestartPoint] = field(default_factory=list)
     outcome: Outcome | BaseException | None = None
     # Tells the host that there is something to send, so that it need not look at every task after a step.
     _notify: Callable[["Task"], object] | None = field(default=None, init=False, repr=False)
@@ -140,6 +147,14 @@ class Task(Generic[State]):
         self.outcome = error
         self._touch()
 
+    def restart_point(self, state: Any) -> None:
+        """After a death, begin again here: with this as `restored`, and the open input not yet taken from `inbox`.
+
+        It counts only in a request that runs in this stage alone. `state` is a value such as `emit` takes.
+        """
+        self.emitted.append(RestartPoint(pack(state), len(self.inbox)))
+        self._touch()
+
     def expect_audio(self, seconds: float) -> None:
         """The reply's first sound needs no more input. For up to this long, stages that share the device make way."""
         self.audio_due = time.monotonic() + seconds
@@ -179,7 +194,8 @@ class Stage(Generic[State]):
         """Check and convert a request's whole input, off the step loop; raise InvalidRequest to refuse it.
 
         A stage that overrides this sees a request only once all of its input has come, as one payload.
-        So does one that takes `clips`, or `messages` with `transcripts`.
+        So does one that takes `clips`, or `messages` with `transcripts`. Open inputs are no part of that: they go
+        to `receive` afterwards.
         """
         return inputs
 
@@ -192,7 +208,8 @@ class Stage(Generic[State]):
     def ready(self, task: Task[State]) -> bool:
         """Whether a step would get anywhere with this task.
 
-        After a no it is asked again when the task has input, before the stage falls idle, and every 0.1 s.
+        A no also tells a sender of open input that the stage has caught up.
+        It is then asked again when the task has input, before the stage falls idle, and every 0.1 s.
         """
         return bool(task.inbox) or task.input_ended
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from omni.errors import InvalidRequest, quote
 from omni.graph.graph import Edge, Graph
 from omni.graph.ports import Port
+from omni.graph.voices import REFERENCE
 
 FRONT = ""  # stands for the caller's side wherever a stage's name could
 
@@ -25,6 +26,14 @@ class Route:
 
     def targets(self, stage: str) -> dict[str, frozenset[str]]:
         return {target: ports for (source, target), ports in self.edges.items() if source == stage}
+
+    def open_stages(self, ports: Collection[str]) -> list[str]:
+        """Those that take one of these inputs from the request."""
+        return [stage for stage, taken in self.targets(FRONT).items() if not taken.isdisjoint(ports)]
+
+    def downstream(self, stage: str) -> set[str]:
+        """With the stage itself."""
+        return {stage}.union(*(self.downstream(target) for target in self.targets(stage) if target != FRONT))
 
 
 def find_route(graph: Graph, given: Collection[str], wanted: Sequence[str] | None = None) -> Route:
@@ -60,6 +69,15 @@ def find_route(graph: Graph, given: Collection[str], wanted: Sequence[str] | Non
     stages = tuple(name for name in graph.stages if name in needed)
     must_accept = frozenset(name for name in stages if (FRONT, name) in edges or graph[name].checks_prompt)
     return Route(stages, edges, outputs, must_accept, thinker)
+
+
+def speaks_open_text(graph: Graph) -> bool:
+    """Whether the stage at which a text to say enters can take it as it comes."""
+    try:
+        route = find_route(graph, ["text", REFERENCE], ["audio"])
+    except InvalidRequest:
+        return False
+    return all(graph[stage].inputs["text"].stream for stage in route.open_stages(["text"]))
 
 
 def _runnable(graph: Graph, given: Collection[str], wanted: Sequence[str] | None) -> dict[str, dict[str, str]]:

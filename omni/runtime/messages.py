@@ -1,11 +1,12 @@
 """What stages and the front of a pipeline say to each other."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from omni.config import StageConfig
 from omni.errors import OmniError
+from omni.graph.ports import Port
 from omni.graph.protocol import Outcome
 from omni.graph.route import FRONT, Route
 from omni.types.events import StepStats
@@ -44,6 +45,8 @@ class Job:
     taps: frozenset[tuple[str, str]] = frozenset()  # the edges whose chunks the front gets too
     traced: bool = False
     seed_given: bool = False  # by the request, and not drawn
+    open: Mapping[str, Port] = field(default_factory=dict)  # the inputs that follow the first chunk
+    restored: Any = None  # packed; the state of the last restart point
 
     def address(self, stage: str) -> Address:
         return Address(stage, self.replicas.get(stage, 0))
@@ -70,6 +73,26 @@ class Chunk(Message):
 @dataclass(frozen=True)
 class Abort(Message):
     resumes: bool = False
+
+
+@dataclass(frozen=True)
+class CatchUp(Message):
+    """Follows open input down the edges. Each stage answers, and passes it on, once it has done what it can."""
+
+    job: Job
+
+
+@dataclass(frozen=True)
+class CaughtUp(Message):
+    source: str
+
+
+@dataclass(frozen=True)
+class Checkpoint(Message):
+    """A task's restart point, in its place among the chunks."""
+
+    state: Any  # packed
+    taken: int  # chunks of open input, in this attempt, that the state stands for
 
 
 @dataclass(frozen=True)

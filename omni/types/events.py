@@ -103,6 +103,15 @@ class Transcript(Event):
 
 
 @dataclass(frozen=True, eq=False)
+class TranscriptDelta(Event):
+    """Words of open audio that are settled, and never taken back. All of them join to the `Transcript`."""
+
+    text: str
+    start: float  # seconds from the start of the audio
+    end: float
+
+
+@dataclass(frozen=True, eq=False)
 class AudioDelta(Event):
     samples: NDArray[np.float32]
     sample_rate: int

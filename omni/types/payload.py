@@ -15,12 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from omni.errors import quote
-from omni.types.values import Audio, Completion, Speech, Transcription
+from omni.types.values import Audio, Completion, PartialTranscription, Speech, Transcription
 
 Payload = dict[str, Any]
 
 MAX_DEPTH = 32
-_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, Completion, Transcription})
+_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, Completion, Transcription, PartialTranscription})
 _COPY_BELOW = 100 * 1024  # bytes; smaller buffers lie inside the message, not always aligned
 
 

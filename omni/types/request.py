@@ -154,6 +154,7 @@ class Request(Strict):
     id: Annotated[str, Field(pattern=ID_PATTERN)] | None = None
     messages: list[Turn] = Field([], max_length=MAX_MESSAGES)
     inputs: dict[str, Any] = {}
+    open: list[_Word] = Field([], max_length=16)  # inputs that arrive later, by the stream's `send`
     modalities: Annotated[list[_Word], Field(min_length=1, max_length=64)] | None = None
     voice: _Word | None = None
     seed: kinds.Seed | None = None

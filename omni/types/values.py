@@ -125,3 +125,12 @@ class Transcription:
     text: str
     segments: tuple[Segment, ...]
     duration: float
+
+
+@dataclass(frozen=True)
+class PartialTranscription:
+    """Settled words of open audio, for a `transcript` port. The caller's `Transcript` is all of them joined."""
+
+    text: str  # with the space before it, if it has one
+    start: float
+    end: float

@@ -34,7 +34,7 @@ def specs(config: Config, model: str | None) -> list[StageSpec]:
         name="talker",
         load=partial(_load_talker, voices),
         fetch=lambda: [voice.fetch() for voice in voices.values()],
-        inputs={"text": Port("text")},
+        inputs={"text": Port("text", stream=True)},
         outputs=_LATENTS,
         sampling=SpeechSampling,
         settings=CheckpointSettings,

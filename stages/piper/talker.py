@@ -55,7 +55,7 @@ class PiperTalker(Stage[_State]):
         task.state = _State(TextFrontend(str(task.voice), self.languages, settings.normalize), settings)
 
     def receive(self, task: Task[_State], payload: Payload) -> None:
-        if task.input_ended and task.sampling.get("check_scripts") and not task.sampling.get("skip_scripts"):
+        if task.input_ended and not task.open and task.state.settings.refuses_scripts:
             _check_scripts(payload["text"], TextFrontend(str(task.voice), self.languages, normalized=False))
         task.state.phraser.push(payload["text"])
         task.state.may_have_phrase = True
@@ -93,7 +93,9 @@ class PiperTalker(Stage[_State]):
 
     def _utterances(self, task: Task[_State], phrase: Phrase) -> Iterator[_Utterance]:
         normalized = task.state.frontend.process(phrase)
-        for script, _ in normalized.skipped:
+        for script, words in normalized.skipped:
+            if task.state.settings.refuses_scripts:
+                raise _no_voice(script, words)
             task.warn(f"text in {script} script was not spoken: no voice of its language is configured")
         parts = [(voice, self.voices[voice].phonemes(text)) for voice, text in normalized.parts]
         total = sum(len(phonemes) for _, phonemes in parts)
@@ -115,12 +117,16 @@ def _check_scripts(text: str, frontend: TextFrontend) -> None:
     phraser.push(text)
     while phrase := phraser.pop(ended=True):
         for script, words in frontend.process(phrase).skipped:
-            setting = "voices." + next(iter(likely_languages(words, script)), "NAME")
-            raise InvalidRequest(
-                f"no voice can read the {script} script of {words[:40]!r}; set {setting} to a Piper voice of that "
-                "language, or set talker.sampling.skip_scripts=true to leave such text out",
-                "input",
-            )
+            raise _no_voice(script, words)
+
+
+def _no_voice(script: str, words: str) -> InvalidRequest:
+    setting = "voices." + next(iter(likely_languages(words, script)), "NAME")
+    return InvalidRequest(
+        f"no voice can read the {script} script of {words[:40]!r}; set {setting} to a Piper voice of that "
+        "language, or set talker.sampling.skip_scripts=true to leave such text out",
+        "input",
+    )
 
 
 def _split_phonemes(phonemes: list[str]) -> Iterator[list[str]]:

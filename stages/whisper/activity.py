@@ -39,7 +39,7 @@ def windows(samples: Samples) -> Iterator[tuple[int, Samples]]:
             earliest = stop - WINDOW // 3
             quiet = np.convolve(_levels(samples[earliest:stop]), np.ones(_CUT), "valid")
             stop = earliest + (int(quiet.argmin()) + _CUT // 2) * FRAME
-        if _may_be_speech(_levels(samples[start:stop])):
+        if may_be_speech(samples[start:stop]):
             yield start, samples[start:stop]
         start = stop
 
@@ -75,7 +75,7 @@ class Activity:
 
     @property
     def varies(self) -> bool:
-        return _may_be_speech(self.levels)
+        return _varies(self.levels)
 
     def quietest(self, start: int, stop: int) -> int:
         """The frame between these that is best to cut at."""
@@ -139,7 +139,11 @@ def _noise(levels: NDArray[np.float32]) -> float:
     return float(np.quantile(recorded, 0.05)) if len(recorded) else 0
 
 
-def _may_be_speech(levels: NDArray[np.float32]) -> bool:
+def may_be_speech(samples: Samples) -> bool:
+    return _varies(_levels(samples))
+
+
+def _varies(levels: NDArray[np.float32]) -> bool:
     """Whisper makes words of silence, hum and hiss. Those are steady, while speech rises and falls."""
     if len(levels) < 5:
         return False

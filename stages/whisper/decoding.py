@@ -38,6 +38,8 @@ class Options:
     prompt: Sequence[int] = ()
     exact: bool = False
     translate: bool = False
+    prefix: Sequence[int] = ()  # tokens that the text begins with; a hypothesis has only those after them
+    horizon: int | None = None  # decoding ends with the first token that attends to this frame or a later one
 
 
 @dataclass
@@ -52,6 +54,7 @@ class Hypothesis:
     attention: list[NDArray[np.float32]] = field(default_factory=list)  # each [heads, frames]
     peaks: list[int] = field(default_factory=list)  # the frame that it attends to most
     broken: bool = False  # it looped for good, or ran out of tokens
+    sure_of_language: bool = True
 
     @property
     def mean_logprob(self) -> float:
@@ -137,6 +140,7 @@ class Decoding:
             other = yield from self._greedy(Hypothesis(self.activity, no_speech, language=language), len(opening))
             if other.mean_logprob > best.mean_logprob:
                 best = other
+        best.sure_of_language = not others or self.activity.speech_seconds >= 2
         return best
 
     def language_logprobs(self, start: int, stop: int) -> Work[NDArray[np.float32]]:
@@ -166,12 +170,20 @@ class Decoding:
             task = generation.task_to_id["translate" if self.options.translate else "transcribe"]
             feed = [hypothesis.language, task, *feed]
         banned = [token for token in generation.begin_suppress_tokens or () if token <= generation.eos_token_id]
+        if self.options.prefix:
+            feed += self.options.prefix
+            banned = []
+        while len(feed) > STEP_TOKENS:
+            yield Step(Feed(self.slot, position, feed[:STEP_TOKENS], self.frames))
+            position += STEP_TOKENS
+            feed = feed[STEP_TOKENS:]
+        horizon = self.options.horizon
         tokens = hypothesis.tokens
         speech = self.activity.speech()
         frames = len(self.activity)
         looped = False  # and was led out of the loop
         # No language needs so many tokens a second.
-        for _ in range(min(16 + 20 * frames // FPS, self.max_positions - position - 4)):
+        for _ in range(min(16 + 20 * frames // FPS, self.max_positions - position - len(feed) - 1)):
             prediction: Prediction = yield Step(Feed(self.slot, position, feed, self.frames), banned)
             position += len(feed)
             feed = [prediction.token]
@@ -179,7 +191,8 @@ class Decoding:
             hypothesis.logprobs.append(prediction.logprob)
             hypothesis.attention.append(prediction.attention[:, self.lead_in : self.lead_in + frames].copy())
             hypothesis.peaks.append(int(hypothesis.attention[-1].sum(0).argmax()))
-            if prediction.token == generation.eos_token_id:
+            at_horizon = horizon is not None and tokens and hypothesis.peaks[-2] >= horizon
+            if prediction.token == generation.eos_token_id or at_horizon:
                 return hypothesis
             tokens.append(prediction.token)
             if not speech and len(tokens) >= 8 and hypothesis.mean_logprob < 1.5 * _POOR:

@@ -10,12 +10,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from omni import InvalidRequest, Payload, Segment, Stage, StageContext, Task, Transcription
-from omni.engine import STEP_TOKENS, choose_kernels
+from omni import (
+    InvalidRequest,
+    Overloaded,
+    PartialTranscription,
+    Payload,
+    Segment,
+    Stage,
+    StageContext,
+    Task,
+    Transcription,
+)
+from omni.engine import STEP_TOKENS, Feed, choose_kernels
 from omni.media import VideoSource, decode_audio, while_wanted
 from stages.whisper import coverage, timing
 from stages.whisper.activity import FPS, RATE, WINDOW, Activity, Samples, windows
 from stages.whisper.decoding import Hypothesis, Options, Work
+from stages.whisper.live import STEP, LiveTranscriber
 from stages.whisper.model import Prediction, Step
 from stages.whisper.settings import ListenerSettings
 from stages.whisper.transcriber import Transcriber
@@ -23,6 +34,8 @@ from stages.whisper.transcriber import Transcriber
 # Short requests pass long ones for this long at a stretch, and then those have a turn.
 _PASSING_SECONDS = 1.0
 _TURN_SECONDS = 0.25
+_LIVE_SHARE = 0.8  # of its time that open audio may take, if all of it is speech
+_REMEMBERED_PASSES = 40
 
 
 @dataclass(eq=False)
@@ -31,7 +44,8 @@ class _Window:
     samples: Samples
     # While it runs:
     slot: int = -1
-    work: Work[list[Hypothesis]] = field(init=False)
+    seconds: float = 0  # its share of the steps so far
+    work: Work[Any] = field(init=False)
     step: Step | None = None  # what it waits for from the decoder; with none, it is being encoded
     hypotheses: list[Hypothesis] | None = None  # once it has ended
 
@@ -53,11 +67,13 @@ class _State:
     waiting: deque[_Window]  # for a slot
     long: bool  # it has more sound than one window holds
     running: list[_Window] = field(default_factory=list)
+    live: LiveTranscriber | None = None  # for `audio`, which has one window at a time and no clips
 
 
 class Listener(Stage[_State]):
     """Emits each clip's text as `transcript`, and as a one-item list, `transcripts`, which joins into one per clip.
 
+    `audio` is heard as it comes, and its words go to `transcript` one by one.
     `passages` gets each window's text as soon as it and those before it are done.
     The words in `videos` go to `soundtracks` alone, which likewise joins into one per video.
     A step is half a layer of the encoder for one window, or else one token for every window.
@@ -72,12 +88,37 @@ class Listener(Stage[_State]):
         with torch.inference_mode():
             self.transcriber = Transcriber(folder, self.kernels, self.slots + 1)  # the last is for `transcribe_now`
             self.transcriber.model.warm_up()
-        Activity.of(np.zeros(RATE, np.float32))
+        self._streams = 0
+        self._pass_seconds = deque([self._time_a_pass()] * 4, _REMEMBERED_PASSES)  # of the last passes over speech
+
+    @torch.inference_mode()
+    def _time_a_pass(self) -> float:
+        """About as much work as one: 4 s of sound, and ten steps of the decoder."""
+        self.kernels.use_threads(self.context.threads)
+        samples = np.zeros(4 * RATE, np.float32)
+        Activity.of(samples[:RATE])
+        started = time.perf_counter()
+        for _ in self.transcriber.model.encode(samples, 0, thinned=self.kernels.device.type == "cpu"):
+            pass
+        for _ in range(10):
+            self.transcriber.model.step([Step(Feed(0, 0, [0], range(4 * FPS)))])
+        return time.perf_counter() - started
+
+    @property
+    def _max_streams(self) -> int:
+        return max(1, int(_LIVE_SHARE * STEP / FPS / np.mean(self._pass_seconds)))
 
     def prepare(self, task: Task[_State], inputs: Payload) -> Payload:
         options = self.transcriber.options(task)
         if "videos" in inputs and "soundtracks" not in task.wanted:
             raise InvalidRequest("a transcript is made of audio parts; send the video as one", "messages")
+        if task.open or "audio" in inputs:
+            if "clips" in inputs or task.sampling.get("timestamps") or options.prefix:
+                problem = "audio that is heard as it comes takes no clips, timestamps or prefix"
+                raise InvalidRequest(f"{problem}; leave those out, since each TranscriptDelta has its times", "open")
+            live = LiveTranscriber(self.transcriber, options, task.restored)
+            task.state = _State(options, deque(), deque(), long=False, live=live)
+            return {} if task.open else {"audio": inputs["audio"]}
         sounds = [("audio", number, clip.samples) for number, clip in enumerate(inputs.get("clips", ()))]
         for number, video in enumerate(while_wanted(inputs.get("videos", ()))):
             allowed = self.context.limits.max_audio_seconds - sum(len(samples) for *_, samples in sounds) / RATE
@@ -86,8 +127,20 @@ class Listener(Stage[_State]):
         for kind, number, samples in sounds:
             clips.append(_Clip(kind, number, len(samples) / RATE, deque(_Window(*each) for each in windows(samples))))
         waiting = deque(window for clip in clips for window in clip.windows)
+        if options.prefix and (len(waiting) > 1 or task.sampling.get("timestamps")):
+            raise InvalidRequest("a prefix is for one clip of up to 30 s, with no timestamps; leave it out", "prefix")
         task.state = _State(options, clips, waiting, long=sum(len(window.samples) for window in waiting) > WINDOW)
         return {}
+
+    def open(self, task: Task[_State]) -> None:
+        if task.open and not task.restored and self._streams >= self._max_streams:
+            problem = f"the listener keeps up with {self._streams} streams of open audio, and has that many"
+            raise Overloaded(f"{problem}; try again later, or add listener.replicas")
+        self._streams += bool(task.open)
+
+    def ready(self, task: Task[_State]) -> bool:
+        state = task.state
+        return not state.live or bool(state.running or state.live.has_pass or task.inbox or task.input_ended)
 
     def _soundtrack(self, video: Any, allowed: float, what: str, warn: Callable[[str], object]) -> Samples:
         """If it cannot be heard, the pictures can still be asked about."""
@@ -99,11 +152,17 @@ class Listener(Stage[_State]):
         return np.zeros(0, np.float32)
 
     def schedule(self, tasks: Sequence[Task[_State]]) -> list[Task[_State]]:
-        """The most urgent that can get on. Among equals, short ones pass long ones, which would only slow them."""
+        """The most urgent that can get on. Among equals, short ones pass long ones, which would only slow them.
 
-        able = [task for task in tasks if task.state.running or not task.state.waiting or self._has_room(task.state)]
+        Open audio counts as short and as urgent, since it cannot make up for a wait.
+        """
+        able = [
+            task
+            for task in filter(self.ready, tasks)
+            if task.state.running or not task.state.waiting or self._has_room(task.state)
+        ]
         top = max((task.priority for task in able), default=0)
-        short = [task for task in able if task.priority == top and not task.state.long]
+        short = [task for task in able if (task.priority == top and not task.state.long) or task.open]
         long = [task for task in able if task.priority == top and task.state.long]
         now = time.monotonic()
         if not (short and long) or now > self._passing_since + _PASSING_SECONDS + _TURN_SECONDS:
@@ -119,25 +178,41 @@ class Listener(Stage[_State]):
     @torch.inference_mode()
     def step(self, batch: Sequence[Task[_State]]) -> None:
         self.kernels.use_threads(self.context.threads)
+        started = time.perf_counter()
+        for task in batch:
+            self._take_audio(task)
         self._admit([task.state for task in batch])
         running = [(task, window) for task in batch for window in task.state.running]
         if encoding := [(task, window) for task, window in running if window.step is None]:
-            self._advance(*min(encoding, key=lambda pair: pair[1].slot), None)
+            running = [min(encoding, key=lambda pair: pair[1].slot)]
+            self._advance(*running[0], None)
         elif running:
             self._decode(running)
+        for _, window in running:
+            window.seconds += (time.perf_counter() - started) / len(running)
         for task in batch:
             try:
-                if task.outcome is None:
+                if task.outcome is None and not task.state.live:
                     self._send_what_is_done(task)
             except Exception as error:  # as in `_advance`
                 task.fail(error)
+
+    def _take_audio(self, task: Task[_State]) -> None:
+        state = task.state
+        if state.live and not (state.running or state.waiting):
+            state.live.take(task.inbox)
+            if state.live.has_pass or task.input_ended:
+                state.waiting.append(_Window(0, np.zeros(0, np.float32)))
 
     def _admit(self, states: Sequence[_State]) -> None:
         while wanting := [state for state in states if state.waiting and self._has_room(state)]:
             state = min(wanting, key=lambda state: len(state.running))
             window = state.waiting.popleft()
             window.slot = self._free.pop()
-            window.work = self.transcriber.transcribe(window.samples, state.options, window.slot)
+            if state.live:
+                window.work = state.live.hear(window.slot)
+            else:
+                window.work = self.transcriber.transcribe(window.samples, state.options, window.slot)
             state.running.append(window)
 
     def _decode(self, running: Sequence[tuple[Task[_State], _Window]]) -> None:
@@ -157,11 +232,27 @@ class Listener(Stage[_State]):
         try:
             window.step = window.work.send(prediction)
         except StopIteration as end:
-            window.hypotheses = end.value
             task.state.running.remove(window)
             self._free.append(window.slot)
+            if task.state.live:
+                self._send_words(task, task.state.live, end.value, window.seconds)
+            else:
+                window.hypotheses = end.value
         except Exception as error:  # the others have moved on, so the batch must not be run again
             task.fail(error)
+
+    def _send_words(
+        self, task: Task[_State], live: LiveTranscriber, words: list[PartialTranscription], seconds: float
+    ) -> None:
+        for word in words:
+            task.emit(transcript=word)
+        if words:
+            self._pass_seconds.append(seconds)
+        if live.finished:
+            task.emit(transcript=PartialTranscription("", 0, 0))  # so that silence has a transcript too
+            task.finish()
+        elif state := live.state:
+            task.restart_point(state)
 
     def _send_what_is_done(self, task: Task[_State]) -> None:
         clips = task.state.clips
@@ -217,10 +308,13 @@ class Listener(Stage[_State]):
 
     def drop(self, task: Task[_State]) -> None:
         self._free += [window.slot for window in task.state.running]
+        self._streams -= bool(task.open)
 
     def stats(self) -> dict[str, Any]:
         return {
             "device": str(self.kernels.device),
+            "streams": self._streams,
+            "max_streams": self._max_streams,
             "kernels": self.kernels.name,
             "kernel_fallbacks": self.kernels.fallbacks,
             "cuda_graphs": self.transcriber.model.decoder.graphs.complete,

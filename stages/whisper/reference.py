@@ -21,15 +21,15 @@ class ReferenceListener(Listener):
         self._voices = VoiceCache(RATE, partial(self.transcribe_now, options=options))
 
     def prepare(self, task: Task, inputs: Payload) -> Payload:
-        super().prepare(task, inputs)
+        heard = super().prepare(task, inputs)
         clip = inputs.get("voice_reference_clip")
-        return {} if clip is None else self._voices.prepare(clip.get("audio"))
+        return heard if clip is None else self._voices.prepare(clip.get("audio"))
 
     @torch.inference_mode()
     def step(self, batch: Sequence[Task]) -> None:
-        task = next((task for task in batch if task.inbox), None)
+        task = next((task for task in batch if task.inbox and "audio" not in task.inbox[0]), None)
         if task is None:
             super().step(batch)
         else:
             task.emit(reference_text=self._voices.get(task.inbox[0]))
-            task.inbox.clear()
+            task.inbox.popleft()

@@ -15,6 +15,7 @@ class ListenerSettings(CheckpointSettings, KernelSettings):
 class ListenerSampling(Sampling):
     language: str = Field("", max_length=16)  # by default it is recognised
     prompt: str = Field("", max_length=4096)  # earlier text, or names to spell right
+    prefix: str = Field("", max_length=4096)  # words that a clip is known to begin with
     exact: bool = False  # always encode all of the padding
     translate: bool = False  # write English, whatever is spoken
     languages: list[Annotated[str, Field(max_length=16)]] = Field([], max_length=128)  # to recognise it among

@@ -17,7 +17,7 @@ def listener_spec(config: Config, model: str, hears_voices: bool = False, hears_
     """It can also write down the clips of voices to clone, and the sound of videos."""
     settings = config.settings("listener", ListenerSettings)
     stated = hub.read_config(model, settings.revision)
-    inputs = {"clips": Port("list", optional=hears_voices or hears_videos)}
+    inputs = {"clips": Port("list", optional=True), "audio": Port("audio", optional=True, stream=True)}
     outputs = {"transcript": Port("text", detailed=True), "transcripts": Port("list"), "passages": Port("list")}
     if hears_voices:
         inputs["voice_reference_clip"] = Port("dict", optional=True)

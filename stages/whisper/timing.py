@@ -51,9 +51,7 @@ def segments(
     def timed(word: _Word) -> Word:
         return Word(word.text.strip(), seconds(word.start), seconds(word.end), float(np.exp(score(word.tokens))))
 
-    words = _words(hypothesis.tokens, decode, language in _UNSPACED and not translated)
-    _place(words, hypothesis)
-    for line in _lines(words):
+    for line in _lines(timed_words(hypothesis, decode, language, translated)):
         rows = range(line[0].tokens.start, line[-1].tokens.stop)
         text = "".join(word.text for word in line).strip()
         yield Segment(
@@ -67,6 +65,12 @@ def segments(
             no_speech_prob=hypothesis.no_speech,
             compression_ratio=compression_ratio(text),
         )
+
+
+def timed_words(hypothesis: Hypothesis, decode: Decode, language: str, translated: bool) -> list[_Word]:
+    words = _words(hypothesis.tokens, decode, language in _UNSPACED and not translated)
+    _place(words, hypothesis)
+    return words
 
 
 def _words(tokens: list[int], decode: Decode, unspaced: bool) -> list[_Word]:

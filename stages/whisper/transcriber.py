@@ -5,15 +5,17 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import transformers
 from tokenizers import Tokenizer
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-from omni import InvalidRequest, Task, quote
+from omni import ConfigError, InvalidRequest, Task, quote
 from omni.engine import Kernels, Weights
 from omni.models import hub
-from stages.whisper import checkpoint, coverage
+from stages.whisper import coverage
 from stages.whisper.activity import FRAME, RATE, Activity, Samples
 from stages.whisper.decoding import Decoding, Hypothesis, Options, Work
 from stages.whisper.model import Whisper
@@ -39,7 +41,7 @@ class Transcriber:
     def __init__(self, folder: Path, kernels: Kernels, slots: int) -> None:
         self._thins = kernels.device.type == "cpu"
         self.config = SimpleNamespace(**_DEFAULTS | hub.read_json(folder / "config.json"))
-        self.generation = checkpoint.read_generation_config(folder)
+        self.generation = _read_generation_config(folder)
         filters = transformers.WhisperFeatureExtractor.from_pretrained(folder).mel_filters
         weights = Weights(folder, kernels.device)
         self.model = Whisper(self.config, self.generation, filters, weights, kernels, slots, self._alignment_heads())
@@ -51,7 +53,7 @@ class Transcriber:
         tags = getattr(self.generation, "lang_to_id", None) or {"<|en|>": None}
         self._languages: dict[str, int | None] = {tag.strip("<|>"): token for tag, token in tags.items()}
         self.codes = {token: code for code, token in self._languages.items()}
-        self.defaults = Options(self._tokens_of(checkpoint.usual_languages(self.generation, self._languages)))
+        self.defaults = Options(self._tokens_of(_usual_languages(self.generation, self._languages)))
 
     def _alignment_heads(self) -> list[tuple[int, int]]:
         """A distilled checkpoint may name none, or its teacher's. Then the later layers' heads stand in."""
@@ -76,15 +78,21 @@ class Transcriber:
             raise InvalidRequest(message, "translate", "unsupported_parameter")
         if settings.translate and (self.config.encoder_layers, self.config.decoder_layers) == _TURBO:
             task.warn("Whisper turbo was not trained to translate, and may keep the spoken language; use another")
-        prompt = []
-        if settings.prompt:
-            typed = self.tokenizer.encode(" " + settings.prompt.strip(), add_special_tokens=False).ids
-            if len(typed) > _PROMPT_TOKENS:
-                task.warn(f"the listener read only the last {_PROMPT_TOKENS} tokens of its prompt and keywords")
-            words = [token for token in typed if token < self.generation.eos_token_id]  # no timestamps either
-            prompt = [self._start_of_prompt, *words[-_PROMPT_TOKENS:]]
+        words = self._encode(settings.prompt) if settings.prompt else []
+        if len(words) > _PROMPT_TOKENS:
+            task.warn(f"the listener read only the last {_PROMPT_TOKENS} tokens of its prompt and keywords")
         languages = self._tokens_of(codes) if codes else self.defaults.languages
-        return Options(languages, prompt, settings.exact, settings.translate)
+        prefix = self._encode(settings.prefix) if settings.prefix else []
+        if len(prefix) > _PROMPT_TOKENS:
+            raise InvalidRequest(f"the listener's prefix has over {_PROMPT_TOKENS} tokens; shorten it", "prefix")
+        return Options(languages, self.prompt(words), settings.exact, settings.translate, prefix)
+
+    def prompt(self, tokens: list[int]) -> list[int]:
+        return [self._start_of_prompt, *tokens[-_PROMPT_TOKENS:]] if tokens else []
+
+    def _encode(self, text: str) -> list[int]:
+        typed = self.tokenizer.encode(" " + text.strip(), add_special_tokens=False).ids
+        return [token for token in typed if token < self.generation.eos_token_id]  # no timestamps either
 
     def text(self, hypotheses: Iterable[Hypothesis]) -> str:
         return " ".join(filter(None, (self.tokenizer.decode(each.tokens).strip() for each in hypotheses)))
@@ -93,12 +101,15 @@ class Transcriber:
         """A window is decoded whole. Then its languages, or the parts that got no words or wrong ones, go alone."""
         activity = Activity.of(samples)
         yield None
+        if options.prefix:  # whose words have no attention to check
+            _, rest = yield from self.decode(samples, activity, options, slot)
+            return [replace(rest, tokens=[*options.prefix, *rest.tokens], peaks=[], activity=activity[:0])]
 
         def alone(start: int, stop: int) -> Work[Hypothesis]:
             if not activity[start:stop].varies:
                 return Hypothesis(activity[start:stop], no_speech=1, start=start)
             part = samples[start * FRAME : stop * FRAME]
-            _, hypothesis = yield from self._decode(part, activity[start:stop], options, slot)
+            _, hypothesis = yield from self.decode(part, activity[start:stop], options, slot)
             return replace(hypothesis, start=start)
 
         def with_gaps_filled(hypothesis: Hypothesis) -> Work[list[Hypothesis]]:
@@ -110,7 +121,7 @@ class Transcriber:
                 parts.append((yield from alone(hypothesis.start + start, hypothesis.start + stop)))
             return sorted(parts, key=lambda part: part.start)
 
-        decoding, whole = yield from self._decode(samples, activity, options, slot)
+        decoding, whole = yield from self.decode(samples, activity, options, slot)
         runs = coverage.language_runs(activity, (yield from _languages_in(decoding, whole)))
         by_language = []
         if len(runs) > 1:
@@ -122,14 +133,14 @@ class Transcriber:
             hypotheses += yield from with_gaps_filled(hypothesis)
         return hypotheses
 
-    def _decode(
+    def decode(
         self, samples: Samples, activity: Activity, options: Options, slot: int
     ) -> Work[tuple[Decoding, Hypothesis]]:
         """The hypothesis has no tokens if they are not to be believed.
 
         A short sound first goes a quicker way, and a sentence that comes out unsure then goes as in transformers.
         """
-        may_shorten = len(samples) < _THINNED and not options.exact
+        may_shorten = (len(samples) < _THINNED or options.horizon is not None) and not options.exact
         for quick in [True, False] if may_shorten else [False]:
             lead_in = _LEAD_IN if quick and len(samples) <= _SHORT else 0
             thinned = quick and self._thins
@@ -138,7 +149,7 @@ class Transcriber:
             decoding = Decoding(self.generation, positions, options, slot, frames, activity, lead_in)
             hypothesis = yield from decoding.run()
             unsure = len(hypothesis.tokens) >= _SENTENCE and hypothesis.mean_logprob < _CLEAR
-            if not (unsure and activity.voiced() and (thinned or lead_in)):
+            if options.horizon is not None or not (unsure and activity.voiced() and (thinned or lead_in)):
                 break
         if not hypothesis.believable(self.text([hypothesis])):
             hypothesis.tokens = []
@@ -159,3 +170,24 @@ def _languages_in(decoding: Decoding, whole: Hypothesis) -> Work[list[int | None
             language = candidates[int(logprobs.argmax())]
         languages.append(language)
     return languages
+
+
+def _read_generation_config(folder: Path) -> Any:
+    generation = transformers.GenerationConfig.from_pretrained(folder)
+    needed = ["decoder_start_token_id", "eos_token_id", "no_timestamps_token_id"]
+    needed += ["lang_to_id", "task_to_id"] if getattr(generation, "is_multilingual", False) else []
+    if missing := [name for name in needed if getattr(generation, name, None) is None]:
+        problem = f"{folder / 'generation_config.json'} lacks {', '.join(missing)}"
+        raise ConfigError(f"{problem}; copy that from the Whisper checkpoint that it was made from")
+    return generation
+
+
+def _usual_languages(generation: Any, known: dict[str, int | None]) -> list[str]:
+    """The codes to choose among if a request names none. A fine-tune may name its own, as transformers reads it."""
+    if isinstance(named := getattr(generation, "language", None), str):
+        code = TO_LANGUAGE_CODE.get(named.lower(), named.lower().strip("<|>"))
+        if code not in known:
+            raise ConfigError(f"the listener's generation_config.json names an unknown language, {named}; correct it")
+        return [code]
+    forced = {token for _, token in getattr(generation, "forced_decoder_ids", None) or ()}
+    return [code for code, token in known.items() if token in forced] or list(known)

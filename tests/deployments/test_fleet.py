@@ -1,5 +1,6 @@
 """Several pipelines, redeploys, metrics, and several nodes."""
 
+import asyncio
 import base64
 import contextlib
 import os
@@ -20,11 +21,13 @@ from websockets.exceptions import ConnectionClosed
 import omni
 from deployments.app import build
 from omni.runtime.ray import cluster
+from omni.types.events import collect
 from tests import toys
 from tests.deployments.servers import realtime, sound_of
 from tests.deployments.test_app import body, parse, stream
+from tests.omni.runtime.test_open_input import Adder
 from tests.omni.runtime.test_recovery import assert_counts
-from tests.support import by_name, eventually, free_port
+from tests.support import by_name, eventually, free_port, sent
 
 pytestmark = pytest.mark.slow
 TOY = {"model": "tests.toys:graph"}
@@ -66,6 +69,24 @@ def test_any_replica_answers_for_all_and_each_gives_its_gpu_back(serve_url):
                 assert "cancelled" in parse(response)[-1]["error"]["message"]
         assert all(stage["steps"] for stage in http.get("/stats").json()["stages"])
     eventually(lambda: ray.available_resources().get("GPU") == 4)
+
+
+def test_open_input_through_connect_finds_its_replica(serve_url):
+    application = build({"model": omni.Graph([Adder]), "server.pipelines": 2})
+    with deployed(serve_url, application), omni.connect("fleet") as remote:
+        pieces = [[number] for number in range(20)]
+        assert collect(sent(remote, "n", pieces)).outputs["totals"] == np.cumsum(pieces).tolist()
+
+        async def converse():
+            async with remote.astream(open=["n"]) as call:
+                for _ in range(4):
+                    with pytest.raises(omni.InvalidRequest, match="must be list, not str"):
+                        await call.send(n="one")
+                await call.send(n=[2])
+                return (await anext(call)).value
+
+        assert asyncio.run(converse()) == [2]
+        eventually(lambda: not remote.stats()["requests"])
 
 
 def test_pipelines_scale_with_the_load(serve_url):

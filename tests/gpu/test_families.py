@@ -8,8 +8,10 @@ import torch
 
 import omni
 from examples import tiny_qwen
+from omni.engine.kernels.cpu import panels
 from omni.engine.model.decoder import Decoder
 from omni.types.events import collect
+from stages.cascade import LISTENER
 from stages.qwen.omni3 import talker
 from tests import packers
 from tests.gpu import device, stand_in
@@ -19,7 +21,7 @@ from tests.stages.qwen import oracle
 from tests.stages.qwen.weights.test_quantized import DECODERS, widened
 from tests.stages.qwen3_tts import support as tts
 from tests.stages.smolvlm.pictures import MODEL, disc, user
-from tests.support import by_name, spoken
+from tests.support import by_name, sent, spoken
 
 SMALL = {"dtype": "float32", "max_batch": 2, "prefill_chunk": 160}
 THINKERS = r"^base_model\.model\.model\.(language_model\.)?layers"
@@ -93,7 +95,18 @@ def test_qwen3_tts_clones_a_voice(models):
     assert_same_on_gpu(models["base"], {"talker": SMALL, "codec": {"dtype": "float32", "max_batch": 2}}, requests)
 
 
-def test_a_thinker_with_adapters_by_request_and_merged_and_with_rounded_weights(tiny, tmp_path):
+def test_open_text_to_qwen3_tts(models):
+    voice = {"ref_audio": tts.clip(), "ref_text": "What it says."}
+    request = tts.request(talker={"temperature": 0}, **voice)
+    settings = {"talker": SMALL, "codec": {"dtype": "float32", "max_batch": 2}}
+    (expected,), *_ = replies(models["base"], settings, [request])
+    with stand_in.installed(), omni.Pipeline(models["base"], runtime="local", overrides=settings) as pipeline:
+        found = collect(sent(pipeline, "text", request.inputs["text"], request, inputs={}))
+    np.testing.assert_allclose(found.audio.samples, expected.audio.samples, atol=2e-4, rtol=0)
+
+
+def test_a_thinker_with_adapters_by_request_and_merged_and_with_rounded_weights(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(panels, "MULTIPLIES_BYTES", False)  # a GPU does not round activations
     train(checkpoints.oracle(tiny), tmp_path / "adapter", target_modules="all-linear", r=4)
     merged = shutil.copytree(tmp_path / "adapter", shutil.copytree(tiny, tmp_path / "merged"), dirs_exist_ok=True)
     plain, adapted = (omni.Request(messages=HELLO, max_tokens=12, adapter=name) for name in (None, "tuned"))
@@ -126,6 +139,17 @@ def test_whisper_smolvlm_and_piper_on_released_weights(question):
     seen, heard = assert_same_on_gpu(MODEL, settings, requests)
     assert "red" in seen.text.lower()
     assert "France" in heard.transcript
+
+
+@pytest.mark.slow
+def test_open_audio_to_whisper(question):
+    with (
+        stand_in.installed(),
+        omni.Pipeline(LISTENER, runtime="local", overrides={"listener.dtype": "float32"}) as pipeline,
+    ):
+        reply = collect(sent(pipeline, "audio", [question]))
+        assert pipeline.stats()["stages"][0]["cuda_graphs"]
+    assert reply.transcript == "What is the capital of France?"
 
 
 def assert_qwen3_is_the_same(folders):

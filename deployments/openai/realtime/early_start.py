@@ -11,7 +11,7 @@ from deployments.openai.realtime import semantic_vad
 from deployments.openai.realtime.conversation import Conversation
 from deployments.openai.realtime.semantic_vad import TurnEnding
 from deployments.openai.realtime.settings import InputTranscription
-from deployments.openai.realtime.transcription import EarlyTranscript, transcribe
+from deployments.openai.realtime.transcription import EarlyTranscript, Words, transcribe
 
 HOLD_SECONDS = 15  # of an early reply, since a client that stops sending audio never ends its turn
 WAIT_SECONDS = 10  # the longest that turn detection waits for a transcript or a score; then it goes by the sound alone
@@ -51,7 +51,12 @@ class Pause:
     """Each task is started once, when it is first asked for. Nothing here reaches the client or the conversation."""
 
     def __init__(
-        self, conversation: Conversation, params: InputTranscription | None, audio: omni.Audio, whole: bool
+        self,
+        conversation: Conversation,
+        params: InputTranscription | None,
+        audio: omni.Audio,
+        whole: bool,
+        settled: Words,
     ) -> None:
         """Unless `whole`, the audio is only the end of the turn: enough to classify it, but not to reply."""
         self.audio = audio
@@ -59,6 +64,7 @@ class Pause:
         self._pipeline = conversation.pipeline
         self._spawn = conversation.transport.spawn
         self._params = params
+        self._settled = settled
         self._transcribing: EarlyTranscript | None = None
         self._classifying: asyncio.Task[TurnEnding | None] | None = None
         self._replying: asyncio.Task[None] | None = None
@@ -112,7 +118,7 @@ class Pause:
         if not voice.has_listener(self._pipeline):
             return None
         try:
-            return await transcribe(self._pipeline, self.audio, self._params)
+            return await transcribe(self._pipeline, self.audio, self._params, self._settled)
         except omni.OmniError:  # the turn's own transcript tries again, and reports it
             return None
 

@@ -100,6 +100,10 @@ class InputAudioBuffer:
         """The present sound, or only its end."""
         return self._slice(self._position - ms * PER_MS if ms else self._start, self._position)
 
+    def since(self, samples: int) -> omni.Audio:
+        """The present sound, after that many of its samples."""
+        return self._slice(self._start + samples, self._position)
+
     def end_sound(self) -> None:
         self._drop_before(self._position - _CONTEXT)
         self._reset_detection()

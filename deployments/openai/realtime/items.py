@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -89,6 +90,7 @@ class Item:
     clips: dict[int, omni.Audio] = field(default_factory=dict)
     images: dict[int, bytes] = field(default_factory=dict)
     transcribing: list[asyncio.Task[None]] = field(default_factory=list)
+    settled: Sequence[omni.TranscriptDelta] = ()  # the words of a spoken turn that the client has already
     playback: Playback | None = None
     answered: bool = False  # the pipeline has accepted it before
 

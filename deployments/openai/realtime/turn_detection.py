@@ -18,7 +18,7 @@ from deployments.openai.realtime.input_audio_buffer import FRAME_MS, InputAudioB
 from deployments.openai.realtime.items import Item
 from deployments.openai.realtime.semantic_vad import SILENCE_MS, TurnEnding
 from deployments.openai.realtime.settings import SemanticVad, ServerVad, SessionSettings, TurnDetection
-from deployments.openai.realtime.transcription import EarlyTranscript
+from deployments.openai.realtime.transcription import EarlyTranscript, LiveTranscript, Words
 from omni.media.decode import file_bytes
 
 MAX_TURN_MS = 280_000  # a detected turn is ended here, within the 300 s that Qwen2.5 takes
@@ -61,6 +61,7 @@ class TurnDetector:
         self._item_id = new_id("item")  # that the buffer will become
         self._sound = _Sound()
         self._pause: Pause | None = None
+        self._live: LiveTranscript | None = None
         self._idle_ms = 0  # of audio since anybody spoke
 
     @property
@@ -70,6 +71,9 @@ class TurnDetector:
     async def append(self, audio: Any, settings: SessionSettings) -> None:
         self._settings = settings
         vad = settings.audio.input.turn_detection
+        if vad and not self._sound.announced and self._live:  # detection was off until now, and will drop silence
+            self._item_id = new_id("item")
+            self.reset()
         server_vad = vad if isinstance(vad, ServerVad) else _DEFAULT_VAD
 
         def decode() -> list[float]:
@@ -84,20 +88,49 @@ class TurnDetector:
             else:
                 await self._step_server_vad(server_vad)
         if not vad:
-            self.reset()
+            self._forget_sound()
+        if self._sound.announced or not vad:
+            self._transcribe_live()
+
+    def _transcribe_live(self) -> None:
+        pipeline = self._conversation.pipeline
+        params = self._settings.transcription
+        if not self._live and params and pipeline.graph.can_stay_open("audio"):
+            self._live = LiveTranscript(pipeline, self._transport, self._item_id, params, self._buffer)
+        if self._live:
+            self._live.update(paused=self._pause is not None)
+
+    @property
+    def _settled(self) -> Words:
+        return tuple(self._live.sent) if self._live else ()
+
+    def _turn(self, audio: omni.Audio) -> Item:
+        item = Item.spoken(self._item_id, audio)
+        item.settled = self._settled
+        return item
 
     def commit(self) -> Item:
         """All of the buffer, for a client that ends the turn itself."""
-        self.reset()
-        item = Item.spoken(self._item_id, self._buffer.commit())
+        try:
+            item = self._turn(self._buffer.commit())
+        finally:
+            self.reset()
         self._item_id = new_id("item")
         return item
 
     def clear(self) -> None:
+        if self._settled:  # those words stay with the id that they were sent under
+            self._item_id = new_id("item")
         self.reset()
         self._buffer.clear()
 
     def reset(self) -> None:
+        if self._live:
+            self._live.close()
+        self._live = None
+        self._forget_sound()
+
+    def _forget_sound(self) -> None:
         self._cancel_pause()
         self._sound = _Sound()
         self._idle_ms = 0
@@ -207,18 +240,18 @@ class TurnDetector:
         audio = self._buffer.tail()
         if pause and pause.whole and isinstance(vad, SemanticVad):
             audio = pause.audio  # the silence may have been long, and a thinker that takes audio would pay for it
-        item = Item.spoken(self._item_id, audio)
+        item = self._turn(audio)
         transcript = pause.end_turn(self._settings.transcription) if pause else None
         await self._end_sound()
         await self._handler.on_turn(item, vad.create_response, transcript)
 
     async def _end_sound(self) -> None:
-        self._cancel_pause()
-        if self._sound.announced:
+        announced = self._sound.announced
+        self.reset()
+        if announced:
             await self._send("speech_stopped", audio_end_ms=self._buffer.now_ms)
         self._buffer.end_sound()
         self._item_id = new_id("item")
-        self.reset()
 
     async def _send(self, kind: str, **times: int) -> None:
         await self._transport.send(f"input_audio_buffer.{kind}", **times, item_id=self._item_id)
@@ -232,7 +265,9 @@ class TurnDetector:
 
     def _new_pause(self, whole: bool) -> Pause:
         audio = self._buffer.tail(None if whole else TAIL_MS)
-        return Pause(self._conversation, self._settings.transcription, audio, whole)
+        if self._live and whole:
+            self._live.update(paused=True)
+        return Pause(self._conversation, self._settings.transcription, audio, whole, self._settled if whole else ())
 
     def _current_pause(self) -> Pause:
         self._pause = self._pause or self._new_pause(whole=self._buffer.length_ms <= MAX_EARLY_MS)

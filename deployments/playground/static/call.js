@@ -37,6 +37,7 @@ export class Call {
   });
   #typed = [];  // turns that no reply has begun for
   #spoken = null;  // a turn that waits for its picture to load
+  #heard = "";  // the words so far of a turn that has stopped, and may be committed
   #withPicture = false;  // as last configured
   #serverReplies = true;  // to a spoken turn, by itself
   #reply = null;
@@ -236,11 +237,13 @@ export class Call {
     },
     "input_audio_buffer.speech_stopped": ({ item_id }) => {
       this.#askedAt = performance.now();
+      this.#heard = turns.get(item_id)?.text ?? "";
       turns.get(item_id)?.remove();  // a sound with no words is never committed
     },
     "input_audio_buffer.committed": ({ item_id, previous_item_id }) => {
       dismiss("server");
-      const turn = new Turn(item_id, "user");
+      const turn = new Turn(item_id, "user", this.#heard);
+      this.#heard = "";
       if (this.#serverReplies) return;
       this.#spoken = turn;
       afterLoading(succeeded => {
@@ -249,6 +252,10 @@ export class Call {
         else this.#stopWaiting("Not answered, since its picture is missing");
         this.#page.changed();
       });
+    },
+    "conversation.item.input_audio_transcription.delta": ({ item_id, delta }) => {
+      const turn = turns.get(item_id);
+      turn?.write(turn.text + delta);
     },
     "conversation.item.input_audio_transcription.completed": ({ item_id, transcript }) => {
       turns.get(item_id)?.write(transcript || "(no words)");

@@ -1,6 +1,7 @@
 """Check a request against a pipeline, without any model, and turn it into stage inputs."""
 
 import secrets
+from dataclasses import replace
 from typing import Any
 
 from omni.config import Config
@@ -31,6 +32,8 @@ def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, list[Pay
         route, chunks = _one_stage(request, graph)
     else:
         route, chunks = _whole_graph(request, voice, graph, config)
+    if request.open:  # a later stage gets nothing to accept until the caller, who waits for that, has sent some
+        route = replace(route, must_accept=frozenset(route.targets(FRONT)))
     limit = config.limits.max_input_mb
     if payload.size(chunks) > limit * 2**20:
         raise InvalidRequest(f"the request is over {limit:g} MB; send less or raise limits.max_input_mb")
@@ -43,6 +46,7 @@ def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, list[Pay
         replicas={},
         taps=_taps(request, route),
         traced=request.trace,
+        open=_open_ports(request, route, graph),
     )
     return job, chunks
 
@@ -60,23 +64,31 @@ def _whole_graph(request: Request, voice: str | None, graph: Graph, config: Conf
             known = ", ".join(graph.inputs)
             raise InvalidRequest(f"this pipeline has no input {quote(name)}; it takes: {known}", "inputs")
         inputs[name] = value
+    for name in request.open:
+        if name in inputs:
+            raise InvalidRequest(f"{name} is both given and open; send its first piece with the others", "open")
+        if not graph.can_stay_open(name):
+            known = ", ".join(filter(graph.can_stay_open, graph.inputs)) or "none"
+            raise InvalidRequest(
+                f"this pipeline has no input {quote(name)} that can stay open; it has: {known}", "open"
+            )
     if request.tools and not request.messages:
         raise InvalidRequest("tools need messages; add those or leave out tools", "tools")
-    if not inputs:
+    if not (inputs or request.open):
         raise InvalidRequest("the request is empty; give it messages or inputs", "messages")
 
     wanted = request.modalities
     if wanted and "clips" in inputs and "transcript" in graph.outputs:
         wanted = [*wanted, "transcript"]  # it is made anyway
     if REFERENCE in graph.inputs and REFERENCE not in inputs:
-        with_reference = find_route(graph, [*inputs, REFERENCE], wanted)
+        with_reference = find_route(graph, [*inputs, *request.open, REFERENCE], wanted)
         if any(REFERENCE in ports for ports in with_reference.targets(FRONT).values()):
             inputs |= reference_inputs(request, voice, graph, config)
-    route = find_route(graph, inputs, wanted)
+    route = find_route(graph, [*inputs, *request.open], wanted)
 
     packed: Payload = {}
     for stage, ports in route.targets(FRONT).items():
-        packed |= _packed(graph[stage], {port: inputs[port] for port in ports}, "inputs")
+        packed |= _packed(graph[stage], {port: inputs[port] for port in ports & inputs.keys()}, "inputs")
     unused = inputs.keys() - packed.keys()
     if inputs.keys() & MEDIA_INPUTS.values():
         unused.discard("messages")  # they may serve only to carry media, as when just the transcript is wanted
@@ -85,9 +97,24 @@ def _whole_graph(request: Request, voice: str | None, graph: Graph, config: Conf
     return route, [packed]
 
 
+def _open_ports(request: Request, route: Route, graph: Graph) -> dict[str, Port]:
+    ports = {}
+    for name in request.open:
+        stages = route.open_stages([name])
+        if not stages:
+            raise InvalidRequest(f"{quote(name)} plays no part in the outputs asked for; leave it out", "open")
+        for stage in stages:
+            ports[name] = graph[stage].inputs[name]
+            if not ports[name].stream:
+                raise InvalidRequest(f"stage {stage} needs {name} whole; give it in inputs", "open")
+            if request.messages and "messages" not in graph[stage].inputs:
+                raise InvalidRequest(f"open {name} would be no part of the messages; leave out one of them", "open")
+    return ports
+
+
 def _one_stage(request: Request, graph: Graph) -> tuple[Route, list[Payload]]:
-    if not (request.stage and request.chunks) or request.messages or request.inputs:
-        raise InvalidRequest("stage and chunks go together, in place of messages and inputs", "stage")
+    if not (request.stage and request.chunks) or request.messages or request.inputs or request.open:
+        raise InvalidRequest("stage and chunks go together, in place of messages, inputs and open", "stage")
     route = route_alone(graph, request.stage, request.modalities)
     spec = graph[request.stage]
     given = {name for chunk in request.chunks for name in chunk}

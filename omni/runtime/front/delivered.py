@@ -30,11 +30,17 @@ class Delivered:
         self.counts: Counter[Hashable] = Counter()
         self._checksums: dict[Hashable, int] = {}
         self._probes = array.array("f")  # the samples kept
-        self.restart()
-
-    def restart(self) -> None:
         self._produced: Counter[Hashable] = Counter()  # by this attempt
         self._produced_checksums: dict[Hashable, int] = {}
+        self.mark_restart_point()
+
+    def mark_restart_point(self) -> None:
+        """Later attempts begin with what this one has made so far."""
+        self._before_restart = (self._produced.copy(), self._produced_checksums.copy())
+
+    def restart(self) -> None:
+        self._produced = self._before_restart[0].copy()
+        self._produced_checksums = self._before_restart[1].copy()
 
     def left_to_replay(self, output: Hashable) -> int:
         """How much this attempt has yet to make before anything is new."""

@@ -1,5 +1,6 @@
 """Turns what a request's stages send into the events that its caller reads."""
 
+import io
 import time
 from dataclasses import replace
 from typing import Any
@@ -21,9 +22,10 @@ from omni.types.events import (
     Timings,
     ToolCall,
     Transcript,
+    TranscriptDelta,
 )
 from omni.types.trace import MAX_SPANS, Span, Trace
-from omni.types.values import Audio, Completion, Speech, Transcription
+from omni.types.values import Audio, Completion, PartialTranscription, Speech, Transcription
 
 EVENT_BYTES = 200  # what an event takes beside its content
 
@@ -43,6 +45,7 @@ class EventBuilder:
         self._started = time.monotonic()
         self._epoch = time.time()  # spans go by the wall clock, which all processes share
         self._spans: list[Span] = []
+        self._heard: io.StringIO | None = None  # the transcript of open audio so far
         self._finished: dict[str, Finished] = {}  # by stage
 
     def add_chunk(self, chunk: Chunk) -> None:
@@ -84,7 +87,9 @@ class EventBuilder:
                 return self._transcript(value)
             case "transcript", Transcription():
                 return self._transcript(value.text, value.segments, value.duration)
-            case _, Transcription():
+            case "transcript", PartialTranscription():
+                return self._transcript_delta(value)
+            case _, Transcription() | PartialTranscription():
                 return self._tensor(name, value.text)
         return self._tensor(name, value)
 
@@ -125,6 +130,13 @@ class EventBuilder:
             return None
         return Transcript(*self._header("transcript"), text, *timing)
 
+    def _transcript_delta(self, words: PartialTranscription) -> TranscriptDelta | None:
+        self._heard = self._heard or io.StringIO()
+        if not (new := words.text[self.delivered.repeated("heard", words.text) :]):
+            return None
+        self._heard.write(new)
+        return TranscriptDelta(*self._header("transcript"), new, words.start, words.end)
+
     def _tensor(self, name: str, value: Any) -> TensorDelta | None:
         # What `join` would concatenate is counted along its first axis, since a replay may cut it elsewhere.
         joins = isinstance(value, str | bytes | list) or getattr(value, "ndim", None)
@@ -138,6 +150,8 @@ class EventBuilder:
     def add_finished(self, finished: Finished) -> None:
         self._finished[finished.source] = finished
         self._spans += finished.spans
+        if self._heard and (finished.source, "transcript") in self._job.route.outputs:
+            self._put(self._transcript(text := self._heard.getvalue()), text)
 
     def done(self) -> Done:
         route = self._job.route

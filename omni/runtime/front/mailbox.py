@@ -20,7 +20,8 @@ class Mailbox:
         self.accepted = False
         self.usage = Usage()  # so far, for a reply that is cancelled before its Done
         self._events: deque[tuple[Event, int]] = deque()
-        self._error: OmniError | None = None
+        self.error: OmniError | None = None
+        self._error_taken = False
         self.ended = False
         self._lock = threading.RLock()  # re-entrant, since a stream may be collected at any allocation
         self._wakers: list[Callable[[], object]] = []
@@ -43,7 +44,7 @@ class Mailbox:
     def fail(self, error: OmniError) -> None:
         with self._lock:
             if not self.ended:
-                self._error = error
+                self.error = error
                 self.ended = True
                 self._wake()
 
@@ -54,8 +55,8 @@ class Mailbox:
                 event, size = self._events.popleft()
                 self.unread_bytes -= size
                 return event
-            error = self._error
-            self._error = None
+            error = None if self._error_taken else self.error
+            self._error_taken = self.error is not None
         if error is not None:
             raise error
         return None

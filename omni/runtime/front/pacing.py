@@ -24,7 +24,7 @@ def urgency(active: RoutedRequest, now: float) -> int:
     if not active.live:
         return ORDINARY
     if not active.speaks:
-        return ORDINARY if active.events.first_seconds else URGENT
+        return ORDINARY if active.events.first_seconds or active.job.open else URGENT
     buffered = active.events.player.in_hand(now)
     if buffered < CRITICAL_SECONDS:
         return CRITICAL
@@ -132,6 +132,6 @@ class Pacer:
             self._turns += 1
 
     def _yields(self, active: RoutedRequest, now: float) -> bool:
-        if not self._any_urgent or now - active.started > active.timeout / 2:  # it must not cost a request its deadline
+        if not self._any_urgent or active.age(now) > active.timeout / 2:  # it must not cost a request its deadline
             return False
         return active.speaks if active.live else not self._background_turn

@@ -22,14 +22,16 @@ from omni.errors import (
     interrupted,
     quote,
 )
-from omni.runtime.front.active import WAITING, ActiveRequest, RoutedRequest
+from omni.graph.ports import Port
+from omni.runtime.front.active import WAITING, ActiveRequest, Messages, RoutedRequest
 from omni.runtime.front.balance import Balancer, prefix_hashes
 from omni.runtime.front.delivered import ReplayMismatch
-from omni.runtime.front.outbox import OutboxLock
+from omni.runtime.front.open_input import OpenInput
 from omni.runtime.front.pacing import Pacer
 from omni.runtime.front.supervisor import Supervisor
 from omni.runtime.front.suspects import Suspects
-from omni.runtime.messages import Abort, AbortEarlier, Address, Chunk, Failed, Finished, Job, Message, Stepped
+from omni.runtime.messages import Abort, AbortEarlier, Address, Failed, Finished, Job, Message, Stepped
+from omni.runtime.outbox import OutboxLock
 from omni.types import payload
 from omni.types.events import Done, StepStats
 from omni.types.request import Request
@@ -95,9 +97,10 @@ class Router:
 
     # Coming in
 
-    def open(self, request_id: str, timeout: float | None, nested: bool = False) -> ActiveRequest:
+    def open(self, request_id: str, request: Request, nested: bool = False) -> ActiveRequest:
         """A request whose events the caller makes, and ends with `finish` or `fail`. All limits hold for it."""
-        active = ActiveRequest(request_id, self._timeout(timeout), nested)
+        open_input = OpenInput(dict.fromkeys(request.open, Port("text")), self._limits.max_input_mb)
+        active = ActiveRequest(request_id, self._timeout(request, nested), nested, open_input)
         self._admit(active)
         return active
 
@@ -106,7 +109,8 @@ class Router:
     ) -> RoutedRequest:
         inputs = copy.deepcopy(inputs)  # a replay may read them after the caller has changed its arrays
         live = request.live is not False
-        active = RoutedRequest(request_id, self._timeout(request.timeout), job, inputs, nested, live)
+        open_input = OpenInput(job.open, self._limits.max_input_mb)
+        active = RoutedRequest(request_id, self._timeout(request, nested), nested, open_input, job, inputs, live)
         if self._cache_routed:
             active.prefixes = prefix_hashes(inputs[0].get("messages"))
         with self._lock:
@@ -120,8 +124,23 @@ class Router:
                 self._lock.post(chunks)
         return active
 
-    def _timeout(self, asked: float | None) -> float:
-        return min(asked or self._limits.request_timeout, self._limits.request_timeout)
+    def offer(self, request_id: str, values: payload.Payload | None) -> bool | None:
+        """More of a request's open input, or with None its end. False if it must wait; None if it is not running."""
+        with self._lock:
+            if (active := self._active.get(request_id)) is None:
+                return None
+            if values is None and active.open_input.ended:
+                return True
+            if values is not None and active.open_input.is_full and not active.open_input.ended:
+                return False
+            active.last_event_at = time.monotonic()
+            self._lock.post(active.send(values))
+            return True
+
+    def _timeout(self, request: Request, nested: bool) -> float:
+        """A controller may well be quiet for a while, and its own request has a deadline."""
+        limit = self._limits.idle_timeout if request.open and not nested else self._limits.request_timeout
+        return min(request.timeout or limit, limit)
 
     def _admit(self, active: ActiveRequest) -> None:
         with self._lock:
@@ -154,7 +173,7 @@ class Router:
             self._pacer.refill(len(requests))
             self._lock.post(chunks)
 
-    def _start(self, active: RoutedRequest) -> list[tuple[Address, Chunk]]:
+    def _start(self, active: RoutedRequest) -> Messages:
         """Choose a replica of each stage. Returns the input to send them, or nothing if the request must wait."""
         ready = {stage: self.supervisor.ready(stage) for stage in active.job.route.stages}
         if down := [stage for stage, replicas in ready.items() if not replicas]:
@@ -183,6 +202,7 @@ class Router:
         return idle if idle or self.supervisor.restarting(stage) else ready
 
     def _wait_for(self, active: RoutedRequest, stage: str) -> None:
+        active.last_event_at = time.monotonic()  # this wait has a limit of its own
         if active.blocked_since is None:
             active.blocked_since = time.monotonic()
         timeout = self._limits.recovery_timeout
@@ -233,7 +253,7 @@ class Router:
             self.fail(active, message.error)
             return
         try:
-            active.receive(message)
+            self._lock.post(active.receive(message))
         except ReplayMismatch:
             problem = f"a stage died during request {active.id}, and a second attempt gave another reply"
             self.fail(active, StageDied(f"{problem}; send it again"))
@@ -307,12 +327,23 @@ class Router:
             for active in list(self._active.values()):
                 if active.mailbox.ended:
                     self.fail(active, Cancelled("the stream was dropped"))
-                elif time.monotonic() - active.started > active.timeout:
-                    limit = (
-                        "limits.request_timeout" if active.timeout == self._limits.request_timeout else "its timeout"
-                    )
-                    late = f"request {active.id} took over {active.timeout:g} s; ask for less or raise {limit}"
-                    self.fail(active, RequestTimeout(late))
+                elif problem := self._overdue(active):
+                    self.fail(active, RequestTimeout(f"request {active.id} {problem}"))
+
+    def _overdue(self, active: ActiveRequest) -> str | None:
+        age = active.age(time.monotonic())
+        most = self._limits.request_timeout
+        if age <= active.timeout:
+            return None
+        if not active.open_input.ports:
+            limit = "limits.request_timeout" if active.timeout == most else "its timeout"
+            return f"took over {active.timeout:g} s; ask for less or raise {limit}"
+        if active.waits_for_caller:
+            limit = "limits.idle_timeout" if active.timeout == self._limits.idle_timeout else "its timeout"
+            return (
+                f"had no input and made no output for {active.timeout:g} s; call end when all is sent, or raise {limit}"
+            )
+        return f"made no output for {most:g} s; try again, or raise limits.request_timeout" if age > most else None
 
     def broadcast(self, stage: str, message: Message) -> None:
         """Send to each of a stage's replicas."""

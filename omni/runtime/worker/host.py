@@ -29,6 +29,8 @@ from omni.runtime.messages import (
     Accepted,
     Address,
     AudioExpected,
+    CatchUp,
+    CaughtUp,
     Chunk,
     EdgeComplete,
     Failed,
@@ -77,6 +79,7 @@ class Host:
         self._counts: dict[str, Any] = {"pid": os.getpid(), "pids": [os.getpid()], "gpu_share": context.gpu_share}
         self._counts |= dict.fromkeys(_COUNTS, 0) | dict.fromkeys(_TIMES, 0.0)
         self._step_timeout = context.config.step_timeout
+        self._catching_up: list[CatchUp] = []
         self._aborted_up_to = -1
         self._priorities: dict[int, int] = {}  # by attempt, also of requests on their way here
         self._busy_since: float | None = None
@@ -147,6 +150,7 @@ class Host:
                 self._preparer.start_some()
                 self._flush()  # an acceptance must not wait for the step
                 idle = not self._advance()
+                self._answer_senders()
                 self._flush()
             for request in list(self._requests.values()):
                 self._end(request)
@@ -184,6 +188,8 @@ class Host:
                     if request := self._requests.get(message.request_id):
                         self._end(request, message.resumes)
                     self._remember_end(message.request_id, message.attempt)
+                case CatchUp():
+                    self._catching_up.append(message)
                 case AbortEarlier():
                     self._aborted_up_to = message.attempt
                     for request in list(self._requests.values()):
@@ -244,12 +250,15 @@ class Host:
                 self._post(EdgeComplete(chunk.request_id, chunk.attempt, chunk.source, self._spec.name))
         extend_journal(request.upstream_journal, chunk.journal)
         payload = checked(self._spec, unpack(chunk.payload))
-        if not self._takes_whole_input:
+        if chunk.source == FRONT and chunk.offset and request.task.open:
+            request.held.append(payload)
+            self._feed_open_input(request)
+        elif self._takes_whole_input:
+            request.gathered.append(payload)
+            if request.has_closed_input:
+                self._preparer.add(request)
+        else:
             self._feed(request, payload)
-            return
-        request.gathered.append(payload)
-        if not request.next_offsets:
-            self._preparer.add(request)
 
     def _prepare(self, task: Task, inputs: Payload) -> Payload:
         return self._stage.prepare(task, with_decoded_clips(task, inputs, self._context.limits.max_audio_seconds))
@@ -263,6 +272,7 @@ class Host:
                 request.task.fail(failure)
             else:
                 self._feed(request, result.result())
+                self._feed_open_input(request)
         except FAULTS as error:
             request.task.fail(error)
         self._forward(request)
@@ -272,11 +282,36 @@ class Host:
             self._stage.open(request.task)
             request.opened = True
         self._enqueue(request)
-        request.task.input_ended = not request.next_offsets
+        request.task.input_ended = not (request.next_offsets or request.held)
         if payload:
             self._stage.receive(request.task, payload)
-        if not self._stage.accepts_on_emit:
+        if request.task.open or not self._stage.accepts_on_emit:
             self._accept(request)
+
+    def _feed_open_input(self, request: HostedRequest) -> None:
+        while request.opened and request.held:
+            payload = request.held.popleft()
+            request.open_chunks += bool(payload)
+            self._feed(request, payload)
+
+    def _answer_senders(self) -> None:
+        """Tell the front of the open input that has been worked off."""
+        asked = self._catching_up
+        self._catching_up = []
+        for question in asked:
+            request = self._requests.get(question.request_id)
+            if request and request.attempt == question.attempt and self._is_behind(request):
+                self._catching_up.append(question)
+                continue
+            self._post(CaughtUp(question.request_id, question.attempt, self._spec.name))
+            for target in question.job.route.targets(self._spec.name).keys() - {FRONT}:
+                self._post(question, question.job.address(target))
+
+    def _is_behind(self, request: HostedRequest) -> bool:
+        try:
+            return self._stage.ready(request.task) if request.opened else bool(request.held)
+        except FAULTS:  # `schedule` meets it too, and fails the task
+            return False
 
     def _accept(self, request: HostedRequest) -> None:
         if not request.accepted and self._spec.name in request.job.route.must_accept:
@@ -392,8 +427,10 @@ class Host:
         except FAULTS as error:  # its journal holds something other than integers
             chunks = []
             outcome = error
-        for address, chunk in chunks:
-            self._post_chunk(request, address, chunk)
+        for address, message in chunks:
+            self._post(message, address)
+            if isinstance(message, Chunk):
+                self._after_chunk(request, address, message)
         if isinstance(outcome, Outcome):
             self._end(request)
             self._post(Finished(task.id, request.attempt, task.stage, outcome, request.spans, task.warnings))
@@ -402,8 +439,7 @@ class Host:
             self._post(Failed(task.id, request.attempt, explain(task, outcome)))
             task.outcome = StageError()  # lets go of the traceback, whose frames hold the task and its inputs
 
-    def _post_chunk(self, request: HostedRequest, address: Address, chunk: Chunk) -> None:
-        self._post(chunk, address)
+    def _after_chunk(self, request: HostedRequest, address: Address, chunk: Chunk) -> None:
         if address.stage != FRONT:
             self._counts["chunks_sent"] += 1
             if chunk.payload and (chunk.source, address.stage) in request.job.taps:

@@ -2,15 +2,15 @@
 
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Iterator
 
-from omni.graph.protocol import StageSpec, Task
+from omni.graph.protocol import RestartPoint, StageSpec, Task
 from omni.graph.route import FRONT
-from omni.runtime.messages import Address, Chunk, Job, Journal, JournalPart
-from omni.types.payload import Payload
+from omni.runtime.messages import FRONT_ADDRESS, Address, Checkpoint, Chunk, Job, Journal, JournalPart, Message
+from omni.types.payload import Payload, unpack
 from omni.types.trace import MAX_SPANS, Span
-from omni.types.values import Completion, Transcription
+from omni.types.values import Completion, PartialTranscription, Transcription
 
 
 class HostedRequest:
@@ -22,6 +22,8 @@ class HostedRequest:
         self.job = job
         self.next_offsets = dict.fromkeys(job.route.sources(spec.name), 0)  # by source, until that has ended
         self.gathered: list[Payload] = []  # input held for `prepare`
+        self.held: deque[Payload] = deque()  # open input that has come before the task was opened
+        self.open_chunks = 0  # that the stage has been given
         self.opened = False
         self.accepted = False
         self.turn = 0  # grows with the time of its arrival, and then of its last step
@@ -45,13 +47,23 @@ class HostedRequest:
         if self.job.traced and len(self.spans) < MAX_SPANS:
             self.spans.append(Span(self.task.stage, kind, start, max(start, end), size))
 
-    def take_chunks(self) -> Iterator[tuple[Address, Chunk]]:
+    @property
+    def has_closed_input(self) -> bool:
+        """Whether all has come that does not stay open."""
+        return all(source == FRONT and self.task.open and count for source, count in self.next_offsets.items())
+
+    def take_chunks(self) -> Iterator[tuple[Address, Message]]:
         """What the task has emitted, for each target, and the end marks if it has finished."""
         emitted = self.task.emitted
         self.task.emitted = []
         for target, ports in self.job.route.targets(self.task.stage).items():
             address = self.job.address(target)
             for values in emitted:
+                if isinstance(values, RestartPoint):
+                    if self.task.open and len(self.job.route.stages) == 1:
+                        taken = max(0, self.open_chunks - values.unread)
+                        yield FRONT_ADDRESS, Checkpoint(self.task.id, self.attempt, values.state, taken)
+                    continue
                 payload = {port: value for port, value in values.items() if port in ports}
                 if target != FRONT:
                     payload = _as_plain_text(payload)
@@ -86,6 +98,8 @@ def _make_task(spec: StageSpec, request_id: str, job: Job) -> Task:
     wanted = frozenset().union(*targets.values())
     task = Task(request_id, spec.name, seed, job.voice, sampling, wanted, spec.outputs)
     task.seed_given = job.seed_given or stage_seed is not None
+    task.open = frozenset(job.open).intersection(job.route.edges.get((FRONT, spec.name), ()))
+    task.restored = unpack(job.restored)
     task.feeds = bool(targets.keys() - {FRONT})
     task.replay = {branch: values for (stage, branch), values in job.replay.items() if stage == spec.name}
     return task
@@ -95,7 +109,7 @@ def _as_plain_text(payload: Payload) -> Payload:
     """Tokens, tool calls and times are for the caller alone."""
     plain = {}
     for port, value in payload.items():
-        if not isinstance(value, Completion | Transcription):
+        if not isinstance(value, Completion | Transcription | PartialTranscription):
             plain[port] = value
         elif value.text or isinstance(value, Transcription):
             plain[port] = value.text

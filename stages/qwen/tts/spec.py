@@ -61,7 +61,7 @@ def specs(config: Config, streams: bool = False) -> list[StageSpec]:
         name="talker",
         load=encoder.load,
         fetch=checkpoint.fetch,
-        inputs={"text": Port("text")} | voice,
+        inputs={"text": Port("text", stream=True)} | voice,
         outputs=_TO_CODEC,
         sampling=sampling_of(checkpoint),
         settings=EngineSettings,

@@ -108,6 +108,10 @@ class TTSTalker(QwenTalker[TTSUtterance]):
         elif voiceprint.get("transcribed"):
             task.warn("no words were heard in the voice's clip, so only its timbre was cloned; give ref_text")
 
+    def ready(self, task: Task[TTSUtterance]) -> bool:
+        """For a sender of open text alone, since the scheduler chooses the steps."""
+        return task.state.end is not None or (task.state.known > task.state.computed and not task.state.finished)
+
     def schedule(self, tasks: Sequence[Task[TTSUtterance]]) -> list[Task[TTSUtterance]]:
         for task in changed_tasks(tasks):
             while task.outcome is None and self._catch_up(task):

@@ -338,7 +338,7 @@ def test_a_client_that_is_too_far_ahead_is_told_and_sent_away(small, speech, mon
 
 
 def say(lite, text):
-    return pcm(lite.generate(inputs={"text": text}, voice="john", seed=1).audio)
+    return pcm(lite.generate(inputs={"text": text}, voice="john", seed=4).audio)
 
 
 def test_the_real_models_wait_for_a_speaker_who_hesitates(lite_url, lite):

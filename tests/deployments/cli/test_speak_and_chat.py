@@ -7,15 +7,14 @@ from unittest import mock
 import av
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import omni
 from deployments.cli import speak
 from deployments.cli.commands import app
 from omni.client import chat
-from tests.stages.text.test_prose import words
+from omni.types.events import collect
+from tests.support import sent
 
 TEXT = "Caf\u00e9 \u201cone\u201d.\n\nTwo."
 
@@ -28,7 +27,7 @@ def thinker(messages):
     yield from ["re ", texts[-1], "\x1b"]
 
 
-@omni.stage(inputs={"text": "text"}, outputs={"audio": "audio"}, per_chunk=True)
+@omni.stage(inputs={"text": omni.Port("text", stream=True)}, outputs={"audio": "audio"}, per_chunk=True)
 def talker(text):
     if "boom" in text:
         raise ValueError("boom")
@@ -48,54 +47,6 @@ def heard(path):
         samples = np.concatenate([frame.to_ndarray()[0] for frame in file.decode(audio=0)])
         assert file.streams.audio[0].duration == len(samples)
     return "".join(map(chr, samples))
-
-
-@given(st.text("aB .\n", max_size=200), st.integers(8, 40))
-def test_the_parts_add_up_to_the_text(text, most):
-    parts = list(speak.parts(text, most))
-    assert "".join(parts) == text
-    assert max(map(len, parts)) <= most
-
-
-def test_a_part_ends_inside_a_paragraph_and_at_no_decimal_point():
-    assert list(speak.parts("One is here. It is 2.50 now.\n\nNext one.", 32)) == [
-        "One is here. ",
-        "It is 2.50 now.\n\nNext one.",
-    ]
-
-
-@pytest.mark.parametrize(
-    "hidden",
-    [
-        "<!-- {} -->", "\n<!--\n{}\n-->", "\n```\n{}\n```\n", "~~{}a~~", "<style>{}</style>", '[](a "{}")',
-        "\n```\na```\nb\n```\n{}\n```\n", "\n> ```\n> a\n\nb\n```\n{}\n```\n", "\n~~~~\n- ```\n  {}\n  ```\n",
-    ],
-)  # fmt: skip
-def test_no_part_ends_within_markup(hidden):
-    text = "Said. " * 5 + hidden.format("Secret one. " * 9) + " Said." * 20
-    parts = list(speak.parts(text, 60, markup=True))
-    assert "".join(parts) == text
-    assert len(parts) > 2
-    assert "".join(words([part])[0] for part in parts).count("Said") == 25
-    assert not any("Secret" in words([part])[0] for part in parts)
-
-
-@pytest.mark.parametrize(
-    ("start", "end", "longest"),
-    [
-        ("```a``` is code.", "", speak.PART),
-        ("~~~~~~\n", "", speak.PART),
-        ("<style> is a tag.", "", speak.PART),
-        ("```py\n", "", speak.LONGEST_PART),
-        ("<!--", "-->", speak.LONGEST_PART),
-        ("[a](", ")", speak.LONGEST_PART),
-    ],
-)
-def test_a_part_has_a_bound_whatever_the_markup(start, end, longest):
-    text = f"Intro.\n{start}{' Some plain prose.' * 6000}{end}"
-    parts = list(speak.parts(text, speak.PART, markup=True))
-    assert "".join(parts) == text
-    assert max(map(len, parts)) <= longest
 
 
 def test_the_data_of_a_picture_is_not_sent(tmp_path):
@@ -122,6 +73,35 @@ def test_a_long_text_comes_out_whole_and_in_order(tmp_path):
     assert run("speak", "-o", tmp_path / "piped.wav", input=TEXT).exit_code == 0
     assert heard(tmp_path / "a:b.flac") == book
     assert heard(tmp_path / "piped.wav") == TEXT
+
+
+def test_a_talker_that_needs_its_text_whole_gets_a_sentence_at_a_time():
+    texts = []
+
+    def whole(text):
+        texts.append(text)
+        return omni.Audio(np.ones(len(text), np.float32), 24_000)
+
+    text = "Well, it is 2.50 now. " + "And so on. " * 500
+    with omni.Pipeline(graph.replace("talker", whole), runtime="local") as pipeline:
+        events = sent(pipeline, "text", [text[at : at + 7] for at in range(0, len(text), 7)], modalities=["audio"])
+    assert texts == ["Well, ", "it is 2.50 now. ", *["And so on. "] * 500]
+    assert len(collect(events).audio.samples) == len(text)
+
+
+def test_a_text_goes_on_past_a_talkers_limit(tmp_path):
+    @omni.stage(name="talker", inputs={"text": omni.Port("text", stream=True)}, outputs={"audio": "audio"})
+    class Limited(omni.Stage):
+        def step(self, batch):
+            (task,) = batch
+            text = task.inbox[0]["text"]
+            for end, letter in enumerate(text[:10], 1):
+                task.emit(audio=omni.Speech(np.array([ord(letter) / 32768], np.float32), 24_000, end))
+            task.finish(reason="length" if len(text) > 10 else "stop")
+
+    with omni.Pipeline(omni.Graph([Limited]), runtime="local") as pipeline:
+        speak.speak_to_file(pipeline, "abcdefghijklmnopqrstuvwxyz", tmp_path / "out.wav", {})
+    assert heard(tmp_path / "out.wav") == "abcdefghijjklmnopqrsstuvwxyz"
 
 
 def test_a_failure_leaves_the_old_file_and_the_speech_so_far(tmp_path):

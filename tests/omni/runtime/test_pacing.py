@@ -16,6 +16,7 @@ from omni.models import threads
 from omni.runtime.front import pacing
 from omni.runtime.front.active import RoutedRequest
 from omni.runtime.front.admission import admit
+from omni.runtime.front.open_input import OpenInput
 from omni.runtime.front.pacing import Pacer
 from omni.runtime.messages import Address
 from omni.types.request import as_request
@@ -29,7 +30,7 @@ THINKER = Address("thinker")
 def active(attempt, in_hand=None, live=True, modalities=None, timeout=900):
     """As it stands at the time 0."""
     job, inputs = admit(as_request("1", modalities=modalities), toys.graph, omni.Config())
-    made = RoutedRequest(str(attempt), timeout, job, inputs, False, live)
+    made = RoutedRequest(str(attempt), timeout, False, OpenInput({}, 1), job, inputs, live)
     made.start(attempt, dict.fromkeys(job.route.stages, 0), False)
     made.started = -1
     made.events.player.dry_at = in_hand

@@ -8,6 +8,7 @@ import pytest
 import omni
 from deployments import voice
 from examples import tiny_qwen as tiny
+from omni.control import speaker
 from omni.media.encode import encode, pcm16
 from tests.deployments.servers import b64, client_of, picked, realtime, served, sound_of, wav_samples, wire
 from tests.omni.engine.text.test_calls import markup
@@ -39,7 +40,7 @@ def test_speech_is_the_text_forced_as_the_reply(url, pipeline, monkeypatch):
 
     np.testing.assert_allclose(say("One. Two.") / 32768, direct("One. Two.", 1), atol=1e-4)
     assert len(say("One. Two.", speed=0.5)) > 1.5 * len(direct("One. Two.", 1))
-    monkeypatch.setattr(voice, "_PART", 5)
+    monkeypatch.setattr(speaker, "PART", 5)
     np.testing.assert_allclose(
         say("One. Two.") / 32768, np.concatenate([direct("One. ", 1), direct("Two.", 2)]), atol=1e-4
     )

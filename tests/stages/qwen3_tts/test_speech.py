@@ -7,7 +7,7 @@ from omni.engine.kernels.base import Kernels
 from omni.types.events import collect
 from stages.qwen.tts.talker import TTSTalker
 from tests.stages.qwen3_tts.support import LONG, TEXT, assert_same_speech, clip, codes_of, request, start
-from tests.support import at_step, by_name, doom, eventually, is_idle, of_kind
+from tests.support import at_step, by_name, doom, eventually, is_idle, of_kind, sent
 
 VOICES = [
     {"ref_audio": clip(), "ref_text": "What the clip says, which fills more than a block of the cache."},
@@ -180,3 +180,10 @@ def test_a_gpus_padded_buckets_change_nothing(base, models, monkeypatch):
     with start(models["base"], **{"talker.kernels": "torch", "codec.kernels": "torch"}) as pipeline:
         for stream, reply in zip([pipeline.stream(each) for each in asked], expected, strict=True):
             assert_same_speech(collect(list(stream)), reply)
+
+
+@pytest.mark.parametrize("size", [1, 37])
+def test_open_text_is_spoken_as_the_whole_text_is(base, size):
+    asked = request(LONG, steps=90, **VOICES[0])
+    pieces = [LONG[at : at + size] for at in range(0, len(LONG), size)]
+    assert_same_speech(collect(sent(base, "text", pieces, asked, inputs={})), base.generate(asked))

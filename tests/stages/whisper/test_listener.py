@@ -15,7 +15,7 @@ from transformers.models.whisper.generation_whisper import _dynamic_time_warping
 import omni
 from omni.models import hub
 from stages import cascade
-from stages.whisper import checkpoint, coverage, decoding, timing
+from stages.whisper import coverage, decoding, timing, transcriber
 from stages.whisper.activity import Activity, windows
 from stages.whisper.model import Whisper
 from tests.stages.whisper import sounds
@@ -252,8 +252,9 @@ def test_a_quiet_word_between_pauses_is_heard(lite):
 
 def test_short_requests_do_not_starve_a_long_one(lite, monkeypatch):
     listener = lite._runtime._hosts["listener", 0]._stage
+    rest = {"waiting": [], "live": None}
     short, long = (
-        SimpleNamespace(priority=0, can_wait=False, state=SimpleNamespace(running=[1], waiting=[], long=long))
+        SimpleNamespace(priority=0, open=(), can_wait=False, state=SimpleNamespace(running=[1], long=long, **rest))
         for long in (False, True)
     )
     clock = iter(np.arange(0, 5, 0.01))
@@ -277,7 +278,7 @@ def test_a_fault_in_one_transcript_fails_that_request_alone(lite, question, monk
 def generation_config_with(folder, **changes):
     stated = hub.read_json(hub.fetch_file(cascade.LISTENER, "generation_config.json"))
     (folder / "generation_config.json").write_text(json.dumps(stated | changes))
-    return checkpoint.read_generation_config(folder)
+    return transcriber._read_generation_config(folder)
 
 
 @pytest.mark.parametrize(
@@ -290,9 +291,8 @@ def generation_config_with(folder, **changes):
     ],
 )
 def test_a_fine_tune_names_its_language(tmp_path, changes, expected):
-    assert (
-        checkpoint.usual_languages(generation_config_with(tmp_path, **changes), {"en": 50259, "de": 50261}) == expected
-    )
+    generation = generation_config_with(tmp_path, **changes)
+    assert transcriber._usual_languages(generation, {"en": 50259, "de": 50261}) == expected
 
 
 def test_a_generation_config_that_would_fail_every_request_fails_the_start(tmp_path):
