@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from omni.engine.transfer import as_bytes
 from omni.models.gpu import CAPTURING
 
 Step = Callable[..., Sequence[Tensor]]
@@ -48,7 +49,7 @@ class Graphed:
             return self._step(*inputs)
         key = tuple((tensor.shape, tensor.dtype) for tensor in inputs)
         if self.capturing and key not in self._graphs and key not in self.failed:
-            buffers = [x if any(x is resident for resident in self._resident) else x.clone() for x in inputs]
+            buffers = [self._buffer(tensor) for tensor in inputs]
             try:
                 self._graphs[key] = buffers, self._capture(buffers)
             except Exception as error:
@@ -58,10 +59,15 @@ class Graphed:
         if key not in self._graphs:
             return self._step(*inputs)
         buffers, replay = self._graphs[key]
-        for buffer, tensor in zip(buffers, inputs, strict=True):
-            if buffer is not tensor:
-                buffer.copy_(tensor)
+        copied = [i for i, tensor in enumerate(inputs) if tensor is not buffers[i]]
+        # One kernel copies them all, as long as they have one dtype.
+        torch._foreach_copy_([as_bytes(buffers[i]) for i in copied], [as_bytes(inputs[i]) for i in copied])
         return [tensor.clone() for tensor in replay()]
+
+    def _buffer(self, tensor: Tensor) -> Tensor:
+        if any(tensor is resident for resident in self._resident):
+            return tensor
+        return tensor.clone(memory_format=torch.contiguous_format)
 
     def _capture(self, buffers: list[Tensor]) -> Replay:
         with torch.cuda.device(self._device):

@@ -23,7 +23,7 @@ def to_host(*tensors: Tensor) -> list[Tensor]:
     """In one copy. List them by falling element size, so that each is aligned."""
     if tensors[0].is_cpu:
         return list(tensors)
-    data = torch.cat([_bytes(tensor) for tensor in tensors]).cpu()
+    data = torch.cat([as_bytes(tensor) for tensor in tensors]).cpu()
     spans = zip(tensors, accumulate(tensor.nbytes for tensor in tensors), strict=True)
     return [data[end - like.nbytes : end].view(like.dtype).view(like.shape) for like, end in spans]
 
@@ -46,7 +46,7 @@ class Transfer:
         start = self._size
         self._size += -(-tensor.nbytes // _ALIGN) * _ALIGN
         if tensor.nbytes:
-            self._parts.append((start, _bytes(tensor).numpy()))
+            self._parts.append((start, as_bytes(tensor).numpy()))
         return self._data[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
 
     def then(self, call: Callable[[], object]) -> None:
@@ -69,5 +69,6 @@ class Transfer:
             call()
 
 
-def _bytes(tensor: Tensor) -> Tensor:
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A flat view, or a copy if `tensor` is not contiguous."""
     return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -43,7 +43,7 @@ def test_a_spoken_question_costs_few_waits_and_few_launches_outside_graphs(tmp_p
         print(counts.eager.total(), counts.graphed, counts.waits, *counts.eager.most_common(), sep="\n")
     assert len(reply.audio.samples) == 1920 - 555  # so all that was counted came before the first sound
     assert counts.waits.total() <= 10
-    assert counts.eager.total() <= 90
+    assert counts.eager.total() <= 71
     assert counts.graphed > 2500
 
 

@@ -1,7 +1,6 @@
 """Qwen3-Omni's talker. It samples a frame's first code, and a small second decoder predicts the others."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from omni import StageContext, Task
@@ -38,26 +37,32 @@ class Qwen3Talker(OmniTalker):
         super().__init__(context, decoder, weights, [config.codec_eos_token_id], defaults)
 
     def embed_prompt(self, task: Task[OmniUtterance], prompt: TalkerPrompt, span: range) -> Tensor:
-        user = to_device(prompt.embeds[span.start : span.stop], self.decoder.device).to(self.decoder.dtype)
-        parts = []
-        if len(user):
-            is_media = to_device(prompt.is_media[span.start : span.stop, None], user.device)
-            parts.append(torch.where(is_media, self.hidden_projection(user), self.text_projection(user)))
-        if len(user) < len(span):
-            start = len(prompt.embeds)
-            parts.append(self._opening(task, prompt)[max(0, span.start - start) : span.stop - start])
-        return torch.cat(parts)
+        """The thinker's prompt, then nine opening tokens, of which the last six also carry a code."""
+        start = len(prompt.embeds)
+        opening = slice(max(0, span.start - start), max(0, span.stop - start))
+        text = torch.cat([prompt.embeds[span.start : span.stop], self._opening_text(task, prompt)[opening]])
+        media = prompt.is_media[span.start : span.stop].nonzero()[:, 0]
+        codes = self._opening_codes(task)[max(0, opening.start - 3) : max(0, opening.stop - 3)]
 
-    def _opening(self, task: Task[OmniUtterance], prompt: TalkerPrompt) -> Tensor:
-        """[9, width]: the assistant's header, then the speaker and the first token."""
-        config = self.config
+        states = to_device(text.to(self.decoder.dtype), self.decoder.device)
+        x = self.text_projection(states)
+        if len(media):
+            media = to_device(media, x.device)
+            x.index_copy_(0, media, self.hidden_projection(states[media]))
+        if len(codes):
+            x[-len(codes) :].add_(self.predictor.first_table[to_device(codes, x.device)])
+        return x
+
+    def _opening_text(self, task: Task[OmniUtterance], prompt: TalkerPrompt) -> Tensor:
+        """[9, thinker's width]: the assistant's header, padding under the speaker's codes, and the first token."""
         header, bos = prompt.special.split([3, 1])
         first = task.state.text[0].embeds if task.state.text else prompt.pad  # an early prefill stops short of it
-        text = torch.cat([header, prompt.pad.expand(4, -1), bos, first])
+        return torch.cat([header, prompt.pad.expand(4, -1), bos, first])
+
+    def _opening_codes(self, task: Task[OmniUtterance]) -> Tensor:
+        config = self.config
         thinking = [config.codec_nothink_id, config.codec_think_bos_id, config.codec_think_eos_id]
-        ids = torch.tensor([*thinking, config.speaker_id[task.voice], config.codec_pad_id, config.codec_bos_id])
-        codes = self.predictor.first_table[to_device(ids, self.decoder.device)]
-        return self.text_projection(to_device(text, self.decoder.device)) + F.pad(codes, (0, 0, 3, 0))
+        return torch.tensor([*thinking, config.speaker_id[task.voice], config.codec_pad_id, config.codec_bos_id])
 
     def embed_frames(self, frames: Tensor, text: Tensor) -> Tensor:
         first, rest = self.predictor.embed(frames)
