@@ -1,6 +1,7 @@
 """What `thinker.quantize` gains and costs: python -m benchmarks.quantized [memory quality]"""
 
 import argparse
+import gc
 import math
 import multiprocessing
 import pydoc_data.topics
@@ -32,6 +33,7 @@ def thinker(model: str, kind: str | None, **settings: object) -> omni.Stage:
 def loaded(kind: str | None) -> tuple[int, int, int]:
     """In a new process: the bytes of the layers' matrices, and how far the process grew at its peak and in the end."""
     thinker(MODELS[0], kind, kv_cache_mb=1)  # so that no import and no compiled code is counted
+    gc.collect()  # or it is freed during the measurement
     process = psutil.Process()
     peak = [0]
     done = threading.Event()
