@@ -13,7 +13,7 @@ from omni.engine.model.decoder import Decoder
 from omni.engine.model.linear import Linear
 from omni.engine.model.rank_runner import RankRunner, States
 from omni.engine.sampler import Sampler, SamplingBatch
-from omni.engine.scheduling.plan import BLOCK_SIZE, GRAPHED_TOKENS, Draw, Inputs, Paging, StepPlan, buckets
+from omni.engine.scheduling.plan import BLOCK_SIZE, Draw, Paging, StepPlan
 from omni.engine.transfer import Transfer
 from omni.graph.protocol import StageContext
 from omni.models.settings import ThinkerSettings
@@ -69,7 +69,7 @@ class ModelRunner(RankRunner):
         if memory.is_measured(decoder.device):
             blocks = self._measured_blocks(context, profile_run)
         self.use_cache(blocks, self._state_width)
-        self._warm_up()
+        self.warm_up()
 
     @torch.inference_mode()
     def _measured_blocks(self, context: StageContext, profile_run: Callable[[], object]) -> int:
@@ -94,24 +94,6 @@ class ModelRunner(RankRunner):
         draws = [Draw(settings, 0, prompt=[0])] * self._batch_slots
         self.run(StepPlan(self._blank(len(paging.slots)), paging, np.arange(self._batch_slots), draws))
         self.drop_cache()
-
-    @torch.inference_mode()
-    def _warm_up(self) -> None:
-        """Where graphs depend on the token count alone, capture all now, largest first so the rest reuse its memory."""
-        complete = self.replay.enabled and self.kernels.reads_tables
-        most = max(self._batch_slots, GRAPHED_TOKENS)
-        sizes = [min(size, most) for size in buckets(most)] if complete else []
-        for count in sizes:
-            zeros = np.zeros(count, np.int64)
-            starts = np.arange(count).clip(max=self._batch_slots - 1)
-            self.forward(self._blank(count), Paging(zeros, zeros + 1, starts, zeros[: self._batch_slots]))
-        for span in (range(8), range(8, 9)):
-            self.forward(self._blank(len(span)), Paging.of([(span, [0])]))
-        if complete:
-            self.stop_capturing()
-
-    def _blank(self, tokens: int) -> Inputs:
-        return Inputs(x=torch.zeros(tokens, self.decoder.width, device=self.decoder.device))
 
     def run(self, plan: StepPlan) -> tuple[States, Prediction | None]:
         with Transfer(self.decoder.device) as transfer:

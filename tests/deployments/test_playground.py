@@ -286,7 +286,7 @@ def test_talking_typing_and_interrupting(visit, recording, lite_url, question):
 
 
 def test_turning_the_microphone_off_ends_a_turn_in_mid_sentence(visit, recording, lite_url, lite):
-    said = lite.generate(inputs={"text": "I would like to order, um,"}, voice="john", seed=1).audio
+    said = lite.generate(inputs={"text": "I would like to order, um,"}, voice="john", seed=4).audio
     omni.Audio(np.pad(said.samples, (11_025, 22_050)), said.sample_rate).save(recording)
     page = visit(lite_url)
     button(page, "Talk").click()

@@ -1,6 +1,7 @@
 """Every family through its CUDA graphs on the stand-in GPU, against its reply on the CPU."""
 
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -101,7 +102,11 @@ def test_open_text_to_qwen3_tts(models):
     settings = {"talker": SMALL, "codec": {"dtype": "float32", "max_batch": 2}}
     (expected,), *_ = replies(models["base"], settings, [request])
     with stand_in.installed(), omni.Pipeline(models["base"], runtime="local", overrides=settings) as pipeline:
-        found = collect(sent(pipeline, "text", request.inputs["text"], request, inputs={}))
+        with device.counting() as counts:
+            found = collect(sent(pipeline, "text", request.inputs["text"], request, inputs={}))
+        stages = pipeline.stats()["stages"]
+    assert counts.replays
+    assert all(stage.get("cuda_graphs", True) for stage in stages)
     np.testing.assert_allclose(found.audio.samples, expected.audio.samples, atol=2e-4, rtol=0)
 
 
@@ -120,13 +125,28 @@ def test_a_thinker_with_adapters_by_request_and_merged_and_with_rounded_weights(
 def test_a_thinker_with_a_draft_model(tiny, tmp_path, own):
     draft = tiny if own else shutil.copytree(tiny, tmp_path / "draft")
     request = omni.Request(messages=HELLO, max_tokens=20, temperature=0)
-    with stand_in.installed():
-        (reply,), (stats,), _ = replies(
-            omni.Graph([checkpoints.spec(tiny)]), {"thinker": SMALL | {"draft": draft}}, [request]
-        )
+    graph = omni.Graph([checkpoints.spec(tiny)])
+    settings = {"thinker": SMALL | {"draft": draft}}
+    with stand_in.installed(), omni.Pipeline(graph, runtime="local", overrides=settings) as pipeline:
+        with mock.patch("torch.cuda.graph", side_effect=AssertionError("a capture after the start")):
+            reply = pipeline.generate(request)
+        (stats,) = pipeline.stats()["stages"]
     assert list(reply.tokens) == checkpoints.reference(tiny, "Hello", 20)
     assert stats["accepted_tokens"]
     assert stats["cuda_graphs"]
+
+
+@pytest.mark.slow
+def test_a_mixture_of_experts_drafts_only_if_asked(folders):
+    request = omni.Request(messages=HELLO, max_tokens=12, modalities=["text"], logit_bias={"70": 100})
+    drafted = {}
+    for draft in ("auto", "lookup"):
+        settings = omni_settings(tiny_qwen.Q3) | {"thinker": SMALL | {"draft": draft}}
+        with stand_in.installed():
+            _, (thinker, *_), _ = replies(folders[tiny_qwen.Q3], settings, [request])
+        drafted[draft] = thinker["draft_tokens"]
+    assert drafted["auto"] == 0
+    assert drafted["lookup"] > 0
 
 
 @pytest.mark.slow

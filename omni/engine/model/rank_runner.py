@@ -13,7 +13,7 @@ from omni.engine.cuda_graphs import Graphed, Step
 from omni.engine.model.cache import BlockTables, KVCache
 from omni.engine.model.decoder import Decoder
 from omni.engine.model.linear import Adapter
-from omni.engine.scheduling.plan import BLOCK_SIZE, Indices, Inputs, Paging
+from omni.engine.scheduling.plan import BLOCK_SIZE, GRAPHED_TOKENS, Indices, Inputs, Paging, buckets
 from omni.engine.transfer import Transfer, to_device
 from omni.models.settings import MAX_ADAPTERS
 
@@ -68,6 +68,24 @@ class RankRunner:
     def drop_cache(self) -> None:
         with self.together("drop_cache"):
             del self.cache, self.replay, self._replay_adapted
+
+    @torch.inference_mode()
+    def warm_up(self) -> None:
+        """Where graphs depend on the token count alone, capture all now, largest first so the rest reuse its memory."""
+        complete = self.replay.enabled and self.kernels.reads_tables
+        most = max(self._batch_slots, GRAPHED_TOKENS)
+        sizes = [min(size, most) for size in buckets(most)] if complete else []
+        for count in sizes:
+            zeros = np.zeros(count, np.int64)
+            starts = np.arange(count).clip(max=self._batch_slots - 1)
+            self.forward(self._blank(count), Paging(zeros, zeros + 1, starts, zeros[: self._batch_slots]))
+        for span in (range(8), range(8, 9)):
+            self.forward(self._blank(len(span)), Paging.of([(span, [0])]))
+        if complete:
+            self.stop_capturing()
+
+    def _blank(self, tokens: int) -> Inputs:
+        return Inputs(x=torch.zeros(tokens, self.decoder.width, device=self.decoder.device))
 
     def stop_capturing(self) -> None:
         with self.together("stop_capturing"):

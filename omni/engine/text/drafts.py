@@ -30,7 +30,7 @@ def draft_rows(settings: ThinkerSettings, decoder: Decoder) -> int:
     """How many rows a step may have with its drafts. `auto` drafts only where a further row is nearly free."""
     kernels = decoder.kernels
     in_one_pass = kernels.name == "numba" or kernels.reads_tables  # torch's attend to a draft as to a prompt
-    reads_more = decoder.dimensions.experts and not kernels.reads_tables  # each row has experts of its own
+    reads_more = bool(decoder.dimensions.experts)  # each row has experts of its own
     if settings.draft == "off" or (settings.draft == "auto" and (reads_more or not in_one_pass)):
         return 0
     return min(DRAFT_ROWS, batch_slots_for(settings))
@@ -48,6 +48,12 @@ class DraftModel:
         self._head = model.head
         self._runner = RankRunner(model.decoder, batch_slots_for(settings), model.table, ())
         self._runner.attach(thinker.cache if self.is_copy else model.decoder.new_cache(thinker.cache.blocks))
+        self._runner.replay.share_memory(thinker.replay)
+        self._runner.warm_up()
+
+    @property
+    def cuda_graphs(self) -> bool:
+        return self._runner.replay.complete
 
     def follow(self, plan: StepPlan) -> None:
         """A model with a cache of its own computes each of the thinker's steps too, in blocks of the same numbers."""

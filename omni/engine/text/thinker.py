@@ -294,7 +294,10 @@ class Thinker(AutoregressiveStage[Generation[FamilyState]]):
         return super().run(plan)
 
     def stats(self) -> dict[str, Any]:
-        return super().stats() | {"draft_tokens": self._drafted, "accepted_tokens": self._accepted}
+        stats = super().stats() | {"draft_tokens": self._drafted, "accepted_tokens": self._accepted}
+        if self.drafter.model:
+            stats["cuda_graphs"] &= self.drafter.model.cuda_graphs
+        return stats
 
     def draw(self, work: Work[Generation]) -> Draw:
         task, span, branch = work

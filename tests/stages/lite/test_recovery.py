@@ -28,7 +28,7 @@ def case(lite, question):
         ("listener", 1),
         ("thinker", 1),
         ("thinker", 8),
-        ("thinker", 28),
+        ("thinker", 18),
         ("talker", 0),
         ("talker", 1),
         ("talker", 3),
@@ -41,8 +41,12 @@ def test_injected_deaths(lite, case, stage, step):
     before = by_name(lite.stats())[stage]["restarts"]
     for status in lite._router.supervisor.replicas.values():
         status.attempts = 0  # no back-off
-    # How many steps the talker takes depends on how fast the text comes, so its count is of phrases.
-    doom(lite, stage, (lambda batch: batch[0].state.num_utterances >= step) if stage == "talker" else at_step(step))
+    # The thinker's steps depend on its drafts and the talker's on timing, so they count tokens and phrases.
+    reached = {
+        "thinker": lambda batch: len(batch[0].state.reply(0)) >= step,
+        "talker": lambda batch: batch[0].state.num_utterances >= step,
+    }
+    doom(lite, stage, reached.get(stage, at_step(step)))
     reply = lite.generate(case[0])
     assert_same_reply(reply, case[1])
     assert reply.transcript == case[1].transcript
