@@ -17,6 +17,12 @@ class OmniError(Exception):
     retryable = False  # whether the same request may succeed if it is sent again
     retry_after = 1  # seconds to wait before that
 
+    def __init_subclass__(cls) -> None:
+        """Through a handle, Ray raises a subclass of its own making, whose text would be a coloured traceback."""
+        super().__init_subclass__()
+        if cls.__module__ == "ray.exceptions":
+            cls.__str__ = lambda self: str(self.cause)  # type: ignore[method-assign]
+
 
 class ConfigError(OmniError):
     pass

@@ -26,7 +26,8 @@ _NO_COLUMN = {"n", "logprobs", "top_logprobs"}  # the output has none for what t
 _CONTENT = {"messages", "inputs", "tools", "ref_audio", "ref_text"}
 _OPTIONS = {"voice", "seed", "sampling", "modalities", "controller", "timeout"}
 _REQUEST_FIELDS = _CONTENT | _OPTIONS | (PLAIN_FIELDS - _NO_COLUMN)
-_COLUMNS = _REQUEST_FIELDS | {"id", "prompt", "metadata", *MEDIA_INPUTS}
+_COLUMNS = _REQUEST_FIELDS | {"id", "prompt", "text", "metadata", *MEDIA_INPUTS}
+_QUESTION = {"prompt", "messages", *MEDIA_INPUTS}
 _UNREAD = re.compile("metadata|__index_level_.*")  # in Parquet; the second is pandas' index
 
 
@@ -43,7 +44,14 @@ class Row:
         """What is wrong with it whatever the model."""
         known = {*_COLUMNS, *self.kept, *map(tables.column_name, self.kept)}
         unknown = (tables.unknown_column(key) for key in self.data if key not in known)
+        if self.is_spoken and self.data.keys() & {"inputs", *_QUESTION}:
+            return "text is spoken as it is, so it goes with no prompt or media; to copy it instead, give --keep text"
         return self.problem or next(unknown, None)
+
+    @property
+    def is_spoken(self) -> bool:
+        """A `text` that is kept is only copied, as a reference answer is."""
+        return "text" in self.data and "text" not in map(tables.column_name, self.kept)
 
     def file_digests(self, folder: Path) -> Iterator[bytes]:
         """Of the files that it names and that can be read."""
@@ -63,7 +71,11 @@ class Row:
         wanted = fields.get("modalities", [])
         if not isinstance(wanted, list) or any(name not in OUTPUTS for name in wanted):
             raise omni.InvalidRequest(f"modalities is a list of what the table holds: {', '.join(OUTPUTS)}")
-        if "inputs" not in fields or self.data.keys() & {"prompt", "messages", *MEDIA_INPUTS}:
+        if self.is_spoken:
+            fields = {"inputs": {"text": self.data["text"]}, "modalities": ["audio"]} | fields
+        elif "text" in self.data and not self.data.keys() & {"inputs", *_QUESTION}:
+            raise omni.InvalidRequest("the row has no prompt; to have its text spoken, leave out --keep text")
+        elif "inputs" not in fields or self.data.keys() & _QUESTION:
             fields["messages"] = self.messages(folder)
         fields["ref_audio"] = _resolved(fields.get("ref_audio"), folder)
         return omni.Request(**fields)

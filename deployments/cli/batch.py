@@ -10,11 +10,18 @@ from deployments.batch.feed import feed, settings_of
 from deployments.batch.parts import Parts
 from deployments.batch.rows import OUTPUTS
 from deployments.batch.survey import survey
+from deployments.batch.wav import AUDIO_FOLDER, write_wav_files
 from deployments.cli.options import PipelineOptions, note, progress_bar
 
 
 def run_batch(
-    options: PipelineOptions, path: Path, folder: Path, concurrency: int | None, keep: list[str], retry_failed: bool
+    options: PipelineOptions,
+    path: Path,
+    folder: Path,
+    concurrency: int | None,
+    keep: list[str],
+    retry_failed: bool,
+    wav: bool,
 ) -> int:
     """Returns how many rows have failed, in this run or an earlier one. A pipeline starts only if rows are left."""
     source = survey(path, sorted(set(keep) - {"id"}))
@@ -35,6 +42,8 @@ def run_batch(
     note(
         f"{source.count} rows in {folder}: {source.count - before} in {seconds:.1f} s{earlier}, {parts.failed} failed."
     )
+    if wav:
+        note(f"{write_wav_files(folder)} WAV files in {folder / AUDIO_FOLDER}.")
     return parts.failed
 
 

@@ -302,11 +302,12 @@ def batch(
     concurrency: Annotated[int | None, typer.Option(min=1, max=4096, show_default="32 for each pipeline")] = None,
     keep: Annotated[list[str] | None, typer.Option(help="A column to copy to the output; may be repeated.")] = None,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Do the failed rows again.")] = False,
+    wav: Annotated[bool, typer.Option("--wav", help="Also write each row's speech to OUT_DIR/_audio/ID.wav.")] = False,
 ) -> None:
     """Answer every row of a file. Run it again to do what is left. The exit status is 3 if some rows failed."""
     from deployments.cli.batch import run_batch
 
-    failed = run_batch(options, source, folder, concurrency, keep or [], retry_failed)
+    failed = run_batch(options, source, folder, concurrency, keep or [], retry_failed, wav)
     raise typer.Exit(3 if failed else 0)
 
 

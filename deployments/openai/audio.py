@@ -35,7 +35,7 @@ class SpeechParams(voice.Cloning):
     speed: float | None = Field(None, ge=0.25, le=4)
     seed: Seed | None = None
     max_new_tokens: TokenCount | None = None
-    sample_rate: Literal[8_000, 24_000] = 24_000
+    sample_rate: Literal[8_000, 16_000, 24_000] = 24_000
     instructions: str = Field("", max_length=16_384)
     language: str | None = None
     task_type: str | None = None

@@ -53,6 +53,17 @@ def test_four_actors_are_ready(http, client):
     assert [model.id for model in client.models.list()] == [client.models.retrieve("lite").id] == ["lite"]
 
 
+def test_a_handles_errors_read_as_a_pipelines(handle, lite):
+    with pytest.raises(omni.InvalidRequest) as local:
+        lite.generate("Hello", voice="nobody")
+    with pytest.raises(omni.InvalidRequest) as whole:
+        handle.generate.remote("Hello", voice="nobody").result()
+    with pytest.raises(omni.InvalidRequest) as streamed:
+        list(handle.options(stream=True).stream.remote("Hello", voice="nobody"))
+    assert str(whole.value) == str(streamed.value) == str(local.value)
+    assert whole.value.param == local.value.param == "voice"
+
+
 def test_ray_equals_local_through_the_handle_and_connect(handle, lite, question):
     request = omni.Request(**spoken(question), seed=5, temperature=0.7, max_tokens=16)
     expected = lite.generate(request)

@@ -55,13 +55,14 @@ def test_every_format_streamed_and_as_events(lite_url, expected, format):
         *((each, {"stream_format": "audio"}) for each in ("wav", "flac", "mp3", "aac", "opus")),
     ],
 )
-def test_speech_at_a_telephones_rate(lite_url, expected, format, streamed):
-    fields = SPEECH | streamed | {"extra_body": {"seed": 2, "sample_rate": 8000}}
+@pytest.mark.parametrize("rate", [8000, 16_000])
+def test_speech_at_a_telephones_rate(lite_url, expected, format, streamed, rate):
+    fields = SPEECH | streamed | {"extra_body": {"seed": 2, "sample_rate": rate}}
     data = client_of(lite_url).audio.speech.create(**fields, response_format=format).read()
-    assert open_container(data).streams.audio[0].rate == (48_000 if format == "opus" else 8000)  # Opus has one rate
-    got = decode_audio(data, 8000, 99)
-    wanted = soxr.resample(expected, 24_000, 8000)
-    match = np.correlate(got[: 8000 + 1200], wanted[:8000]).max() / np.sum(wanted[:8000] ** 2)
+    assert open_container(data).streams.audio[0].rate == (48_000 if format == "opus" else rate)  # Opus has one rate
+    got = decode_audio(data, rate, 99)
+    wanted = soxr.resample(expected, 24_000, rate)
+    match = np.correlate(got[: rate + 1200], wanted[:rate]).max() / np.sum(wanted[:rate] ** 2)
     assert match == pytest.approx(1, abs=0.01 if format in ("wav", "flac") else 0.2)
 
 

@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 import omni
 from deployments.app import build
+from deployments.batch.rows import read_rows
 from deployments.cli import app
 from tests import toys
 from tests.deployments.servers import wav_samples
@@ -193,3 +194,33 @@ def test_a_folder_does_not_go_on_under_a_setting_that_changes_replies(tmp_path, 
     assert batch(tmp_path / "in.jsonl", tmp_path / "out").exit_code == 0
     with pytest.raises(omni.ConfigError, match="made from other settings"):
         batch(tmp_path / "in.jsonl", tmp_path / "out", [*TOY, "--set", setting])
+
+
+def test_ids_name_wav_files_within_the_folder_and_none_is_lost(tmp_path):
+    ids = {"größe 大": "größe 大", "../up": "_._up", "-rf": "_rf", "a": "a~4", "A": "A~5", "é" * 300: "é" * 100}
+    rows = [{"id": id, "prompt": str(count)} for count, id in enumerate(ids, 1)]
+    (tmp_path / "in.jsonl").write_text(lines([*rows, {"prompt": "2", "modalities": ["text"]}]))
+    assert batch(tmp_path / "in.jsonl", tmp_path / "out").exit_code == 0
+    assert batch(tmp_path / "in.jsonl", tmp_path / "out", [*TOY, "--wav"]).exit_code == 0
+    found = {file.stem: wav_samples(file.read_bytes()).tolist() for file in tmp_path.glob("out/_audio/*.wav")}
+    assert found == {stem: list(range(count)) for count, stem in enumerate(ids.values(), 1)}
+    assert len(pd.read_parquet(tmp_path / "out")) == 7
+
+
+@pytest.mark.parametrize(
+    ("row", "keep", "expected"),
+    [
+        ("Hello.,", [], {"inputs": {"text": "Hello."}, "modalities": ["audio"]}),
+        ("Paris,Where?", ["Text"], {"messages": [{"role": "user", "content": ["Where?"]}]}),
+        ("Paris,Where?", [], "give --keep text"),
+        ("Paris,", ["text"], "the row has no prompt"),
+    ],
+)
+def test_a_text_is_spoken_unless_it_is_kept(tmp_path, row, keep, expected):
+    (tmp_path / "in.csv").write_text(f"Text,prompt\n{row}\n")
+    (read,) = read_rows(tmp_path / "in.csv", keep)
+    if isinstance(expected, str):
+        with pytest.raises(omni.InvalidRequest, match=expected):
+            read.request(tmp_path)
+    else:
+        assert read.request(tmp_path) == omni.Request(**expected)
