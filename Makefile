@@ -12,7 +12,7 @@ test: .venv/.lite,dev .venv/packers/.built
 	$(BIN)/pytest $(TWO_WORKERS)
 
 test-slow: .venv/.lite,dev .venv/packers/.built .venv/qwen-tts/.built .venv/livekit/.built .venv/pipecat/.built \
-           $(if $(shell command -v micromamba),.venv/llama-server/.built .venv/python3.14/.built)
+           $(if $(shell command -v micromamba),.venv/llama-server/.built .venv/nginx/.built .venv/python3.14/.built)
 	$(BIN)/pytest $(TWO_WORKERS) -m 'slow and not lengthy'
 
 test-lengthy: .venv/.lite,dev .venv/packers/.built
@@ -71,6 +71,11 @@ bench-avx2: .venv/.lite,dev .venv/peers/.built .venv/llama-avx2/.built
 # A real endpoint for the slow tests. Without micromamba they look for one on PATH.
 .venv/llama-server/.built:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels -c conda-forge 'llama.cpp=9222=cpu*'
+	touch $@
+
+# For the test of our nginx.conf. Without micromamba it looks for one on PATH.
+.venv/nginx/.built:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels -c conda-forge nginx=1.31
 	touch $@
 
 # The newest supported Python, for the test of a clean install. Without micromamba it looks for one on PATH.

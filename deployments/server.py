@@ -4,9 +4,11 @@ import contextlib
 import os
 import re
 import socket
+import ssl
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 from ray import serve
@@ -30,6 +32,8 @@ class ServeOptions:
     name: str = "omni"  # of the Serve application
     route_prefix: str = "/"
     metrics_port: int | None = None
+    ssl_certfile: Path | None = None
+    ssl_keyfile: Path | None = None
 
 
 @contextlib.contextmanager
@@ -43,6 +47,8 @@ def serving(
     if not re.fullmatch(r"/|(/[\w.-]+)+", options.route_prefix):
         raise omni.ConfigError(f"--route-prefix is a path such as /echo, not {quote(options.route_prefix)}")
     grpc_options = _grpc_options(config, options.grpc_port)
+    tls = _tls_options(options)
+    scheme = "https" if tls else "http"
     own_cluster = (ray_address or os.environ.get("RAY_ADDRESS") or "local") == "local"
     if own_cluster:
         check_guarded(host, port, config)
@@ -65,13 +71,16 @@ def serving(
                 warn("With several applications, gRPC clients must name theirs in the metadata `application`.")
             if grpc_options:
                 raise omni.ConfigError("this cluster's Serve has its own gRPC port or none; drop --grpc-port")
+            if tls:
+                raise omni.ConfigError("this cluster's Serve has its own certificate or none; drop the --ssl options")
+            scheme = "https" if running.http_config.ssl_certfile else "http"
             if (running.http_config.host, running.http_config.port) != (host, port):
                 host = str(running.http_config.host)
                 port = running.http_config.port
                 warn(f"Serve already runs on this cluster, so its address {host}:{port} is kept.")
         else:
             check_guarded(host, port, config)
-            serve.start(http_options={"host": host, "port": port}, grpc_options=grpc_options)
+            serve.start(http_options={"host": host, "port": port, **tls}, grpc_options=grpc_options)
         if not own_cluster or running:
             undo.callback(_delete, options.name)
         try:
@@ -79,7 +88,7 @@ def serving(
             handle.started.remote().result()
         except (RuntimeError, RayError) as error:
             raise omni.ConfigError(_why_it_failed(options.name) or str(getattr(error, "cause", error))) from None
-        origin = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        origin = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
         try:
             yield origin + options.route_prefix.rstrip("/")
         except SystemExit:  # SIGTERM. Ctrl-C, or a second signal, does not wait.
@@ -124,6 +133,22 @@ def _grpc_options(config: omni.Config, port: int | None) -> dict[str, Any] | Non
         raise omni.ConfigError("Serve opens the gRPC port on every interface, so --grpc-port needs an --api-key")
     grpc.messages()
     return {"port": port, "grpc_servicer_functions": [grpc.SERVICER], "enable_reflection": False}
+
+
+def _tls_options(options: ServeOptions) -> dict[str, str]:
+    """Loaded here first, since Serve's proxy would fail on a bad file out of sight."""
+    certificate = options.ssl_certfile
+    key = options.ssl_keyfile
+    if not (certificate or key):
+        return {}
+    if not (certificate and key):
+        raise omni.ConfigError("TLS needs both --ssl-certfile and --ssl-keyfile; one PEM file may serve as both")
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        advice = "give a PEM certificate and its own key, with no password"
+        raise omni.ConfigError(f"cannot load {certificate} with {key} ({error.strerror}); {advice}") from None
+    return {"ssl_certfile": str(certificate.absolute()), "ssl_keyfile": str(key.absolute())}
 
 
 def _check_free(host: str, port: int, flags: str = "--host or --port") -> None:

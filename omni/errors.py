@@ -21,7 +21,7 @@ class OmniError(Exception):
         """Through a handle, Ray raises a subclass of its own making, whose text would be a coloured traceback."""
         super().__init_subclass__()
         if cls.__module__ == "ray.exceptions":
-            cls.__str__ = lambda self: str(self.cause)  # type: ignore[method-assign]
+            cls.__str__ = lambda self: str(self.cause)  # type: ignore[method-assign, attr-defined]
 
 
 class ConfigError(OmniError):

@@ -1,17 +1,31 @@
 import itertools
+import os
+import shutil
 import socket
+import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import jiwer
 import numpy as np
 import psutil
+import pytest
 import regex
 
 import omni
 from omni.media.encode import encode
 
 SILENT_WAV = encode(np.zeros(1600, np.float32), 16_000, "wav")
+
+
+def program(name, folder="bin"):
+    """One that `make test-slow` has fetched, or else from PATH."""
+    found = shutil.which(name, path=Path(sys.prefix, name, folder)) or shutil.which(name)
+    if not found:
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up(f"no {name}; put it on PATH, or install micromamba for `make test-slow` to fetch it with")
+    return found
 
 
 def free_port():

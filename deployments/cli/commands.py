@@ -258,6 +258,8 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
     api_key: Annotated[str | None, typer.Option(help="Ask clients for this key; OMNI_API_KEY sets it too.")] = None,
+    ssl_certfile: Annotated[Path | None, typer.Option(help="A PEM certificate, to serve HTTPS.")] = None,
+    ssl_keyfile: Annotated[Path | None, typer.Option(help="The certificate's key.")] = None,
     dialect: Annotated[Dialect | None, typer.Option(help="Whose defaults and stream shape /v1 has.")] = None,
     grpc_port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="Also serve gRPC, on every interface.")
@@ -279,7 +281,7 @@ def serve(
     with starting_up():
         from deployments.server import ServeOptions, serving, watch_proxy
 
-    options = ServeOptions(host, port, grpc_port, name, route_prefix, metrics_port)
+    options = ServeOptions(host, port, grpc_port, name, route_prefix, metrics_port, ssl_certfile, ssl_keyfile)
     with serving(config, options, ray_address, note) as url:
         note(f"Serving {config.served_name} at {where_to_call(graph, url)} (Ctrl-C stops it)")
         watch_proxy(note)

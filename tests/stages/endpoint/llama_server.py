@@ -2,25 +2,12 @@
 
 import contextlib
 import json
-import os
-import shutil
 import subprocess
-import sys
-from pathlib import Path
 
 import gguf
 import httpx
-import pytest
 
 from tests.support import eventually, free_port
-
-
-def program():
-    found = shutil.which("llama-server", path=Path(sys.prefix, "llama-server/bin")) or shutil.which("llama-server")
-    if not found:
-        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up("no llama-server; put it on PATH, or install micromamba for `make test-slow` to fetch it with")
-    return found
 
 
 def write_gguf(model, tokenizer, path):

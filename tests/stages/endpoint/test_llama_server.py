@@ -14,6 +14,7 @@ from stages.endpoint.turns import CONTINUE, NO_RESULT
 from tests.deployments.servers import client_of, served
 from tests.stages.endpoint import llama_server
 from tests.stages.endpoint.test_endpoint import KEY, calling, chat_turn, proxy_to, result, voiced
+from tests.support import program
 
 pytestmark = pytest.mark.slow
 
@@ -47,7 +48,7 @@ TEMPLATE = r"""
 
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
-    command = llama_server.program()
+    command = program("llama-server")
     path = tmp_path_factory.mktemp("llama") / "model.gguf"
     torch.set_num_threads(1)  # the server needs a core too
     model = AutoModelForCausalLM.from_pretrained(THINKER, dtype=torch.float32)
