@@ -12,7 +12,8 @@ test: .venv/.lite,dev .venv/packers/.built
 	$(BIN)/pytest $(TWO_WORKERS)
 
 test-slow: .venv/.lite,dev .venv/packers/.built .venv/qwen-tts/.built .venv/livekit/.built .venv/pipecat/.built \
-           $(if $(shell command -v micromamba),.venv/llama-server/.built .venv/nginx/.built .venv/python3.14/.built)
+           $(if $(shell command -v micromamba),.venv/llama-server/.built .venv/nginx/.built .venv/python3.14/.built) \
+           $(if $(shell command -v npm),.venv/agents-js/.built)
 	$(BIN)/pytest $(TWO_WORKERS) -m 'slow and not lengthy'
 
 test-lengthy: .venv/.lite,dev .venv/packers/.built
@@ -42,6 +43,7 @@ bench: .venv/.lite,dev .venv/qwen-tts/.built .venv/peers/.built
 	$(BIN)/python -m benchmarks.routes
 	$(BIN)/python -m benchmarks.turns
 	$(BIN)/python -m benchmarks.turns --timing
+	$(BIN)/python -m benchmarks.webrtc
 	$(BIN)/python -m benchmarks.formats
 	$(BIN)/python -m benchmarks.thinkers pictures endpoint adapters
 	$(BIN)/python -m benchmarks.scheduling
@@ -76,6 +78,11 @@ bench-avx2: .venv/.lite,dev .venv/peers/.built .venv/llama-avx2/.built
 # For the test of our nginx.conf. Without micromamba it looks for one on PATH.
 .venv/nginx/.built:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels -c conda-forge nginx=1.31
+	touch $@
+
+# OpenAI's agents SDK for browsers, for the test of WebRTC.
+.venv/agents-js/.built:
+	npm install --silent --ignore-scripts --prefix $(@D) @openai/agents-realtime@0.20.0
 	touch $@
 
 # The newest supported Python, for the test of a clean install. Without micromamba it looks for one on PATH.

@@ -1,25 +1,26 @@
-"""The Ray Serve application. One replica is one whole pipeline."""
+"""The Ray Serve application. One replica has a whole pipeline of each model."""
 
-import os
+import importlib.util
 from collections.abc import Mapping
 from typing import Any
 
 import ray
-from pydantic import SecretStr
 from ray import serve
 from ray.serve.config import BackpressureConfig
 from ray.serve.exceptions import RayServeException
 from ray.util.client import ray as ray_client
 
 import omni
+from deployments.http.callers import Callers, Keyring
 from deployments.replica import Replica, surges
-from omni.config import load_config
+from deployments.settings import model_configs, with_key, with_models_read
+from omni.config import MAX_CONNECTIONS, load_config
 from omni.graph import families
 from omni.models import hub
 from omni.models.loading import make_graph, settle
 
-# Serve lets this many calls past the pipeline's own limit, so that /health and refusals get through at full load.
-_SPARE_CALLS = 64
+# Never reached, since `user_config` may raise our own limits. Those refuse a request before its body is read.
+_MAX_ONGOING = 4 * MAX_CONNECTIONS
 _TARGET_REQUESTS = 8  # for each pipeline, when they scale
 
 
@@ -37,8 +38,9 @@ def build(args: Mapping[str, Any] | None = None) -> serve.Application:
     try:
         _refuse_logged_key(args)
         config = load_config("graph" if graph else "lite", args)
-        if checked := graph or _graph_as_seen_here(config):
-            families.check_config(checked, settle(config, checked))
+        for each in model_configs(config):
+            if checked := (graph if each is config else None) or _graph_as_seen_here(each):
+                families.check_config(checked, settle(each, checked))
         return bind(settle(config, graph) if graph else config, wait=True, graph=graph)
     except omni.ConfigError as error:
         raise DeployError(str(error)) from None
@@ -65,20 +67,11 @@ def _refuse_logged_key(args: Mapping[str, Any]) -> None:
         )
 
 
-def with_key(config: omni.Config) -> omni.Config:
-    """The config, with the key from the environment if it has none."""
-    server = config.server
-    key = server.api_key or SecretStr(os.environ.get(server.api_key_env or "OMNI_API_KEY", "")) or None
-    if not key and (server.require_key or server.api_key_env):
-        # The variable's name is not shown, since the key itself may have been given in its place.
-        problem = "server.require_key is set, and there is no key. Set OMNI_API_KEY"
-        if server.api_key_env:
-            problem = "the environment variable that server.api_key_env names holds no key. Set it"
-        raise omni.ConfigError(
-            f"{problem} where the application is built. For `serve deploy` that is the cluster, not your shell: "
-            "set it before `ray start` on every node"
-        )
-    return config.model_copy(update={"server": server.model_copy(update={"api_key": key})})
+def check_server(config: omni.Config, keyring: Keyring) -> None:
+    """Here, a mistake is told at once. A replica would fail on it out of sight."""
+    Callers(config.server, keyring)
+    if config.server.webrtc and not importlib.util.find_spec("aiortc"):
+        raise omni.ConfigError("server.webrtc needs aiortc; install ray-omni with the extra [webrtc]")
 
 
 def bind(config: omni.Config, wait: bool, graph: omni.Graph | None = None) -> serve.Application:
@@ -86,6 +79,9 @@ def bind(config: omni.Config, wait: bool, graph: omni.Graph | None = None) -> se
 
     Without, the routes answer while the stages load, and the caller awaits the handle's `started`.
     """
+    config = with_key(with_models_read(config))
+    keyring = Keyring.of(config.server)
+    check_server(config, keyring)
     least = config.server.pipelines
     most = max(config.server.pipelines, config.server.max_pipelines)
     scaling = {"min_replicas": least, "max_replicas": most, "target_ongoing_requests": _TARGET_REQUESTS}
@@ -93,7 +89,7 @@ def bind(config: omni.Config, wait: bool, graph: omni.Graph | None = None) -> se
     deployment = serve.deployment(
         **size,
         name="Omni",
-        max_ongoing_requests=config.limits.max_requests + config.limits.max_sockets + _SPARE_CALLS,
+        max_ongoing_requests=_MAX_ONGOING,
         max_queued_requests=config.limits.max_requests,
         backpressure_config=BackpressureConfig(status_code=429, retry_after_s=1),
         graceful_shutdown_timeout_s=config.limits.request_timeout + 10,  # running replies finish
@@ -102,4 +98,4 @@ def bind(config: omni.Config, wait: bool, graph: omni.Graph | None = None) -> se
         graceful_shutdown_wait_loop_s=0.2,
         ray_actor_options={"num_cpus": 0},
     )(serve.ingress()(Replica))
-    return deployment.bind(with_key(config), wait or most > 1, graph, families.user_folders, dict(hub.commits))
+    return deployment.bind(config, wait or most > 1, graph, families.user_folders, dict(hub.commits), keyring)

@@ -1,4 +1,4 @@
-"""One replica of the Serve application: a whole pipeline, with its routes and its handle's methods."""
+"""One replica of the Serve application: a pipeline for each model, the routes, and the handle's methods."""
 
 import asyncio
 import ipaddress
@@ -15,18 +15,23 @@ from ray.serve.exceptions import RayServeException
 
 import omni
 from deployments.fleet import Fleet
+from deployments.http.callers import Keyring
 from deployments.http.disconnect import CancelOnProxyDisconnect
 from deployments.kserve.grpc import Service
-from deployments.kserve.model import Model
+from deployments.settings import model_configs, reconfigured
 from deployments.web import create_app
 from omni.config import ServerConfig
 from omni.graph import families
 from omni.graph.graph import Signature
 from omni.models import hub
+from omni.models.loading import settle
+from omni.pipeline import usage_log
+from omni.registry import registered
 from omni.runtime.front.router import Runtime
 from omni.runtime.ray import internals
 from omni.runtime.ray.distributed import RayRuntime
 from omni.runtime.ray.reservation import OwningReplica
+from omni.types.caller import Caller, current_caller
 from omni.types.request import RequestLike
 
 WAITING = "waiting for the previous pipeline to finish its replies and free its GPUs and resources"
@@ -49,7 +54,7 @@ def is_loopback(host: str) -> bool:
 
 def check_guarded(host: str | None, port: int, config: omni.Config) -> None:
     """A `host` of None listens nowhere."""
-    if host is None or is_loopback(host) or config.server.api_key or config.server.require_key is False:
+    if host is None or is_loopback(host) or config.server.has_keys or config.server.require_key is False:
         return
     raise omni.ConfigError(
         f"anyone who can reach {host}:{port} could use this server. Give it a key in OMNI_API_KEY, listen on "
@@ -102,10 +107,9 @@ class _StartingPipeline(omni.Pipeline):
 
 
 class _ServeFleet(Fleet):
-    _pipeline: _StartingPipeline
-
-    def __init__(self, pipeline: _StartingPipeline) -> None:
-        super().__init__(pipeline)
+    def __init__(self, pipelines: list[_StartingPipeline], keyring: Keyring) -> None:
+        super().__init__(pipelines, keyring)
+        self._pipelines = pipelines
         context = serve.get_replica_context()
         self._handle = serve.get_deployment_handle(context.deployment, context.app_name)
 
@@ -116,12 +120,12 @@ class _ServeFleet(Fleet):
 
     @property
     def delay(self) -> str | None:
-        return WAITING if self._pipeline.waiting else None
+        return WAITING if any(pipeline.waiting for pipeline in self._pipelines) else None
 
     async def _ask_all(self, question: str, subject: Any = None) -> list[Any]:
         try:
             async with asyncio.timeout(_ASK_SECONDS):
-                calls = self._handle.broadcast("answer", question, subject)
+                calls = self._handle.broadcast("answer", question, subject, current_caller.get())
                 answers = await calls.results_async(return_exceptions=True)
         except (TimeoutError, RayServeException):
             return []
@@ -130,8 +134,9 @@ class _ServeFleet(Fleet):
 
 class Replica(Service):
     def __init__(
-        self, config: omni.Config, wait: bool, graph: omni.Graph | None, folders: list[str], commits: hub.Commits
-    ) -> None:
+        self, config: omni.Config, wait: bool, graph: omni.Graph | None, folders: list[str], commits: hub.Commits,
+        keyring: Keyring,
+    ) -> None:  # fmt: skip
         families.search_in(folders)
         hub.commits.update(commits)
         running = internals.running_serve()
@@ -140,28 +145,65 @@ class Replica(Service):
             check_guarded("[::]", grpc["port"], config)
         if is_loopback(address := ray.util.get_node_ip_address()):
             internals.bind_replica_to(address)
-        settings = config.model_dump(exclude_unset=True)
-        self._pipeline = _StartingPipeline(graph, overrides=settings) if graph else _StartingPipeline(config)
-        self._model = Model(self._pipeline)
-        self._fleet = _ServeFleet(self._pipeline)
-        if wait:
-            self._pipeline.answering.wait()
-            if self._pipeline.started.done():
-                self._pipeline.started.result()
+        usage_log.parent = log  # into the replica's own log, in the format that its `logging_config` sets
+        self._config = config
+        self._serving = False
+        first, *others = model_configs(config)
+        settings = first.model_dump(exclude_unset=True)
+        self._pipeline = _StartingPipeline(graph, overrides=settings) if graph else _StartingPipeline(first)
+        self._pipelines = [self._pipeline]
+        self._pipelines.extend(map(_StartingPipeline, others))
+        self._fleet = _ServeFleet(self._pipelines, keyring)
+        self._models = self._fleet.models
+        self._callers = self._fleet.callers
+        for pipeline in self._pipelines if wait else ():
+            pipeline.answering.wait()
+            if pipeline.started.done():
+                pipeline.started.result()
 
     async def started(self) -> None:
-        await asyncio.wrap_future(self._pipeline.started)
+        await asyncio.gather(*(asyncio.wrap_future(pipeline.started) for pipeline in self._pipelines))
+
+    async def reconfigure(self, user_config: Any) -> None:
+        """Serve would answer an exception by ending this replica, with its calls. So only a start fails on one."""
+        try:
+            configs = await asyncio.to_thread(self._checked, user_config)
+            self._callers.configure(configs[0].server)
+        except omni.ConfigError as error:
+            if not self._serving:
+                raise
+            log.error("user_config was refused, and the settings stay as they were: %s", error)
+            self._fleet.config_error = str(error)
+            return
+        for pipeline, config in zip(self._pipelines, configs, strict=True):
+            pipeline.reconfigure(config)
+        self._fleet.config_error = None
+
+    def _checked(self, user_config: Any) -> list[omni.Config]:
+        configs = []
+        for pipeline, config in zip(
+            self._pipelines, model_configs(reconfigured(self._config, user_config)), strict=True
+        ):
+            configs.append(settle(config, pipeline.graph))
+            families.check_config(pipeline.graph, configs[-1])
+            registered(configs[-1])
+        return configs
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        app = create_app(self._pipeline, self._fleet)
+        app = create_app(self._fleet)
         app.add_middleware(CancelOnProxyDisconnect)
         return app
 
-    async def generate(self, request: RequestLike = None, **fields: Any) -> omni.Reply:
-        return await self._pipeline.agenerate(request, **fields)
+    def _named(self, model: str | None) -> omni.Pipeline:
+        return self._models.named(model) if model else self._pipeline
 
-    async def stream(self, request: RequestLike = None, **fields: Any) -> AsyncIterator[omni.Event]:
-        async with self._pipeline.astream(request, **fields) as events:
+    async def generate(self, request: RequestLike = None, model: str | None = None, **fields: Any) -> omni.Reply:
+        return await self._named(model).agenerate(request, **fields)
+
+    async def stream(
+        self, request: RequestLike = None, model: str | None = None, **fields: Any
+    ) -> AsyncIterator[omni.Event]:
+        async with self._named(model).astream(request, **fields) as events:
             async for event in events:
                 yield event
 
@@ -197,17 +239,20 @@ class Replica(Service):
     async def stats(self) -> dict[str, Any]:
         return await self._fleet.stats()
 
-    async def answer(self, question: str, subject: Any) -> Any:
+    async def answer(self, question: str, subject: Any, caller: Caller) -> Any:
         """For the other replicas."""
-        return self._fleet.answer(question, subject)
+        current_caller.set(caller)
+        return await self._fleet.answer(question, subject)
 
     async def check_health(self) -> None:
-        """Fails only when the pipeline cannot mend itself, since Serve then replaces the healthy stages too."""
-        if self._pipeline.started.done():
-            self._pipeline.started.result()
-        if reason := self._pipeline.lost:
-            raise omni.StageDied(reason)
+        """Fails only when a pipeline cannot mend itself, since Serve then replaces the healthy stages too."""
+        self._serving = True  # Serve first asks after a start's `reconfigure`
+        for pipeline in self._pipelines:
+            if pipeline.started.done():
+                pipeline.started.result()
+            if reason := pipeline.lost:
+                raise omni.StageDied(reason)
 
     async def __del__(self) -> None:
-        if hasattr(self, "_pipeline"):
-            await asyncio.to_thread(self._pipeline.close)
+        for pipeline in reversed(getattr(self, "_pipelines", [])):
+            await asyncio.to_thread(pipeline.close)

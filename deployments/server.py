@@ -15,9 +15,11 @@ from ray import serve
 from ray.exceptions import RayError
 
 import omni
-from deployments.app import bind, with_key
+from deployments.app import bind, check_server
+from deployments.http.callers import Keyring
 from deployments.kserve import grpc
 from deployments.replica import check_guarded
+from deployments.settings import with_key
 from omni.errors import quote
 from omni.runtime.ray import cluster, internals
 
@@ -42,6 +44,7 @@ def serving(
 ) -> Iterator[str]:
     """Yields the server's URL once every stage is ready."""
     config = with_key(config)
+    check_server(config, Keyring.of(config.server))
     host = options.host
     port = options.port
     if not re.fullmatch(r"/|(/[\w.-]+)+", options.route_prefix):
@@ -129,7 +132,7 @@ def _why_it_failed(name: str) -> str:
 def _grpc_options(config: omni.Config, port: int | None) -> dict[str, Any] | None:
     if port is None:
         return None
-    if not config.server.api_key:
+    if not config.server.has_keys:
         raise omni.ConfigError("Serve opens the gRPC port on every interface, so --grpc-port needs an --api-key")
     grpc.messages()
     return {"port": port, "grpc_servicer_functions": [grpc.SERVICER], "enable_reflection": False}

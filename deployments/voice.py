@@ -1,6 +1,5 @@
 """Speaking a text and transcribing a recording, as requests to whichever stages a pipeline has for it."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,13 +7,13 @@ from pydantic import StrictBytes
 
 import omni
 from deployments.http.bodies import Strict
-from deployments.http.errors import unknown_model
+from deployments.http.models import OPENAI_MODELS, speaks
 from omni.control import speaker
+from omni.errors import quote
 from omni.media.encode import encode
 from omni.media.incremental import RATE, decode_raw
 
 MAX_TEXT = 16_384  # characters
-_OPENAI_MODELS = re.compile(r"(tts|whisper|gpt|chatgpt)-[\w.-]+|o[134](-[\w.-]+)?")
 _TRANSCRIBER = "You are a speech recognition model."
 _TRANSCRIBE = "Transcribe the speech into text. Write only the words that are said."
 _TRANSLATE = "Translate the speech into English text. Write only the translation."
@@ -30,9 +29,11 @@ class Cloning(Strict):
 
 
 def check_model(pipeline: omni.Pipeline, name: str | None) -> None:
-    """OpenAI's names pass, since clients often have them built in."""
-    if name and name != pipeline.config.served_name and not _OPENAI_MODELS.fullmatch(name):
-        raise unknown_model(name, pipeline.config.served_name)
+    """For a name that comes once the pipeline has been chosen."""
+    served = pipeline.config.served_name
+    if name and name != served and not OPENAI_MODELS.fullmatch(name):
+        problem = f"the model here is {served!r}, not {quote(name)}; for another, connect with ?model= in the URL"
+        raise omni.InvalidRequest(problem, "model", "model_not_found")
 
 
 def takes(pipeline: omni.Pipeline, role: str, key: str) -> bool:
@@ -61,7 +62,7 @@ def tempo(pipeline: omni.Pipeline, speed: float | None) -> float:
 
 
 def speech_request(pipeline: omni.Pipeline, text: str, **fields: Any) -> omni.Request:
-    if "audio" not in pipeline.graph.outputs or "text" not in pipeline.graph.inputs:
+    if not speaks(pipeline.graph):
         raise omni.InvalidRequest(f"{pipeline.config.served_name} cannot speak a text", code="unsupported_modality")
     if not text.strip():
         raise omni.InvalidRequest("the text is empty; give something to say", "input")

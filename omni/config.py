@@ -7,7 +7,18 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, SecretStr, Tag, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    IPvAnyAddress,
+    SecretStr,
+    Tag,
+    ValidationError,
+    field_validator,
+)
 
 from omni.errors import ConfigError, explain, quote
 
@@ -15,8 +26,10 @@ FORMAT_VERSION = 1
 DEFAULT_MODEL = "lite"  # a preset, found like any other family
 MAX_WIDTH = 64  # of beams, or of replies to one request
 MAX_RANKS = 16
+MAX_CONNECTIONS = 4096  # requests, and sockets
 MAX_REF_TEXT = 2000  # characters
 MAX_FILE_BYTES = 1 << 20
+_PIPELINE_FILES = (".yaml", ".yml")
 _CLIPS = (".wav", ".mp3", ".flac", ".ogg", ".opus", ".m4a", ".aac", ".webm")
 
 
@@ -108,6 +121,27 @@ _Voice = Annotated[
 ]
 
 
+_Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+_CallerName = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,63}$")]  # it names a folder, on any file system
+
+
+class CallerConfig(_Section):
+    key_env: Name | None = None
+    key_sha256: list[_Digest] = Field([], max_length=16)  # several, while one key replaces another
+    max_requests: int | None = Field(None, ge=0, le=MAX_CONNECTIONS)
+    max_sockets: int | None = Field(None, ge=0, le=MAX_CONNECTIONS)
+
+    @field_validator("key_sha256", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+
+class WebRTCConfig(_Section):
+    address: IPvAnyAddress | None = None  # of its UDP ports; by default the one that a call's request came to
+    public_address: IPvAnyAddress | None = None  # that browsers are told in its place, behind a one-to-one NAT
+
+
 class ServerConfig(_Section):
     api_key: Annotated[SecretStr, Field(min_length=1, max_length=1024)] | None = None
     dialect: Literal["openai", "vllm-omni"] = "openai"
@@ -121,11 +155,18 @@ class ServerConfig(_Section):
     require_key: bool | None = None  # by default, whenever the server listens beyond loopback
     voices_folder: Name | None = None
     api_key_env: Name | None = None  # in place of OMNI_API_KEY
+    api_keys: dict[_CallerName, CallerConfig] = Field({}, max_length=10_000)
+    models: dict[Name, Name | dict[str, Any]] = Field({}, max_length=32)  # further ones: a MODEL, or a config's keys
+    webrtc: bool | WebRTCConfig = False
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.api_key or self.api_keys)
 
 
 class Limits(_Section):
-    max_requests: int = Field(128, ge=1, le=4096)
-    max_sockets: int = Field(128, ge=1, le=4096)
+    max_requests: int = Field(128, ge=1, le=MAX_CONNECTIONS)
+    max_sockets: int = Field(128, ge=1, le=MAX_CONNECTIONS)
     max_input_mb: float = Field(128, gt=0, le=2048)
     max_unread_mb: float = Field(256, gt=0, le=1 << 16)
     max_audio_seconds: Seconds = 3600
@@ -168,10 +209,15 @@ def load_config(model: str | os.PathLike[str] = DEFAULT_MODEL, overrides: Mappin
     overrides = dict(overrides or {})
     model = os.fspath(overrides.pop("model") if isinstance(overrides.get("model"), str | os.PathLike) else model)
     data: dict[str, Any] = {"model": model}
-    if model.lower().endswith((".yaml", ".yml")):
+    if model.lower().endswith(_PIPELINE_FILES):
         data = _read_file(Path(model).expanduser())
         _anchor_paths(data, Path(model).expanduser().parent)
         data.setdefault("served_model_name", model)
+    return with_overrides(data, overrides)
+
+
+def with_overrides(data: dict[str, Any], overrides: Mapping[str, Any]) -> Config:
+    """It changes `data`."""
     for key, value in overrides.items():
         path = key.split(".")
         if path[0] not in Config.model_fields and (len(path) > 1 or isinstance(value, dict)):
@@ -274,6 +320,12 @@ def _anchor_paths(data: dict[str, Any], base: Path) -> None:
 
     anchor(data, ["model", "voice"], may_be_name=True)
     anchor(section(data, "server"), ["media_folder", "voices_folder"], may_be_name=False)
+    models = section(section(data, "server"), "models")
+    for name, model in models.items():
+        if isinstance(model, dict):
+            _anchor_paths(model, base)
+        else:
+            anchor(models, [name], may_be_name=not str(model).lower().endswith(_PIPELINE_FILES))
     voices = section(data, "voices")
     for name, voice in voices.items():
         if isinstance(voice, str | os.PathLike) and os.fspath(voice).lower().endswith(_CLIPS):

@@ -70,6 +70,11 @@ def interrupted(message: str) -> Cancelled:
     return error
 
 
+def outcome_of(error: OmniError | None) -> str:
+    """For logs and metrics. It is only the error's kind, since a message may quote a prompt."""
+    return type(error).__name__ if error else "ok"
+
+
 def quote(value: object) -> str:
     """A user's value, escaped and short enough for a message or a log line."""
     text = repr(value)

@@ -4,11 +4,13 @@ import atexit
 import contextlib
 import copy
 import dataclasses
+import json
+import logging
 import os
 import threading
 import uuid
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from omni.client import notebook
 from omni.client.client import Client
@@ -17,7 +19,7 @@ from omni.config import DEFAULT_MODEL, Config, load_config
 from omni.control.controller import Controller
 from omni.control.run import Run
 from omni.control.runner import ControllerLoop, check_steerable, writes_reply
-from omni.errors import ConfigError, InvalidRequest, quote
+from omni.errors import ConfigError, InvalidRequest, OmniError, outcome_of, quote
 from omni.graph import functions
 from omni.graph.families import check_config
 from omni.graph.graph import Graph, Signature
@@ -26,13 +28,21 @@ from omni.graph.route import speaks_open_text
 from omni.models.loading import build_graph, settle
 from omni.models.settings import MAX_ADAPTERS, EngineSettings, ThinkerSettings
 from omni.registry import choose, registered
+from omni.runtime.front.active import ActiveRequest
 from omni.runtime.front.admission import admit
+from omni.runtime.front.meter import Meter
 from omni.runtime.front.router import Router, Runtime
 from omni.runtime.local import LocalRuntime, prefetch
 from omni.runtime.messages import Reconfigured
 from omni.runtime.watch import watching
+from omni.types.caller import scoped_id
 from omni.types.events import StepStats
 from omni.types.request import Request
+
+if TYPE_CHECKING:
+    from omni.runtime.ray.metrics import Metrics
+
+usage_log = logging.getLogger("omni.usage")
 
 
 class Pipeline(Client):
@@ -75,6 +85,7 @@ class Pipeline(Client):
         self._undo = contextlib.ExitStack()
         self._adapting = threading.Lock()
         self._id = uuid.uuid4().hex[:8]
+        self.metrics: Metrics | None = None
         with contextlib.ExitStack() as undo:
             self._runtime = self._make_runtime(runtime, ray_address)
             undo.callback(self._runtime.close)
@@ -85,11 +96,11 @@ class Pipeline(Client):
             undo.callback(self._runner.close)
             undo.callback(self._router.close)
             if runtime == "ray":
-                from omni.runtime.ray.metrics import Metrics
+                from omni.runtime.ray import metrics
 
-                metrics = Metrics(self.config.served_name, self._id, self.stats)
-                undo.callback(metrics.close)
-                self._router.on_end = metrics.ended
+                self.metrics = metrics.Metrics(self.config.served_name, self._id, self.stats)
+                undo.callback(self.metrics.close)
+            self._router.on_end = self._on_end
             self._start()
             self._undo = undo.pop_all()
         atexit.register(self.close)
@@ -109,7 +120,7 @@ class Pipeline(Client):
         return RayRuntime(self.graph, self.config, ray_address)
 
     def _submit(self, request: Request, whole: bool = False) -> Stream:
-        request_id = request.id or uuid.uuid4().hex
+        request_id = scoped_id(request.id or uuid.uuid4().hex)
         # Where a thinker reads the text to its talker, a controller cuts an open one into whole ones.
         dictated = request.open == ["text"] and request.modalities == ["audio"] and not speaks_open_text(self.graph)
         whole_text = {"open": [], "inputs": request.inputs | {"text": "Test."}}
@@ -125,6 +136,25 @@ class Pipeline(Client):
             controllers = [choose(name, self._controllers) for name in names] or [Controller(Run._say_open_text)]
             return self._runner.start(request_id, request, controllers)
         return Stream._of(self._router.submit(request_id, job, inputs, request), self._router)
+
+    def _on_end(self, active: ActiveRequest, error: OmniError | None) -> None:
+        if self.metrics:
+            self.metrics.ended(active, error)
+        if active.mailbox.meter.caller.metered and not active.nested:
+            self.record_usage(active.id.partition(" ")[0], active.mailbox.meter, outcome_of(error))
+
+    def record_usage(self, reply_id: str, meter: Meter, outcome: str) -> None:
+        record = {"id": reply_id, "model": self.config.served_name} | meter.record(outcome)
+        usage_log.info("usage %s", json.dumps(record))
+        if self.metrics:
+            self.metrics.used(record)
+
+    def reconfigure(self, config: Config) -> None:
+        """Follow the settings of `config` that no stage has read. Running requests keep their controllers."""
+        self._controllers = registered(config)
+        self.config = config.model_copy(update={"stages": self.config.stages})  # the runtime shares that dict
+        self._runner.config = self.config
+        self._router.limits = config.limits
 
     def offer(self, request_id: str, values: dict[str, Any] | None) -> bool | None:
         """A stream's `send` or, with None, its `end`, at once. False if it must wait, and None if it is not here."""
@@ -200,7 +230,12 @@ class Pipeline(Client):
         stages = []
         for address, status in self._router.supervisor.replicas.items():
             state = {"state": self._router.state(address), "restarts": status.restarts, "error": status.error}
-            place = {"name": address.stage, "pipeline": self._id, "replica": address.replica}
+            place = {
+                "name": address.stage,
+                "model": self.config.served_name,
+                "pipeline": self._id,
+                "replica": address.replica,
+            }
             stages.append(place | self._runtime.stats(address) | state)
         return {
             "requests": self._router.running,

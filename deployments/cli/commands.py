@@ -26,10 +26,12 @@ from deployments.cli.options import (
     note,
     with_pipeline_options,
 )
+from deployments.settings import model_configs
 from omni.errors import printable
 from omni.graph.voices import REFERENCE, REFERENCE_CLIP
 from omni.media.devices import check_device
 from omni.media.encode import format_of
+from omni.models.loading import build_graph, settle
 from omni.registry import registered
 from omni.runtime.collector import starting_up
 from omni.runtime.front.admission import admit
@@ -274,16 +276,20 @@ def serve(
     """Serve the OpenAI API, the Open Inference Protocol and Serve handles, until Ctrl-C."""
     flags = {"served_model_name": served_model_name, "server.api_key": api_key, "server.dialect": dialect}
     graph, config = PipelineOptions(model, overrides=overrides).load(given(**flags))
-    registered(config)
-    if not ray_address:
-        prefetch(graph, config)  # the replica would do it out of sight
-    note(f"Starting {config.served_name} ...")
+    configs = model_configs(config)
+    for each in configs:
+        its_graph = graph if each is config else build_graph(each)
+        registered(each)
+        if not ray_address:
+            prefetch(its_graph, settle(each, its_graph))  # the replica would do it out of sight
+    names = ", ".join(each.served_name for each in configs)
+    note(f"Starting {names} ...")
     with starting_up():
         from deployments.server import ServeOptions, serving, watch_proxy
 
     options = ServeOptions(host, port, grpc_port, name, route_prefix, metrics_port, ssl_certfile, ssl_keyfile)
     with serving(config, options, ray_address, note) as url:
-        note(f"Serving {config.served_name} at {where_to_call(graph, url)} (Ctrl-C stops it)")
+        note(f"Serving {names} at {where_to_call(graph, url)} (Ctrl-C stops it)")
         watch_proxy(note)
 
 

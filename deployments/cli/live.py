@@ -15,6 +15,7 @@ from deployments.cli.options import note, sending
 from deployments.cli.transcribe import TranscribeOptions
 from deployments.http.bodies import Json
 from deployments.openai.realtime.session import Session
+from deployments.openai.realtime.settings import SessionSettings
 from omni.errors import printable
 from omni.media import devices
 from omni.media.encode import pcm16
@@ -74,6 +75,9 @@ class _Terminal:
     def spawn(self, work: Coroutine[Any, Any, Any], /) -> asyncio.Task[Any]:
         return self._tasks.create_task(work)
 
+    def extra_request(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
     async def send(self, kind: str, /, **fields: Any) -> None:
         if kind == "conversation.item.input_audio_transcription.delta":
             self._show("> ", fields["delta"])
@@ -101,7 +105,7 @@ async def talk(pipeline: omni.Pipeline, system: str | None, speaker_name: str | 
     sound = microphone()
     with contextlib.closing(devices.Speaker()) as speaker:
         async with asyncio.TaskGroup() as tasks:
-            session = Session(pipeline, _Terminal(tasks, speaker), {})
+            session = Session(pipeline, _Terminal(tasks, speaker), SessionSettings(), trace=False)
             try:
                 audio = await asyncio.to_thread(next, sound)
                 heard = {"format": {"rate": audio.sample_rate}, "turn_detection": {"type": "semantic_vad"}}

@@ -2,8 +2,9 @@
 
 import json
 
-from fastapi import Request, Response
+from fastapi import Response
 from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
 
 import omni
 from deployments.http.bodies import Json
@@ -20,8 +21,9 @@ _STATUS = {
 }
 
 
-def unknown_model(asked: str, served: str) -> omni.InvalidRequest:
-    return omni.InvalidRequest(f"unknown model {quote(asked)}; this server has {served!r}", "model", "model_not_found")
+def unknown_model(asked: str, *served: str) -> omni.InvalidRequest:
+    problem = f"unknown model {quote(asked)}; this server has {', '.join(map(repr, served))}"
+    return omni.InvalidRequest(problem, "model", "model_not_found")
 
 
 def status_of(error: Exception) -> int:
@@ -45,7 +47,7 @@ def describe(error: Exception) -> Json:
     return fields
 
 
-async def handle(request: Request, error: Exception) -> Response:
+async def handle(request: HTTPConnection, error: Exception) -> Response:
     described = describe(error)
     body = {"error": described, "request_id": id_of(request)}
     if route_path(request.scope).startswith("/v2"):  # KServe's shape

@@ -5,14 +5,19 @@ import contextlib
 import json
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from typing import Any, Protocol
 
 from fastapi import WebSocket, WebSocketDisconnect
+from starlette.requests import HTTPConnection
 
 import omni
 from deployments.http.bodies import Json, parse_json
+from deployments.http.callers import Callers
+from deployments.http.guard import credential_of
+from deployments.http.models import Models
 from omni.errors import quote
+from omni.types.caller import current_caller
 
 MAX_SECONDS = 8 * 3600  # of one connection
 TURN_SECONDS = 10  # for a client to end its turn, once the server is leaving
@@ -34,6 +39,36 @@ class Closed(Exception):
         self.code = code
 
 
+class Channel(Protocol):
+    """What carries a protocol's messages."""
+
+    async def receive(self) -> bytes | None:
+        """None once the client has gone."""
+
+    async def send(self, data: str | bytes) -> None: ...
+
+    async def close(self, code: int) -> None: ...
+
+
+class _WebSocketChannel:
+    def __init__(self, websocket: WebSocket) -> None:
+        self._websocket = websocket
+
+    async def receive(self) -> bytes | None:
+        message = await self._websocket.receive()
+        if message["type"] == "websocket.disconnect":
+            return None
+        return message.get("bytes") or (message.get("text") or "").encode()
+
+    async def send(self, data: str | bytes) -> None:
+        with contextlib.suppress(WebSocketDisconnect, RuntimeError):  # `receive` will tell
+            await (self._websocket.send_text(data) if isinstance(data, str) else self._websocket.send_bytes(data))
+
+    async def close(self, code: int) -> None:
+        with contextlib.suppress(WebSocketDisconnect, RuntimeError):
+            await self._websocket.close(code)
+
+
 class Socket:
     """A protocol subclasses this. It handles messages in `run`, which is cancelled as soon as the client goes."""
 
@@ -41,10 +76,14 @@ class Socket:
     max_message_bytes = 16 << 20  # as in the web server before us
     larger_messages: Mapping[str, int] = {}  # by type
 
-    def __init__(self, websocket: WebSocket, pipeline: omni.Pipeline) -> None:
-        self.websocket = websocket
-        self.pipeline = pipeline
-        self.leaving: Callable[[], bool] = lambda: False
+    def __init__(self, channel: Channel, http: HTTPConnection, sockets: "Sockets") -> None:
+        """`http` is the request that opened it."""
+        self.channel = channel
+        self.query = http.query_params
+        self.credential = credential_of(http)
+        self.models = sockets.models
+        self.callers = sockets.callers
+        self._leaving = sockets.leaving
         self._inbox: asyncio.Queue[bytes] = asyncio.Queue()
         self._backlog = 0  # bytes in the inbox
         self._tasks: set[asyncio.Task[None]] = set()
@@ -63,17 +102,15 @@ class Socket:
         await self.send("error", message=str(error))
 
     async def send(self, kind: str, /, **fields: Any) -> None:
-        await self.send_raw(json.dumps({"type": kind, **fields}))
-
-    async def send_raw(self, data: str | bytes) -> None:
-        with contextlib.suppress(WebSocketDisconnect, RuntimeError):  # `_read` will tell
-            await (self.websocket.send_text(data) if isinstance(data, str) else self.websocket.send_bytes(data))
+        await self.channel.send(json.dumps({"type": kind, **fields}))
 
     async def receive(self, seconds: float | None = None) -> Json:
         """The next message that has a type. Others are answered with an error. Time with work running is not idle."""
         seconds = seconds or self.idle_seconds
         quiet_since = time.monotonic()
         while True:
+            if not self.callers.is_valid(self.credential):
+                raise Closed(1008, "the key has been revoked")
             if self._must_leave():
                 raise Closed(1012, "the server is restarting; connect again")
             if self._tasks:
@@ -97,15 +134,14 @@ class Socket:
 
     async def _read(self) -> None:
         """A disconnect comes behind all that was sent, so reading runs ahead. Serve would buffer as much anyway."""
-        while (message := await self.websocket.receive())["type"] != "websocket.disconnect":
-            data = message.get("bytes") or (message.get("text") or "").encode()
+        while (data := await self.channel.receive()) is not None:
             self._backlog += len(data) + _MESSAGE_BYTES
             if self._backlog > MAX_BACKLOG_MB * 2**20:
                 raise omni.Overloaded(f"over {MAX_BACKLOG_MB} MB of messages wait to be handled; send them more slowly")
             self._inbox.put_nowait(data)
 
     def _must_leave(self) -> bool:
-        if not self.leaving():
+        if not self._leaving():
             return False
         self._leaving_since = self._leaving_since or time.monotonic()
         if self._last_tasks is None and time.monotonic() - self._leaving_since > TURN_SECONDS:
@@ -154,7 +190,7 @@ class Socket:
                 await self.report(omni.InvalidRequest("the session is ending; connect again"))
 
         if task and not task.done():
-            await _race(asyncio.wait([task]), refuse())
+            await race(asyncio.wait([task]), refuse())
 
     def _forget(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
@@ -162,7 +198,6 @@ class Socket:
             log.error("a socket's task failed", exc_info=error)
 
     async def serve(self, refusal: omni.OmniError | None = None) -> None:
-        await self.websocket.accept("realtime" if "realtime" in self.websocket.scope.get("subprotocols", ()) else None)
         code = 1000
         error = refusal
         try:
@@ -170,7 +205,7 @@ class Socket:
                 code = 1013
             else:
                 async with asyncio.timeout(MAX_SECONDS):
-                    await _race(self.run(), self._read())
+                    await race(self.run(), self._read())
         except Closed as closed:
             code = closed.code
             error = omni.InvalidRequest(str(closed))
@@ -184,36 +219,51 @@ class Socket:
                 task.cancel()
         if error:
             await self.report(error)
-        with contextlib.suppress(WebSocketDisconnect, RuntimeError):
-            await self.websocket.close(code)
+        await self.channel.close(code)
 
 
 class Sockets:
     """The open ones."""
 
-    def __init__(self, pipeline: omni.Pipeline, leaving: Callable[[], bool]) -> None:
-        self._pipeline = pipeline
-        self._leaving = leaving
-        self._open: set[Socket] = set()
+    def __init__(self, models: Models, callers: Callers, leaving: Callable[[], bool]) -> None:
+        self.models = models
+        self.callers = callers
+        self.leaving = leaving
+        self._open = 0
 
-    def route(self, protocol: type[Socket]) -> Callable[[WebSocket], Awaitable[None]]:
-        async def endpoint(websocket: WebSocket) -> None:
-            socket = protocol(websocket, self._pipeline)
-            if len(self._open) >= self._pipeline.config.limits.max_sockets:
-                full = f"{len(self._open)} sockets are open; try again shortly or raise limits.max_sockets"
-                await socket.serve(omni.Overloaded(full))
-                return
-            socket.leaving = self._leaving
-            self._open.add(socket)
+    @contextlib.contextmanager
+    def counted(self) -> Iterator[None]:
+        """One more, or Overloaded."""
+        if self._open >= self.models.config.limits.max_sockets:
+            raise omni.Overloaded(f"{self._open} sockets are open; try again shortly or raise limits.max_sockets")
+        with self.callers.counted("sockets"):
+            self._add(1)
             try:
-                await socket.serve()
+                yield
             finally:
-                self._open.discard(socket)
+                self._add(-1)
+
+    def _add(self, change: int) -> None:
+        self._open += change
+        if metrics := self.models.first.metrics:
+            metrics.add_open_sockets(current_caller.get().name, change)
+
+    def route(
+        self, protocol: Callable[[Channel, HTTPConnection, "Sockets"], Socket]
+    ) -> Callable[[WebSocket], Awaitable[None]]:
+        async def endpoint(websocket: WebSocket) -> None:
+            await websocket.accept("realtime" if "realtime" in websocket.scope.get("subprotocols", ()) else None)
+            socket = protocol(_WebSocketChannel(websocket), websocket, self)
+            try:
+                with self.counted():
+                    await socket.serve()
+            except omni.Overloaded as refusal:  # as an event, since a browser cannot read the status of a handshake
+                await socket.serve(refusal)
 
         return endpoint
 
 
-async def _race(*coroutines: Coroutine[Any, Any, Any]) -> None:
+async def race(*coroutines: Coroutine[Any, Any, Any]) -> None:
     """End as the first of these does, and cancel the others."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:

@@ -11,10 +11,12 @@ import grpc
 
 import omni
 from deployments.http import errors
-from deployments.http.guard import has_key
+from deployments.http.callers import Callers, bearer_token
+from deployments.http.models import Models
 from deployments.kserve import tensors
-from deployments.kserve.model import SERVER, VERSION, Model
+from deployments.kserve.model import SERVER, VERSION, Model, find_model
 from deployments.kserve.tensors import Tensor
+from omni.types.caller import Caller, current_caller
 
 SERVICER = "deployments.kserve.grpc.add_to_server"  # for Serve's `grpc_servicer_functions`
 MAX_AT_ONCE = 32  # requests on one stream; it is not read further until one has ended
@@ -50,10 +52,10 @@ def _unary(answer: Callable[["Service", Any], Awaitable[dict[str, Any]]]) -> Cal
 
     async def method(self: "Service", data: bytes, grpc_context: Any) -> Any:
         if name not in _HEALTH:
-            _authenticate(self._model, grpc_context)
+            self._authenticate(grpc_context)
         response = getattr(messages(), f"{name}Response")
         try:
-            return response(**await answer(self, _parse(self._model, f"{name}Request", data)))
+            return response(**await answer(self, _parse(self._models, f"{name}Request", data)))
         except omni.OmniError as error:
             grpc_context.set_code(grpc.StatusCode[_code(error)])
             grpc_context.set_details(str(error)[:2000])
@@ -65,7 +67,19 @@ def _unary(answer: Callable[["Service", Any], Awaitable[dict[str, Any]]]) -> Cal
 class Service:
     """Serve calls the replica's method of each call's name."""
 
-    _model: Model
+    _models: Models
+    _callers: Callers
+
+    def _authenticate(self, context: Any) -> None:
+        has_keys = self._models.config.server.has_keys
+        credential = self._callers.identify(bearer_token(dict(context.invocation_metadata()).get("authorization", "")))
+        if not has_keys or credential is None or credential.session is not None:
+            context.set_code(grpc.StatusCode.UNAUTHENTICATED)
+            context.set_details(
+                "send the metadata `authorization: Bearer KEY`" if has_keys else "gRPC needs server.api_key"
+            )
+            raise PermissionError("a gRPC call without the API key")
+        current_caller.set(Caller(credential.caller, "grpc"))  # each call has a task, and so a context, of its own
 
     @_unary
     async def ServerLive(self, call: Any) -> dict[str, Any]:
@@ -73,12 +87,12 @@ class Service:
 
     @_unary
     async def ServerReady(self, call: Any) -> dict[str, Any]:
-        return {"ready": self._model.pipeline.healthy}
+        return {"ready": self._models.healthy}
 
     @_unary
     async def ModelReady(self, call: Any) -> dict[str, Any]:
-        known = call.name == self._model.name and call.version in ("", VERSION)
-        return {"ready": known and self._model.pipeline.healthy}
+        known = call.name in self._models.names and call.version in ("", VERSION)
+        return {"ready": known and self._models.named(call.name).healthy}
 
     @_unary
     async def ServerMetadata(self, call: Any) -> dict[str, Any]:
@@ -86,23 +100,24 @@ class Service:
 
     @_unary
     async def ModelMetadata(self, call: Any) -> dict[str, Any]:
-        self._model.check(call.name, call.version)
+        model = find_model(self._models, call.name, call.version)
         # The message has no field for what is optional.
-        return self._model.metadata() | {"inputs": [spec.metadata() for spec in self._model.inputs.values()]}
+        return model.metadata() | {"inputs": [spec.metadata() for spec in model.inputs.values()]}
 
     @_unary
     async def ModelConfig(self, call: Any) -> dict[str, Any]:
-        self._model.check(call.name, call.version)
-        return {"config": self._model.configuration()}
+        return {"config": find_model(self._models, call.name, call.version).configuration()}
 
     @_unary
     async def ModelInfer(self, call: Any) -> dict[str, Any]:
-        request = await asyncio.to_thread(_request, self._model, call)
-        return _response(self._model, call, *await self._model.infer(request))
+        model = find_model(self._models, call.model_name, call.model_version)
+        with self._callers.counted("requests"):
+            request = await asyncio.to_thread(_request, model, call)
+            return _response(model, call, *await model.infer(request))
 
     async def ModelStreamInfer(self, calls: AsyncIterator[bytes], grpc_context: Any) -> AsyncIterator[Any]:
         """Requests run together. One that fails gets an `error_message`, and the stream goes on."""
-        _authenticate(self._model, grpc_context)
+        self._authenticate(grpc_context)
         answers: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue(MAX_AT_ONCE)
 
         async def listen() -> None:
@@ -111,7 +126,8 @@ class Service:
                 async with asyncio.TaskGroup() as running:
                     async for data in calls:
                         await slots.acquire()
-                        task = running.create_task(_stream(self._model, data, answers.put))
+                        self._authenticate(grpc_context)  # its key may have been revoked since
+                        task = running.create_task(_stream(self._models, self._callers, data, answers.put))
                         task.add_done_callback(lambda _: slots.release())
             finally:
                 if not listening.cancelling():
@@ -126,7 +142,10 @@ class Service:
             listening.cancel()
 
 
-async def _stream(model: Model, data: bytes, send: Callable[[dict[str, Any]], Awaitable[None]]) -> None:
+async def _stream(
+    models: Models, callers: Callers, data: bytes, send: Callable[[dict[str, Any]], Awaitable[None]]
+) -> None:
+    model = Model(models.first)  # for the error, if the message names none
     call = messages().ModelInferRequest()
 
     def message(outputs: Sequence[Tensor], end: omni.Done | None = None) -> dict[str, Any]:
@@ -135,35 +154,30 @@ async def _stream(model: Model, data: bytes, send: Callable[[dict[str, Any]], Aw
         return {"infer_response": response}
 
     try:
-        call = _parse(model, "ModelInferRequest", data)
-        request = await asyncio.to_thread(_request, model, call)
+        call = _parse(models, "ModelInferRequest", data)
+        model = find_model(models, call.model_name, call.model_version)
         wants_final = _EMPTY_FINAL in call.parameters and call.parameters[_EMPTY_FINAL].bool_param
-        async with model.pipeline.astream(request) as events:
-            async for event in events:
-                if tensor := model.tensor_of(event):
-                    await send(message([tensor]))
-                elif isinstance(event, omni.Done) and (wants_final or event.warnings or event.finish_reason != "stop"):
-                    await send(message([], event))
+        with callers.counted("requests"):
+            async with model.pipeline.astream(await asyncio.to_thread(_request, model, call)) as events:
+                async for event in events:
+                    if tensor := model.tensor_of(event):
+                        await send(message([tensor]))
+                    elif isinstance(event, omni.Done) and (
+                        wants_final or event.warnings or event.finish_reason != "stop"
+                    ):
+                        await send(message([], event))
     except omni.OmniError as error:
         await send(message([]) | {"error_message": f"{_code(error)}: {error}"})
-
-
-def _authenticate(model: Model, context: Any) -> None:
-    key = model.pipeline.config.server.api_key
-    if key is None or not has_key(key, dict(context.invocation_metadata()).get("authorization", "")):
-        context.set_code(grpc.StatusCode.UNAUTHENTICATED)
-        context.set_details("send the metadata `authorization: Bearer KEY`" if key else "gRPC needs server.api_key")
-        raise PermissionError("a gRPC call without the API key")
 
 
 def _code(error: omni.OmniError) -> str:
     return _CODES.get(errors.status_of(error), "INTERNAL")
 
 
-def _parse(model: Model, kind: str, data: bytes) -> Any:
+def _parse(models: Models, kind: str, data: bytes) -> Any:
     from google.protobuf.message import DecodeError
 
-    if len(data) > (most := model.pipeline.config.limits.max_input_mb) * 2**20:
+    if len(data) > (most := models.config.limits.max_input_mb) * 2**20:
         raise omni.InvalidRequest(f"the message is over {most:g} MB; send less or raise limits.max_input_mb")
     try:
         return getattr(messages(), kind).FromString(data)
@@ -172,7 +186,6 @@ def _parse(model: Model, kind: str, data: bytes) -> Any:
 
 
 def _request(model: Model, call: Any) -> omni.Request:
-    model.check(call.model_name, call.model_version)
     raw = list(call.raw_input_contents)
     given = []
     if raw and len(raw) != len(call.inputs):

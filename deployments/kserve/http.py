@@ -11,9 +11,11 @@ from starlette.exceptions import HTTPException
 
 import omni
 from deployments.http.bodies import Strict, parse_json, read_body, validated
+from deployments.http.errors import unknown_model
 from deployments.http.ids import with_request_id
+from deployments.http.models import Models
 from deployments.kserve import tensors
-from deployments.kserve.model import SERVER, Model
+from deployments.kserve.model import SERVER, Model, find_model
 from deployments.kserve.tensors import Tensor, refusal
 from omni.errors import explain, quote
 
@@ -48,12 +50,12 @@ class _Body(Strict):
     model_name: str | None = None  # KServe's SDK repeats it here
 
 
-def routes(model: Model) -> APIRouter:
+def routes(models: Models) -> APIRouter:
     router = APIRouter(prefix="/v2")
 
-    def check(path: str) -> None:
+    def find(path: str) -> Model:
         name, _, model_version = path.partition("/versions/")
-        model.check(name, model_version)
+        return find_model(models, name, model_version)
 
     @router.get("")
     async def server() -> Response:
@@ -65,21 +67,19 @@ def routes(model: Model) -> APIRouter:
 
     @router.get("/health/ready")
     async def ready() -> Response:
-        healthy = model.pipeline.healthy
-        return JSONResponse({"ready": healthy}, 200 if healthy else 503)
+        return _readiness(models.healthy)
 
     @router.get("/models/{path:path}")
     async def describe(path: str) -> Response:
         name, _, last = path.rpartition("/")
         if last not in ("ready", "config"):
-            check(path)
-            return JSONResponse(model.metadata())
-        check(name)
-        return await ready() if last == "ready" else JSONResponse(model.configuration())
+            return JSONResponse(find(path).metadata())
+        model = find(name)
+        return _readiness(model.pipeline.healthy) if last == "ready" else JSONResponse(model.configuration())
 
     @router.post("/models/{path:path}/infer")
     async def infer(path: str, http: Request) -> Response:
-        check(path)
+        model = find(path)
         if http.headers.get("content-encoding", "identity") != "identity":
             raise HTTPException(415, "compressed bodies are not supported; turn compression off")
         data = await read_body(http, model.pipeline.config.limits.max_input_mb)
@@ -89,12 +89,17 @@ def routes(model: Model) -> APIRouter:
     return router
 
 
+def _readiness(ready: bool) -> Response:
+    return JSONResponse({"ready": ready}, 200 if ready else 503)
+
+
 def _parse(model: Model, data: bytearray, header: str | None) -> tuple[_Body, omni.Request]:
     if header is not None and not (header.isdecimal() and len(header) < 12 and int(header) <= len(data)):
         raise omni.InvalidRequest(f"{HEADER} must be the length of the body's JSON part, not {quote(header)}")
     at = len(data) if header is None else int(header)
     body = validated(_Body, parse_json(data[:at], MAX_VALUES))
-    model.check(body.model_name or model.name)
+    if body.model_name not in (None, "", model.name):
+        raise unknown_model(body.model_name, model.name)
     given = []
     for entry in body.inputs:
         try:

@@ -10,6 +10,7 @@ import numpy as np
 
 import omni
 from deployments.http.errors import unknown_model
+from deployments.http.models import Models
 from deployments.http.responses import finish_fields
 from deployments.kserve.tensors import DATATYPES, Tensor, refusal
 from omni.errors import quote
@@ -24,7 +25,7 @@ VERSION = "1"
 PROMPT = "input_text"  # stands in for `messages`, as one message of the user's
 _NO_TENSOR = {"n", "logprobs", "top_logprobs", "tool_choice", "parallel_tool_calls"}  # would carry what these ask for
 _NESTED = {"response_format", "logit_bias"}  # the protocol's parameters are scalars
-_PARAMETERS = (PLAIN_FIELDS - _NO_TENSOR - _NESTED) | {"seed", "voice", "controller", "stream_step"}
+_PARAMETERS = (PLAIN_FIELDS - _NO_TENSOR - _NESTED) | {"seed", "voice", "controller", "stream_step", "cache_salt"}
 _BY_PORT_TYPE = {kind: datatype for datatype, kind in DATATYPES.items()} | {"audio": "FP32"}
 
 
@@ -53,6 +54,12 @@ def _declare(ports: Mapping[str, omni.Port]) -> dict[str, TensorSpec]:
     return declared
 
 
+def find_model(models: Models, name: str, model_version: str = "") -> "Model":
+    if model_version not in ("", VERSION):
+        raise unknown_model(f"{name}/versions/{model_version}", *models.names)
+    return Model(models.named(name))
+
+
 class Model:
     def __init__(self, pipeline: omni.Pipeline) -> None:
         self.pipeline = pipeline
@@ -64,10 +71,6 @@ class Model:
         self.outputs = _declare(signature.outputs)
         if self._chats:
             self.outputs.pop("transcript", None)  # it needs a recording, and this protocol brings none
-
-    def check(self, name: str, model_version: str = "") -> None:
-        if name != self.name or model_version not in ("", VERSION):
-            raise unknown_model(f"{name}/versions/{model_version}" if model_version else name, self.name)
 
     def metadata(self) -> dict[str, Any]:
         inputs = [{**tensor.metadata(), "optional": tensor.port.optional} for tensor in self.inputs.values()]

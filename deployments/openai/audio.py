@@ -14,6 +14,7 @@ from deployments.http import errors
 from deployments.http.bodies import Json, read_json, validated
 from deployments.http.fetch import fetch_clip
 from deployments.http.ids import with_request_id
+from deployments.http.models import Models, speaks
 from deployments.http.responses import EventResponse, finish_fields, sse, to_base64, token_usage, warnings_header
 from deployments.openai.parameters import Voice, warn_ignored
 from omni.media.incremental import Encoder
@@ -49,7 +50,6 @@ class SpeechParams(voice.Cloning):
 
     def request(self, pipeline: omni.Pipeline, text: str, whole_text: bool = False) -> omni.Request:
         """A `whole_text` can still be refused for its script before any sound."""
-        voice.check_model(pipeline, self.model)
         talker = self.model_dump(include={"language", "task_type", "non_streaming_mode"}, exclude_none=True)
         if self.max_new_tokens:
             talker["max_tokens"] = self.max_new_tokens
@@ -91,12 +91,14 @@ class _SpeechBody(SpeechParams):
     stream_format: Literal["sse", "audio"] | None = None
 
 
-def routes(pipeline: omni.Pipeline, default_format: SpeechFormat) -> APIRouter:
+def routes(models: Models, default_format: SpeechFormat) -> APIRouter:
     router = APIRouter(prefix="/audio")
 
     @router.post("/speech")
     async def speech(http: Request) -> Response:
-        body = await _SpeechBody.read(await read_json(http, pipeline.config.limits.max_input_mb), pipeline)
+        data = await read_json(http, models.config.limits.max_input_mb)
+        pipeline = models.choose(data.get("model"), speaks)
+        body = await _SpeechBody.read(data, pipeline)
         request = with_request_id(body.request(pipeline, body.input, whole_text=True), http)
         format = body.response_format or default_format
         mode = body.stream_format or ("sse" if body.stream else None)
@@ -119,9 +121,9 @@ def routes(pipeline: omni.Pipeline, default_format: SpeechFormat) -> APIRouter:
         return response
 
     @router.get("/models")
-    async def models() -> Response:
+    async def list_models() -> Response:
         """Open WebUI asks here."""
-        return JSONResponse({"models": [{"id": pipeline.config.served_name}]})
+        return JSONResponse({"models": [{"id": name} for name in models.names]})
 
     return router
 

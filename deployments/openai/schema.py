@@ -18,7 +18,7 @@ PCM_FORMATS = ("pcm16", "pcm")
 _WIRE_PARTS = ("text", "input_audio", "audio_url", "image_url", "video_url")
 # Keys of the body that omni.Request takes and validates as they are.
 _REQUEST_KEYS = PLAIN_FIELDS | voice.Cloning.model_fields.keys()
-_REQUEST_KEYS |= {"seed", "voice", "sampling", "tools", "controller", "stream_step", "timeout", "live"}
+_REQUEST_KEYS |= {"seed", "voice", "sampling", "tools", "controller", "stream_step", "timeout", "live", "cache_salt"}
 _THINKER_KEYS = ("min_tokens", "ignore_eos", "stop_token_ids")  # vLLM's, which omni.Request has under `sampling`
 _IGNORED_KEYS = frozenset(  # these cannot change a reply
     ["user", "metadata", "prediction", "service_tier", "safety_identifier",
@@ -87,8 +87,6 @@ def parse_chat(
     if body.model and body.model != model and body.model in pipeline.adapters:  # as in vLLM
         model = body.model
         _set_alias(fields, "adapter", "model", model)
-    else:
-        voice.check_model(pipeline, body.model)
     audio_format = _audio_format(body, streams_files)
 
     reasoning, warnings = reasoning_of(pipeline, body.reasoning_effort, "reasoning_effort")

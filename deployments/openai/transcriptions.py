@@ -14,6 +14,7 @@ from deployments import transcripts, voice
 from deployments.http import errors
 from deployments.http.bodies import Json, read_body, read_form, validated
 from deployments.http.ids import with_request_id
+from deployments.http.models import Models, hears
 from deployments.http.responses import EventResponse, finish_fields, sse, token_usage, warnings_field, warnings_header
 from deployments.openai.parameters import TranscriptionParams, warn_ignored
 from omni.types.events import collect
@@ -41,25 +42,25 @@ class _Form(TranscriptionParams):
             raise omni.InvalidRequest(f"stream gives text alone; leave it out to get {self.response_format}", "stream")
 
 
-def routes(pipeline: omni.Pipeline) -> APIRouter:
+def routes(models: Models) -> APIRouter:
     router = APIRouter(prefix="/audio")
 
     @router.post("/transcriptions")
     async def transcriptions(http: Request) -> Response:
-        return await _respond(pipeline, http, translate=False)
+        return await _respond(models, http, translate=False)
 
     @router.post("/translations")
     async def translations(http: Request) -> Response:
-        return await _respond(pipeline, http, translate=True)
+        return await _respond(models, http, translate=True)
 
     return router
 
 
-async def _respond(pipeline: omni.Pipeline, http: Request, translate: bool) -> Response:
-    file, fields = await _read_form(http, await read_body(http, pipeline.config.limits.max_input_mb))
+async def _respond(models: Models, http: Request, translate: bool) -> Response:
+    file, fields = await _read_form(http, await read_body(http, models.config.limits.max_input_mb))
     form = validated(_Form, fields)
     form.check()
-    voice.check_model(pipeline, form.model)
+    pipeline = models.choose(form.model, hears)
     request = with_request_id(form.request(pipeline, file, translate), http)
     warnings = warn_ignored(pipeline, form.model_dump(include={"temperature", "chunking_strategy", "include"}))
     if form.stream:

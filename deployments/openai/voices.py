@@ -14,6 +14,7 @@ from starlette.exceptions import HTTPException
 
 import omni
 from deployments.http.bodies import Strict, read_body, read_form, validated
+from deployments.http.models import Models, speaks
 from omni.config import MAX_REF_TEXT
 from omni.errors import quote
 from omni.graph.voice_folder import RATE, VoiceFolder
@@ -33,20 +34,28 @@ class _Upload(Strict):
     speaker_embedding: Json[Embedding] | None = None
 
 
-def routes(pipeline: omni.Pipeline) -> APIRouter:
-    router = APIRouter(prefix="/audio/voices")
-    graph = pipeline.graph
-    config = pipeline.config
+def _clones(graph: omni.Graph) -> bool:
+    return REFERENCE in graph.inputs
 
-    def folder() -> VoiceFolder:
-        if REFERENCE not in graph.inputs:
-            raise omni.InvalidRequest(f"{config.served_name} does not clone voices{graph.hint(REFERENCE)}")
-        if not (found := uploads(graph, config)):
-            raise HTTPException(403, "uploads are off; set server.voices_folder to allow them")
-        return found
+
+def _folder(pipeline: omni.Pipeline) -> VoiceFolder:
+    if not _clones(pipeline.graph):
+        raise omni.InvalidRequest(
+            f"{pipeline.config.served_name} does not clone voices{pipeline.graph.hint(REFERENCE)}"
+        )
+    if not (found := uploads(pipeline.graph, pipeline.config)):
+        raise HTTPException(403, "uploads are off; set server.voices_folder to allow them")
+    return found
+
+
+def routes(models: Models) -> APIRouter:
+    router = APIRouter(prefix="/audio/voices")
 
     @router.get("")
-    async def voices() -> Response:
+    async def voices(model: str | None = None) -> Response:
+        pipeline = models.choose(model, speaks)
+        graph = pipeline.graph
+        config = pipeline.config
         store = uploads(graph, config)
         uploaded = await asyncio.to_thread(store.details) if store else []
         built_in = [name for name in graph.voices if name not in config.voices.values()]
@@ -55,8 +64,11 @@ def routes(pipeline: omni.Pipeline) -> APIRouter:
         return JSONResponse({"voices": sorted(names), "uploaded_voices": listed})
 
     @router.post("")
-    async def upload(http: Request) -> Response:
-        store = folder()
+    async def upload(http: Request, model: str | None = None) -> Response:
+        pipeline = models.choose(model, _clones)
+        graph = pipeline.graph
+        config = pipeline.config
+        store = _folder(pipeline)
         body = await read_body(http, MAX_MB + 1, f"send a clip of up to {MAX_MB} MB")
         form = dict(await read_form(http, body, "audio_sample"))
         sample = form.pop("audio_sample", None)
@@ -87,7 +99,7 @@ def routes(pipeline: omni.Pipeline) -> APIRouter:
 
     @router.delete("/{name:path}")
     async def delete(name: str) -> Response:
-        if not await asyncio.to_thread(folder().delete, name):
+        if not await asyncio.to_thread(_folder(models.choose(None, _clones)).delete, name):
             raise HTTPException(404, f"no uploaded voice is named {quote(name)}")
         return JSONResponse({"success": True, "message": f"the voice {quote(name)} was deleted"})
 

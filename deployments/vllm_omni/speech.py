@@ -11,6 +11,7 @@ from typing import Literal
 import omni
 from deployments import voice
 from deployments.http.bodies import Json, without_nulls
+from deployments.http.models import speaks
 from deployments.http.responses import finish_fields, warnings_field
 from deployments.http.sockets import Handlers, Socket
 from deployments.openai.audio import PARTIAL_AUDIO, SpeechParams
@@ -41,7 +42,7 @@ class _Utterance:
         self.config = config
         self.units: deque[str] = deque()  # as the talker gets them; the first is being spoken
         self.complete = False  # no more will come
-        self._pipeline = pipeline
+        self.pipeline = pipeline
         self._stream: omni.Stream | None = None
         self._sent = 0  # of `units`
         self._ended = False  # the request's text
@@ -85,9 +86,9 @@ class _Utterance:
         self._sent = 0
 
     def _open(self) -> None:
-        stays_open = speaks_open_text(self._pipeline.graph)
-        request = self.config.request(self._pipeline, self.units[0].strip())
-        self._stream = self._pipeline.astream(request, **({"inputs": {}, "open": ["text"]} if stays_open else {}))
+        stays_open = speaks_open_text(self.pipeline.graph)
+        request = self.config.request(self.pipeline, self.units[0].strip())
+        self._stream = self.pipeline.astream(request, **({"inputs": {}, "open": ["text"]} if stays_open else {}))
         self._ended = not stays_open
         self._sent = int(self._ended)
         self._start = self._spoken = 0
@@ -160,8 +161,10 @@ class SpeechStream(Socket):
     async def _configure(self, message: Json) -> None:
         if self._text or self._sentences:
             raise omni.InvalidRequest("session.config comes between utterances; send input.done first")
-        config = await _SpeechConfig.read(without_nulls(message), self.pipeline)
-        admit(config.request(self.pipeline, "Test."), self.pipeline.graph, self.pipeline.config)
+        pipeline = self.models.choose(message.get("model"), speaks)
+        config = await _SpeechConfig.read(without_nulls(message), pipeline)
+        admit(config.request(pipeline, "Test."), pipeline.graph, pipeline.config)
+        self._pipeline = pipeline
         self._config = config
 
     async def _add(self, message: Json) -> None:
@@ -191,7 +194,7 @@ class SpeechStream(Socket):
 
     def _coming(self) -> _Utterance:
         if not self._utterances or self._utterances[-1].complete:
-            self._utterances.append(_Utterance(self.pipeline, self._config))
+            self._utterances.append(_Utterance(self._pipeline, self._config))
         return self._utterances[-1]
 
     def _add_unit(self, length: int) -> None:
@@ -215,17 +218,18 @@ class SpeechStream(Socket):
 
     async def _speak(self, text: str, events: AsyncIterator[omni.Event]) -> None:
         config = self._utterances[0].config
+        pipeline = self._utterances[0].pipeline
         format = config.response_format or ("pcm" if config.stream_audio else "wav")
-        warnings = config.warnings(self.pipeline)
+        warnings = config.warnings(pipeline)
         ids = {"utterance_index": self._index, "sentence_index": self._sentence_index}
         self._sentence_index += 1
         result = {"total_bytes": 0, "error": False} | warnings_field(warnings)
         await self.send("audio.start", **ids, sentence_text=text, format=format, sample_rate=config.sample_rate)
         try:
-            async for chunk in config.encode(self.pipeline, events, format, config.stream_audio):
+            async for chunk in config.encode(pipeline, events, format, config.stream_audio):
                 if isinstance(chunk, bytes):
                     result["total_bytes"] += len(chunk)
-                    await self.send_raw(chunk)
+                    await self.channel.send(chunk)
                 else:
                     result |= finish_fields(chunk, warnings)
         except omni.OmniError as error:

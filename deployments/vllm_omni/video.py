@@ -8,6 +8,7 @@ from pydantic import AliasChoices, Field
 import omni
 from deployments import voice
 from deployments.http.bodies import Json, Strict, validated, without_nulls
+from deployments.http.models import sees
 from deployments.http.responses import finish_fields, to_base64
 from deployments.http.sockets import Handlers, Socket, stop
 from deployments.openai.schema import by_stage
@@ -68,12 +69,11 @@ class VideoChat(Socket):
         await self.send("session.done")
 
     def _configure(self, message: Json) -> None:
-        pipeline = self.pipeline
+        pipeline = self.pipeline = self.models.choose(message.get("model"), sees)
         graph = pipeline.graph
         defaults = pipeline.config.server.model_dump(include={"video_audio", "trim_first_chunk"})
         config = validated(_VideoConfig, defaults | without_nulls(message))
         self._config = config
-        voice.check_model(pipeline, config.model)
         voice.require_input(pipeline, "images", "pictures")
         for entry in config.sampling_params_list:
             pop_output_kind(entry)  # checked, and then this socket sends deltas all the same

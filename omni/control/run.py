@@ -91,6 +91,7 @@ class Run:
         else:
             stream = self._start(request)
         stream._shaper = Shaper(request.stream_step)
+        self._active.mailbox.meter.calls.append(stream._mailbox.meter)
         call = Call(stream, draw_seed(request), self._active.mailbox.accept, partial(self.submit, stage, **fields))
         self._calls.append(call)
         return call

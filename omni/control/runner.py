@@ -18,6 +18,7 @@ from omni.models.settings import EngineSettings
 from omni.runtime.front.active import ActiveRequest
 from omni.runtime.front.router import Router
 from omni.runtime.messages import Job
+from omni.types.caller import current_caller
 from omni.types.request import Request
 
 STOP_SECONDS = 5
@@ -51,7 +52,7 @@ class ControllerLoop:
     def __init__(self, router: Router, graph: Graph, config: Config) -> None:
         self._router = router
         self._graph = graph
-        self._config = config
+        self.config = config
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._serve, name="omni-controllers", daemon=True)
         self._thread.start()
@@ -64,11 +65,11 @@ class ControllerLoop:
         active = self._router.open(request_id, request, nested)
         stream = Stream._of(active, self._router)
         start_inner = partial(self.start, controllers=inner, nested=True) if inner else None
-        run = Run(request, controller.sampling, active, self._router, self._graph, self._config, start_inner)
+        run = Run(request, controller.sampling, active, self._router, self._graph, self.config, start_inner)
         # In an empty context, so that the run is no part of the Serve request that started it.
-        future = contextvars.Context().run(
-            asyncio.run_coroutine_threadsafe, self._run(run, controller, active), self._loop
-        )
+        context = contextvars.Context()
+        context.run(current_caller.set, current_caller.get())
+        future = context.run(asyncio.run_coroutine_threadsafe, self._run(run, controller, active), self._loop)
         active.on_abort = future.cancel
         if active.mailbox.ended:
             future.cancel()

@@ -49,7 +49,7 @@ class Piece(Generic[S]):
 
 
 class AutoregressiveStage(Stage[S]):
-    """`task.state` is a `SequenceState`, which a subclass passes to `self.scheduler.add`.
+    """`task.state` is a `SequenceState`, and a subclass calls `enqueue` once that is set up.
 
     It raises `state.known` as input tokens become available: a thinker after each one that it samples,
     a talker once it has both its last codes and the next token of text. In between, the sequence waits.
@@ -71,6 +71,10 @@ class AutoregressiveStage(Stage[S]):
             self.scheduler.whole_chunks = chunk * max(1, self.decoder.attention_parity // 3 // chunk)
         self._owners: dict[SequenceState, Task[S]] = {}
         self._tokens = self._step_tokens = 0
+
+    def enqueue(self, task: Task[S]) -> None:
+        task.state.salt = task.cache_salt
+        self.scheduler.add(task.state)
 
     def embed(self, work: Sequence[Work[S]]) -> Inputs:
         """The whole step's input. A span may be asked for again after a pause, but never one in the prefix cache."""

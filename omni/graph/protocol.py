@@ -97,6 +97,7 @@ class Task(Generic[State]):
     _notify: Callable[["Task"], object] | None = field(default=None, init=False, repr=False)
     ended: bool = field(default=False, init=False)  # for a long `prepare` to look at: nobody wants its result
     seed_given: bool = field(default=False, init=False)  # by the request or the config, and not drawn
+    cache_salt: bytes = field(default=b"", init=False)  # for the keys of any cache, which keeps callers apart
     warnings: list[str] = field(default_factory=list, init=False)
     resumes: bool = field(default=False, init=False)  # for `drop` to look at: another stage died, so it will be back
     _wake: Callable[[], object] = field(default_factory=lambda: lambda: None, init=False, repr=False)

@@ -26,18 +26,25 @@ log = logging.getLogger(__name__)
 
 
 class VoiceFolder:
-    def __init__(self, folder: str) -> None:
-        self._folder = Path(folder)
+    """As one caller sees it: its own voices, in a folder of its name, and those at the top, which all may use."""
+
+    def __init__(self, folder: str, caller: str | None = None) -> None:
+        self._shared = Path(folder)
+        self._folder = Path(folder, "callers", caller) if caller else self._shared
 
     def __contains__(self, name: str) -> bool:
-        return os.path.isfile(self._path(name))
+        return os.path.isfile(self._find(name))
 
     def _path(self, name: str) -> Path:
         return self._folder / f"{hashlib.sha256(name.lower().encode(errors='replace')).hexdigest()[:32]}.voice"
 
+    def _find(self, name: str) -> Path:
+        own = self._path(name)
+        return own if os.path.isfile(own) else self._shared / own.name
+
     def read(self, name: str) -> Payload:
         """As a stage's `voice_reference`."""
-        with _opened(self._path(name), f"the voice {quote(name)}") as (file, details):
+        with _opened(self._find(name), f"the voice {quote(name)}") as (file, details):
             if details["embedding_source"] == "direct":
                 return {"embedding": file.get_tensor("embedding")}
             clip = {"samples": file.get_tensor("samples"), "sample_rate": RATE}
@@ -45,7 +52,8 @@ class VoiceFolder:
 
     def details(self) -> list[dict[str, Any]]:
         found = []
-        for path in self._folder.glob("*.voice"):
+        paths = {path.name: path for folder in (self._shared, self._folder) for path in folder.glob("*.voice")}
+        for path in paths.values():
             try:
                 with _opened(path, str(path)) as (_, details):
                     found.append(details)
@@ -74,6 +82,8 @@ class VoiceFolder:
         try:
             self._path(name).unlink()
         except FileNotFoundError:
+            if name in self:
+                raise InvalidRequest(f"the voice {quote(name)} is shared, so only the operator can delete it") from None
             return False
         except OSError as error:
             raise OmniError(f"cannot delete from server.voices_folder: {error.strerror}") from None

@@ -10,6 +10,7 @@ from omni.config import Config, VoiceClip
 from omni.errors import InvalidRequest, quote
 from omni.graph.graph import Graph
 from omni.graph.voice_folder import RATE, VoiceFolder
+from omni.types.caller import current_caller
 from omni.types.payload import Payload
 from omni.types.request import Request
 
@@ -26,7 +27,7 @@ _STOCK_VOICES = frozenset(
 
 def uploads(graph: Graph, config: Config) -> VoiceFolder | None:
     folder = config.server.voices_folder
-    return VoiceFolder(folder) if folder and REFERENCE in graph.inputs else None
+    return VoiceFolder(folder, current_caller.get().name) if folder and REFERENCE in graph.inputs else None
 
 
 def resolve_voice(asked: str | None, graph: Graph, config: Config) -> str | None:
@@ -79,7 +80,7 @@ def reference_inputs(request: Request, name: str | None, graph: Graph, config: C
         reference = {"audio": read_clip(clip), "text": clip.ref_text}
         alone = alone or clip.x_vector_only_mode
     else:
-        reference = VoiceFolder(str(config.server.voices_folder)).read(name)
+        reference = VoiceFolder(str(config.server.voices_folder), current_caller.get().name).read(name)
     reference["text"] = None if alone else (reference.get("text") or "").strip() or None
     if alone or reference["text"] or "audio" not in reference or REFERENCE_CLIP not in graph.inputs:
         return {REFERENCE: reference}

@@ -47,9 +47,9 @@ class VoiceCache(Generic[T]):
         self._make = make
         self._known: LRUCache[bytes, T] = LRUCache(_CACHE_SIZE)
 
-    def prepare(self, source: Any) -> dict[str, Any]:
+    def prepare(self, source: Any, cache_salt: bytes = b"") -> dict[str, Any]:
         """For a stage's `prepare`, where decoding holds up no step. The result goes to `get`."""
-        clip = {"key": _digest(source), "source": source}
+        clip = {"key": cache_salt + _digest(source), "source": source}
         if clip["key"] not in self._known:
             clip["samples"] = decode_voice(source, self._rate)
         return clip

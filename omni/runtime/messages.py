@@ -47,6 +47,7 @@ class Job:
     seed_given: bool = False  # by the request, and not drawn
     open: Mapping[str, Port] = field(default_factory=dict)  # the inputs that follow the first chunk
     restored: Any = None  # packed; the state of the last restart point
+    cache_salt: bytes = b""
 
     def address(self, stage: str) -> Address:
         return Address(stage, self.replicas.get(stage, 0))
@@ -98,6 +99,7 @@ class Checkpoint(Message):
 @dataclass(frozen=True)
 class Accepted(Message):
     source: str
+    heard_seconds: float = 0  # of its clips
 
 
 @dataclass(frozen=True)

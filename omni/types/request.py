@@ -189,6 +189,7 @@ class Request(Strict):
     response_format: ResponseFormat | None = None
     logit_bias: LogitBias | None = None
     adapter: _Word | None = None
+    cache_salt: _Word | None = None  # requests share cached prompts only within one salt
     # A voice to clone, which wins over `voice`.
     ref_audio: Any = None  # as a message's audio
     ref_text: str | None = Field(None, max_length=MAX_REF_TEXT)

@@ -30,6 +30,8 @@ def request_body(task: Task, inputs: Payload, model: str, limits: Limits) -> dic
         body["response_format"] = _format(body["response_format"])
     if task.seed_given:
         body["seed"] = task.seed % 2**31  # some take no more bits
+    if task.cache_salt:
+        body["cache_salt"] = task.cache_salt.hex()
     body |= _tools(inputs.get("tools") or [], task.sampling) | _thinking(task.sampling.get("reasoning"))
     return body | {
         "model": model,

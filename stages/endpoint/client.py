@@ -12,7 +12,7 @@ from typing import Any
 import httpx
 
 from omni import ConfigError, InvalidRequest, OmniError, Overloaded, RequestTimeout, StageDied, StageError
-from stages.endpoint.dialects import SYNONYMS, refused_field, without
+from stages.endpoint.dialects import DISPENSABLE, refused_field, without
 
 CONNECT_SECONDS = 10
 MAX_BYTES = 64 << 20  # of one reply, as it is sent
@@ -95,8 +95,8 @@ class Endpoint:
             if not (field and isinstance(error, InvalidRequest)) or error.code:
                 raise _with_retry_headers(error, response.headers)
             refused.add(field)
-        self._unknown |= refused & SYNONYMS
-        for field in sorted(refused - SYNONYMS):
+        self._unknown |= refused & DISPENSABLE
+        for field in sorted(refused - DISPENSABLE):
             warn(f"{field} was not followed: the endpoint refused it, and was asked again without it")
         return response
 

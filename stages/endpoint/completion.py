@@ -57,6 +57,8 @@ class RemoteCompletion:
         """Calls come last, since their pieces may alternate."""
         if self._splitter:
             self._add(self._splitter.flush())
+        if "cache_salt" in body:  # most servers ignore it, and the count would then tell of other callers' prompts
+            self.usage["cached_tokens"] = 0
         self._check_against(body)
         if not self.usage["reasoning_tokens"]:  # servers that do not count them send a piece for each
             thoughts = sum(piece["text"].reasoning is not None for piece in self.pieces if piece)

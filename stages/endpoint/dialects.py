@@ -10,10 +10,11 @@ _REFUSALS = {
     "chat_template_kwargs": "chat_template_kwargs",
     "repeat_penalty": "repeat_penalty",
     "reasoning_effort": "reasoning|think",
+    "cache_salt": "cache_salt",
     "seed": r"\bseed\b",
 }
-# Another field says the same, so nothing is lost with these.
-SYNONYMS = frozenset({"max_tokens", "chat_template_kwargs", "repeat_penalty"})
+# The reply is the same without these, so a refusal is remembered, and gets no warning.
+DISPENSABLE = frozenset({"max_tokens", "chat_template_kwargs", "repeat_penalty", "cache_salt"})
 
 
 def refused_field(body: dict[str, Any], refusal: str) -> str | None:

@@ -30,6 +30,7 @@ Pixels = NDArray[np.uint8]
 
 @dataclass
 class _State:
+    cache_salt: bytes
     parts: dict[str, list[list[EncodedImage]]]  # by type of message part, the frames of each such part
     pending: deque[tuple[EncodedImage, bytes, Pixels]] = field(default_factory=deque)  # tiles, with their hashes
     has_sound: bool = False  # whether any video has
@@ -62,7 +63,7 @@ class SmolVLMEncoder(Stage[_State]):
 
     def prepare(self, task: Task[_State], inputs: Payload) -> Payload:
         settings = VisionSampling(**task.sampling)
-        state = task.state = _State({"image": [], "video": []})
+        state = task.state = _State(task.cache_salt, {"image": [], "video": []})
         default_detail = settings.detail
         if default_detail == "auto":
             default_detail = "low" if self._device.type == "cpu" else "high"
@@ -84,7 +85,7 @@ class SmolVLMEncoder(Stage[_State]):
         image = EncodedImage(grid=(int(processed["rows"][0][0]), int(processed["cols"][0][0])), tiles=[])
         for tile in processed["pixel_values"][0]:
             tile = np.ascontiguousarray(tile, np.uint8)  # [3, height, width]
-            state.pending.append((image, hashlib.sha256(tile.data).digest(), tile))
+            state.pending.append((image, hashlib.sha256(state.cache_salt + tile.tobytes()).digest(), tile))
         if len(state.pending) > self._max_tiles:
             problem = f"the pictures and videos have over {self._max_tiles} tiles, more than the model's context holds"
             raise InvalidRequest(f"{problem}; send fewer, or set detail to low", "messages", "context_length_exceeded")

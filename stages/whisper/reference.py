@@ -23,7 +23,7 @@ class ReferenceListener(Listener):
     def prepare(self, task: Task, inputs: Payload) -> Payload:
         heard = super().prepare(task, inputs)
         clip = inputs.get("voice_reference_clip")
-        return heard if clip is None else self._voices.prepare(clip.get("audio"))
+        return heard if clip is None else self._voices.prepare(clip.get("audio"), task.cache_salt)
 
     @torch.inference_mode()
     def step(self, batch: Sequence[Task]) -> None:

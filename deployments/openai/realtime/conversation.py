@@ -13,6 +13,7 @@ from deployments.openai.realtime.items import Item, as_messages
 from deployments.openai.realtime.settings import InputTranscription, SessionSettings
 from deployments.openai.realtime.transcription import EarlyTranscript, Transcriber
 from omni.errors import quote
+from omni.runtime.front.meter import Meter
 
 MAX_ITEMS = 1024
 MAX_TRANSCRIPTS = 3  # under way, beside that of the turn being spoken
@@ -30,6 +31,7 @@ class Conversation:
         limits = pipeline.config.limits
         self.max_bytes = min(limits.max_input_mb * 2**20, limits.max_audio_seconds * RATE * 2) / 2
         self._trace = trace
+        self._heard_seconds = 0.0  # that are in no record of usage yet
 
     def find(self, item_id: Any, code: str = "item_not_found") -> Item:
         for item in self.items:
@@ -82,9 +84,21 @@ class Conversation:
             self.items.append(item)
         else:
             self.items.insert(0 if after == "root" else self.items.index(self.find(after)) + 1, item)
+        self._heard_seconds += sum(clip.duration for clip in item.clips.values())
         await self.announce("added", item)
         # The newest item may yet be refused, so until then its size pushes nothing out.
         await self.delete(self.excess(self.items[:-1]))
+
+    def new_meter(self) -> Meter:
+        """It takes over the sound that has come since the last one."""
+        meter = Meter()
+        meter.heard_seconds = self._heard_seconds
+        self._heard_seconds = 0
+        return meter
+
+    def record_unanswered(self) -> None:
+        if self._heard_seconds:
+            self.pipeline.record_usage(self.id, self.new_meter(), "ok")
 
     async def announce(self, change: str, item: Item) -> None:
         index = self.items.index(item) if item in self.items else 0

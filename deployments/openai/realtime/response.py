@@ -1,8 +1,8 @@
 """One response: a request's events as the protocol's."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
@@ -17,6 +17,7 @@ from deployments.openai.realtime.conversation import Conversation, oldest_turns,
 from deployments.openai.realtime.early_start import EarlyReply
 from deployments.openai.realtime.items import Item, Playback
 from deployments.openai.realtime.settings import SessionSettings
+from omni.errors import outcome_of
 from omni.media.incremental import Encoder
 from omni.media.playback import Player
 from omni.types.trace import Trace
@@ -51,16 +52,20 @@ class RealtimeResponse:
         self._playback = Playback(player=Player(0, 0 if out_of_band else conversation.playing_until))
         self._tempo = voice.tempo(self._pipeline, settings.audio.output.speed)
         self._encoder = Encoder(settings.audio.output.format.name, self._tempo)
-        self._usage = omni.Usage()
         self._task: asyncio.Task[None] | None = None
         self._finishing = False
 
     async def start(self, on_done: Callable[["RealtimeResponse"], Awaitable[None]]) -> None:
         self._on_done = on_done
+        self._meter = self._conversation.new_meter()
+        self._meter.heard_seconds += sum(clip.duration for item in self._own_inputs() for clip in item.clips.values())
         self._conversation.transcriber.preempt()
         await self._send("response.created", response=self._body("in_progress"))
         if not self._finishing:  # it may have been cancelled meanwhile
             self._task = self._conversation.transport.spawn(self._run())
+
+    def _own_inputs(self) -> list[Item]:
+        return [item for item in self._inputs or () if item not in self._conversation.items]
 
     async def cancel(self, reason: str) -> None:
         """Of speech, the text keeps what had been sent."""
@@ -71,14 +76,21 @@ class RealtimeResponse:
             await self._finish("cancelled", {"reason": reason})
 
     async def _run(self) -> None:
+        outcome = "Cancelled"
         try:
-            async with await self._submit() as events:
-                async for event in events:
-                    self._usage = replace(events.usage, completion_tokens=self._usage.completion_tokens)
-                    await self._on_event(event)
+            with self._conversation.transport.extra_request() if self.out_of_band else contextlib.nullcontext():
+                async with await self._submit() as events:
+                    async for event in events:
+                        self._meter.add(event, events.usage)
+                        if isinstance(event, omni.Done):
+                            outcome = "ok"
+                        await self._on_event(event)
         except omni.OmniError as error:
+            outcome = outcome_of(error)
             described = errors.describe(error)
             await self._finish("failed", {"error": {key: described[key] for key in ("type", "code", "message")}})
+        finally:
+            self._pipeline.record_usage(self.id, self._meter, outcome)
 
     # Fitting the conversation into the context
 
@@ -143,7 +155,6 @@ class RealtimeResponse:
 
     async def _on_event(self, event: omni.Event) -> None:
         if isinstance(event, omni.TextDelta):
-            self._usage = replace(self._usage, completion_tokens=self._usage.completion_tokens + len(event.tokens))
             if event.text:
                 self._playback.text += event.text
                 kind = "output_audio_transcript" if self._settings.speaks else "output_text"
@@ -160,7 +171,6 @@ class RealtimeResponse:
             await self._send("response.function_call_arguments.delta", **ids, delta=event.arguments)
             await self._send("response.function_call_arguments.done", **ids, name=event.name, arguments=event.arguments)
         elif isinstance(event, omni.Done):
-            self._usage = event.usage
             await self._send_audio(self._encoder.flush())
             if reason := INCOMPLETE_REASONS.get(event.finish_reason):
                 await self._finish("incomplete", {"reason": reason}, event)
@@ -229,9 +239,9 @@ class RealtimeResponse:
 
     def _body(self, status: str, details: Json | None = None, done: omni.Done | None = None) -> Json:
         settings = self._settings.describe(self._pipeline)
-        usage = token_usage(self._usage) | {
-            "input_token_details": {"cached_tokens": self._usage.cached_tokens},
-            "output_token_details": {"text_tokens": self._usage.completion_tokens},
+        usage = token_usage(self._meter.usage) | {
+            "input_token_details": {"cached_tokens": self._meter.usage.cached_tokens},
+            "output_token_details": {"text_tokens": self._meter.usage.completion_tokens},
         }
         body = {
             "id": self.id,

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
 from typing import Any
 
 import omni
@@ -16,28 +15,22 @@ from deployments.openai.realtime.conversation import MAX_ITEMS, Conversation, pe
 from deployments.openai.realtime.early_start import EarlyReply
 from deployments.openai.realtime.items import Item, read_item
 from deployments.openai.realtime.response import RealtimeResponse
-from deployments.openai.realtime.settings import SessionSettings
+from deployments.openai.realtime.settings import AudioFormat, SessionSettings
 from deployments.openai.realtime.transcription import EarlyTranscript
 from deployments.openai.realtime.turn_detection import TurnDetector
+from omni.media.decode import file_bytes
 
 MAX_OUT_OF_BAND = 16  # responses at once
 
 
 class Session:
-    def __init__(self, pipeline: omni.Pipeline, transport: Transport, query: Mapping[str, str]) -> None:
+    def __init__(self, pipeline: omni.Pipeline, transport: Transport, settings: SessionSettings, trace: bool) -> None:
         voice.require_input(pipeline, "messages", "conversations")
-        voice.check_model(pipeline, query.get("model"))
-        if "call_id" in query:
-            problem = "this server has no WebRTC or SIP calls to join; connect without call_id"
-            raise omni.InvalidRequest(problem, "call_id", "unsupported_parameter")
         self._id = new_id("sess")
         self._pipeline = pipeline
         self._transport = transport
-        self._settings = SessionSettings(
-            type="transcription" if query.get("intent") == "transcription" else "realtime",
-            output_modalities=["audio" if "audio" in pipeline.graph.outputs else "text"],
-        )
-        self._conversation = Conversation(pipeline, transport, trace=query.get("timeline") == "true")
+        self._settings = settings
+        self._conversation = Conversation(pipeline, transport, trace)
         self._detector = TurnDetector(transport, self._conversation, self)
         self._responses: list[RealtimeResponse] = []
         self._early_reply: EarlyReply | None = None  # the latest
@@ -57,40 +50,46 @@ class Session:
         }
 
     async def start(self) -> None:
-        await self._transport.send("session.created", session=self._describe())
+        await self._transport.send("session.created", session=self._settings.session_body(self._id, self._pipeline))
 
     def close(self) -> None:
         self._detector.reset()
         if self._early_reply:
             self._early_reply.cancel()
+        self._conversation.record_unanswered()
 
     @property
     def user_has_turn(self) -> bool:
         return self._detector.speaking or self._manual_turn
 
-    def _describe(self) -> Json:
-        session: Json = self._settings.describe(self._pipeline) | {"id": self._id, "object": "realtime.session"}
-        if not self._settings.transcription_only:
-            return session
-        common = {key: session[key] for key in ("id", "type", "include")}
-        return common | {"object": "realtime.transcription_session", "audio": {"input": session["audio"]["input"]}}
-
     async def _update(self, event: Json) -> None:
         self._settings = self._settings.updated(event.get("session"), self._pipeline, "session")
         warnings = warnings_field(self._settings.warnings(self._pipeline))
-        await self._transport.send("session.updated", session=self._describe(), **warnings)
+        await self._transport.send(
+            "session.updated", session=self._settings.session_body(self._id, self._pipeline), **warnings
+        )
 
     # The input audio buffer
 
     async def _append(self, event: Json) -> None:
         voice.require_input(self._pipeline, "clips", "audio")
         self._manual_turn = not self._settings.audio.input.turn_detection
-        await self._detector.append(event.get("audio"), self._settings)
+        data = file_bytes({"base64": event.get("audio")}, "audio")
+        await self._detector.append(data, self._settings.audio.input.format, self._settings)
+
+    async def hear(self, pcm: bytes, format: AudioFormat) -> None:
+        """From a track, which never stops. So with no turn detection, a full buffer starts over."""
+        if "clips" in self._pipeline.graph.inputs:
+            try:
+                await self._detector.append(pcm, format, self._settings)
+            except omni.InvalidRequest:
+                await self._clear({})
 
     async def _commit(self, _: Json) -> None:
         await self._conversation.commit(self._detector.commit(), self._settings.transcription)
         if self._settings.transcription_only:  # no response will follow
             self._manual_turn = False
+            self._conversation.record_unanswered()
 
     async def _clear(self, _: Json) -> None:
         self._detector.clear()
@@ -105,18 +104,22 @@ class Session:
 
     async def on_speech(self, interrupts: bool) -> None:
         self._response_due = False
-        if not interrupts:
-            return
-        # Speech is sent faster than it is played, so replies that have ended may be truncated too.
+        if interrupts:
+            await self.interrupt("turn_detected")
+
+    async def interrupt(self, reason: str) -> None:
+        """Speech is sent faster than it is played, so replies that have ended may be truncated too."""
         active = self._active
         unplayed = self._conversation.unplayed(active.message if active else None)
         if active:
-            await active.cancel("turn_detected")
+            await active.cancel(reason)
         for item, played_ms in unplayed:
             await self._conversation.truncate(item, played_ms)
 
     async def on_turn(self, item: Item, responds: bool, transcript: EarlyTranscript | None) -> None:
         await self._conversation.commit(item, self._settings.transcription, transcript)
+        if self._settings.transcription_only:
+            self._conversation.record_unanswered()
         self._response_due = responds and not self._settings.transcription_only
         if self._response_due and not self._active:
             await self._start(RealtimeResponse(self._conversation, self._settings, early_reply=self._early_reply))

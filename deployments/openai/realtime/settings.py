@@ -1,5 +1,6 @@
 """A session's settings, as clients send them and read them back."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator
@@ -7,6 +8,7 @@ from pydantic import Field, field_validator
 import omni
 from deployments import voice
 from deployments.http.bodies import Json, Strict, validated, without_nulls
+from deployments.http.models import Models, chats
 from deployments.openai.items import chat_tool, chat_tool_choice
 from deployments.openai.parameters import IF_SET, Effort, TranscriptionParams, Voice, reasoning_of, warn_ignored
 from omni.graph.sampling import merge_sampling
@@ -15,7 +17,7 @@ from omni.media.incremental import PHONE_RATE, RATE
 from omni.types.sampling import Seed, TokenCount
 
 _IGNORED = ("id", "object", "expires_at", "tracing")  # clients send back what they were given
-_REQUEST_KEYS = {"tools", "tool_choice", "parallel_tool_calls", "seed", "sampling", "controller"}
+_REQUEST_KEYS = {"tools", "tool_choice", "parallel_tool_calls", "seed", "sampling", "controller", "cache_salt"}
 _SWITCHES = ("transcription", "turn_detection", "noise_reduction", "idle_timeout_ms")  # that a null turns off
 
 
@@ -133,6 +135,7 @@ class SessionSettings(Strict):
     seed: Seed | None = None
     sampling: dict[str, dict[str, Any]] = {}
     controller: str | None = None
+    cache_salt: Annotated[str | None, IF_SET] = None
     early_start: bool = True  # work on a turn from its first pause
 
     @field_validator("truncation", mode="before")
@@ -189,6 +192,13 @@ class SessionSettings(Strict):
                 del side["format"]["rate"]
         return body
 
+    def session_body(self, session_id: str, pipeline: omni.Pipeline) -> Json:
+        session: Json = self.describe(pipeline) | {"id": session_id, "object": "realtime.session"}
+        if not self.transcription_only:
+            return session
+        common = {key: session[key] for key in ("id", "type", "include")}
+        return common | {"object": "realtime.transcription_session", "audio": {"input": session["audio"]["input"]}}
+
     def request_fields(self, pipeline: omni.Pipeline) -> Json:
         """Of an omni.Request."""
         fields = self.model_dump(include=_REQUEST_KEYS)
@@ -217,6 +227,17 @@ class SessionSettings(Strict):
 
     def _reasoning(self, pipeline: omni.Pipeline) -> tuple[bool | Effort | None, list[str]]:
         return reasoning_of(pipeline, self.reasoning.effort if self.reasoning else None, "reasoning.effort")
+
+
+def first_settings(models: Models, query: Mapping[str, str], given: Json) -> tuple[omni.Pipeline, SessionSettings]:
+    """Of a new session. `given` are those of its client secret, or of the request for a call."""
+    pipeline = models.choose(given.get("model") or query.get("model"), chats)
+    settings = SessionSettings(
+        type="transcription" if query.get("intent") == "transcription" else "realtime",
+        output_modalities=["audio" if "audio" in pipeline.graph.outputs else "text"],
+    )
+    voice.check_model(pipeline, query.get("model"))
+    return pipeline, settings.updated(given, pipeline, "session") if given else settings
 
 
 def _merged(old: Any, new: Any) -> Any:

@@ -6,7 +6,7 @@ too, so a slow machine makes the same decisions later.
 
 import asyncio
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import omni
 from deployments import voice
@@ -17,9 +17,8 @@ from deployments.openai.realtime.early_start import EarlyReply, Pause
 from deployments.openai.realtime.input_audio_buffer import FRAME_MS, InputAudioBuffer
 from deployments.openai.realtime.items import Item
 from deployments.openai.realtime.semantic_vad import SILENCE_MS, TurnEnding
-from deployments.openai.realtime.settings import SemanticVad, ServerVad, SessionSettings, TurnDetection
+from deployments.openai.realtime.settings import AudioFormat, SemanticVad, ServerVad, SessionSettings, TurnDetection
 from deployments.openai.realtime.transcription import EarlyTranscript, LiveTranscript, Words
-from omni.media.decode import file_bytes
 
 MAX_TURN_MS = 280_000  # a detected turn is ended here, within the 300 s that Qwen2.5 takes
 MAX_EARLY_MS = 30_000  # every pause transcribes the turn anew, so a longer turn gets no early start
@@ -68,18 +67,14 @@ class TurnDetector:
     def speaking(self) -> bool:
         return self._buffer.speaking
 
-    async def append(self, audio: Any, settings: SessionSettings) -> None:
+    async def append(self, data: bytes, format: AudioFormat, settings: SessionSettings) -> None:
         self._settings = settings
         vad = settings.audio.input.turn_detection
         if vad and not self._sound.announced and self._live:  # detection was off until now, and will drop silence
             self._item_id = new_id("item")
             self.reset()
         server_vad = vad if isinstance(vad, ServerVad) else _DEFAULT_VAD
-
-        def decode() -> list[float]:
-            return self._buffer.append(file_bytes({"base64": audio}, "audio"), settings.audio.input.format, bool(vad))
-
-        for probability in await asyncio.to_thread(decode):
+        for probability in await asyncio.to_thread(self._buffer.append, data, format, bool(vad)):
             self._buffer.step(probability, server_vad.threshold, server_vad.prefix_padding_ms)
             if not self.speaking:
                 await self._step_idle(server_vad)

@@ -16,7 +16,7 @@ _LOGPROBS = "message.output_text.logprobs"
 _AS_IN_CHAT = frozenset(
     ["model", "stream", "temperature", "top_p", "top_logprobs", "parallel_tool_calls", "user", "service_tier",
      "safety_identifier", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
-     "seed", "top_k", "sampling", "controller", "timeout", "adapter"]  # ours
+     "seed", "top_k", "sampling", "controller", "timeout", "adapter", "cache_salt"]  # ours
 )  # fmt: skip
 _STATEFUL = ("conversation", "prompt", "background")
 _Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]

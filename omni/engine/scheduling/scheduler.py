@@ -34,6 +34,7 @@ class SequenceState:
     branches: dict[int, list[int]] = field(default_factory=dict)
     # All that decides a span's keys and values, beside the tokens before it; None if they are not to be shared.
     content: Callable[[range], bytes | None] = lambda span: None
+    salt: bytes = b""  # it shares blocks only with sequences of the same
     reusable: int = UNLIMITED  # tokens from here on are computed even if the prefix cache has them
     prefilled: int = 0  # its first tokens, fewer than a block, that are copied into the cache and not computed
     keys: list[bytes] = field(default_factory=list)
@@ -311,7 +312,7 @@ class Scheduler:
                 content = sequence.content(range(len(keys) * self.block_size, (len(keys) + 1) * self.block_size))
                 if content is None:
                     break
-                keys.append(hashlib.sha256((keys[-1] if keys else bytes(32)) + content).digest())
+                keys.append(hashlib.sha256((keys[-1] if keys else sequence.salt.ljust(32)) + content).digest())
             except Exception as error:  # here it is known whose fault it is, and the step's choice can go on
                 self.failed[sequence] = error
                 break

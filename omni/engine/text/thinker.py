@@ -247,7 +247,7 @@ class Thinker(AutoregressiveStage[Generation[FamilyState]]):
         state = task.state
         key = state.adapter.key if state.adapter else b""
         state.content = lambda span: key + self.content(state, span)
-        self.scheduler.add(task.state)
+        self.enqueue(task)
 
     def drop(self, task: Task[Generation]) -> None:
         super().drop(task)

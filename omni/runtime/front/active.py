@@ -26,6 +26,7 @@ from omni.runtime.messages import (
     extend_journal,
 )
 from omni.types.payload import Payload, size
+from omni.types.values import Audio
 
 WAITING = -1  # the attempt of a request that is in no stage
 
@@ -107,6 +108,8 @@ class RoutedRequest(ActiveRequest):
         chunks = [] if values is None else copy.deepcopy(self.open_input.take(values, self._kept_bytes))
         self.open_input.ended = values is None
         self._kept += chunks
+        sounds = [value for chunk in chunks for value in chunk.values() if isinstance(value, Audio)]
+        self.mailbox.meter.heard_seconds += sum(sound.duration for sound in sounds)
         self._kept_bytes += size(chunks)
         return [] if self.attempt == WAITING else self._open_chunks(chunks)
 
@@ -167,6 +170,8 @@ class RoutedRequest(ActiveRequest):
             case EdgeComplete():
                 self._complete_edges.add((message.source, message.target))
             case Accepted():
+                meter = self.mailbox.meter
+                meter.heard_seconds = max(meter.heard_seconds, message.heard_seconds)
                 self._unaccepted.discard(message.source)
                 if not self._unaccepted:
                     self.mailbox.accept()

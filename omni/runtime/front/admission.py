@@ -1,5 +1,6 @@
 """Check a request against a pipeline, without any model, and turn it into stage inputs."""
 
+import hashlib
 import secrets
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,7 @@ from omni.graph.voices import REFERENCE, check_cloning, reference_inputs, resolv
 from omni.models.settings import ThinkerSettings
 from omni.runtime.messages import Job
 from omni.types import payload
+from omni.types.caller import current_caller
 from omni.types.payload import Payload
 from omni.types.request import ASKS_NOTHING, MEDIA_INPUTS, Request
 from omni.types.sampling import TextSampling
@@ -47,12 +49,18 @@ def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, list[Pay
         taps=_taps(request, route),
         traced=request.trace,
         open=_open_ports(request, route, graph),
+        cache_salt=_cache_salt(request),
     )
     return job, chunks
 
 
 def draw_seed(request: Request) -> int:
     return secrets.randbits(52) if request.seed is None else request.seed  # 52 bits survive JSON
+
+
+def _cache_salt(request: Request) -> bytes:
+    salts = (current_caller.get().name, request.cache_salt)
+    return hashlib.sha256(ascii(salts).encode()).digest() if any(salts) else b""
 
 
 def _whole_graph(request: Request, voice: str | None, graph: Graph, config: Config) -> tuple[Route, list[Payload]]:

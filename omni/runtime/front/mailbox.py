@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 from omni.errors import OmniError
+from omni.runtime.front.meter import Meter
 from omni.types.events import Done, Event
 from omni.types.values import Usage
 
@@ -19,6 +20,7 @@ class Mailbox:
         self.unread_bytes = 0
         self.accepted = False
         self.usage = Usage()  # so far, for a reply that is cancelled before its Done
+        self.meter = Meter()
         self._events: deque[tuple[Event, int]] = deque()
         self.error: OmniError | None = None
         self._error_taken = False
@@ -36,6 +38,7 @@ class Mailbox:
             if not self.ended:
                 self._events.append((event, size))
                 self.unread_bytes += size
+                self.meter.add(event, self.usage)
                 if isinstance(event, Done):
                     self.usage = event.usage
                     self.ended = True

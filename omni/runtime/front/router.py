@@ -33,6 +33,7 @@ from omni.runtime.front.suspects import Suspects
 from omni.runtime.messages import Abort, AbortEarlier, Address, Failed, Finished, Job, Message, Stepped
 from omni.runtime.outbox import OutboxLock
 from omni.types import payload
+from omni.types.caller import current_caller, scoped_id
 from omni.types.events import Done, StepStats
 from omni.types.request import Request
 
@@ -74,7 +75,7 @@ class Router:
         self.on_end: Callable[[ActiveRequest, OmniError | None], object] = lambda active, error: None
         self.supervisor = Supervisor(runtime.addresses, limits.max_restarts, self._restart, self._dispatch)
         self._runtime = runtime
-        self._limits = limits
+        self.limits = limits
         self._lock = OutboxLock(self._send)
         self._active: dict[str, ActiveRequest] = {}  # oldest first
         self._load: Counter[Address] = Counter()  # the requests that each replica has not finished
@@ -99,7 +100,7 @@ class Router:
 
     def open(self, request_id: str, request: Request, nested: bool = False) -> ActiveRequest:
         """A request whose events the caller makes, and ends with `finish` or `fail`. All limits hold for it."""
-        open_input = OpenInput(dict.fromkeys(request.open, Port("text")), self._limits.max_input_mb)
+        open_input = OpenInput(dict.fromkeys(request.open, Port("text")), self.limits.max_input_mb)
         active = ActiveRequest(request_id, self._timeout(request, nested), nested, open_input)
         self._admit(active)
         return active
@@ -109,7 +110,7 @@ class Router:
     ) -> RoutedRequest:
         inputs = copy.deepcopy(inputs)  # a replay may read them after the caller has changed its arrays
         live = request.live is not False
-        open_input = OpenInput(job.open, self._limits.max_input_mb)
+        open_input = OpenInput(job.open, self.limits.max_input_mb)
         active = RoutedRequest(request_id, self._timeout(request, nested), nested, open_input, job, inputs, live)
         if self._cache_routed:
             active.prefixes = prefix_hashes(inputs[0].get("messages"))
@@ -139,7 +140,7 @@ class Router:
 
     def _timeout(self, request: Request, nested: bool) -> float:
         """A controller may well be quiet for a while, and its own request has a deadline."""
-        limit = self._limits.idle_timeout if request.open and not nested else self._limits.request_timeout
+        limit = self.limits.idle_timeout if request.open and not nested else self.limits.request_timeout
         return min(request.timeout or limit, limit)
 
     def _admit(self, active: ActiveRequest) -> None:
@@ -150,7 +151,7 @@ class Router:
                 raise StageDied("the stages are still starting; try again when /health answers 200")
             if active.id in self._active:
                 raise InvalidRequest(f"the id {quote(active.id)} is in use by a running request", "id")
-            if self.running >= self._limits.max_requests and not active.nested:
+            if self.running >= self.limits.max_requests and not active.nested:
                 raise Overloaded(f"{self.running} requests are running; try again shortly or raise limits.max_requests")
             self._active[active.id] = active
             if not active.nested:
@@ -205,7 +206,7 @@ class Router:
         active.last_event_at = time.monotonic()  # this wait has a limit of its own
         if active.blocked_since is None:
             active.blocked_since = time.monotonic()
-        timeout = self._limits.recovery_timeout
+        timeout = self.limits.recovery_timeout
         problem = f"request {active.id} needs stage {stage}, which is down ({self.supervisor.error(stage)})"
         if self.supervisor.lost(stage):
             self.fail(active, StageDied(f"{problem} and is given up (limits.max_restarts); restart the pipeline"))
@@ -273,8 +274,8 @@ class Router:
             self.finish(active, active.events.done())
 
     def check_unread(self, active: ActiveRequest) -> None:
-        if active.mailbox.unread_bytes > self._limits.max_unread_mb * 2**20:
-            unread = f"over {self._limits.max_unread_mb:g} MB of the reply lies unread"
+        if active.mailbox.unread_bytes > self.limits.max_unread_mb * 2**20:
+            unread = f"over {self.limits.max_unread_mb:g} MB of the reply lies unread"
             error = Overloaded(f"{unread}; read faster or raise limits.max_unread_mb")
             error.retryable = False
             self.fail(active, error)
@@ -332,14 +333,14 @@ class Router:
 
     def _overdue(self, active: ActiveRequest) -> str | None:
         age = active.age(time.monotonic())
-        most = self._limits.request_timeout
+        most = self.limits.request_timeout
         if age <= active.timeout:
             return None
         if not active.open_input.ports:
             limit = "limits.request_timeout" if active.timeout == most else "its timeout"
             return f"took over {active.timeout:g} s; ask for less or raise {limit}"
         if active.waits_for_caller:
-            limit = "limits.idle_timeout" if active.timeout == self._limits.idle_timeout else "its timeout"
+            limit = "limits.idle_timeout" if active.timeout == self.limits.idle_timeout else "its timeout"
             return (
                 f"had no input and made no output for {active.timeout:g} s; call end when all is sent, or raise {limit}"
             )
@@ -402,9 +403,11 @@ class Router:
 
     def cancel(self, request_id: str) -> bool:
         with self._lock:
-            if active := self._active.get(request_id):
-                self.fail(active, Cancelled(f"request {request_id} was cancelled"))
-            return active is not None
+            active = self._active.get(scoped_id(request_id))
+            if active is None or active.mailbox.meter.caller.name != current_caller.get().name:
+                return False
+            self.fail(active, Cancelled(f"request {request_id} was cancelled"))
+            return True
 
     def drain(self, timeout: float) -> None:
         """Refuse new requests, and wait for the running ones."""

@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import logging
 import os
+import re
 import secrets
 import signal
 import sys
@@ -22,6 +23,7 @@ from omni.runtime.ray import internals
 
 STAGE_PREFIX = "omni stage "  # of a stage actor's repr, by which Ray labels its output
 _REAL_HOME = "OMNI_REAL_HOME"
+_USAGE_LINE = re.compile(r" -- (usage \{.*\})$")
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # on every system, makes the node's address 127.0.0.1
 # Ray's housekeeping runs ten times a second by default, and each time it stalls the stages' threads.
 _CALM = {
@@ -187,11 +189,13 @@ def _keep_quiet(undo: contextlib.ExitStack) -> None:
 
 
 def _show_output(actor: str, lines: list[str], is_error: bool) -> None:
+    """All that a stage prints, and of a Serve replica's log the lines of usage."""
     if actor.startswith(STAGE_PREFIX):
-        name = actor.removeprefix(STAGE_PREFIX)
-        file = sys.stderr if is_error else sys.stdout
-        with contextlib.suppress(OSError, ValueError):  # a closed terminal must not end Ray's thread
-            print(*(f"[{name}] {line}" for line in lines), sep="\n", file=file, flush=True)
+        lines = [f"[{actor.removeprefix(STAGE_PREFIX)}] {line}" for line in lines]
+    else:
+        lines = [found[1] for line in lines if (found := _USAGE_LINE.search(line))]
+    with contextlib.suppress(OSError, ValueError):  # a closed terminal must not end Ray's thread
+        print(*(f"{line}\n" for line in lines), sep="", end="", file=sys.stderr if is_error else sys.stdout, flush=True)
 
 
 def _use_loopback(undo: contextlib.ExitStack) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from ray.util.metrics import Counter, Gauge, Histogram
 
-from omni.errors import OmniError
+from omni.errors import OmniError, outcome_of
 from omni.runtime.front.active import ActiveRequest, RoutedRequest
 
 SAMPLE_SECONDS = 1
@@ -26,6 +26,13 @@ _COUNTERS = {
     "handoff_bytes": ("omni_handoff_bytes", "Bytes received from other stages."),
     "handoff_seconds": ("omni_handoff_seconds", "Time from their sending to their arrival."),
     "restarts": ("omni_restarts", "Times that the replica was replaced."),
+}
+_USAGE = {  # by the key in a reply's record
+    "prompt_tokens": "Tokens of prompts.",
+    "cached_tokens": "Those of them that came from the prefix cache.",
+    "completion_tokens": "Tokens of replies.",
+    "heard_seconds": "Seconds of sound that came in.",
+    "spoken_seconds": "Seconds of speech that went out.",
 }
 
 
@@ -47,6 +54,14 @@ class Metrics:
         self._factor = make(
             Histogram, "omni_real_time_factor", "A reply's time over its speech's.", boundaries=_FACTORS
         )
+        by_caller = ("caller", "route")
+        self._replies = make(Counter, "omni_replies", "Replies that have ended.", *by_caller, "outcome")
+        self._usage = {key: make(Counter, f"omni_{key}", text, *by_caller) for key, text in _USAGE.items()}
+        self._first_heard = make(
+            Histogram, "omni_reply_first_audio_seconds", "Time to a reply's sound.", *by_caller, boundaries=_SECONDS
+        )
+        self._sockets = make(Gauge, "omni_open_sockets", "WebSockets and WebRTC calls.", "caller")
+        self._open_sockets: dict[str, int] = {}
         self._gauges = {key: make(Gauge, *about, "stage", "replica") for key, about in _GAUGES.items()}
         self._counters = {key: make(Counter, *about, "stage", "replica") for key, about in _COUNTERS.items()}
         self._counted: dict[tuple[str, int, str], float] = {}
@@ -56,7 +71,7 @@ class Metrics:
 
     def ended(self, active: ActiveRequest, error: OmniError | None) -> None:
         if not active.nested:
-            self._requests.inc(tags={"outcome": type(error).__name__ if error else "ok"})
+            self._requests.inc(tags={"outcome": outcome_of(error)})
         if not isinstance(active, RoutedRequest):
             return
         events = active.events
@@ -69,8 +84,22 @@ class Metrics:
         if active.live and events.underruns:
             self._underruns.inc(events.underruns)
 
+    def used(self, record: dict[str, Any]) -> None:
+        tags = {"caller": record["caller"] or "", "route": record["route"]}
+        self._replies.inc(tags=tags | {"outcome": record["outcome"]})
+        for key, counter in self._usage.items():
+            if record[key]:
+                counter.inc(record[key], tags)
+        if record["first_audio_seconds"] is not None:
+            self._first_heard.observe(record["first_audio_seconds"], tags)
+
+    def add_open_sockets(self, caller: str | None, change: int) -> None:
+        self._open_sockets[caller or ""] = self._open_sockets.get(caller or "", 0) + change
+
     def _watch(self, stats: Callable[[], dict[str, Any]]) -> None:
         while not self._closed.wait(SAMPLE_SECONDS) and ray.is_initialized():
+            for caller, count in self._open_sockets.copy().items():  # Ray forgets a gauge that is not set again
+                self._sockets.set(count, {"caller": caller})
             for stage in stats()["stages"]:
                 self._sample(stage | {"ready": int(stage["state"] == "ready")})
 

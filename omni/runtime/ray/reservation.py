@@ -45,7 +45,7 @@ class Reservation:
         self._config = config
         self._owner = owner
         self._groups: list[PlacementGroup] = []
-        self._name = owner.name if owner else uuid.uuid4().hex
+        self._name = f"{owner.name if owner else ''}/{uuid.uuid4().hex}"  # a replica may have several pipelines
         self._closed = False
 
     def make(self) -> None:

@@ -45,7 +45,7 @@ from omni.runtime.messages import (
     extend_journal,
 )
 from omni.runtime.worker.faults import FAULTS, describe, explain
-from omni.runtime.worker.inputs import checked, takes_whole_input, with_decoded_clips
+from omni.runtime.worker.inputs import checked, decode_clips, takes_whole_input
 from omni.runtime.worker.preparer import Preparer
 from omni.runtime.worker.request import HostedRequest
 from omni.types.events import StepStats
@@ -260,8 +260,12 @@ class Host:
         else:
             self._feed(request, payload)
 
-    def _prepare(self, task: Task, inputs: Payload) -> Payload:
-        return self._stage.prepare(task, with_decoded_clips(task, inputs, self._context.limits.max_audio_seconds))
+    def _prepare(self, request: HostedRequest, inputs: Payload) -> Payload:
+        if isinstance(inputs.get("clips"), list):
+            clips = decode_clips(request.task, inputs["clips"], self._context.limits.max_audio_seconds)
+            request.heard_seconds = sum(clip.duration for clip in clips)
+            inputs = inputs | {"clips": clips}
+        return self._stage.prepare(request.task, inputs)
 
     def _prepared(self, request: HostedRequest, result: Future[Payload]) -> None:
         if not self._preparer.take(request):
@@ -315,7 +319,7 @@ class Host:
 
     def _accept(self, request: HostedRequest) -> None:
         if not request.accepted and self._spec.name in request.job.route.must_accept:
-            self._post(Accepted(request.task.id, request.attempt, self._spec.name))
+            self._post(Accepted(request.task.id, request.attempt, self._spec.name, request.heard_seconds))
         request.accepted = True
 
     def _enqueue(self, request: HostedRequest) -> None:

@@ -1,5 +1,7 @@
 """Brings a stage's inputs into one form, however the request or an earlier stage gave them."""
 
+from typing import Any
+
 from omni.errors import quote
 from omni.graph.protocol import Stage, StageSpec, Task
 from omni.types.payload import Payload
@@ -23,15 +25,13 @@ def checked(spec: StageSpec, payload: Payload) -> Payload:
     return values
 
 
-def with_decoded_clips(task: Task, inputs: Payload, max_seconds: float) -> Payload:
+def decode_clips(task: Task, sources: list[Any], max_seconds: float) -> list[Audio]:
     """`max_seconds` is for all of them together."""
-    if not isinstance(inputs.get("clips"), list):
-        return inputs
     from omni.media import decode_audio, while_wanted  # a stage that takes no sound does without FFmpeg
 
     clips = []
-    for number, source in enumerate(while_wanted(inputs["clips"]), 1):
+    for number, source in enumerate(while_wanted(sources), 1):
         samples = decode_audio(source, CLIP_RATE, max_seconds, f"audio part {number}", warn=task.warn)
         clips.append(Audio(samples, CLIP_RATE))
         max_seconds -= clips[-1].duration
-    return inputs | {"clips": clips}
+    return clips

@@ -61,7 +61,7 @@ class Preparer:
         gathered = request.gathered
         request.gathered = []
         with interruptible(lambda: request.task.ended):
-            prepared = self._prepare(request.task, join(gathered))
+            prepared = self._prepare(request, join(gathered))
         request.trace("queue", request.queued_at, started)
         request.queued_at = time.time()
         request.trace("prepare", started, request.queued_at)

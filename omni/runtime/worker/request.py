@@ -24,6 +24,7 @@ class HostedRequest:
         self.gathered: list[Payload] = []  # input held for `prepare`
         self.held: deque[Payload] = deque()  # open input that has come before the task was opened
         self.open_chunks = 0  # that the stage has been given
+        self.heard_seconds = 0.0
         self.opened = False
         self.accepted = False
         self.turn = 0  # grows with the time of its arrival, and then of its last step
@@ -99,6 +100,7 @@ def _make_task(spec: StageSpec, request_id: str, job: Job) -> Task:
     task = Task(request_id, spec.name, seed, job.voice, sampling, wanted, spec.outputs)
     task.seed_given = job.seed_given or stage_seed is not None
     task.open = frozenset(job.open).intersection(job.route.edges.get((FRONT, spec.name), ()))
+    task.cache_salt = job.cache_salt
     task.restored = unpack(job.restored)
     task.feeds = bool(targets.keys() - {FRONT})
     task.replay = {branch: values for (stage, branch), values in job.replay.items() if stage == spec.name}

@@ -75,7 +75,7 @@ class OmniTalker(QwenTalker[OmniUtterance]):
             # Decided by its content and never by what has come, since a step's rounding depends on its tokens.
             if self.prefills_early and not state.prompt.is_media.any():
                 state.early_prefill = state.prompt_length - 1
-            self.scheduler.add(state)  # only now, so that a request that waits for the thinker holds no room here
+            self.enqueue(task)  # only now, so that a request that waits for the thinker holds no room here
         if "token_embeds" in payload:
             if not (state.prompt and payload.get("text_end")):
                 raise checks.refusal("token_embeds must come after its prompt, each with its text_end")
@@ -197,4 +197,4 @@ class OmniTalker(QwenTalker[OmniUtterance]):
             )
             for token in done.overflow:
                 self._add_token(task.state, token)
-            self.scheduler.add(task.state)
+            self.enqueue(task)

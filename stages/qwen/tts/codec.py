@@ -38,12 +38,13 @@ class TTSCodec(Code2WavCodec):
                 raise InvalidRequest("reference_codes must come once, before any codes", "inputs")
             super().receive(task, {"codes": payload["reference_codes"]})
             state.reference_frames = len(state.frames)
-            self._reuse_voice(state)
+            self._reuse_voice(task)
         if "codes" in payload:
             super().receive(task, payload)
 
-    def _reuse_voice(self, state: CodecState[Tensor]) -> None:
-        if state.decoded < state.reference_frames and (cache := self._voices.get(_key(state))) is not None:
+    def _reuse_voice(self, task: CodecTask[Tensor]) -> None:
+        state = task.state
+        if state.decoded < state.reference_frames and (cache := self._voices.get(_key(task))) is not None:
             state.decoded = state.reference_frames
             state.cache = cache
 
@@ -53,16 +54,17 @@ class TTSCodec(Code2WavCodec):
         return super().chunk_size(state)
 
     def step(self, batch: Sequence[CodecTask[Tensor]]) -> None:
-        priming = [task.state for task in batch if task.state.decoded < task.state.reference_frames]
+        priming = [task for task in batch if task.state.decoded < task.state.reference_frames]
         super().step(batch)
-        for state in priming:
+        for task in priming:
+            state = task.state
             if state.decoded == state.reference_frames and state.cache is not None:
-                self._voices[_key(state)] = state.cache
-            self._reuse_voice(state)  # another request may have got there first
+                self._voices[_key(task)] = state.cache
+            self._reuse_voice(task)  # another request may have got there first
 
 
-def _key(state: CodecState[Tensor]) -> bytes:
-    return np.array(state.frames[: state.reference_frames], np.int16).tobytes()
+def _key(task: CodecTask[Tensor]) -> bytes:
+    return task.cache_salt + np.array(task.state.frames[: task.state.reference_frames], np.int16).tobytes()
 
 
 class _TTSCode2Wav(Code2Wav):

@@ -63,7 +63,7 @@ class VoiceEncoder(Stage[None]):
                 raise InvalidRequest(f"speaker_embedding must be {self.width} finite numbers", "speaker_embedding")
             return {"given": {"x_vector": x_vector}}
         given = {"text": reference.get("text"), "transcribed": bool(reference.get("transcribed"))}
-        return {"given": given, "clip": self._voices.prepare(reference.get("audio"))}
+        return {"given": given, "clip": self._voices.prepare(reference.get("audio"), task.cache_salt)}
 
     def step(self, batch: Sequence[Task[None]]) -> None:
         (task,) = batch

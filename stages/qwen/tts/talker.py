@@ -157,7 +157,7 @@ class TTSTalker(QwenTalker[TTSUtterance]):
             self.cap_frames(state, max(len(state.tokens), len(state.trailing) - 1))
         state.limit = state.prompt_length + state.max_frames
         if starts and not state.finished:
-            self.scheduler.add(state)
+            self.enqueue(task)
 
     def _set_prompt(self, task: Task[TTSUtterance], prompt: NDArray[np.int64]) -> None:
         state = task.state
