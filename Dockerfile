@@ -12,11 +12,13 @@ RUN if [ "$TORCH" != cpu ]; then \
 # The dependencies come first, so that a change to the code does not fetch them again.
 WORKDIR /src
 COPY pyproject.toml constraints.txt ./
-RUN pip install --no-cache-dir uv \
-    && uv pip install --system --no-cache --compile-bytecode --torch-backend "$TORCH" \
-        -c constraints.txt -r pyproject.toml --extra lite --extra webrtc
+RUN pip install --no-cache-dir uv
+ENV UV_SYSTEM_PYTHON=1 UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1
+# A base that has torch keeps it.
+RUN python3 -c "import torch" 2>/dev/null || uv pip install --torch-backend "$TORCH" -c constraints.txt torch
+RUN uv pip install -c constraints.txt -r pyproject.toml --extra lite --extra webrtc
 COPY . .
-RUN uv pip install --system --no-cache --compile-bytecode --no-deps .
+RUN uv pip install --no-deps .
 
 RUN useradd --create-home --uid 1000 omni && install -d -o omni -g omni /home/omni/.cache
 USER omni

@@ -83,6 +83,8 @@ def reconfigured(config: omni.Config, user_config: Any) -> omni.Config:
                 raise omni.ConfigError(f"user_config cannot change {key}; {advice}")
     if config.server.has_keys and not new.server.has_keys:
         raise omni.ConfigError("user_config would leave the server with no key, and open to all; keep one caller")
+    if new.server.has_keys and not config.server.has_keys:
+        raise omni.ConfigError("without its user_config the server would be open to all; give it a key in args too")
     return new
 
 

@@ -23,7 +23,7 @@ OPEN_PATHS = re.compile(r"/?|/health(/live)?|/v2/health/(live|ready)|/v2/models/
 KEY_PROTOCOL = "openai-insecure-api-key."  # a browser's WebSocket can set no header, so OpenAI's clients use this
 SPARE_REQUESTS = 64  # past `limits.max_requests`, whose bodies may be read while others end
 _CALL_PATHS = re.compile(r"(/vllm-omni)?/v1/realtime(/calls)?")  # all that a client secret opens
-_REALTIME_PATHS = re.compile(r"(/vllm-omni)?/v1/realtime/.*")  # a call counts as a socket
+_REALTIME_PATHS = re.compile(r"(/vllm-omni)?/v1/realtime/calls(/.*)?")  # a call counts as a socket
 
 
 def credential_of(http: HTTPConnection) -> Credential:

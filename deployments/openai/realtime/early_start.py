@@ -10,7 +10,7 @@ from deployments.http.bodies import Json
 from deployments.openai.realtime import semantic_vad
 from deployments.openai.realtime.conversation import Conversation
 from deployments.openai.realtime.semantic_vad import TurnEnding
-from deployments.openai.realtime.settings import InputTranscription
+from deployments.openai.realtime.settings import InputTranscription, SessionSettings
 from deployments.openai.realtime.transcription import EarlyTranscript, Words, transcribe
 
 HOLD_SECONDS = 15  # of an early reply, since a client that stops sending audio never ends its turn
@@ -53,7 +53,7 @@ class Pause:
     def __init__(
         self,
         conversation: Conversation,
-        params: InputTranscription | None,
+        settings: SessionSettings,
         audio: omni.Audio,
         whole: bool,
         settled: Words,
@@ -63,7 +63,8 @@ class Pause:
         self.whole = whole
         self._pipeline = conversation.pipeline
         self._spawn = conversation.transport.spawn
-        self._params = params
+        self._params = settings.transcription
+        self._cache_salt = settings.cache_salt
         self._settled = settled
         self._transcribing: EarlyTranscript | None = None
         self._classifying: asyncio.Task[TurnEnding | None] | None = None
@@ -134,7 +135,9 @@ class Pause:
             return TurnEnding.FINISHED
         try:
             sampling = {"thinker": {"score_turn_end": True}}
-            score = await self._pipeline.agenerate(sentence, modalities=["text"], sampling=sampling, live=True)
+            score = await self._pipeline.agenerate(
+                sentence, modalities=["text"], sampling=sampling, live=True, cache_salt=self._cache_salt
+            )
         except omni.OmniError:
             return TurnEnding.FINISHED
         return TurnEnding.UNSURE if (score.cumulative_logprob or 0) < _UNLIKELY_LOGPROB else TurnEnding.FINISHED

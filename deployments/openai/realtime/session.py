@@ -83,7 +83,7 @@ class Session:
             try:
                 await self._detector.append(pcm, format, self._settings)
             except omni.InvalidRequest:
-                await self._clear({})
+                self._detector.clear()
 
     async def _commit(self, _: Json) -> None:
         await self._conversation.commit(self._detector.commit(), self._settings.transcription)

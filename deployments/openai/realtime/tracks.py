@@ -11,11 +11,13 @@ import numpy as np
 from aiortc import MediaStreamTrack
 from aiortc.mediastreams import MediaStreamError
 
+import omni
 from deployments.openai.realtime.settings import AudioFormat
 from omni.media.encode import Resampler, pcm16
 from omni.media.incremental import RATE, decode_raw
 
 INPUT_FORMAT = AudioFormat(rate=16_000)
+MAX_UNPLAYED_SECONDS = 900
 FRAME_SECONDS = 0.02  # the packets of a longer frame would all get one timestamp
 _FRAME = int(FRAME_SECONDS * RATE)
 _STALL_SECONDS = 0.4  # with no packet; after a lost one, aiortc holds back 0.32 s
@@ -59,6 +61,7 @@ class _Speech:
     resampler: Resampler = field(default_factory=lambda: Resampler(RATE))
     item_id: str | None = None  # once there is sound
     complete: bool = False
+    over: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class OutputTrack(MediaStreamTrack):
@@ -79,10 +82,14 @@ class OutputTrack(MediaStreamTrack):
     def is_playing(self) -> bool:
         return any(speech.item_id for speech in self._responses.values())
 
-    def begin(self, response_id: str, format: AudioFormat) -> None:
+    def begin(self, response_id: str, format: AudioFormat) -> asyncio.Event:
+        """The event is set when nothing of that response is left to play."""
         self._responses[response_id] = _Speech(format)
+        return self._responses[response_id].over
 
     def add(self, response_id: str, item_id: str, data: bytes) -> None:
+        if sum(len(each.pcm) for each in self._responses.values()) > 2 * RATE * MAX_UNPLAYED_SECONDS:
+            raise omni.Overloaded(f"over {MAX_UNPLAYED_SECONDS} s of speech wait to be played; clear them, or wait")
         if speech := self._responses.get(response_id):
             speech.item_id = item_id
             samples = decode_raw(data, speech.format.name)
@@ -92,7 +99,7 @@ class OutputTrack(MediaStreamTrack):
         if speech := self._responses.get(response_id):
             speech.complete = True
             if not speech.item_id:
-                del self._responses[response_id]
+                self._responses.pop(response_id).over.set()
 
     async def clear(self, item_id: str | None = None) -> None:
         """Drop the sound of one item, or of all."""
@@ -101,7 +108,7 @@ class OutputTrack(MediaStreamTrack):
                 await self._remove(response_id, "cleared")
 
     async def _remove(self, response_id: str, event: str) -> None:
-        del self._responses[response_id]
+        self._responses.pop(response_id).over.set()
         if self._playing == response_id:
             self._playing = None
         await self._notify(event, response_id)

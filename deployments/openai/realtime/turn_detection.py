@@ -262,7 +262,7 @@ class TurnDetector:
         audio = self._buffer.tail(None if whole else TAIL_MS)
         if self._live and whole:
             self._live.update(paused=True)
-        return Pause(self._conversation, self._settings.transcription, audio, whole, self._settled if whole else ())
+        return Pause(self._conversation, self._settings, audio, whole, self._settled if whole else ())
 
     def _current_pause(self) -> Pause:
         self._pause = self._pause or self._new_pause(whole=self._buffer.length_ms <= MAX_EARLY_MS)

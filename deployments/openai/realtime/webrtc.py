@@ -28,6 +28,7 @@ from deployments.openai.realtime.websocket import RealtimeSocket
 from omni.config import WebRTCConfig
 
 MAX_OFFER = 1 << 16  # characters
+MIN_MESSAGE_BYTES = 1 << 14  # that a peer's data channel must take
 CONNECT_SECONDS = 20  # with no candidates from the peer, aiortc would wait for ever
 MAX_UNREAD_BYTES = 16 << 20  # of events, for the peer and for a sideband
 _FLUSH_SECONDS = 0.2  # for the last events to leave
@@ -131,10 +132,6 @@ class Call(RealtimeSocket):
         handlers = {"output_audio_buffer.clear": self._clear_output, _TRACK_AUDIO: self._hear}
         await race(self.converse({**self.session.handlers, **handlers}), self._read_track(), self._watch())
 
-    @property
-    def in_turn(self) -> bool:
-        return super().in_turn or self._output.is_playing
-
     def _on_state(self) -> None:
         if self.peer.connectionState in ("failed", "closed"):
             self.events.hang_up()
@@ -172,7 +169,8 @@ class Call(RealtimeSocket):
 
     async def send(self, kind: str, /, **fields: Any) -> None:
         if kind == "response.output_audio.delta":
-            return self._output.add(fields["response_id"], fields["item_id"], base64.b64decode(fields["delta"]))
+            self._output.add(fields["response_id"], fields["item_id"], base64.b64decode(fields["delta"]))
+            return
         if kind == "conversation.item.truncated":
             await self._output.clear(fields["item_id"])
         elif kind == "conversation.item.retrieved" and "content" in (item := fields["item"]):
@@ -180,10 +178,10 @@ class Call(RealtimeSocket):
             fields["item"] = item | {"content": parts}  # 4 s of sound would be too large for the data channel
         await super().send(kind, **fields)
         if kind == "response.created":
-            self._output.begin(fields["response"]["id"], AudioFormat(**fields["response"]["audio"]["output"]["format"]))
+            format = AudioFormat(**fields["response"]["audio"]["output"]["format"])
+            self.spawn(self._output.begin(fields["response"]["id"], format).wait())  # so that a drain lets it play
         elif kind == "response.done":
             self._output.end(fields["response"]["id"])
-        return None
 
     # Sound
 
@@ -215,6 +213,8 @@ def _without_candidates(offer: str) -> str:
     if not all(media.dtls and media.dtls.fingerprints for media in description.media):
         raise ValueError("it has no DTLS fingerprint")
     for media in description.media:
+        if media.sctpCapabilities and 0 < media.sctpCapabilities.maxMessageSize < MIN_MESSAGE_BYTES:
+            raise ValueError(f"its max-message-size is under {MIN_MESSAGE_BYTES}")
         media.ice_candidates = []
         media.ice_candidates_complete = False
     return str(description)

@@ -289,6 +289,8 @@ def test_user_config_changes_only_what_no_stage_has_read():
     ]:
         with pytest.raises(omni.ConfigError, match=problem):
             reconfigured(config, bad)
+    with pytest.raises(omni.ConfigError, match="give it a key in args too"):
+        reconfigured(load_config(), {"server.api_keys": KEYS})
 
 
 def test_a_request_goes_to_the_model_that_it_names(lite):

@@ -12,7 +12,8 @@ import soxr
 
 import omni
 from deployments.fleet import Fleet
-from deployments.openai.realtime import webrtc
+from deployments.http import sockets
+from deployments.openai.realtime import tracks, webrtc
 from deployments.web import create_app
 from omni.config import load_config
 from tests.deployments.api.test_callers import KEYS, bearer
@@ -105,6 +106,25 @@ def test_an_interruption_silences_the_track_and_keeps_only_what_was_played(url, 
     assert 1 <= len(item["content"][0]["transcript"].split()) <= 10
 
 
+def test_a_drain_lets_a_reply_play_to_its_end_and_unplayed_speech_has_a_limit(url, monkeypatch):
+    monkeypatch.setattr(sockets, "TURN_SECONDS", 0)
+
+    async def converse():
+        async with webrtc_call(url, "key-b") as peer:
+            peer.send("session.update", session={"type": "realtime", "max_output_tokens": 14, "seed": 1})
+            peer.ask(STORY)
+            await peer.until("response.done")
+            monkeypatch.setattr(tracks, "MAX_UNPLAYED_SECONDS", 0.1)
+            peer.ask(STORY)
+            refused = (await peer.until("response.done"))[-1]["response"]
+            assert refused["status_details"]["error"]["type"] == "rate_limit_error"
+            monkeypatch.setattr(Fleet, "leaving", True)
+            await peer.until("output_audio_buffer.stopped")
+            assert "restarting" in (await peer.until("error"))[-1]["error"]["message"]
+
+    asyncio.run(converse())
+
+
 def test_a_backend_joins_its_own_call_and_hangs_up(url):
     def backend(call_id):
         with wire(f"{url}/v1/realtime?call_id={call_id}", additional_headers=bearer("key-a")) as stranger:
@@ -170,6 +190,7 @@ def test_a_call_counts_as_a_socket_until_its_peer_fails_to_connect(url, monkeypa
         lambda sdp: re.sub(r"a=ice-pwd.*\n", "", sdp),
         lambda sdp: re.sub(r"a=fingerprint.*\n", "", sdp),
         lambda sdp: re.sub(r"(a=rtpmap:\d+) \w+", r"\1 speex", sdp),
+        lambda sdp: re.sub(r"max-message-size:\d+", "max-message-size:200", sdp),
         lambda sdp: sdp + "a=x\r\n" * 20_000,
     ],
 )
