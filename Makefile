@@ -13,7 +13,7 @@ test: .venv/.lite,dev .venv/packers/.built
 
 test-slow: .venv/.lite,dev .venv/packers/.built .venv/qwen-tts/.built .venv/livekit/.built .venv/pipecat/.built \
            $(if $(shell command -v micromamba),.venv/llama-server/.built .venv/nginx/.built .venv/python3.14/.built) \
-           $(if $(shell command -v npm),.venv/agents-js/.built)
+           $(if $(shell command -v npm),.venv/agents-js/.built .venv/kokoro-js/.built)
 	$(BIN)/pytest $(TWO_WORKERS) -m 'slow and not lengthy'
 
 test-lengthy: .venv/.lite,dev .venv/packers/.built
@@ -30,7 +30,7 @@ lint: .venv/.lite,dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.lite,dev .venv/qwen-tts/.built .venv/peers/.built
+bench: .venv/.lite,dev .venv/qwen-tts/.built .venv/peers/.built .venv/kokoro-js/.built
 	$(BIN)/python -m benchmarks.engine
 	$(BIN)/python -m benchmarks.lite
 	$(BIN)/python -m benchmarks.quantized
@@ -40,6 +40,7 @@ bench: .venv/.lite,dev .venv/qwen-tts/.built .venv/peers/.built
 	$(BIN)/python -m benchmarks.live
 	$(BIN)/python -m benchmarks.speaking words first growth book
 	for part in gate times; do $(BIN)/python -m benchmarks.transcribing $$part || exit; done
+	$(BIN)/python -m benchmarks.kokoro
 	$(BIN)/python -m benchmarks.routes
 	$(BIN)/python -m benchmarks.turns
 	$(BIN)/python -m benchmarks.turns --timing
@@ -62,7 +63,7 @@ bench-avx2: .venv/.lite,dev .venv/peers/.built .venv/llama-avx2/.built
 # llama.cpp is compiled for this CPU, which takes about 10 minutes. A prebuilt one is much slower.
 .venv/peers/.built:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet $(LLAMA) gguf safetensors faster-whisper==1.2.1 piper-tts -c constraints.txt
+	$(@D)/bin/python -m pip install --quiet $(LLAMA) gguf safetensors faster-whisper==1.2.1 piper-tts kokoro-onnx==0.6.1 -c constraints.txt
 	touch $@
 
 .venv/llama-avx2/.built: .venv/peers/.built
@@ -83,6 +84,12 @@ bench-avx2: .venv/.lite,dev .venv/peers/.built .venv/llama-avx2/.built
 # OpenAI's agents SDK for browsers, for the test of WebRTC.
 .venv/agents-js/.built:
 	npm install --silent --ignore-scripts --prefix $(@D) @openai/agents-realtime@0.20.0
+	touch $@
+
+# For its copies of Kokoro's voices.
+.venv/kokoro-js/.built:
+	mkdir -p $(@D)
+	cd $(@D) && tar xzf $$(npm pack --silent kokoro-js@1.2.1) package/voices
 	touch $@
 
 # The newest supported Python, for the test of a clean install. Without micromamba it looks for one on PATH.

@@ -22,7 +22,7 @@ from omni.models import hub
 from omni.types.events import collect
 from stages import cascade
 
-MODELS = (cascade.THINKER, "HuggingFaceTB/SmolLM2-360M-Instruct")
+MODELS = (cascade.LITE.thinker, "HuggingFaceTB/SmolLM2-360M-Instruct")
 FORMATS = {None: "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 TOKENS = 24
 ROUNDS = 3

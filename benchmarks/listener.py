@@ -24,7 +24,7 @@ from benchmarks.transcribing import SENTENCES, VOICES
 from deployments.bench.command import QUESTIONS
 from omni.media import decode_audio
 from omni.media.encode import encode
-from stages.cascade import LISTENER
+from stages.cascade import LITE
 from tests.stages.whisper.sounds import RATE, hiss, say, silence, under
 from tests.support import spoken
 
@@ -168,7 +168,7 @@ def read_speech(table: Path | None) -> Labelled:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=LISTENER)
+    parser.add_argument("--model", default=LITE.listener)
     parser.add_argument("--speech", type=Path, help="a table with a recording's file, a tab and its words on each line")
     parser.add_argument("--digits", type=Path, help="a folder of recordings, each named first by the digit in it")
     parser.add_argument("--only", nargs="+", choices=["speed", "errors", "memory", "beside"])

@@ -27,7 +27,7 @@ import omni
 from benchmarks.peers import Peer, convert_whisper, llama_cpp
 from deployments.bench.command import QUESTIONS, run_bench
 from omni.models import hub
-from stages.cascade import LISTENER, THINKER
+from stages.cascade import LITE
 from stages.piper import voices
 from tests.support import word_error_rate
 
@@ -105,10 +105,10 @@ def report(name: str, pairs: list[tuple[float, float]], unit: str, note: str = "
 
 def glue(peer: Peer, folder: Path) -> None:
     """faster-whisper at int8, llama.cpp at Q8_0, and Piper."""
-    tokenizer = AutoTokenizer.from_pretrained(hub.fetch_checkpoint(THINKER))
+    tokenizer = AutoTokenizer.from_pretrained(hub.fetch_checkpoint(LITE.thinker))
     prompt = tokenizer.apply_chat_template(body("@")["messages"], add_generation_prompt=True, tokenize=False)
     voice = voices.configured(omni.Config())["ljspeech"].fetch()[0]
-    peer("glue", str(convert_whisper(LISTENER, folder)), str(voice), *prompt.split("@"), MAX_TOKENS)
+    peer("glue", str(convert_whisper(LITE.listener, folder)), str(voice), *prompt.split("@"), MAX_TOKENS)
 
 
 def contest(client: httpx.Client, peer: Peer, processes: list[psutil.Process], folder: Path) -> None:
@@ -168,7 +168,7 @@ def main() -> None:
         print(f"{'ready':22}{ready:.1f} s")
         processes = [process, *process.children(recursive=True)]
         memory(client, processes)
-        with tempfile.TemporaryDirectory() as folder, llama_cpp(THINKER, "Q8_0") as peer:
+        with tempfile.TemporaryDirectory() as folder, llama_cpp(LITE.thinker, "Q8_0") as peer:
             glue(peer, Path(folder))
             contest(client, peer, processes, Path(folder))
         users(client)

@@ -19,7 +19,7 @@ import psutil
 import omni
 from benchmarks.listener import Labelled, plain_words, read_speech, recording
 from omni.types.events import collect
-from stages.cascade import LISTENER
+from stages.cascade import LITE
 from tests.stages.whisper.sounds import RATE, hiss
 from tests.support import of_kind, spoken
 
@@ -97,6 +97,6 @@ if __name__ == "__main__":
     parser.add_argument("--speech", type=Path, help="a table with a recording's file, a tab and its words on each line")
     parser.add_argument("parts", nargs="*", default=list(parts))
     options = parser.parse_args()
-    with omni.Pipeline(LISTENER) as listening:
+    with omni.Pipeline(LITE.listener) as listening:
         for name in options.parts:
             parts[name](listening, read_speech(options.speech))

@@ -46,7 +46,9 @@ def loaded(kind: str | None) -> tuple[int, int, int]:
     threading.Thread(target=watch, daemon=True).start()
     stage = thinker(MODELS[1], kind, kv_cache_mb=4)
     done.set()
-    parts = [each for layer in stage.decoder.layers for each in [*vars(layer).values(), *vars(layer.mlp).values()]]
+    parts = [
+        each for layer in stage.decoder.layers for each in [*vars(layer.mixer).values(), *vars(layer.mlp).values()]
+    ]
     held = sum(each.weight.nbytes for each in parts if isinstance(each, Linear))
     return held, peak[0] - before, process.memory_info().rss - before
 

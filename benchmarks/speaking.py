@@ -23,7 +23,7 @@ import numpy as np
 import soxr
 
 import omni
-from stages.piper.frontend import TextFrontend
+from stages.text.frontend import TextFrontend
 from stages.text.normalization.rules import LETTER_A
 from stages.text.phrases import Phraser
 from tests.stages.text.written import CASES, spoken_form

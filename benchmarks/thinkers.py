@@ -15,7 +15,7 @@ import omni
 from deployments.bench.command import QUESTIONS
 from omni.models import hub
 from omni.types.events import collect
-from stages.cascade import THINKER
+from stages.cascade import LITE
 from stages.piper import voices
 from tests.stages.smolvlm.pictures import MODEL, Reference, disc, user
 
@@ -110,7 +110,7 @@ def adapters() -> None:
     ):
         for rank, targets in [(8, ["q_proj", "v_proj"]), (8, "all-linear"), (16, "all-linear")]:
             for name in "abcd":
-                model = transformers.AutoModelForCausalLM.from_pretrained(hub.fetch_checkpoint(THINKER))
+                model = transformers.AutoModelForCausalLM.from_pretrained(hub.fetch_checkpoint(LITE.thinker))
                 train(model, folder := Path(root, name), r=rank, target_modules=targets)
                 pipeline.add_adapter(name, folder)
             turns = [(step(list("abcdabcd")), step([None] * 8)) for _ in range(6)][1:]

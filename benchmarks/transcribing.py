@@ -8,7 +8,7 @@ import numpy as np
 
 import omni
 from omni.media.decode import decode_audio
-from stages.cascade import LISTENER
+from stages.cascade import LITE
 from tests.stages.whisper import sounds
 from tests.stages.whisper.sounds import RATE, joined, say, transformers_words
 from tests.support import spoken, word_error_rate
@@ -85,5 +85,5 @@ if __name__ == "__main__":
     parser.add_argument("--sounds", type=Path, nargs="+", default=[], help="recordings with no words")
     parser.add_argument("--speech", type=Path, nargs="+", default=[], help="recordings with words")
     arguments = parser.parse_args()
-    with omni.Pipeline(LISTENER, runtime="local") as pipeline:
+    with omni.Pipeline(LITE.listener, runtime="local") as pipeline:
         parts[arguments.part](pipeline, arguments)

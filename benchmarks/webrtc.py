@@ -1,6 +1,7 @@
 """First audio over WebRTC against the realtime socket, on loopback, for typed and spoken questions in turn.
 
 A call's first audio is the arrival of `output_audio_buffer.started`, which leaves with the first packet of speech.
+The server is `omni serve`, and both microphones are open all the time.
 What a client's own jitter buffer adds is left out, as is a socket client's player.
 """
 
@@ -15,7 +16,8 @@ import numpy as np
 from benchmarks.turns import PER_MS, WHOLE, say, silence
 from omni import Pipeline
 from tests.deployments.peer import webrtc_call
-from tests.deployments.servers import b64, realtime, served
+from tests.deployments.servers import b64, realtime
+from tests.test_recipes import serving
 
 SESSION = {"type": "realtime", "max_output_tokens": 12, "seed": 0}
 FRAME = 20 * PER_MS  # bytes
@@ -33,11 +35,10 @@ def over_socket(url: str, text: str, speech: bytes | None) -> float:
                     return
                 call.send("input_audio_buffer.append", audio=b64(sound[number * FRAME :][:FRAME]))
 
+        threads.submit(microphone, (speech or b"") + silence(5000))
         if speech is None:
             call.say(text)
             call.send("response.create")
-        else:
-            threads.submit(microphone, speech + silence(5000))
         call.until("response.output_audio.delta")
         answered.set()
         return time.monotonic() - began
@@ -58,8 +59,10 @@ async def over_webrtc(url: str, text: str, speech: bytes | None) -> float:
 
 
 if __name__ == "__main__":
-    with Pipeline("lite", runtime="local", overrides={"server.webrtc": True}) as lite, served(lite) as address:
+    with Pipeline("lite", runtime="local") as lite:
         questions = [(text, say(lite, text, number)) for number, text in enumerate(WHOLE[:9])]
+    with serving("lite", "--set", "server.webrtc=true") as (client, _):
+        address = str(client.base_url).removesuffix("/v1/")
         for kind in ("typed", "spoken"):
             lags = []
             for text, speech in questions:

@@ -72,7 +72,7 @@ def reconfigured(config: omni.Config, user_config: Any) -> omni.Config:
         raise omni.ConfigError("user_config must be a mapping, such as {system_prompt: Be brief.}")
     data = config.model_dump(exclude_unset=True)
     if "api_keys" in with_overrides(config.model_dump(include={"model"}), user_config).server.model_fields_set:
-        data["server"].pop("api_keys", None)  # they are replaced, or no caller could be removed
+        data.get("server", {}).pop("api_keys", None)  # they are replaced, or no caller could be removed
     new = with_overrides(data, user_config)
     if new.server.models.keys() != config.server.models.keys():
         raise omni.ConfigError("user_config cannot add a model; add it in args, which starts the stages anew")

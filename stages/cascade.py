@@ -3,15 +3,24 @@
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
+from typing import NamedTuple
 
 from omni import Config, ConfigError, Graph, StageSpec, quote
-from omni.models import hub
-from stages import endpoint, llm, piper, smolvlm, whisper
+from omni.models import SUPPORTED, hub
+from stages import endpoint, kokoro, llm, piper, smolvlm, whisper
+from stages.qwen import asr as qwen3_asr
 from stages.qwen import tts as qwen3_tts
 
-# The preset `lite`, for any laptop. Its voice is Piper's.
-LISTENER = "openai/whisper-base"
-THINKER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+class Preset(NamedTuple):
+    listener: str
+    thinker: str
+    talker: str | None = None  # by default Piper's built-in voices
+
+
+LITE = Preset("openai/whisper-base", "HuggingFaceTB/SmolLM2-135M-Instruct")  # for any laptop
+# For one 12 GB card, or a strong CPU.
+PLUS = Preset("openai/whisper-small", "HuggingFaceTB/SmolLM3-3B", "onnx-community/Kokoro-82M-v1.0-ONNX")
 
 _CAN_SEE = "a small model that sees is HuggingFaceTB/SmolVLM-256M-Instruct"
 _HINTS = {
@@ -20,30 +29,35 @@ _HINTS = {
     "voice_reference": "a model that does is Qwen/Qwen3-TTS-12Hz-0.6B-Base, as MODEL or as talker.model",
 }
 
-_LISTENERS = {"whisper": whisper.listener_spec}
+_LISTENERS = {"whisper": whisper.listener_spec, "qwen3_asr": qwen3_asr.listener_spec}
 _THINKERS: dict[str, Callable[[Config, str], list[StageSpec]]] = {
     "idefics3": smolvlm.specs,
-    "llama": llm.specs,
-    "qwen2": llm.specs,
-    "qwen3": llm.specs,
+    **dict.fromkeys(SUPPORTED, llm.specs),
 }
-_VOICES = {"qwen3_tts": qwen3_tts.specs}
+_VOICES: dict[str, Callable[[Config, str], list[StageSpec]]] = {
+    "qwen3_tts": lambda config, model: qwen3_tts.specs(config, streams=True),
+    "style_text_to_speech_2": kokoro.specs,
+}
 
 
 def lite(config: Config) -> Graph:
-    return _cascade(config, THINKER)
+    return _cascade(config, LITE)
+
+
+def plus(config: Config) -> Graph:
+    return _cascade(config, PLUS)
 
 
 def build(config: Config) -> Graph:
     """For a language model as MODEL: `lite` with that thinker."""
-    return _cascade(config, config.model)
+    return _cascade(config, LITE._replace(thinker=config.model))
 
 
-def _cascade(config: Config, default_thinker: str) -> Graph:
-    speaking = _speaking(config)
-    *encoders, thinker = _thinking(config, default_thinker)
+def _cascade(config: Config, preset: Preset) -> Graph:
+    speaking = _speaking(config, preset.talker)
+    *encoders, thinker = _thinking(config, preset.thinker)
     clones = "voice_reference" in speaking[0].inputs
-    model = config.stage("listener").model or LISTENER
+    model = config.stage("listener").model or preset.listener
     make_listener = _LISTENERS[_model_type(config, "listener", model, list(_LISTENERS))]
     listener = make_listener(config, model, hears_voices=clones, hears_videos="soundtracks" in thinker.inputs)
 
@@ -65,12 +79,12 @@ def _thinking(config: Config, default: str) -> list[StageSpec]:
     return _THINKERS[_model_type(config, "thinker", model, list(_THINKERS))](config, model)
 
 
-def _speaking(config: Config) -> list[StageSpec]:
+def _speaking(config: Config, default: str | None) -> list[StageSpec]:
     """A chain that ends in the codec."""
-    stage = config.stage("talker")
-    if stage.model is None or piper.is_piper(stage.model) or piper.is_collection(config, stage.model):
-        return piper.specs(config, stage.model)
-    return _VOICES[_model_type(config, "talker", stage.model, list(_VOICES))](config, streams=True)
+    model = config.stage("talker").model or default
+    if model is None or piper.is_piper(model) or piper.is_collection(config, model):
+        return piper.specs(config, model)
+    return _VOICES[_model_type(config, "talker", model, list(_VOICES))](config, model)
 
 
 def _model_type(config: Config, stage: str, model: str, supported: list[str]) -> str:

@@ -19,11 +19,14 @@ from omni.media.encode import encode
 SILENT_WAV = encode(np.zeros(1600, np.float32), 16_000, "wav")
 
 
+def give_up(reason):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
 def program(name, folder="bin"):
     """One that `make test-slow` has fetched, or else from PATH."""
     found = shutil.which(name, path=Path(sys.prefix, name, folder)) or shutil.which(name)
     if not found:
-        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         give_up(f"no {name}; put it on PATH, or install micromamba for `make test-slow` to fetch it with")
     return found
 

@@ -159,10 +159,10 @@ def test_omni_serve_runs_it(tmp_path, question, recipe, expected):
 def test_a_family_in_a_package_of_its_own(tmp_path, monkeypatch, ray_cluster):
     site = tmp_path / "site"
     model = tmp_path / "model"
-    install = [sys.executable, "-m", "pip", "install", "--quiet", "--target", site, ROOT / "examples/mistral"]
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--target", site, ROOT / "examples/seed_oss"]
     subprocess.run(install, check=True)
-    monkeypatch.setitem(checkpoints.VARIANTS, "mistral", ("mistral", {"sliding_window": None}))
-    checkpoints.build("mistral", model)
+    monkeypatch.setitem(checkpoints.VARIANTS, "seed_oss", ("seed_oss", {"head_dim": 32}))
+    checkpoints.build("seed_oss", model)
     expected = checkpoints.reference(model, "Hi", 12)
     monkeypatch.syspath_prepend(site)
     monkeypatch.setattr("omni.graph.families.user_folders", [str(site)])  # the shared cluster's path is older

@@ -21,7 +21,7 @@ from omni.errors import printable
 from omni.graph.route import find_route
 from omni.models.loading import build_graph, settle
 
-MODEL_HELP = "lite, echo, a hub id or folder, a Piper voice, a pipeline YAML file, or module:attribute."
+MODEL_HELP = "lite, plus, echo, a hub id or folder, a Piper voice, a pipeline YAML file, or module:attribute."
 Voice = Annotated[str | None, typer.Option(help="Who speaks; lite has ljspeech and john.")]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="STAGE.KEY=VALUE", help="Change a setting; may be repeated.")

@@ -16,17 +16,18 @@ MAX_GB = 4096
 
 def print_plan(options: PipelineOptions, gpus: str | None) -> None:
     memory = gpu_memory() if gpus is None else _memory(gpus)
-    if not memory:
-        raise omni.ConfigError("this machine has no GPU; name some to plan for, such as --gpus 24,24")
     graph, config = options.load()
-    if min(memory) < max(memory):
+    smallest = min(memory, default=0)
+    if not memory:
+        print("This machine has no GPU. To plan for some, name them, such as --gpus 24,24.")
+    elif smallest < max(memory):
         print("Ray gives a stage any free GPU, so each counts as the smallest.")
     try:
-        placed = fit.lay_out(graph, config, len(memory), min(memory))
+        placed = fit.lay_out(graph, config, len(memory), smallest)
         if (count := fit.at_once(placed)) == 0:
             raise DoesNotFit("the weights fit, but leave no room for one reply of the default length")
     except DoesNotFit as error:
-        raise fit.advised(error, graph, config, len(memory), min(memory)) from None
+        raise fit.advised(error, graph, config, len(memory), smallest) from None
     table = Table("Stage", "GPU", "Share", "Weights", "KV cache", "Replies", box=None, pad_edge=False)
     for (name, replica, rank), gpu, share, weights, cache, replies in placed:
         label = name
@@ -36,7 +37,7 @@ def print_plan(options: PipelineOptions, gpus: str | None) -> None:
             label += f", rank {rank}"
         where = ["CPU", ""] if gpu is None else [str(gpu), f"{share:.2f}"]
         held = [] if replies is None else [f"{cache / 1e9:.1f} GB", str(replies)]
-        table.add_row(Text(printable(label)), *where, f"{weights / 1e9:.1f} GB", *held)
+        table.add_row(Text(printable(label)), *where, f"{weights / 1e9:.1f} GB" if weights else "", *held)
     Console().print(table)
     if count is not None:
         verb = "speak" if "audio" in graph.outputs else "be answered"

@@ -10,6 +10,7 @@ from .kernels.cpu.compiler import load_compiled as load_compiled
 from .kernels.cpu.convolutions import Convolution as Convolution
 from .kernels.cpu.convolutions import Convolutions as Convolutions
 from .model.decoder import Decoder as Decoder
+from .model.decoder import Past as Past
 from .model.encoder_decoder import STEP_TOKENS as STEP_TOKENS
 from .model.encoder_decoder import CrossDecoder as CrossDecoder
 from .model.encoder_decoder import Encoder as Encoder
@@ -26,10 +27,11 @@ from .scheduling.plan import Inputs as Inputs
 from .scheduling.plan import Paging as Paging
 from .scheduling.plan import bucket as bucket
 from .scheduling.plan import buckets as buckets
-from .scheduling.scheduler import SequenceState as SequenceState
+from .scheduling.sequence import SequenceState as SequenceState
 from .text.chat import ChatThinker as ChatThinker
 from .text.detokenizer import Release as Release
 from .text.generation import Generation as Generation
+from .text.prompt import ChatTokenizer as ChatTokenizer
 from .text.reasoning import Reasoning as Reasoning
 from .text.reasoning import ReasoningSplitter as ReasoningSplitter
 from .text.thinker import Thinker as Thinker

@@ -12,7 +12,8 @@ from typing_extensions import TypeVar
 from omni.engine.model.rank_runner import States
 from omni.engine.runner import ModelRunner, Prediction
 from omni.engine.scheduling.plan import BLOCK_SIZE, Draw, Inputs, Paging, StepPlan
-from omni.engine.scheduling.scheduler import UNLIMITED, Scheduler, SequenceState
+from omni.engine.scheduling.scheduler import Scheduler
+from omni.engine.scheduling.sequence import UNLIMITED, SequenceState
 from omni.graph import queues
 from omni.graph.protocol import Stage, StageContext, Task
 from omni.models.settings import EngineSettings
@@ -65,6 +66,7 @@ class AutoregressiveStage(Stage[S]):
         self.scheduler = Scheduler(
             self.cache.blocks, BLOCK_SIZE, config.max_batch, runner.prefill_chunk, reserve, config.prefix_cache
         )
+        self.scheduler.local = runner.local_blocks
         if self.decoder.device.type == "cpu":
             self.scheduler.step_cost = CPU_STEP_COST
             chunk = runner.prefill_chunk
@@ -168,7 +170,9 @@ class AutoregressiveStage(Stage[S]):
                     last.append(start + length - 1)
                     draws.append(self.draw(Work(task, span[:length], branch)))
             start += len(span)
-        paging = Paging.of([(span, tables[task][branch]) for task, span, branch in work])
+        local = self.scheduler.local
+        local_tables = [local.table_of(task.state, span, branch) for task, span, branch in work] if local else ()
+        paging = Paging.of([(span, tables[task][branch]) for task, span, branch in work], local_tables)
         return StepPlan(self.embed(work), paging, np.array(last, np.int64), draws)
 
     def drop(self, task: Task[S]) -> None:
@@ -177,6 +181,8 @@ class AutoregressiveStage(Stage[S]):
 
     def stats(self) -> dict[str, Any]:
         paused = len(self.scheduler.paused)
+        pools = [self.scheduler.pool] if self.cache.layers else []  # with windows in all layers, it takes no memory
+        pools += [self.scheduler.local.pool] if self.scheduler.local else []
         return {
             "device": str(self.decoder.device),
             "kernels": self.runner.kernels.name,
@@ -187,7 +193,7 @@ class AutoregressiveStage(Stage[S]):
             "pauses": self.scheduler.pauses,
             "tokens": self._tokens,
             "step_tokens": self._step_tokens,
-            "kv_blocks_cached": self.scheduler.pool.kept,
-            "kv_blocks_used": self.scheduler.blocks_used,
-            "kv_blocks_total": self.scheduler.blocks,
+            "kv_blocks_cached": sum(pool.kept for pool in pools),
+            "kv_blocks_used": sum(pool.count - pool.available for pool in pools),
+            "kv_blocks_total": sum(pool.count for pool in pools),
         }

@@ -65,24 +65,24 @@ class ModelRunner(RankRunner):
         stated = on_cpu or "prefill_chunk" in config.model_fields_set or not self.kernels.reads_tables
         self.prefill_chunk = config.prefill_chunk if stated else GPU_PREFILL_CHUNK
         self.sampler = Sampler(self._batch_slots, head.outputs, self.kernels)
-        blocks = decoder.blocks_in(config.kv_cache_mb or CPU_CACHE_MB, self._more_width)
-        if memory.is_measured(decoder.device):
-            blocks = self._measured_blocks(context, profile_run)
-        self.use_cache(blocks, self._state_width)
+        measured = memory.is_measured(decoder.device)
+        megabytes = self._measured_mb(context, profile_run) if measured else config.kv_cache_mb or CPU_CACHE_MB
+        blocks, local = decoder.blocks_in(megabytes, self._more_width, config.max_sequences, self.prefill_chunk)
+        if measured and not config.kv_cache_mb:  # no more than a full batch of the longest sequences can fill
+            most = config.max_sequences * -(-decoder.context_length // BLOCK_SIZE)
+            blocks = min(blocks, most)
+            local = min(local, most)
+        self.local_blocks = decoder.local_blocks(local)
+        self.use_cache(blocks, self._state_width, local_blocks=local)
         self.warm_up()
 
     @torch.inference_mode()
-    def _measured_blocks(self, context: StageContext, profile_run: Callable[[], object]) -> int:
-        """As many as every rank has room for, and no more than a full batch of the longest sequences can fill."""
-        decoder = self.decoder
+    def _measured_mb(self, context: StageContext, profile_run: Callable[[], object]) -> float:
+        """What every rank has room for."""
         with self.together("measure"):
-            megabytes = memory.cache_mb(context, decoder.device, [profile_run, self._largest_step])
+            megabytes = memory.cache_mb(context, self.decoder.device, [profile_run, self._largest_step])
         with self.together("measured"):
-            blocks = decoder.blocks_in(megabytes, self._more_width)
-            blocks = int(decoder.ranks.least(blocks)) if decoder.ranks else blocks
-        settings = context.settings(ThinkerSettings)
-        most = settings.max_sequences * -(-decoder.context_length // BLOCK_SIZE)
-        return blocks if settings.kv_cache_mb else min(blocks, most)
+            return self.decoder.ranks.least(megabytes) if self.decoder.ranks else megabytes
 
     def _largest_step(self) -> None:
         """A whole chunk of prefill beside a full batch, all sampling in the costliest way, on a stand-in cache."""

@@ -3,7 +3,7 @@ from .interrupt import while_wanted
 from .pictures import VideoSource, decode_image
 from .sentences import sentence_breaks
 from .vad import SpeechDetector
-from .voice import VoiceCache
+from .voice import VoiceCache, decode_voice
 
 __all__ = [
     "SpeechDetector",
@@ -11,6 +11,7 @@ __all__ = [
     "VoiceCache",
     "decode_audio",
     "decode_image",
+    "decode_voice",
     "file_bytes",
     "refusal",
     "sentence_breaks",

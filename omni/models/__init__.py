@@ -2,7 +2,7 @@
 
 from omni.config import CheckpointSettings, KernelSettings
 from omni.models import hub
-from omni.models.architectures import check_supported
+from omni.models.architectures import SUPPORTED, check_supported
 from omni.models.settings import (
     ENGINE_SETTINGS,
     THINKER_OUTPUTS,
@@ -23,7 +23,8 @@ from omni.models.thinker import text_thinker_spec
 from omni.models.threads import wait_passively
 
 __all__ = [
-    "ENGINE_SETTINGS", "THINKER_OUTPUTS", "THINKER_SETTINGS", "BatchSettings", "CheckpointSettings", "EngineSettings",
-    "KernelSettings", "Sizing", "ThinkerSettings", "cache_bytes", "check_supported", "decoder_parameters", "hub",
+    "ENGINE_SETTINGS", "SUPPORTED", "THINKER_OUTPUTS", "THINKER_SETTINGS", "BatchSettings", "CheckpointSettings",
+    "EngineSettings", "KernelSettings", "Sizing", "ThinkerSettings", "cache_bytes", "check_supported",
+    "decoder_parameters", "hub",
     "language_model_parameters", "max_cache_bytes", "text_thinker_spec", "wait_passively", "weight_bytes",
 ]  # fmt: skip

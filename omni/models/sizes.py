@@ -10,6 +10,7 @@ from omni.config import MAX_RANKS, StageConfig
 from omni.errors import ConfigError
 from omni.graph.protocol import Size
 from omni.models import hub
+from omni.models.architectures import FULL, LINEAR, architecture_of, text_config
 from omni.models.quantization import QUANTIZE_BITS, QUANTIZE_GROUP, Scheme, quantized_layers, scheme_of
 from omni.models.settings import Quantization, ThinkerSettings
 
@@ -29,9 +30,15 @@ def language_model_parameters(config: dict[str, Any]) -> int:
 def decoder_parameters(config: dict[str, Any]) -> int:
     c = _whole_numbers(config)
     experts = c["num_experts"] * c["moe_intermediate_size"]
-    inner = experts + c["shared_expert_intermediate_size"] if experts else c["intermediate_size"]
+    dense = c["shared_intermediate_size"] or c["intermediate_size"]
+    inner = experts + c["shared_expert_intermediate_size"] if experts else dense
     attention = 2 * c["head_dim"] * (c["num_attention_heads"] + c["num_key_value_heads"])
-    return c["num_hidden_layers"] * c["hidden_size"] * (attention + 3 * inner)
+    if architecture_of(config.get("model_type")).gated_attention:
+        attention += c["head_dim"] * c["num_attention_heads"]
+    keys, values = (c[f"linear_num_{part}_heads"] * c[f"linear_{part}_head_dim"] for part in ("key", "value"))
+    layers = c["num_hidden_layers"]
+    linear = (config.get("layer_types") or []).count(LINEAR)
+    return c["hidden_size"] * ((layers - linear) * attention + linear * (2 * keys + 3 * values) + layers * 3 * inner)
 
 
 def quantization_of(wanted: Quantization | None, config: dict[str, Any], layer: str) -> Quantization | None:
@@ -58,6 +65,7 @@ def max_cache_bytes(config: dict[str, Any], settings: ThinkerSettings) -> int:
 
 def context_length(max_positions: int, rope: dict[str, Any]) -> int:
     """YaRN is turned on by adding it to a config, whose max_position_embeddings then stays as it was."""
+    rope = rope.get(FULL) or rope
     if rope.get("rope_type", rope.get("type")) != "yarn":
         return max_positions
     original = rope.get("original_max_position_embeddings") or max_positions
@@ -114,7 +122,7 @@ class Sizing:
             layers = int(count * Scheme(bits, QUANTIZE_GROUP).bytes_per_weight(""))
             others += int(head * Scheme(8, QUANTIZE_GROUP).bytes_per_weight("")) - weight_bytes(head, settings.dtype)
         if draft := settings.draft_model:  # at 8 bits with scales; the thinker's own copy has half of that
-            parameters = language_model_parameters(hub.read_config(draft)) or count
+            parameters = language_model_parameters(text_config(hub.read_config(draft))) or count
             others += parameters * 9 // 8
         return Size(others + layers, layers)
 
@@ -134,6 +142,7 @@ def _parameters_of(layer: str, config: dict[str, Any]) -> int:
     widths = dict.fromkeys(["gate_proj", "up_proj", "down_proj"], c[f"{inner}intermediate_size"])
     widths |= dict.fromkeys(["q_proj", "o_proj"], c["num_attention_heads"] * c["head_dim"])
     widths |= dict.fromkeys(["k_proj", "v_proj"], c["num_key_value_heads"] * c["head_dim"])
+    widths |= {"qkv_proj": widths["q_proj"] + 2 * widths["k_proj"], "gate_up_proj": 2 * widths["up_proj"]}
     return c["hidden_size"] * widths.get(kind, 0)
 
 
@@ -141,8 +150,15 @@ def check_settings(name: str, settings: ThinkerSettings, config: dict[str, Any],
     """Whether a decoder can be quantized and split as `settings` ask. A split must cut no head and no group."""
     if settings.quantize and scheme:
         raise ConfigError(f"{name}.quantize is for a 16-bit checkpoint, and this one is quantized already; remove it")
+    kind = config.get("model_type")
+    if kind == "gemma3_text" and settings.dtype == "float16":
+        raise ConfigError(f"Gemma 3's activations overflow in float16; set {name}.dtype to bfloat16 or float32")
+    if settings.draft_model and LINEAR in (config.get("layer_types") or ()):
+        raise ConfigError(f"a linear-attention layer cannot take back a draft; remove {name}.draft")
     if (ranks := settings.tensor_parallel) == 1:
         return
+    if not architecture_of(kind).can_split:
+        raise ConfigError(f"the fused matrices of {kind} cannot be split; remove {name}.tensor_parallel")
     if scheme and scheme.reordered:
         raise ConfigError(f"weights quantized with desc_act cannot be split; remove {name}.tensor_parallel")
     c = _whole_numbers(config)

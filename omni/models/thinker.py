@@ -8,7 +8,7 @@ from omni.config import Config
 from omni.graph.ports import Port
 from omni.graph.protocol import Stage, StageContext, StageSpec
 from omni.models import hub
-from omni.models.architectures import check_supported
+from omni.models.architectures import check_supported, text_config
 from omni.models.settings import THINKER_OUTPUTS, ThinkerSettings
 from omni.models.sizes import Sizing, cache_bytes, language_model_parameters, max_cache_bytes
 from omni.types.sampling import TextSampling
@@ -21,10 +21,11 @@ def text_thinker_spec(
     model: str,
     load: Callable[[StageContext], Stage],
     decoder: dict[str, Any],
-    prefix: str = "model.",
+    prefix: str = "",
 ) -> StageSpec:
     """`decoder` is the language model's section of config.json, and the names of its tensors start with `prefix`."""
     check_supported(model, decoder)
+    decoder = text_config(decoder)
     settings = config.settings("thinker", ThinkerSettings)
     sizing = Sizing.read(model, settings.revision, decoder, language_model_parameters(decoder), prefix)
     optional = Port("list", optional=True)

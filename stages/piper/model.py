@@ -1,39 +1,26 @@
 """Split a Piper voice's ONNX model where its vocoder begins: phonemes to latents, and latents to samples."""
 
 import math
-import os
-import unicodedata
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from omni.models import hub
-
-# onnxruntime reports to its makers unless this is set before it is first imported.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
 import numpy as np
 import onnx
-import onnxruntime
-import regex
-from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
-from onnx.utils import Extractor
 from piper import PiperConfig, PiperVoice
 
 from omni import ConfigError, StageContext, engine
 from omni.engine import load_compiled
 from stages.piper.conv2d import convert_to_conv2d
 from stages.piper.voices import downloads, language_of
+from stages.speaking.onnx_files import extract, has_cuda, read_model, session_of
+from stages.speaking.phonemes import Phonemizer
 
 _NOISE_POOL = 131_071  # a prime, so that a draw longer than this does not repeat in step with its channels
 _NOISE = np.random.default_rng(0).standard_normal(_NOISE_POOL, np.float32)  # a seed chooses where to begin
 _FIRST_VOCODER_WEIGHT = "dec.conv_pre.weight"
-_ACCENTED = regex.compile(r"\p{Latin}\p{M}*+(?<![a-zA-Z])")
-_BASE_LETTER = regex.compile(r"LATIN .*?\b([A-Z])\b")
-_SPELLED_OUT_PHONEMES = 16  # phonemes that one letter adds to a word, at least, if espeak says its code point
 
 
 class TextEncoderFlow:
@@ -43,31 +30,14 @@ class TextEncoderFlow:
         self._flow = None
         if compiled := _compile_flow(model.graph, context):
             self._flow, latents_name = compiled
-        submodel = _extract(model, [value.name for value in model.graph.input], latents_name)
+        submodel = extract(model, [value.name for value in model.graph.input], latents_name)
         self._noises = _feed_noise_in(submodel.graph)
         fewer = max(1, context.threads // 2)  # its operators are too small to gain from more
-        self._session = _session(submodel, replace(context, threads=fewer))
+        self._session = session_of(submodel, replace(context, threads=fewer))
         self._speaker = _speaker(model, settings)
         self._voice = PiperVoice(self._session, PiperConfig.from_dict(settings), download_dir=downloads())
-        self._readable = lru_cache(4096)(self._readable_letter)
+        self.phonemes = Phonemizer(self._voice)
         self.language = language_of(settings)
-
-    def phonemes(self, text: str) -> list[str]:
-        text = _ACCENTED.sub(lambda letter: self._readable(letter[0]), text)
-        phonemes: list[str] = []
-        for sentence in self._voice.phonemize(text):  # espeak's own sentence breaks, as after "Dr.", are undone
-            if sentence and phonemes and phonemes[-1] != " ":
-                phonemes.append(" ")
-            phonemes += sentence
-        return phonemes
-
-    def _readable_letter(self, letter: str) -> str:
-        """Without its marks if espeak lacks it, since it would then spell the whole word. That differs by language."""
-        if not (named := _BASE_LETTER.match(unicodedata.name(letter[0], ""))):
-            return letter
-        base = named[1] if letter.isupper() else named[1].lower()
-        marked, plain = (sum(map(len, self._voice.phonemize(f"ba{form.lower()}ba"))) for form in (letter, base))
-        return base if marked > plain + _SPELLED_OUT_PHONEMES else letter
 
     def latents(self, phonemes: list[str], seed: int, temperature: float, speed: float) -> NDArray[np.float32]:
         """[frames, channels]"""
@@ -99,10 +69,10 @@ class Vocoder:
         self.kernels = "numba" if self._compiled else "onnxruntime"
         if not self._compiled:
             inputs = [self._latents_name, *self._speaker]
-            submodel = _extract(model, inputs, model.graph.output[0].name)
+            submodel = extract(model, inputs, model.graph.output[0].name)
             if submodel.opset_import[0].version >= 13:  # from which Squeeze takes its axes as an input
                 convert_to_conv2d(submodel.graph)
-            self._session = _session(submodel, context)
+            self._session = session_of(submodel, context)
 
     def samples(self, latents: NDArray[np.float32], start: int, stop: int) -> NDArray[np.float32]:
         """The sound of frames start to stop of `latents` [frames, channels]."""
@@ -117,7 +87,7 @@ class Vocoder:
 
 def _compile_flow(graph: onnx.GraphProto, context: StageContext) -> "tuple[engine.Convolutions, str] | None":
     """With the name of its input, where onnxruntime's part then ends."""
-    if _has_cuda(context) or isinstance(compiled := load_compiled(), str):
+    if has_cuda(context) or isinstance(compiled := load_compiled(), str):
         return None
     from stages.piper.convolutions import read_flow  # it needs numba
 
@@ -129,7 +99,7 @@ def _compile(graph: onnx.GraphProto, latents_name: str, context: StageContext) -
     wanted = context.config.kernels
     if wanted == "triton":
         raise ConfigError(f"the vocoder has no Triton kernels; set {context.name}.kernels to auto")
-    if wanted == "torch" or (wanted == "auto" and _has_cuda(context)) or isinstance(compiled := load_compiled(), str):
+    if wanted == "torch" or (wanted == "auto" and has_cuda(context)) or isinstance(compiled := load_compiled(), str):
         return None
     from stages.piper.convolutions import read_vocoder  # it needs numba
 
@@ -140,31 +110,13 @@ def _compile(graph: onnx.GraphProto, latents_name: str, context: StageContext) -
     return None
 
 
-def _has_cuda(context: StageContext) -> bool:
-    return bool(context.gpu_share) and "CUDAExecutionProvider" in onnxruntime.get_available_providers()
-
-
 def _load(path: Path) -> tuple[onnx.ModelProto, str]:
     """The model, and the name of the tensor that enters the vocoder."""
-    try:
-        model = onnx.load(path, load_external_data=False)
-    except DecodeError:
-        raise hub.damaged(path, "not a Piper voice") from None
-    if not model.opset_import:  # it follows the graph, so the file was cut between two fields
-        raise hub.damaged(path, "not a Piper voice")
+    model = read_model(path, "a Piper voice")
     latents_name = next((node.input[0] for node in model.graph.node if _FIRST_VOCODER_WEIGHT in node.input), None)
     if latents_name is None:
         raise ConfigError(f"{path} is not a Piper (VITS) voice: it has no weight {_FIRST_VOCODER_WEIGHT}")
     return model, latents_name
-
-
-def _extract(model: onnx.ModelProto, inputs: list[str], output: str) -> onnx.ModelProto:
-    """The part between these tensors. One that lies within the model is [1, channels, frames]."""
-    shape: list[int | str] = [1, "channels", "frames"]
-    inner = {*inputs, output} - {value.name for value in [*model.graph.input, *model.graph.output]}
-    del model.graph.value_info[:]
-    model.graph.value_info.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name in inner)
-    return Extractor(model).extract_model(inputs, [output])
 
 
 def _speaker(model: onnx.ModelProto, settings: dict[str, Any]) -> dict[str, NDArray[Any]]:
@@ -212,15 +164,3 @@ def _geometry(graph: onnx.GraphProto, start: str) -> tuple[int, int]:
         tensors |= dict.fromkeys(node.output, (receptive_field, rate))
     receptive_field, rate = tensors[graph.output[0].name]
     return math.ceil(receptive_field), rate
-
-
-def _session(model: onnx.ModelProto, context: StageContext) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = context.threads
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the stages share the cores
-    options.log_severity_level = 3
-    providers: list[Any] = ["CPUExecutionProvider"]
-    if _has_cuda(context):
-        cuda = {"device_id": context.gpu_index, "cudnn_conv_algo_search": "HEURISTIC"}  # shapes keep changing
-        providers.insert(0, ("CUDAExecutionProvider", cuda))
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers)

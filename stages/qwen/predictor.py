@@ -15,6 +15,7 @@ from omni.engine import (
     Kernels,
     Layout,
     Paging,
+    Past,
     Prediction,
     Weights,
     bucket,
@@ -106,7 +107,7 @@ class CodePredictor:
         steps = zip(self._steps[batch], self.heads, self._inputs, noise.unbind(1), strict=True)
         for (cos, sin, layout), head, table, gumbel in steps:
             if layout.contexts:
-                (states,) = self.decoder(x, cos, sin, (self._cache, layout))
+                (states,) = self.decoder(x, cos, sin, Past(self._cache, layout))
             else:
                 (states,) = self._replay(x, cos, sin, *layout.tensors)
             logits, ids = kernels.matmul(states[-batch:], head).float().topk(self._top_k)

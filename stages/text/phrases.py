@@ -41,7 +41,8 @@ class Phrase:
 class Phraser:
     """A cut depends only on the text up to the word after it, and never on how the text arrived."""
 
-    def __init__(self) -> None:
+    def __init__(self, first_limit: int = FIRST_LIMIT) -> None:
+        self._first_limit = first_limit
         self.prose = Prose()
         self._text = ""
         self._start = 0  # of `_text`, in the prose
@@ -53,7 +54,7 @@ class Phraser:
 
     def pop(self, ended: bool) -> Phrase | None:
         """The next phrase, if the text so far decides it."""
-        limit = min(max(GROWTH * self._spoken, MIN_LIMIT), MAX_LIMIT) if self._spoken else FIRST_LIMIT
+        limit = min(max(GROWTH * self._spoken, MIN_LIMIT), MAX_LIMIT) if self._spoken else self._first_limit
         self._text += self.prose.read(ended, _WINDOW - len(self._text))
         text = self._text[:_WINDOW]
         ended = self.prose.finished

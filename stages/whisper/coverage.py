@@ -9,7 +9,7 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
-from stages.whisper.activity import FPS, Activity, Span, spans_of
+from stages.listening.activity import FPS, Activity, Span, spans_of
 from stages.whisper.decoding import SURE, Hypothesis
 from stages.whisper.timing import SENTENCE_ENDS
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from omni.engine import STEP_TOKENS, Feed
-from stages.whisper.activity import FPS, Activity
+from stages.listening.activity import FPS, Activity
 from stages.whisper.model import Prediction, Step
 
 T = TypeVar("T")

@@ -23,8 +23,8 @@ from omni import (
 )
 from omni.engine import STEP_TOKENS, Feed, choose_kernels
 from omni.media import VideoSource, decode_audio, while_wanted
+from stages.listening.activity import FPS, RATE, WINDOW, Activity, Samples, windows
 from stages.whisper import coverage, timing
-from stages.whisper.activity import FPS, RATE, WINDOW, Activity, Samples, windows
 from stages.whisper.decoding import Hypothesis, Options, Work
 from stages.whisper.live import STEP, LiveTranscriber
 from stages.whisper.model import Prediction, Step

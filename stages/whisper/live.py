@@ -13,8 +13,8 @@ import numpy as np
 
 from omni import Audio, PartialTranscription, Payload
 from omni.media import decode_audio
+from stages.listening.activity import FPS, RATE, Activity, Samples, may_be_speech
 from stages.whisper import timing
-from stages.whisper.activity import FPS, RATE, Activity, Samples, may_be_speech
 from stages.whisper.decoding import Options, Work
 from stages.whisper.transcriber import Transcriber
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from omni.engine import STEP_TOKENS, CrossDecoder, Encoder, Feed, Kernels, Weights, buckets, to_device
-from stages.whisper.activity import FRAME, Samples
+from stages.listening.activity import FRAME, Samples
 
 _FFT = 400
 _HOP = 160

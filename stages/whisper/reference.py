@@ -9,7 +9,7 @@ import torch
 
 from omni import Payload, StageContext, Task
 from omni.media import VoiceCache
-from stages.whisper.activity import RATE
+from stages.listening.activity import RATE
 from stages.whisper.listener import Listener
 
 

@@ -2,8 +2,9 @@
 
 from functools import partial
 
-from omni import Config, Graph, Port, Stage, StageContext, StageSpec
+from omni import Config, Graph, Stage, StageContext, StageSpec
 from omni.models import hub, weight_bytes
+from stages.listening.ports import listener_ports
 from stages.whisper.settings import ListenerSampling, ListenerSettings
 
 _FILES = ("generation_config.json", "preprocessor_config.json")
@@ -17,14 +18,7 @@ def listener_spec(config: Config, model: str, hears_voices: bool = False, hears_
     """It can also write down the clips of voices to clone, and the sound of videos."""
     settings = config.settings("listener", ListenerSettings)
     stated = hub.read_config(model, settings.revision)
-    inputs = {"clips": Port("list", optional=True), "audio": Port("audio", optional=True, stream=True)}
-    outputs = {"transcript": Port("text", detailed=True), "transcripts": Port("list"), "passages": Port("list")}
-    if hears_voices:
-        inputs["voice_reference_clip"] = Port("dict", optional=True)
-        outputs["reference_text"] = Port("text")
-    if hears_videos:
-        inputs["videos"] = Port("list", optional=True)
-        outputs["soundtracks"] = Port("list")
+    inputs, outputs = listener_ports(True, hears_voices, hears_videos)
     return StageSpec(
         name="listener",
         load=partial(_load, model, settings.revision, hears_voices),

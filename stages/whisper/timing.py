@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from omni import Segment, Word
-from stages.whisper.activity import FPS
+from stages.listening.activity import FPS
 from stages.whisper.decoding import Hypothesis, compression_ratio
 
 _UNSPACED = frozenset({"zh", "ja", "th", "lo", "my", "yue", "km", "bo"})  # a word is then a token or a character

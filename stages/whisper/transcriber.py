@@ -15,8 +15,8 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 from omni import ConfigError, InvalidRequest, Task, quote
 from omni.engine import Kernels, Weights
 from omni.models import hub
+from stages.listening.activity import FRAME, RATE, Activity, Samples
 from stages.whisper import coverage
-from stages.whisper.activity import FRAME, RATE, Activity, Samples
 from stages.whisper.decoding import Decoding, Hypothesis, Options, Work
 from stages.whisper.model import Whisper
 from stages.whisper.settings import ListenerSampling

@@ -16,6 +16,7 @@ from tests.gpu import device
 
 TOTAL = 80 * 10**9
 ONE_LAUNCH = ("matmul", "norm", "add_norm", "silu_mul", "rotate", "route", "routed_matmul", "combine", "gumbel")
+ONE_LAUNCH += ("gelu_mul", "delta_rule")
 
 
 class StandInKernels(kernels.TritonKernels):
@@ -27,20 +28,22 @@ class StandInKernels(kernels.TritonKernels):
         for name in ONE_LAUNCH:
             setattr(self, name, partial(device.launch, getattr(reference, name)))
 
-    def attend(self, qkv, heads, cache, layout):
-        return device.launch(_attend, qkv, heads, cache, *layout.tensors[1:])
+    def attend(self, qkv, heads, cache, layout, scale=None, window=0):
+        return device.launch(_attend, qkv, heads, cache, scale, window, *layout.tensors[1:])
 
 
-def _attend(qkv, heads, cache, lengths, batch_slots, tables):
+def _attend(qkv, heads, cache, scale, window, lengths, batch_slots, tables):
     """As the Triton kernel does, it reads each row's length and blocks from the device. A length of 0 is padding."""
     out = qkv.new_zeros(len(qkv), heads * qkv.shape[2])
     for batch_slot in batch_slots[lengths > 0].unique():
         rows = ((batch_slots == batch_slot) & (lengths > 0)).nonzero()[:, 0]
-        places = torch.arange(lengths[rows].max())
+        places = torch.arange(max(0, lengths[rows].min() - window) if window else 0, lengths[rows].max())
         keys, values = cache[:, tables[batch_slot, places // BLOCK_SIZE] * BLOCK_SIZE + places % BLOCK_SIZE].chunk(2)
         queries = qkv[rows, :heads].transpose(0, 1)
-        mask = places < lengths[rows, None]
-        attended = torch.nn.functional.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
+        mask = (places < lengths[rows, None]) & (places >= lengths[rows, None] - (window or 1 << 30))
+        attended = torch.nn.functional.scaled_dot_product_attention(
+            queries, keys, values, mask, scale=scale, enable_gqa=True
+        )
         out[rows] = attended.transpose(0, 1).flatten(1)
     return out
 

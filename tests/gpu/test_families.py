@@ -12,7 +12,7 @@ from examples import tiny_qwen
 from omni.engine.kernels.cpu import panels
 from omni.engine.model.decoder import Decoder
 from omni.types.events import collect
-from stages.cascade import LISTENER
+from stages.cascade import LITE
 from stages.qwen.omni3 import talker
 from tests import packers
 from tests.gpu import device, stand_in
@@ -22,6 +22,7 @@ from tests.stages.qwen import oracle
 from tests.stages.qwen.weights.test_quantized import DECODERS, widened
 from tests.stages.qwen3_tts import support as tts
 from tests.stages.smolvlm.pictures import MODEL, disc, user
+from tests.stages.whisper.sounds import RATE, say
 from tests.support import by_name, sent, spoken
 
 SMALL = {"dtype": "float32", "max_batch": 2, "prefill_chunk": 160}
@@ -121,6 +122,20 @@ def test_a_thinker_with_adapters_by_request_and_merged_and_with_rounded_weights(
     assert_same_on_gpu(omni.Graph([checkpoints.spec(merged)]), {"thinker": SMALL}, [plain])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["mistral", "gemma3_text", "phi4", "qwen3_5_text"])
+def test_thinkers_with_windows_longrope_and_states(tmp_path, kind):
+    graph = omni.Graph([checkpoints.spec(checkpoints.build(kind, tmp_path))])
+    requests = [omni.Request(messages=[{"role": "user", "content": "Hello " * n}], max_tokens=24) for n in (1, 12)]
+    assert_same_on_gpu(graph, {"thinker": SMALL}, requests)
+
+
+@pytest.mark.slow
+def test_qwen3_asr(asr_folder):
+    requests = [omni.Request(**spoken(omni.Audio(say(text), RATE))) for text in ("Hello.", "Good morning to you.")]
+    assert_same_on_gpu(asr_folder, {"listener": SMALL}, requests)
+
+
 @pytest.mark.parametrize("own", [True, False])
 def test_a_thinker_with_a_draft_model(tiny, tmp_path, own):
     draft = tiny if own else shutil.copytree(tiny, tmp_path / "draft")
@@ -165,7 +180,7 @@ def test_whisper_smolvlm_and_piper_on_released_weights(question):
 def test_open_audio_to_whisper(question):
     with (
         stand_in.installed(),
-        omni.Pipeline(LISTENER, runtime="local", overrides={"listener.dtype": "float32"}) as pipeline,
+        omni.Pipeline(LITE.listener, runtime="local", overrides={"listener.dtype": "float32"}) as pipeline,
     ):
         reply = collect(sent(pipeline, "audio", [question]))
         assert pipeline.stats()["stages"][0]["cuda_graphs"]

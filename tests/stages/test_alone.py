@@ -5,6 +5,7 @@ import pytest
 
 import omni
 from omni.models import hub
+from omni.runtime import fit
 from stages import cascade
 from stages.piper import voices
 from tests.deployments.servers import client_of, served
@@ -15,7 +16,7 @@ JOHN = "en/en_US/john/medium/en_US-john-medium.onnx"
 
 def test_a_whisper_checkpoint(lite, question, tmp_path):
     question.save(path := tmp_path / "question.wav")
-    with omni.Pipeline(cascade.LISTENER, runtime="local") as pipeline, served(pipeline) as url:
+    with omni.Pipeline(cascade.LITE.listener, runtime="local") as pipeline, served(pipeline) as url:
         assert list(pipeline.graph.stages) == ["listener"]
         timed = pipeline.generate(spoken(question), timestamps=True).transcripts[0]
         assert timed.text == "What is the capital of France?"
@@ -47,4 +48,11 @@ def test_a_folders_name_does_not_choose_its_model(tmp_path):
     collection.symlink_to(hub.fetch_file(voices.REPOSITORY, JOHN).parents[4])
     assert omni.load("lite", {"talker.model": collection}).voices == ("ljspeech", "john")
     with pytest.raises(omni.ConfigError, match="'whisper', so it cannot be the talker"):
-        omni.load("lite", {"talker.model": cascade.LISTENER})
+        omni.load("lite", {"talker.model": cascade.LITE.listener})
+
+
+@pytest.mark.slow
+def test_plus_fits_one_card_of_12_gb():
+    placed = fit.lay_out(omni.load("plus"), omni.Config(), 1, int(12 * fit.GB))
+    assert {each.worker.stage: each.gpu for each in placed} == {"listener": 0, "thinker": 0, "talker": None, "codec": 0}
+    assert fit.at_once(placed) >= 4

@@ -54,7 +54,9 @@ def _last_pause(words: Words) -> tuple[float, int]:
     if words[-1].end < _CONTEXT_SECONDS:
         return 0, 0
     recent = [at for at in range(1, len(words)) if words[at].start > words[-1].end - _CONTEXT_SECONDS]
-    first = max(recent, key=lambda at: words[at].start - words[at - 1].end, default=0)
+    # A listener with no word times gives spans that overlap, except where it has cut the sound itself.
+    cut = max((at for at in range(1, len(words)) if words[at].start >= words[at - 1].end), default=0)
+    first = max(recent, key=lambda at: words[at].start - words[at - 1].end, default=cut)
     return ((words[first - 1].end + words[first].start) / 2 if first else 0), first
 
 

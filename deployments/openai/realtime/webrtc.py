@@ -103,6 +103,7 @@ class Call(RealtimeSocket):
             if transceiver.stopped:
                 raise ValueError("its audio has none of the codecs Opus, G.722, PCMU and PCMA")
             self.peer.addTrack(self._output)
+            _pass_packets_on_at_once(transceiver.receiver)
             answer = await self.peer.createAnswer()
         except Exception as error:  # aiortc's parser raises all kinds
             problem = f"the offer cannot be used ({str(error)[:200] or type(error).__name__})"
@@ -232,3 +233,8 @@ def _gather_only_on(transport: Any, address: str) -> None:
     connection = transport.transport.iceGatherer._connection
     gather = connection.get_component_candidates
     connection.get_component_candidates = lambda component, addresses: gather(component, [address])
+
+
+def _pass_packets_on_at_once(receiver: Any) -> None:
+    """aiortc holds 80 ms back for a player's sake, and has no setting for that. It still puts packets in order."""
+    receiver._RTCRtpReceiver__jitter_buffer._prefetch = 1

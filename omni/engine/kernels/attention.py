@@ -32,7 +32,7 @@ class _Context(NamedTuple):
     mask: Tensor | None  # [tokens, length] True where a token may look; a single token sees everything
 
 
-def lay_out(cache: KVCache, paging: Paging, bucketed: bool) -> Layout:
+def lay_out(cache: KVCache, paging: Paging, bucketed: bool, window: int = 0) -> Layout:
     """The tensors are the slots and then, with `bucketed`, the pages of the decoding sequences, which come first.
 
     Pages are listed flat, so the work follows the sum of the contexts. A step that only decodes is padded to a power of
@@ -51,33 +51,42 @@ def lay_out(cache: KVCache, paging: Paging, bucketed: bool) -> Layout:
     contexts = []
     start = len(decodes)
     for tokens, blocks in prefills:
+        skipped = _first_seen(tokens.start, window) // BLOCK_SIZE
+        offset = tokens.start - skipped * BLOCK_SIZE  # of its first token, among the positions that it reads
         mask = None
-        if len(tokens) > 1:
-            mask = torch.ones(len(tokens), tokens.stop, dtype=torch.bool, device=cache.data.device).tril_(tokens.start)
-        contexts.append(_Context(slice(start, start + len(tokens)), cache.indices(blocks), tokens.stop, mask))
+        if len(tokens) > 1 or window:
+            mask = torch.ones(len(tokens), offset + len(tokens), dtype=torch.bool, device=cache.data.device)
+            mask = mask.tril_(offset).triu_(offset + 1 - window) if window else mask.tril_(offset)
+        rows = slice(start, start + len(tokens))
+        contexts.append(_Context(rows, cache.indices(blocks[skipped:]), offset + len(tokens), mask))
         start += len(tokens)
-    pages = _pages(cache, decodes) if decodes else ()
+    pages = _pages(cache, decodes, window) if decodes else ()
     return Layout((cache.indices(slots), *pages), tuple(contexts))
 
 
-def _pages(cache: KVCache, decodes: Sequence[NewRows]) -> tuple[Tensor, Tensor, Tensor]:
-    """Each page's block, the token that reads it, and a bias [pages, 1, BLOCK_SIZE] of -inf for its empty slots."""
-    pages = [  # (block, owner, filled slots)
-        (blocks[start // BLOCK_SIZE], owner, tokens.stop - start)
-        for owner, (tokens, blocks) in enumerate(decodes)
-        for start in range(0, tokens.stop, BLOCK_SIZE)
-    ]
-    pages += [(cache.spare_block, 0, 0)] * (bucket(len(pages)) - len(pages))
-    blocks, owner, filled = cache.indices(pages).T.contiguous()
-    empty = torch.arange(BLOCK_SIZE, device=cache.data.device) >= filled[:, None, None]
-    return blocks, owner, torch.zeros_like(empty, dtype=torch.float32).masked_fill_(empty, -torch.inf)
+def _first_seen(position: int, window: int) -> int:
+    return max(0, position + 1 - window) if window else 0
 
 
-def attend(query: Tensor, cache: Tensor, layout: Layout) -> Tensor:
+def _pages(cache: KVCache, decodes: Sequence[NewRows], window: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each page's block, the token that reads it, and a bias [pages, 1, BLOCK_SIZE] of -inf for its unseen slots."""
+    pages = []  # (block, owner, first slot seen, filled slots)
+    for owner, (tokens, table) in enumerate(decodes):
+        first = _first_seen(tokens.start, window)
+        for start in range(first - first % BLOCK_SIZE, tokens.stop, BLOCK_SIZE):
+            pages.append((table[start // BLOCK_SIZE], owner, first - start, tokens.stop - start))
+    pages += [(cache.spare_block, 0, 0, 0)] * (bucket(len(pages)) - len(pages))
+    blocks, owners, seen, filled = cache.indices(pages).T.contiguous()
+    slots = torch.arange(BLOCK_SIZE, device=cache.data.device)
+    unseen = (slots < seen[:, None, None]) | (slots >= filled[:, None, None])
+    return blocks, owners, torch.zeros_like(unseen, dtype=torch.float32).masked_fill_(unseen, -torch.inf)
+
+
+def attend(query: Tensor, cache: Tensor, layout: Layout, scale: float) -> Tensor:
     """query [tokens, heads, dim]; cache [2 * kv_heads, slots, dim]. Returns [tokens, heads * dim]."""
     decodes = layout.contexts[0].tokens.start if layout.contexts else query.shape[0]
-    parts = [_attend_pages(query[:decodes], cache, *layout.tensors[1:])] if decodes else []
-    parts += [_attend_context(query[context.tokens], cache, context) for context in layout.contexts]
+    parts = [_attend_pages(query[:decodes], cache, scale, *layout.tensors[1:])] if decodes else []
+    parts += [_attend_context(query[context.tokens], cache, scale, context) for context in layout.contexts]
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
@@ -85,23 +94,23 @@ def _gather(cache: Tensor, blocks: Tensor) -> Tensor:
     return cache.unflatten(1, (-1, BLOCK_SIZE)).index_select(1, blocks)  # [2 * kv_heads, blocks, slots, dim]
 
 
-def _attend_context(query: Tensor, cache: Tensor, context: _Context) -> Tensor:
+def _attend_context(query: Tensor, cache: Tensor, scale: float, context: _Context) -> Tensor:
     """The heads that share a key pass as more queries: CUDA's fused kernels take a mask or shared keys, not both."""
     tokens, heads, dim = query.shape
     keys, values = _gather(cache, context.blocks).flatten(1, 2)[None, :, : context.length].chunk(2, 1)
     grouped = query.transpose(0, 1).reshape(1, keys.shape[1], -1, dim)
     mask = None if context.mask is None else context.mask.repeat(heads // keys.shape[1], 1)
-    attended = F.scaled_dot_product_attention(grouped, keys, values, mask)
+    attended = F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
     return attended.reshape(heads, tokens, dim).transpose(0, 1).flatten(1)
 
 
-def _attend_pages(query: Tensor, cache: Tensor, blocks: Tensor, owner: Tensor, bias: Tensor) -> Tensor:
+def _attend_pages(query: Tensor, cache: Tensor, scale: float, blocks: Tensor, owner: Tensor, bias: Tensor) -> Tensor:
     """Score each page against its owner's query, then take one softmax over all of an owner's pages."""
     tokens, _, dim = query.shape
     keys, values = _gather(cache, blocks).chunk(2)
     grouped = query.reshape(tokens, len(keys), -1, dim).transpose(0, 1)  # [kv_heads, tokens, group, dim]
     # In float32: Qwen2's keys reach the hundreds, where a 16-bit score is off by more than the softmax can bear.
-    scores = torch.add(bias, grouped.float().index_select(1, owner) @ keys.float().mT, alpha=dim**-0.5)
+    scores = torch.add(bias, grouped.float().index_select(1, owner) @ keys.float().mT, alpha=scale)
     page_top = scores.amax(-1, keepdim=True)  # [kv_heads, pages, group, 1]
     top = page_top.new_full((*grouped.shape[:3], 1), -torch.inf)
     top.scatter_reduce_(1, owner.view(1, -1, 1, 1).expand_as(page_top), page_top, "amax")

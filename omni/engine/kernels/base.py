@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omni.engine.cuda_graphs import Step
-from omni.engine.kernels import attention
+from omni.engine.kernels import attention, delta
 from omni.engine.kernels.attention import Layout
 from omni.engine.model.cache import KVCache
 from omni.engine.model.linear import Adapter, Linear, Norm
@@ -43,6 +43,8 @@ class Dimensions(NamedTuple):
     experts: int = 0
     top_k: int = 0
     formats: tuple[QuantFormat, ...] = ()  # of its quantized weights
+    window: int = 0
+    delta_rule: tuple[int, ...] = ()  # its key heads, their size, its heads, their size, and its convolution's taps
 
 
 class Kernels:
@@ -73,7 +75,7 @@ class Kernels:
     def record(self, step: Step) -> Step:
         """The same function, perhaps faster. It must do nothing but call kernels and take views of their results.
 
-        Its inputs and outputs have one entry for each token, but for a layout's last tensor.
+        Its inputs and outputs have one entry for each token, but for block tables.
         """
         return step
 
@@ -149,6 +151,14 @@ class Kernels:
         gate, up = gate_up.chunk(2, -1)
         return F.silu(gate).mul_(up)
 
+    def gelu_mul(self, gate_up: Tensor) -> Tensor:
+        """With GELU's approximation by tanh."""
+        gate, up = gate_up.chunk(2, -1)
+        return F.gelu(gate, approximate="tanh").mul_(up)
+
+    def sigmoid_mul(self, gate: Tensor, x: Tensor) -> Tensor:
+        return gate.sigmoid().mul_(x)
+
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return F.layer_norm(x, weight.shape, weight, bias, LAYER_NORM_EPS)
 
@@ -182,29 +192,48 @@ class Kernels:
         scores = torch.baddbmm(offsets[:, None], queries.unflatten(1, (-1, states.shape[1])), seen.mT)
         return (scores.softmax(-1) @ seen).flatten(1), scores
 
-    def lay_out(self, cache: KVCache, paging: Paging, transfer: Transfer | None = None) -> Layout:
+    def lay_out(self, cache: KVCache, paging: Paging, transfer: Transfer | None = None, window: int = 0) -> Layout:
         """With a step's `transfer`, the layout may be good for that step only."""
-        return attention.lay_out(cache, paging, self.bucketed)
+        return attention.lay_out(cache, paging, self.bucketed, window)
 
     def rotate(
         self, qkv: Tensor, heads: int, cos: Tensor, sin: Tensor, norm: Norm | None, cache: Tensor | None = None,
-        layout: Layout | None = None,
+        layout: Layout | None = None, pairs: range | None = None,
     ) -> None:  # fmt: skip
         """Apply the norm and RoPE to the queries and keys in place, and write keys and values to one layer's `cache`.
 
         qkv [tokens, heads + 2 * kv_heads, dim]; cos and sin [tokens, dim / 2]; norm.weight [heads + kv_heads, dim].
+        With `pairs`, only those columns of cos and sin count. They turn the first twice as many values of each head.
         """
         query_key = qkv[:, : (qkv.shape[1] + heads) // 2]
-        low, high = (self.norm(query_key, norm) if norm else query_key).chunk(2, -1)
-        cos = cos.unsqueeze(1)
-        sin = sin.unsqueeze(1)
-        query_key.copy_(torch.cat([(low * cos).addcmul_(high, sin, value=-1), (high * cos).addcmul_(low, sin)], -1))
+        normed = self.norm(query_key, norm) if norm else query_key
+        columns = slice(None) if pairs is None else slice(pairs.start, pairs.stop)
+        cos = cos[:, None, columns]
+        sin = sin[:, None, columns]
+        low, high, rest = normed.tensor_split([cos.shape[2], 2 * cos.shape[2]], -1)
+        turned = [(low * cos).addcmul_(high, sin, value=-1), (high * cos).addcmul_(low, sin), rest]
+        query_key.copy_(torch.cat(turned, -1))
         if cache is not None and layout is not None:
             cache.index_copy_(1, layout.slots, qkv[:, heads:].transpose(0, 1))
 
-    def attend(self, qkv: Tensor, heads: int, cache: Tensor, layout: Layout) -> Tensor:
-        """Causal attention of qkv's queries to the cache -> [tokens, heads * dim]"""
-        return attention.attend(qkv[:, :heads], cache, layout)
+    def attend(
+        self, qkv: Tensor, heads: int, cache: Tensor, layout: Layout, scale: float | None = None, window: int = 0
+    ) -> Tensor:
+        """Causal attention of qkv's queries to the cache -> [tokens, heads * dim]
+
+        With a `window`, which must be the layout's, a token sees only that many positions, its own among them.
+        """
+        return attention.attend(qkv[:, :heads], cache, layout, scale or qkv.shape[2] ** -0.5)
+
+    def delta_rule(
+        self, qkvz: Tensor, gates: Tensor, rule: delta.DeltaRule, states: Tensor, runs: tuple[Tensor, ...]
+    ) -> Tensor:
+        """Qwen3.5's linear attention, from its convolution to its gated norm -> [tokens, heads * value_dim]
+
+        qkvz has the convolution's channels and then the norm's gate. gates [tokens, 2 * heads] are for writing, and
+        for the decay. `states` are one layer's, and `runs` the rows of `Paging.recurrent`.
+        """
+        return delta.delta_rule(qkvz, gates, rule, states, runs)
 
 
 def gumbel_noise(seeds: Tensor, count: int, stream: int) -> Tensor:

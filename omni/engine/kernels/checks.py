@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from omni.engine.kernels.base import Dimensions, Kernels
+from omni.engine.kernels.delta import DeltaRule
 from omni.engine.model.cache import KVCache
 from omni.engine.model.linear import Linear, Norm
 from omni.engine.quantization.quantized import QuantFormat, Quantized
@@ -20,6 +21,7 @@ Random = Callable[..., Tensor]
 
 def needed(dimensions: Dimensions) -> list[str]:
     absent = {"experts": not dimensions.experts, "quantized": not dimensions.formats}
+    absent["delta_rule"] = not dimensions.delta_rule
     return [name for name in CHECKS if not absent.get(name)]
 
 
@@ -57,6 +59,7 @@ def _norm(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
 
 def _silu_mul(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
     yield k.silu_mul(random(3, 2 * d.intermediate, size=3))
+    yield k.gelu_mul(random(3, 2 * d.intermediate, size=3))
 
 
 def _gumbel(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
@@ -74,9 +77,9 @@ def _rotate(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
     layout = k.lay_out(cache, paging)
     norm = Norm(random(d.heads + d.kv_heads, d.head_dim), 1e-6) if d.qk_norm else None
     cache.data.zero_()
-    for layer in (cache.layers[0], None):
+    for layer, pairs in ((cache.layers[0], range(1, 1 + d.head_dim // 4)), (None, None), (None, range(0))):
         qkv = random(4, d.heads + 2 * d.kv_heads, d.head_dim)
-        k.rotate(qkv, d.heads, random(4, d.head_dim // 2), random(4, d.head_dim // 2), norm, layer, layout)
+        k.rotate(qkv, d.heads, random(4, d.head_dim // 2), random(4, d.head_dim // 2), norm, layer, layout, pairs)
         yield qkv
     yield cache.data
 
@@ -99,10 +102,27 @@ def _attention(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
             filled = random(2 * d.kv_heads, tokens.stop, d.head_dim)
             cache.layers[0][:, cache.slots(range(tokens.stop), blocks)] = filled
         kept = cache.data.clone()
-        layout = k.lay_out(cache, paging)
         qkv = random(len(paging.slots), d.heads + 2 * d.kv_heads, d.head_dim, size=2)
-        padded = torch.nn.functional.pad(qkv, (0, 0, 0, 0, 0, len(layout.slots) - len(qkv)))
-        yield k.attend(padded, d.heads, kept[0], layout)[: len(qkv)]
+        for window in [0, 45] if d.window else [0]:
+            layout = k.lay_out(cache, paging, window=window)
+            padded = torch.nn.functional.pad(qkv, (0, 0, 0, 0, 0, len(layout.slots) - len(qkv)))
+            yield k.attend(padded, d.heads, kept[0], layout, window=window)[: len(qkv)]
+
+
+def _delta_rule(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
+    """A token that decodes, a sequence that goes on, one that begins, and padding."""
+    key_heads, key_dim, heads, value_dim, taps = d.delta_rule
+    channels = 2 * key_heads * key_dim + heads * value_dim
+    convolution, decay, step_bias, gain = (
+        random(*shape).float() for shape in [(taps, channels), [heads], [heads], [value_dim]]
+    )
+    rule = DeltaRule(key_heads, key_dim, convolution, -decay.abs(), step_bias, Norm(gain, 1e-6))
+    states = random(6, rule.state_width).float()
+    states[5] = 0
+    paging = Paging.of([(range(9, 10), [0]), (range(3, 5), [0]), (range(6), [0])], [[0, 3], [1, 2], [5, 4]])
+    runs = torch.from_numpy(paging.recurrent(11, 5)).to(k.device).unbind()
+    yield k.delta_rule(random(11, channels + heads * value_dim), random(11, 2 * heads), rule, states, runs)[:9]
+    yield states
 
 
 def random_quantized(format: QuantFormat, random: Random, *shape: int) -> Quantized:
@@ -159,4 +179,4 @@ def _experts(k: Kernels, d: Dimensions, random: Random) -> Iterator[Tensor]:
 
 
 CHECKS = {"norm": _norm, "silu_mul": _silu_mul, "rotate": _rotate, "attention": _attention}
-CHECKS |= {"experts": _experts, "quantized": _quantized, "gumbel": _gumbel}
+CHECKS |= {"experts": _experts, "quantized": _quantized, "gumbel": _gumbel, "delta_rule": _delta_rule}

@@ -45,6 +45,22 @@ class BlockTables:
         return batch_slots
 
 
+class StateCache:
+    """For layers with a recurrent state. Each block holds one of every layer, in float32."""
+
+    def __init__(self, blocks: int, layers: int, width: int, device: torch.device) -> None:
+        self.blocks = blocks
+        self.spare_block = blocks  # all zeros, and never written
+        self.data = torch.empty(layers, blocks + 1, width, device=device)
+        self.data[:, -1] = 0
+        self.layers = self.data.unbind()
+
+    def copy(self, sources: list[int], targets: list[int]) -> None:
+        read, written = (to_device(torch.tensor(blocks), self.data.device) for blocks in (sources, targets))
+        for states in self.layers:
+            states.index_copy_(0, written, states.index_select(0, read))
+
+
 class KVCache:
     def __init__(
         self,
@@ -60,6 +76,7 @@ class KVCache:
         self.spare_block = blocks  # one more, where padding writes and reads
         self.spare_slot = blocks * BLOCK_SIZE
         self.tables: BlockTables | None = None  # for kernels that read them
+        self.local: KVCache | StateCache | None = None  # of the layers with a window or a state
         # [layers, key heads then value heads, blocks * BLOCK_SIZE, head_dim]. On the CPU, untouched pages are free.
         # The order of the values within one head's block is the kernels' own.
         shape = (layers, 2 * kv_heads, (blocks + 1) * BLOCK_SIZE, head_dim)

@@ -49,7 +49,7 @@ def follow(context: StageContext, rank: int) -> None:
             if name == "measured":
                 return
             if name == "measure":  # the first rank's trials come next
-                ranks.least(decoder.blocks_in(memory.cache_mb(context, kernels.device, [serve])))
+                ranks.least(memory.cache_mb(context, kernels.device, [serve]))
             else:
                 getattr(runner, name)(*arguments)
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import AutoConfig
@@ -16,13 +17,14 @@ from omni.engine.quantization.quantized import Kind, quantize
 from omni.errors import ConfigError
 from omni.graph.protocol import StageContext
 from omni.models import hub
-from omni.models.architectures import check_supported
+from omni.models.architectures import MULTIMODAL, check_supported
 from omni.models.settings import ThinkerSettings
 from omni.models.sizes import decoder_parameters
 
 # The sizes for which `auto` makes a copy. Below them weights stay in the processor's cache; above, memory is dear.
 _COPIED_PARAMETERS = range(50_000_000, 2_000_000_000)
 _PADDING = 1024  # tokens by which the vocabularies of one family's sizes may differ
+_LANGUAGE_MODEL = {"language_model.": "", "model.language_model.": "model.", "lm_head.": "lm_head."}  # in either layout
 _TABLE = "model.embed_tokens.weight"
 
 
@@ -30,6 +32,16 @@ class LanguageModel(NamedTuple):
     table: Tensor
     decoder: Decoder
     head: Linear
+
+
+def read_language_model(folder: Path, device: torch.device) -> tuple[Any, Weights]:
+    """Its config and weights. Of a checkpoint that also sees, the rest is left out."""
+    config = AutoConfig.from_pretrained(folder)
+    weights = Weights(folder, device)
+    if config.model_type not in MULTIMODAL:
+        return config, weights
+    config.text_config.tie_word_embeddings |= bool(config.tie_word_embeddings)
+    return config.text_config, weights.renamed(_LANGUAGE_MODEL)
 
 
 def load_models(
@@ -58,22 +70,22 @@ def load_models(
 
 def _copy_pays(settings: ThinkerSettings, config: Any, decoder: Decoder) -> bool:
     """Only where a step is bound by reading 16-bit weights, and kernels for 4 bits are not bound by arithmetic."""
-    plain = not (decoder.dimensions.formats or decoder.dimensions.experts or decoder.ranks)
+    plain = not (decoder.dimensions.formats or decoder.dimensions.experts or decoder.ranks or decoder.is_recurrent)
     sized = decoder_parameters(config.to_dict()) in _COPIED_PARAMETERS
     return settings.draft == "auto" and decoder.kernels.multiplies_integers and plain and sized
 
 
 def _other_model(context: StageContext, folder: Path, kernels: Kernels, thinker: LanguageModel) -> LanguageModel:
     check_supported(str(context.settings(ThinkerSettings).draft), hub.read_json(folder / "config.json"))
-    config = AutoConfig.from_pretrained(folder)
+    config, weights = read_language_model(folder, kernels.device)
     if abs(config.vocab_size - thinker.head.outputs) > _PADDING:
         sizes = f"{config.vocab_size} tokens, and the thinker {thinker.head.outputs}"
         raise ConfigError(f"the model of {context.name}.draft has {sizes}; choose one with the same tokenizer")
-    weights = Weights(folder, kernels.device)
     table = weights.take(_TABLE)
     head = _head(config, weights, table, kernels, "int8")
-    qk_norm = "model.layers.0.self_attn.q_norm.weight" in weights
-    decoder = Decoder(config, weights, kernels, qk_norm=qk_norm, quantization=lambda layer: "int8")
+    decoder = Decoder(config, weights, kernels, quantization=lambda layer: "int8")
+    if decoder.is_recurrent:
+        raise ConfigError(f"a linear-attention layer cannot take back a draft; choose another {context.name}.draft")
     decoder.context_length = thinker.decoder.context_length  # past its own it only guesses badly
     return _checked(LanguageModel(F.pad(table, (0, 0, 0, len(thinker.table) - len(table))), decoder, head))
 

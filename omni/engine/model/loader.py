@@ -45,6 +45,13 @@ class Loader:
         # The ranks' results are summed, so only one adds it.
         return self._make(weight, torch.cat(biases) if self.rank == 0 else None)
 
+    def matrix(self, name: str) -> Matrix:
+        """Whole, for `joined`."""
+        return self.weights.matrix(name, quantization=self.quantization(name))
+
+    def joined(self, parts: Sequence[Matrix]) -> Linear:
+        return self._make(joined(parts, self.kernels.dtype))
+
     def stacked(self, axis: int, experts: Sequence[str], *names: str) -> Linear:
         weights = self.weights
         layers = [f"{expert}.{name}" for expert in experts for name in names]

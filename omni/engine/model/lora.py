@@ -92,4 +92,5 @@ def _check(folder: Path, config: dict[str, Any]) -> None:
 def _stored_name(name: str) -> str:
     """Trainers wrap the whole model or its thinker, and transformers' modules are not named as its checkpoints are."""
     name = name.removeprefix("thinker.").replace("model.language_model.", "model.", 1)
+    name = name.removeprefix("language_model.")
     return re.sub(r"^model\.(?=visual\.|audio_tower\.)", "", name)

@@ -44,18 +44,20 @@ class RankRunner:
     def together(self, name: str, *arguments: Any) -> contextlib.AbstractContextManager[None]:
         return self._followers.together(name, *arguments) if self._followers else contextlib.nullcontext()
 
-    def use_cache(self, blocks: int, state_width: int = 0, graphs: bool = True) -> None:
-        with self.together("use_cache", blocks, 0, graphs):
-            self.attach(self.decoder.new_cache(blocks, state_width))
+    def use_cache(self, blocks: int, state_width: int = 0, graphs: bool = True, local_blocks: int = 0) -> None:
+        with self.together("use_cache", blocks, 0, graphs, local_blocks):
+            self.attach(self.decoder.new_cache(blocks, state_width, local_blocks))
             self.replay.enabled &= graphs
 
     def attach(self, cache: KVCache) -> None:
         decoder = self.decoder
         self.cache = cache
-        if self.kernels.reads_tables and not cache.tables:
-            width = min(cache.blocks, -(-decoder.context_length // BLOCK_SIZE))
-            cache.tables = BlockTables(self._batch_slots, width, decoder.device)
-        self._resident = [cache.tables.data] if cache.tables else []
+        self._resident = []
+        for paged in (cache, cache.local):
+            if self.kernels.reads_tables and isinstance(paged, KVCache):
+                width = min(cache.blocks, -(-decoder.context_length // BLOCK_SIZE))
+                paged.tables = paged.tables or BlockTables(self._batch_slots, width, decoder.device)
+                self._resident.append(paged.tables.data)
         self.replay = self._graphed(decoder.recorded(cache, self.output_layers))
         self._replay_adapted = decoder.recorded_with_adapters(cache, self.output_layers)
         self._adapted_graphs: LRUCache[bytes, Graphed] = LRUCache(_GRAPHED_ADAPTERS)
@@ -97,9 +99,9 @@ class RankRunner:
             self._adapters = {}
             self._adapted_graphs.clear()
 
-    def copy_blocks(self, sources: list[int], targets: list[int]) -> None:
-        with self.together("copy_blocks", sources, targets):
-            self.cache.copy(sources, targets)
+    def copy_blocks(self, sources: list[int], targets: list[int], local: bool = False) -> None:
+        with self.together("copy_blocks", sources, targets, local):
+            (self.cache.local if local and self.cache.local else self.cache).copy(sources, targets)
 
     def save_prefix(self, block: int) -> None:
         """Keep a copy of the block that most sequences start with; see `SequenceState.prefilled`."""
@@ -113,7 +115,8 @@ class RankRunner:
 
     def lookup(self, tokens: Indices | Tensor) -> Tensor:
         assert self.table is not None
-        return self.table.index_select(0, to_device(torch.as_tensor(tokens), self.table.device)).to(self.decoder.dtype)
+        rows = self.table.index_select(0, to_device(torch.as_tensor(tokens), self.table.device)).to(self.decoder.dtype)
+        return rows if self.decoder.embedding_scale == 1 else rows.mul_(self.decoder.embedding_scale)
 
     def forward(self, inputs: Inputs, paging: Paging) -> States:
         with Transfer(self.decoder.device) as transfer:
@@ -145,7 +148,9 @@ class RankRunner:
     def _upload(self, inputs: Inputs, paging: Paging, transfer: Transfer) -> Callable[[], States]:
         """Returns the decoder's part of the step, to be called once the transfer has been made."""
         decoder = self.decoder
-        layout = self.kernels.lay_out(self.cache, paging, transfer)
+        past = decoder.lay_out(self.cache, paging, transfer)
+        layout = past.layout
+        tensors = (*layout.tensors, *past.local.tensors)
         size = len(layout.slots)
         padding = size - len(paging.slots)
         position_ids = paging.lengths - 1 if inputs.positions is None else np.asarray(inputs.positions)
@@ -176,14 +181,14 @@ class RankRunner:
         def decode(x: Tensor, deepstack: Sequence[Tensor]) -> States:
             if deepstack or layout.contexts or (isinstance(adapters, dict) and len(adapters) > 1):
                 cos, sin = decoder.rotary(positions)
-                hidden, *inner = decoder(x, cos, sin, (self.cache, layout), self.output_layers, deepstack, adapters)
+                hidden, *inner = decoder(x, cos, sin, past, self.output_layers, deepstack, adapters)
             elif adapters is None:
-                hidden, *inner = self.replay(x, positions, *layout.tensors)
+                hidden, *inner = self.replay(x, positions, *tensors)
             elif isinstance(adapters, dict):
                 ((adapter, others),) = adapters.items()
-                hidden, *inner = self._graphs_with(adapter)(x, positions, others, *layout.tensors)
+                hidden, *inner = self._graphs_with(adapter)(x, positions, others, *tensors)
             else:
-                hidden, *inner = self._replay_adapted(x, *decoder.rotary(positions), adapters, *layout.tensors)
+                hidden, *inner = self._replay_adapted(x, *decoder.rotary(positions), adapters, *tensors)
             return States(x, hidden, dict(zip(self.output_layers, inner, strict=True)), layout.slots)
 
         return compute

@@ -1,6 +1,7 @@
 """Read a checkpoint's tensors one at a time, and account for every one."""
 
 import copy
+import re
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -176,8 +177,8 @@ class Weights:
         return module.to(self.device).eval().requires_grad_(False)
 
     def check_all_used(self) -> None:
-        # Old checkpoints store the rotary table, which follows from the config.
-        if unused := sorted(name for name in self._unread if not name.endswith(".inv_freq")):
+        # Old checkpoints store the rotary table, which follows from the config. `mtp` only drafts tokens.
+        if unused := sorted(name for name in self._unread if not re.fullmatch(r".*\.inv_freq|mtp\..*", name)):
             raise ConfigError(
                 f"the checkpoint in {self._folder} has {len(unused)} weights that its config does not explain, "
                 f"such as {self._prefix}{unused[0]}"

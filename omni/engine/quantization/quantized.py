@@ -55,7 +55,7 @@ class Quantized:
     def middle(self) -> int:
         return {"int4": 8, "int8": 128, "fp8": 0}[self.kind]
 
-    def __getitem__(self, index: int | slice) -> "Quantized":
+    def __getitem__(self, index: int | slice | Tensor) -> "Quantized":
         """An expert, or some outputs."""
         zeros = None if self.zeros is None else self.zeros[index]
         return replace(self, codes=self.codes[index], scales=self.scales[index], zeros=zeros)

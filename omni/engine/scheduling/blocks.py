@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 class BlockPool:
     def __init__(self, count: int) -> None:
+        self.count = count
         self._holders = [0] * count
         self._free = list(reversed(range(count)))  # a stack, so that little of the cache is touched early
         self._kept: OrderedDict[int, None] = OrderedDict()  # with a key and no holder; the first goes first
@@ -29,11 +30,16 @@ class BlockPool:
         self._holders[block] = 1
         return block
 
-    def share(self, key: bytes) -> int | None:
-        block = self._by_key.get(key)
-        if block is not None:
-            self._holders[block] += 1
-            self._kept.pop(block, None)
+    def __contains__(self, key: bytes | None) -> bool:
+        return key in self._by_key
+
+    def share(self, key: bytes | None) -> int:
+        assert key is not None
+        return self.hold(self._by_key[key])
+
+    def hold(self, block: int) -> int:
+        self._holders[block] += 1
+        self._kept.pop(block, None)
         return block
 
     def publish(self, block: int, key: bytes) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise, takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -51,16 +51,36 @@ class Paging:
     lengths: Indices  # [tokens]: the positions that it attends to, its own among them
     starts: Indices  # [tokens]: where its sequence's block table begins in `blocks`
     blocks: Indices  # the block tables, end to end
+    local: Indices | None = None  # the same for `LocalBlocks`; without, its layers use the blocks of the same numbers
 
     @classmethod
-    def of(cls, spans: Sequence[NewRows]) -> Paging:
+    def of(cls, spans: Sequence[NewRows], local: Sequence[list[int]] = ()) -> Paging:
         slots, lengths, starts, blocks = (list[int]() for _ in range(4))
         for span, table in spans:
             slots += slots_of(span, table)
             lengths += range(span.start + 1, span.stop + 1)
             starts += [len(blocks)] * len(span)
             blocks += table[: -(-span.stop // BLOCK_SIZE)]
-        return cls(*(np.array(values, np.int64) for values in (slots, lengths, starts, blocks)))
+        paging = cls(*(np.array(values, np.int64) for values in (slots, lengths, starts, blocks)))
+        return replace(paging, local=np.concatenate(local)) if local else paging
+
+    def windowed(self) -> Paging:
+        """For the layers with a sliding window."""
+        if self.local is None:
+            return self
+        indices, offsets = np.divmod(self.lengths - 1, BLOCK_SIZE)
+        return Paging(self.local[self.starts + indices] * BLOCK_SIZE + offsets, self.lengths, self.starts, self.local)
+
+    def recurrent(self, size: int, zeros: int) -> Indices:
+        """[3, size] for the layers with a state. `zeros` is the block of a sequence's first state.
+
+        At each sequence's first token: its count of tokens, the block to read, and the block to write. Elsewhere 0.
+        """
+        _, firsts, counts = np.unique(self.starts, return_index=True, return_counts=True)
+        runs = np.zeros((3, size), np.int64)
+        runs[0, firsts] = counts
+        runs[1:, firsts] = [[zeros], [0]] if self.local is None else self.local.reshape(-1, 2).T
+        return runs
 
     def spans(self) -> list[NewRows]:
         starts, firsts = np.unique(self.starts, return_index=True)

@@ -6,49 +6,16 @@ often, and the earliest admitted is never paused, so each finishes.
 
 import hashlib
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 
 from omni.engine.scheduling.blocks import BlockPool
+from omni.engine.scheduling.local import LocalBlocks
+from omni.engine.scheduling.sequence import UNLIMITED, SequenceState
 from omni.graph.queues import SortedQueue
 
 MAX_OVERTAKEN = 8
 LOOKAHEAD = 16  # how far past a batch's worth a step looks for sequences that fit what the first ones leave
-UNLIMITED = 1 << 62
-
-_serials = itertools.count()
-
-
-@dataclass(eq=False)
-class SequenceState:
-    """0 <= computed <= known <= limit, in input tokens. With computed == known it waits for its next token.
-
-    From the token `fork` on it may run in several branches, which advance together: beams, or the replies of n > 1.
-    """
-
-    limit: int
-    known: int = 0
-    computed: int = 0
-    blocks: list[int] = field(default_factory=list)  # up to the fork, if there are branches
-    fork: int = 0  # a multiple of the block size
-    branches: dict[int, list[int]] = field(default_factory=dict)
-    # All that decides a span's keys and values, beside the tokens before it; None if they are not to be shared.
-    content: Callable[[range], bytes | None] = lambda span: None
-    salt: bytes = b""  # it shares blocks only with sequences of the same
-    reusable: int = UNLIMITED  # tokens from here on are computed even if the prefix cache has them
-    prefilled: int = 0  # its first tokens, fewer than a block, that are copied into the cache and not computed
-    keys: list[bytes] = field(default_factory=list)
-    reached: int = 0  # the furthest that `computed` has been
-    reused: int = 0  # tokens that it never had to compute
-    priority: int = 0  # higher goes first; below 0 it only fills what the others leave
-    overtaken: int = 0  # while it was first in line, or could not be admitted in its turn
-    serial: int = field(default_factory=lambda: next(_serials))  # unlike `id`, never used again
-
-    def tables(self, span: range) -> dict[int, list[int]]:
-        """By branch, the blocks that `span` and all before it lie in."""
-        if not self.branches or span.start < self.fork:
-            return {0: self.blocks}
-        return {branch: self.blocks + blocks for branch, blocks in self.branches.items()}
 
 
 @dataclass
@@ -59,6 +26,7 @@ class _BatchSlot:
     turn: int
     reserved_tokens: int
     reservation: int = 0  # the blocks that those still lack
+    local_reservation: int = 0
 
 
 @dataclass(eq=False)
@@ -78,6 +46,7 @@ class Scheduler:
     # Costs, in tokens of a short prompt. By default a chunk costs no more than a decode step, wherever it lies.
     step_cost: int = UNLIMITED  # of a step that only decodes, beside its rows
     whole_chunks: int = UNLIMITED  # the position up to which attention adds little to a chunk's cost
+    local: LocalBlocks | None = None
 
     def __post_init__(self) -> None:
         self.pool = BlockPool(self.blocks)
@@ -91,14 +60,21 @@ class Scheduler:
         # In two queues, since a crowd of prompts that waits for the prefill budget must not hide the decodes.
         self._decoding: SortedQueue[SequenceState] = SortedQueue()
         self._prefilling: SortedQueue[SequenceState] = SortedQueue()
-        self._reserved = 0  # the sum of the slots' reservations
+        self._reserved = self._local_reserved = 0  # the sums of the slots' reservations
         self._stale: set[SequenceState] = set()  # their places and reservations may be out of date
         self._owed = 0  # cost that short work may have before a long prompt's next chunk
         self._clock = itertools.count(1)
 
     @property
     def capacity(self) -> int:
+        """Of one sequence, in tokens."""
+        if self.local and self.local.peak(UNLIMITED, self._longest_span) > self.local.count:
+            return min(self.blocks, self.local.count) * self.block_size
         return self.blocks * self.block_size
+
+    @property
+    def _longest_span(self) -> int:
+        return max(self.prefill_chunk, self.block_size)  # a draft is shorter than a block
 
     @property
     def blocks_used(self) -> int:
@@ -108,8 +84,13 @@ class Scheduler:
     def most_urgent_waiting(self) -> SequenceState | None:
         return self._ranked[0] if self._ranked else None
 
+    def can_hold(self, sequence: SequenceState) -> bool:
+        if self.local and self.local.need(sequence, sequence.limit, self._longest_span) > self.local.count:
+            return False
+        return self._need(sequence, sequence.limit) <= self.blocks
+
     def add(self, sequence: SequenceState) -> None:
-        if self._need(sequence, sequence.limit) > self.blocks:
+        if not self.can_hold(sequence):
             raise ValueError(f"a sequence of {sequence.limit} tokens can never fit a cache of {self.capacity}")
         self._wait(sequence, next(self._clock))
 
@@ -123,11 +104,20 @@ class Scheduler:
         self.failed.pop(sequence, None)
         if slot := self.running.pop(sequence, None):
             self._reserved -= slot.reservation
+            self._local_reserved -= slot.local_reservation
             self._release(sequence)
+
+    def restart(self, sequence: SequenceState) -> None:
+        """Compute it again from its first token, since its `content` has changed."""
+        self._release(sequence)
+        sequence.keys.clear()
+        self.update(sequence)
 
     def close_branch(self, sequence: SequenceState, branch: int) -> None:
         """Without its last branch a sequence is a plain one again, computed up to the fork."""
         self.pool.release(sequence.branches.pop(branch))
+        if self.local:
+            self.local.release(sequence, branch)
         self.update(sequence)
         if not sequence.branches:
             sequence.computed = sequence.fork
@@ -143,14 +133,20 @@ class Scheduler:
         border = (start // chunk + 1) * chunk
         if sequence.branches and start < sequence.fork:
             border = min(border, sequence.fork)
+        if sequence.checkpoints:
+            border = min([border, *(end for end in sequence.checkpoints if end > start)])
         return range(start, min(sequence.known, sequence.limit, border))
 
     def make_room(self, sequence: SequenceState, draft_tokens: int) -> bool:
         """For a draft after its known tokens, if that pauses nobody. Admission has reserved up to a block for it."""
         lack = self._lack(sequence, sequence.known + draft_tokens)
-        if fits := lack <= self.pool.available:
-            sequence.blocks.extend(self.pool.take() for _ in range(lack))
-        return fits
+        span = range(sequence.computed, min(sequence.limit, sequence.known + draft_tokens))
+        if lack > self.pool.available or self._lacks_local(sequence, span):
+            return False
+        sequence.blocks.extend(self.pool.take() for _ in range(lack))
+        if self.local:
+            self.local.grow(sequence, span)
+        return True
 
     def advance(self, sequence: SequenceState, span: range) -> None:
         """Record a step, and offer the blocks that it filled to others."""
@@ -160,6 +156,8 @@ class Scheduler:
         for index in range(span.start // self.block_size, min(span.stop // self.block_size, len(sequence.blocks))):
             if key := self._key(sequence, index):
                 self.pool.publish(sequence.blocks[index], key)
+        if self.local:
+            self.local.advance(sequence, span, partial(self._key_at, sequence))
 
     def schedule(self) -> list[SequenceState]:
         """The next batch, with blocks for each span. It is empty only if nothing can run."""
@@ -201,6 +199,10 @@ class Scheduler:
             tokens = len(self.span(sequence))
             self._reserved += reservation - slot.reservation
             slot.reservation = reservation
+            if self.local:
+                self._local_reserved -= slot.local_reservation
+                slot.local_reservation = self._local_reservation(sequence, self.local)
+                self._local_reserved += slot.local_reservation
             for queue, belongs in ((self._decoding, tokens == 1), (self._prefilling, tokens > 1)):
                 if belongs:
                     queue.put(sequence, (-sequence.priority, slot.turn))
@@ -224,15 +226,28 @@ class Scheduler:
             passed.append(sequence)
         return None
 
-    def _reservation(self, sequence: SequenceState) -> int:
-        """The free blocks that admission sets aside for it."""
+    def _reserved_tokens(self, sequence: SequenceState) -> int:
         # A block of headroom, or a paused sequence would come back only to be paused again.
         slot = self.running.get(sequence)
-        reserved_tokens = slot.reserved_tokens if slot else sequence.known + self.reserve
-        return self._lack(sequence, max(reserved_tokens, sequence.known + self.block_size))
+        return max(slot.reserved_tokens if slot else sequence.known + self.reserve, sequence.known + self.block_size)
+
+    def _reservation(self, sequence: SequenceState) -> int:
+        """The free blocks that admission sets aside for it."""
+        return self._lack(sequence, self._reserved_tokens(sequence))
+
+    def _local_reservation(self, sequence: SequenceState, local: LocalBlocks) -> int:
+        chunk = min(self._longest_span, max(self.block_size, sequence.known - sequence.computed))
+        tokens = min(self._reserved_tokens(sequence), sequence.limit)
+        return max(0, local.need(sequence, tokens, chunk) - local.held(sequence))
 
     def _fits(self, sequence: SequenceState) -> bool:
+        local = self.local
+        if local and self._local_reserved + self._local_reservation(sequence, local) > local.pool.available:
+            return False
         return self._reserved + self._reservation(sequence) <= self.pool.available
+
+    def _lacks_local(self, sequence: SequenceState, span: range) -> bool:
+        return self.local is not None and self.local.lack(sequence, span) > self.local.pool.available
 
     def _admits(self, sequence: SequenceState) -> bool:
         """As `_fits`, with the blocks that it can share."""
@@ -279,8 +294,11 @@ class Scheduler:
 
     def _grow(self, sequence: SequenceState) -> None:
         """Give it the blocks of its span, unless it is paused instead."""
-        stop = self.span(sequence).stop
-        while sequence in self.running and self._lack(sequence, stop) > self.pool.available:
+        span = self.span(sequence)
+        stop = span.stop
+        while sequence in self.running and (
+            self._lack(sequence, stop) > self.pool.available or self._lacks_local(sequence, span)
+        ):
             _, *later = self.running
             victim = min(reversed(later), key=lambda each: each.priority)
             self.remove(victim)
@@ -292,17 +310,27 @@ class Scheduler:
         sequence.blocks.extend(self.pool.take() for _ in range(trunk - len(sequence.blocks)))
         for blocks in sequence.branches.values():
             blocks.extend(self.pool.take() for _ in range(per_branch - len(blocks)))
+        if self.local:
+            self.local.grow(sequence, span)
 
     def _reuse(self, sequence: SequenceState) -> None:
         """Skip the blocks that the cache has. The last known token is always computed, for what it predicts."""
         stop = min(sequence.known - 1, sequence.reusable, sequence.fork if sequence.branches else sequence.limit)
-        while sequence.computed == len(sequence.blocks) * self.block_size <= stop - self.block_size:
-            key = self._key(sequence, len(sequence.blocks))
-            if key is None or (block := self.pool.share(key)) is None:
-                return
-            sequence.blocks.append(block)
-            sequence.computed += self.block_size
+        size = self.block_size
+        if sequence.computed != len(sequence.blocks) * size:
+            return
+        cached = sequence.computed
+        while cached + size <= stop and self._key_at(sequence, cached + size) in self.pool:
+            cached += size
+        if self.local and cached > sequence.computed:
+            cached = self.local.reuse(sequence, cached, partial(self._key_at, sequence))
+        if cached > sequence.computed:
+            sequence.blocks += map(self.pool.share, sequence.keys[len(sequence.blocks) : cached // size])
+            sequence.computed = cached
             self.update(sequence)
+
+    def _key_at(self, sequence: SequenceState, tokens: int) -> bytes | None:
+        return self._key(sequence, tokens // self.block_size - 1)
 
     def _key(self, sequence: SequenceState, index: int) -> bytes | None:
         """A hash of all tokens up to the block's end. A strong one, since a collision would mix two users' prompts."""
@@ -322,6 +350,9 @@ class Scheduler:
         for blocks in [*sequence.branches.values(), sequence.blocks]:
             self.pool.release(blocks)
             blocks.clear()
+        for owner in list(sequence.local):
+            assert self.local
+            self.local.release(sequence, owner)
         sequence.computed = 0
 
     def _shape(self, sequence: SequenceState, tokens: int) -> tuple[int, int]:

@@ -14,6 +14,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from omni.engine.scheduling.plan import common_prefix_length
 from omni.engine.structured_output.grammar import LarkRule, ReplyShape, to_lark
+from omni.engine.text.tool_calls import HERMES, CallFormat
 from omni.errors import InvalidRequest, Overloaded
 from omni.types.formats import MAX_FORMAT_BYTES
 
@@ -87,7 +88,14 @@ class Constraint:
 class Grammars:
     """For one tokenizer. Any thread may use it."""
 
-    def __init__(self, tokenizer_json: Callable[[], str], vocabulary: int, end_tokens: Sequence[int]) -> None:
+    def __init__(
+        self,
+        tokenizer_json: Callable[[], str],
+        vocabulary: int,
+        end_tokens: Sequence[int],
+        call_format: CallFormat = HERMES,
+    ) -> None:
+        self._call_format = call_format
         # With a condition, threads that ask for the same key wait for one call, so equal grammars share one trial.
         self._problems = cached(LRUCache(_KEPT), condition=threading.Condition())(_problems)
         self._tokenizer = cached({}, condition=threading.Condition())(
@@ -112,7 +120,7 @@ class Grammars:
         tools = {
             name: LarkRule(str(rule.fallback), "") if rule in failed else rule for name, rule in shape.tools.items()
         }
-        grammar = to_lark(replace(shape, tools=tools), thinking, self._control_token)
+        grammar = to_lark(replace(shape, tools=tools), thinking, self._control_token, self._call_format)
         # Never one from another request: copies share their lexer, and with it its limits and its errors.
         matcher = LLMatcher(self._tokenizer(), grammar, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # the first is the dearest, and may show that the grammar allows nothing

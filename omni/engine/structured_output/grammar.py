@@ -7,7 +7,8 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from omni.engine.text import reasoning, tool_calls
+from omni.engine.text import reasoning
+from omni.engine.text.tool_calls import CallFormat
 from omni.errors import InvalidRequest, quote
 from omni.types.formats import closed
 from omni.types.sampling import TextSampling
@@ -117,7 +118,7 @@ def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def to_lark(shape: ReplyShape, thinking: str | None, token_of: Callable[[str], int | None]) -> str:
+def to_lark(shape: ReplyShape, thinking: str | None, token_of: Callable[[str], int | None], format: CallFormat) -> str:
     """`thinking` is None, "may" or "open". `token_of` gives the id of a mark that is a control token."""
     rules: list[str] = []
 
@@ -139,15 +140,21 @@ def to_lark(shape: ReplyShape, thinking: str | None, token_of: Callable[[str], i
     if shape.tools:
         calls = []
         for at, (name, arguments) in enumerate(shape.tools.items()):
-            calls.append(_literal(f'\n{{"name": {_literal(name)}, "arguments": ') + f" arguments_{at}")
+            calls.append(_literal(f'{{"name": {_literal(name)}, "arguments": ') + f" arguments_{at}")
             rules.append(f"arguments_{at}: {arguments.lark}")
-        rules.append(f'call: ({" | ".join(calls)}) "}}\\n" {mark(tool_calls.CLOSE)}')
-        more = f' ("\\n" {mark(tool_calls.OPEN)} call){{0,{shape.calls - 1}}}' if shape.calls > 1 else ""
-        if shape.free_text:
-            text_around("text", tool_calls.OPEN)
-            replies += ["TEXT", f"text_mark call{more}"]
+        rules.append(f'call: ({" | ".join(calls)}) "}}"')
+        close = mark(format.close) if format.close else ""
+        if format.is_list:
+            start, between, end = '" "? "["', '", "', f'"]" {close}'
         else:
-            replies.append(f"{mark(tool_calls.OPEN)} call{more}")
+            start, between, end = '"\\n"', f'"\\n" {close} "\\n" {mark(format.open)} "\\n"', f'"\\n" {close}'
+        more = f"({between} call){{0,{shape.calls - 1}}}" if shape.calls > 1 else ""
+        rules.append(f"calls: {start} call {more} {end}")
+        if shape.free_text:
+            text_around("text", format.open)
+            replies += ["TEXT", "text_mark calls"]
+        else:
+            replies.append(f"{mark(format.open)} calls")
     thought = ""
     if thinking and not (shape.free_text and token_of(reasoning.CLOSE) is None):  # free text has room for the block
         text_around("thought", reasoning.CLOSE)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoConfig
 
+from omni.engine.model.language_model import read_language_model
 from omni.engine.model.weights import Weights
 from omni.engine.scheduling.plan import BLOCK_SIZE, Inputs, Paging, common_prefix_length
 from omni.engine.text.detokenizer import Release
@@ -22,13 +22,13 @@ from omni.types.request import transcribed
 class ChatThinker(Thinker[FamilyState]):
     def __init__(self, context: StageContext, folder: Path, system_prompt: str | None = None) -> None:
         config, weights = self.checkpoint(folder, torch.device(context.device))
-        super().__init__(context, folder, config, weights, qk_norm="model.layers.0.self_attn.q_norm.weight" in weights)
+        super().__init__(context, folder, config, weights)
         self._template_prefix = self._prefill_template_prefix(system_prompt)
         self._strips_first_space = self.tokenizer.leaves_space_to_reply()
 
     def checkpoint(self, folder: Path, device: torch.device) -> tuple[Any, Weights]:
         """The language model's config and weights."""
-        return AutoConfig.from_pretrained(folder), Weights(folder, device)
+        return read_language_model(folder, device)
 
     @torch.inference_mode()
     def _prefill_template_prefix(self, system_prompt: str | None) -> list[int]:
@@ -36,6 +36,8 @@ class ChatThinker(Thinker[FamilyState]):
 
         They are most of a short prompt, but seldom fill a block, so the prefix cache cannot share them.
         """
+        if self.cache.local or self.decoder.rope.short_length:  # their keys lie elsewhere, or depend on the length
+            return []
         system = [{"role": "system", "content": system_prompt}] if system_prompt else []
         try:
             one = self.tokenizer.encode_chat([*system, {"role": "user", "content": "a"}])

@@ -4,6 +4,7 @@ A draft token is kept only if it is the very token that the step samples there, 
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import cycle, islice
 
 import numpy as np
@@ -31,7 +32,11 @@ def draft_rows(settings: ThinkerSettings, decoder: Decoder) -> int:
     kernels = decoder.kernels
     in_one_pass = kernels.name == "numba" or kernels.reads_tables  # torch's attend to a draft as to a prompt
     reads_more = bool(decoder.dimensions.experts)  # each row has experts of its own
-    if settings.draft == "off" or (settings.draft == "auto" and (reads_more or not in_one_pass)):
+    if (
+        settings.draft == "off"
+        or decoder.is_recurrent
+        or (settings.draft == "auto" and (reads_more or not in_one_pass))
+    ):
         return 0
     return min(DRAFT_ROWS, batch_slots_for(settings))
 
@@ -58,11 +63,13 @@ class DraftModel:
     def follow(self, plan: StepPlan) -> None:
         """A model with a cache of its own computes each of the thinker's steps too, in blocks of the same numbers."""
         if not self.is_copy:
-            self._runner.forward(Inputs(plan.inputs.tokens), plan.paging)
+            self._runner.forward(Inputs(plan.inputs.tokens), replace(plan.paging, local=None))
 
-    def next_token(self, inputs: Inputs, span: range, blocks: list[int], draw: Draw) -> tuple[int, float]:
+    def next_token(self, inputs: Inputs, span: range, state: Generation, draw: Draw) -> tuple[int, float]:
         """With the thinker's own noise and penalties. Also the chance that the thinker agrees."""
-        states = self._runner.forward(inputs if self.is_copy else Inputs(inputs.tokens), Paging.of([(span, blocks)]))
+        local = self._thinker.local_blocks if self.is_copy else None
+        paging = Paging.of([(span, state.blocks)], [local.table_of(state, span, 0)] if local else ())
+        states = self._runner.forward(inputs if self.is_copy else Inputs(inputs.tokens), paging)
         logits = self._runner.kernels.matmul(states.hidden[len(span) - 1 : len(span)], self._head)
         logits = F.pad(logits, (0, self._thinker.head.outputs - logits.shape[1]), value=-np.inf)
         scores = self._thinker.sampling_batch([draw]).scores(logits)[0].cpu().numpy()
@@ -102,7 +109,7 @@ class Drafter:
             if not tokens and alone and self.model:
                 task.make_way_for_audio()
                 work = Work(task, range(computed, state.known + len(state.draft)), 0)
-                token, sure = self.model.next_token(self._embed([work]), work.span, state.blocks, self._draw(work))
+                token, sure = self.model.next_token(self._embed([work]), work.span, state, self._draw(work))
                 tokens = [token]
                 computed = work.span.stop
                 chance *= sure

@@ -9,7 +9,7 @@ from typing_extensions import TypeVar
 
 from omni.engine.model.linear import Adapter
 from omni.engine.sampler import Score
-from omni.engine.scheduling import scheduler
+from omni.engine.scheduling.sequence import SequenceState
 from omni.engine.structured_output.constraints import Constraint
 from omni.engine.text.beams import BeamSearch
 from omni.engine.text.detokenizer import Detokenizer, Release
@@ -88,7 +88,7 @@ class CompletionOutput:
 
 
 @dataclass(eq=False, kw_only=True)
-class Generation(scheduler.SequenceState, Generic[FamilyState]):
+class Generation(SequenceState, Generic[FamilyState]):
     """`FamilyState` is what a `Thinker[FamilyState]` keeps beside the tokens, such as the prompt's media."""
 
     prompt: list[int]

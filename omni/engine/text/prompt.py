@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,8 @@ from tokenizers import Tokenizer, decoders
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from omni.engine.text import reasoning
-from omni.engine.text.tool_calls import MARKS, OPEN
-from omni.engine.text.turns import under_system, with_names, with_tools
+from omni.engine.text.tool_calls import HERMES, format_of
+from omni.engine.text.turns import alternating, for_trained, under_system, with_names, with_tools
 from omni.errors import ConfigError, InvalidRequest
 from omni.models import hub
 
@@ -31,16 +32,20 @@ class ChatTokenizer:
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
+        self._template = template = str(tokenizer.chat_template)
+        self.has_tools = format_of(template) is not None
+        self.call_format = format_of(template) or HERMES
+        marks = self.call_format.marks
         added = self._backend.get_added_tokens_decoder()
-        self._controls = {t.content: index for index, t in added.items() if t.special or t.content in MARKS}
-        self._literal = _with_marks(self._backend, special=True)
+        self._controls = {t.content: index for index, t in added.items() if t.special or t.content in marks}
+        self._literal = _with_marks(self._backend, marks, special=True)
         self._literal.encode_special_tokens = True
-        hidden_marks = any(token.special and token.content in MARKS for token in added.values())
-        self._reader = _with_marks(self._backend, special=False) if hidden_marks else self._backend
+        hidden_marks = any(token.special and token.content in marks for token in added.values())
+        self._reader = _with_marks(self._backend, marks, special=False) if hidden_marks else self._backend
         self._byte_level = isinstance(self._backend.decoder, decoders.ByteLevel)
-        self.has_tools = OPEN in str(tokenizer.chat_template) and "tools" in str(tokenizer.chat_template)
-        self.can_think = any(sign in str(tokenizer.chat_template) for sign in ("enable_thinking", reasoning.CLOSE))
-        self.call_tokens = [self._controls[OPEN]] if OPEN in self._controls else []
+        self.can_think = any(sign in template for sign in ("enable_thinking", reasoning.CLOSE))
+        self.marks_response = reasoning.RESPONSE[0] in template
+        self.call_tokens = [self._controls[marks[0]]] if marks[0] in self._controls else []
         self.silent_marks = {
             i: t.content for i, t in added.items() if t.special and t.content in (reasoning.OPEN, reasoning.CLOSE)
         }
@@ -76,6 +81,13 @@ class ChatTokenizer:
         after_text = next((stop for stop in range(len(whole)) if "Hello" in self.decode(whole[:stop])), len(whole))
         controls = {*self._controls.values(), *end_tokens}
         return [*(token for token in whole[after_text:] if token in controls), *end_tokens][:1]
+
+    def reply_end(self) -> list[int]:
+        """The control token that the template puts right after a reply, if it has one."""
+        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Yes"}]
+        whole = self.encode_chat(chat, add_generation_prompt=False)
+        after_text = next((stop for stop in range(len(whole)) if self.decode(whole[:stop]).endswith("Yes")), len(whole))
+        return [token for token in whole[after_text:][:1] if token in self._controls.values()]
 
     def leaves_space_to_reply(self) -> bool:
         """Whether a prompt ends just before the space that the template puts ahead of an earlier reply."""
@@ -113,15 +125,15 @@ class ChatTokenizer:
 
         turns = with_names(hide(messages))
         tools = hide(tools or None)
-        if not self.has_tools:
+        if self.has_tools:
+            turns = for_trained(turns, tools, self.call_format, self._template)
+        else:
             turns = with_tools(turns, tools)
             tools = None
         if system_prompt:
             turns = under_system(turns, system_prompt)
         try:
-            text = self._tokenizer.apply_chat_template(
-                turns, tools=tools, tokenize=False, **{"add_generation_prompt": True} | options
-            )
+            text = self._render(turns, tools, {"add_generation_prompt": True} | options)
         except TemplateSyntaxError as error:
             folder = Path(self._tokenizer.name_or_path)
             holder = next((name for name in _TEMPLATE_FILES if (folder / name).is_file()), "tokenizer_config.json")
@@ -139,12 +151,21 @@ class ChatTokenizer:
                 tokens += _encode(self._literal, typed)
         return tokens
 
+    def _render(self, turns: Sequence[Mapping[str, Any]], tools: list[Any] | None, options: dict[str, Any]) -> str:
+        render = partial(self._tokenizer.apply_chat_template, tools=tools, tokenize=False, **options)
+        try:
+            return str(render(turns))
+        except TemplateError:
+            if not all(isinstance(turn["content"], str) for turn in turns):
+                raise
+        return str(render(alternating(turns)))
 
-def _with_marks(tokenizer: Tokenizer, special: bool) -> Tokenizer:
+
+def _with_marks(tokenizer: Tokenizer, marks: Sequence[str], special: bool) -> Tokenizer:
     """Checkpoints differ in whether the marks of tool calls count as special tokens."""
     data = json.loads(tokenizer.to_str())
     for token in data["added_tokens"]:
-        if token["content"] in MARKS:
+        if token["content"] in marks:
             token["special"] = special
     return Tokenizer.from_str(json.dumps(data))
 

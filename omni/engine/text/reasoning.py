@@ -1,5 +1,6 @@
 """Take a <think> block out of a reply as it comes, so that no part of it is shown as text or spoken."""
 
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -7,6 +8,7 @@ from omni.engine.text.detokenizer import HeldText, Release, may_start
 
 OPEN = "<think>"
 CLOSE = "</think>"
+RESPONSE = ("<response>", "</response>")  # that Granite 3 puts around what follows the block
 
 
 @dataclass(frozen=True)
@@ -17,16 +19,24 @@ class Reasoning:
 class ReasoningSplitter:
     """The block's tokens are withheld, and so is one that is partly a mark. Blanks that follow a mark go with it."""
 
-    def __init__(self, inside: bool, silent_marks: Mapping[int, str], only_first: bool = False) -> None:
+    def __init__(
+        self, inside: bool, silent_marks: Mapping[int, str], only_first: bool = False, marks_response: bool = False
+    ) -> None:
         """`inside` if the prompt has opened the block. `silent_marks` are tokens that decode to nothing.
 
         With `only_first`, a mark that comes after other text is text too.
         """
         self._only_first = only_first
-        self._inside = self._after_mark = inside
+        self._marks = deque([OPEN, CLOSE, *(RESPONSE if marks_response else ())])  # the first is awaited
+        self._marks.rotate(-inside)
+        self._after_mark = inside
         self._silent_marks = silent_marks
         self._held = HeldText()  # perhaps the start of a mark
         self._has_text = False
+
+    @property
+    def _inside(self) -> bool:
+        return self._marks[0] == CLOSE
 
     def push(self, release: Release) -> list[Release | Reasoning]:
         silent = "".join(self._silent_marks.get(token, "") for token in release.tokens)
@@ -34,8 +44,8 @@ class ReasoningSplitter:
         out: list[Release | Reasoning] = []
         while True:
             text = self._held.text
-            mark = CLOSE if self._inside else OPEN
-            if self._only_first and not self._inside and (self._has_text or not may_start(OPEN, text.lstrip())):
+            mark = self._marks[0]
+            if self._only_first and not self._inside and (self._has_text or not may_start(mark, text.lstrip())):
                 return out + self.flush()
             at, found = self._held.find(mark)
             released, before = self._held.take(at)
@@ -46,7 +56,7 @@ class ReasoningSplitter:
                 return out
             rest = text[at + len(mark) :]
             self._held.releases = [Release([], rest)] if rest else []
-            self._inside = not self._inside
+            self._marks.rotate(-1)
             self._after_mark = True
 
     def flush(self) -> list[Release | Reasoning]:

@@ -73,7 +73,7 @@ class Thinker(AutoregressiveStage[Generation[FamilyState]]):
         generation = hub.read_json(folder / "generation_config.json")
         self.defaults = _sampling_defaults(generation)
         self.default_max_tokens = generation.get("max_new_tokens") or self.default_max_tokens
-        self.end_tokens = _end_tokens(generation, config, tokenizer.eos_token_id)
+        self.end_tokens = _end_tokens(generation, config, [tokenizer.eos_token_id, *self.tokenizer.reply_end()])
         self._turn_end = self.tokenizer.turn_end(self.end_tokens)  # also compiles the template
         self._adapters = Adapters(decoder, hub.name_of(folder))
         for name, source in self.settings.adapters.items():
@@ -81,7 +81,8 @@ class Thinker(AutoregressiveStage[Generation[FamilyState]]):
                 self._adapters.get(source)
             except ConfigError as error:
                 raise ConfigError(f"{context.name}.adapters.{name}: {error}") from None
-        self.grammars = Grammars(self.tokenizer.to_json, max(len(self.table), self.tokenizer.size), self.end_tokens)
+        vocabulary = max(len(self.table), self.tokenizer.size)
+        self.grammars = Grammars(self.tokenizer.to_json, vocabulary, self.end_tokens, self.tokenizer.call_format)
 
     def profile_run(self) -> None:
         """On a GPU, before the cache is sized: do the most that `embed` may, so that memory is left for it."""
@@ -107,7 +108,7 @@ class Thinker(AutoregressiveStage[Generation[FamilyState]]):
         thinks = task.sampling.get("reasoning")
         if thinks is None and not (constrained or task.sampling.get("spoken")):
             return {}
-        return {"enable_thinking": bool(thinks)}
+        return {"enable_thinking": bool(thinks), "thinking": bool(thinks)}  # the second is Granite's
 
     def check_characters(self, count: int) -> None:
         if count > self.context_length * self.tokenizer.longest_token:  # too long to be worth tokenizing
@@ -145,6 +146,11 @@ class Thinker(AutoregressiveStage[Generation[FamilyState]]):
             outputs=outputs,
             search=search,
         )
+        if not self.scheduler.can_hold(state):
+            raise self.too_long(f"{width} replies share the cache", "ask for fewer")
+        if self.decoder.is_recurrent and self.settings.prefix_cache:
+            # A follow-up begins as this prompt does, up to the generation prompt, which templates rewrite.
+            state.checkpoints.add((len(prompt) // BLOCK_SIZE - 1) * BLOCK_SIZE)
         try:
             state.adapter = self._adapters.get(sampling.adapter) if sampling.adapter else None
         except ConfigError as error:
@@ -186,8 +192,12 @@ class Thinker(AutoregressiveStage[Generation[FamilyState]]):
             if constraint and sampling.forced_tokens:
                 constraint.start_from(sampling.forced_tokens)  # a resumed reply catches up here, off the step loop
             yield (
-                CallSplitter(bool(shape), bool(shape and shape.format)) if parses_calls else None,
-                ReasoningSplitter(in_reasoning, tokenizer.silent_marks, bool(shape)) if parses_reasoning else None,
+                CallSplitter(bool(shape), bool(shape and shape.format), tokenizer.call_format, tools)
+                if parses_calls
+                else None,
+                ReasoningSplitter(in_reasoning, tokenizer.silent_marks, bool(shape), tokenizer.marks_response)
+                if parses_reasoning
+                else None,
                 constraint,
             )
 
@@ -246,8 +256,13 @@ class Thinker(AutoregressiveStage[Generation[FamilyState]]):
     def open(self, task: Task[Generation]) -> None:
         state = task.state
         key = state.adapter.key if state.adapter else b""
-        state.content = lambda span: key + self.content(state, span)
+        state.content = lambda span: key + b"long" * self._is_long(state) + self.content(state, span)
         self.enqueue(task)
+
+    def _is_long(self, state: Generation[FamilyState]) -> bool:
+        """For LongRoPE. As in transformers, a sequence that becomes so is computed again."""
+        short_length = self.decoder.rope.short_length
+        return short_length is not None and state.known > short_length
 
     def drop(self, task: Task[Generation]) -> None:
         super().drop(task)
@@ -267,7 +282,11 @@ class Thinker(AutoregressiveStage[Generation[FamilyState]]):
     def embed(self, work: Sequence[Work[Generation]]) -> Inputs:
         tokens = [token for task, span, branch in work for token in task.state.tokens(span, branch)]
         adapters = [task.state.adapter for task, span, _ in work for _ in span]
-        return Inputs(np.array(tokens, np.int64), adapters=adapters if any(adapters) else ())
+        inputs = Inputs(np.array(tokens, np.int64), adapters=adapters if any(adapters) else ())
+        if not self.decoder.rope.short_length:
+            return inputs
+        positions = [-at if self._is_long(task.state) else at for task, span, _ in work for at in span]
+        return replace(inputs, positions=np.array(positions, np.float32))
 
     def spans(self, batch: Sequence[Task[Generation]]) -> dict[Task[Generation], range]:
         """Drafts take the rows that the batch leaves."""
@@ -277,6 +296,8 @@ class Thinker(AutoregressiveStage[Generation[FamilyState]]):
             state = task.state
             state.draft = []
             most = min((self._draft_rows - rows) // len(batch), state.limit - state.known - 1)
+            if (short_length := self.decoder.rope.short_length) and not self._is_long(state):
+                most = min(most, short_length - state.known)
             decodes = span == range(state.known - 1, state.known) and state.outputs[0].tokens and not state.branches
             if most > 0 and decodes and self.may_draft(task) and self.scheduler.make_room(state, most):
                 self.drafter.propose(task, most, alone=len(batch) == 1)
@@ -365,7 +386,10 @@ class Thinker(AutoregressiveStage[Generation[FamilyState]]):
                 self._extend_beams(task, state.search, prediction)
             else:
                 self._extend_outputs(task, prediction)
+            was_long = self._is_long(state)
             state.known = len(state.prompt) + len(state.reply(next(iter(state.branches), 0)))
+            if self._is_long(state) and not was_long:
+                self.scheduler.restart(state)
         if self.send_to_talker(piece) and state.ended:
             endings = [(str(output.ending), output.cumulative_logprob) for output in state.outputs]
             task.finish(
@@ -409,15 +433,18 @@ class Thinker(AutoregressiveStage[Generation[FamilyState]]):
             for output in state.outputs:  # one that the search did not fill
                 output.ending = output.ending or "stop"
             return
-        sources = []
-        targets = []
+        copies: list[tuple[int, int]] = []  # from a block, and to one
+        local_copies: list[tuple[int, int]] = []
         for branch, parent in enumerate(parents):
             if parent != branch:  # the two branches are alike up to where their tokens part
                 alike = len(state.prompt) + common_prefix_length(before[branch].tokens, before[parent].tokens)
-                sources += state.branches[parent][(alike - state.fork) // BLOCK_SIZE :]
-                targets += state.branches[branch][(alike - state.fork) // BLOCK_SIZE :]
-        if sources:
-            self.runner.copy_blocks(sources, targets)
+                first = (alike - state.fork) // BLOCK_SIZE
+                copies += zip(state.branches[parent][first:], state.branches[branch][first:], strict=True)
+                own = state.local.get(branch, {})
+                local_copies += [(state.local[parent][end], block) for end, block in own.items() if end > alike]
+        for pairs, local in ((copies, False), (local_copies, True)):
+            if pairs:
+                self.runner.copy_blocks([source for source, _ in pairs], [target for _, target in pairs], local)
 
     def _append(
         self, task: Task[Generation], choice: int, tokens: Sequence[int], scores: Sequence[Score | None]
@@ -460,12 +487,12 @@ def _as_parts(content: Any) -> Sequence[dict[str, Any]]:
     return [{"text": content}] if isinstance(content, str) else content
 
 
-def _end_tokens(generation: dict[str, Any], config: Any, tokenizers_end: int | None) -> list[int]:
-    """With the tokenizer's, since a fine-tune often keeps the generation_config.json of a base that knew no turns."""
+def _end_tokens(generation: dict[str, Any], config: Any, others: list[int | None]) -> list[int]:
+    """With the tokenizer's and the template's, since a fine-tune often keeps the files of a base that knew no turns."""
     stated = generation.get("eos_token_id")
     if stated is None:
         stated = getattr(config, "eos_token_id", None)
-    ends = [*(stated if isinstance(stated, list) else [stated]), tokenizers_end]
+    ends = [*(stated if isinstance(stated, list) else [stated]), *others]
     return [token for token in dict.fromkeys(ends) if token is not None]
 
 

@@ -1,5 +1,6 @@
 """The omni models' audio encoder: transformers' weights, run on padded windows so that a CUDA graph can hold it."""
 
+import math
 from collections.abc import Sequence
 from itertools import islice
 from typing import Any
@@ -97,6 +98,35 @@ class AudioEncoder:
     def with_positions(self, x: Tensor) -> Tensor:
         """x [chunks, steps, width]"""
         return x + self.tower.positional_embedding.positional_embedding[: x.shape[1]].to(x.dtype)
+
+
+class ChunkedAudioEncoder(AudioEncoder):
+    """Qwen3's. The convolutions take chunks of a second, and a window holds eight."""
+
+    def __init__(self, tower: Any) -> None:
+        self._chunk_frames: int = 2 * tower.n_window
+        self.window_frames = tower.n_window_infer // self._chunk_frames * self._chunk_frames
+        super().__init__(tower)
+
+    def tokens(self, frames: int) -> int:
+        """Each of the three convolutions halves a chunk."""
+        chunks, rest = divmod(frames, self._chunk_frames)
+        return chunks * math.ceil(self._chunk_frames / 8) + math.ceil(rest / 8)
+
+    def lengths(self, window: AudioWindow) -> tuple[int, int]:
+        """The reference pads a chunk to the request's longest, and that changes the chunk's last steps."""
+        return min(window.audio.longest, self._chunk_frames), self.tokens(len(window.frames))
+
+    def convolve(self, mel: Tensor, frames: Tensor) -> Tensor:
+        tower = self.tower
+        windows = len(mel)
+        x = mel.unflatten(2, (-1, self._chunk_frames)).transpose(1, 2).flatten(0, 1)[:, None]  # [chunks, 1, bins, time]
+        for convolution in (tower.conv2d1, tower.conv2d2):
+            x = F.gelu(convolution(x))
+            frames = (frames + 1) // 2
+            x.unflatten(0, (windows, -1)).mul_(within(frames, x.shape[3])[:, None, None, None])
+        x = tower.conv_out(F.gelu(tower.conv2d3(x)).permute(0, 3, 1, 2).flatten(2))
+        return self.with_positions(x).unflatten(0, (windows, -1)).flatten(1, 2)
 
 
 def within(lengths: Tensor, padded: int) -> Tensor:

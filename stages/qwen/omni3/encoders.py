@@ -9,38 +9,12 @@ from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeli
 from transformers.vision_utils import get_vision_interpolation_indices_and_weights
 
 from omni.engine import to_device
-from stages.qwen.omni.audio_encoder import AudioEncoder, within
-from stages.qwen.omni.media import AudioWindow
+from stages.qwen.omni.audio_encoder import ChunkedAudioEncoder
 from stages.qwen.omni.vision_encoder import Grid, VisionEncoder, attend, rotated
 
 
-class Qwen3AudioEncoder(AudioEncoder):
-    """The convolutions take chunks of a second, and a window holds eight."""
-
+class Qwen3AudioEncoder(ChunkedAudioEncoder):
     tower_type = modeling.Qwen3OmniMoeAudioEncoder
-
-    def __init__(self, tower: Any) -> None:
-        self._chunk_frames: int = 2 * tower.n_window
-        self.window_frames = tower.n_window_infer // self._chunk_frames * self._chunk_frames
-        super().__init__(tower)
-
-    def tokens(self, frames: int) -> int:
-        return int(modeling._get_feat_extract_output_lengths(frames, self.tower.n_window))
-
-    def lengths(self, window: AudioWindow) -> tuple[int, int]:
-        """The reference pads a chunk to the request's longest, and that changes the chunk's last steps."""
-        return min(window.audio.longest, self._chunk_frames), self.tokens(len(window.frames))
-
-    def convolve(self, mel: Tensor, frames: Tensor) -> Tensor:
-        tower = self.tower
-        windows = len(mel)
-        x = mel.unflatten(2, (-1, self._chunk_frames)).transpose(1, 2).flatten(0, 1)[:, None]  # [chunks, 1, bins, time]
-        for convolution in (tower.conv2d1, tower.conv2d2):
-            x = F.gelu(convolution(x))
-            frames = (frames + 1) // 2
-            x.unflatten(0, (windows, -1)).mul_(within(frames, x.shape[3])[:, None, None, None])
-        x = tower.conv_out(F.gelu(tower.conv2d3(x)).permute(0, 3, 1, 2).flatten(2))
-        return self.with_positions(x).unflatten(0, (windows, -1)).flatten(1, 2)
 
     def project(self, x: Tensor) -> Tensor:
         tower = self.tower

@@ -13,8 +13,8 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 import omni
+from deployments.fleet import Fleet
 from deployments.kserve import grpc
-from deployments.kserve.model import Model
 from omni.types.sampling import TextSampling
 from tests import toys
 from tests.deployments.servers import b64, client_of, picked, realtime, served, wire
@@ -128,12 +128,13 @@ def test_grpc_says_that_a_reply_was_cut():
     call = grpc.messages().ModelInferRequest(model_name="graph", inputs=[text])
     sent = asyncio.Queue()
 
-    async def ask(model):
-        await grpc._stream(model, call.SerializeToString(), sent.put)
+    async def ask(fleet):
+        await grpc._stream(fleet.models, fleet.callers, call.SerializeToString(), sent.put)
         *_, last = (sent.get_nowait() for _ in range(sent.qsize()))
         service = grpc.Service()
-        service._model = model
-        with mock.patch.object(grpc, "_authenticate"):
+        service._models = fleet.models
+        service._callers = fleet.callers
+        with mock.patch.object(grpc.Service, "_authenticate"):
             whole = await service.ModelInfer(call.SerializeToString(), None)
         return whole, grpc.messages().ModelInferResponse(**last["infer_response"])
 
@@ -141,7 +142,7 @@ def test_grpc_says_that_a_reply_was_cut():
         omni.Pipeline(omni.Graph([Thinker], outputs=["text"]), runtime="local") as pipeline,
         ThreadPoolExecutor(1) as thread,
     ):
-        answers = thread.submit(asyncio.run, ask(Model(pipeline))).result()
+        answers = thread.submit(asyncio.run, ask(Fleet([pipeline]))).result()
     for answer in answers:
         parameters = answer.parameters
         assert parameters["finish_reason"].string_param == "length"

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import omni
 from deployments.openai.realtime.response import timeline
-from deployments.openai.realtime.settings import SessionSettings
+from deployments.openai.realtime.settings import AudioFormat, SessionSettings
 from deployments.openai.realtime.turn_detection import TurnDetector
 from omni.media.encode import pcm16
 from omni.media.incremental import Encoder, decode_raw
@@ -166,7 +166,7 @@ def turns(pieces):
         session = Session()
         detector = TurnDetector(session, None, session)
         for piece in pieces:
-            await detector.append(b64(piece), SessionSettings(early_start=False))
+            await detector.append(piece, AudioFormat(), SessionSettings(early_start=False))
 
     with ThreadPoolExecutor(1) as thread:  # a browser's tests leave a loop running in this one
         thread.submit(asyncio.run, hear()).result()

@@ -84,9 +84,9 @@ def test_a_call_its_output_and_a_parsed_answer_on_a_thinker_with_no_tools_of_its
 def test_thinking_is_an_item_of_its_own(lite_url, lite):
     from transformers import AutoTokenizer
 
-    from stages.cascade import THINKER
+    from stages.cascade import LITE
 
-    forced = AutoTokenizer.from_pretrained(THINKER).encode("<think>\nHmm.\n</think>\n\nYes.<|im_end|>")
+    forced = AutoTokenizer.from_pretrained(LITE.thinker).encode("<think>\nHmm.\n</think>\n\nYes.<|im_end|>")
     events = streamed(
         lite_url, input="Hi", reasoning={"effort": "low"}, sampling={"thinker": {"forced_tokens": forced}}
     )

@@ -169,7 +169,8 @@ def test_it_asks_no_stun_server_binds_one_address_and_is_told_of_none(server, ur
     client.realtime.calls.hangup(call.id)
 
 
-def test_a_call_counts_as_a_socket_until_its_peer_fails_to_connect(url, monkeypatch):
+def test_a_call_counts_as_a_socket_until_its_peer_fails_to_connect(server, monkeypatch):
+    fleet, url = server
     monkeypatch.setattr(webrtc, "CONNECT_SECONDS", 1)
     offer = new_offer()
 
@@ -178,6 +179,7 @@ def test_a_call_counts_as_a_socket_until_its_peer_fails_to_connect(url, monkeypa
 
     assert [status(), status()] == [201, 429]
     eventually(lambda: status() == 201)
+    eventually(lambda: not fleet.sockets._open)
 
 
 @pytest.mark.parametrize(

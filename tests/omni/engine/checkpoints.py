@@ -1,5 +1,7 @@
 """Tiny random checkpoints of the true architectures, and transformers' answers on them."""
 
+import copy
+
 import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
@@ -30,6 +32,39 @@ VARIANTS = {
     "qwen2": ("qwen2", {"tie_word_embeddings": True, "rope_parameters": YARN}),
     "qwen3": ("qwen3", {"head_dim": 32}),
 }
+SLIDING, FULL, LINEAR = (f"{kind}_attention" for kind in ("sliding", "full", "linear"))
+LONGROPE = {"rope_type": "longrope", "rope_theta": 100.0, "partial_rotary_factor": 0.75,
+            "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [1.5, 2.0, 3.0, 4.0, 5.0, 6.0]}  # fmt: skip
+GEMMA_ROPE = {SLIDING: {"rope_type": "default", "rope_theta": 50.0},
+              FULL: {"rope_type": "linear", "rope_theta": 900.0, "factor": 8.0}}  # fmt: skip
+GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 40, "layer_types": [SLIDING, FULL, SLIDING]}
+GEMMA |= {"rope_parameters": GEMMA_ROPE, "tie_word_embeddings": False}
+GRANITE = {"embedding_multiplier": 3, "logits_scaling": 4, "residual_multiplier": 0.6, "attention_multiplier": 0.1}
+DENSE_GRANITE = {"layer_types": ["attention"] * 3, "num_local_experts": 0, "num_experts_per_tok": 0}
+DENSE_GRANITE |= {"shared_intermediate_size": 96, "position_embedding_type": "rope"}
+QWEN3_5 = {"head_dim": 32, "layer_types": [LINEAR, FULL, LINEAR], "linear_key_head_dim": 16, "linear_value_head_dim": 8}
+QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+QWEN3_5["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.25,
+                              "mrope_section": [2, 1, 1], "mrope_interleaved": True}  # fmt: skip
+# Windows and original lengths end within the tests' prompts and replies.
+FAMILIES = {
+    "mistral": ("mistral", {"sliding_window": 50}),
+    "gemma3_text": ("gemma3_text", GEMMA),
+    "gemma3": ("gemma3", GEMMA),
+    "phi3": ("phi3", {"sliding_window": 70, "pad_token_id": 0}),
+    "phi4": ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 100, "pad_token_id": 0}),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0, 1], "pad_token_id": 0, "tie_word_embeddings": False}),
+    "granite": ("granite", GRANITE),
+    "granite4": ("granitemoehybrid", GRANITE | DENSE_GRANITE),
+    "qwen2_sliding": ("qwen2", {"use_sliding_window": True, "sliding_window": 33, "max_window_layers": 1}),
+    "qwen3_moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
+    "qwen3_5_text": ("qwen3_5_text", QWEN3_5),
+    "qwen3_5": ("qwen3_5", QWEN3_5),
+}
+VISION = {
+    "gemma3": {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1},
+    "qwen3_5": {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 64},
+}
 
 
 def build(variant, folder, dtype=torch.float32, tools=False):
@@ -38,13 +73,15 @@ def build(variant, folder, dtype=torch.float32, tools=False):
     tokenizer.chat_template = TOOLS_TEMPLATE if tools else TEMPLATE
     tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"] * tools)
     tokenizer.save_pretrained(folder)
-    model_type, extra = VARIANTS[variant]
-    config = transformers.AutoConfig.for_model(
-        model_type, vocab_size=len(tokenizer), hidden_size=64, intermediate_size=96, num_hidden_layers=3,
+    model_type, extra = (VARIANTS | FAMILIES)[variant]
+    sizes = dict(
+        vocab_size=len(tokenizer), hidden_size=64, intermediate_size=96, num_hidden_layers=3,
         num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=512,
-        eos_token_id=tokenizer.eos_token_id, **extra,
+        eos_token_id=tokenizer.eos_token_id, **copy.deepcopy(extra),
     )  # fmt: skip
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    if model_type in VISION:
+        sizes = {"text_config": sizes, "vision_config": VISION[model_type], "tie_word_embeddings": False}
+    model = _auto(model_type).from_config(transformers.AutoConfig.for_model(model_type, **sizes))
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():  # large enough that every part changes the tokens
         noise = torch.randn(weight.shape, generator=generator)
@@ -53,8 +90,16 @@ def build(variant, folder, dtype=torch.float32, tools=False):
     return folder
 
 
+def _auto(model_type):
+    return transformers.AutoModelForImageTextToText if model_type in VISION else transformers.AutoModelForCausalLM
+
+
 def oracle(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    return (
+        _auto(transformers.AutoConfig.from_pretrained(folder).model_type)
+        .from_pretrained(folder, dtype=torch.float32)
+        .eval()
+    )
 
 
 def reference(folder, prompt, max_tokens, **options):

@@ -2,15 +2,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omni.engine.scheduling.scheduler import MAX_OVERTAKEN, UNLIMITED, Scheduler, SequenceState
+from omni.engine.scheduling.local import StateBlocks, WindowBlocks
+from omni.engine.scheduling.scheduler import MAX_OVERTAKEN, Scheduler
+from omni.engine.scheduling.sequence import UNLIMITED, SequenceState
 
 SIZE = 4
 
 
-def advance(scheduler):
+def advance(scheduler, compute=lambda sequence, span: None):
     batch = scheduler.schedule()
     spans = [scheduler.span(sequence) for sequence in batch]
     for sequence, span in zip(batch, spans, strict=True):
+        compute(sequence, span)
         scheduler.advance(sequence, span)
         sequence.known = max(sequence.known, min(span.stop + 1, sequence.limit))
     return batch, spans
@@ -44,11 +47,26 @@ class Simulation:
         self.scheduler.remove(sequence)
         del self.tokens[sequence]
 
+    def use_local_blocks(self, sequence, span):
+        local = self.scheduler.local
+        for branch in sequence.tables(span) if local else ():
+            tokens = self.tokens[sequence][branch]
+            table = local.table_of(sequence, span, branch)
+            if isinstance(local, StateBlocks):
+                assert self.slots.get(table[0], []) == tokens[: span.start]
+                self.slots[table[1]] = tokens[: span.stop]
+                continue
+            for row in range(max(0, span.start - local.window + 1), span.stop):
+                slot = ("local", table[row // SIZE], row % SIZE)
+                if row in span:
+                    self.slots[slot] = tokens[: row + 1]
+                assert self.slots[slot] == tokens[: row + 1]
+
     def step(self):
         scheduler = self.scheduler
         oldest = next(iter(self.scheduler.running or self.tokens))
         before = oldest.computed
-        batch, spans = advance(scheduler)
+        batch, spans = advance(scheduler, self.use_local_blocks)
         assert batch
         assert oldest.computed >= before
         tables = [sequence.tables(span) for sequence, span in zip(batch, spans, strict=True)]
@@ -76,7 +94,7 @@ ARRIVAL = st.tuples(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=600)
 @given(
     st.lists(st.tuples(ARRIVAL, st.none() | st.integers(0, 9), st.integers(0, 3)), max_size=20),
     st.builds(
@@ -87,6 +105,9 @@ ARRIVAL = st.tuples(
         st.integers(1, 9),
         st.just(UNLIMITED) | st.integers(0, 9),
         st.booleans(),
+        local=st.none()
+        | st.builds(WindowBlocks, st.integers(8, 16), st.just(SIZE), st.integers(1, 12))
+        | st.builds(StateBlocks, st.integers(2, 10), st.just(SIZE)),
     ),
 )
 def test_any_mix_reads_its_own_rows_finishes_and_frees_every_block(arrivals, scheduler):
@@ -103,6 +124,7 @@ def test_any_mix_reads_its_own_rows_finishes_and_frees_every_block(arrivals, sch
             simulation.step()
     assert not simulation.tokens
     assert scheduler.blocks_used == 0
+    assert not scheduler.local or scheduler.local.pool.available == scheduler.local.count
     assert scheduler.reserve < UNLIMITED or not scheduler.pauses
 
 

@@ -174,7 +174,15 @@ def test_a_missing_or_unused_weight_is_an_error(tiny, tmp_path, layers, message)
     [
         ({"model_type": "gpt2"}, "llama, qwen2, qwen3"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
-        ({"use_sliding_window": True}, "sliding"),
+        ({"layer_types": ["sliding_attention"]}, "sliding"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"is_causal": False}, "is_causal"),
+        ({"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ({"model_type": "gemma3", "text_config": {"final_logit_softcapping": 30}}, "final_logit_softcapping"),
+        ({"model_type": "gemma3_text", "hidden_activation": "gelu"}, "the activation 'gelu'"),
+        ({"model_type": "gemma3_text", "rope_parameters": {"full_attention": {"rope_type": "dynamic"}}}, "dynamic"),
+        ({"model_type": "granitemoehybrid", "num_local_experts": 0, "layer_types": ["mamba"]}, "mamba"),
+        ({"model_type": "granitemoehybrid", "num_local_experts": 64, "layer_types": ["attention"]}, "experts"),
         ({"rope_scaling": {"type": "dynamic"}}, "dynamic"),
     ],
 )

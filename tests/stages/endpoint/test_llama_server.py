@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import omni
-from stages.cascade import THINKER
+from stages.cascade import LITE
 from stages.endpoint.turns import CONTINUE, NO_RESULT
 from tests.deployments.servers import client_of, served
 from tests.stages.endpoint import llama_server
@@ -51,8 +51,8 @@ def real(tmp_path_factory):
     command = program("llama-server")
     path = tmp_path_factory.mktemp("llama") / "model.gguf"
     torch.set_num_threads(1)  # the server needs a core too
-    model = AutoModelForCausalLM.from_pretrained(THINKER, dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(THINKER, chat_template=TEMPLATE)
+    model = AutoModelForCausalLM.from_pretrained(LITE.thinker, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(LITE.thinker, chat_template=TEMPLATE)
 
     def expected(messages, count, repetition_penalty=1.0, **options):
         """The text, and the tokens of the prompt and of the reply."""

@@ -47,7 +47,7 @@ def test_whisper_reads_the_reply_back(lite, voice):
 )
 def test_greedy_tokens_equal_transformers(lite, prompt):
     reply = lite.generate(prompt, max_tokens=40, modalities=["tokens"])
-    assert reply.outputs["tokens"] == reference(hub.fetch_checkpoint(cascade.THINKER), prompt, 40)
+    assert reply.outputs["tokens"] == reference(hub.fetch_checkpoint(cascade.LITE.thinker), prompt, 40)
 
 
 @pytest.mark.parametrize("voice", ["ljspeech", "john"])

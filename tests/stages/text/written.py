@@ -1,6 +1,6 @@
 """Written English with its reading. The cases are model-labelled, and the rules were tuned on them."""
 
-from stages.piper.frontend import TextFrontend
+from stages.text.frontend import TextFrontend
 from stages.text.phrases import Phraser
 
 _LINES = """

@@ -118,7 +118,7 @@ def sung(text, voice="ljspeech"):
 
 @functools.cache
 def _reference():
-    folder = hub.fetch_checkpoint(cascade.LISTENER)
+    folder = hub.fetch_checkpoint(cascade.LITE.listener)
     model = transformers.WhisperForConditionalGeneration.from_pretrained(folder, attn_implementation="eager")
     return model.float(), transformers.WhisperProcessor.from_pretrained(folder)
 

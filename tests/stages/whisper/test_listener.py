@@ -15,8 +15,8 @@ from transformers.models.whisper.generation_whisper import _dynamic_time_warping
 import omni
 from omni.models import hub
 from stages import cascade
+from stages.listening.activity import Activity, windows
 from stages.whisper import coverage, decoding, timing, transcriber
-from stages.whisper.activity import Activity, windows
 from stages.whisper.model import Whisper
 from tests.stages.whisper import sounds
 from tests.stages.whisper.sounds import RATE, joined, say, silence, trimmed
@@ -276,7 +276,7 @@ def test_a_fault_in_one_transcript_fails_that_request_alone(lite, question, monk
 
 
 def generation_config_with(folder, **changes):
-    stated = hub.read_json(hub.fetch_file(cascade.LISTENER, "generation_config.json"))
+    stated = hub.read_json(hub.fetch_file(cascade.LITE.listener, "generation_config.json"))
     (folder / "generation_config.json").write_text(json.dumps(stated | changes))
     return transcriber._read_generation_config(folder)
 

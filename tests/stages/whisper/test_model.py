@@ -33,7 +33,7 @@ TURBO |= {
 
 
 def random_checkpoint(folder, shape):
-    released = hub.fetch_checkpoint(cascade.LISTENER)
+    released = hub.fetch_checkpoint(cascade.LITE.listener)
     torch.manual_seed(0)
     model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig.from_pretrained(released, **shape))
     for name, values in model.named_parameters():
@@ -75,7 +75,7 @@ def assert_equals_transformers(folder, kernels):
 
 
 def test_base():
-    assert_equals_transformers(hub.fetch_checkpoint(cascade.LISTENER), "numba")
+    assert_equals_transformers(hub.fetch_checkpoint(cascade.LITE.listener), "numba")
 
 
 @pytest.mark.parametrize("kernels", ["numba", "torch"])

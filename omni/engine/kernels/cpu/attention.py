@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from omni.engine.kernels.cpu.intrinsics import PANEL, TILE_ROWS, call, floats, integers
+from omni.engine.kernels.cpu.intrinsics import PANEL, TILE_ROWS, call, floats, from_bits, integers
 from omni.engine.kernels.cpu.maths import ZERO, exp, exponentiate, inner, rms_norm, summing
 from omni.engine.kernels.cpu.tile import FLOAT32
 from omni.engine.scheduling.plan import BLOCK_SIZE
@@ -16,13 +16,12 @@ FRAMES = 64  # the same in cross-attention, whose keys are as wide as the model
 
 def rotate(
     first: int, last: int, part: int, thread: int, qkv: int, cos: int, sin: int, norm: int, eps: int, heads: int,
-    kv_heads: int, dim: int, cache: int, head_bytes: int, slots: int,
+    kv_heads: int, dim: int, columns: int, first_pair: int, pairs: int, cache: int, head_bytes: int, slots: int,
 ) -> None:  # fmt: skip
     """In the cache a block lies as panels: its keys [dim, BLOCK_SIZE], and its values [BLOCK_SIZE, PANEL] in turn."""
-    half = dim // 2
     for token in range(first, last):
-        token_cos = floats(cos + 4 * token * half)
-        token_sin = floats(sin + 4 * token * half)
+        token_cos = floats(cos + 4 * (token * columns + first_pair))
+        token_sin = floats(sin + 4 * (token * columns + first_pair))
         for head in range(heads + 2 * kv_heads):
             address = qkv + 4 * dim * (token * (heads + 2 * kv_heads) + head)
             values = floats(address)
@@ -30,11 +29,11 @@ def rotate(
             if not is_value:
                 if norm:
                     rms_norm(values, values, floats(norm + 4 * dim * head), dim, eps)
-                for i in range(half):
+                for i in range(pairs):
                     low = values[i]
-                    high = values[half + i]
+                    high = values[pairs + i]
                     values[i] = low * token_cos[i] - high * token_sin[i]
-                    values[half + i] = high * token_cos[i] + low * token_sin[i]
+                    values[pairs + i] = high * token_cos[i] + low * token_sin[i]
             if cache and head >= heads:
                 block, slot = divmod(integers(slots)[token], BLOCK_SIZE)
                 stored = floats(cache + (head - heads) * head_bytes + 4 * block * BLOCK_SIZE * dim)
@@ -58,7 +57,7 @@ def _update_softmax(scores: Any, count: int, maxima: Any, totals: Any, query: in
 
 @inner
 def _attend_together(
-    tiles: int, count: int, dim: int, scratch: int, keys: int, values: int, table: Any, lengths: Any
+    tiles: int, count: int, dim: int, scratch: int, keys: int, values: int, table: Any, lengths: Any, window: int
 ) -> None:
     """`count` queries of one sequence and key head, in order of length. Scratch holds them, and then the results."""
     mixed = scratch + 4 * QUERIES * dim
@@ -70,9 +69,11 @@ def _attend_together(
     for query in range(count):
         maxima[query] = -np.inf
         totals[query] = 0
-    for begin in range(0, lengths[count - 1], SPAN):
+    earliest = max(0, lengths[0] - window)  # the blocks before this position's have been given back
+    for begin in range(earliest - earliest % SPAN, lengths[count - 1], SPAN):
         reach = min(SPAN, lengths[count - 1] - begin)
-        for at in range(0, reach, PANEL):  # unused slots may hold anything, and their scores are never read
+        skipped = max(0, earliest - begin) // BLOCK_SIZE * BLOCK_SIZE
+        for at in range(skipped, reach, PANEL):  # unused slots may hold anything, and their scores are never read
             block, slot = divmod(begin + at, BLOCK_SIZE)
             panel = keys + 4 * (table[block] * BLOCK_SIZE * dim + slot)
             call(
@@ -82,10 +83,15 @@ def _attend_together(
         for query in range(count):
             query_scores = floats(scores + 4 * query * SPAN)
             visible = max(0, min(reach, lengths[query] - begin))
-            _update_softmax(query_scores, visible, maxima, totals, query, floats(mixed + 4 * query * dim), dim)
+            hidden = max(0, min(visible, lengths[query] - window - begin))
+            if hidden < visible:
+                seen = floats(scores + 4 * (query * SPAN + hidden))
+                _update_softmax(seen, visible - hidden, maxima, totals, query, floats(mixed + 4 * query * dim), dim)
+            for i in range(skipped, hidden):
+                query_scores[i] = 0
             for i in range(visible, reach):
                 query_scores[i] = 0
-        for at in range(0, reach, BLOCK_SIZE):
+        for at in range(skipped, reach, BLOCK_SIZE):
             block = values + 4 * table[(begin + at) // BLOCK_SIZE] * BLOCK_SIZE * dim
             filled = min(BLOCK_SIZE, reach - at)
             for column in range(0, dim, PANEL):
@@ -106,11 +112,12 @@ def attention_scratch(dim: int) -> int:
 
 def attend(
     first: int, last: int, kv_head: int, thread: int, tiles: int, qkv: int, out: int, heads: int, kv_heads: int,
-    dim: int, cache: int, head_bytes: int, lengths: int, starts: int, blocks: int, scratch: int, scratch_bytes: int,
+    dim: int, scale_bits: int, window: int, cache: int, head_bytes: int, lengths: int, starts: int, blocks: int,
+    scratch: int, scratch_bytes: int,
 ) -> None:  # fmt: skip
     """The heads that share a key, of neighbouring tokens of one sequence, are the rows of one matmul."""
     group = heads // kv_heads
-    scale = np.float32(1 / np.sqrt(dim))
+    scale = from_bits(scale_bits)
     scratch = scratch + thread * scratch_bytes
     query_lengths = integers(scratch)
     queries = scratch + 8 * QUERIES
@@ -127,7 +134,7 @@ def attend(
                 floats(queries)[count * dim + i] = source[i] * scale
             query_lengths[count] = integers(lengths)[token]
             count += 1
-        _attend_together(tiles, count, dim, queries, keys, values, integers(blocks + 8 * start), query_lengths)
+        _attend_together(tiles, count, dim, queries, keys, values, integers(blocks + 8 * start), query_lengths, window)
         for query in range(count):
             token, head = divmod(pair + query, group)
             target = floats(out + 4 * dim * (token * heads + kv_head * group + head))

@@ -19,6 +19,7 @@ from omni.engine.kernels.cpu.panels import PanelStore, in_integers, kind_of
 from omni.engine.kernels.cpu.program import Program
 from omni.engine.kernels.cpu.threads import Threads, float_bits
 from omni.engine.kernels.cpu.tile import INPUT_BYTES, SIGNED_INT8
+from omni.engine.kernels.delta import DeltaRule
 from omni.engine.model.cache import KVCache
 from omni.engine.model.linear import Adapter, Linear, Norm
 from omni.engine.quantization.quantized import Matrix, Quantized
@@ -164,8 +165,20 @@ class NumbaKernels(Kernels):
         return out
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
+        return self._gated("silu_mul", gate_up)
+
+    def gelu_mul(self, gate_up: Tensor) -> Tensor:
+        return self._gated("gelu_mul", gate_up)
+
+    def _gated(self, name: str, gate_up: Tensor) -> Tensor:
         out = self._empty(len(gate_up), gate_up.shape[1] // 2)
-        self._call("silu_mul", len(out), _FEW_ROWS // 2, 1, self._rows(gate_up, 2 * out.shape[1]), out, out.shape[1])
+        self._call(name, len(out), _FEW_ROWS // 2, 1, self._rows(gate_up, 2 * out.shape[1]), out, out.shape[1])
+        return out
+
+    def sigmoid_mul(self, gate: Tensor, x: Tensor) -> Tensor:
+        width = x.shape[1]
+        out = self._empty(*x.shape)
+        self._call("sigmoid_mul", len(x), _FEW_ROWS, 1, self._rows(gate, width), self._rows(x, width), out, width)
         return out
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -215,34 +228,58 @@ class NumbaKernels(Kernels):
         self._call("cross_attend", len(queries), 1, 1, *tensors, heads, width, frames, self._tiles)
         return out, scores
 
-    def lay_out(self, cache: KVCache, paging: Paging, transfer: Transfer | None = None) -> Layout:
+    def lay_out(self, cache: KVCache, paging: Paging, transfer: Transfer | None = None, window: int = 0) -> Layout:
         if paging.blocks.max() >= cache.blocks:
             raise ValueError(f"the cache has only {cache.blocks} blocks")
         return Layout(tuple(map(torch.from_numpy, (paging.slots, paging.lengths, paging.starts, paging.blocks))))
 
     def rotate(
         self, qkv: Tensor, heads: int, cos: Tensor, sin: Tensor, norm: Norm | None, cache: Tensor | None = None,
-        layout: Layout | None = None,
+        layout: Layout | None = None, pairs: range | None = None,
     ) -> None:  # fmt: skip
         tokens, all_heads, dim = qkv.shape
         kv_heads = (all_heads - heads) // 2
         weight, eps = (norm.weight, float_bits(norm.eps)) if norm else (None, 0)
         check_shape(weight, heads + kv_heads, dim)
-        arguments: list[Tensor | int | None] = [qkv, self._rows(cos, dim // 2), self._rows(sin, dim // 2), weight, eps]
-        arguments += [heads, kv_heads, dim]
+        columns = cos.shape[1]
+        pairs = range(dim // 2) if pairs is None else pairs
+        if pairs.stop > columns or 2 * len(pairs) > dim:
+            raise ValueError(f"RoPE's {pairs} does not fit {columns} columns and heads of {dim}")
+        arguments: list[Tensor | int | None] = [qkv, self._rows(cos, columns), self._rows(sin, columns), weight, eps]
+        arguments += [heads, kv_heads, dim, columns, pairs.start, len(pairs)]
         if cache is not None and layout:
             check_shape(cache[:, 0], 2 * kv_heads, dim)
             arguments += [cache, cache[0].nbytes, layout.slots]
         self._call("rotate", tokens, _FEW_ROWS // 2, 1, *arguments)
 
-    def attend(self, qkv: Tensor, heads: int, cache: Tensor, layout: Layout) -> Tensor:
+    def attend(
+        self, qkv: Tensor, heads: int, cache: Tensor, layout: Layout, scale: float | None = None, window: int = 0
+    ) -> Tensor:
         tokens, _, dim = qkv.shape
         kv_heads = len(cache) // 2
         out = self._empty(tokens, heads * dim)
         scratch = self._empty(self._threads.count, attention.attention_scratch(dim))
         per_task = max(1, attention.QUERIES // 2 // (heads // kv_heads))
         paged: tuple[Tensor | int, ...] = (cache, cache[0].nbytes, *layout.tensors[1:], scratch, scratch[0].nbytes)
-        self._call("attend", tokens, per_task, kv_heads, self._tiles, qkv, out, heads, kv_heads, dim, *paged)
+        shape = (heads, kv_heads, dim, float_bits(scale or dim**-0.5), window or _ALL)
+        self._call("attend", tokens, per_task, kv_heads, self._tiles, qkv, out, *shape, *paged)
+        return out
+
+    def delta_rule(
+        self, qkvz: Tensor, gates: Tensor, rule: DeltaRule, states: Tensor, runs: tuple[Tensor, ...]
+    ) -> Tensor:
+        tokens = len(qkvz)
+        qkvz = self._rows(qkvz, rule.channels + rule.heads * rule.value_dim)
+        gates = self._rows(gates, 2 * rule.heads)
+        check_shape(states[0], rule.state_width)
+        mixed = self._empty(tokens, rule.channels)
+        out = self._empty(tokens, rule.heads * rule.value_dim)
+        scratch = self._empty(self._threads.count, rule.value_dim)
+        shared: tuple[Tensor | int, ...] = (qkvz, mixed, states, *runs, rule.taps)
+        shared += (rule.key_heads, rule.key_dim, rule.heads, rule.value_dim)
+        self._call("short_convolution", tokens, 1, 2 * rule.key_heads + rule.heads, *shared, rule.convolution)
+        weights = (rule.decay, rule.step_bias, rule.norm.weight, float_bits(rule.norm.eps))
+        self._call("delta_rule", tokens, 1, rule.heads, *shared, gates, *weights, scratch, out)
         return out
 
     def record(self, step: Step) -> Step:

@@ -69,3 +69,11 @@ def rms_norm(source: Any, target: Any, gain: Any, width: int, eps: int) -> None:
     scale = ONE / np.sqrt(total / np.float32(width) + from_bits(eps))
     for i in range(width):
         target[i] = gain[i] * (source[i] * scale)
+
+
+@summing
+def dot(one: Any, other: Any, count: int) -> Any:
+    total = ZERO
+    for i in range(count):
+        total += one[i] * other[i]
+    return total

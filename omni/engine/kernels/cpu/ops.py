@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from omni.engine.kernels.cpu.attention import attend, attend_all, cross_attend, pack_panels, rotate
+from omni.engine.kernels.cpu.delta import delta_rule, short_convolution
 from omni.engine.kernels.cpu.intrinsics import (
     ARGUMENTS,
     INTEGER_ROWS,
@@ -26,7 +27,7 @@ from omni.engine.kernels.cpu.intrinsics import (
     pause,
     to_bits,
 )
-from omni.engine.kernels.cpu.maths import ONE, ZERO, exp, exponentiate, inner, log, rms_norm, summing
+from omni.engine.kernels.cpu.maths import ONE, ZERO, dot, exp, exponentiate, inner, log, rms_norm, summing
 from omni.engine.kernels.cpu.tile import (
     FLOAT32,
     INPUT_BYTES,
@@ -231,6 +232,22 @@ def silu_mul(first: int, last: int, part: int, thread: int, gate_up: int, out: i
             target[i] = gate[i] / (ONE + exp(-gate[i])) * up[i]
 
 
+def gelu_mul(first: int, last: int, part: int, thread: int, gate_up: int, out: int, width: int) -> None:
+    """(1 + tanh(u)) / 2 is the sigmoid of 2u."""
+    for row in range(first, last):
+        gate = floats(gate_up + 8 * row * width)
+        up = floats(gate_up + (8 * row + 4) * width)
+        target = floats(out + 4 * row * width)
+        for i in range(width):
+            doubled = np.float32(1.5957691216057308) * (gate[i] + np.float32(0.044715) * gate[i] * gate[i] * gate[i])
+            target[i] = gate[i] / (ONE + exp(-doubled)) * up[i]
+
+
+def sigmoid_mul(first: int, last: int, part: int, thread: int, gate: int, x: int, out: int, width: int) -> None:
+    for i in range(first * width, last * width):
+        floats(out)[i] = floats(x)[i] / (ONE + exp(-floats(gate)[i]))
+
+
 def gumbel(
     first: int, last: int, part: int, thread: int, seeds: int, out: int, pairs: int, counter: int
 ) -> None:  # fmt: skip
@@ -320,14 +337,6 @@ def combine(
                 target[i] += source[i] * factor
 
 
-@summing
-def _dot(one: Any, other: Any, count: int) -> Any:
-    total = ZERO
-    for i in range(count):
-        total += one[i] * other[i]
-    return total
-
-
 def adapt(
     first: int, last: int, part: int, thread: int, x: int, out: int, tables: int, site: int, inputs: int, outputs: int
 ) -> None:
@@ -345,7 +354,7 @@ def adapt(
             columns = fields[4]
             target = floats(out + 4 * (row * outputs + fields[3]))
             for j in range(rank):
-                factor = _dot(source, floats(down + 4 * j * inputs), inputs)
+                factor = dot(source, floats(down + 4 * j * inputs), inputs)
                 line = floats(up + 4 * j * columns)
                 for i in range(columns):
                     target[i] += factor * line[i]
@@ -393,7 +402,7 @@ def convolve(
         for row in range(rows):
             total = floats(bias)[0]
             for k in range(kernel):
-                total += _dot(floats(scratch + (row + k * dilation) * line), floats(weight + k * line), channels)
+                total += dot(floats(scratch + (row + k * dilation) * line), floats(weight + k * line), channels)
             floats(out + at)[row] = total
     else:
         for column in range(0, outputs, PANEL):
@@ -440,5 +449,5 @@ def run(program: int, length: int, rows: int, counters: int, thread: int) -> Non
 KERNELS = (
     tiles, matmul, quantized_matmul, reorder, routed_matmul, norm, add, silu_mul, rotate, attend, pick, sort,
     combine, adapt, convolve, head_matmul, layer_norm, gelu, pack_panels, attend_all, cross_attend,
-    quantize_inputs, integer_matmul, gumbel,
+    quantize_inputs, integer_matmul, gumbel, gelu_mul, sigmoid_mul, short_convolution, delta_rule,
 )  # fmt: skip

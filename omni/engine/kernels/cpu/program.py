@@ -11,6 +11,8 @@ from torch import Tensor
 
 from omni.engine.kernels.cpu.threads import Threads
 
+_BY_TOKEN = 3  # inputs that surely have a row for each token: x, cos and sin
+
 
 class Program:
     """Recorded for `capacity` tokens, and run for any number up to that, as a CUDA graph is but with no padding.
@@ -54,7 +56,7 @@ class Program:
         tokens = len(inputs[0])
         fields = self._instructions.reshape(-1)
         kinds = [(tensor.dtype, tensor.shape[1:]) for tensor in inputs]
-        if kinds != self._kinds or any(len(tensor) != tokens for tensor in inputs[:-1]):
+        if kinds != self._kinds or any(len(tensor) != tokens for tensor in inputs[:_BY_TOKEN]):
             raise ValueError(f"the step was recorded for inputs of {self._kinds}, not {[t.shape for t in inputs]}")
         for places, tensor in zip(self._places, inputs, strict=True):
             fields[places] = tensor.data_ptr()

@@ -13,7 +13,7 @@ NOTHING = tl.constexpr(-1e30)  # the greatest score before any key; -inf would g
 def attend(
     qkv, cache, lengths, batch_slots, tables, runs, out, tops, totals, head_slots, table_width, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, DIM_TILE: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, DIM_TILE: tl.constexpr, WINDOW: tl.constexpr,
 ):  # fmt: skip
     """Grid: runs of tokens x KV heads x splits of the context.
 
@@ -44,14 +44,17 @@ def attend(
     top = tl.full([QUERIES], NOTHING, tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
     summed = tl.zeros([QUERIES, DIM_TILE], tl.float32)
-    per_split = tl.cdiv(tl.cdiv(length, KEYS), splits) * KEYS
-    for start in range(split * per_split, tl.minimum(length, (split + 1) * per_split), KEYS):
+    earliest = tl.maximum(length - count + 1 - WINDOW, 0).to(tl.int32) if WINDOW else 0
+    per_split = tl.cdiv(tl.cdiv(length - earliest, KEYS), splits) * KEYS
+    for start in range(earliest + split * per_split, tl.minimum(length, earliest + (split + 1) * per_split), KEYS):
         places = start + tl.arange(0, KEYS)
         slots = tl.load(table + places // BLOCK, places < length, 0).to(tl.int64) * BLOCK + places % BLOCK
         at = cache + (kv_head * head_slots + slots)[:, None] * DIM + columns
         filled = (places < length)[:, None] & (columns < DIM)  # the other slots may hold NaN
         scores = tl.dot(query, tl.trans(tl.load(at, filled, 0)), input_precision="ieee") * scale
         scores = tl.where(places[None, :] < visible[:, None], scores, float("-inf"))
+        if WINDOW:
+            scores = tl.where(places[None, :] >= visible[:, None] - WINDOW, scores, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         weights = tl.exp(scores - higher[:, None])
         rescale = tl.exp(top - higher)

@@ -14,7 +14,8 @@ from torch import Tensor
 from omni.engine.kernels import checks
 from omni.engine.kernels.attention import Layout
 from omni.engine.kernels.base import Dimensions, Kernels, Routing, check_shape
-from omni.engine.kernels.gpu import attention, experts, pointwise, quantized, sampling
+from omni.engine.kernels.delta import DeltaRule
+from omni.engine.kernels.gpu import attention, delta, experts, pointwise, quantized, sampling
 from omni.engine.model.cache import BlockTables, KVCache
 from omni.engine.model.linear import Linear, Norm
 from omni.engine.quantization.quantized import Quantized
@@ -91,12 +92,16 @@ class TritonKernels(Kernels):
         return summed, out
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
-        if "silu_mul" in self.fallbacks:
-            return super().silu_mul(gate_up)
+        return super().silu_mul(gate_up) if "silu_mul" in self.fallbacks else self._gated(gate_up, gelu=False)
+
+    def gelu_mul(self, gate_up: Tensor) -> Tensor:
+        return super().gelu_mul(gate_up) if "silu_mul" in self.fallbacks else self._gated(gate_up, gelu=True)
+
+    def _gated(self, gate_up: Tensor, gelu: bool) -> Tensor:
         width = gate_up.shape[1] // 2
         out = gate_up.new_empty(len(gate_up), width)
         grid = len(out), triton.cdiv(width, _COLUMNS)
-        self.launch(pointwise.silu_mul, grid, gate_up.contiguous(), out, WIDTH=width, TILE=_COLUMNS)
+        self.launch(pointwise.silu_mul, grid, gate_up.contiguous(), out, WIDTH=width, TILE=_COLUMNS, GELU=gelu)
         return out
 
     def gumbel(self, seeds: Tensor, count: int, stream: int) -> Tensor:
@@ -109,25 +114,27 @@ class TritonKernels(Kernels):
 
     def rotate(
         self, qkv: Tensor, heads: int, cos: Tensor, sin: Tensor, norm: Norm | None, cache: Tensor | None = None,
-        layout: Layout | None = None,
+        layout: Layout | None = None, pairs: range | None = None,
     ) -> None:  # fmt: skip
         if "rotate" in self.fallbacks:
-            return super().rotate(qkv, heads, cos, sin, norm, cache, layout)
+            return super().rotate(qkv, heads, cos, sin, norm, cache, layout, pairs)
         count, all_heads, dim = qkv.shape
         kv_heads = (all_heads - heads) // 2
         stored = (None, None, 0)
         weight, eps = (_checked(norm.weight, heads + kv_heads, dim), norm.eps) if norm else (None, 0.0)
-        rope = (_checked(cos, count, dim // 2), _checked(sin, count, dim // 2))
+        pairs = range(dim // 2) if pairs is None else pairs
+        rope = (_checked(cos, count, cos.shape[1]), _checked(sin, *cos.shape))
         if cache is not None and layout:
             stored = (_checked(cache, 2 * kv_heads, cache.shape[1], dim), layout.slots, cache.shape[1])  # type: ignore[assignment]
         shape = {"HEADS": heads, "KV_HEADS": kv_heads, "HALF": dim // 2, "HEAD_TILE": 8, "TILE": bucket(dim // 2)}
+        shape |= {"COLUMNS": cos.shape[1], "FIRST_PAIR": pairs.start, "PAIRS": len(pairs)}
         grid = (count, triton.cdiv(all_heads, 8))
         return self.launch(pointwise.rotate, grid, qkv, *rope, weight, *stored, eps, **shape)
 
-    def lay_out(self, cache: KVCache, paging: Paging, transfer: Transfer | None = None) -> Layout:
+    def lay_out(self, cache: KVCache, paging: Paging, transfer: Transfer | None = None, window: int = 0) -> Layout:
         """The tensors: each token's slot, length and batch slot, then the tables. Only a long prefill has contexts."""
         if not self.reads_tables:
-            return super().lay_out(cache, paging)
+            return super().lay_out(cache, paging, window=window)
         if transfer is None:
             with Transfer(self.device, 0) as transfer:  # its tensors may be kept for good
                 return self._lay_out(cache, paging, BlockTables.fitting(paging, self.device), transfer)
@@ -146,9 +153,11 @@ class TritonKernels(Kernels):
         tensors = (*map(transfer.add, packed), tables.data)
         return Layout(tensors, () if per_token else (_Prefill(decodes, sizes[decodes:].tolist()),))
 
-    def attend(self, qkv: Tensor, heads: int, cache: Tensor, layout: Layout) -> Tensor:
+    def attend(
+        self, qkv: Tensor, heads: int, cache: Tensor, layout: Layout, scale: float | None = None, window: int = 0
+    ) -> Tensor:
         if not self.reads_tables:
-            return super().attend(qkv, heads, cache, layout)
+            return super().attend(qkv, heads, cache, layout, scale, window)
         count, _, dim = qkv.shape
         kv_heads = len(cache) // 2
         _, lengths, batch_slots, tables = layout.tensors
@@ -159,8 +168,8 @@ class TritonKernels(Kernels):
 
         def run(runs: Tensor | None, count: int, splits: int, queries: int, *results: Tensor | None) -> None:
             tensors = (qkv, cache, lengths, batch_slots, tables, runs, *results)
-            scalars = (cache.shape[1], tables.shape[1], dim**-0.5)
-            tiles = {"KV_HEADS": kv_heads, "QUERIES": queries, "KEYS": keys, "num_stages": 2}
+            scalars = (cache.shape[1], tables.shape[1], scale or dim**-0.5)
+            tiles = {"KV_HEADS": kv_heads, "QUERIES": queries, "KEYS": keys, "WINDOW": window, "num_stages": 2}
             self.launch(attention.attend, (count, kv_heads, splits), *tensors, *scalars, **shape, **tiles)
 
         decodes = layout.contexts[0].decodes if layout.contexts else count
@@ -176,6 +185,27 @@ class TritonKernels(Kernels):
             queries = max(64, bucket(group))
             runs = prefill.runs(queries // group, self.device)
             run(runs, len(runs), 1, queries, out, None, None)
+        return out
+
+    def delta_rule(
+        self, qkvz: Tensor, gates: Tensor, rule: DeltaRule, states: Tensor, runs: tuple[Tensor, ...]
+    ) -> Tensor:
+        if "delta_rule" in self.fallbacks:
+            return super().delta_rule(qkvz, gates, rule, states, runs)
+        count = len(qkvz)
+        width = rule.heads * rule.value_dim
+        mixed = qkvz.new_empty(count, rule.channels, dtype=torch.float32)
+        out = qkvz.new_zeros(count, width)  # padding is never written
+        check_shape(states[0], rule.state_width)
+        shared = (_checked(qkvz, count, rule.channels + width), mixed, states, *runs)
+        shape = {"CHANNELS": rule.channels, "STRIDE": qkvz.shape[1], "STATE_WIDTH": rule.state_width, "TAPS": rule.taps}
+        grid = (count, triton.cdiv(rule.channels, 128))
+        self.launch(delta.short_convolution, grid, *shared, rule.convolution, **shape, TILE=128)
+        shape |= {"KEY_HEADS": rule.key_heads, "KEY_DIM": rule.key_dim, "KEY_TILE": bucket(rule.key_dim)}
+        shape |= {"HEADS": rule.heads, "VALUE_DIM": rule.value_dim, "VALUE_TILE": bucket(rule.value_dim)}
+        weights = (_checked(gates, count, 2 * rule.heads), rule.decay, rule.step_bias, rule.norm.weight)
+        scalars = (rule.norm.eps, rule.key_dim**-0.5)
+        self.launch(delta.delta_rule, (count, rule.heads), *shared, *weights, out, *scalars, **shape, num_warps=8)
         return out
 
     def route(self, x: Tensor, logits: Tensor, top_k: int, renormalize: bool) -> Routing:

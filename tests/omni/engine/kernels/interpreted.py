@@ -26,7 +26,14 @@ def dimensions(draw, quantized=False):
     dim = draw(st.sampled_from([2, 20, 64]))
     widths = st.sampled_from([8, 96, 200, 1152]) if quantized else st.integers(1, 150) | st.just(1100)
     shape = draw(widths), heads, kv_heads, dim, draw(st.booleans()), draw(widths)
-    return Dimensions(*shape, experts, draw(st.integers(2, experts - 1)))
+    delta_rule = (
+        kv_heads,
+        dim,
+        kv_heads * draw(st.integers(1, 3)),
+        draw(st.sampled_from([5, 16])),
+        draw(st.integers(2, 4)),
+    )
+    return Dimensions(*shape, experts, draw(st.integers(2, experts - 1)), (), draw(st.integers(0, 1)), delta_rule)
 
 
 @pytest.mark.parametrize("name", ["quantized", "experts"])
@@ -84,7 +91,7 @@ def test_one_that_is_wrong_or_does_not_compile_gives_way_to_torchs(folder, monke
 @pytest.mark.parametrize("name", checks.CHECKS)
 def test_any_one_can_give_way_alone(name):
     kernels = TritonKernels(torch.device("cpu"), torch.float32, 1)
-    dimensions = Dimensions(8, 2, 1, 4, True, 4, 3, 2, FORMATS[:1])
+    dimensions = Dimensions(8, 2, 1, 4, True, 4, 3, 2, FORMATS[:1], 0, (1, 4, 2, 4, 2))
     kernels.fallbacks[name] = "as a test"
     kernels.check(dimensions)
     assert list(kernels.fallbacks) == [name]

@@ -9,7 +9,7 @@ import omni
 from omni.engine import Thinker, Weights
 
 
-class MistralThinker(Thinker):
+class SeedOssThinker(Thinker):
     def __init__(self, context: omni.StageContext, folder: Path) -> None:
         weights = Weights(folder, torch.device(context.device))
         super().__init__(context, folder, AutoConfig.from_pretrained(folder), weights)

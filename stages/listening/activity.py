@@ -1,4 +1,4 @@
-"""Where a recording has sound, and where that sound is a voice. Spans count Whisper's frames of 20 ms."""
+"""Where a recording has sound, and where that sound is a voice. Spans count frames of 20 ms."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,17 +1,16 @@
-"""A family of your own: Mistral as the thinker, with lite's ears and voice. This part runs before any weight loads."""
+"""A family of your own: Seed-OSS as the thinker, with lite's ears and voice. This part runs before any weight loads."""
 
 from functools import partial
 
 import omni
-from omni.models import THINKER_OUTPUTS, ThinkerSettings, hub, language_model_parameters, weight_bytes
+from omni.models import THINKER_OUTPUTS, ThinkerSettings, check_supported, hub, language_model_parameters, weight_bytes
 
 
 def build(config: omni.Config) -> omni.Graph:
     settings = config.stage("thinker")
     source = (settings.model or config.model, settings.revision)
     described = hub.read_config(*source)
-    if described.get("sliding_window"):
-        raise omni.ConfigError(f"{source[0]} uses sliding-window attention, which the decoder lacks")
+    check_supported(source[0], described | {"model_type": "llama"})  # its arithmetic is Llama's
     thinker = omni.StageSpec(
         name="thinker",
         load=partial(_load, source),
@@ -27,6 +26,6 @@ def build(config: omni.Config) -> omni.Graph:
 
 
 def _load(source: tuple[str, str | None], context: omni.StageContext) -> omni.Stage:
-    from omni_mistral.thinker import MistralThinker  # only the stage's own process imports torch
+    from omni_seed_oss.thinker import SeedOssThinker  # only the stage's own process imports torch
 
-    return MistralThinker(context, hub.fetch_checkpoint(*source))
+    return SeedOssThinker(context, hub.fetch_checkpoint(*source))

@@ -1,0 +1,1 @@
+"""What the listeners share: where a recording has speech, and their ports and hints."""
