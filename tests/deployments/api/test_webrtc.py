@@ -165,7 +165,7 @@ def test_it_asks_no_stun_server_binds_one_address_and_is_told_of_none(server, ur
     assert (connection.stun_server, connection.turn_server, told) == (None, None, [])
     assert [protocol.transport.get_extra_info("sockname")[0] for protocol in connection._protocols] == ["127.0.0.1"]
     assert set(re.findall(r"a=candidate:\S+ \d udp \d+ (\S+)", answer.text)) == {"127.0.0.1"}
-    assert json.loads(call.events._log[0][1])["session"]["instructions"] == "By form."
+    assert json.loads(eventually(lambda: call.events._log)[0][1])["session"]["instructions"] == "By form."
     client.realtime.calls.hangup(call.id)
 
 
