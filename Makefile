@@ -8,10 +8,11 @@ TWO_WORKERS := -n 2 --dist loadgroup  # tests/conftest.py says which tests each 
 demo: .venv/.lite
 	$(BIN)/python examples/demo.py
 
-test: .venv/.lite,dev .venv/packers/.built
+test: .venv/.lite,dev .venv/packers/.built .venv/moshi/.built
 	$(BIN)/pytest $(TWO_WORKERS)
 
-test-slow: .venv/.lite,dev .venv/packers/.built .venv/qwen-tts/.built .venv/livekit/.built .venv/pipecat/.built \
+test-slow: .venv/.lite,dev .venv/packers/.built .venv/qwen-tts/.built .venv/moshi/.built \
+           .venv/livekit/.built .venv/pipecat/.built \
            $(if $(shell command -v micromamba),.venv/llama-server/.built .venv/nginx/.built .venv/python3.14/.built) \
            $(if $(shell command -v npm),.venv/agents-js/.built .venv/kokoro-js/.built)
 	$(BIN)/pytest $(TWO_WORKERS) -m 'slow and not lengthy'
@@ -30,7 +31,7 @@ lint: .venv/.lite,dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.lite,dev .venv/qwen-tts/.built .venv/peers/.built .venv/kokoro-js/.built
+bench: .venv/.lite,dev .venv/qwen-tts/.built .venv/peers/.built .venv/kokoro-js/.built .venv/moshi/.built
 	$(BIN)/python -m benchmarks.engine
 	$(BIN)/python -m benchmarks.lite
 	$(BIN)/python -m benchmarks.quantized
@@ -41,6 +42,7 @@ bench: .venv/.lite,dev .venv/qwen-tts/.built .venv/peers/.built .venv/kokoro-js/
 	$(BIN)/python -m benchmarks.speaking words first growth book
 	for part in gate times; do $(BIN)/python -m benchmarks.transcribing $$part || exit; done
 	$(BIN)/python -m benchmarks.kokoro
+	$(BIN)/python -m benchmarks.duplex
 	$(BIN)/python -m benchmarks.routes
 	$(BIN)/python -m benchmarks.turns
 	$(BIN)/python -m benchmarks.turns --timing
@@ -103,8 +105,8 @@ bench-avx2: .venv/.lite,dev .venv/peers/.built .venv/llama-avx2/.built
 	$(@D)/bin/pip install --quiet --no-compile -r $<
 	touch $@
 
-# Oracles that use our torch, and are imported only by processes of their own.
-.venv/packers/.built .venv/qwen-tts/.built: .venv/%/.built: tests/%.txt | .venv/.lite,dev
+# Oracles that use our torch, and are not on the path.
+.venv/packers/.built .venv/qwen-tts/.built .venv/moshi/.built: .venv/%/.built: tests/%.txt | .venv/.lite,dev
 	$(BIN)/pip install --quiet --upgrade --no-deps --no-compile --no-build-isolation --target $(@D) -r $<
 	touch $@
 

@@ -61,6 +61,16 @@ def tempo(pipeline: omni.Pipeline, speed: float | None) -> float:
     return 1 if speed is None or takes(pipeline, "talker", "speed") else speed
 
 
+def duplex_call(pipeline: omni.Pipeline, instructions: str | None, **fields: Any) -> omni.Request:
+    sampling = fields.pop("sampling", {})
+    if instructions and not takes(pipeline, "thinker", "instructions"):
+        problem = f"{pipeline.config.served_name} takes no instructions; leave them out, or use PersonaPlex"
+        raise omni.InvalidRequest(problem, "instructions", "unsupported_parameter")
+    if instructions:
+        sampling["instructions"] = instructions
+    return omni.Request(open=["audio"], modalities=["text", "audio"], sampling={"thinker": sampling}, **fields)
+
+
 def speech_request(pipeline: omni.Pipeline, text: str, **fields: Any) -> omni.Request:
     if not speaks(pipeline.graph):
         raise omni.InvalidRequest(f"{pipeline.config.served_name} cannot speak a text", code="unsupported_modality")

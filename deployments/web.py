@@ -16,10 +16,12 @@ from deployments.http.bodies import Json, read_json
 from deployments.http.fetch import fetch_clip, fetch_media
 from deployments.http.guard import Guard
 from deployments.http.ids import RequestIds
-from deployments.http.models import chats
+from deployments.http.models import chats, is_duplex
 from deployments.kserve import http as kserve
+from deployments.moshi import MoshiSocket
 from deployments.openai import audio, transcriptions, voices
 from deployments.openai.chat import ChatHandler
+from deployments.openai.live.socket import LiveSocket
 from deployments.openai.realtime.routes import realtime_routes
 from deployments.openai.responses.route import respond
 from deployments.openai.schema import audio_ids
@@ -49,6 +51,7 @@ def create_app(served: omni.Pipeline | Fleet) -> FastAPI:
     for prefix, dialect in [("/v1", server.dialect), ("/vllm-omni/v1", "vllm-omni")]:
         app.include_router(_v1_routes(fleet, dialect), prefix=prefix)
     app.include_router(kserve.routes(fleet.models))
+    app.add_api_websocket_route("/api/chat", fleet.sockets.route(MoshiSocket))
     app.add_api_route("/", playground.page)
 
     @app.get("/health")
@@ -83,6 +86,7 @@ def _v1_routes(fleet: Fleet, dialect: str) -> APIRouter:
     router.include_router(voices.routes(models))
     router.include_router(transcriptions.routes(models))
     router.include_router(realtime_routes(fleet.sockets, fleet.calls))
+    router.add_api_websocket_route("/live/sessions", fleet.sockets.route(LiveSocket))
     router.add_api_websocket_route("/video/chat/stream", fleet.sockets.route(VideoChat))
     router.add_api_websocket_route("/audio/speech/stream", fleet.sockets.route(SpeechStream))
 
@@ -117,7 +121,7 @@ def _v1_routes(fleet: Fleet, dialect: str) -> APIRouter:
 
 
 def _card(pipeline: omni.Pipeline, name: str, created: int) -> Json:
-    ports = {"text": "messages"} | MEDIA_INPUTS
+    ports = {"audio": "audio"} if is_duplex(pipeline.graph) else {"text": "messages"} | MEDIA_INPUTS
     return {
         "id": name,
         "object": "model",

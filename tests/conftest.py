@@ -26,7 +26,7 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
-_TINY = ("tests/gpu", "tests/stages/qwen", "tests/omni/engine", "tests/omni/test_controllers")
+_TINY = ("tests/gpu", "tests/stages/qwen", "tests/stages/moshi", "tests/omni/engine", "tests/omni/test_controllers")
 _NO_CLUSTER = (
     "tests/released",
     "tests/omni/media",

@@ -294,6 +294,10 @@ def serve(
 
 
 def where_to_call(graph: omni.Graph, url: str) -> str:
+    from deployments.http.models import is_duplex
+
+    if is_duplex(graph):
+        return f"{url}/v1/live/sessions and {url}/api/chat, with a page to talk to at {url}/"
     if "messages" in graph.inputs:
         return f"{url}/v1, with a page to talk to at {url}/"
     if "text" in graph.inputs and "audio" in graph.outputs:

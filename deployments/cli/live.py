@@ -14,6 +14,8 @@ from deployments import voice
 from deployments.cli.options import note, sending
 from deployments.cli.transcribe import TranscribeOptions
 from deployments.http.bodies import Json
+from deployments.http.models import is_duplex
+from deployments.http.sockets import race
 from deployments.openai.realtime.session import Session
 from deployments.openai.realtime.settings import SessionSettings
 from omni.errors import printable
@@ -101,6 +103,8 @@ class _Terminal:
 
 async def talk(pipeline: omni.Pipeline, system: str | None, speaker_name: str | None, speaks: bool) -> None:
     """A spoken call. The microphone is muted during a reply, which it would otherwise hear and answer."""
+    if is_duplex(pipeline.graph):
+        return await _talk_duplex(pipeline, voice.duplex_call(pipeline, system, voice=speaker_name), speaks)
     settings: Json = {"instructions": system or "", "output_modalities": ["audio" if speaks else "text"]}
     sound = microphone()
     with contextlib.closing(devices.Speaker()) as speaker:
@@ -120,3 +124,24 @@ async def talk(pipeline: omni.Pipeline, system: str | None, speaker_name: str | 
             finally:
                 session.close()
     raise failure
+
+
+async def _talk_duplex(pipeline: omni.Pipeline, request: omni.Request, speaks: bool) -> None:
+    """The model listens while it speaks, so nothing is muted."""
+    note("Wear headphones, or the model will hear itself.")
+    sound = microphone()
+
+    async def listen(call: omni.Stream) -> None:
+        while True:
+            await call.send(audio=await asyncio.to_thread(next, sound))
+
+    async def answer(call: omni.Stream, speaker: devices.Speaker) -> None:
+        async for event in call:
+            if isinstance(event, omni.TextDelta):
+                print(printable(event.text), end="", flush=True)
+            elif isinstance(event, omni.AudioDelta) and speaks:
+                speaker.play(event.samples, event.sample_rate)
+
+    with contextlib.closing(devices.Speaker()) as speaker:
+        async with pipeline.astream(request) as call:
+            await race(listen(call), answer(call, speaker))

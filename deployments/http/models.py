@@ -22,6 +22,15 @@ def hears(graph: omni.Graph) -> bool:
     return "clips" in graph.inputs
 
 
+def is_duplex(graph: omni.Graph) -> bool:
+    """Whether it listens while it speaks, with no turns."""
+    return graph.can_stay_open("audio") and {"text", "audio"} <= set(graph.outputs) and not chats(graph)
+
+
+def converses(graph: omni.Graph) -> bool:
+    return is_duplex(graph) or (chats(graph) and hears(graph) and "audio" in graph.outputs)
+
+
 def sees(graph: omni.Graph) -> bool:
     return "images" in graph.inputs
 

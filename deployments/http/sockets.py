@@ -105,7 +105,16 @@ class Socket:
         await self.channel.send(json.dumps({"type": kind, **fields}))
 
     async def receive(self, seconds: float | None = None) -> Json:
-        """The next message that has a type. Others are answered with an error. Time with work running is not idle."""
+        """The next message that has a type. Others are answered with an error."""
+        while True:
+            data = await self.receive_bytes(seconds)
+            try:
+                return await self._parse(data)
+            except omni.InvalidRequest as error:
+                await self.report(error)
+
+    async def receive_bytes(self, seconds: float | None = None) -> bytes:
+        """Time with work running is not idle."""
         seconds = seconds or self.idle_seconds
         quiet_since = time.monotonic()
         while True:
@@ -125,12 +134,8 @@ class Socket:
                 continue
             quiet_since = time.monotonic()
             self._backlog -= len(data) + _MESSAGE_BYTES
-            if self._last_tasks is not None:  # more text or turns could keep those tasks going for ever
-                continue
-            try:
-                return await self._parse(data)
-            except omni.InvalidRequest as error:
-                await self.report(error)
+            if self._last_tasks is None:  # else more text or turns could keep those tasks going for ever
+                return data
 
     async def _read(self) -> None:
         """A disconnect comes behind all that was sent, so reading runs ahead. Serve would buffer as much anyway."""

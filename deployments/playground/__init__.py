@@ -1,4 +1,4 @@
-"""The page at `/`. It is a client of /v1/realtime, and loads nothing from anywhere else.
+"""The page at `/`. It is a client of /v1/realtime or /v1/live/sessions, and loads nothing from anywhere else.
 
 Its files are at `/?file=NAME`, so they share the one path that needs no API key, under any route prefix.
 """

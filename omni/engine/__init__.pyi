@@ -2,6 +2,8 @@ from .autoregressive import AutoregressiveStage as AutoregressiveStage
 from .autoregressive import Piece as Piece
 from .autoregressive import Work as Work
 from .cuda_graphs import Graphed as Graphed
+from .frames import FrameStage as FrameStage
+from .frames import FrameState as FrameState
 from .kernels.attention import Layout as Layout
 from .kernels.base import Kernels as Kernels
 from .kernels.choice import choose_kernels as choose_kernels
@@ -9,14 +11,20 @@ from .kernels.choice import set_up_torch as set_up_torch
 from .kernels.cpu.compiler import load_compiled as load_compiled
 from .kernels.cpu.convolutions import Convolution as Convolution
 from .kernels.cpu.convolutions import Convolutions as Convolutions
+from .memory import cache_mb as cache_mb
 from .model.decoder import Decoder as Decoder
 from .model.decoder import Past as Past
 from .model.encoder_decoder import STEP_TOKENS as STEP_TOKENS
 from .model.encoder_decoder import CrossDecoder as CrossDecoder
 from .model.encoder_decoder import Encoder as Encoder
 from .model.encoder_decoder import Feed as Feed
+from .model.linear import Norm as Norm
 from .model.loader import fused as fused
 from .model.rank_runner import States as States
+from .model.streaming import Rings as Rings
+from .model.streaming import StreamingLayer as StreamingLayer
+from .model.streaming import streaming_transformer as streaming_transformer
+from .model.streaming import with_rotated_halves as with_rotated_halves
 from .model.weights import Weights as Weights
 from .runner import ModelRunner as ModelRunner
 from .runner import Prediction as Prediction
@@ -35,5 +43,6 @@ from .text.prompt import ChatTokenizer as ChatTokenizer
 from .text.reasoning import Reasoning as Reasoning
 from .text.reasoning import ReasoningSplitter as ReasoningSplitter
 from .text.thinker import Thinker as Thinker
+from .transfer import Transfer as Transfer
 from .transfer import to_device as to_device
 from .transfer import to_host as to_host

@@ -78,6 +78,7 @@ class Task(Generic[State]):
     inbox: deque[Payload] = field(default_factory=deque)
     input_ended: bool = False
     open: frozenset[str] = frozenset()  # the inputs that the caller sends while it runs
+    request_is_open: bool = field(default=False, init=False)  # whether the caller does so to any stage
     restored: Any = None  # after a stage's death, the state of its last `restart_point`
     state: State = field(default=cast(Any, None), init=False)  # the stage's own, set in `prepare` or `open`
     priority: int = ORDINARY  # kept up to date by the front, which knows what each player has left to play
@@ -260,6 +261,9 @@ class StageSpec:
     sampling: type[Sampling] = Sampling  # what a request may set
     settings: type[Settings] = Settings  # what the config may set, beside placement
     checks_prompt: bool = False  # it may refuse its first chunk, so the caller's acceptance waits for that too
+    # An open request is a call with no end: its acceptance waits for this stage, its input is not kept, and a stage's
+    # death ends it. The stages before must send this one a chunk at once.
+    duplex: bool = False
     cores: float = 1.0  # the part of the machine's cores that its threads use by default
     size: int = 0  # bytes of weights; a stage with none gets no GPU unless the config asks
     fetch: Callable[[], object] | None = None  # downloads; runs first, where the user can see progress

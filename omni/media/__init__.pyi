@@ -1,4 +1,5 @@
 from .decode import decode_audio, file_bytes, refusal
+from .encode import Resampler
 from .interrupt import while_wanted
 from .pictures import VideoSource, decode_image
 from .sentences import sentence_breaks
@@ -6,6 +7,7 @@ from .vad import SpeechDetector
 from .voice import VoiceCache, decode_voice
 
 __all__ = [
+    "Resampler",
     "SpeechDetector",
     "VideoSource",
     "VoiceCache",

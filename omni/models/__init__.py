@@ -9,6 +9,7 @@ from omni.models.settings import (
     THINKER_SETTINGS,
     BatchSettings,
     EngineSettings,
+    FrameSettings,
     ThinkerSettings,
 )
 from omni.models.sizes import (
@@ -17,14 +18,32 @@ from omni.models.sizes import (
     decoder_parameters,
     language_model_parameters,
     max_cache_bytes,
+    ring_tokens,
     weight_bytes,
 )
 from omni.models.thinker import text_thinker_spec
 from omni.models.threads import wait_passively
 
 __all__ = [
-    "ENGINE_SETTINGS", "SUPPORTED", "THINKER_OUTPUTS", "THINKER_SETTINGS", "BatchSettings", "CheckpointSettings",
-    "EngineSettings", "KernelSettings", "Sizing", "ThinkerSettings", "cache_bytes", "check_supported",
-    "decoder_parameters", "hub",
-    "language_model_parameters", "max_cache_bytes", "text_thinker_spec", "wait_passively", "weight_bytes",
+    "ENGINE_SETTINGS",
+    "SUPPORTED",
+    "THINKER_OUTPUTS",
+    "THINKER_SETTINGS",
+    "BatchSettings",
+    "CheckpointSettings",
+    "EngineSettings",
+    "FrameSettings",
+    "KernelSettings",
+    "Sizing",
+    "ThinkerSettings",
+    "cache_bytes",
+    "check_supported",
+    "decoder_parameters",
+    "hub",
+    "language_model_parameters",
+    "max_cache_bytes",
+    "ring_tokens",
+    "text_thinker_spec",
+    "wait_passively",
+    "weight_bytes",
 ]  # fmt: skip

@@ -114,6 +114,9 @@ def _lacking(config: dict[str, Any]) -> Iterator[str]:
     layers = config.get("layer_types") or config.get("layers_block_type") or ()
     if kind == "granitemoehybrid" and (config.get("num_local_experts") != 0 or not layers):
         yield "Granite's experts or Mamba layers"
+    slides = config.get("sliding_window") and config.get("use_sliding_window", kind == "phi3")
+    if kind in ("qwen3_moe", "phi3") and slides and FULL in layers:  # transformers slides in every layer even so
+        yield "layer_types beside a sliding window"
     known = {FULL, "attention", *[SLIDING] * architecture.windows, *[LINEAR] * architecture.gated_attention}
     yield from (f"layers of the type {quote(each)}" for each in layers if each not in known)
 

@@ -17,6 +17,11 @@ class BatchSettings(Settings):
     max_batch: int = Field(32, ge=1, le=1024)
 
 
+class FrameSettings(CheckpointSettings, BatchSettings):
+    kernels: Literal["auto", "torch", "numba", "triton"] = "auto"
+    real_time: bool = True  # refuse a call that it could not keep up with
+
+
 class EngineSettings(CheckpointSettings, KernelSettings, BatchSettings):
     kv_cache_mb: float | None = Field(None, gt=0, le=1 << 20)
     prefill_chunk: int = Field(256, ge=1, le=1 << 16)

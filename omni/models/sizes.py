@@ -14,6 +14,7 @@ from omni.models.architectures import FULL, LINEAR, architecture_of, text_config
 from omni.models.quantization import QUANTIZE_BITS, QUANTIZE_GROUP, Scheme, quantized_layers, scheme_of
 from omni.models.settings import Quantization, ThinkerSettings
 
+_BLOCK_SIZE = 32  # the engine's
 _SMALL_MODELS = range(10_000_000, 1_000_000_000)  # parameters in the layers
 
 
@@ -54,6 +55,11 @@ def cache_bytes(config: dict[str, Any], rows: int, dtype: str | None = None) -> 
     """Of a decoder's keys and values for this many tokens."""
     c = _whole_numbers(config)
     return weight_bytes(rows * c["num_hidden_layers"] * 2 * c["num_key_value_heads"] * c["head_dim"], dtype)
+
+
+def ring_tokens(window: int, run: int) -> int:
+    """That a stream's ring holds, in whole blocks: its window, and a step's `run` of tokens, wherever they begin."""
+    return (math.ceil((window + run) / _BLOCK_SIZE) + 1) * _BLOCK_SIZE
 
 
 def max_cache_bytes(config: dict[str, Any], settings: ThinkerSettings) -> int:

@@ -48,6 +48,7 @@ class Job:
     open: Mapping[str, Port] = field(default_factory=dict)  # the inputs that follow the first chunk
     restored: Any = None  # packed; the state of the last restart point
     cache_salt: bytes = b""
+    resumable: bool = True  # after a stage's death
 
     def address(self, stage: str) -> Address:
         return Address(stage, self.replicas.get(stage, 0))

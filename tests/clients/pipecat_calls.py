@@ -13,6 +13,7 @@ from pipecat.observers.base_observer import BaseObserver
 from pipecat.pipeline.pipeline import Pipeline
 from pipecat.pipeline.worker import PipelineParams, PipelineWorker
 from pipecat.processors.aggregators.llm_context import LLMContext
+from pipecat.services.openai.live.llm import OpenAILiveLLMService
 from pipecat.services.openai.llm import OpenAILLMService
 from pipecat.services.openai.realtime.llm import OpenAIRealtimeLLMService
 from pipecat.services.openai.stt import OpenAIRealtimeSTTService, OpenAISTTService
@@ -26,7 +27,7 @@ WEATHER = FunctionSchema("weather", "Tell the weather in a city.", {"city": {"en
 made = {"errors": []}
 
 
-async def through(service, given, last):
+async def through(service, given, last, then=()):
     """The frames that a service sends, up to one of the type `last`."""
     sent = []
     ended = asyncio.Event()
@@ -41,6 +42,9 @@ async def through(service, given, last):
     async def feed():
         await asyncio.sleep(1)  # for a socket's session to be set up
         await worker.queue_frames(given)
+        if then:
+            await asyncio.sleep(1)  # it drops audio until its session has started
+            await worker.queue_frames(then)
         await ended.wait()
         await worker.cancel()
 
@@ -57,8 +61,8 @@ def text_of(frames, kind):
     return "".join(each.text for each in frames if isinstance(each, kind)).strip()
 
 
-def sound_of(frames):
-    return base64.b64encode(b"".join(e.audio for e in frames if isinstance(e, f.TTSAudioRawFrame))).decode()
+def sound_of(frames, kind=f.TTSAudioRawFrame):
+    return base64.b64encode(b"".join(e.audio for e in frames if isinstance(e, kind))).decode()
 
 
 def asking(text, **options):
@@ -86,6 +90,10 @@ async def main():
     sent = await through(OpenAIRealtimeLLMService(**SOCKET), microphone(), f.LLMFullResponseEndFrame)
     made["realtime_text"] = text_of(sent, f.TTSTextFrame)
     made["realtime_audio"] = sound_of(sent)
+    live = OpenAILiveLLMService(api_key="unused", base_url=SOCKET["base_url"].replace("realtime", "live/sessions"))
+    sent = await through(live, [f.LLMContextFrame(LLMContext())], f.LLMFullResponseEndFrame, then=microphone())
+    made["live_text"] = text_of(sent, f.TTSTextFrame)
+    made["live_audio"] = sound_of(sent, f.SpeechOutputAudioRawFrame)
     print(json.dumps(made))
 
 

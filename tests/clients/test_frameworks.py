@@ -46,6 +46,9 @@ def test_a_framework_with_its_default_settings(base_url, http, speech, name, tmp
     assert made["call"] == ["weather", {"city": "Oslo"}]
     assert "Good morning" in words(http, pcm_file(base64.b64decode(made["tts"]), "wav"))
     assert "Paris" in words(http, pcm_file(base64.b64decode(made["realtime_audio"]), "wav"))
+    if name == "pipecat":
+        assert "Paris" in made["live_text"]
+        assert "Paris" in words(http, pcm_file(base64.b64decode(made["live_audio"]), "wav"))
 
 
 def test_open_webuis_requests(http):

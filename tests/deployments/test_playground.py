@@ -13,6 +13,7 @@ from pathlib import Path
 from select import select
 from urllib.parse import urlsplit
 
+import httpx
 import numpy as np
 import pytest
 from PIL import Image
@@ -25,6 +26,9 @@ from deployments.web import create_app
 from tests import toys
 from tests.deployments import servers
 from tests.omni.media.files import image_file
+from tests.stages.moshi import reference
+from tests.stages.moshi.conftest import UNTIMED
+from tests.support import eventually
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=30_000)
@@ -654,3 +658,15 @@ def test_only_the_pages_own_files_are_served_and_run(page, url):
         assert page.request.get(f"{url}/?file={name}").status == 404
     with pytest.raises(Exception, match="TrustedHTML"):
         page.evaluate("document.body.innerHTML = '<b>'")
+
+
+def test_a_duplex_call_lasts_while_the_microphone_is_on(visit, tmp_path):
+    with served(reference.build(tmp_path), **UNTIMED) as url:
+        page = visit(url)
+        expect(page.locator("#text")).to_be_hidden()
+        button(page, "Talk").click()
+        expect(page.locator(".turn.assistant .spoken").first).to_have_text(re.compile(".{10}", re.DOTALL))
+        page.wait_for_function("() => pieces.length > 8")
+        button(page, "Talk").click()
+        eventually(lambda: not httpx.get(f"{url}/stats", trust_env=False).json()["requests"])
+        expect(page.locator("#notice")).to_be_empty()

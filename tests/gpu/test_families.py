@@ -18,6 +18,8 @@ from tests import packers
 from tests.gpu import device, stand_in
 from tests.omni.engine import checkpoints
 from tests.omni.engine.test_adapters import train
+from tests.stages.moshi import reference as moshi
+from tests.stages.moshi.test_moshi import noise
 from tests.stages.qwen import oracle
 from tests.stages.qwen.weights.test_quantized import DECODERS, widened
 from tests.stages.qwen3_tts import support as tts
@@ -134,6 +136,15 @@ def test_thinkers_with_windows_longrope_and_states(tmp_path, kind):
 def test_qwen3_asr(asr_folder):
     requests = [omni.Request(**spoken(omni.Audio(say(text), RATE))) for text in ("Hello.", "Good morning to you.")]
     assert_same_on_gpu(asr_folder, {"listener": SMALL}, requests)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("persona", [False, True])
+def test_moshi_between_mimis_halves(tmp_path, persona):
+    folder = moshi.build(tmp_path, moshi.TINY | {"text_card": 360}, persona)
+    requests = [omni.Request(inputs={"audio": noise(frames)}, temperature=0) for frames in (24, 9, 5)]
+    settings = {stage: {"max_batch": 6} for stage in ("encoder", "codec")}
+    assert_same_on_gpu(folder, settings | {"thinker": {"max_batch": 6, "dtype": "float32"}}, requests)
 
 
 @pytest.mark.parametrize("own", [True, False])

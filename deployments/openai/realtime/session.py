@@ -13,7 +13,7 @@ from deployments.openai.items import new_id
 from deployments.openai.realtime import Transport
 from deployments.openai.realtime.conversation import MAX_ITEMS, Conversation, pending_transcripts
 from deployments.openai.realtime.early_start import EarlyReply
-from deployments.openai.realtime.items import Item, read_item
+from deployments.openai.realtime.items import Item, Playback, read_item
 from deployments.openai.realtime.response import RealtimeResponse
 from deployments.openai.realtime.settings import AudioFormat, SessionSettings
 from deployments.openai.realtime.transcription import EarlyTranscript
@@ -68,6 +68,17 @@ class Session:
         await self._transport.send(
             "session.updated", session=self._settings.session_body(self._id, self._pipeline), **warnings
         )
+
+    async def respond_when_free(self) -> None:
+        self._response_due = True
+        if not self._active:
+            await self._start(RealtimeResponse(self._conversation, self._settings))
+
+    def playback_of(self, item_id: str) -> Playback:
+        """Of a spoken reply."""
+        playback = self._conversation.find(item_id).playback
+        assert playback
+        return playback
 
     # The input audio buffer
 

@@ -75,7 +75,7 @@ const WORKLET = URL.createObjectURL(new Blob([`
   })`], { type: "text/javascript" }));
 
 // Gives 16-bit PCM in chunks of 20 ms. `onStart` gets the sample rate, and `onAudio` each chunk in base64.
-export function createMicrophone(onStart, onAudio) {
+export function createMicrophone(onStart, onAudio, onStop) {
   const constraints = { audio: { echoCancellation: true, channelCount: 1 } };
   return new Device("microphone", $("talk"), constraints, async (stream, signal) => {
     const context = new AudioContext();
@@ -88,6 +88,7 @@ export function createMicrophone(onStart, onAudio) {
     context.createMediaStreamSource(stream).connect(tap);
     signal.addEventListener("abort", () => {
       tap.port.onmessage = null;
+      onStop();
       onAudio(btoa("\0".repeat(2 * CLOSING_SECONDS * context.sampleRate)));
     });
   });

@@ -3,6 +3,7 @@ import { Call } from "./call.js";
 import { retryLater, stopRetrying } from "./connection.js";
 import { createMicrophone } from "./device.js";
 import { $, notify } from "./dom.js";
+import { DuplexCall } from "./duplex.js";
 import { allowReplay, showEnd, showWaiting } from "./log.js";
 import { afterLoading, attach, cameraIsStarting, detach, takePicture } from "./pictures.js";
 import { get, MAX_CHARACTERS, NeedsKey, Refused, TOO_LONG, useKey } from "./server.js";
@@ -10,6 +11,7 @@ import { loadSettings, saveSettings } from "./settings.js";
 
 const box = $("text");
 let loaded = false;
+let duplex = null;  // in place of `call`, for a model that takes no turns
 
 const call = new Call({
   changed() {
@@ -29,7 +31,11 @@ const call = new Call({
   },
   listening: () => microphone.on,
 });
-const microphone = createMicrophone(rate => call.startRecording(rate), audio => call.appendAudio(audio));
+const microphone = createMicrophone(
+  rate => (duplex ?? call).startRecording(rate),
+  audio => (duplex ?? call).appendAudio(audio),
+  () => duplex?.hangUp(),
+);
 
 // After a tap, this would only raise a phone's keyboard.
 function focusBox() {
@@ -51,12 +57,16 @@ async function load() {
     $("model").textContent = $("model").title = id;
     $("unlock").hidden = true;
     const routes = gives.includes("audio") ? "/v1/audio/speech or /v2" : "/v2";
-    if (!takes.includes("text")) throw new Refused(`This model holds no conversation. Call it through ${routes}.`);
+    const isDuplex = !takes.includes("text") && takes.includes("audio") && gives.includes("audio");
+    if (isDuplex) duplex ??= new DuplexCall(() => microphone.turnOff());
+    else if (!takes.includes("text")) throw new Refused(`This model holds no conversation. Call it through ${routes}.`);
     loadSettings((await get("/v1/audio/voices")).voices);
     $("voices").hidden = !gives.includes("audio") || !$("voice").length;
     $("talk").hidden = !takes.includes("audio");
     $("attach").hidden = $("camera").hidden = !takes.includes("image");
     $("log").dataset.hint = takes.includes("audio") ? "Type a question, or press Talk and speak." : "Type a question.";
+    if (duplex) $("log").dataset.hint = "Press Talk and speak. The model listens while it speaks.";
+    for (const control of [box, $("send"), $("stop")]) control.hidden = isDuplex;
     if (takes.includes("image")) $("log").dataset.hint += " You can paste or drop a picture.";
   } catch (error) {
     if (!(error instanceof Refused)) return retryLater(load);
@@ -67,7 +77,7 @@ async function load() {
   notify();
   $("ask").hidden = $("restart").hidden = $("show-settings").hidden = false;
   box.focus();
-  if (loaded) call.connect();  // the key has changed under a conversation
+  if (loaded && !duplex) call.connect();  // the key has changed under a conversation
   loaded = true;
 }
 
@@ -122,7 +132,7 @@ $("detach").onclick = () => {
   focusBox();
 };
 $("restart").onclick = () => {
-  call.restart();
+  (duplex ?? call).restart();
   detach();
   notify();
   focusBox();

@@ -4,6 +4,8 @@ import { element } from "./dom.js";
 export const RATE = 24_000;
 const LEAD = 0.06;  // seconds
 
+export const pcmOf = base64 => new Int16Array(Uint8Array.from(atob(base64), letter => letter.charCodeAt(0)).buffer);
+
 export class Player {
   turn = null;
   #context = null;
@@ -11,8 +13,10 @@ export class Player {
   #next = 0;
   #queued = 0;
   #onQuiet;
+  #rate;
 
-  constructor(onQuiet) {
+  constructor(onQuiet, rate = RATE) {
+    this.#rate = rate;
     this.#onQuiet = onQuiet;
   }
 
@@ -22,23 +26,27 @@ export class Player {
 
   // Browsers allow sound only from a click or a key press.
   wake() {
-    (this.#context ??= new AudioContext({ sampleRate: RATE })).resume();
+    (this.#context ??= new AudioContext({ sampleRate: this.#rate })).resume();
+  }
+
+  close() {
+    this.#context?.close();
   }
 
   // Each piece is scheduled for the very sample where the one before ends, so there is no gap and no click.
   play(turn, pcm) {
     if (turn !== this.turn) this.#queued = 0;
     this.turn = turn;
-    const buffer = new AudioBuffer({ length: pcm.length, sampleRate: RATE });
+    const buffer = new AudioBuffer({ length: pcm.length, sampleRate: this.#rate });
     buffer.copyToChannel(Float32Array.from(pcm, sample => sample / 32768), 0);
     const source = new AudioBufferSourceNode(this.#context, { buffer });
     source.connect(this.#context.destination);
     source.onended = () => {
       if (this.#sources.delete(source) && !this.playing) this.#onQuiet();
     };
-    const now = this.#context.currentTime * RATE;
-    if (this.#next <= now) this.#next = Math.ceil(now + LEAD * RATE);
-    source.start(this.#next / RATE);
+    const now = this.#context.currentTime * this.#rate;
+    if (this.#next <= now) this.#next = Math.ceil(now + LEAD * this.#rate);
+    source.start(this.#next / this.#rate);
     this.#next += pcm.length;
     this.#queued += pcm.length;
     this.#sources.add(source);
@@ -46,13 +54,13 @@ export class Player {
 
   // Returns the milliseconds of the turn that were heard.
   stop() {
-    const ahead = this.playing ? Math.max(0, this.#next - this.#context.currentTime * RATE) : 0;
+    const ahead = this.playing ? Math.max(0, this.#next - this.#context.currentTime * this.#rate) : 0;
     const heard = Math.max(0, this.#queued - ahead);
     for (const source of this.#sources) source.stop();
     this.#sources.clear();
     this.turn = null;
     this.#next = this.#queued = 0;
-    return Math.floor(1000 * heard / RATE);
+    return Math.floor(1000 * heard / this.#rate);
   }
 }
 

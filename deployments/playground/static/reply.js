@@ -1,7 +1,7 @@
 // One response, from its creation to its end.
 import { element } from "./dom.js";
 import { Turn } from "./log.js";
-import { record, recordingOf, saveAudio, saveText } from "./player.js";
+import { pcmOf, record, recordingOf, saveAudio, saveText } from "./player.js";
 
 export class Reply {
   turn = null;
@@ -29,7 +29,7 @@ export class Reply {
       this.turn.truncatable = true;
     }
     this.#arrived("audio");
-    const pcm = new Int16Array(Uint8Array.from(atob(base64), letter => letter.charCodeAt(0)).buffer);
+    const pcm = pcmOf(base64);
     record(this.turn, pcm);
     return pcm;
   }

@@ -35,7 +35,7 @@ export async function get(path) {
 // A browser does not say why a socket failed. A POST carries the same origin and key, so it meets the same refusal.
 export const findRefusal = () => request("POST", "/v1/models").then(() => null, error => error instanceof Refused ? error : null);
 
-export function openSocket() {
+export function openSocket(path = "/v1/realtime?timeline=true") {
   const protocols = key ? ["realtime", `openai-insecure-api-key.${key}`] : ["realtime"];
-  return new WebSocket(`${BASE.replace(/^http/, "ws")}/v1/realtime?timeline=true`, protocols);
+  return new WebSocket(`${BASE.replace(/^http/, "ws")}${path}`, protocols);
 }

@@ -33,6 +33,10 @@ class ChatTokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._template = template = str(tokenizer.chat_template)
+        if "[THINK]" in template:
+            raise ConfigError(
+                f"{tokenizer.name_or_path} thinks between [THINK] marks, which would be spoken; use another"
+            )
         self.has_tools = format_of(template) is not None
         self.call_format = format_of(template) or HERMES
         marks = self.call_format.marks

@@ -137,15 +137,19 @@ class CallSplitter:
                 named = _NAMED_CALL.match(part)
                 yield ParsedCall(named[1], named[2].strip()) if named else _parse_loosely(part)
             return
-        rest = body.lstrip().removeprefix("[").lstrip()
-        while rest and not rest.startswith("]"):
+        close, open = map(re.escape, (self._format.close, self._format.open))
+        opening = re.compile(rf"[\s,]*+(?:\]?\s*+(?:{close})?\s*+{open}\s*+)?\[?\s*+")  # also of a further list
+        rest = body
+        while (rest := opening.sub("", rest, count=1)) and not rest.startswith("]"):
             try:
                 value, end = json.JSONDecoder().raw_decode(rest)
                 yield _from_json(value)
             except _MALFORMED:
                 yield _parse_loosely(rest)
                 return
-            rest = rest[end:].lstrip(", \n").removeprefix(self._format.close)
+            rest = rest[end:]
+            if rest.strip() == self._format.close:
+                return
 
 
 def _from_json(call: Any) -> ParsedCall:
@@ -162,7 +166,7 @@ def _parse_xml(name: str, body: str, schema: Mapping[str, Any]) -> ParsedCall:
     for key, text in _XML_PARAMETER.findall(body):
         arguments[key] = text
         properties = schema.get("properties")
-        if not _takes_text(properties.get(key) if isinstance(properties, dict) else None, text):
+        if not _takes_text(properties.get(key) if isinstance(properties, dict) else None, text, schema):
             with contextlib.suppress(*_MALFORMED):
                 value = _PYTHON_WORDS[text] if text in _PYTHON_WORDS else json.loads(text)
                 json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
@@ -171,17 +175,23 @@ def _parse_xml(name: str, body: str, schema: Mapping[str, Any]) -> ParsedCall:
     return ParsedCall(name, written if "</function>" in body else written[:-1])  # one that was cut off is no JSON
 
 
-def _takes_text(schema: Any, text: str) -> bool:
-    if not isinstance(schema, dict):
-        return False
-    options = [
-        schema,
-        *(each for key in ("anyOf", "oneOf") for each in schema.get(key) or () if isinstance(each, dict)),
-    ]
+def _takes_text(schema: Any, text: str, root: Mapping[str, Any]) -> bool:
+    options = list(_alternatives(schema, root))
     kinds = str([option.get("type") for option in options])
     if text in ("null", "None") and "null" in kinds:
         return False
-    return "string" in kinds or any(text in (option.get("enum") or ()) for option in options)
+    return "string" in kinds or any(text in (option.get("enum") or [option.get("const")]) for option in options)
+
+
+def _alternatives(schema: Any, root: Mapping[str, Any], depth: int = 3) -> Iterator[Mapping[str, Any]]:
+    """With those that it refers to, as pydantic writes an enum."""
+    if not (isinstance(schema, dict) and depth):
+        return
+    yield schema
+    _, section, name = ["", "", *str(schema.get("$ref")).split("/")][-3:]
+    referred = [root[section].get(name)] if isinstance(root.get(section), dict) else []
+    for each in [*referred, *(each for key in ("anyOf", "oneOf", "allOf") for each in schema.get(key) or ())]:
+        yield from _alternatives(each, root, depth - 1)
 
 
 def _parse_loosely(body: str) -> ParsedCall:

@@ -50,7 +50,8 @@ def for_trained(turns: Sequence[Turn], tools: Sequence[Any] | None, format: Call
     """For a model that was trained on tools, in the form that its template reads."""
     written = list(turns) if "tool_calls" in template else [_with_written_calls(turn, format) for turn in turns]
     if format == MISTRAL:
-        return [_with_short_ids(turn) for turn in written]
+        drops_system = "loop.last and system_message" in template and written[-1]["role"] != "user"
+        return [_with_short_ids(turn) for turn in (_system_in_last_question(written) if drops_system else written)]
     if format == PHI and tools:
         if written[0]["role"] != "system":
             written.insert(0, {"role": "system", "content": "You are a helpful assistant with some tools."})
@@ -62,6 +63,16 @@ def _with_written_calls(turn: Turn, format: CallFormat) -> Turn:
     calls = format.written([call["function"] for call in turn.get("tool_calls", ())])
     separator = "\n" if turn["content"] and calls else ""
     return _around({"role": turn["role"], "content": turn["content"]}, after=separator + calls)
+
+
+def _system_in_last_question(turns: list[Turn]) -> list[Turn]:
+    """Where Mistral Nemo's template puts it, but only if nothing follows that turn."""
+    system, *rest = turns
+    questions = [at for at, turn in enumerate(rest) if turn["role"] == "user"]
+    if system["role"] != "system" or not questions:
+        return turns
+    rest[questions[-1]] = _around(rest[questions[-1]], _text(system["content"]) + "\n\n")
+    return rest
 
 
 def _with_short_ids(turn: Turn) -> Turn:
@@ -87,6 +98,8 @@ def alternating(turns: Sequence[Turn]) -> list[Turn]:
             turn = {**turn, "role": "user"}
         if turn["role"] == "assistant" and is_first:
             mended.append({"role": "user", "content": ""})
+        if turn["role"] == "user" and mended and mended[-1]["role"] == "tool":
+            mended.append({"role": "assistant", "content": "..."})  # calls and results count as no turn
         last = mended[-1] if mended else {}
         if last.get("role") == turn["role"] != "tool" and "tool_calls" not in last:
             turn = {**last, **_around(turn, before=_text(mended.pop()["content"]) + "\n\n")}

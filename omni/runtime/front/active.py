@@ -107,10 +107,11 @@ class RoutedRequest(ActiveRequest):
     def send(self, values: Payload | None) -> Messages:
         chunks = [] if values is None else copy.deepcopy(self.open_input.take(values, self._kept_bytes))
         self.open_input.ended = values is None
-        self._kept += chunks
+        if self.job.resumable:
+            self._kept += chunks
+            self._kept_bytes += size(chunks)
         sounds = [value for chunk in chunks for value in chunk.values() if isinstance(value, Audio)]
         self.mailbox.meter.heard_seconds += sum(sound.duration for sound in sounds)
-        self._kept_bytes += size(chunks)
         return [] if self.attempt == WAITING else self._open_chunks(chunks)
 
     def _open_chunks(self, chunks: Iterable[Payload]) -> Messages:

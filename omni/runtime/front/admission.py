@@ -34,8 +34,9 @@ def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, list[Pay
         route, chunks = _one_stage(request, graph)
     else:
         route, chunks = _whole_graph(request, voice, graph, config)
+    duplex = {name for name in route.stages if graph[name].duplex}
     if request.open:  # a later stage gets nothing to accept until the caller, who waits for that, has sent some
-        route = replace(route, must_accept=frozenset(route.targets(FRONT)))
+        route = replace(route, must_accept=frozenset(route.targets(FRONT).keys() | duplex))
     limit = config.limits.max_input_mb
     if payload.size(chunks) > limit * 2**20:
         raise InvalidRequest(f"the request is over {limit:g} MB; send less or raise limits.max_input_mb")
@@ -50,6 +51,7 @@ def admit(request: Request, graph: Graph, config: Config) -> tuple[Job, list[Pay
         traced=request.trace,
         open=_open_ports(request, route, graph),
         cache_salt=_cache_salt(request),
+        resumable=not (request.open and duplex),
     )
     return job, chunks
 

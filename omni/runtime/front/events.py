@@ -115,7 +115,10 @@ class EventBuilder:
 
     def _audio(self, audio: Audio) -> AudioDelta | None:
         offset = self.delivered.counts["audio"]
-        samples = audio.samples[self.delivered.repeated_audio(audio.samples) :]
+        if self._job.resumable:
+            samples = audio.samples[self.delivered.repeated_audio(audio.samples) :]
+        else:  # nothing is kept to compare a replay with
+            samples = audio.samples[self.delivered.skip("audio", len(audio.samples)) :]
         if not len(samples):
             return None
         seconds = len(samples) / audio.sample_rate

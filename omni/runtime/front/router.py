@@ -293,6 +293,8 @@ class Router:
                 problem = f"stage {address.stage} died during request {active.id}"
                 if active is culprit:
                     self.fail(active, StageError(f"{problem} three times or more, at last alone: {reason}"))
+                elif not active.job.resumable:
+                    self.fail(active, StageDied(f"{problem}, and the call's state is lost; begin another"))
                 elif self._suspects.resumes[active] == MAX_RESUMES:
                     self.fail(active, StageDied(f"{problem}, which has been resumed {MAX_RESUMES} times: {reason}"))
                 else:

@@ -100,6 +100,7 @@ def _make_task(spec: StageSpec, request_id: str, job: Job) -> Task:
     task = Task(request_id, spec.name, seed, job.voice, sampling, wanted, spec.outputs)
     task.seed_given = job.seed_given or stage_seed is not None
     task.open = frozenset(job.open).intersection(job.route.edges.get((FRONT, spec.name), ()))
+    task.request_is_open = bool(job.open)
     task.cache_salt = job.cache_salt
     task.restored = unpack(job.restored)
     task.feeds = bool(targets.keys() - {FRONT})

@@ -18,6 +18,8 @@ from deployments.cli import options
 from deployments.cli.commands import app
 from omni.media import decode_audio
 from omni.media.encode import pcm16, wav_header
+from tests.stages.moshi import reference
+from tests.stages.moshi.conftest import start
 from tests.support import by_name, eventually
 
 pytestmark = pytest.mark.slow
@@ -146,3 +148,15 @@ def test_a_pipe_is_spoken_as_it_comes_and_as_the_whole_text_is(run, lite, soundd
     run("speak", text.replace("\r", ""), "--seed", 1, "-o", tmp_path / "whole.wav")
     piped, whole = (decode_audio((tmp_path / f"{name}.wav").read_bytes(), 24_000, 60) for name in ("piped", "whole"))
     np.testing.assert_array_equal(piped, whole)
+
+
+def test_a_duplex_model_is_heard_while_the_microphone_goes_on(sounddevice, monkeypatch, tmp_path):
+    speakers = sounddevice.RawOutputStream.return_value
+    sounddevice.done = lambda: speakers.write.call_count > 20
+    with start(reference.build(tmp_path)) as moshi:
+        monkeypatch.setattr(options.PipelineOptions, "open", lambda *_, **__: contextlib.nullcontext(moshi))
+        result = CliRunner().invoke(app, ["chat", "--talk"])
+        eventually(lambda: not moshi.stats()["requests"])
+    assert result.exit_code == 0
+    assert len(result.stdout) > 10
+    assert {len(call.args[0]) for call in speakers.write.call_args_list} == {4 * 1920}

@@ -4,10 +4,13 @@ import json
 
 import numpy as np
 import pytest
+import transformers
 
 import omni
 from omni.types.events import collect
 from stages.listening.activity import windows
+from stages.qwen.asr.model import Prompter
+from stages.qwen.asr.transcriber import Transcriber
 from tests.deployments.servers import client_of, served
 from tests.stages.lite.test_open_input import SENTENCES, pieces, words
 from tests.stages.qwen3_asr.checkpoint import parsed, reference
@@ -106,3 +109,19 @@ def test_it_is_a_listener_of_the_cascade(asr_folder, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_asr", "thinker_config": {}}))
     with pytest.raises(omni.ConfigError, match="ends in -hf"):
         omni.load("lite", {"listener.model": tmp_path})
+
+
+def test_the_language_that_the_model_names_is_no_part_of_the_words_and_is_kept_for_the_passage(asr_folder, speech):
+    prompter = Prompter(asr_folder, transformers.AutoConfig.from_pretrained(asr_folder))
+    encode = prompter.tokenizer.encode_markup
+    task = omni.Task("id", "listener", 0, None, {}, frozenset(["transcript"]), {"transcript": omni.Port("text")})
+    task.inbox.append({"audio": omni.Audio(speech[: 3 * RATE], RATE)})
+    task.input_ended = True
+    passes = Transcriber(prompter, task).hear_live()
+    assert next(passes).forced == []
+    assert passes.send(encode("language German<asr_text>Guten Morgen")).forced == encode(
+        "language German<asr_text>Guten"
+    )
+    with pytest.raises(StopIteration):
+        passes.send(encode("language German<asr_text>Guten Abend."))
+    assert [chunk["transcript"].text for chunk in task.emitted] == ["Guten", " Abend.", ""]

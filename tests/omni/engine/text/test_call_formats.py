@@ -8,7 +8,8 @@ from omni.engine.text.detokenizer import Release
 from omni.engine.text.tool_calls import GRANITE, HERMES, MISTRAL, PHI, CallSplitter, ParsedCall
 from omni.engine.text.turns import alternating, for_trained
 
-PARAMETERS = {"properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
+PARAMETERS = {"properties": {"city": {"$ref": "#/$defs/City"}, "days": {"type": "integer"}}}
+PARAMETERS["$defs"] = {"City": {"enum": ["10"]}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}}]
 LIST = '[{"name": "weather", "arguments": {"city": "10", "days": 2}}, {"name": "time", "arguments": {}}]'
 XML = (
@@ -32,6 +33,7 @@ def split(format, reply, size):
         (MISTRAL, f"[TOOL_CALLS] {LIST}"),
         (MISTRAL, '[TOOL_CALLS]weather[CALL_ID]a1B2c3D4e[ARGS]{"city": "10", "days": 2}[TOOL_CALLS]time[ARGS]{}'),
         (PHI, f"<|tool_call|>{LIST}<|/tool_call|>"),
+        (PHI, f"<|tool_call|>{LIST}<|/tool_call|>".replace("}}, ", "}}]<|/tool_call|><|tool_call|>[")),
         (GRANITE, f"<|tool_call|>{LIST}"),
         (HERMES, XML),
     ],
@@ -69,3 +71,14 @@ def test_a_strict_template_gets_turns_that_alternate():
     mended = alternating([{"role": role, "content": content} for role, content in turns])
     expected = [("system", "a"), ("user", ""), ("assistant", "b"), ("user", "c\n\nd\n\ne")]
     assert [(turn["role"], turn["content"]) for turn in mended] == expected
+
+
+def test_a_question_right_after_a_tools_result_gets_a_turn_between():
+    turns = [{"role": role, "content": "a"} for role in ("user", "assistant", "tool", "user")]
+    assert [turn["role"] for turn in alternating(turns)] == ["user", "assistant", "tool", "assistant", "user"]
+
+
+def test_mistral_nemo_keeps_its_system_prompt_when_it_answers_a_result():
+    turns = [{"role": role, "content": role} for role in ("system", "user", "assistant", "tool")]
+    question, *_ = for_trained(turns, TOOLS, MISTRAL, "tool_calls {% if loop.last and system_message is defined %}")
+    assert question == {"role": "user", "content": "system\n\nuser"}

@@ -1,0 +1,5 @@
+"""Mimi, Kyutai's streaming codec: 24 kHz sound to frames of codes every 80 ms, and back."""
+
+from stages.mimi.spec import CODES, FRAME_SECONDS, STEP_SECONDS, Checkpoint, build, specs
+
+__all__ = ["CODES", "FRAME_SECONDS", "STEP_SECONDS", "Checkpoint", "build", "specs"]
