@@ -19,7 +19,7 @@ from deployments.cli.commands import app
 from omni.media import decode_audio
 from omni.media.encode import pcm16, wav_header
 from tests.stages.moshi import reference
-from tests.stages.moshi.conftest import start
+from tests.stages.moshi.conftest import start as start_moshi
 from tests.support import by_name, eventually
 
 pytestmark = pytest.mark.slow
@@ -153,7 +153,7 @@ def test_a_pipe_is_spoken_as_it_comes_and_as_the_whole_text_is(run, lite, soundd
 def test_a_duplex_model_is_heard_while_the_microphone_goes_on(sounddevice, monkeypatch, tmp_path):
     speakers = sounddevice.RawOutputStream.return_value
     sounddevice.done = lambda: speakers.write.call_count > 20
-    with start(reference.build(tmp_path)) as moshi:
+    with start_moshi(reference.build(tmp_path)) as moshi:
         monkeypatch.setattr(options.PipelineOptions, "open", lambda *_, **__: contextlib.nullcontext(moshi))
         result = CliRunner().invoke(app, ["chat", "--talk"])
         eventually(lambda: not moshi.stats()["requests"])
