@@ -1,6 +1,6 @@
 """/api/chat: the socket of Moshi's and PersonaPlex's own servers. A message's first byte is its kind."""
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 import omni
 from deployments import voice
@@ -19,9 +19,9 @@ class _Query(BaseModel):
 
     model: str | None = None
     text_temperature: float | None = None
-    text_topk: int | None = None
+    text_topk: int | None = Field(None, ge=1, le=256)
     audio_temperature: float | None = None
-    audio_topk: int | None = None
+    audio_topk: int | None = Field(None, ge=1, le=256)
     seed: int = -1
     text_seed: int = -1
     voice_prompt: str = ""
@@ -36,6 +36,8 @@ class _Query(BaseModel):
 
 
 class MoshiSocket(Socket):
+    max_message_bytes = 1 << 16  # which is read without a pause
+
     async def run(self) -> None:
         try:
             query = _Query.model_validate(dict(self.query))
@@ -53,6 +55,7 @@ class MoshiSocket(Socket):
         reader = ogg.OggOpusReader()
         while True:
             message = await self.receive_bytes()
+            self._check_size(message, self.max_message_bytes)
             for samples in reader.push(message[1:]) if message.startswith(AUDIO) else ():
                 await call.send(audio=omni.Audio(samples, ogg.RATE))
 

@@ -44,6 +44,26 @@ _NO_CLUSTER = (
     "tests/test_docs.py::test_the_demo",
 )
 
+# What `make test` has no time for, beside the tests that are marked so, by a part of their ids.
+_SLOW = (
+    "qwen2_5_omni",
+    "test_app.py::",
+    "test_cli.py::test_a_signal",
+    "test_conversation.py::",
+    "test_distributed.py::",
+    "test_families.py::",
+    "test_faults.py::",
+    "test_kserve.py::",
+    "test_recipes.py::test_a_listener",
+    "test_recipes.py::test_a_speech_translator",
+    "test_recipes.py::test_a_text_filter",
+    "test_recipes.py::test_a_thinker",
+    "test_recipes.py::test_a_voice",
+    "test_recipes.py::test_retrieval",
+    "test_single_models.py::",
+    "test_webrtc.py::",
+)
+
 # Slow tests of a minute or more each, by a part of their ids. With them, two slow cores would not finish CI in an hour.
 _LENGTHY = (
     "test_cli.py::test_another_process",
@@ -80,7 +100,7 @@ def pytest_collection_modifyitems(items):
         shares = {"lite", "ray_cluster"} & set(item.fixturenames)
         tiny = item.nodeid.startswith(_TINY + _NO_CLUSTER) and not shares
         item.add_marker(pytest.mark.xdist_group("tiny" if tiny and not on_ray else "cluster"))
-        if tiny and on_ray:
+        if (tiny and on_ray) or any(part in item.nodeid for part in _SLOW):
             item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("slow") and any(part in item.nodeid for part in _LENGTHY):
             item.add_marker(pytest.mark.lengthy)

@@ -20,6 +20,7 @@ from omni.types.payload import Payload
 
 _BUSY_SHARE = 0.8  # of a frame's time, that one step of every stage may take together
 _TIMINGS = 3
+_QUIET_SECONDS = 0.5  # after a call's last frame, from which whole requests run freely
 
 
 @dataclass(eq=False)
@@ -38,7 +39,8 @@ class FrameStage(Stage[S]):
 
     An open request is a call. It gets its slot at once, or is refused. For that, each stage first sends the next
     `step_seconds`: how long a step takes up to there, with this call among the others.
-    Requests that came whole wait for a slot, and leave half of them to calls.
+    Requests that came whole wait for a slot, and leave half of them to calls. While calls go on, one such request
+    joins their steps, and the others wait.
     """
 
     frame_seconds: float
@@ -49,7 +51,9 @@ class FrameStage(Stage[S]):
         self.kernels = kernels
         self.max_batch = slots
         self._free = list(reversed(range(slots)))
-        self._waiting: dict[Task[S], None] = {}
+        self._waiting: dict[Task[S], None] = {}  # for a slot
+        self._whole: dict[Task[S], None] = {}  # those with a slot that are no calls
+        self._quiet_from = 0.0
         self._step_seconds: dict[int, float] = {}  # by the size of the batch
 
     def begin(self, task: Task[S]) -> S:
@@ -126,26 +130,35 @@ class FrameStage(Stage[S]):
             raise Overloaded(
                 f"stage {name} has room for {self._running} calls; try again later, or add {name}.replicas"
             )
-        seconds = earlier_seconds + self._seconds_for(self._running + 1)
+        calls = self._running - len(self._whole) + 1
+        seconds = earlier_seconds + self._seconds_for(calls)
         if seconds > _BUSY_SHARE * self.frame_seconds and self.context.settings(FrameSettings).real_time:
             timing = f"up to stage {name}, {1000 * self.frame_seconds:.0f} ms would take {1000 * seconds:.0f} ms"
-            fix = "try again later" if self._running else "use a faster device, or send the audio whole"
-            raise Overloaded(f"the server could not keep up with {self._running + 1} call(s): {timing}; {fix}")
+            fix = "try again later" if calls > 1 else "use a faster device, or send the audio whole"
+            raise Overloaded(f"the server could not keep up with {calls} call(s): {timing}; {fix}")
         task.state.slot = self._free.pop()
         if "step_seconds" in task.wanted:
             task.emit(step_seconds=np.array([seconds], np.float32))
 
     def _hand_out_slots(self) -> None:
-        while self._waiting and self._running < max(1, self.max_batch // 2):
+        while self._waiting and self._free and len(self._whole) < max(1, self.max_batch // 2):
             task = next(iter(self._waiting))
-            del self._waiting[task]
+            self._whole[task] = self._waiting.pop(task)
             task.state.slot = self._free.pop()
             task.wake()
 
     def ready(self, task: Task[S]) -> bool:
-        if task.state.frames:
-            return task.state.slot is not None
-        return task.input_ended
+        if not task.state.frames:
+            return task.input_ended
+        return task.request_is_open or (task in self._whole and time.monotonic() >= self._quiet_from)
+
+    def schedule(self, tasks: Sequence[Task[S]]) -> list[Task[S]]:
+        batch = super().schedule(tasks)
+        if not (calls := [task for task in batch if task.request_is_open and task.state.frames]):
+            return batch
+        self._quiet_from = time.monotonic() + _QUIET_SECONDS
+        ending = [task for task in batch if not task.state.frames]
+        return calls + ending + [task for task in self._whole if task.state.frames][:1]
 
     @torch.inference_mode()
     def step(self, batch: Sequence[Task[S]]) -> None:
@@ -162,6 +175,7 @@ class FrameStage(Stage[S]):
 
     def drop(self, task: Task[S]) -> None:
         self._waiting.pop(task, None)
+        self._whole.pop(task, None)
         if task.state.slot is not None:
             self._free.append(task.state.slot)
             self._hand_out_slots()

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omni.engine import Kernels, Rings, StreamingLayer, streaming_transformer
-from stages.mimi.spec import Checkpoint
+from stages.mimi.checkpoint import Checkpoint
 from stages.mimi.weights import MimiWeights
 
 TOKENS = 2  # that the transformer has for each frame

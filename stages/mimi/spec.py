@@ -1,19 +1,13 @@
 """encoder -> codec. Each stage's module is imported only where that stage runs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
-
-from pydantic import Field
 
 from omni import Config, ConfigError, Graph, Port, Sampling, Stage, StageContext, StageSpec, quote
 from omni.models import FrameSettings, hub, ring_tokens
+from stages.mimi.checkpoint import RATE, Checkpoint, EncoderSampling
 
-RATE = 24_000
-FRAME = 1920  # samples
-FRAME_SECONDS = FRAME / RATE
 CODES = Port("int64", (-1, -1), stream=True)  # [frames, codebooks]
 STEP_SECONDS = Port("float32", (1,), optional=True)
 # As released. The sizes of its layers are read from their weights.
@@ -24,25 +18,6 @@ _FIXED = {
 }  # fmt: skip
 _BYTES = 200_000_000  # of each half
 _TOKEN_BYTES = 8 * 2 * 512 * 4  # of its keys and values
-
-
-class EncoderSampling(Sampling):
-    codebooks: int = Field(8, ge=1, le=32)
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    """Its file may be in transformers' layout or in Kyutai's."""
-
-    model: str
-    revision: str | None
-    file: str = "model.safetensors"
-    heads: int = 8
-    window: int = 250
-    theta: float = 10_000
-
-    def fetch(self) -> Path:
-        return hub.fetch_file(self.model, self.file, self.revision)
 
 
 def build(config: Config) -> Graph:

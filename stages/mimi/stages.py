@@ -11,8 +11,8 @@ from omni import Audio, InvalidRequest, Payload, StageContext, Task
 from omni.engine import FrameStage, FrameState, Graphed, Transfer, choose_kernels
 from omni.media import Resampler
 from omni.models import FrameSettings
+from stages.mimi.checkpoint import FRAME, FRAME_SECONDS, RATE, Checkpoint, EncoderSampling
 from stages.mimi.model import SPARE, TOKENS, ZEROS, Carried, Decoder, Encoder, Half, state_rows
-from stages.mimi.spec import FRAME, FRAME_SECONDS, RATE, Checkpoint, EncoderSampling
 
 _RATES = range(1000, 384_001)
 _DEFAULT_CODEBOOKS = EncoderSampling().codebooks
@@ -59,7 +59,7 @@ class MimiEncoder(_MimiStage):
         self.warm_up()
 
     def _encode(self, samples: Tensor, read: Tensor, write: Tensor, codebooks: Tensor, *layout: Tensor) -> list[Tensor]:
-        """The count of `codebooks` is a length, since a graph is chosen by shapes."""
+        """The count of `codebooks` comes as a length, since a graph takes only tensors."""
         return [self.model(samples, Carried(read, write), layout, len(codebooks))]
 
     def begin(self, task: Task[_State]) -> _State:
@@ -93,7 +93,9 @@ class MimiEncoder(_MimiStage):
             task.finish()
 
     def compute(self, states: Sequence[_State]) -> np.ndarray:
-        return self.run(states, np.zeros(max(_DEFAULT_CODEBOOKS, *(state.codebooks for state in states)), np.int64))
+        """A CUDA graph makes all codebooks, so that it serves any request."""
+        wanted = self.model.codebooks if self.graphed.enabled else max(state.codebooks for state in states)
+        return self.run(states, np.zeros(wanted, np.int64))
 
     def commit(self, task: Task[_State], result: np.ndarray) -> None:
         task.emit(codes=result[None, : task.state.codebooks])

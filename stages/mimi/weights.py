@@ -10,7 +10,7 @@ from torch import Tensor
 from omni import ConfigError
 from omni.engine import with_rotated_halves
 from omni.models import hub
-from stages.mimi.spec import Checkpoint
+from stages.mimi.checkpoint import Checkpoint
 
 _FROM_KYUTAI = {
     r"coder\.model\.": "coder.layers.",

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from omni import ConfigError, quote
-from omni.models import hub
+from omni.models import hub, ring_tokens, weight_bytes
 from stages import mimi
 
 CODEBOOKS = 8  # of each side
 DELAYS = [0, 0, *[1] * 7, 0, *[1] * 7]  # in frames: of the text, its own codes, and the caller's
+PREFILL_CHUNK = 32  # rows of a prompt in a step, beside the calls that are under way
 _VOICES = "voices.tgz"
 _DEFAULT_VOICE = "NATF2"
 _MIMI = "tokenizer-e351c8d8-checkpoint125.safetensors"
@@ -78,6 +79,10 @@ class Checkpoint:
         depth += self.depformer_dim * (self.dim + 2 * self.card)
         tables = self.text_card * (2 * self.dim + self.depformer_dim) + 2 * CODEBOOKS * self.card * self.dim
         return int(self.num_layers * layer(self.dim, self.hidden_scale * self.dim) + CODEBOOKS * depth + tables)
+
+    def ring_bytes(self, dtype: str | None) -> int:
+        """Of one call's keys and values."""
+        return weight_bytes(ring_tokens(self.window, PREFILL_CHUNK) * self.num_layers * 2 * self.dim, dtype)
 
     @property
     def mimi(self) -> mimi.Checkpoint:

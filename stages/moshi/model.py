@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omni.engine import Kernels, Norm, Rings, StreamingLayer, Weights, streaming_transformer, with_rotated_halves
-from stages.moshi.checkpoint import CODEBOOKS, Checkpoint
-from stages.moshi.spec import MAX_TOP_K, PREFILL_CHUNK
+from stages.moshi.checkpoint import CODEBOOKS, PREFILL_CHUNK, Checkpoint
+from stages.moshi.settings import MAX_TOP_K
 
 _EPS = 1e-8
 _STEPS = range(CODEBOOKS)  # of the depth transformer. PersonaPlex has 8 more, which guess the caller's codes

@@ -15,9 +15,9 @@ from omni import Completion, ConfigError, InvalidRequest, Payload, StageContext,
 from omni.engine import FrameStage, FrameState, Graphed, Transfer, Weights, cache_mb, choose_kernels, to_device
 from stages import mimi
 from stages.moshi import persona
-from stages.moshi.checkpoint import CODEBOOKS, DELAYS, Checkpoint
+from stages.moshi.checkpoint import CODEBOOKS, DELAYS, PREFILL_CHUNK, Checkpoint
 from stages.moshi.model import Moshi
-from stages.moshi.spec import PREFILL_CHUNK, MoshiSettings, PersonaSampling, ring_bytes
+from stages.moshi.settings import MoshiSettings, PersonaSampling
 
 _CPU_CACHE_MB = 4096
 _AUDIO_TEMPERATURE = 0.8
@@ -55,7 +55,7 @@ class MoshiThinker(FrameStage[_Call]):
         settings = context.settings(MoshiSettings)
         on_gpu = kernels.device.type == "cuda"
         megabytes = cache_mb(context, kernels.device, []) if on_gpu else settings.kv_cache_mb or _CPU_CACHE_MB
-        needed = ring_bytes(checkpoint, str(kernels.dtype).removeprefix("torch.")) / 2**20
+        needed = checkpoint.ring_bytes(str(kernels.dtype).removeprefix("torch.")) / 2**20
         if megabytes < needed:
             problem = f"a call needs {needed:.0f} MB of KV cache, and there are {megabytes:.0f}"
             raise ConfigError(f"{problem}; raise {context.name}.kv_cache_mb, or use a larger GPU")

@@ -129,8 +129,8 @@ def _check_scripts(text: str, frontend: TextFrontend) -> None:
 def _no_voice(script: str, words: str) -> InvalidRequest:
     setting = "voices." + next(iter(likely_languages(words, script)), "NAME")
     return InvalidRequest(
-        f"no voice can read the {script} script of {words[:40]!r}; with Piper, set {setting} to a voice of that "
-        "language, or else set talker.sampling.skip_scripts=true to leave such text out",
+        f"no voice can read the {script} script of {words[:40]!r}; set {setting} to a voice of that "
+        "language if the talker is Piper, or set talker.sampling.skip_scripts=true to leave such text out",
         "input",
     )
 

@@ -38,4 +38,7 @@ class Backend(Protocol):
 
     async def hear(self, audio: omni.Audio) -> None: ...
 
+    async def finish(self) -> None:
+        """The client is closing."""
+
     async def add_context(self, text: str, answer: bool) -> None: ...

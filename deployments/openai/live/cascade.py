@@ -61,6 +61,9 @@ class CascadeBackend:
     async def hear(self, audio: omni.Audio) -> None:
         await self.session.hear(pcm16(audio.samples), AudioFormat(rate=audio.sample_rate))
 
+    async def finish(self) -> None:
+        """A reply that is under way is cut off."""
+
     async def add_message(self, role: str, text: str) -> None:
         part = {"type": "output_text" if role == "assistant" else "input_text", "text": text}
         item = {"type": "message", "role": "system" if role == "developer" else role, "content": [part]}

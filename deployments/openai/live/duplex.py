@@ -1,5 +1,6 @@
 """A duplex model behind a Live session: one open request, as long as the session."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
@@ -27,7 +28,13 @@ class DuplexBackend:
                 await self._client.transcript("output", event.text, end_ms, 2 * end_ms - start_ms)
 
     async def hear(self, audio: omni.Audio) -> None:
-        await self._call.send(audio=audio)
+        if len(audio.samples):  # else it would keep a call from being idle
+            await self._call.send(audio=audio)
+
+    async def finish(self) -> None:
+        """`speak` ends the session, once all that was heard has its answer."""
+        await self._call.end()
+        await asyncio.Future()
 
     async def add_context(self, text: str, answer: bool) -> None:
         raise _unsupported("text during a call", "type")

@@ -50,11 +50,11 @@ class LiveSocket(Socket):
         async with make_backend(self, pipeline, settings) as backend:
             self._backend = backend
             await self._answer(start, "session.started", session=session)
-            await race(self._converse(), backend.speak())
+            await race(self._converse(backend), backend.speak())
         usage = {"seconds": self.heard_ms // 1000}
         await self._answer(self._last, "session.closed", reason="close_requested", session=session, usage=usage)
 
-    async def _converse(self) -> None:
+    async def _converse(self, backend: Backend) -> None:
         handlers: Handlers = {
             "session.input_audio.append": self._append,
             "session.input_audio.mute": self._mute,
@@ -65,6 +65,7 @@ class LiveSocket(Socket):
         while (event := await self.receive())["type"] != "session.close":
             await self.handle(handlers, event)
         self._last = event
+        await backend.finish()
 
     @property
     def in_turn(self) -> bool:

@@ -131,7 +131,8 @@ def test_a_live_call_with_moshi_equals_the_pipelines_reply_and_goes_on_after_a_b
             call.send(kind, content="Hi", audio="?", event_id=kind)
             assert call.next()["error"]["client_event_id"] == kind
         call.hear(data)
-        events = [event for _ in range(9) for event in call.until(AUDIO)]
+        call.send("session.close")
+        events = call.until("session.closed")
     np.testing.assert_allclose(sound_of(events), expected.audio.samples, atol=1 / 32768)
     assert "".join(picked(events, WORDS, "delta")) == expected.text
 

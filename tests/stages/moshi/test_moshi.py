@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -114,6 +115,18 @@ def test_a_call_with_no_room_is_refused_at_its_start_and_whole_requests_wait(mos
             call.end()
         assert len(collect(list(whole)).audio.samples) == 2 * FRAME
         eventually(lambda: is_idle(pipeline.stats()))
+
+
+def test_one_whole_request_joins_a_calls_steps_and_all_run_when_it_is_quiet(moshi):
+    stage = moshi._runtime._hosts["thinker", 0]._stage
+    with (
+        mock.patch.object(stage, "compute", wraps=stage.compute) as compute,
+        moshi.stream(open=["codes"], **WANTED) as call,
+    ):
+        call.send(codes=codes(60))
+        whole = [moshi.stream(inputs={"codes": codes(70)}, **WANTED) for _ in range(3)]
+        assert [len(collect(list(each)).outputs["codes"]) for each in whole] == [69] * 3
+    assert max(len(each.args[0]) for each in compute.call_args_list[:60]) <= 2
 
 
 def test_a_call_is_refused_if_the_stages_steps_together_take_too_long(moshi_folder):
