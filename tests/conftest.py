@@ -100,7 +100,8 @@ def pytest_collection_modifyitems(items):
         shares = {"lite", "ray_cluster"} & set(item.fixturenames)
         tiny = item.nodeid.startswith(_TINY + _NO_CLUSTER) and not shares
         item.add_marker(pytest.mark.xdist_group("tiny" if tiny and not on_ray else "cluster"))
-        if (tiny and on_ray) or any(part in item.nodeid for part in _SLOW):
+        is_long = any(part in item.nodeid for part in _SLOW) and not item.get_closest_marker("gpu")
+        if (tiny and on_ray) or is_long:
             item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("slow") and any(part in item.nodeid for part in _LENGTHY):
             item.add_marker(pytest.mark.lengthy)

@@ -220,7 +220,7 @@ def test_behind_serve_a_slow_reader_misses_nothing_and_the_key_holds(serve_url):
         build({"model": "tests.toys:with_vision", "server.api_key": "sesame"}), name="video", route_prefix="/video"
     )
     try:
-        with pytest.raises(Exception, match="403"), wire(f"{serve_url}/video/v1/realtime"):
+        with pytest.raises(Exception, match="401"), wire(f"{serve_url}/video/v1/realtime"):
             pass
         key = {"Authorization": "Bearer sesame"}
         with wire(f"{serve_url}/video/v1/video/chat/stream", additional_headers=key, max_queue=1) as socket:

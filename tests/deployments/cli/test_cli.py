@@ -165,7 +165,7 @@ def test_omni_serve_listens_on_loopback_alone_and_outlives_its_proxy():
             (proxy,) = [member for member in family() if "ProxyActor" in " ".join(member.cmdline())]
             assert proxy.environ()["RAY_SERVE_GRPC_MAX_MESSAGE_SIZE"] == str(129 * 2**20)
             proxy.kill()
-        assert "proxy was lost" in process.stdout.readline()
+        assert "proxy was lost" in next(line for line in process.stdout if not line.startswith("usage "))
         eventually(lambda: is_healthy(port), 60)
         eventually(lambda: requests() == 0)
 
