@@ -78,7 +78,7 @@ class Wire:
 
 @contextlib.contextmanager
 def wire(url, **options):
-    with connect(url.replace("http", "ws", 1), proxy=None, max_size=None, **options) as connection:
+    with connect(url.replace("http", "ws", 1), proxy=None, max_size=None, open_timeout=60, **options) as connection:
         yield Wire(connection)
 
 

@@ -14,6 +14,7 @@ from omni.engine.kernels import checks
 from omni.engine.kernels.base import Dimensions
 from omni.engine.kernels.gpu import pointwise
 from omni.engine.kernels.gpu.kernels import TritonKernels
+from omni.engine.model import rank_runner
 from omni.types.events import collect
 from tests.omni.engine import checkpoints
 
@@ -126,7 +127,7 @@ def test_all_of_a_gpus_step_gives_torchs_tokens_and_captures_nothing_after_the_s
     monkeypatch.setattr(memory, "is_measured", lambda device: True)
     monkeypatch.setattr(memory, "cache_mb", cache_mb)
     monkeypatch.setattr(runner, "MAX_WIDTH", 1)
-    monkeypatch.setattr(runner, "GRAPHED_TOKENS", 16)
+    monkeypatch.setattr(rank_runner, "GRAPHED_TOKENS", 16)
     tokens, stats = replies(folder, kernels="triton", max_batch=4, prefill_chunk=8)
     assert tokens == expected
     assert captured == [16, 8, 4, 2, 1]
