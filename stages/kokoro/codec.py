@@ -12,8 +12,8 @@ from omni.engine import set_up_torch, to_device
 from stages.kokoro.files import Files
 from stages.kokoro.generator import HARMONIC_STEPS, RATE, Generator
 from stages.speaking.onnx_files import read_model
+from stages.speaking.pauses import silence
 
-MAX_PAUSE = 5.0  # seconds
 MAX_FRAMES = 80 * 150  # 150 s, which the longest phrase stays under at the lowest speed
 _SILENT = 0.01  # of the peak; the noise at a phrase's end lies just below
 _MARGIN = RATE // 25  # samples of silence that stay at each end
@@ -59,7 +59,7 @@ class KokoroCodec(Stage[_State]):
         if not 0 < frames <= MAX_FRAMES or len(chunk["harmonics"]) != frames * HARMONIC_STEPS + 1:
             problem = f"latents take 1 to {MAX_FRAMES} frames, and harmonics {HARMONIC_STEPS} for each and one more"
             raise InvalidRequest(problem, "inputs")
-        before, after = (_silence(chunk, name) for name in ("pause", "pause_after"))
+        before, after = (silence(chunk, name, RATE) for name in ("pause", "pause_after"))
         inputs = (torch.tensor(np.asarray(chunk[name])) for name in ("latents", "harmonics", "style"))
         sound = yield from self.generator(*(to_device(tensor, self._device) for tensor in inputs))
         samples = trimmed(sound.cpu().numpy())
@@ -81,9 +81,3 @@ def trimmed(samples: NDArray[np.float32]) -> NDArray[np.float32]:
     """The model puts about 0.3 s of silence before a phrase, and 0.5 s after it."""
     (sounding,) = np.nonzero(np.abs(samples) > _SILENT * np.abs(samples).max())
     return samples[max(0, sounding[0] - _MARGIN) : sounding[-1] + _MARGIN] if len(sounding) else samples[:_MARGIN]
-
-
-def _silence(chunk: Payload, name: str) -> NDArray[np.float32]:
-    if not 0 <= (seconds := float(chunk.get(name, [0])[0])) <= MAX_PAUSE:
-        raise InvalidRequest(f"{name} must be from 0 to {MAX_PAUSE:g} seconds, not {seconds:g}", "inputs")
-    return np.zeros(round(seconds * RATE), np.float32)

@@ -1,1 +1,1 @@
-"""What the listeners share: where a recording has speech, and their ports and hints."""
+"""What the listeners share: where a recording has speech, their ports and hints, and their count of streams."""

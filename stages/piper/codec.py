@@ -10,10 +10,10 @@ import soxr
 from omni import InvalidRequest, Speech, Stage, StageContext, Task
 from stages.piper.model import Vocoder
 from stages.piper.voices import VoiceFiles
+from stages.speaking.pauses import silence
 
 FIRST_WINDOW = 32
 MAX_WINDOW = 160  # frames; 32 are 0.37 s of sound, and an urgent stream waits for one window
-MAX_PAUSE = 5.0  # seconds
 
 
 @dataclass
@@ -65,11 +65,8 @@ class PiperCodec(Stage[_State]):
             if not state.frame:
                 state.resampler = soxr.ResampleStream(voice.sample_rate, rate, 1)
             samples = state.resampler.resample_chunk(samples, last=stop == len(latents))
-        if not state.frame and (pause := float(chunk.get("pause", [0])[0])):
-            if not 0 < pause <= MAX_PAUSE:
-                raise InvalidRequest(f"pause must be from 0 to {MAX_PAUSE:g} seconds, not {pause:g}", "inputs")
-            silence = np.zeros(round(pause * rate), np.float32)
-            task.emit(audio=Speech(silence, rate, state.text_end))
+        if not state.frame and len(pause := silence(chunk, "pause", rate)):
+            task.emit(audio=Speech(pause, rate, state.text_end))
         state.text_end = max([state.text_end, *(end for frame, end in marks if frame <= stop)])
         task.emit(audio=Speech(samples, rate, state.text_end))
         state.frame = stop if stop < len(latents) else 0

@@ -12,7 +12,6 @@ import torch
 
 from omni import (
     InvalidRequest,
-    Overloaded,
     PartialTranscription,
     Payload,
     Segment,
@@ -24,6 +23,7 @@ from omni import (
 from omni.engine import STEP_TOKENS, Feed, choose_kernels
 from omni.media import VideoSource, decode_audio, while_wanted
 from stages.listening.activity import FPS, RATE, WINDOW, Activity, Samples, windows
+from stages.listening.streams import OpenStreams
 from stages.whisper import coverage, timing
 from stages.whisper.decoding import Hypothesis, Options, Work
 from stages.whisper.live import STEP, LiveTranscriber
@@ -34,8 +34,6 @@ from stages.whisper.transcriber import Transcriber
 # Short requests pass long ones for this long at a stretch, and then those have a turn.
 _PASSING_SECONDS = 1.0
 _TURN_SECONDS = 0.25
-_LIVE_SHARE = 0.8  # of its time that open audio may take, if all of it is speech
-_REMEMBERED_PASSES = 40
 
 
 @dataclass(eq=False)
@@ -88,8 +86,7 @@ class Listener(Stage[_State]):
         with torch.inference_mode():
             self.transcriber = Transcriber(folder, self.kernels, self.slots + 1)  # the last is for `transcribe_now`
             self.transcriber.model.warm_up()
-        self._streams = 0
-        self._pass_seconds = deque([self._time_a_pass()] * 4, _REMEMBERED_PASSES)  # of the last passes over speech
+        self._streams = OpenStreams(STEP / FPS, self._time_a_pass())
 
     @torch.inference_mode()
     def _time_a_pass(self) -> float:
@@ -103,10 +100,6 @@ class Listener(Stage[_State]):
         for _ in range(10):
             self.transcriber.model.step([Step(Feed(0, 0, [0], range(4 * FPS)))])
         return time.perf_counter() - started
-
-    @property
-    def _max_streams(self) -> int:
-        return max(1, int(_LIVE_SHARE * STEP / FPS / np.mean(self._pass_seconds)))
 
     def prepare(self, task: Task[_State], inputs: Payload) -> Payload:
         options = self.transcriber.options(task)
@@ -133,10 +126,7 @@ class Listener(Stage[_State]):
         return {}
 
     def open(self, task: Task[_State]) -> None:
-        if task.open and not task.restored and self._streams >= self._max_streams:
-            problem = f"the listener keeps up with {self._streams} streams of open audio, and has that many"
-            raise Overloaded(f"{problem}; try again later, or add listener.replicas")
-        self._streams += bool(task.open)
+        self._streams.admit(task)
 
     def ready(self, task: Task[_State]) -> bool:
         state = task.state
@@ -247,7 +237,7 @@ class Listener(Stage[_State]):
         for word in words:
             task.emit(transcript=word)
         if words:
-            self._pass_seconds.append(seconds)
+            self._streams.pass_seconds.append(seconds)
         if live.finished:
             task.emit(transcript=PartialTranscription("", 0, 0))  # so that silence has a transcript too
             task.finish()
@@ -308,13 +298,12 @@ class Listener(Stage[_State]):
 
     def drop(self, task: Task[_State]) -> None:
         self._free += [window.slot for window in task.state.running]
-        self._streams -= bool(task.open)
+        self._streams.release(task)
 
     def stats(self) -> dict[str, Any]:
         return {
             "device": str(self.kernels.device),
-            "streams": self._streams,
-            "max_streams": self._max_streams,
+            **self._streams.stats(),
             "kernels": self.kernels.name,
             "kernel_fallbacks": self.kernels.fallbacks,
             "cuda_graphs": self.transcriber.model.decoder.graphs.complete,

@@ -18,10 +18,6 @@ from websockets.sync.client import connect
 from deployments.web import create_app
 from tests.support import eventually
 
-_EVENTS = {
-    get_args(kind.model_fields["type"].annotation)[0]: kind for kind in get_args(get_args(RealtimeServerEvent)[0])
-}
-
 
 def served(pipeline):
     return listening(create_app(pipeline))
@@ -82,16 +78,25 @@ def wire(url, **options):
         yield Wire(connection)
 
 
-class Call(Wire):
+class StockClient(Wire):
     """The stock client's connection. Every event is held to the SDK's types, which the client itself does not do."""
+
+    def __init__(self, connection, kinds):
+        super().__init__(connection)
+        self.kinds = {get_args(kind.model_fields["type"].annotation)[0]: kind for kind in get_args(get_args(kinds)[0])}
 
     def send(self, kind, **fields):
         self.connection.send({"type": kind, **fields})
 
     def next(self):
         event = json.loads(self.connection.recv_bytes())
-        _EVENTS[event["type"]].model_validate(event)
+        self.kinds[event["type"]].model_validate(event)
         return event
+
+
+class Call(StockClient):
+    def __init__(self, connection):
+        super().__init__(connection, RealtimeServerEvent)
 
     def update(self, **session):
         self.send("session.update", session={"type": "realtime", **session})

@@ -37,8 +37,9 @@ class ChatTokenizer:
             raise ConfigError(
                 f"{tokenizer.name_or_path} thinks between [THINK] marks, which would be spoken; use another"
             )
-        self.has_tools = format_of(template) is not None
-        self.call_format = format_of(template) or HERMES
+        trained_format = format_of(template)
+        self.has_tools = trained_format is not None
+        self.call_format = trained_format or HERMES
         marks = self.call_format.marks
         added = self._backend.get_added_tokens_decoder()
         self._controls = {t.content: index for index, t in added.items() if t.special or t.content in marks}

@@ -1,7 +1,6 @@
 """Speech to text with Qwen3-ASR. Each request has one pass at a time on the engine, where all share its steps."""
 
 import time
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig
 
-from omni import InvalidRequest, Overloaded, Payload, StageContext, Task, TokenSampling
+from omni import InvalidRequest, Payload, StageContext, Task, TokenSampling
 from omni.engine import (
     AutoregressiveStage,
     Decoder,
@@ -30,12 +29,11 @@ from omni.engine import (
 )
 from omni.media import decode_voice
 from stages.listening.activity import FPS, RATE, WINDOW
+from stages.listening.streams import OpenStreams
 from stages.qwen.asr.model import Encoder, Prompter
 from stages.qwen.asr.transcriber import STEP, Pass, Passes, Transcriber
 
 _GREEDY = Draw(TokenSampling(temperature=0), seed=0)
-_LIVE_SHARE = 0.8  # of its time that open audio may take, if all of it is speech
-_REMEMBERED_PASSES = 40
 
 
 @dataclass(eq=False, kw_only=True)
@@ -68,8 +66,7 @@ class Listener(AutoregressiveStage[_State]):
         longest = np.zeros(WINDOW, np.float32)
         runner = ModelRunner(context, decoder, head, table, profile_run=lambda: self.encoder.encode(longest))
         super().__init__(context, runner)
-        self._streams = 0
-        self._pass_seconds = deque([self._time_a_pass()] * 4, _REMEMBERED_PASSES)  # of the last passes over speech
+        self._streams = OpenStreams(STEP / FPS, self._time_a_pass())
 
     @torch.inference_mode()
     def _encode(self, samples: np.ndarray) -> Tensor:
@@ -86,10 +83,6 @@ class Listener(AutoregressiveStage[_State]):
             states = self.runner.forward(Inputs(np.zeros(count, np.int64)), Paging.of([(range(count), [0])]))
             self.runner.logits(states.hidden[:1]).max().item()
         return time.perf_counter() - started
-
-    @property
-    def _max_streams(self) -> int:
-        return max(1, int(_LIVE_SHARE * STEP / FPS / np.mean(self._pass_seconds)))
 
     def prepare(self, task: Task[_State], inputs: Payload) -> Payload:
         transcriber = Transcriber(self.prompter, task)
@@ -108,10 +101,7 @@ class Listener(AutoregressiveStage[_State]):
         return {"audio": inputs["audio"]} if "audio" in inputs else {}
 
     def open(self, task: Task[_State]) -> None:
-        if task.open and not task.restored and self._streams >= self._max_streams:
-            problem = f"the listener keeps up with {self._streams} streams of open audio, and has that many"
-            raise Overloaded(f"{problem}; try again later, or add listener.replicas")
-        self._streams += bool(task.open)
+        self._streams.admit(task)
 
     def ready(self, task: Task[_State]) -> bool:
         return not task.state.waits or super().ready(task)
@@ -190,12 +180,12 @@ class Listener(AutoregressiveStage[_State]):
             state.reply = state.tokens[state.reply_start :]
             state.tokens = []
             if piece.task.open:
-                self._pass_seconds.append(state.seconds)
+                self._streams.pass_seconds.append(state.seconds)
 
     def drop(self, task: Task[_State]) -> None:
         super().drop(task)
         task.state.passes.close()  # it holds the task, and so the request's sound until the collector runs
-        self._streams -= bool(task.open)
+        self._streams.release(task)
 
     def stats(self) -> dict[str, Any]:
-        return super().stats() | {"streams": self._streams, "max_streams": self._max_streams}
+        return super().stats() | self._streams.stats()

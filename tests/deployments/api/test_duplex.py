@@ -2,9 +2,7 @@
 
 import base64
 import contextlib
-import json
 import time
-from typing import get_args
 
 import numpy as np
 import pytest
@@ -17,7 +15,7 @@ import omni
 from omni.media import ogg
 from omni.media.encode import encode, pcm16
 from omni.media.incremental import decode_raw
-from tests.deployments.servers import Wire, b64, client_of, picked, served, wire
+from tests.deployments.servers import StockClient, b64, client_of, picked, served, wire
 from tests.deployments.sounds import pcm, silence
 from tests.stages.moshi import reference  # noqa: F401  (it puts sphn on the path)
 from tests.stages.moshi.conftest import moshi, moshi_folder, persona_folder, start
@@ -25,21 +23,13 @@ from tests.stages.moshi.test_moshi import FRAME, noise
 from tests.support import eventually, is_idle, spoken
 
 __all__ = ["moshi", "moshi_folder", "persona_folder"]
-EVENTS = {get_args(kind.model_fields["type"].annotation)[0]: kind for kind in get_args(get_args(ServerEvent)[0])}
 AUDIO = "session.output_audio.delta"
 WORDS = "session.output_transcript.delta"
 
 
-class Live(Wire):
-    """Every event is held to the SDK's types."""
-
-    def send(self, kind, **fields):
-        self.connection.send({"type": kind, **fields})
-
-    def next(self):
-        event = json.loads(self.connection.recv_bytes())
-        EVENTS[event["type"]].model_validate(event)
-        return event
+class Live(StockClient):
+    def __init__(self, connection):
+        super().__init__(connection, ServerEvent)
 
     def hear(self, data):
         for at in range(0, len(data), 4801):

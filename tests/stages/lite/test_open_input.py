@@ -84,7 +84,7 @@ def test_no_speech_gives_an_empty_transcript(lite, sound, seconds):
 
 
 def test_a_stream_beyond_what_it_can_hear_is_refused(lite, question, monkeypatch):
-    monkeypatch.setattr(lite._runtime._hosts["listener", 0]._stage, "_pass_seconds", [0.3])
+    monkeypatch.setattr(lite._runtime._hosts["listener", 0]._stage._streams, "pass_seconds", [0.3])
     with lite.stream(open=["audio"]), lite.stream(open=["audio"]):
         with pytest.raises(omni.Overloaded, match="keeps up with 2 streams"), lite.stream(open=["audio"]):
             pass
