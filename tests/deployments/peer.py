@@ -11,11 +11,13 @@ import httpx
 import numpy as np
 from aiortc import MediaStreamTrack, RTCConfiguration, RTCPeerConnection, RTCSessionDescription
 from aiortc.mediastreams import MediaStreamError
+from openai.types.realtime import RealtimeServerEvent
 
 from deployments.openai.realtime.webrtc import _gather_only_on
 from omni.media.encode import pcm16
-from tests.deployments.servers import _EVENTS
+from tests.deployments.servers import by_type
 
+_EVENTS = by_type(RealtimeServerEvent)
 RATE = 24_000
 
 

@@ -78,12 +78,17 @@ def wire(url, **options):
         yield Wire(connection)
 
 
+def by_type(kinds):
+    """The SDK's classes in a union of events."""
+    return {get_args(kind.model_fields["type"].annotation)[0]: kind for kind in get_args(get_args(kinds)[0])}
+
+
 class StockClient(Wire):
     """The stock client's connection. Every event is held to the SDK's types, which the client itself does not do."""
 
     def __init__(self, connection, kinds):
         super().__init__(connection)
-        self.kinds = {get_args(kind.model_fields["type"].annotation)[0]: kind for kind in get_args(get_args(kinds)[0])}
+        self.kinds = by_type(kinds)
 
     def send(self, kind, **fields):
         self.connection.send({"type": kind, **fields})
