@@ -124,7 +124,7 @@ def _lacking(config: dict[str, Any]) -> Iterator[str]:
     for rope in [stated[each] or {} for each in (FULL, SLIDING) if each in stated] or [stated]:
         if (rope_type := rope.get("rope_type", rope.get("type", "default"))) not in _ROPE_TYPES:
             yield f"the RoPE type {quote(rope_type)}"
-        if rope_type == "longrope" and kind != "phi3":  # only Phi-3 reads its context again when the factors change
-            yield "the RoPE type 'longrope'"
+        if rope_type in ("longrope", "su") and kind != "phi3":  # only Phi-3 rereads its context when the factors change
+            yield f"the RoPE type {quote(rope_type)}"
         if (config | rope).get("partial_rotary_factor", 1) not in (1, None) and not architecture.partial_rope:
             yield "partial_rotary_factor"

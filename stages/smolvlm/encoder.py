@@ -85,7 +85,9 @@ class SmolVLMEncoder(Stage[_State]):
         image = EncodedImage(grid=(int(processed["rows"][0][0]), int(processed["cols"][0][0])), tiles=[])
         for tile in processed["pixel_values"][0]:
             tile = np.ascontiguousarray(tile, np.uint8)  # [3, height, width]
-            state.pending.append((image, hashlib.sha256(state.cache_salt + tile.tobytes()).digest(), tile))
+            key = hashlib.sha256(state.cache_salt)
+            key.update(tile.data)
+            state.pending.append((image, key.digest(), tile))
         if len(state.pending) > self._max_tiles:
             problem = f"the pictures and videos have over {self._max_tiles} tiles, more than the model's context holds"
             raise InvalidRequest(f"{problem}; send fewer, or set detail to low", "messages", "context_length_exceeded")

@@ -178,6 +178,7 @@ def test_a_missing_or_unused_weight_is_an_error(tiny, tmp_path, layers, message)
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"is_causal": False}, "is_causal"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"type": "su"}}, "'su'"),
         ({"model_type": "gemma3", "text_config": {"final_logit_softcapping": 30}}, "final_logit_softcapping"),
         ({"model_type": "gemma3_text", "hidden_activation": "gelu"}, "the activation 'gelu'"),
         ({"model_type": "gemma3_text", "rope_parameters": {"full_attention": {"rope_type": "dynamic"}}}, "dynamic"),
