@@ -47,6 +47,7 @@ class MoshiSocket(Socket):
         if not is_duplex(pipeline.graph):
             problem = f"{pipeline.config.served_name} does not listen while it speaks"
             raise omni.InvalidRequest(f"{problem}; serve Moshi or PersonaPlex, or use /v1/live/sessions")
+        self.idle_seconds = pipeline.config.limits.idle_timeout
         async with pipeline.astream(query.request(pipeline)) as call:
             await self.channel.send(HANDSHAKE)
             await race(self._listen(call), self._answer(call))

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,10 +25,20 @@ _QUIET_SECONDS = 0.5  # after a call's last frame, from which whole requests run
 
 @dataclass(eq=False)
 class FrameState:
-    frames: deque[np.ndarray] = field(default_factory=deque)  # of input, still to be computed
-    position: int = 0  # frames that have been
+    frames: deque[np.ndarray] = field(default_factory=deque)  # the next of its input; empty only if `unread` is
+    position: int = 0  # frames that have been computed
     slot: int | None = None
     admitted: bool = False
+    step_seconds: float | None = None  # of a call, until the next stage has been told
+    unread: deque[Iterator[np.ndarray]] = field(default_factory=deque)  # the frames of each chunk of input
+
+    def read_on(self) -> None:
+        while self.unread and not self.frames:
+            frame = next(self.unread[0], None)
+            if frame is None:
+                self.unread.popleft()
+            else:
+                self.frames.append(frame)
 
 
 S = TypeVar("S", bound=FrameState, default=Any)
@@ -38,9 +48,10 @@ class FrameStage(Stage[S]):
     """Each request owns a slot, with all its state on the device. A subclass calls `warm_up` once it has loaded.
 
     An open request is a call. It gets its slot at once, or is refused. For that, each stage first sends the next
-    `step_seconds`: how long a step takes up to there, with this call among the others.
-    Requests that came whole wait for a slot, and leave half of them to calls. While calls go on, one such request
-    joins their steps, and the others wait.
+    `step_seconds`: how long a step takes up to there, with this call among the others. A call that begins with a
+    frame of its own, as after a prompt, sends that once the frame is done, so that the caller does not speak too soon.
+    Requests that came whole wait for a slot, and leave half of them to calls. While calls go on, such requests
+    take turns to join their steps.
     """
 
     frame_seconds: float
@@ -64,6 +75,7 @@ class FrameStage(Stage[S]):
         raise NotImplementedError
 
     def frames_of(self, task: Task[S], payload: Payload) -> Iterable[np.ndarray]:
+        """Check it now. The frames are taken as steps need them, so a long input need not hold up the calls."""
         raise NotImplementedError
 
     def compute(self, states: Sequence[S]) -> np.ndarray:
@@ -111,13 +123,14 @@ class FrameStage(Stage[S]):
 
     def open(self, task: Task[S]) -> None:
         task.state = self.begin(task)
-        if task.open:  # its first input comes only once it is accepted
+        if task.open or not task.request_is_open:  # a call's later stages wait for `step_seconds`
             self._admit(task, 0)
 
     def receive(self, task: Task[S], payload: Payload) -> None:
         if not task.state.admitted:
             self._admit(task, float(payload.get("step_seconds", [0])[0]))
-        task.state.frames.extend(self.frames_of(task, payload))
+        task.state.unread.append(iter(self.frames_of(task, payload)))
+        task.state.read_on()
 
     def _admit(self, task: Task[S], earlier_seconds: float) -> None:
         task.state.admitted = True
@@ -137,8 +150,14 @@ class FrameStage(Stage[S]):
             fix = "try again later" if calls > 1 else "use a faster device, or send the audio whole"
             raise Overloaded(f"the server could not keep up with {calls} call(s): {timing}; {fix}")
         task.state.slot = self._free.pop()
-        if "step_seconds" in task.wanted:
-            task.emit(step_seconds=np.array([seconds], np.float32))
+        task.state.step_seconds = seconds
+        if not task.state.frames:
+            self._send_step_seconds(task)
+
+    def _send_step_seconds(self, task: Task[S]) -> None:
+        if task.state.step_seconds is not None and "step_seconds" in task.declared:
+            task.emit(step_seconds=np.array([task.state.step_seconds], np.float32))
+        task.state.step_seconds = None
 
     def _hand_out_slots(self) -> None:
         while self._waiting and self._free and len(self._whole) < max(1, self.max_batch // 2):
@@ -158,7 +177,10 @@ class FrameStage(Stage[S]):
             return batch
         self._quiet_from = time.monotonic() + _QUIET_SECONDS
         ending = [task for task in batch if not task.state.frames]
-        return calls + ending + [task for task in self._whole if task.state.frames][:1]
+        joining = [task for task in self._whole if task.state.frames][:1]
+        for task in joining:
+            self._whole[task] = self._whole.pop(task)  # to the back
+        return calls + ending + joining
 
     @torch.inference_mode()
     def step(self, batch: Sequence[Task[S]]) -> None:
@@ -169,11 +191,14 @@ class FrameStage(Stage[S]):
             if not task.state.frames:
                 self.end(task)
         for task, result in zip(running, results, strict=False):  # the rest is padding
+            self._send_step_seconds(task)
             self.commit(task, result)
             task.state.frames.popleft()
+            task.state.read_on()
             task.state.position += 1
 
     def drop(self, task: Task[S]) -> None:
+        task.state.unread.clear()  # its generators hold the state, and so the input until the collector runs
         self._waiting.pop(task, None)
         self._whole.pop(task, None)
         if task.state.slot is not None:

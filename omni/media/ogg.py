@@ -27,6 +27,8 @@ class OggOpusReader:
         self._data += data
         for packet in self._packets():
             if packet.startswith(b"OpusHead"):
+                if self._codec is not None:
+                    raise _not_opus("it has a second Opus header")
                 self._codec = av.CodecContext.create("libopus", "r")
                 self._codec.extradata = packet
             elif self._codec is None:

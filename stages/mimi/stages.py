@@ -1,7 +1,7 @@
 """Mimi's halves as stages. They go frame by frame, so the result does not depend on how the input was cut."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -23,6 +23,14 @@ class _State(FrameState):
     codebooks: int = _DEFAULT_CODEBOOKS
     resampler: Resampler = field(default_factory=lambda: Resampler(RATE))
     rest: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))  # samples that fill no frame yet
+
+    def cut_into_frames(self, audio: Audio) -> Iterator[np.ndarray]:
+        """It resamples a second at a time."""
+        rate = audio.sample_rate
+        for start in range(0, len(audio.samples), rate):
+            samples = np.concatenate([self.rest, self.resampler.push(audio.samples[start : start + rate], rate)])
+            whole, self.rest = np.split(samples, [len(samples) // FRAME * FRAME])
+            yield from whole.reshape(-1, FRAME)
 
 
 class _MimiStage(FrameStage[_State]):
@@ -77,10 +85,7 @@ class MimiEncoder(_MimiStage):
             raise InvalidRequest("audio must be finite samples at 1 to 384 kHz", "audio")
         if audio.duration > self.context.limits.max_audio_seconds:
             raise InvalidRequest("the audio is too long; send it open, or raise limits.max_audio_seconds", "audio")
-        state = task.state
-        samples = np.concatenate([state.rest, state.resampler.push(audio.samples, audio.sample_rate)])
-        whole, state.rest = np.split(samples, [len(samples) // FRAME * FRAME])
-        return whole.reshape(-1, FRAME)
+        return task.state.cut_into_frames(audio)
 
     def end(self, task: Task[_State]) -> None:
         """Silence fills up the last frame."""
@@ -124,7 +129,8 @@ class MimiCodec(_MimiStage):
         model = self.model
         if not 0 < codes.shape[1] <= model.codebooks or ((codes < 0) | (codes >= model.codes)).any():
             raise InvalidRequest(f"codes must be [frames, 1 to {model.codebooks}], and below {model.codes}", "inputs")
-        return np.pad(codes, [(0, 0), (0, model.codebooks - codes.shape[1])], constant_values=model.codes)
+        absent = np.full(model.codebooks - codes.shape[1], model.codes)
+        return (np.concatenate([frame, absent]) for frame in codes)
 
     def compute(self, states: Sequence[_State]) -> np.ndarray:
         return self.run(states)

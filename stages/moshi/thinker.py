@@ -21,6 +21,7 @@ from stages.moshi.settings import MoshiSettings, PersonaSampling
 
 _CPU_CACHE_MB = 4096
 _AUDIO_TEMPERATURE = 0.8
+_STEPS_PER_CHUNK = 4  # of a prompt, which costs about a step. Admission leaves a fifth of the time free
 _OWN = 1 + CODEBOOKS  # tokens of a row that the model chooses; the rest are the caller's codes
 _DELAYS = np.array(DELAYS)
 _OWN_DELAYED, _HEARD_DELAYED = np.split(_DELAYS > 0, [_OWN])
@@ -33,7 +34,7 @@ class _Call(FrameState):
     seed: int = 0  # of the next step
     chosen: np.ndarray = field(default_factory=lambda: np.zeros(_OWN, np.int64))  # in the last step
     heard: np.ndarray = field(default_factory=lambda: np.zeros(CODEBOOKS, np.int64))  # the last frame
-    prompt: Tensor | None = None  # [rows, width], that are still to be read
+    prompt: deque[Tensor] = field(default_factory=deque)  # chunks still to be read: [rows, width], or [rows, 17] tokens
     first_output: int = 1  # the position whose step completes the first frame
     text: codecs.IncrementalDecoder = field(default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace"))
 
@@ -42,11 +43,13 @@ class MoshiThinker(FrameStage[_Call]):
     """All codebooks but the first lag by a frame. So a step's row, and the frame that it completes, mix two steps."""
 
     frame_seconds = mimi.FRAME_SECONDS
+    accepts_on_emit = True
 
     def __init__(self, context: StageContext, checkpoint: Checkpoint, system_prompt: str | None) -> None:
         kernels = choose_kernels(context)
         self._checkpoint = checkpoint
         self._system_prompt = system_prompt
+        self._steps_since_chunk = 0
         self._initial = np.array([checkpoint.text_card, *[checkpoint.card] * 2 * CODEBOOKS])
         self._tokenizer = SentencePieceProcessor(str(checkpoint.file(checkpoint.tokenizer_name)))
         self._voices = {name: persona.Voice.read(name, data) for name, data in checkpoint.voices().items()}
@@ -64,7 +67,6 @@ class MoshiThinker(FrameStage[_Call]):
         self.graphed = Graphed(self.model, kernels.device, self.model.rings.resident)
         self.warm_up()
 
-    @torch.inference_mode()
     def begin(self, task: Task[_Call]) -> _Call:
         sampling = PersonaSampling(**task.sampling)
         audio_temperature = sampling.audio_temperature
@@ -86,8 +88,8 @@ class MoshiThinker(FrameStage[_Call]):
             raise InvalidRequest(
                 f"{problem}, and the context has {self._checkpoint.window}; shorten them", "instructions"
             )
-        embedded = self.model.embed(to_device(torch.from_numpy(rows[:-1]), self.kernels.device))
-        call.prompt = torch.cat([to_device(voice.embeddings, embedded.device).to(embedded.dtype), embedded])
+        for part in (voice.embeddings, torch.from_numpy(rows[:-1])):
+            call.prompt.extend(part.split(PREFILL_CHUNK))
         call.chosen, call.heard = np.split(rows[-1], [_OWN])
         call.frames.append(call.heard)
 
@@ -102,20 +104,25 @@ class MoshiThinker(FrameStage[_Call]):
 
     @torch.inference_mode()
     def step(self, batch: Sequence[Task[_Call]]) -> None:
-        """One call reads a chunk of its prompt, and then all that have none left take a step."""
-        self.kernels.use_threads(self.context.threads)
-        for task in [task for task in batch if task.state.prompt is not None][:1]:
-            self._read_prompt(task.state)
-        super().step([task for task in batch if task.state.prompt is None])
+        """Prompts are read a chunk at a time, while no frame waits. Frames that never let up slow that, no more."""
+        reading = [task for task in batch if task.state.prompt]
+        stepping = [task for task in batch if not task.state.prompt]
+        if reading and (not stepping or self._steps_since_chunk >= _STEPS_PER_CHUNK):
+            self._read_prompt(reading[0].state)
+            self._steps_since_chunk = 0
+        else:
+            super().step(stepping)
+            self._steps_since_chunk += 1
 
     def _read_prompt(self, call: _Call) -> None:
-        assert call.prompt is not None
-        x, rest = call.prompt.tensor_split([PREFILL_CHUNK])
+        self.kernels.use_threads(self.context.threads)
+        chunk = to_device(call.prompt[0], self.kernels.device)
+        x = chunk.to(self.kernels.dtype) if chunk.is_floating_point() else self.model.embed(chunk)
         with Transfer(x.device) as transfer:
             layout = self.model.rings.lay_out([(call.slot or 0, call.position + i) for i in range(len(x))], transfer)
         self.model.temporal(F.pad(x, (0, 0, 0, len(layout[0]) - len(x))), *layout)
         call.position += len(x)
-        call.prompt = rest if len(rest) else None
+        call.prompt.popleft()
 
     def compute(self, states: Sequence[_Call]) -> np.ndarray:
         arrays = [

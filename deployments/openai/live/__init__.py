@@ -11,6 +11,8 @@ from typing import Any, Literal, Protocol
 import omni
 from deployments.http.bodies import Json
 
+ContextKind = Literal["instructions", "thinking", "commentary"]
+
 
 class Client(Protocol):
     """What a backend may do to the socket."""
@@ -18,6 +20,9 @@ class Client(Protocol):
     heard_ms: int  # the session's clock: the audio that has come so far
 
     async def play(self, audio: omni.Audio) -> None: ...
+
+    async def end_speech(self) -> None:
+        """Send the last of what was played, which a resampler holds back."""
 
     async def transcript(self, side: Literal["input", "output"], text: str, start_ms: int, end_ms: int) -> None: ...
 
@@ -41,4 +46,4 @@ class Backend(Protocol):
     async def finish(self) -> None:
         """The client is closing."""
 
-    async def add_context(self, text: str, answer: bool) -> None: ...
+    async def add_context(self, kind: ContextKind, text: str) -> None: ...

@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import omni
-from deployments.openai.live import Client
+from deployments.http.bodies import Json
+from deployments.openai.live import Client, ContextKind
 from deployments.openai.live.settings import LiveSettings
 from deployments.openai.realtime.items import Playback
 from deployments.openai.realtime.session import Session
@@ -64,14 +65,14 @@ class CascadeBackend:
     async def finish(self) -> None:
         """A reply that is under way is cut off."""
 
-    async def add_message(self, role: str, text: str) -> None:
+    async def add_message(self, role: str, text: str, transient: bool = False) -> None:
         part = {"type": "output_text" if role == "assistant" else "input_text", "text": text}
         item = {"type": "message", "role": "system" if role == "developer" else role, "content": [part]}
-        await self.session.handlers["conversation.item.create"]({"item": item})
+        await self.session.create_item({"item": item}, transient)
 
-    async def add_context(self, text: str, answer: bool) -> None:
-        await self.add_message("developer", text)
-        if answer:
+    async def add_context(self, kind: ContextKind, text: str) -> None:
+        await self.add_message("developer", text, transient=kind != "instructions")
+        if kind == "commentary":
             await self.session.respond_when_free()
 
     async def speak(self) -> None:
@@ -85,8 +86,6 @@ class CascadeBackend:
                 continue
             piece = bytes(speech.pcm[: int(_PIECE_SECONDS * _BYTES_A_SECOND)])
             del speech.pcm[: len(piece)]
-            if not piece:
-                self._speeches.popleft()
             seconds = len(piece) / _BYTES_A_SECOND
             played_at = max(played_at, time.monotonic()) + seconds
             speech.sent_ms += 1000 * seconds
@@ -94,7 +93,16 @@ class CascadeBackend:
             speech.sent_characters += len(text)
             now = self._client.heard_ms
             await self._client.transcript("output", text, now, now + round(1000 * seconds))
-            await self._client.play(omni.Audio(decode_raw(piece, "pcm"), RATE))
+            if piece:
+                await self._client.play(omni.Audio(decode_raw(piece, "pcm"), RATE))
+            else:
+                await self._drop_speech(speech.item_id)
+
+    async def _drop_speech(self, item_id: str) -> None:
+        was_playing = bool(self._speeches) and self._speeches[0].item_id == item_id
+        self._speeches = deque(speech for speech in self._speeches if speech.item_id != item_id)
+        if was_playing:
+            await self._client.end_speech()
 
     # As the session's transport
 
@@ -114,14 +122,14 @@ class CascadeBackend:
             case "response.output_audio.delta":
                 self._add_sound(fields["item_id"], base64.b64decode(fields["delta"]))
             case "conversation.item.truncated":
-                self._speeches = deque(speech for speech in self._speeches if speech.item_id != fields["item_id"])
+                await self._drop_speech(fields["item_id"])
             case "response.done":
                 for speech in self._speeches:
                     speech.complete = True
                 fields = fields["response"].get("status_details") or {}
         self._changed.set()
         if error := fields.get("error"):
-            await self._client.report(omni.OmniError(error["message"]))
+            await self._client.report(_as_exception(error))
 
     def _add_sound(self, item_id: str, pcm: bytes) -> None:
         if sum(len(speech.pcm) for speech in self._speeches) > MAX_UNSENT_SECONDS * _BYTES_A_SECOND:
@@ -129,6 +137,13 @@ class CascadeBackend:
         if not self._speeches or self._speeches[-1].item_id != item_id:
             self._speeches.append(_Speech(item_id, self.session.playback_of(item_id)))
         self._speeches[-1].pcm += pcm
+
+
+def _as_exception(error: Json) -> omni.OmniError:
+    if error.get("type") == "invalid_request_error":
+        return omni.InvalidRequest(error["message"], code=error.get("code"))
+    kind = omni.Overloaded if error.get("type") == "rate_limit_error" else omni.OmniError
+    return kind(error["message"])
 
 
 @contextlib.asynccontextmanager

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 
 import omni
 from deployments import voice
-from deployments.openai.live import Client
+from deployments.openai.live import Client, ContextKind
 from deployments.openai.live.settings import LiveSettings
 
 
@@ -26,17 +26,17 @@ class DuplexBackend:
                 await self._client.play(omni.Audio(event.samples, event.sample_rate))
             elif isinstance(event, omni.TextDelta):  # it comes just before its own frame
                 await self._client.transcript("output", event.text, end_ms, 2 * end_ms - start_ms)
+        await self._client.end_speech()
 
     async def hear(self, audio: omni.Audio) -> None:
-        if len(audio.samples):  # else it would keep a call from being idle
-            await self._call.send(audio=audio)
+        await self._call.send(audio=audio)
 
     async def finish(self) -> None:
         """`speak` ends the session, once all that was heard has its answer."""
         await self._call.end()
         await asyncio.Future()
 
-    async def add_context(self, text: str, answer: bool) -> None:
+    async def add_context(self, kind: ContextKind, text: str) -> None:
         raise _unsupported("text during a call", "type")
 
 

@@ -1,5 +1,6 @@
 """The events of a Live session."""
 
+import asyncio
 import time
 from typing import Any, Literal
 
@@ -29,6 +30,7 @@ class LiveSocket(Socket):
     idle_seconds = 900
     heard_ms = 0
     _backend: Backend | None = None
+    _encoder: Encoder | None = None  # of the speech that is under way
     _heard_samples = 0
     _half_sample = b""  # an event may end within one
     _muted = False
@@ -43,7 +45,6 @@ class LiveSocket(Socket):
             problem = f"{pipeline.config.served_name} cannot both listen and speak; name another model"
             raise omni.InvalidRequest(problem, "session.model", "unsupported_modality")
         self._format = settings.audio.format
-        self._encoder = Encoder(self._format.name, rate=self._format.sample_rate)
         session = settings.describe() | {"id": new_id("live"), "model": pipeline.config.served_name}
         session |= {"status": "active", "expires_at": int(time.time()) + MAX_SECONDS}
         make_backend = duplex_backend if is_duplex(pipeline.graph) else cascade_backend
@@ -76,11 +77,14 @@ class LiveSocket(Socket):
         data = self._half_sample + file_bytes({"base64": event.get("audio")}, "audio")
         whole = len(data) - len(data) % 2 if self._format.name == "pcm" else len(data)
         self._half_sample = data[whole:]
-        samples = decode_raw(data[:whole], self._format.name)
         rate = self._format.sample_rate
-        self._heard_samples += len(samples)
-        self.heard_ms = 1000 * self._heard_samples // rate
-        await self._backend.hear(omni.Audio(samples * (not self._muted), rate))
+        piece = 2 * rate  # bytes, of a second or two: a long event must wait for the stages, and hold up nobody
+        for start in range(0, whole, piece):
+            samples = decode_raw(data[start : min(start + piece, whole)], self._format.name)
+            self._heard_samples += len(samples)
+            self.heard_ms = 1000 * self._heard_samples // rate
+            await self._backend.hear(omni.Audio(samples * (not self._muted), rate))
+            await asyncio.sleep(0)
 
     async def _mute(self, event: Json) -> None:
         self._muted = event["type"] == "session.input_audio.mute"
@@ -93,7 +97,7 @@ class LiveSocket(Socket):
             raise omni.InvalidRequest(f"content is a string of 1 to {MAX_CONTEXT} characters", "content")
         if event.get("delegation_id") is not None:
             raise omni.InvalidRequest("there is no such delegation; set delegation_id to null", "delegation_id")
-        await self._backend.add_context(text, answer=event["type"] == "session.commentary.append")
+        await self._backend.add_context(event["type"].split(".")[1], text)
         await self._answer(event, f"{event['type']}ed", start_ms=self.heard_ms, end_ms=self.heard_ms)
 
     async def _refuse(self, event: Json) -> None:
@@ -103,7 +107,16 @@ class LiveSocket(Socket):
     # To the client
 
     async def play(self, audio: omni.Audio) -> None:
-        if data := self._encoder.push(audio.samples, audio.sample_rate):
+        self._encoder = self._encoder or Encoder(self._format.name, rate=self._format.sample_rate)
+        await self._send_audio(self._encoder.push(audio.samples, audio.sample_rate))
+
+    async def end_speech(self) -> None:
+        if encoder := self._encoder:
+            self._encoder = None
+            await self._send_audio(encoder.flush())
+
+    async def _send_audio(self, data: bytes) -> None:
+        if data:
             await self.send("session.output_audio.delta", delta=to_base64(data))
 
     async def transcript(self, side: Literal["input", "output"], text: str, start_ms: int, end_ms: int) -> None:

@@ -142,7 +142,7 @@ class Conversation:
         """The oldest of these, as far as they take the conversation past what it may hold."""
         size = sum(item.size for item in items)
         excess: list[Item] = []
-        for item in sorted(items[:-1], key=lambda item: item.role == "system"):  # system messages go last of all
+        for item in sorted(items[:-1], key=lambda item: item.is_instruction):  # instructions go last of all
             fits = size <= self.max_bytes and len(self.items) - len(excess) <= MAX_ITEMS
             if fits and not (excess and item.type == "function_call_output"):  # which goes with its call
                 break
@@ -157,8 +157,8 @@ def pending_transcripts(items: list[Item]) -> list[asyncio.Task[None]]:
 
 def oldest_turns(items: list[Item], retention: float | None) -> list[Item]:
     """At least one, if there are several. A turn starts at a user's message, so a call stays with its result."""
-    starts = [index for index, item in enumerate(items) if item.role == "user"]
+    starts = [index for index, item in enumerate(items) if item.role == "user" or item.transient]
     if retention is None or len(starts) < 2:
         return []
     count = min(max(1, round(len(starts) * (1 - retention))), len(starts) - 1)
-    return [item for item in items[: starts[count]] if item.role != "system"]
+    return [item for item in items[: starts[count]] if not item.is_instruction]

@@ -93,6 +93,7 @@ class Item:
     settled: Sequence[omni.TranscriptDelta] = ()  # the words of a spoken turn that the client has already
     playback: Playback | None = None
     answered: bool = False  # the pipeline has accepted it before
+    transient: bool = False  # a system message that grows old, as a user's turn does
 
     @classmethod
     def of(cls, type: str, id: str | None = None, status: str = "completed", **fields: Any) -> Self:
@@ -109,6 +110,11 @@ class Item:
     @property
     def id(self) -> str:
         return str(self.body["id"])
+
+    @property
+    def is_instruction(self) -> bool:
+        """These stay when the oldest turns are dropped."""
+        return self.role == "system" and not self.transient
 
     @property
     def type(self) -> str:

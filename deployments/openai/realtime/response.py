@@ -136,7 +136,7 @@ class RealtimeResponse:
         suspects = [item for item in oldest or items if item in new]
         if error.code != _TOO_LONG or not suspects:  # a request may also be refused for its bytes
             return [item for item in suspects if item.size > self._conversation.max_bytes]
-        if not await self._fits([item for item in items if item.role == "system" and item not in suspects]):
+        if not await self._fits([item for item in items if item.is_instruction and item not in suspects]):
             return []  # the instructions or the token limit leave room for no message at all
         largest = max(suspects, key=lambda item: item.size)
         if not await self._fits([largest]):

@@ -41,7 +41,7 @@ class Session:
             "input_audio_buffer.append": self._append,
             "input_audio_buffer.commit": self._commit,
             "input_audio_buffer.clear": self._clear,
-            "conversation.item.create": self._create_item,
+            "conversation.item.create": self.create_item,
             "conversation.item.retrieve": self._retrieve_item,
             "conversation.item.truncate": self._truncate_item,
             "conversation.item.delete": self._delete_item,
@@ -155,8 +155,9 @@ class Session:
     async def _read_item(self, data: Any) -> Item:
         return await asyncio.to_thread(read_item, data, self._settings.audio.input.format, self._pipeline)
 
-    async def _create_item(self, event: Json) -> None:
+    async def create_item(self, event: Json, transient: bool = False) -> None:
         item = await self._read_item(event.get("item"))
+        item.transient = transient
         await self._conversation.create(item, self._settings.transcription, after=event.get("previous_item_id"))
 
     async def _retrieve_item(self, event: Json) -> None:

@@ -57,7 +57,8 @@ async function load() {
     $("model").textContent = $("model").title = id;
     $("unlock").hidden = true;
     const routes = gives.includes("audio") ? "/v1/audio/speech or /v2" : "/v2";
-    const isDuplex = !takes.includes("text") && takes.includes("audio") && gives.includes("audio");
+    const answersAloud = gives.includes("text") && gives.includes("audio");
+    const isDuplex = !takes.includes("text") && takes.includes("audio") && answersAloud;
     if (isDuplex) duplex ??= new DuplexCall(() => microphone.turnOff());
     else if (!takes.includes("text")) throw new Refused(`This model holds no conversation. Call it through ${routes}.`);
     loadSettings((await get("/v1/audio/voices")).voices);

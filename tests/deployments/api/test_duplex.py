@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from openai.types.live import ServerEvent
 
 import omni
+from deployments.openai.live.duplex import DuplexBackend
 from omni.media import ogg
 from omni.media.encode import encode, pcm16
 from omni.media.incremental import decode_raw
@@ -127,6 +129,36 @@ def test_a_live_call_with_moshi_equals_the_pipelines_reply_and_goes_on_after_a_b
     assert "".join(picked(events, WORDS, "delta")) == expected.text
 
 
+def test_a_long_event_goes_in_pieces_and_all_its_answer_comes_at_a_phones_rate(moshi_url):
+    with (
+        mock.patch.object(DuplexBackend, "hear", autospec=True, side_effect=DuplexBackend.hear) as hear,
+        live(moshi_url, audio={"format": {"type": "audio/pcmu"}}) as call,
+    ):
+        call.send("session.input_audio.append", audio=b64(b"\xff" * 640 * 60))
+        call.send("session.close")
+        events = call.until("session.closed")
+    assert [each.args[1].duration for each in hear.call_args_list] == [2, 2, 0.8]
+    assert sum(len(base64.b64decode(delta)) for delta in picked(events, AUDIO, "delta")) == 640 * 59
+
+
+@pytest.mark.slow
+def test_old_thinking_leaves_a_full_context_and_instructions_stay(lite, lite_url):
+    hello = {"forced_tokens": [19556], "max_tokens": 2}  # after such a prompt the model would say nothing
+    with (
+        mock.patch.object(lite, "astream", wraps=lite.astream) as astream,
+        live(lite_url, sampling={"thinker": hello}) as call,
+    ):
+        call.send("session.instructions.append", content="Be brief.", delegation_id=None)
+        for letter in "ABCD":
+            call.send("session.thinking.append", content=letter + "1" * 2500, delegation_id=None)
+        call.send("session.commentary.append", content="Say hello.", delegation_id=None)
+        call.until(AUDIO)
+    sent = str(astream.call_args.kwargs["messages"])
+    assert "Be brief." in sent
+    assert "D111" in sent
+    assert "A111" not in sent
+
+
 def test_moshis_own_socket_with_its_own_ogg_library(persona_folder):
     import sphn
 
@@ -173,6 +205,11 @@ def test_ogg_in_any_pieces_is_what_ffmpeg_reads(size):
     samples = np.concatenate([each for at in range(0, len(OPUS), size) for each in reader.push(OPUS[at : at + size])])
     whole = omni.media.decode_audio(OPUS, ogg.RATE, 9, "it")
     np.testing.assert_allclose(samples[: len(whole)], whole, atol=1e-3)
+
+
+def test_a_second_ogg_stream_is_refused():
+    with pytest.raises(omni.InvalidRequest, match="second Opus header"):
+        list(ogg.OggOpusReader().push(OPUS * 2))
 
 
 @given(st.integers(0, len(OPUS) - 1), st.binary(min_size=1, max_size=40))

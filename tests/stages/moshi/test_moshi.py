@@ -10,6 +10,7 @@ import sentencepiece
 import torch
 
 import omni
+from omni.media import Resampler
 from omni.runtime import fit
 from omni.types.events import collect
 from stages.moshi.checkpoint import Checkpoint
@@ -105,6 +106,27 @@ def test_personaplex_opens_with_its_voice_and_its_role(persona_folder):
             sent(pipeline, "audio", [], sampling={"thinker": {"instructions": "a b " * 99}})
 
 
+@pytest.mark.parametrize("modalities", [["text"], ["audio"]])
+def test_a_prompt_is_read_before_its_call_is_accepted_and_between_the_steps_of_others(persona_folder, modalities):
+    with start(persona_folder, system_prompt="Be a clerk.") as pipeline:
+        stage = pipeline._runtime._hosts["thinker", 0]._stage
+        work = mock.Mock()
+        with pipeline.stream(open=["codes"], **WANTED) as other:
+            other.send(codes=codes(50_000))
+            next(other)  # its own prompt has been read
+            work.attach_mock(mock.Mock(wraps=stage.compute), "step")
+            work.attach_mock(mock.Mock(wraps=stage._read_prompt), "chunk")
+            stage.compute = work.step
+            stage._read_prompt = work.chunk
+            with pipeline.stream(open=["audio"], modalities=modalities):
+                done = [name for name, *_ in work.mock_calls]
+                chunks_left = list(work.chunk.call_args.args[0].prompt)
+    chunks = [at for at, name in enumerate(done) if name == "chunk"]
+    assert len(chunks) > 1
+    assert set(np.diff(chunks)) == {5}
+    assert chunks_left == []
+
+
 def test_a_call_with_no_room_is_refused_at_its_start_and_whole_requests_wait(moshi_folder):
     with start(moshi_folder, **{"thinker.max_batch": 1}) as pipeline:
         with pipeline.stream(open=["audio"]) as call:
@@ -127,6 +149,31 @@ def test_one_whole_request_joins_a_calls_steps_and_all_run_when_it_is_quiet(mosh
         whole = [moshi.stream(inputs={"codes": codes(70)}, **WANTED) for _ in range(3)]
         assert [len(collect(list(each)).outputs["codes"]) for each in whole] == [69] * 3
     assert max(len(each.args[0]) for each in compute.call_args_list[:60]) <= 2
+
+
+def test_whole_requests_take_turns_beside_a_call(moshi):
+    stage = moshi._runtime._hosts["thinker", 0]._stage
+    with moshi.stream(open=["codes"], **WANTED) as call:
+        call.send(codes=codes(50_000))
+        with moshi.stream(inputs={"codes": codes(40_000)}, **WANTED):
+            moshi.generate(inputs={"codes": codes(3)}, **WANTED)
+            assert next(iter(stage._whole)).state.position < 20_000
+
+
+def test_a_long_recording_is_resampled_only_as_its_frames_are_needed(moshi):
+    with (
+        mock.patch.object(Resampler, "push", autospec=True, side_effect=Resampler.push) as push,
+        moshi.stream(inputs={"audio": omni.Audio(np.zeros(3000 * 1000, np.float32), 1000)}) as events,
+    ):
+        next(events)
+        assert sum(len(each.args[1]) for each in push.call_args_list) < 1000 * 1000
+
+
+def test_no_sound_gives_an_empty_reply_after_a_prompt(persona_folder):
+    with start(persona_folder) as pipeline:
+        reply = pipeline.generate(inputs={"audio": noise(0)}, timeout=30)
+    assert reply.text == ""
+    assert reply.audio is None
 
 
 def test_a_call_is_refused_if_the_stages_steps_together_take_too_long(moshi_folder):
