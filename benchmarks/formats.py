@@ -76,6 +76,7 @@ def choices(pipeline: omni.Pipeline) -> None:
 
 
 if __name__ == "__main__":
-    with omni.Pipeline(omni.Graph([omni.load(*sys.argv[1:2] or ["lite"])["thinker"]]), runtime="local") as thinker:
+    graph = omni.Graph([omni.load(*sys.argv[1:2] or ["lite"])["thinker"]])
+    with omni.Pipeline(graph, runtime="local", overrides={"thinker.draft": "off"}) as thinker:  # one token a step
         cost(thinker)
         choices(thinker)

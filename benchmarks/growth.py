@@ -27,15 +27,17 @@ def exactly(tokens: int) -> dict:
 
 
 def lite() -> None:
-    with omni.Pipeline("lite", runtime="local", overrides={"thinker.prefix_cache": False}) as pipeline:
+    settings = {"prefix_cache": False, "draft": "off"}  # drafts would speed up a long reply, which repeats itself
+    with omni.Pipeline("lite", runtime="local", overrides={"thinker": settings}) as pipeline:
 
         def seconds(*request: str, **fields: object) -> float:
             return pipeline.generate(*request, **fields).timings.total
 
         def step_of_eight(context: int) -> float:
-            prompts = [SENTENCE * (context // 10), *[SENTENCE * 3] * 7]
-            streams = [pipeline.stream(prompt, **exactly(60), trace=True) for prompt in prompts]
-            spans, *_ = [collect(list(stream)).trace.spans for stream in streams]
+            long = pipeline.stream(SENTENCE * (context // 10), **exactly(60), trace=True)
+            next(long)  # or the others would end while its prompt is read
+            others = [pipeline.stream(SENTENCE * 3, **exactly(60), trace=True) for _ in range(7)]
+            spans, *_ = [collect(list(stream)).trace.spans for stream in [long, *others]]
             return median([span.end - span.start for span in spans if span.kind == "step" and span.size == 8][-30:])
 
         compare("prompt tokens", lambda count: seconds(SENTENCE * (count // 10), **exactly(1)), 200)

@@ -51,7 +51,10 @@ def crowd(pipeline: omni.Pipeline) -> tuple[float, list[str]]:
 
 def policies() -> None:
     small = {"kv_cache_mb": CACHE_MB, "prefix_cache": False}
-    with thinker(**small, scheduler_policy="max_utilization") as packed, thinker(**small) as safe:
+    with (
+        thinker(**small, scheduler_policy="max_utilization") as packed,
+        thinker(**small, scheduler_policy="guaranteed_no_evict") as safe,
+    ):
         rounds = [(crowd(packed), crowd(safe)) for _ in range(ROUNDS)]
         pauses = packed.stats()["stages"][0]["pauses"]
     ours, theirs = (median(rate for rate, _ in runs) for runs in zip(*rounds, strict=True))
