@@ -10,7 +10,7 @@ import pydantic
 import pytest
 from agents import realtime, voice
 
-from tests.deployments.servers import _EVENTS
+from tests.deployments.servers import REALTIME_EVENTS
 from tests.deployments.sounds import silence
 
 pytestmark = pytest.mark.slow
@@ -96,7 +96,7 @@ def test_a_realtime_agent_keeps_its_instructions_and_is_interrupted(base_url, sp
             await session.send_message("Why is the sky blue?")
             async for event in session:
                 if event.type == "raw_model_event" and event.data.type == "raw_server_event":
-                    sent.append(_EVENTS[event.data.data["type"]].model_validate(event.data.data))
+                    sent.append(REALTIME_EVENTS[event.data.data["type"]].model_validate(event.data.data))
                 if event.type == "audio" and "audio" not in seen:
                     await session.send_audio(speech + silence(2000))
                 seen.append(event.type)

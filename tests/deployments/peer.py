@@ -11,13 +11,11 @@ import httpx
 import numpy as np
 from aiortc import MediaStreamTrack, RTCConfiguration, RTCPeerConnection, RTCSessionDescription
 from aiortc.mediastreams import MediaStreamError
-from openai.types.realtime import RealtimeServerEvent
 
 from deployments.openai.realtime.webrtc import _gather_only_on
 from omni.media.encode import pcm16
-from tests.deployments.servers import by_type
+from tests.deployments.servers import REALTIME_EVENTS
 
-_EVENTS = by_type(RealtimeServerEvent)
 RATE = 24_000
 
 
@@ -85,7 +83,7 @@ class Peer:
         while not events or events[-1]["type"] != kind:
             assert not events or events[-1]["type"] != "error", events[-1]
             events.append(json.loads(await asyncio.wait_for(self._events.get(), 60)))
-            _EVENTS[events[-1]["type"]].model_validate(events[-1])
+            REALTIME_EVENTS[events[-1]["type"]].model_validate(events[-1])
         return events
 
 

@@ -83,12 +83,15 @@ def by_type(kinds):
     return {get_args(kind.model_fields["type"].annotation)[0]: kind for kind in get_args(get_args(kinds)[0])}
 
 
+REALTIME_EVENTS = by_type(RealtimeServerEvent)
+
+
 class StockClient(Wire):
     """The stock client's connection. Every event is held to the SDK's types, which the client itself does not do."""
 
     def __init__(self, connection, kinds):
         super().__init__(connection)
-        self.kinds = by_type(kinds)
+        self.kinds = kinds
 
     def send(self, kind, **fields):
         self.connection.send({"type": kind, **fields})
@@ -101,7 +104,7 @@ class StockClient(Wire):
 
 class Call(StockClient):
     def __init__(self, connection):
-        super().__init__(connection, RealtimeServerEvent)
+        super().__init__(connection, REALTIME_EVENTS)
 
     def update(self, **session):
         self.send("session.update", session={"type": "realtime", **session})
