@@ -104,10 +104,11 @@ class MoshiThinker(FrameStage[_Call]):
 
     @torch.inference_mode()
     def step(self, batch: Sequence[Task[_Call]]) -> None:
-        """Prompts are read a chunk at a time, while no frame waits. Frames that never let up slow that, no more."""
+        """Prompts are read a chunk at a time, while no call's frame waits, and otherwise every few steps."""
         reading = [task for task in batch if task.state.prompt]
         stepping = [task for task in batch if not task.state.prompt]
-        if reading and (not stepping or self._steps_since_chunk >= _STEPS_PER_CHUNK):
+        calls_wait = any(task.request_is_open for task in stepping)
+        if reading and (not calls_wait or self._steps_since_chunk >= _STEPS_PER_CHUNK):
             self._read_prompt(reading[0].state)
             self._steps_since_chunk = 0
         else:

@@ -93,13 +93,16 @@ class CascadeBackend:
             speech.sent_characters += len(text)
             now = self._client.heard_ms
             await self._client.transcript("output", text, now, now + round(1000 * seconds))
-            if piece:
-                await self._client.play(omni.Audio(decode_raw(piece, "pcm"), RATE))
-            else:
+            if not piece:
                 await self._drop_speech(speech.item_id)
+            elif self._is_playing(speech.item_id):  # it may have been interrupted meanwhile
+                await self._client.play(omni.Audio(decode_raw(piece, "pcm"), RATE))
+
+    def _is_playing(self, item_id: str) -> bool:
+        return bool(self._speeches) and self._speeches[0].item_id == item_id
 
     async def _drop_speech(self, item_id: str) -> None:
-        was_playing = bool(self._speeches) and self._speeches[0].item_id == item_id
+        was_playing = self._is_playing(item_id)
         self._speeches = deque(speech for speech in self._speeches if speech.item_id != item_id)
         if was_playing:
             await self._client.end_speech()

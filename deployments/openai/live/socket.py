@@ -27,7 +27,7 @@ _UNSUPPORTED = (
 
 
 class LiveSocket(Socket):
-    idle_seconds = 900
+    idle_seconds: float = 900
     heard_ms = 0
     _backend: Backend | None = None
     _encoder: Encoder | None = None  # of the speech that is under way
@@ -44,6 +44,7 @@ class LiveSocket(Socket):
         if not converses(pipeline.graph):
             problem = f"{pipeline.config.served_name} cannot both listen and speak; name another model"
             raise omni.InvalidRequest(problem, "session.model", "unsupported_modality")
+        self.idle_seconds = max(self.idle_seconds, pipeline.config.limits.idle_timeout)
         self._format = settings.audio.format
         session = settings.describe() | {"id": new_id("live"), "model": pipeline.config.served_name}
         session |= {"status": "active", "expires_at": int(time.time()) + MAX_SECONDS}

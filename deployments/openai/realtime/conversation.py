@@ -157,6 +157,9 @@ def pending_transcripts(items: list[Item]) -> list[asyncio.Task[None]]:
 
 def oldest_turns(items: list[Item], retention: float | None) -> list[Item]:
     """At least one, if there are several. A turn starts at a user's message, so a call stays with its result."""
+    question = next((item for item in reversed(items) if item.role == "user"), None)
+    if question and not question.answered and any(item.transient for item in items[items.index(question) :]):
+        items = [item for item in items if item is not question]  # newer notes must not push it out
     starts = [index for index, item in enumerate(items) if item.role == "user" or item.transient]
     if retention is None or len(starts) < 2:
         return []

@@ -14,10 +14,12 @@ from openai.types.live import ServerEvent
 
 import omni
 from deployments.openai.live.duplex import DuplexBackend
+from deployments.openai.realtime.conversation import oldest_turns
+from deployments.openai.realtime.items import Item
 from omni.media import ogg
 from omni.media.encode import encode, pcm16
 from omni.media.incremental import decode_raw
-from tests.deployments.servers import StockClient, b64, client_of, picked, served, wire
+from tests.deployments.servers import StockClient, b64, by_type, client_of, picked, served, wire
 from tests.deployments.sounds import pcm, silence
 from tests.stages.moshi import reference  # noqa: F401  (it puts sphn on the path)
 from tests.stages.moshi.conftest import moshi, moshi_folder, persona_folder, start
@@ -31,7 +33,7 @@ WORDS = "session.output_transcript.delta"
 
 class Live(StockClient):
     def __init__(self, connection):
-        super().__init__(connection, ServerEvent)
+        super().__init__(connection, by_type(ServerEvent))
 
     def hear(self, data):
         for at in range(0, len(data), 4801):
@@ -157,6 +159,14 @@ def test_old_thinking_leaves_a_full_context_and_instructions_stay(lite, lite_url
     assert "Be brief." in sent
     assert "D111" in sent
     assert "A111" not in sent
+
+
+def test_notes_do_not_push_out_a_question_that_has_no_answer_yet():
+    question = Item.of("message", role="user")
+    notes = [Item({"role": "system"}, transient=True) for _ in range(2)]
+    assert oldest_turns([question, *notes], 0.75) == notes[:1]
+    question.answered = True
+    assert oldest_turns([question, *notes], 0.75) == [question]
 
 
 def test_moshis_own_socket_with_its_own_ogg_library(persona_folder):
